@@ -1,0 +1,2 @@
+subdir('job')
+subdir('tensors')

@@ -1,0 +1,180 @@
+/*
+ * The tensor transport: registered memory, and one-sided writes and reads between processes.
+ *
+ * It needs no actors. Inside a job, covey_transport_of() gives the process's transport and every
+ * handle of the job works at once; outside one, the two sides exchange covey_transport_bind()'s
+ * bytes first. Every function may be called from any thread, and none but create and destroy waits
+ * for a peer.
+ */
+#ifndef COVEY_TRANSPORT_H
+#define COVEY_TRANSPORT_H
+
+#include <covey/future.h>
+#include <covey/layout.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Transports and peers ---- */
+
+typedef struct covey_transport covey_transport;
+
+/** Names one transport, for as long as it lives. Never 0. */
+typedef uint64_t covey_peer;
+
+#define COVEY_SECRET_BYTES 32
+#define COVEY_BIND_BYTES 256
+
+typedef struct covey_transport_options {
+    size_t size;
+    const char *bind;      /**< Address to listen on, port optional. Default: loopback. */
+    const char *advertise; /**< Address that peers dial. Default: `bind`'s. */
+    const uint8_t *secret; /**< COVEY_SECRET_BYTES shared by a job. Default: a random one. */
+    const char *backend;   /**< Use only this backend. Default: the best that works, per pair. */
+} covey_transport_options;
+
+/** The caller owns the transport. */
+COVEY_API covey_status covey_transport_create(const covey_transport_options *options,
+                                              covey_transport **transport);
+
+/** Aborts its transfers, drops its buffers and ends its threads. Blocks. Accepts NULL. */
+COVEY_API void covey_transport_destroy(covey_transport *transport);
+
+COVEY_API covey_peer covey_transport_id(const covey_transport *transport);
+
+/** Writes the bytes that a peer needs for covey_transport_connect(). They hold the secret. */
+COVEY_API covey_status covey_transport_bind(covey_transport *transport,
+                                            uint8_t bytes[COVEY_BIND_BYTES], size_t *length);
+
+/** Connects to the transport that made `bytes`, and names it in `peer` (may be NULL) at once. */
+COVEY_API COVEY_MUST_USE covey_future *covey_transport_connect(covey_transport *transport,
+                                                               const void *bytes, size_t length,
+                                                               covey_duration timeout,
+                                                               covey_peer *peer);
+
+/** Whether an authenticated connection to `peer` is up now. */
+COVEY_API bool covey_transport_connected(covey_transport *transport, covey_peer peer);
+
+/* ---- Buffers and handles ---- */
+
+typedef struct covey_buffer covey_buffer;
+
+/** What peers may do with a buffer. In options, 0 means both. */
+typedef uint32_t covey_access;
+
+enum {
+    COVEY_READ = 1,
+    COVEY_WRITE = 2,
+};
+
+/** Told once that nothing can touch the memory any more. Runs on any thread; must not block. */
+typedef void covey_release_fn(void *arg);
+
+typedef struct covey_buffer_options {
+    size_t size;
+    covey_device device; /**< Where to allocate. Registering finds that out itself. */
+    covey_access access;
+    const covey_layout *layout; /**< Copied into the handle. Default: plain bytes. */
+    covey_release_fn *release;  /**< Not called if the registration fails. */
+    void *release_arg;
+} covey_buffer_options;
+
+/** Names a buffer or a grant. A plain value that holds no keys; copy it and send it anywhere. */
+typedef struct covey_handle {
+    covey_peer owner;
+    uint8_t host[16]; /**< The owner's address, as IPv6. */
+    uint32_t port;
+    covey_access access;
+    uint64_t id;
+    uint64_t generation;
+    uint64_t bytes;
+    covey_device device;
+    covey_layout layout;
+} covey_handle;
+
+/** Allocates zeroed memory that peers reach fastest. Dropping the buffer frees it. */
+COVEY_API covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
+                                          const covey_buffer_options *options,
+                                          covey_buffer **buffer);
+
+/** Registers the caller's host or GPU memory, which must stay valid until it is released. */
+COVEY_API covey_status covey_buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                                             const covey_buffer_options *options,
+                                             covey_buffer **buffer);
+
+/** The buffer's first byte; a device address for GPU memory. */
+COVEY_API void *covey_buffer_data(const covey_buffer *buffer);
+
+/** The buffer's handle, lent until the buffer is dropped. */
+COVEY_API const covey_handle *covey_buffer_handle(const covey_buffer *buffer);
+
+/**
+ * Gives up the buffer. Once the future succeeds no byte lands, and its handles give COVEY_STALE.
+ * If a stalled peer prevents that within `timeout`, it fails and names the peer; the memory then
+ * stays registered until the release callback runs. Accepts NULL.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_buffer_drop(covey_buffer *buffer,
+                                                         covey_duration timeout);
+
+typedef struct Covey__Handle Covey__Handle;
+
+/** Fills a `covey.Handle` message (covey/transport.proto), which then points into `handle`. */
+COVEY_API void covey_handle_to_message(const covey_handle *handle, Covey__Handle *message);
+COVEY_API covey_status covey_handle_from_message(const Covey__Handle *message,
+                                                 covey_handle *handle);
+
+/* ---- Transfers ---- */
+
+/** A range of a local buffer. It is checked against the buffer when it is used. */
+typedef struct covey_view {
+    covey_buffer *buffer;
+    uint64_t offset;
+    uint64_t bytes;
+    covey_access access; /**< COVEY_READ for a view that may only be a source; 0 for both. */
+} covey_view;
+
+/** A view of the whole buffer. */
+COVEY_API covey_view covey_buffer_view(covey_buffer *buffer);
+
+#define COVEY_PAYLOAD_BYTES 64
+
+/** Tells the target that a write is whole. */
+typedef struct covey_notification {
+    uint64_t tag;
+    covey_peer sender; /**< Filled in on arrival. */
+    uint32_t length;
+    uint8_t payload[COVEY_PAYLOAD_BYTES];
+} covey_notification;
+
+typedef struct covey_transfer_options {
+    size_t size;
+    covey_duration timeout;           /**< Default: COVEY_TRANSFER_TIMEOUT. */
+    const char *backend;              /**< Fail rather than use another backend. */
+    const covey_notification *notify; /**< Writes only; copied. Goes to each peer written. */
+    void
+        *after_stream; /**< A CUstream whose work so far must end first; see cuda.h for stream 0. */
+    void *after_event; /**< A CUevent that must end first. */
+} covey_transfer_options;
+
+/**
+ * Writes `source` to `offset` in `target`, which is copied. The future ends only when Covey no
+ * longer touches `source`. On success every byte is visible at the target; after a failure the
+ * target range is undefined until its grant is revoked or its buffer dropped.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_write(covey_view source, const covey_handle *target,
+                                                   uint64_t offset,
+                                                   const covey_transfer_options *options);
+
+/** Fills `target` from `offset` in `source`. Ends as covey_write() does. */
+COVEY_API COVEY_MUST_USE covey_future *covey_read(covey_view target, const covey_handle *source,
+                                                  uint64_t offset,
+                                                  const covey_transfer_options *options);
+
+/** The backend that carried result `index` of a finished transfer, or NULL. Static text. */
+COVEY_API const char *covey_transfer_backend(const covey_future *transfer, size_t index);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,95 @@
+project(
+  'covey',
+  'c',
+  version: '0.1.0',
+  meson_version: '>=0.61',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'optimization=2', 'debug=true'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DPROJECT_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments('-Wshadow', '-Wmissing-prototypes', '-Wno-format-truncation'),
+  language: 'c',
+)
+
+protobuf_c = dependency('libprotobuf-c')
+jansson = dependency('jansson')
+libraries = [
+  protobuf_c,
+  jansson,
+  dependency('threads'),
+  dependency('libevent_core'),
+  dependency('libevent_pthreads'),
+  dependency('libsodium'),
+  cc.find_library('dl', required: false),
+  cc.find_library('m', required: false),
+]
+
+public_includes = include_directories('include', 'proto')
+private_includes = [public_includes, include_directories('.', 'runtime')]
+
+# Each folder adds to these.
+sources = []
+library_args = []
+
+subdir('proto')
+subdir('runtime')
+subdir('rdma')
+subdir('actors')
+
+objects = static_library(
+  'covey-internal',
+  sources,
+  public_proto_headers,
+  wire_protos,
+  c_args: [library_args, '-ftls-model=initial-exec', '-fno-plt', '-fno-semantic-interposition'],
+  gnu_symbol_visibility: 'hidden',
+  include_directories: private_includes,
+  dependencies: libraries,
+  pic: true,
+)
+
+# The generated code of the installed .proto files is exported: users' own messages refer to it.
+proto_objects = static_library(
+  'covey-proto',
+  public_protos,
+  include_directories: public_includes,
+  dependencies: protobuf_c,
+  pic: true,
+)
+
+libcovey = shared_library(
+  'covey',
+  link_whole: [objects, proto_objects],
+  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'libcovey.map', '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions'],
+  link_depends: 'libcovey.map',
+  dependencies: libraries,
+  version: meson.project_version(),
+  install: true,
+)
+
+# What a user's program gets.
+covey_dep = declare_dependency(
+  link_with: libcovey,
+  include_directories: public_includes,
+  sources: public_proto_headers,
+  dependencies: [protobuf_c, dependency('threads')],
+)
+meson.override_dependency('covey', covey_dep)
+
+# For the `covey` command, and for tests that look inside.
+covey_internal_dep = declare_dependency(
+  link_with: [objects, proto_objects],
+  include_directories: private_includes,
+  compile_args: library_args,
+  sources: [public_proto_headers, wire_proto_headers],
+  dependencies: libraries,
+)
+
+subdir('packaging')
+subdir('bench')
+subdir('launcher')
+subdir('examples')
+subdir('tests')

@@ -1,0 +1,7 @@
+subdir('core')
+subdir('shm')
+subdir('tcp')
+subdir('cuda')
+subdir('verbs')
+subdir('channel')
+subdir('tensors')

@@ -1,0 +1,30 @@
+/* Monotonic time in nanoseconds. COVEY_FOREVER is the instant that never comes. */
+#pragma once
+
+#include <covey/status.h>
+#include <time.h>
+
+static inline int64_t clock_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * COVEY_SECONDS(1) + now.tv_nsec;
+}
+
+static inline int64_t clock_after(covey_duration timeout)
+{
+    int64_t when;
+    if (timeout == COVEY_FOREVER || __builtin_add_overflow(clock_now(), timeout, &when))
+        return COVEY_FOREVER;
+    return when;
+}
+
+static inline struct timespec clock_timespec(int64_t when)
+{
+    return (struct timespec){when / COVEY_SECONDS(1), when % COVEY_SECONDS(1)};
+}
+
+static inline double clock_seconds(covey_duration duration)
+{
+    return (double)duration / 1e9;
+}

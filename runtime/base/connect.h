@@ -1,0 +1,43 @@
+/*
+ * Authenticated connections: listeners and dials that yield a socket only after the handshake.
+ * Sockets come non-blocking and close-on-exec, with TCP_NODELAY. Callbacks run on the loop.
+ */
+#pragma once
+
+#include "base/address.h"
+#include "base/handshake.h"
+#include "base/loop.h"
+
+typedef struct net_listener net_listener;
+typedef struct net_dial net_dial;
+
+/* Takes over `fd`; or `fd` is -1 and covey_error() says why the dial failed. */
+typedef void connected_fn(void *arg, int fd, covey_status status);
+
+typedef struct {
+    event_loop *loop;
+    const shared_secret *secret; /* copied */
+    port_purpose purpose;
+    connected_fn *connected;
+    void *arg;
+} connect_options;
+
+/* Makes a listening TCP socket, and puts the port that it got into `address`. */
+covey_status listen_socket_open(net_address *address, int *fd);
+
+/* Serves a listening socket, TCP or Unix, and takes it over even on failure. Any thread. */
+covey_status listener_start(const connect_options *options, int fd, net_listener **listener);
+
+/* On the loop, or after it has stopped. Accepts NULL. */
+void listener_close(net_listener *listener);
+
+/*
+ * Connects to a TCP or Unix address, giving up at the instant `until`. On the loop. If this
+ * succeeds, the callback runs once, later, unless the dial is cancelled; `dial` is valid until
+ * then.
+ */
+covey_status dial_start(const connect_options *options, const struct sockaddr *address,
+                        socklen_t length, int64_t until, net_dial **dial);
+
+/* On the loop, or after it has stopped. Accepts NULL. */
+void dial_cancel(net_dial *dial);

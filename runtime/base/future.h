@@ -1,0 +1,75 @@
+/* The producer's side of a future. An operation embeds one and describes itself with a kind. */
+#pragma once
+
+#include "base/loop.h"
+
+#include <covey/future.h>
+
+typedef struct future_kind {
+    /* Frees the operation when the last reference has gone. */
+    void (*destroy)(covey_future *future);
+
+    /* The rest may be NULL. Starts an early end; may race with the real one, and may repeat. */
+    void (*cancel)(covey_future *future);
+
+    /* Lets a thread about to sleep on the future do the work, or poll for it, up to `until`. */
+    void (*assist)(covey_future *future, int64_t until);
+
+    /* For several results: how many, and one's status with covey_error() set. */
+    size_t (*count)(const covey_future *future);
+    covey_status (*result)(covey_future *future, size_t index);
+} future_kind;
+
+/* Fires once, on the thread that ends the future and outside its lock. */
+typedef struct future_watcher {
+    struct future_watcher *next;
+    void (*fire)(struct future_watcher *watcher, covey_future *future);
+} future_watcher;
+
+struct covey_future {
+    const future_kind *kind;
+    _Atomic covey_status status; /* COVEY_PENDING until the end; its store publishes the rest */
+    _Atomic uint32_t references;
+    small_lock lock;
+    bool immortal;
+    char *message;
+    future_watcher *watchers;
+    struct future_sleeper *sleepers;
+    event_loop *loop;
+};
+
+/*
+ * Starts with two references: the caller's and the operation's own, which it releases after
+ * future_end(). A thread that waits runs `loop` meanwhile, if it is not NULL.
+ */
+void future_init(covey_future *future, const future_kind *kind, event_loop *loop);
+
+/* A future that a destroy function need never see: shared, and already ended. */
+#define FUTURE_IMMORTAL(kind_, status_)                                                            \
+    {                                                                                              \
+        .kind = (kind_), .status = (status_), .immortal = true                                     \
+    }
+
+/* A bare future, with the same two references; NULL if memory has run out. */
+covey_future *future_create(event_loop *loop);
+
+/* Ends the future and copies `message` (NULL: the status's name). False if it had ended. */
+bool future_end(covey_future *future, covey_status status, const char *message);
+
+/* Ends it with `status` and this thread's message, and releases the operation's reference. */
+void future_settle(covey_future *future, covey_status status);
+
+/* A future that has ended with `status` and this thread's message. Never NULL. */
+covey_future *future_ended(covey_status status);
+
+/* COVEY_PENDING, or how it ended. Unlike covey_wait_for(), it leaves covey_error() alone. */
+static inline covey_status future_status(const covey_future *future)
+{
+    return atomic_load_explicit(&future->status, memory_order_acquire);
+}
+
+/* Of a future that has ended. Lent for as long as the future lives. */
+const char *future_message(const covey_future *future);
+
+/* Fires the watcher at once if the future has ended. */
+void future_watch(covey_future *future, future_watcher *watcher);

@@ -1,0 +1,118 @@
+#include "base/handshake.h"
+
+#include "base/status.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+#define SHORTEST_SECRET 16
+#define LONGEST_SECRET 4096
+
+enum {
+    HELLO_VERSION = 4,
+    HELLO_PURPOSE = 5,
+    HELLO_NONCE = 8,
+};
+
+static const uint8_t magic[4] = {'C', 'O', 'V', 'Y'};
+
+/* libsodium's own generator aborts the process when it fails. */
+static covey_status random_fill(void *bytes, size_t count)
+{
+    if (getentropy(bytes, count) != 0)
+        return fail_errno(errno, "cannot get random bytes");
+    return COVEY_OK;
+}
+
+covey_status secret_generate(shared_secret *secret)
+{
+    return random_fill(secret->bytes, sizeof secret->bytes);
+}
+
+covey_status secret_load(const char *path, shared_secret *secret)
+{
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return fail_errno(errno, "cannot open the secret file %s", path);
+    uint8_t content[LONGEST_SECRET + 1];
+    size_t end = fread(content, 1, sizeof content, file);
+    int error = ferror(file) ? errno : 0;
+    (void)fclose(file);
+    if (error)
+        return fail_errno(error, "cannot read the secret file %s", path);
+    if (end > LONGEST_SECRET)
+        return fail(COVEY_LIMIT, "the secret file %s is over %d bytes", path, LONGEST_SECRET);
+
+    size_t start = end >= 3 && memcmp(content, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    while (start < end && isspace(content[start]))
+        start++;
+    while (start < end && isspace(content[end - 1]))
+        end--;
+    if (end - start < SHORTEST_SECRET)
+        return fail(COVEY_INVALID,
+                    "the secret file %s holds under %d bytes; make one with "
+                    "`head -c 32 /dev/urandom | base64`",
+                    path, SHORTEST_SECRET);
+    crypto_hash_sha256(secret->bytes, content + start, end - start);
+    sodium_memzero(content, sizeof content);
+    return COVEY_OK;
+}
+
+covey_status handshake_begin(handshake *state, const shared_secret *secret, port_purpose purpose,
+                             bool dialer)
+{
+    *state = (handshake){.secret = *secret, .dialer = dialer, .ready = HANDSHAKE_HELLO_BYTES};
+    memcpy(state->out, magic, sizeof magic);
+    state->out[HELLO_VERSION] = HANDSHAKE_VERSION;
+    state->out[HELLO_PURPOSE] = (uint8_t)purpose;
+    return random_fill(state->out + HELLO_NONCE, HANDSHAKE_HELLO_BYTES - HELLO_NONCE);
+}
+
+static void proof_make(const handshake *state, bool of_dialer, uint8_t *proof)
+{
+    uint8_t transcript[1 + 2 * HANDSHAKE_HELLO_BYTES] = {of_dialer};
+    memcpy(transcript + 1, state->dialer ? state->out : state->in, HANDSHAKE_HELLO_BYTES);
+    memcpy(transcript + 1 + HANDSHAKE_HELLO_BYTES, state->dialer ? state->in : state->out,
+           HANDSHAKE_HELLO_BYTES);
+    crypto_auth_hmacsha256(proof, transcript, sizeof transcript, state->secret.bytes);
+}
+
+static covey_status hello_check(const handshake *state)
+{
+    if (memcmp(state->in, magic, sizeof magic) != 0)
+        return fail(COVEY_DENIED, "the other side is not Covey");
+    if (state->in[HELLO_VERSION] != HANDSHAKE_VERSION)
+        return fail(COVEY_VERSION, "the other side speaks wire version %u, and this one %u",
+                    state->in[HELLO_VERSION], HANDSHAKE_VERSION);
+    if (state->in[HELLO_PURPOSE] != state->out[HELLO_PURPOSE])
+        return fail(COVEY_DENIED, "that is a Covey port of another kind");
+    return COVEY_OK;
+}
+
+covey_status handshake_advance(handshake *state, size_t count)
+{
+    bool had_hello = state->received >= HANDSHAKE_HELLO_BYTES;
+    state->received += count;
+    if (!had_hello && state->received >= HANDSHAKE_HELLO_BYTES) {
+        COVEY_TRY(hello_check(state));
+        if (state->dialer) {
+            proof_make(state, true, state->out + HANDSHAKE_HELLO_BYTES);
+            state->ready = sizeof state->out;
+        }
+    }
+    if (state->received < sizeof state->in)
+        return COVEY_OK;
+
+    uint8_t expected[HANDSHAKE_PROOF_BYTES];
+    proof_make(state, !state->dialer, expected);
+    bool right = crypto_verify_32(expected, state->in + HANDSHAKE_HELLO_BYTES) == 0;
+    /* A listener's proof stays all zero after a wrong one, which tells the dialer why it ends. */
+    if (right && !state->dialer)
+        proof_make(state, false, state->out + HANDSHAKE_HELLO_BYTES);
+    state->ready = sizeof state->out;
+    return right ? COVEY_OK : fail(COVEY_DENIED, "the two sides have different secrets");
+}

@@ -1,0 +1,47 @@
+/*
+ * The proof of the shared secret that opens every connection; no I/O here.
+ *
+ * Each side sends a hello: "COVY", a version, the port's purpose and a fresh nonce. The dialer then
+ * sends an HMAC of its role and both hellos, and the listener answers with its own only if that was
+ * right. Nothing else is read until then, and a recording is useless against a new nonce.
+ */
+#pragma once
+
+#include <covey/status.h>
+
+#define SECRET_BYTES 32
+#define HANDSHAKE_HELLO_BYTES 40
+#define HANDSHAKE_PROOF_BYTES 32
+#define HANDSHAKE_VERSION 1
+
+typedef struct {
+    uint8_t bytes[SECRET_BYTES];
+} shared_secret;
+
+covey_status secret_generate(shared_secret *secret);
+
+/* The hash of a file's content, less a byte-order mark and the blanks around it. */
+covey_status secret_load(const char *path, shared_secret *secret);
+
+/* What a port is for. A connection for one purpose is refused by a port for another. */
+typedef enum {
+    PURPOSE_ACTORS = 1,
+    PURPOSE_TRANSPORT = 2,
+    PURPOSE_TRANSPORT_DATA = 3,
+    PURPOSE_TRANSPORT_LOCAL = 4,
+} port_purpose;
+
+typedef struct {
+    shared_secret secret;
+    bool dialer;
+    uint8_t out[HANDSHAKE_HELLO_BYTES + HANDSHAKE_PROOF_BYTES];
+    uint8_t in[HANDSHAKE_HELLO_BYTES + HANDSHAKE_PROOF_BYTES];
+    size_t ready;    /* how much of `out` may be sent */
+    size_t received; /* how much of `in` has come; the proof is good once it is full */
+} handshake;
+
+covey_status handshake_begin(handshake *state, const shared_secret *secret, port_purpose purpose,
+                             bool dialer);
+
+/* Takes in `count` more bytes that the caller has put at `in + received`. */
+covey_status handshake_advance(handshake *state, size_t count);

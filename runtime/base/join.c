@@ -1,0 +1,108 @@
+#include "base/join.h"
+
+#include "base/future.h"
+#include "base/status.h"
+
+#include <stdlib.h>
+
+typedef struct future_join future_join;
+
+typedef struct {
+    future_watcher watcher;
+    future_join *join;
+    covey_future *future;
+} join_slot;
+
+struct future_join {
+    covey_future future;
+    _Atomic size_t open;
+    covey_future *_Atomic first_failed;
+    size_t count;
+    join_slot slots[];
+};
+
+static void join_destroy(covey_future *future)
+{
+    future_join *join = (future_join *)future;
+    for (size_t i = 0; i < join->count; i++)
+        covey_future_release(join->slots[i].future);
+    free(join);
+}
+
+static void join_cancel(covey_future *future)
+{
+    future_join *join = (future_join *)future;
+    for (size_t i = 0; i < join->count; i++)
+        covey_future_cancel(join->slots[i].future);
+}
+
+static void join_assist(covey_future *future, int64_t until)
+{
+    future_join *join = (future_join *)future;
+    for (size_t i = 0; i < join->count; i++) {
+        covey_future *member = join->slots[i].future;
+        if (member->kind->assist && future_status(member) == COVEY_PENDING)
+            member->kind->assist(member, until);
+    }
+}
+
+static size_t join_count(const covey_future *future)
+{
+    return ((const future_join *)future)->count;
+}
+
+static covey_status join_result(covey_future *future, size_t index)
+{
+    return covey_wait_for(join_member(future, index), 0);
+}
+
+static const future_kind join_kind = {join_destroy, join_cancel, join_assist, join_count,
+                                      join_result};
+
+covey_future *join_member(const covey_future *future, size_t index)
+{
+    const future_join *join = (const future_join *)future;
+    return future->kind == &join_kind && index < join->count ? join->slots[index].future : NULL;
+}
+
+static void join_count_down(future_join *join)
+{
+    if (atomic_fetch_sub(&join->open, 1) != 1)
+        return;
+    covey_future *failed = atomic_load(&join->first_failed);
+    (void)future_end(&join->future, failed ? future_status(failed) : COVEY_OK,
+                     failed ? future_message(failed) : NULL);
+    covey_future_release(&join->future);
+}
+
+static void on_member_end(future_watcher *watcher, covey_future *member)
+{
+    future_join *join = CONTAINER_OF(watcher, join_slot, watcher)->join;
+    covey_future *none = NULL;
+    if (future_status(member) != COVEY_OK)
+        (void)atomic_compare_exchange_strong(&join->first_failed, &none, member);
+    join_count_down(join);
+}
+
+covey_future *covey_future_join(covey_future *const *futures, size_t count)
+{
+    event_loop *loop = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (!futures[i])
+            return future_ended(fail(COVEY_INVALID, "future %zu of the join is NULL", i));
+        loop = loop ? loop : futures[i]->loop;
+    }
+    future_join *join = calloc(1, sizeof *join + count * sizeof *join->slots);
+    if (!join)
+        return future_ended(fail_no_memory());
+    future_init(&join->future, &join_kind, loop);
+    join->count = count;
+    join->open = count + 1;
+    for (size_t i = 0; i < count; i++)
+        join->slots[i] =
+            (join_slot){{.fire = on_member_end}, join, covey_future_retain(futures[i])};
+    for (size_t i = 0; i < count; i++)
+        future_watch(futures[i], &join->slots[i].watcher);
+    join_count_down(join);
+    return &join->future;
+}

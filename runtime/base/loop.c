@@ -1,0 +1,531 @@
+/*
+ * Invariants: `holder`, `heir`, `standby`, the tasks and the timers change only under `lock`. The
+ * token passes directly to a thread that asked for it, so the thread giving way cannot retake it.
+ * Whenever the token is free the keeper is ticking.
+ */
+#include "base/loop.h"
+
+#include "base/clock.h"
+#include "base/settings.h"
+#include "base/status.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <event2/thread.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#define KEEPER_TICK COVEY_MILLISECONDS(1)
+#define MOST_SKIPPED_SPINS 256
+
+enum {
+    WAITER_AWAKE,
+    WAITER_PARKED,  /* on its futex */
+    WAITER_POLLING, /* blocked in libevent */
+    WAITER_WOKEN,
+    WAITER_WOKEN_BY_LOOP,
+};
+
+struct event_loop {
+    small_lock lock;
+    loop_waiter *holder;
+    loop_waiter *heir;
+    list_node standby;    /* urgent waiters without the token, oldest first */
+    uint64_t turns;       /* how often the token was given up */
+    _Atomic bool yield;   /* there is an heir */
+    _Atomic bool blocked; /* the holder is, or is about to be, asleep in libevent */
+    _Atomic bool has_tasks;
+    _Atomic bool stopped;
+    bool keeper_asleep;
+    _Atomic uint32_t keeper_signal;
+    loop_waiter keeper_waiter;
+    pthread_t keeper;
+
+    loop_task *tasks, **tasks_end;
+    heap_node *timers;
+    int64_t armed_for; /* the timerfd is left armed when a timer stops, which saves a system call */
+    loop_timer wait_timer;
+
+    _Atomic size_t references;
+    covey_duration spin;
+    struct event_base *base;
+    int poke_fd, timer_fd;
+    struct event *poke_event, *timer_event;
+};
+
+static _Thread_local struct {
+    event_loop *current;
+    uint16_t skip, backoff; /* waits left without a spin, and how many a failed spin costs */
+    bool fed_by_loop;       /* the last wake came from another thread on the loop */
+} self;
+
+bool loop_is_current(const event_loop *loop)
+{
+    return self.current == loop;
+}
+
+struct event_base *loop_base(event_loop *loop)
+{
+    return loop->base;
+}
+
+static void poke(event_loop *loop)
+{
+    (void)eventfd_write(loop->poke_fd, 1);
+}
+
+/* Follows a store that turn() reads after it sets `blocked`: one of the two sees the other. */
+static void poke_if_blocked(event_loop *loop)
+{
+    if (atomic_load(&loop->blocked) && atomic_exchange(&loop->blocked, false))
+        poke(loop);
+}
+
+static void on_poke(evutil_socket_t fd, short what, void *arg)
+{
+    (void)what, (void)arg;
+    eventfd_t count;
+    (void)eventfd_read(fd, &count);
+}
+
+/* ---- Tasks and timers ---- */
+
+void loop_post(event_loop *loop, loop_task *task)
+{
+    task->next = NULL;
+    lock_take(&loop->lock);
+    *loop->tasks_end = task;
+    loop->tasks_end = &task->next;
+    atomic_store(&loop->has_tasks, true);
+    lock_drop(&loop->lock);
+    if (!loop_is_current(loop))
+        poke_if_blocked(loop);
+}
+
+static void tasks_run(event_loop *loop)
+{
+    if (!atomic_load_explicit(&loop->has_tasks, memory_order_relaxed))
+        return;
+    lock_take(&loop->lock);
+    loop_task *task = loop->tasks;
+    loop->tasks = NULL;
+    loop->tasks_end = &loop->tasks;
+    atomic_store_explicit(&loop->has_tasks, false, memory_order_relaxed);
+    lock_drop(&loop->lock);
+    for (loop_task *next; task; task = next) {
+        next = task->next;
+        task->run(task);
+    }
+}
+
+typedef struct {
+    loop_task task;
+    void (*run)(void *arg);
+    void *arg;
+    small_lock lock; /* held across the wake, so that the caller's stack outlives it */
+    loop_waiter waiter;
+} blocking_call;
+
+static void blocking_call_run(loop_task *task)
+{
+    blocking_call *call = CONTAINER_OF(task, blocking_call, task);
+    call->run(call->arg);
+    lock_take(&call->lock);
+    loop_wake(&call->waiter);
+    lock_drop(&call->lock);
+}
+
+void loop_call(event_loop *loop, void (*run)(void *arg), void *arg)
+{
+    if (loop_is_current(loop) || atomic_load(&loop->stopped)) {
+        run(arg);
+        return;
+    }
+    blocking_call call = {.task.run = blocking_call_run, .run = run, .arg = arg};
+    call.waiter = (loop_waiter){.loop = loop, .urgent = true};
+    loop_post(loop, &call.task);
+    (void)loop_wait(&call.waiter, COVEY_FOREVER);
+    lock_take(&call.lock);
+    lock_drop(&call.lock);
+}
+
+static void timers_arm(event_loop *loop)
+{
+    if (!loop->timers || loop->timers->key >= loop->armed_for)
+        return;
+    loop->armed_for = loop->timers->key;
+    struct itimerspec when = {.it_value =
+                                  clock_timespec(loop->armed_for > 0 ? loop->armed_for : 1)};
+    (void)timerfd_settime(loop->timer_fd, TFD_TIMER_ABSTIME, &when, NULL);
+}
+
+void loop_timer_start(event_loop *loop, loop_timer *timer, int64_t when)
+{
+    lock_take(&loop->lock);
+    (void)heap_remove(&loop->timers, &timer->node);
+    timer->node.key = when;
+    heap_add(&loop->timers, &timer->node);
+    timers_arm(loop);
+    lock_drop(&loop->lock);
+}
+
+bool loop_timer_stop(event_loop *loop, loop_timer *timer)
+{
+    lock_take(&loop->lock);
+    bool stopped = heap_remove(&loop->timers, &timer->node);
+    lock_drop(&loop->lock);
+    return stopped;
+}
+
+static void on_timer(evutil_socket_t fd, short what, void *arg)
+{
+    event_loop *loop = arg;
+    on_poke(fd, what, NULL);
+    int64_t now = clock_now();
+    lock_take(&loop->lock);
+    while (loop->timers && loop->timers->key <= now) {
+        loop_timer *timer = CONTAINER_OF(loop->timers, loop_timer, node);
+        (void)heap_remove(&loop->timers, &timer->node);
+        lock_drop(&loop->lock);
+        timer->fire(timer);
+        lock_take(&loop->lock);
+    }
+    loop->armed_for = COVEY_FOREVER;
+    timers_arm(loop);
+    lock_drop(&loop->lock);
+}
+
+/* ---- Waiting ---- */
+
+static bool is_woken(loop_waiter *waiter)
+{
+    return atomic_load_explicit(&waiter->state, memory_order_relaxed) >= WAITER_WOKEN;
+}
+
+static bool state_move(loop_waiter *waiter, uint32_t from, uint32_t to)
+{
+    return atomic_compare_exchange_strong(&waiter->state, &from, to);
+}
+
+void loop_wake(loop_waiter *waiter)
+{
+    event_loop *loop = waiter->loop;
+    bool on_loop = loop && loop_is_current(loop);
+    uint32_t was = atomic_exchange(&waiter->state, on_loop ? WAITER_WOKEN_BY_LOOP : WAITER_WOKEN);
+    if (was == WAITER_PARKED)
+        futex_wake(&waiter->state, 1);
+    else if (was == WAITER_POLLING && loop && !on_loop)
+        poke(loop);
+}
+
+/* When this wait's spin ends. A spin that failed is followed by 1, 2, 4 ... waits without one. */
+static int64_t spin_begin(covey_duration spin, int64_t now)
+{
+    if (!self.skip)
+        return now + spin;
+    self.skip--;
+    return 0;
+}
+
+static void spin_end(bool paid)
+{
+    if (paid) {
+        self.backoff = 0;
+        return;
+    }
+    if (self.backoff < MOST_SKIPPED_SPINS)
+        self.backoff = self.backoff ? self.backoff * 2 : 1;
+    self.skip = self.backoff;
+}
+
+static void on_wait_timer(loop_timer *timer)
+{
+    (void)timer; /* firing is enough: it ends the holder's turn */
+}
+
+/* One pass over the events, sleeping for them if `may_sleep`. */
+static void turn(event_loop *loop, loop_waiter *waiter, bool may_sleep)
+{
+    bool sleeps = may_sleep && state_move(waiter, WAITER_AWAKE, WAITER_POLLING);
+    if (sleeps)
+        atomic_store(&loop->blocked, true);
+    bool has_work = atomic_load(&loop->has_tasks) || atomic_load(&loop->yield);
+    (void)event_base_loop(loop->base, EVLOOP_ONCE | (sleeps && !has_work ? 0 : EVLOOP_NONBLOCK));
+    if (sleeps) {
+        atomic_store(&loop->blocked, false);
+        (void)state_move(waiter, WAITER_POLLING, WAITER_AWAKE);
+    }
+    tasks_run(loop);
+}
+
+/* Runs the loop until the waiter is woken, the time is up or another thread asks for the token. */
+static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
+{
+    event_loop *outer = self.current;
+    bool must_not_block = thread_must_not_block;
+    self.current = loop;
+    thread_must_not_block = true;
+    tasks_run(loop);
+    bool timed = false;
+    while (!is_woken(waiter) && !atomic_load_explicit(&loop->yield, memory_order_relaxed)) {
+        int64_t now = clock_now();
+        if (now >= until)
+            break;
+        if (spin_until && now >= spin_until) {
+            spin_end(false);
+            spin_until = 0;
+        }
+        if (!spin_until && !timed && until != COVEY_FOREVER) {
+            loop_timer_start(loop, &loop->wait_timer, until);
+            timed = true;
+        }
+        turn(loop, waiter, !spin_until);
+    }
+    if (spin_until && is_woken(waiter))
+        spin_end(true);
+    if (timed)
+        (void)loop_timer_stop(loop, &loop->wait_timer);
+    self.current = outer;
+    thread_must_not_block = must_not_block;
+}
+
+/*
+ * Passes the token on, under the lock. An urgent waiter gets it only if it began waiting lately:
+ * one that has waited for long would take it from the busy thread at every message.
+ */
+static void token_give_up(event_loop *loop)
+{
+    loop_waiter *next = loop->heir;
+    if (!next && !list_empty(&loop->standby)) {
+        loop_waiter *newest = CONTAINER_OF(loop->standby.previous, loop_waiter, standby);
+        next = clock_now() - newest->since < KEEPER_TICK ? newest : NULL;
+    }
+    loop->holder = next;
+    loop->heir = NULL;
+    loop->turns++;
+    atomic_store_explicit(&loop->yield, false, memory_order_relaxed);
+    if (next) {
+        next->has_token = true;
+        if (state_move(next, WAITER_PARKED, WAITER_AWAKE))
+            futex_wake(&next->state, 1);
+    } else if (loop->keeper_asleep) {
+        loop->keeper_asleep = false;
+        atomic_fetch_add(&loop->keeper_signal, 1);
+        futex_wake(&loop->keeper_signal, 1);
+    }
+}
+
+/* Under the lock, asks the holder to pass the token to `heir`. */
+static void token_request(event_loop *loop, loop_waiter *heir)
+{
+    loop->heir = heir;
+    atomic_store(&loop->yield, true);
+    poke_if_blocked(loop);
+}
+
+static void park(loop_waiter *waiter, int64_t spin_until, int64_t until)
+{
+    if (spin_until) {
+        while (!is_woken(waiter) && clock_now() < (spin_until < until ? spin_until : until))
+            cpu_relax();
+        spin_end(is_woken(waiter));
+    } else {
+        futex_wait(&waiter->state, WAITER_PARKED, until);
+        (void)state_move(waiter, WAITER_PARKED, WAITER_AWAKE);
+    }
+}
+
+/* One attempt: with the token if it can be had, otherwise a spin or a sleep beside it. */
+static void wait_once(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
+{
+    lock_take(&loop->lock);
+    if (!loop->holder && !loop->stopped) {
+        loop->holder = waiter;
+        waiter->has_token = true;
+    } else {
+        /* The thread that the events are for should be the one that reads them. */
+        bool claims = (self.fed_by_loop || loop->holder == &loop->keeper_waiter) && !loop->heir &&
+                      !loop->stopped;
+        self.fed_by_loop = false;
+        if (claims)
+            token_request(loop, waiter);
+        if (waiter->urgent)
+            list_append(&loop->standby, &waiter->standby);
+        if (claims || !spin_until)
+            (void)state_move(waiter, WAITER_AWAKE, WAITER_PARKED);
+        lock_drop(&loop->lock);
+        park(waiter, claims ? 0 : spin_until, until);
+        lock_take(&loop->lock);
+        if (waiter->urgent)
+            list_remove(&waiter->standby);
+        if (loop->heir == waiter)
+            loop->heir = NULL;
+        spin_until = claims && spin_until ? clock_now() + loop->spin : 0;
+    }
+    if (waiter->has_token) {
+        lock_drop(&loop->lock);
+        drive(loop, waiter, spin_until, until);
+        lock_take(&loop->lock);
+        waiter->has_token = false;
+        token_give_up(loop);
+    } else {
+        self.fed_by_loop = atomic_load(&waiter->state) == WAITER_WOKEN_BY_LOOP;
+    }
+    lock_drop(&loop->lock);
+}
+
+bool loop_wait(loop_waiter *waiter, int64_t until)
+{
+    event_loop *loop = waiter->loop;
+    int64_t now = waiter->since = clock_now();
+    int64_t spin_until = is_woken(waiter) ? 0 : spin_begin(loop ? loop->spin : 20000, now);
+    while (!is_woken(waiter)) {
+        if (loop)
+            wait_once(loop, waiter, spin_until, until);
+        else if (spin_until || state_move(waiter, WAITER_AWAKE, WAITER_PARKED))
+            park(waiter, spin_until, until);
+        spin_until = 0;
+        if (until != COVEY_FOREVER && !is_woken(waiter) && clock_now() >= until)
+            return false;
+    }
+    (void)atomic_exchange(&waiter->state, WAITER_AWAKE); /* acquires from loop_wake() */
+    return true;
+}
+
+/* ---- The keeper, and the loop's own life ---- */
+
+static void *keeper_run(void *arg)
+{
+    event_loop *loop = arg;
+    lock_take(&loop->lock);
+    for (uint64_t seen = 0; !loop->stopped;) {
+        bool quiet = loop->turns == seen;
+        if (quiet && !loop->holder) {
+            loop->holder = &loop->keeper_waiter;
+            lock_drop(&loop->lock);
+            drive(loop, &loop->keeper_waiter, 0, COVEY_FOREVER);
+            lock_take(&loop->lock);
+            token_give_up(loop);
+            seen = loop->turns - !!loop->holder; /* a request that was withdrawn changes nothing */
+            continue;
+        }
+        seen = loop->turns;
+        loop->keeper_asleep = quiet;
+        uint32_t signal = atomic_load(&loop->keeper_signal);
+        lock_drop(&loop->lock);
+        futex_wait(&loop->keeper_signal, signal, quiet ? COVEY_FOREVER : clock_after(KEEPER_TICK));
+        lock_take(&loop->lock);
+    }
+    lock_drop(&loop->lock);
+    return NULL;
+}
+
+void loop_stop(event_loop *loop)
+{
+    loop_waiter last = {.state = WAITER_PARKED};
+    lock_take(&loop->lock);
+    bool stopped_before = atomic_exchange(&loop->stopped, true);
+    if (!stopped_before && loop->holder) {
+        token_request(loop, &last);
+        while (!last.has_token) {
+            lock_drop(&loop->lock);
+            futex_wait(&last.state, WAITER_PARKED, COVEY_FOREVER);
+            lock_take(&loop->lock);
+        }
+    }
+    loop->holder = &loop->keeper_waiter;
+    atomic_fetch_add(&loop->keeper_signal, 1);
+    lock_drop(&loop->lock);
+    if (stopped_before)
+        return;
+    futex_wake(&loop->keeper_signal, 1);
+    pthread_join(loop->keeper, NULL);
+}
+
+static void libevent_init(void)
+{
+    (void)evthread_use_pthreads();
+}
+
+/* libevent exits the process if it cannot make its signal pipe, so see first that it can. */
+static covey_status descriptors_probe(int source)
+{
+    int spare[4];
+    size_t count = 0;
+    while (count < 4 && (spare[count] = fcntl(source, F_DUPFD_CLOEXEC, 0)) >= 0)
+        count++;
+    covey_status status = count < 4 ? fail_errno(errno, "cannot make an event loop") : COVEY_OK;
+    while (count)
+        close(spare[--count]);
+    return status;
+}
+
+static covey_status loop_open(event_loop *loop)
+{
+    loop->poke_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    loop->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (loop->poke_fd < 0 || loop->timer_fd < 0)
+        return fail_errno(errno, "cannot make an event loop");
+    COVEY_TRY(descriptors_probe(loop->poke_fd));
+    loop->base = event_base_new();
+    if (!loop->base)
+        return fail_no_memory();
+    loop->poke_event = event_new(loop->base, loop->poke_fd, EV_READ | EV_PERSIST, on_poke, loop);
+    loop->timer_event = event_new(loop->base, loop->timer_fd, EV_READ | EV_PERSIST, on_timer, loop);
+    if (!loop->poke_event || !loop->timer_event || event_add(loop->poke_event, NULL) != 0 ||
+        event_add(loop->timer_event, NULL) != 0)
+        return fail_no_memory();
+    return COVEY_OK;
+}
+
+covey_status loop_create(const char *name, event_loop **loop)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, libevent_init);
+    event_loop *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_no_memory();
+    list_init(&made->standby);
+    made->tasks_end = &made->tasks;
+    made->armed_for = COVEY_FOREVER;
+    made->wait_timer.fire = on_wait_timer;
+    made->keeper_waiter.loop = made;
+    made->references = 1;
+    made->spin = setting_number(SETTING_SPIN);
+    covey_status status = loop_open(made);
+    if (status == COVEY_OK)
+        status = thread_start(name, keeper_run, made, &made->keeper);
+    if (status != COVEY_OK) {
+        loop_release(made);
+        return status;
+    }
+    *loop = made;
+    return COVEY_OK;
+}
+
+event_loop *loop_retain(event_loop *loop)
+{
+    if (loop)
+        atomic_fetch_add_explicit(&loop->references, 1, memory_order_relaxed);
+    return loop;
+}
+
+void loop_release(event_loop *loop)
+{
+    if (!loop || atomic_fetch_sub_explicit(&loop->references, 1, memory_order_acq_rel) != 1)
+        return;
+    if (loop->poke_event)
+        event_free(loop->poke_event);
+    if (loop->timer_event)
+        event_free(loop->timer_event);
+    if (loop->base)
+        event_base_free(loop->base);
+    if (loop->poke_fd >= 0)
+        close(loop->poke_fd);
+    if (loop->timer_fd >= 0)
+        close(loop->timer_fd);
+    free(loop);
+}

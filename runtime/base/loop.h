@@ -1,0 +1,72 @@
+/*
+ * An event loop that has no thread of its own until it needs one.
+ *
+ * Whoever holds the *token* runs libevent, the timers and the posted tasks; "on the loop" means
+ * holding it. A thread that would otherwise sleep takes the token in loop_wait(), so the event it
+ * waits for needs no hand-off. The *keeper* thread takes it when nobody has for a millisecond or
+ * two. Code on the loop must not block, run user code, call CUDA or copy in bulk.
+ */
+#pragma once
+
+#include "base/heap.h"
+#include "base/list.h"
+#include "base/thread.h"
+
+struct event_base;
+
+typedef struct event_loop event_loop;
+
+covey_status loop_create(const char *name, event_loop **loop);
+
+/* Ends the keeper and takes the token for good: nothing runs after it. Not on the loop. */
+void loop_stop(event_loop *loop);
+
+/* A reference keeps the memory, and so the libevent base, valid. The creator holds the first. */
+event_loop *loop_retain(event_loop *loop);
+void loop_release(event_loop *loop);
+
+/* Its events may be added and activated from any thread. Its own timeouts are coarse (4 ms). */
+struct event_base *loop_base(event_loop *loop);
+
+/* Whether this thread holds the token. */
+bool loop_is_current(const event_loop *loop);
+
+/* Work for the loop, run once for each post, in order. It may be posted again once it starts. */
+typedef struct loop_task {
+    struct loop_task *next;
+    void (*run)(struct loop_task *task);
+} loop_task;
+
+void loop_post(event_loop *loop, loop_task *task);
+
+/* Runs `run` on the loop and waits for it; directly if this thread is on it, or it has stopped. */
+void loop_call(event_loop *loop, void (*run)(void *arg), void *arg);
+
+/* A precise one-shot timer. Zero it and set `fire`, which runs on the loop. */
+typedef struct loop_timer {
+    heap_node node;
+    void (*fire)(struct loop_timer *timer);
+} loop_timer;
+
+/* Starts the timer, or moves it if it is running, to the instant `when`. Any thread. */
+void loop_timer_start(event_loop *loop, loop_timer *timer, int64_t when);
+
+/* True if the timer was running and now will not fire; false if it is idle, or firing. */
+bool loop_timer_stop(event_loop *loop, loop_timer *timer);
+
+/* One thread's sleep. Zero it, set `loop` (NULL only sleeps), and hand it to whoever will wake it.
+ */
+typedef struct loop_waiter {
+    _Atomic uint32_t state;
+    event_loop *loop;
+    bool urgent; /* waits for one reply, rather than for any work */
+    bool has_token;
+    int64_t since;
+    list_node standby;
+} loop_waiter;
+
+/* Sleeps, running the loop if it can, until a wake (true; consumed) or the instant `until`. */
+bool loop_wait(loop_waiter *waiter, int64_t until);
+
+/* Ends the current or next loop_wait(). The waiter must outlive this call. Any thread. */
+void loop_wake(loop_waiter *waiter);

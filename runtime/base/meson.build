@@ -1,0 +1,17 @@
+sources += files(
+  'address.c',
+  'connect.c',
+  'decode.c',
+  'future.c',
+  'handshake.c',
+  'heap.c',
+  'join.c',
+  'log.c',
+  'loop.c',
+  'map.c',
+  'pool.c',
+  'settings.c',
+  'status.c',
+  'text.c',
+  'thread.c',
+)

@@ -1,0 +1,44 @@
+/* The COVEY_* variables of settings.def. Each look reads the environment: keep what you read. */
+#pragma once
+
+#include <covey/status.h>
+
+typedef enum {
+#define SETTING(name, kind, fallback, least, most, meaning) SETTING_##name,
+#include "base/settings.def"
+#undef SETTING
+    SETTING_TOTAL
+} setting_id;
+
+typedef enum {
+    SETTING_IS_TEXT,
+    SETTING_IS_CHOICE,
+    SETTING_IS_COUNT,
+    SETTING_IS_BYTES,
+    SETTING_IS_DURATION,
+    SETTING_IS_LIMIT,
+} setting_kind;
+
+typedef struct {
+    const char *variable;
+    setting_kind kind;
+    const char *fallback, *least, *most, *meaning;
+} setting_row;
+
+extern const setting_row setting_rows[SETTING_TOTAL];
+
+/*
+ * Fails, naming the variable, if a value is malformed or out of range; warns once a process about
+ * COVEY_* variables that are no setting. Whatever creates a runtime or a transport calls it first.
+ */
+covey_status settings_check(void);
+
+/* The variable's text, or the default if it is unset or empty. */
+const char *setting_text(setting_id id);
+
+/* A count, bytes or nanoseconds. The default stands in for a value that settings_check() refuses.
+ */
+int64_t setting_number(setting_id id);
+
+/* Reads a number of a kind from text that a user typed, such as "1.5 GiB" or "250ms". */
+covey_status setting_parse(setting_kind kind, const char *text, int64_t *value);

@@ -1,0 +1,70 @@
+#include "base/thread.h"
+
+#include "base/clock.h"
+#include "base/status.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+_Thread_local bool thread_must_not_block;
+
+covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pthread_t *thread)
+{
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGPROF};
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    int error = pthread_create(thread, NULL, run, arg);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error)
+        return fail_errno(error, "cannot start the thread %s (see `ulimit -u`)", name);
+
+    char short_name[16];
+    (void)snprintf(short_name, sizeof short_name, "%s", name);
+    (void)pthread_setname_np(*thread, short_name);
+    return COVEY_OK;
+}
+
+unsigned thread_cpu_count(void)
+{
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        return (unsigned)CPU_COUNT(&allowed);
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    return online > 0 ? (unsigned)online : 1;
+}
+
+void futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t until)
+{
+    int saved_errno = errno;
+    struct timespec when = clock_timespec(until);
+    (void)syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, expected,
+                  until == COVEY_FOREVER ? NULL : &when, NULL, FUTEX_BITSET_MATCH_ANY);
+    errno = saved_errno;
+}
+
+void futex_wake(_Atomic uint32_t *word, int count)
+{
+    (void)syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, count, NULL, NULL, 0);
+}
+
+void lock_contend(small_lock *lock)
+{
+    for (int spins = 0; spins < 64; spins++) {
+        uint32_t unlocked = 0;
+        if (atomic_load_explicit(&lock->word, memory_order_relaxed) == 0 &&
+            atomic_compare_exchange_weak_explicit(&lock->word, &unlocked, 1, memory_order_acquire,
+                                                  memory_order_relaxed))
+            return;
+        cpu_relax();
+    }
+    while (atomic_exchange_explicit(&lock->word, 2, memory_order_acquire) != 0)
+        futex_wait(&lock->word, 2, COVEY_FOREVER);
+}

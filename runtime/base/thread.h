@@ -1,0 +1,49 @@
+/* Threads, and the two ways they wait: a futex and a small lock. */
+#pragma once
+
+#include <covey/status.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* Starts a named thread with every asynchronous signal blocked: signals belong to the program. */
+covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pthread_t *thread);
+
+/* How many CPUs this process may run on. */
+unsigned thread_cpu_count(void);
+
+/* Set on threads that others depend on, where blocking on a future is refused. */
+extern _Thread_local bool thread_must_not_block;
+
+/* Sleeps while `*word == expected`, until a wake or the instant `until`. May return early. */
+void futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t until);
+void futex_wake(_Atomic uint32_t *word, int count);
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* A mutex in four bytes, for short sections. All zero is unlocked. */
+typedef struct {
+    _Atomic uint32_t word; /* 0 free, 1 held, 2 held with sleepers */
+} small_lock;
+
+void lock_contend(small_lock *lock);
+
+static inline void lock_take(small_lock *lock)
+{
+    uint32_t unlocked = 0;
+    if (!atomic_compare_exchange_strong_explicit(&lock->word, &unlocked, 1, memory_order_acquire,
+                                                 memory_order_relaxed))
+        lock_contend(lock);
+}
+
+static inline void lock_drop(small_lock *lock)
+{
+    if (atomic_exchange_explicit(&lock->word, 0, memory_order_release) == 2)
+        futex_wake(&lock->word, 1);
+}

@@ -1,0 +1,17 @@
+criterion = dependency('criterion', required: get_option('tests'))
+if not criterion.found()
+  subdir_done()
+endif
+
+subdir('support')
+subdir('base')
+subdir('actor')
+subdir('job')
+subdir('transport')
+subdir('verbs')
+subdir('cuda')
+subdir('channel')
+subdir('tensors')
+subdir('weights')
+subdir('launcher')
+subdir('packaging')
