@@ -1,0 +1,121 @@
+/*
+ * GPU memory, for the rest of the transport.
+ *
+ * In a build without CUDA, or on a host without a GPU, whatever needs a device fails with
+ * COVEY_UNAVAILABLE and the reason. Any thread may call, with or without a CUDA context; only
+ * gpu_queue_submit() and gpu_queue_cancel() are also allowed on the loop.
+ */
+#pragma once
+
+#include "base/list.h"
+
+#include <covey/layout.h>
+
+/*
+ * Says where a range lives, and checks that GPU memory is mapped from end to end. It neither loads
+ * nor starts the driver, so host-only programs stay clear of CUDA.
+ */
+covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device);
+
+/* Zeroed memory that other processes can map. The free may wait for running kernels. */
+covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data);
+void gpu_free(covey_device device, void *data);
+
+/* Pinned host memory for staging, which every GPU can reach. Slow: keep it. */
+covey_status gpu_pinned_alloc(covey_device device, uint64_t bytes, void **data);
+void gpu_pinned_free(covey_device device, void *data);
+
+/* ---- For NICs ---- */
+
+/* The allocation that holds an address. Key caches on `id`: addresses are reused, ids are not. */
+typedef struct {
+    uint64_t id;
+    char *base;
+    uint64_t bytes;
+    bool vmm; /* the range is one mapped chunk, and a buffer may go on into the next */
+} gpu_allocation;
+
+covey_status gpu_allocation_of(covey_device device, const void *data, gpu_allocation *allocation);
+
+/* Sets SYNC_MEMOPS, so that the program's blocking copies have ended before a NIC reads. */
+covey_status gpu_prepare_for_nic(covey_device device, void *data);
+
+/* Exports the host pages around a range, which starts `offset` into them. The caller closes `fd`.
+ */
+covey_status gpu_export_dmabuf(covey_device device, const void *data, uint64_t bytes, int *fd,
+                               uint64_t *offset);
+
+/* Makes the NIC writes that have completed visible to kernels; free where the GPU orders them. */
+covey_status gpu_flush_nic_writes(covey_device device);
+
+#define GPU_PCI_BYTES 16
+
+/* As sysfs spells it: "0000:3b:00.0". */
+covey_status gpu_pci_address(covey_device device, char address[GPU_PCI_BYTES]);
+
+/* ---- Work that ends later ---- */
+
+/* Runs jobs on a thread of its own, which starts with the first job and sleeps when idle. */
+typedef struct gpu_queue gpu_queue;
+
+covey_status gpu_queue_create(gpu_queue **queue);
+
+/* Cancels the jobs that are left, runs their callbacks and joins the thread. Accepts NULL. */
+void gpu_queue_destroy(gpu_queue *queue);
+
+/* Each end is GPU memory or memory from gpu_pinned_alloc(), at any alignment. */
+typedef struct {
+    void *to;
+    const void *from;
+    uint64_t bytes;
+} gpu_piece;
+
+typedef enum {
+    GPU_COPY,         /* `pieces`, in bounded chunks; one kernel if they are many */
+    GPU_FETCH_ADD,    /* adds `operand` to `*word`, and gives `previous` */
+    GPU_COMPARE_SWAP, /* stores `operand` if `*word` is `expected`, and gives `previous` */
+    GPU_FLUSH,        /* gpu_flush_nic_writes(), for callers on the loop */
+    GPU_WAIT,         /* made by gpu_queue_after() */
+} gpu_job_kind;
+
+/* Zero it and fill it in. It and its pieces must stay valid until `done`. Jobs end in any order. */
+typedef struct gpu_job {
+    gpu_job_kind kind;
+    covey_device device;
+    const gpu_piece *pieces;
+    size_t count;
+    uint64_t *word;
+    uint64_t operand, expected, previous;
+
+    /*
+     * Runs once, on the queue's thread, when the GPU no longer touches the memory; covey_error()
+     * explains a failure. It may call CUDA and submit jobs, but holds up the queue meanwhile.
+     */
+    void (*done)(struct gpu_job *job, covey_status status);
+
+    struct { /* the queue's own */
+        list_node node;
+        _Atomic bool cancelled;
+        void *events[2];
+        size_t piece;
+        uint64_t offset;
+        struct gpu_lane *lane;
+    } progress;
+} gpu_job;
+
+/* Makes no CUDA call. If it fails, `done` never runs. */
+covey_status gpu_queue_submit(gpu_queue *queue, gpu_job *job);
+
+/*
+ * Runs `job->done` once the work now in `stream`, and that before `event`, has ended; either may be
+ * NULL. It never waits, and the two are not used after it returns. Call it on the user's thread:
+ * the default streams are those of that thread's context, or else of `job->device`.
+ * Returns COVEY_PENDING if `done` will run, and COVEY_OK if there was nothing to wait for.
+ */
+covey_status gpu_queue_after(gpu_queue *queue, void *stream, void *event, gpu_job *job);
+
+/* Makes the job end soon, with COVEY_CANCELLED if that won. The caller keeps `job` valid. */
+void gpu_queue_cancel(gpu_queue *queue, gpu_job *job);
+
+/* Does a job other than GPU_WAIT on this thread, and waits for it; `done` is not used. */
+covey_status gpu_job_run(gpu_job *job);
