@@ -1,4 +1,7 @@
-bench_sources = []
+# Compiled into the `covey` command. Each folder adds to these.
+bench_sources = files('floors.c', 'main.c', 'process.c', 'run.c')
+bench_libraries = []
+
 subdir('actors')
 subdir('transport')
 subdir('verbs')
