@@ -1,0 +1,31 @@
+/* How far a NIC is from a GPU or from host memory, read from a sysfs tree. */
+#pragma once
+
+#include <covey/status.h>
+
+#define PLACE_PATH_BYTES 256
+
+/* Where something sits in the machine. */
+typedef struct {
+    char path[PLACE_PATH_BYTES]; /* "pci0000:00/0000:00:01.0/..."; empty if it is not on PCI */
+    int node;                    /* NUMA node, or -1 */
+} place;
+
+/* Distances. Below the first, the two share a PCI switch and the number counts the hops. */
+enum {
+    DISTANCE_HOST_BRIDGE = 32,
+    DISTANCE_NODE = 64,     /* on one NUMA node, or nothing is known */
+    DISTANCE_SOCKETS = 128, /* plus the firmware's distance between the nodes */
+};
+
+/* `sysfs` is "/sys" but in tests. What cannot be read gives a place that is near nothing. */
+place place_of_nic(const char *sysfs, const char *name);
+place place_of_pci(const char *sysfs, const char *address);
+
+/* The node of host memory, or none if it is spread over several. */
+place place_of_memory(const void *data, uint64_t bytes);
+
+unsigned place_distance(const char *sysfs, const place *a, const place *b);
+
+/* Such as "behind one PCI switch". Static text. */
+const char *distance_text(unsigned distance);
