@@ -32,6 +32,8 @@ typedef struct covey_transport_options {
     const char *advertise; /**< Address that peers dial. Default: `bind`'s. */
     const uint8_t *secret; /**< COVEY_SECRET_BYTES shared by a job. Default: a random one. */
     const char *backend;   /**< Use only this backend. Default: the best that works, per pair. */
+    /** Lets this process and its descendants write to registered memory where Yama forbids it. */
+    int32_t ptracer;
 } covey_transport_options;
 
 /** The caller owns the transport. */
@@ -55,6 +57,13 @@ COVEY_API COVEY_MUST_USE covey_future *covey_transport_connect(covey_transport *
 
 /** Whether an authenticated connection to `peer` is up now. */
 COVEY_API bool covey_transport_connected(covey_transport *transport, covey_peer peer);
+
+/**
+ * Fails with COVEY_PEER_LOST when the connection to `peer` is lost, at once if it has been, and
+ * never succeeds; cancel it when done. A peer that never connected cannot be seen to die.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_transport_watch(covey_transport *transport,
+                                                             covey_peer peer);
 
 /* ---- Buffers and handles ---- */
 
@@ -124,6 +133,62 @@ COVEY_API void covey_handle_to_message(const covey_handle *handle, Covey__Handle
 COVEY_API covey_status covey_handle_from_message(const Covey__Handle *message,
                                                  covey_handle *handle);
 
+#define COVEY_HANDLE_BYTES 320
+
+/** The handle as an encoded `covey.Handle`, for carriers that know nothing of protobuf. */
+COVEY_API covey_status covey_handle_to_bytes(const covey_handle *handle,
+                                             uint8_t bytes[COVEY_HANDLE_BYTES], size_t *length);
+COVEY_API covey_status covey_handle_from_bytes(const void *bytes, size_t length,
+                                               covey_handle *handle);
+
+/* ---- DLPack tensors ---- */
+
+struct DLManagedTensor;
+
+/**
+ * Registers a tensor's memory, with its dtype, shape and strides as the layout. On success Covey
+ * owns `tensor`, and calls its deleter (if any) just before the release callback. A tensor is known
+ * by that pointer: registering it twice is COVEY_INVALID, while tensors that overlap or share an
+ * allocation are separate buffers. Covey only reads `dl_tensor` during this call.
+ */
+COVEY_API covey_status covey_tensor_register(covey_transport *transport,
+                                             struct DLManagedTensor *tensor,
+                                             const covey_buffer_options *options,
+                                             covey_buffer **buffer);
+
+/** covey_buffer_drop() for the tensor's buffer; COVEY_NOT_FOUND if it has none. */
+COVEY_API COVEY_MUST_USE covey_future *covey_tensor_deregister(covey_transport *transport,
+                                                               struct DLManagedTensor *tensor,
+                                                               covey_duration timeout);
+
+/* ---- Grants ---- */
+
+typedef struct covey_grant covey_grant;
+
+typedef struct covey_span {
+    uint64_t offset, bytes;
+} covey_span;
+
+/**
+ * Lends `spans` of a buffer, which are copied and may overlap, to one peer. The grant's handle
+ * takes the buffer's own offsets. `access` is at most the buffer's, which 0 stands for. The caller
+ * must revoke the grant, even after dropping the buffer.
+ */
+COVEY_API covey_status covey_grant_create(covey_buffer *buffer, covey_peer peer,
+                                          const covey_span *spans, size_t count,
+                                          covey_access access, covey_grant **grant);
+
+/** The grant's handle, lent until it is revoked. */
+COVEY_API const covey_handle *covey_grant_handle(const covey_grant *grant);
+
+/**
+ * Gives up the grant. Once the future succeeds no byte lands through it. If a stalled peer prevents
+ * that within `timeout`, it fails and names the peer, and the spans are not safe to reuse; with
+ * COVEY_FOREVER it ends when they are. Accepts NULL.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_grant_revoke(covey_grant *grant,
+                                                          covey_duration timeout);
+
 /* ---- Transfers ---- */
 
 /** A range of a local buffer. It is checked against the buffer when it is used. */
@@ -136,6 +201,10 @@ typedef struct covey_view {
 
 /** A view of the whole buffer. */
 COVEY_API covey_view covey_buffer_view(covey_buffer *buffer);
+
+/** `bytes` of `view`, from `offset` in it, with the same access. */
+COVEY_API covey_status covey_view_slice(covey_view view, uint64_t offset, uint64_t bytes,
+                                        covey_view *slice);
 
 #define COVEY_PAYLOAD_BYTES 64
 
@@ -160,7 +229,8 @@ typedef struct covey_transfer_options {
 /**
  * Writes `source` to `offset` in `target`, which is copied. The future ends only when Covey no
  * longer touches `source`. On success every byte is visible at the target; after a failure the
- * target range is undefined until its grant is revoked or its buffer dropped.
+ * target range is undefined until its grant is revoked or its buffer dropped. On `shm` and `tcp`, 8
+ * aligned bytes land in host memory as one store with release order.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_write(covey_view source, const covey_handle *target,
                                                    uint64_t offset,
@@ -173,6 +243,66 @@ COVEY_API COVEY_MUST_USE covey_future *covey_read(covey_view target, const covey
 
 /** The backend that carried result `index` of a finished transfer, or NULL. Static text. */
 COVEY_API const char *covey_transfer_backend(const covey_future *transfer, size_t index);
+
+/**
+ * How that result travelled: "direct" or "staged", then why faster ways were passed over. NULL if
+ * no way was found. Lent for as long as the future lives.
+ */
+COVEY_API const char *covey_transfer_path(const covey_future *transfer, size_t index);
+
+/* ---- Atomics ---- */
+
+/**
+ * Adds to the 64-bit word at `offset`, whose address must be a multiple of 8, in a buffer that may
+ * be read and written. It is done at most once. `options` give the timeout and the backend.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_fetch_add(covey_transport *transport,
+                                                       const covey_handle *target, uint64_t offset,
+                                                       uint64_t addend,
+                                                       const covey_transfer_options *options);
+
+/** Likewise stores `desired` if the word is `expected`. It succeeds whether or not it was. */
+COVEY_API COVEY_MUST_USE covey_future *
+covey_compare_swap(covey_transport *transport, const covey_handle *target, uint64_t offset,
+                   uint64_t expected, uint64_t desired, const covey_transfer_options *options);
+
+/** What the word held before an atomic that has succeeded. */
+COVEY_API covey_status covey_atomic_result(covey_future *atomic, uint64_t *previous);
+
+/* ---- Notifications ---- */
+
+/**
+ * Claims `count` notifications of `tag`, those that have already come first. With `writers`, which
+ * are copied, only theirs count, and the wait fails if one is lost before it has sent its share:
+ * `count / writer_count`, rounded up. A wait that fails puts back what it had claimed.
+ *
+ * Unclaimed notifications queue. When a sender has COVEY_NOTIFICATIONS of them here, its next
+ * notifying write waits for room.
+ */
+COVEY_API COVEY_MUST_USE covey_future *
+covey_wait_for_write(covey_transport *transport, uint64_t tag, size_t count,
+                     const covey_peer *writers, size_t writer_count, covey_duration timeout);
+
+/** Notification `index` of a wait that has succeeded, in order of arrival, or NULL. Lent. */
+COVEY_API const covey_notification *covey_wait_notification(const covey_future *wait, size_t index);
+
+typedef struct covey_subscription covey_subscription;
+
+/**
+ * Runs on a thread of the transport, one call at a time and in order of arrival, and must not
+ * block. COVEY_FULL keeps the notification queued, and pauses until covey_subscription_resume().
+ */
+typedef covey_status covey_notified_fn(void *arg, const covey_notification *notification);
+
+/** Gives `notified` each notification of `tag` that no wait claims. A tag has one subscription. */
+COVEY_API covey_status covey_subscribe(covey_transport *transport, uint64_t tag,
+                                       covey_notified_fn *notified, void *arg,
+                                       covey_subscription **subscription);
+
+COVEY_API void covey_subscription_resume(covey_subscription *subscription);
+
+/** Frees it. Waits for a call in progress on another thread; none follows. Accepts NULL. */
+COVEY_API void covey_unsubscribe(covey_subscription *subscription);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,31 @@
+/* The backends that are built in, and what the transport does for them alone. */
+#pragma once
+
+#include <covey/backend.h>
+
+/* Weak, so that a build may leave one out. */
+extern const covey_backend cuda_backend __attribute__((weak));
+extern const covey_backend verbs_backend __attribute__((weak));
+extern const covey_backend shm_backend, tcp_backend;
+
+/* An extra authenticated TCP connection between the two transports of a pair. */
+typedef struct pair_stream pair_stream;
+
+/* Runs once, on the loop. Takes over `fd`; or it is -1 and covey_error() says why. */
+typedef void stream_ready_fn(void *arg, int fd);
+
+/*
+ * Both ends ask with the same token: the end that is not `first` before the other, which dials.
+ * Not on the loop.
+ */
+covey_status stream_open(const covey_pair *pair, uint64_t token, stream_ready_fn *ready, void *arg,
+                         pair_stream **stream);
+
+/* Frees the request, after which `ready` does not run. Not on the loop. Accepts NULL. */
+void stream_close(pair_stream *stream);
+
+/*
+ * An address in a peer on this host that is writable for as long as its transport lives, and almost
+ * surely in no other process. A system call that touches it first cannot hit a reused pid.
+ */
+uint64_t pair_guard_address(const covey_pair *pair);
