@@ -8,6 +8,7 @@
 
 #define CHILD_FLAG "--test-child"
 #define ROOT_VARIABLE "TEST_DIRECTORY_ROOT"
+#define SANITIZER_MARK "sanitizer-report"
 
 /* For a call that sets errno. */
 #define require(condition)                                                                         \

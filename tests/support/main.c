@@ -36,6 +36,10 @@ int main(int argc, char **argv)
         return EXIT_FAILURE;
     }
     bool passed = run_tests(argc, argv);
+    if (remove(test_format("%s/%s", root, SANITIZER_MARK)) == 0) {
+        fputs("[FAIL] a sanitizer made a report\n", stderr);
+        passed = false;
+    }
     nftw(root, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
     return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

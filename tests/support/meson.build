@@ -1,6 +1,6 @@
 test_support = static_library(
   'test-support',
-  files('assert.c', 'files.c', 'main.c', 'process.c', 'random.c'),
+  files('assert.c', 'files.c', 'main.c', 'process.c', 'random.c', 'sanitizers.c'),
   include_directories: private_includes,
   dependencies: criterion,
 )
