@@ -20,6 +20,7 @@ enum {
     COPIES = 4
 };
 
+/* NOLINTBEGIN(clang-analyzer-unix.Malloc): it does not see cleanup functions run. */
 #define AUTO_CLOSE __attribute__((cleanup(close_descriptor)))
 #define AUTO_FREE __attribute__((cleanup(free_block)))
 
@@ -242,3 +243,4 @@ BENCH_WORKLOAD(floor_tcp_stream, "GB/s", "256 MiB over one loopback TCP stream")
     shutdown(fd, SHUT_WR);
     return bench_peer_finish(&peer);
 }
+/* NOLINTEND(clang-analyzer-unix.Malloc) */
