@@ -1,0 +1,43 @@
+/* What the `covey` command needs of a job: to be its agent, and to hand a controller its hosts. */
+#pragma once
+
+#include "base/address.h"
+#include "base/handshake.h"
+#include "wire/job.pb-c.h"
+
+#include <covey/job.h>
+
+/* Gets whole lines, or 64 KiB of one, on a thread of its own where it may block. */
+typedef void job_output_fn(void *arg, const char *label, int stream, const char *text,
+                           size_t length);
+
+/* Writes "[label] text" to this process's own stdout or stderr. The default. */
+job_output_fn job_output_labelled;
+
+typedef struct {
+    shared_secret secret;
+    net_address bind;      /* also the procs', each with a port of its own */
+    net_address advertise; /* its port is ignored */
+    job_output_fn *output;
+    void *output_arg;
+} agent_options;
+
+/*
+ * Makes a fresh runtime one host's agent for one job; covey_self() of its root is what the
+ * controller's ticket lists. covey_runtime_ended() ends when the controller has let go or is lost,
+ * and destroying the runtime kills the procs that are left and drains their output.
+ */
+covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *options);
+
+/* Makes a runtime a peer that dials into a job, as `covey ps` does; it has no agent and no hosts.
+ */
+covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *secret);
+
+/* Offers `agent` to the controller whose root is `controller`, as one more host. */
+covey_future *job_offer_host(covey_ctx *ctx, covey_ref controller, covey_ref agent);
+
+/*
+ * A descriptor that holds the ticket; it is close-on-exec. A process that inherits it, with its
+ * number in COVEY_TICKET_FD, joins as the ticket says.
+ */
+covey_status ticket_write(const Wire__Ticket *ticket, int *fd);

@@ -1,0 +1,96 @@
+/* Runtimes and jobs: how a program becomes a controller or a proc, and meets other services. */
+#ifndef COVEY_JOB_H
+#define COVEY_JOB_H
+
+#include <covey/actor.h>
+#include <covey/transport.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** The controller's program. It runs on the main thread, and may wait on futures. */
+typedef covey_status covey_drive_fn(covey_ctx *ctx, int argc, char **argv);
+
+/**
+ * The whole of `main`: runs `drive` in the controller, and serves actors of `types` (a list ending
+ * in NULL) in a proc. It owns the process: on a failure that nobody handles, or on SIGINT or
+ * SIGTERM, it prints the cause once, ends the job and exits. Returns main's exit status.
+ */
+COVEY_API int covey_main(int argc, char **argv, covey_drive_fn *drive,
+                         const covey_actor_type *const *types);
+
+/**
+ * Gives the root its failure hook, with `arg` as the state. The hook runs on another thread than
+ * the controller's. A failure that it does not handle ends covey_main(), and is otherwise logged.
+ */
+COVEY_API covey_status covey_supervise(covey_ctx *root, covey_failure_fn *hook, void *arg);
+
+/* ---- For programs that own main ---- */
+
+typedef struct covey_runtime covey_runtime;
+
+typedef struct covey_runtime_options {
+    size_t size;
+    const covey_actor_type *const *types; /**< What meshes may spawn here; ends in NULL. Copied. */
+    uint32_t workers;                     /**< Default: COVEY_WORKERS. */
+} covey_runtime_options;
+
+/** The caller owns the runtime. Until it joins a job it has local actors and no sockets. */
+COVEY_API covey_status covey_runtime_create(const covey_runtime_options *options,
+                                            covey_runtime **runtime);
+
+/** Stops everything that the root owns, and waits for it. Not from a handler. Accepts NULL. */
+COVEY_API void covey_runtime_destroy(covey_runtime *runtime);
+
+/** The root actor, which any thread may send, call and spawn as. Lent until the destroy. */
+COVEY_API covey_ctx *covey_runtime_root(covey_runtime *runtime);
+
+/** Both apply to a controller that `covey run` did not start. */
+typedef struct covey_join_options {
+    size_t size;
+    const char *address;     /**< Where other hosts reach this job. Default: COVEY_ADDRESS. */
+    const char *secret_file; /**< Default: COVEY_SECRET_FILE, or else a random secret. */
+} covey_join_options;
+
+/**
+ * Joins the job that started this process, or starts one on this host. Call it once, before any
+ * spawn. A proc then waits for covey_runtime_ended() and destroys the runtime.
+ */
+COVEY_API covey_status covey_runtime_join(covey_runtime *runtime, const covey_join_options *options,
+                                          bool *is_proc);
+
+/** Ends when the root has: in a proc, when the job has stopped it or is lost. Any thread. */
+COVEY_API COVEY_MUST_USE covey_future *covey_runtime_ended(covey_runtime *runtime);
+
+/* ---- Tensors ---- */
+
+/** The process's transport, made at first use and lent until the runtime ends. Any thread. */
+COVEY_API covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport);
+
+/** From now until it ends, this actor gets a `covey.Written` for each notification of `tag`. */
+COVEY_API covey_status covey_receive_writes(covey_ctx *ctx, uint64_t tag);
+
+/* ---- Services: jobs started apart, with the same secret file. Any thread. ---- */
+
+/** Also accepts connections at "host:port". `port`, which may be NULL, gets the port in use. */
+COVEY_API covey_status covey_listen(covey_ctx *ctx, const char *address, uint16_t *port);
+
+/** Gives an actor a name in this process, in place of any that had it. */
+COVEY_API covey_status covey_publish(covey_ctx *ctx, const char *name, covey_ref actor);
+
+/**
+ * Waits for a service to listen at `address`, whose name is looked up before this returns. The
+ * reply is a `covey.Ref` to its root. Its death ends calls and monitors, and fails nobody.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_connect(covey_ctx *ctx, const char *address,
+                                                     covey_duration timeout);
+
+/** Waits for the process of `service` to publish `name`. The reply is a `covey.Ref`. */
+COVEY_API COVEY_MUST_USE covey_future *covey_lookup(covey_ctx *ctx, covey_ref service,
+                                                    const char *name, covey_duration timeout);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

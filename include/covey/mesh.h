@@ -1,0 +1,169 @@
+/*
+ * Meshes: hosts hold procs, and procs hold actors. A `covey_mesh` is a view of one of the three,
+ * with named dimensions and ranks numbered from 0 in row-major order.
+ *
+ * Every handle belongs to an actor, which owns whatever is spawned through it. A handle from a
+ * spawn is freed when that actor ends, unless released sooner; the caller releases all others.
+ * Every function may be called from any thread, and none blocks.
+ */
+#ifndef COVEY_MESH_H
+#define COVEY_MESH_H
+
+#include <covey/actor.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** A mesh whose ranks are procs. */
+typedef covey_mesh covey_procs;
+
+/** The job's hosts, with the dimension "hosts"; in a proc, its own host. Lent until `ctx` ends. */
+COVEY_API covey_mesh *covey_hosts(covey_ctx *ctx);
+
+/** Ends once `count` hosts have joined the job. Ask covey_hosts() again to see them. */
+COVEY_API COVEY_MUST_USE covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count);
+
+/** Frees the handle. Its ranks go on until they are stopped or their owner ends. Accepts NULL. */
+COVEY_API void covey_mesh_release(covey_mesh *mesh);
+
+/* ---- Spawning ---- */
+
+typedef struct covey_procs_options {
+    size_t size;
+    const char *const *command; /**< Program and arguments, ending in NULL. Default: this one's. */
+    const char *const *env;     /**< NAME=VALUE additions, ending in NULL. */
+    uint32_t gpus;              /**< Each proc sees only this many GPUs, its own. Default: all. */
+    uint32_t cpus;              /**< Each proc runs on this many CPUs, its own. Default: all. */
+    bool numa;                  /**< Spread the procs over NUMA nodes, each bound to its own. */
+} covey_procs_options;
+
+/**
+ * Starts procs on each host, in the shape `per_host`, such as "gpus=8". The mesh is usable at once;
+ * a failure to start arrives through the first call or through supervision. A command need not use
+ * Covey: it finds RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE and GROUP_RANK in its environment.
+ */
+COVEY_API covey_status covey_procs_spawn(const covey_mesh *hosts, const char *per_host,
+                                         const covey_procs_options *options, covey_procs **procs);
+
+typedef struct covey_mesh_options {
+    size_t size;
+    const ProtobufCMessage *init;
+    uint64_t mailbox_bytes; /**< Default: COVEY_MAILBOX_BYTES. */
+
+    /** How often a failed rank is respawned before its owner hears of a failure. Default: never. */
+    uint32_t restarts;
+    /** The wait before a first restart, doubled for each later one up to 64 times. Default: 100 ms.
+     */
+    covey_duration backoff;
+    /** The dimensions, such as "gpus", along which ranks restart together, in new procs. */
+    const char *restart_group;
+} covey_mesh_options;
+
+/** Starts one actor on each proc, whose program must have listed `type`. Usable at once. */
+COVEY_API covey_status covey_mesh_spawn(const covey_procs *procs, const covey_actor_type *type,
+                                        const covey_mesh_options *options, covey_mesh **mesh);
+
+/** The same by the type's name, for procs that run another program. */
+COVEY_API covey_status covey_mesh_spawn_named(const covey_procs *procs, const char *type,
+                                              const covey_mesh_options *options, covey_mesh **mesh);
+
+/**
+ * Replaces a rank's actor or proc with a new one; an actor's proc too, if that has died. The mesh
+ * reaches the new one at once, and references to the old one fail. Only in the owner's process.
+ */
+COVEY_API covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank);
+
+/** As covey_monitor(), covey_stop() and covey_kill(), for actors or procs, with a result per rank.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_monitor(const covey_mesh *mesh);
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_stop(const covey_mesh *mesh);
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_kill(const covey_mesh *mesh);
+
+/* ---- Shape ---- */
+
+COVEY_API size_t covey_mesh_size(const covey_mesh *mesh);
+
+/** The name of dimension `index`, lent, and its size; NULL past the last. `size` may be NULL. */
+COVEY_API const char *covey_mesh_dimension(const covey_mesh *mesh, size_t index, size_t *size);
+
+COVEY_API covey_status covey_mesh_coordinate(const covey_mesh *mesh, size_t rank,
+                                             const char *dimension, size_t *coordinate);
+
+/**
+ * Selects by "hosts=1" (which removes the dimension), "gpus=0:4" or "gpus=::2", with commas between
+ * dimensions. "" gives a second handle to the same ranks.
+ */
+COVEY_API covey_status covey_mesh_slice(const covey_mesh *mesh, const char *selection,
+                                        covey_mesh **slice);
+
+/** Replaces a dimension by several, such as "dp=2,tp=4". */
+COVEY_API covey_status covey_mesh_split(const covey_mesh *mesh, const char *dimension,
+                                        const char *into, covey_mesh **split);
+
+/** Replaces all dimensions by one. */
+COVEY_API covey_status covey_mesh_flatten(const covey_mesh *mesh, const char *name,
+                                          covey_mesh **flat);
+
+COVEY_API covey_status covey_mesh_rename(const covey_mesh *mesh, const char *dimension,
+                                         const char *name, covey_mesh **renamed);
+
+/** A rank's present actor, or proc's root; sends to it go direct. Past the end, it names nothing.
+ */
+COVEY_API covey_ref covey_mesh_ref(const covey_mesh *mesh, size_t rank);
+
+/** Fills a `covey.Mesh` message, which then points into the handle. */
+COVEY_API covey_status covey_mesh_to_message(const covey_mesh *mesh, Covey__Mesh *message);
+COVEY_API covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh *message,
+                                               covey_mesh **mesh);
+
+/** This actor's place in the mesh that it was spawned in: rank 0 of 1 if there is none. */
+COVEY_API size_t covey_rank(const covey_ctx *ctx);
+COVEY_API size_t covey_rank_count(const covey_ctx *ctx);
+COVEY_API covey_status covey_coordinate(const covey_ctx *ctx, const char *dimension,
+                                        size_t *coordinate);
+
+/* ---- Messages ---- */
+
+/** Sends to every rank, or, with COVEY_FULL or another error, to none. */
+COVEY_API covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
+                                       const ProtobufCMessage *message);
+
+/** Ends when a send or call that gave COVEY_FULL is worth trying again. */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh);
+
+/** Calls every rank. The future ends when each has a result, and fails if any of them did. */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_call(covey_ctx *ctx, const covey_mesh *mesh,
+                                                       const ProtobufCMessage *message,
+                                                       covey_duration timeout);
+
+/** Calls one rank. The future has one result. */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_call_one(covey_ctx *ctx, const covey_mesh *mesh,
+                                                           size_t rank,
+                                                           const ProtobufCMessage *message,
+                                                           covey_duration timeout);
+
+/** Calls the healthy rank that has the fewest of this process's mesh calls open. */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_choose(covey_ctx *ctx, const covey_mesh *mesh,
+                                                         const ProtobufCMessage *message,
+                                                         covey_duration timeout);
+
+/** Calls every rank and combines their `covey.Values` on the way back, into reply 0. */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_reduce(covey_ctx *ctx, const covey_mesh *mesh,
+                                                         const ProtobufCMessage *message,
+                                                         covey_reduction reduction,
+                                                         covey_duration timeout);
+
+/**
+ * Streams a mesh future's results in the order that they arrive: each call gives a future for one
+ * more of them, and after the last, COVEY_STOPPED.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_next(covey_future *call);
+
+/** Which rank an ended future from next, choose or call-one speaks for; SIZE_MAX if none. */
+COVEY_API size_t covey_future_rank(const covey_future *future);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
