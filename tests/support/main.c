@@ -1,6 +1,8 @@
 /* Every test executable's `main`: Criterion's runner, or a test's child. */
 #include "tests/support/inside.h"
 
+#include <criterion/hooks.h>
+#include <criterion/stats.h>
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
@@ -12,6 +14,24 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
     if (remove(path) != 0)
         perror(path);
     return 0;
+}
+
+/* The lines that scripts/test adds up. Criterion's own summary says nothing of skips. */
+ReportHook(POST_ALL)(struct criterion_global_stats *all)
+{
+    size_t skipped = 0;
+    for (const struct criterion_suite_stats *suite = all->suites; suite; suite = suite->next) {
+        for (const struct criterion_test_stats *each = suite->tests; each; each = each->next) {
+            /* "Disabled" is how Criterion marks what --filter leaves out. */
+            if (each->test_status != CR_STATUS_SKIPPED || each->test->data->disabled)
+                continue;
+            printf("skipped: %s/%s: %s\n", each->test->category, each->test->name,
+                   each->message ? each->message : "no reason given");
+            skipped++;
+        }
+    }
+    printf("%zu passed, %zu failed, %zu skipped\n", all->tests_passed, all->tests_failed, skipped);
+    fflush(stdout);
 }
 
 static bool run_tests(int argc, char **argv)
