@@ -65,6 +65,7 @@ libcovey = shared_library(
   link_whole: [objects, proto_objects],
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'libcovey.map', '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions'],
   link_depends: 'libcovey.map',
+  include_directories: public_includes,
   dependencies: libraries,
   version: meson.project_version(),
   install: true,
@@ -76,8 +77,8 @@ covey_dep = declare_dependency(
   include_directories: public_includes,
   sources: public_proto_headers,
   dependencies: [protobuf_c, dependency('threads')],
+  variables: {'protodir': proto_root},
 )
-meson.override_dependency('covey', covey_dep)
 
 # For the `covey` command, and for tests that look inside.
 covey_internal_dep = declare_dependency(
@@ -89,6 +90,12 @@ covey_internal_dep = declare_dependency(
 )
 
 subdir('packaging')
+
+# Another project's build wants only the library.
+if meson.is_subproject()
+  subdir_done()
+endif
+
 subdir('bench')
 subdir('launcher')
 subdir('examples')

@@ -1,0 +1,15 @@
+# A sanitized library does not link into an ordinary program.
+if get_option('b_sanitize') != 'none'
+  subdir_done()
+endif
+
+check = find_program('check')
+foreach name : ['headers', 'exports', 'dlopen', 'protos', 'static', 'cmake', 'subproject', 'deb', 'bundle']
+  test(
+    'packaging-' + name,
+    check,
+    args: [meson.project_build_root(), name],
+    suite: 'slow',
+    timeout: 200,
+  )
+endforeach

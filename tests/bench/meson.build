@@ -1,0 +1,9 @@
+harness_tests = executable('test-bench', 'harness.c', dependencies: [test_support_dep, covey_dep])
+made_up = executable(
+  'made-up-bench',
+  'made_up.c',
+  bench_harness,
+  dependencies: covey_internal_dep,
+)
+test('bench', harness_tests, env: {'BENCH': made_up.full_path()}, depends: made_up)
+test('workloads', covey_command, args: ['bench', '--quick'], suite: 'slow', timeout: 120)
