@@ -13,7 +13,8 @@
 
 /*
  * Says where a range lives, and checks that GPU memory is mapped from end to end. It neither loads
- * nor starts the driver, so host-only programs stay clear of CUDA.
+ * nor starts the driver, so host-only programs stay clear of CUDA. The first time that it or
+ * gpu_alloc() meets a GPU it loads the kernels, which waits for those that are running.
  */
 covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device);
 
@@ -63,12 +64,23 @@ covey_status gpu_queue_create(gpu_queue **queue);
 /* Cancels the jobs that are left, runs their callbacks and joins the thread. Accepts NULL. */
 void gpu_queue_destroy(gpu_queue *queue);
 
-/* Each end is GPU memory or memory from gpu_pinned_alloc(), at any alignment. */
+/* At any alignment. */
 typedef struct {
     void *to;
     const void *from;
     uint64_t bytes;
+    uint64_t rows; /* how often to repeat it, with these strides; 0 means once */
+    uint64_t to_stride, from_stride;
 } gpu_piece;
+
+/* What the ends of a copy are. */
+typedef enum {
+    GPU_ENDS_PINNED,        /* GPU memory and pinned memory, either way */
+    GPU_ENDS_NEAR,          /* GPU memory that the device's kernels reach */
+    GPU_ENDS_FAR,           /* memory of two GPUs, which only the copy engines may reach */
+    GPU_ENDS_FROM_PAGEABLE, /* any host memory to GPU memory */
+    GPU_ENDS_TO_PAGEABLE,
+} gpu_ends;
 
 typedef enum {
     GPU_COPY,         /* `pieces`, in bounded chunks; one kernel if they are many */
@@ -82,8 +94,16 @@ typedef enum {
 typedef struct gpu_job {
     gpu_job_kind kind;
     covey_device device;
-    const gpu_piece *pieces;
+
+    gpu_ends ends;
+    const gpu_piece *pieces; /* or NULL, and `piece_at` makes them */
+    gpu_piece (*piece_at)(const struct gpu_job *job, size_t index);
     size_t count;
+
+    /* If set, every piece moves row from_pages[i] to row to_pages[i], instead of its own rows. */
+    const uint32_t *to_pages, *from_pages;
+    size_t page_count;
+
     uint64_t *word;
     uint64_t operand, expected, previous;
 
@@ -96,15 +116,29 @@ typedef struct gpu_job {
     struct { /* the queue's own */
         list_node node;
         _Atomic bool cancelled;
-        void *events[2];
-        size_t piece;
-        uint64_t offset;
-        struct gpu_lane *lane;
+        covey_status status;
+        char *message;
+        union {
+            struct {
+                struct gpu_slot *slots[2];
+                size_t page, piece; /* the first that are not launched yet */
+                uint64_t row, offset;
+            };
+            struct {
+                void *context, *events[2];
+            };
+        };
     } progress;
 } gpu_job;
 
 /* Makes no CUDA call. If it fails, `done` never runs. */
 covey_status gpu_queue_submit(gpu_queue *queue, gpu_job *job);
+
+/* As gpu_queue_submit(), but launches the first chunk from this thread, which saves a wake-up. */
+covey_status gpu_queue_start(gpu_queue *queue, gpu_job *job);
+
+/* Does one turn of the queue's thread here, callbacks included, unless another thread is at it. */
+void gpu_queue_poll(gpu_queue *queue);
 
 /*
  * Runs `job->done` once the work now in `stream`, and that before `event`, has ended; either may be

@@ -13,3 +13,36 @@ if nvcc.found()
     get_option('werror') ? ['-Werror', 'all-warnings'] : [],
   ]
 endif
+
+library_args += '-DWITH_CUDA=@0@'.format(nvcc.found().to_int())
+sources += files(
+  'chunk.c',
+  'device.c',
+  'driver.c',
+  'export.c',
+  'job.c',
+  'memory.c',
+  'pointer.c',
+  'queue.c',
+  'slot.c',
+  'stream.c',
+  'vmm.c',
+)
+
+if nvcc.found()
+  kernel_image = custom_target(
+    input: 'kernels.cu',
+    output: 'kernels.fatbin',
+    depend_files: 'kernels.h',
+    command: [nvcc, nvcc_args, '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  sources += custom_target(
+    input: kernel_image,
+    output: 'kernel_image.c',
+    command: [
+      find_program('bin2c', dirs: cuda_root / 'bin'),
+      ['--const', '--type', 'longlong', '--padd', '0', '--name', 'kernel_image', '@INPUT@'],
+    ],
+    capture: true,
+  )
+endif

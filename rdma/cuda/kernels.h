@@ -1,0 +1,54 @@
+/* What the host and the kernels of kernels.cu agree on. */
+#pragma once
+
+#include <stdint.h>
+
+#define KERNEL_THREADS 256
+#define KERNEL_WARP 32
+
+/* What one warp copies at a time: a part of a long row, or as many short rows as fit. */
+#define KERNEL_TILE_BYTES 8192
+
+typedef struct {
+    uint32_t to, from;
+} kernel_page;
+
+/* `rows` rows of `bytes` each; neither is 0. */
+typedef struct {
+    char *to;
+    const char *from;
+    uint64_t bytes;
+    uint64_t to_stride, from_stride;
+    const kernel_page *pages; /* each row's number at both ends; NULL for 0, 1, 2... */
+    uint32_t rows;
+    uint32_t first_tile; /* the number of tiles in the segments before this one */
+} kernel_segment;
+
+#ifdef __CUDACC__
+#define KERNEL_SHARED __host__ __device__ static inline
+#else
+#define KERNEL_SHARED static inline
+#endif
+
+/* Rows of this size or less go several to a tile, and are copied side by side. */
+#define KERNEL_SHORT_ROW 256
+#define KERNEL_SHORT_ROWS (KERNEL_TILE_BYTES / KERNEL_SHORT_ROW)
+
+KERNEL_SHARED uint64_t kernel_row_tiles(uint64_t bytes)
+{
+    return (bytes + KERNEL_TILE_BYTES - 1) / KERNEL_TILE_BYTES;
+}
+
+KERNEL_SHARED uint64_t kernel_tiles(uint64_t bytes, uint64_t rows)
+{
+    if (bytes <= KERNEL_SHORT_ROW)
+        return (rows + KERNEL_SHORT_ROWS - 1) / KERNEL_SHORT_ROWS;
+    return rows * kernel_row_tiles(bytes);
+}
+
+typedef struct {
+    uint64_t *word;
+    uint64_t *previous;
+    uint64_t operand, expected;
+    uint32_t swap; /* compare and swap, rather than add */
+} kernel_atomic;
