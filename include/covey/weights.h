@@ -1,0 +1,122 @@
+/*
+ * Sets of tensors behind actors: buffer actors, and weight sync from trainers to generators.
+ *
+ * Every function may be called from any thread, with an actor's `ctx` or the root's, and none
+ * blocks. What is spawned or opened here is a child of `ctx`, and ends with it.
+ */
+#ifndef COVEY_WEIGHTS_H
+#define COVEY_WEIGHTS_H
+
+#include <covey/actor.h>
+#include <covey/tensors.h>
+#include <covey/tensors.pb-c.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Buffer actors ---- */
+
+/** Answers the requests of covey/tensors.proto. In a mesh it starts from a `covey.LoadTensors`. */
+COVEY_API extern const covey_actor_type covey_buffer_actor;
+
+/**
+ * Starts a buffer actor with its own reference to `tensors`, a set of covey_transport_of(). Keep
+ * yours to use the values, but do not change them during a transfer; a drop needs it given up.
+ */
+COVEY_API covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *tensors,
+                                                covey_ref *actor);
+
+/* ---- Weight sync ---- */
+
+/**
+ * Starts the hub at which one model's publishers and subscribers meet. No tensor byte passes
+ * through it. Send them its reference, or name it with covey_publish() for other services.
+ */
+COVEY_API covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *hub);
+
+/** One rank's end: a publisher or a subscriber. It has one publish or update open at a time. */
+typedef struct covey_weights covey_weights;
+
+typedef struct covey_publisher_options {
+    size_t size;
+    size_t rank, ranks; /**< Default: covey_rank() of covey_rank_count(). */
+} covey_publisher_options;
+
+typedef struct covey_subscriber_options {
+    size_t size;
+    const char *group;  /**< Ranks with this name switch versions together. Default: alone. */
+    size_t rank, ranks; /**< In the group. Default: covey_rank() of covey_rank_count(). */
+    /** A second set of the same blocks, filled in the background. Default: update in place. */
+    covey_tensors *spare;
+    const char *backend; /**< Fail rather than use another backend. */
+} covey_subscriber_options;
+
+/**
+ * Each takes its own references to the sets, which are of covey_transport_of(), and replaces any
+ * end that had the rank. The caller must close `weights`, also after `ctx` has ended.
+ */
+COVEY_API covey_status covey_weights_publisher(covey_ctx *ctx, covey_ref hub,
+                                               covey_tensors *tensors,
+                                               const covey_publisher_options *options,
+                                               covey_weights **weights);
+COVEY_API covey_status covey_weights_subscriber(covey_ctx *ctx, covey_ref hub,
+                                                covey_tensors *tensors,
+                                                const covey_subscriber_options *options,
+                                                covey_weights **weights);
+
+/** Frees the end. The future ends once it has let go of its sets. Accepts NULL. */
+COVEY_API COVEY_MUST_USE covey_future *covey_weights_close(covey_weights *weights);
+
+typedef struct covey_sync_options {
+    size_t size;
+    covey_duration timeout; /**< Default: COVEY_WEIGHTS_TIMEOUT. */
+    void *after_stream;     /**< A CUstream whose work so far must end first. */
+    void *after_event;      /**< A CUevent that must end first. */
+    size_t subscribers; /**< Publish only: wait for at least so many ranks to hold the version. */
+    bool keep;          /**< Publish only: stay on offer to latecomers until withdrawn. */
+} covey_sync_options;
+
+/**
+ * Offers the set's values as `version`, which is above every earlier one; each rank calls it. The
+ * future ends when every subscriber holds the version, has died, or has let the timeout pass.
+ * However it ends, the values may then change, unless it succeeded with `keep`.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_weights_publish(covey_weights *publisher,
+                                                             uint64_t version,
+                                                             const covey_sync_options *options);
+
+/** Ends an offer that was kept, or is still open. On return the values may change. */
+COVEY_API void covey_weights_withdraw(covey_weights *publisher);
+
+/**
+ * Moves to the newest version that the whole group can have, and waits for one if that is below
+ * `at_least` or there is none. Each rank calls it between two steps, and all get the same version.
+ * The program must not use the weights until the future ends. With a spare it moves no bytes.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_weights_update(covey_weights *subscriber,
+                                                            uint64_t at_least,
+                                                            const covey_sync_options *options);
+
+/**
+ * The set to serve from, lent and unchanging until the next update, and its `version` (may be
+ * NULL). NULL and 0 before the first update has succeeded, or after one failed part-way in place.
+ */
+COVEY_API covey_tensors *covey_weights_current(covey_weights *subscriber, uint64_t *version);
+
+/** What an end did last. Set `size` before asking. */
+typedef struct covey_weights_report {
+    size_t size;
+    size_t holders, missed; /**< Publisher: subscribers that got its version, and that did not. */
+    uint64_t bytes;         /**< Subscriber: what its latest version took to fetch. */
+    covey_duration time;
+    const char *backend; /**< Static text; "" if no byte has moved. */
+    bool relayed;        /**< It came from another subscriber. */
+} covey_weights_report;
+
+COVEY_API covey_status covey_weights_last(covey_weights *weights, covey_weights_report *report);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
