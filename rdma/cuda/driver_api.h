@@ -1,6 +1,6 @@
 /*
  * The part of the CUDA driver's ABI that Covey uses, so that the library needs no CUDA header.
- * tests/cuda/abi.c holds every line against the toolkit's cuda.h.
+ * tests/cuda/abi.c holds it against the toolkit's cuda.h.
  *
  * Device addresses are `void *` here, where the driver has an integer of the same size.
  */

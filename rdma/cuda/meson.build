@@ -30,19 +30,21 @@ sources += files(
 )
 
 if nvcc.found()
-  kernel_image = custom_target(
-    input: 'kernels.cu',
-    output: 'kernels.fatbin',
-    depend_files: 'kernels.h',
-    command: [nvcc, nvcc_args, '-fatbin', '@INPUT@', '-o', '@OUTPUT@'],
-  )
+  # The commands that make a fatbin of a .cu file, and a C array of that.
+  nvcc_fatbin = [nvcc, nvcc_args, '-fatbin', '@INPUT@', '-o', '@OUTPUT@']
+  embed_as = [
+    find_program('bin2c', dirs: cuda_root / 'bin'),
+    ['--const', '--type', 'longlong', '--padd', '0', '--name'],
+  ]
   sources += custom_target(
-    input: kernel_image,
+    input: custom_target(
+      input: 'kernels.cu',
+      output: 'kernels.fatbin',
+      depend_files: 'kernels.h',
+      command: nvcc_fatbin,
+    ),
     output: 'kernel_image.c',
-    command: [
-      find_program('bin2c', dirs: cuda_root / 'bin'),
-      ['--const', '--type', 'longlong', '--padd', '0', '--name', 'kernel_image', '@INPUT@'],
-    ],
+    command: [embed_as, 'kernel_image', '@INPUT@'],
     capture: true,
   )
 endif

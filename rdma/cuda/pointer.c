@@ -83,6 +83,17 @@ covey_status pointer_on_gpu(const void *data, covey_cuda_pointer_info *info)
     return COVEY_OK;
 }
 
+covey_status pointer_pin(covey_device device, void *data, uint64_t bytes)
+{
+    void *device_data;
+    COVEY_TRY(covey_cuda_host_register(device, data, bytes, &device_data));
+    if (device_data == data)
+        return COVEY_OK;
+    COVEY_TRY(covey_cuda_host_unregister(device, data));
+    return fail(COVEY_UNAVAILABLE, "GPU %d sees pinned host memory at other addresses",
+                device - COVEY_GPU(0));
+}
+
 covey_status gpu_allocation_of(covey_device device, const void *data, gpu_allocation *allocation)
 {
     covey_cuda_pointer_info info;

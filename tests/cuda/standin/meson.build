@@ -1,0 +1,11 @@
+cuda_standin = shared_library(
+  'cuda',
+  files('devices.c', 'memory.c', 'streams.c'),
+  c_args: ['-Wno-unused-parameter', cuda_header_args],
+  include_directories: private_includes,
+  dependencies: dependency('threads'),
+  soversion: 1,
+)
+
+# A test with this in its environment, and `cuda_standin` in its `depends`, finds two GPUs.
+cuda_standin_path = 'LD_LIBRARY_PATH=' + meson.current_build_dir()
