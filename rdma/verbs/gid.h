@@ -7,7 +7,7 @@
 #define GID_LIST_MAX 8
 #define GID_TEXT_BYTES 64
 
-/* Best first. Two GIDs work together only if they are of one kind. */
+/* Best first. Two GIDs work together only if they are of one kind. The numbers are on the wire. */
 typedef enum {
     GID_INFINIBAND,
     GID_IPV4,

@@ -123,13 +123,19 @@ static int compare_devices(const void *a, const void *b)
                       (*(struct ibv_device *const *)b)->name);
 }
 
+covey_status nic_driver_check(void)
+{
+    if (access("/sys/class/infiniband_verbs", F_OK) == 0)
+        return COVEY_OK;
+    return fail(COVEY_UNAVAILABLE,
+                "this host has no RDMA device (if it has, `modprobe ib_uverbs`)");
+}
+
 covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     set->count = 0;
-    if (access("/sys/class/infiniband_verbs", F_OK) != 0)
-        return fail(COVEY_UNAVAILABLE,
-                    "this host has no RDMA device (or needs `modprobe ib_uverbs`)");
+    COVEY_TRY(nic_driver_check());
     int count = 0;
     struct ibv_device **devices = ibv_get_device_list(&count);
     if (!devices || !count) {
@@ -163,14 +169,37 @@ void nic_set_close(nic_set *set)
         nic_close(&set->nics[--set->count]);
 }
 
-static gid_list read_gids(const nic *self, int length, int forced)
+covey_status nic_set_keep_active(nic_set *set, nic_port ports[NIC_MAX])
 {
-    struct ibv_gid_entry table[GID_INDEX_LIMIT];
-    size_t count = 0;
-    /* Holes, and GIDs of other network namespaces, give errors. */
-    for (int index = 0; index < length && index < GID_INDEX_LIMIT; index++)
-        count += !ibv_query_gid_ex(self->context, self->port, (uint32_t)index, &table[count], 0);
-    return gid_shortlist(table, count, forced);
+    size_t kept = 0;
+    for (size_t i = 0; i < set->count; i++) {
+        if (nic_query(&set->nics[i], &ports[kept]) == COVEY_OK) {
+            set->nics[kept++] = set->nics[i];
+            continue;
+        }
+        log_write(COVEY_LOG_INFO, "%s", covey_error());
+        nic_close(&set->nics[i]);
+    }
+    set->count = kept;
+    return kept ? COVEY_OK : fail(COVEY_UNAVAILABLE, "no RDMA port is usable: %s", covey_error());
+}
+
+static covey_status read_gids(const nic *self, int length, int forced, gid_list *gids)
+{
+    /* The kernel gives the filled entries of all the device's ports together. */
+    size_t capacity = (size_t)length * self->limits.phys_port_cnt + 1, count = 0;
+    struct ibv_gid_entry *table = calloc(capacity, sizeof *table);
+    if (!table)
+        return fail_no_memory();
+    ssize_t filled = ibv_query_gid_table(self->context, table, capacity, 0);
+    for (ssize_t i = 0; i < filled; i++) {
+        if (table[i].port_num == self->port && table[i].gid_index < GID_INDEX_LIMIT)
+            table[count++] = table[i];
+    }
+    *gids = gid_shortlist(table, count, forced);
+    free(table);
+    return filled < 0 ? fail_errno((int)-filled, "cannot read the GIDs of %s", self->name)
+                      : COVEY_OK;
 }
 
 covey_status nic_query(const nic *self, nic_port *port)
@@ -184,28 +213,25 @@ covey_status nic_query(const nic *self, nic_port *port)
     bool ethernet = state.link_layer == IBV_LINK_LAYER_ETHERNET;
     bool up = state.state == IBV_PORT_ACTIVE || state.state == IBV_PORT_ACTIVE_DEFER;
     *port = (nic_port){
-        .ethernet = ethernet,
         .needs_grh = ethernet || (state.flags & IBV_QPF_GRH_REQUIRED),
         .lid = state.lid,
         .mtu = state.active_mtu,
         .message_bytes = state.max_msg_sz,
         .reads = (uint32_t)self->limits.max_qp_rd_atom,
-        .atomics = self->limits.atomic_cap != IBV_ATOMIC_NONE,
     };
+    memcpy(port->name, self->name, sizeof port->name);
     if (!up)
         return fail(COVEY_UNAVAILABLE, "%s is not active: %s", self->name,
                     state.state == IBV_PORT_DOWN || ethernet
                         ? "check its cable, and that its interface is up"
                         : "start a subnet manager, such as opensm");
-    port->gids = read_gids(self, state.gid_tbl_len, forced);
+    COVEY_TRY(read_gids(self, state.gid_tbl_len, forced, &port->gids));
     if (!port->gids.count && forced >= 0)
         return fail(COVEY_UNAVAILABLE, "%s has no GID %d: correct or unset COVEY_VERBS_GID_INDEX",
                     self->name, forced);
     if (!port->gids.count)
-        return fail(COVEY_UNAVAILABLE,
-                    "%s has no GID: give its interface an IP address in this network namespace",
+        return fail(COVEY_UNAVAILABLE, "%s has no GID: give its interface an IP address",
                     self->name);
-    port->active = true;
     return COVEY_OK;
 }
 

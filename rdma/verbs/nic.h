@@ -9,14 +9,12 @@
 
 /* What a peer must know to address a port. Subnet managers and DHCP change it: query it afresh. */
 typedef struct {
-    bool active;
-    bool ethernet;
+    char name[NIC_NAME_BYTES];
     bool needs_grh;
     uint16_t lid;
     enum ibv_mtu mtu;
     uint32_t message_bytes; /* the longest work request */
     uint32_t reads;         /* reads and atomics that it answers at once */
-    bool atomics;
     gid_list gids;
 } nic_port;
 
@@ -45,7 +43,13 @@ typedef void nic_skipped_fn(void *arg, const char *device, const char *why);
 covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg);
 void nic_set_close(nic_set *set);
 
-/* Fills `port` even if the port is unusable; it then fails, with the remedy. */
+/* Closes the ports that nic_query() refuses, and describes the rest. Fails if none is left. */
+covey_status nic_set_keep_active(nic_set *set, nic_port ports[NIC_MAX]);
+
+/* Fails at once on a host with no RDMA driver. Opens nothing. */
+covey_status nic_driver_check(void);
+
+/* Fails, with the remedy, if the port is down or has no address. */
 covey_status nic_query(const nic *self, nic_port *port);
 
 /* The index of COVEY_VERBS_PKEY in the port's table. */

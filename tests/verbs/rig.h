@@ -1,0 +1,43 @@
+/*
+ * What the tests that need a device share. The linker's --wrap lets them watch calls, and stand in
+ * for the two things that no test host has: a NIC with small limits, and a GPU beside a NIC.
+ */
+#pragma once
+
+#include "tests/support/support.h"
+
+#include <covey/backend.h>
+#include <stdatomic.h>
+
+#define MIB (UINT64_C(1) << 20)
+
+/* These skip the test without a device, or outside scripts/with-softroce. */
+void need_device(void);
+void need_guest(void);
+
+/* Runs a command that changes the guest's network. */
+void network(const char *command);
+
+/* The bytes that have crossed the switch to rxe1, and those that wait in a queue to. */
+uint64_t bytes_to_rxe1(void);
+
+/* What the kernel charges against this process's memlock limit. */
+uint64_t pinned_bytes(void);
+
+/* Page-aligned and zeroed; it lasts as long as the process. */
+uint8_t *pages(uint64_t bytes);
+
+/* Bytes that depend on `seed` and on their position. */
+void pattern_fill(uint8_t *data, uint64_t bytes, uint64_t seed);
+bool pattern_holds(const uint8_t *data, uint64_t bytes, uint64_t seed);
+
+extern struct rig {
+    _Atomic unsigned queues_made, lanes_failed, gpu_flushes;
+
+    uint64_t max_mr_size; /* if not 0, what every NIC claims */
+
+    /* Host memory that passes for one allocation of GPU 0, and the ways to it that work. */
+    uint8_t *gpu;
+    uint64_t gpu_bytes;
+    bool dmabuf, peermem;
+} rig;
