@@ -33,6 +33,6 @@ make_venv() {
     shift
     [[ -f $venv/made && $(<"$venv/made") == "$*" ]] && return
     say "installing from PyPI into $venv: $*"
-    python3 -m venv --clear "$venv" && quietly "$venv/bin/pip" install --no-compile "$@" &&
+    python3 -m venv --clear "$venv" && quietly "$venv/bin/pip" install "$@" &&
         echo "$*" >"$venv/made"
 }

@@ -1,0 +1,63 @@
+"""The workloads that are compared, who else runs them, and what Covey must reach."""
+
+from dataclasses import dataclass, field
+
+PEERS = {
+    "erlang": "Erlang/OTP",
+    "caf": "CAF",
+    "ucx": "UCX",
+    "mpi": "Open MPI",
+    "ray": "Ray",
+    "monarch": "Monarch",
+    "nixl": "NIXL",
+    "torch": "torch.multiprocessing",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Covey must be `factor` times as good as the floor, or without one the best peer.
+
+    With `limit` instead, its figure must be at most that. A floor is a figure of `covey bench`.
+    """
+
+    workload: str
+    unit: str
+    peers: tuple[str, ...] = ()
+    factor: float = 1
+    floor: str | None = None
+    limit: float | None = None
+
+
+@dataclass
+class Result:
+    """Each contender ("covey", a peer or a floor) has a figure, or a reason why it has none."""
+
+    target: Target
+    figures: dict[str, float] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+
+
+IN_PROCESS = ("erlang", "caf")
+
+TARGETS = [
+    Target("pingpong", "ns", IN_PROCESS, 5),
+    Target("ring", "ns", IN_PROCESS, 5),
+    Target("counting", "ns", IN_PROCESS, 2.5),
+    Target("spawntree", "ns", IN_PROCESS, 5),
+    Target("idle", "B", ("erlang",), limit=320),
+    Target(
+        "remote_pingpong", "ns", ("erlang", "ucx", "ray", "monarch"), 1 / 1.3, "floor_tcp_polling"
+    ),
+    Target("remote_counting", "ns", ("erlang", "ucx", "monarch"), 10),
+    Target("mesh_call8", "ns", ("ray", "monarch"), 15),
+    Target("launch64", "s", ("mpi", "monarch"), 15),
+    Target("write_shm", "GB/s", ("mpi", "ucx", "ray"), 0.9, "floor_memcpy"),
+    Target("write_caller", "GB/s", ("mpi", "nixl"), 1.5, "floor_process_vm_writev"),
+    Target("write_small", "ns", ("mpi",), 1 / 2),
+    Target("write_tcp", "GB/s", ("ucx", "monarch", "nixl"), 1.15, "floor_tcp_stream"),
+    Target("gpu_write", "GB/s", (), 0.95, "floor_gpu_write"),
+    Target("gpu_pages", "us", limit=80),
+    Target("gpu_model", "ms", ("torch",), limit=0.8),
+    Target("gpu_host", "GB/s", (), 0.9, "floor_gpu_host"),
+]
