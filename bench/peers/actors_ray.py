@@ -39,6 +39,8 @@ def main(workload: str) -> None:
     elif workload == "write_shm":
         ray.get(mesh[0].allocate.remote())
         weights = np.ones(BLOCK_BYTES, np.uint8)
+        for _ in range(8):
+            ray.get(mesh[0].load.remote(weights))
         print_gbps(lambda: ray.get(mesh[0].load.remote(weights)))
 
 

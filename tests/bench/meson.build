@@ -7,3 +7,4 @@ made_up = executable(
 )
 test('bench', harness_tests, env: {'BENCH': made_up.full_path()}, depends: made_up)
 test('workloads', covey_command, args: ['bench', '--quick'], suite: 'slow', timeout: 120)
+test('comparison', find_program('python3'), args: files('comparison.py'))
