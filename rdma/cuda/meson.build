@@ -16,11 +16,13 @@ endif
 
 library_args += '-DWITH_CUDA=@0@'.format(nvcc.found().to_int())
 sources += files(
+  'backend.c',
   'chunk.c',
   'device.c',
   'driver.c',
   'export.c',
   'job.c',
+  'mapping.c',
   'memory.c',
   'pointer.c',
   'queue.c',

@@ -1,0 +1,41 @@
+/*
+ * A peer's buffers in this process's address space, and the keys that put them there.
+ *
+ * The driver lends whole allocations, so the buffers in one share a mapping. It closes with the
+ * last of them, which is before their drops are acknowledged and so before the owner frees it.
+ */
+#pragma once
+
+#include "base/map.h"
+
+#include <covey/backend.h>
+#include <pthread.h>
+
+/* One peer's mappings. Zero it and set the rest. */
+typedef struct {
+    bool same_process;
+    pthread_mutex_t lock; /* guards `shared` and the mappings' counts */
+    id_map shared;
+} mapping_table;
+
+typedef struct mapping mapping;
+
+typedef struct {
+    mapping *mapping;
+    uint64_t offset;
+    covey_device home;  /* the GPU that it was mapped for; COVEY_HOST for host memory */
+    covey_device owner; /* the GPU that holds it, by our ordinal; COVEY_HOST if we see none */
+    char *data;         /* for `home`; host memory is pinned for every GPU */
+} remote_buffer;
+
+covey_status mapping_export(const mapping_table *table, const covey_region *memory,
+                            covey_parcel *keys);
+
+covey_status mapping_import(mapping_table *table, const covey_handle *handle,
+                            const covey_parcel *keys, remote_buffer *remote);
+
+/* May wait for running kernels. */
+void mapping_release(mapping_table *table, const remote_buffer *remote);
+
+/* The buffer's address for a GPU's kernels, mapped now if need be; NULL if they cannot reach it. */
+char *mapping_address(const remote_buffer *remote, covey_device device);
