@@ -11,12 +11,20 @@ import sys
 from pathlib import Path
 
 TOTALS = re.compile(r"^(\d+) passed, (\d+) failed, (\d+) skipped$", re.MULTILINE)
-SKIP = re.compile(r"^skipped: (.*)$", re.MULTILINE)
+SKIP = re.compile(r"^skipped: (.*?): (.*)$", re.MULTILINE)
+
+
+def print_skips(program: str, skips: list[tuple[str, str]]) -> None:
+    for reason in dict.fromkeys(reason for _, reason in skips):
+        tests = [test for test, why in skips if why == reason]
+        print(
+            f"skipped: {program}: {tests[0] if len(tests) == 1 else f'{len(tests)} tests'}: {reason}"
+        )
 
 
 def main(log: Path) -> None:
     passed = failed = skipped = 0
-    for line in log.read_text().splitlines():
+    for line in log.read_bytes().splitlines():
         program = json.loads(line)
         name = program["name"].removeprefix("covey:")
         output = program.get("stdout", "") + "\n" + program.get("stderr", "")
@@ -24,15 +32,15 @@ def main(log: Path) -> None:
         good, bad = (sum(int(row[column]) for row in totals) for column in (0, 1))
         skips = SKIP.findall(output)
         if program["result"] == "SKIP":
-            skips = skips or output.strip().splitlines()[-1:] or ["no reason given"]
+            last_line = (output.strip() or "no reason given").splitlines()[-1]
+            skips = skips or [("all", last_line)]
         elif program["result"] in ("OK", "EXPECTEDFAIL"):
             good = good if totals else 1
             if not good and not skips:
-                skips = ["it ran no test"]
+                skips = [("all", "it ran no test")]
         else:
             bad = max(bad, 1)
-        for skip in skips:
-            print(f"skipped: {name}: {skip}")
+        print_skips(name, skips)
         passed, failed, skipped = passed + good, failed + bad, skipped + len(skips)
     print(f"{passed} passed, {failed} failed, {skipped} skipped")
 
