@@ -202,17 +202,20 @@ static const covey_piece *piece_of(const cuda_work *work, size_t index)
     return &batch_of(&work->job)->pieces[work->indices ? work->indices[index] : index];
 }
 
-static gpu_piece make_piece(const gpu_job *job, size_t index)
+static void make_piece(const gpu_job *job, size_t index, gpu_piece *made)
 {
     const cuda_work *work = (const cuda_work *)job;
     const covey_piece *piece = piece_of(work, index);
     const remote_buffer *remote = piece->remote;
-    char *far = (mapping_address(remote, job->device) ?: remote->data) + piece->offset;
+    char *mapped = remote->home == job->device ? NULL : mapping_address(remote, job->device);
+    char *far = (mapped ?: remote->data) + piece->offset;
     if (work->writes)
-        return (gpu_piece){far,         piece->local,         piece->bytes,
-                           piece->rows, piece->remote_stride, piece->local_stride};
-    return (gpu_piece){piece->local,        far, piece->bytes, piece->rows, piece->local_stride,
-                       piece->remote_stride};
+        *made = (gpu_piece){far,         piece->local,         piece->bytes,
+                            piece->rows, piece->remote_stride, piece->local_stride};
+    else
+        *made =
+            (gpu_piece){piece->local,        far, piece->bytes, piece->rows, piece->local_stride,
+                        piece->remote_stride};
 }
 
 /* The fastest way that suits every piece. */

@@ -43,42 +43,34 @@ bool chunk_remains(const gpu_job *job)
            (!job->to_pages || job->progress.page < job->page_count);
 }
 
-static kernel_segment take_rows(chunk *work, const gpu_piece *piece, uint64_t rows)
+static void take_rows(chunk *work, const gpu_piece *piece, uint64_t rows, kernel_segment *segment)
 {
     gpu_job *job = work->job;
-    uint64_t row = job->progress.row;
+    uint64_t row = job->progress.row, skipped = job->to_pages ? 0 : row;
     job->progress.row += rows;
-    kernel_segment segment = {
-        .to = piece->to,
-        .from = piece->from,
+    *segment = (kernel_segment){
+        .to = (char *)piece->to + skipped * piece->to_stride,
+        .from = (const char *)piece->from + skipped * piece->from_stride,
         .bytes = piece->bytes,
         .to_stride = piece->to_stride,
         .from_stride = piece->from_stride,
+        .pages = job->to_pages ? (const kernel_page *)work->slot->device_table + row : NULL,
         .rows = (uint32_t)rows,
     };
-    if (job->to_pages) {
-        segment.pages = (const kernel_page *)work->slot->device_table + row;
-    } else {
-        segment.to += row * piece->to_stride;
-        segment.from += row * piece->from_stride;
-    }
-    return segment;
 }
 
 /* As much of the current row as there is room for. */
-static kernel_segment take_bytes(chunk *work, const gpu_piece *piece)
+static void take_bytes(chunk *work, const gpu_piece *piece, kernel_segment *segment)
 {
     gpu_job *job = work->job;
     uint64_t row = job->progress.row, offset = job->progress.offset;
     uint64_t to_row = job->to_pages ? job->to_pages[job->progress.page + row] : row;
     uint64_t from_row = job->to_pages ? job->from_pages[job->progress.page + row] : row;
     uint64_t bytes = MIN(piece->bytes - offset, work->room);
-    job->progress.offset += bytes;
-    if (job->progress.offset == piece->bytes) {
-        job->progress.offset = 0;
-        job->progress.row++;
-    }
-    return (kernel_segment){
+    bool row_ends = offset + bytes == piece->bytes;
+    job->progress.offset = row_ends ? 0 : offset + bytes;
+    job->progress.row = row + row_ends;
+    *segment = (kernel_segment){
         .to = (char *)piece->to + to_row * piece->to_stride + offset,
         .from = (const char *)piece->from + from_row * piece->from_stride + offset,
         .bytes = bytes,
@@ -86,23 +78,25 @@ static kernel_segment take_bytes(chunk *work, const gpu_piece *piece)
     };
 }
 
-/* Moves the job's cursor past the segment that it returns, which may be empty. */
-static kernel_segment take_segment(chunk *work)
+/* Moves the job's cursor past `segment`, which may be empty. */
+static void take_segment(chunk *work, kernel_segment *segment)
 {
     gpu_job *job = work->job;
-    size_t index = job->progress.piece;
-    gpu_piece piece = job->pieces ? job->pieces[index] : job->piece_at(job, index);
-    uint64_t rows = job->to_pages ? work->page_count : MAX(piece.rows, 1);
-    uint64_t left = rows - job->progress.row;
-    bool several = left > 1 && !job->progress.offset && !work->rule->row_by_row && piece.bytes &&
-                   piece.bytes < work->rule->engine_row && piece.bytes <= work->room;
-    kernel_segment segment = several ? take_rows(work, &piece, MIN(left, work->room / piece.bytes))
-                                     : take_bytes(work, &piece);
-    if (job->progress.row == rows || !piece.bytes) {
+    gpu_piece made;
+    const gpu_piece *piece = job->pieces ? &job->pieces[job->progress.piece] : &made;
+    if (!job->pieces)
+        job->piece_at(job, job->progress.piece, &made);
+    uint64_t rows = job->to_pages ? work->page_count : MAX(piece->rows, 1);
+    uint64_t left = rows - job->progress.row, bytes = piece->bytes;
+    if (left > 1 && !job->progress.offset && !work->rule->row_by_row && bytes &&
+        bytes < work->rule->engine_row && bytes <= work->room)
+        take_rows(work, piece, MIN(left, work->room / bytes), segment);
+    else
+        take_bytes(work, piece, segment);
+    if (job->progress.row == rows || !bytes) {
         job->progress.row = 0;
         job->progress.piece++;
     }
-    return segment;
 }
 
 /* Puts the bounce buffer in the place of the segment's pageable end, aligned as the other end is.
@@ -127,20 +121,22 @@ static covey_status engine_copy(const chunk *work, const kernel_segment *segment
     return DRIVER(cuMemcpyAsync, segment->to, segment->from, segment->bytes, work->slot->stream);
 }
 
+/* The segment is made in the table itself: copying it there costs more than all the rest. */
 static covey_status add_segment(chunk *work)
 {
-    kernel_segment segment = take_segment(work);
-    if (!segment.bytes)
+    kernel_segment *segment = &work->segments[work->count];
+    take_segment(work, segment);
+    if (!segment->bytes)
         return COVEY_OK;
     work->taken++;
-    work->room -= MIN(MAX(segment.bytes * segment.rows, work->rule->engine_cost), work->room);
+    work->room -= MIN(MAX(segment->bytes * segment->rows, work->rule->engine_cost), work->room);
     if (work->job->ends == GPU_ENDS_FROM_PAGEABLE || work->job->ends == GPU_ENDS_TO_PAGEABLE)
-        bounce(work, &segment);
-    if (segment.bytes >= work->rule->engine_row)
-        return engine_copy(work, &segment);
-    segment.first_tile = work->tiles;
-    work->tiles += (uint32_t)kernel_tiles(segment.bytes, segment.rows);
-    work->segments[work->count++] = segment;
+        bounce(work, segment);
+    if (segment->bytes >= work->rule->engine_row)
+        return engine_copy(work, segment);
+    segment->first_tile = work->tiles;
+    work->tiles += (uint32_t)kernel_tiles(segment->bytes, segment->rows);
+    work->count++;
     return COVEY_OK;
 }
 

@@ -97,7 +97,7 @@ typedef struct gpu_job {
 
     gpu_ends ends;
     const gpu_piece *pieces; /* or NULL, and `piece_at` makes them */
-    gpu_piece (*piece_at)(const struct gpu_job *job, size_t index);
+    void (*piece_at)(const struct gpu_job *job, size_t index, gpu_piece *piece);
     size_t count;
 
     /* If set, every piece moves row from_pages[i] to row to_pages[i], instead of its own rows. */
