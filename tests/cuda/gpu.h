@@ -21,6 +21,8 @@ typedef enum {
     MEMORY_VMM_UNSHARED, /* the same, but not exportable */
     MEMORY_PINNED,
     MEMORY_PAGEABLE,
+    MEMORY_COVEY_GPU, /* these two only as buffers */
+    MEMORY_COVEY_HOST,
 } memory_kind;
 
 typedef struct {

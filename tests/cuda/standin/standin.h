@@ -17,7 +17,7 @@ int standin_lock(void);
 void standin_unlock(const int *unused);
 
 /* Holds the one lock until the end of the scope. */
-#define LOCKED __attribute__((cleanup(standin_unlock))) const int locked = standin_lock()
+#define LOCKED __attribute__((cleanup(standin_unlock), unused)) const int locked = standin_lock()
 
 #define REQUIRE(condition, error)                                                                  \
     do {                                                                                           \
