@@ -17,9 +17,8 @@ SKIP = re.compile(r"^skipped: (.*?): (.*)$", re.MULTILINE)
 def print_skips(program: str, skips: list[tuple[str, str]]) -> None:
     for reason in dict.fromkeys(reason for _, reason in skips):
         tests = [test for test, why in skips if why == reason]
-        print(
-            f"skipped: {program}: {tests[0] if len(tests) == 1 else f'{len(tests)} tests'}: {reason}"
-        )
+        which = tests[0] if len(tests) == 1 else f"{len(tests)} tests"
+        print(f"skipped: {program}: {which}: {reason}")
 
 
 def main(log: Path) -> None:
