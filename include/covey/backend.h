@@ -24,7 +24,7 @@ extern "C" {
 #define COVEY_BACKEND_MAJOR 1
 #define COVEY_BACKEND_MINOR 0
 
-#define COVEY_BACKEND_LANES 32
+#define COVEY_BACKEND_LANES 64
 
 /* ---- Setting up ---- */
 
@@ -88,7 +88,7 @@ typedef struct covey_piece {
     uint64_t local_stride, remote_stride;
 } covey_piece;
 
-/** Which prepared pieces to move. Already checked. */
+/** Which prepared pieces to move. Already checked, and valid until the batch ends. */
 typedef struct covey_selection {
     size_t count;
     const uint32_t *indices; /**< Moves `count` pieces by number; or NULL. */
@@ -130,7 +130,7 @@ typedef struct covey_batch {
 enum {
     /** `write` and `read` copy on the calling thread; the transport lends a thread to each lane. */
     COVEY_BACKEND_COPIES = 1,
-    /** The owner's transport does the atomics for which there is no `pointer` or `atomic`. */
+    /** The owner's transport does the atomics that would be COVEY_NOT_IMPLEMENTED. */
     COVEY_BACKEND_OWNER_ATOMICS = 2,
     /** Writes reach a GPU from a NIC, so the owner flushes them before the transfer ends. */
     COVEY_BACKEND_FLUSH_GPU = 4,
@@ -170,8 +170,11 @@ typedef struct covey_backend {
     covey_status (*lane_connect)(void *lane, const covey_parcel *offer);
     void (*lane_close)(void *lane);
 
-    /** A bit for each lane that is close to both buffers. Others serve when those are down. */
-    uint32_t (*best_lanes)(void *link, void *region, void *remote);
+    /**
+     * A bit for each lane that is close to both buffers; the others serve when those are down.
+     * `region` is NULL for an atomic. It may run anywhere, and must only compute.
+     */
+    uint64_t (*best_lanes)(void *link, void *region, void *remote);
 
     /** Once for each local buffer, at its first use by this side or a peer. */
     covey_status (*region_open)(void *backend, const covey_region *memory, void **region);
@@ -207,6 +210,9 @@ typedef struct covey_backend {
 
     /** Ends the batches that are ready, without waiting. A thread that waits calls it in a spin. */
     void (*poll)(void *link);
+
+    /** A word or two on how a region is reached, such as "dma-buf", or NULL. Static text. */
+    const char *(*region_path)(void *region);
 } covey_backend;
 
 /** The start of a table's initialiser. */

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <covey/backend.h>
+#include <stdatomic.h>
+#include <string.h>
 
 /* Weak, so that a build may leave one out. */
 extern const covey_backend cuda_backend __attribute__((weak));
@@ -29,3 +31,21 @@ void stream_close(pair_stream *stream);
  * surely in no other process. A system call that touches it first cannot hit a reused pid.
  */
 uint64_t pair_guard_address(const covey_pair *pair);
+
+/* memmove(), but an aligned word is loaded and stored whole, so that it can serve as a counter. */
+static inline void word_or_bytes_copy(void *to, const void *from, size_t bytes)
+{
+    uint64_t word;
+    if (bytes != sizeof word) {
+        memmove(to, from, bytes);
+        return;
+    }
+    if ((uintptr_t)from % sizeof word)
+        memcpy(&word, from, sizeof word);
+    else
+        word = atomic_load_explicit((const _Atomic uint64_t *)from, memory_order_acquire);
+    if ((uintptr_t)to % sizeof word)
+        memcpy(to, &word, sizeof word);
+    else
+        atomic_store_explicit((_Atomic uint64_t *)to, word, memory_order_release);
+}

@@ -66,3 +66,9 @@ typedef struct {
 /* Never waits for a transfer. Any thread, and any loop. The caller frees the snapshot. */
 covey_status transport_snapshot_take(covey_transport *transport, transport_snapshot *snapshot);
 void transport_snapshot_free(transport_snapshot *snapshot);
+
+/* Hears of the end of each transfer, once for each peer. Brief, and calls no transport. */
+typedef void transfer_observer_fn(void *arg, const transfer_report *report, covey_status status);
+
+/* Before the first transfer. */
+void transport_observe(covey_transport *transport, transfer_observer_fn *observer, void *arg);

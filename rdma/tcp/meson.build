@@ -1,0 +1,1 @@
+sources += files('backend.c', 'lane.c', 'poller.c', 'runs.c')

@@ -1,0 +1,25 @@
+/* Cutting parts into batches, putting them on lanes, and what follows when they come back. */
+#pragma once
+
+#include "rdma/core/transfer.h"
+
+/* Transfers up to this size are copied by the thread that starts them. */
+#define INLINE_BYTES ((uint64_t)128 << 10)
+
+/* Cuts the part's next pieces, within the limits' bytes, pieces and rows. Returns how many. */
+size_t part_cut(part *piece, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes);
+
+/* The most that the next cut can give. */
+size_t part_cut_size(const part *piece, const covey_link_limits *limits);
+
+/* Queues the part on its link. */
+void batches_start(part *piece);
+
+/* For a part that has failed. */
+void batches_abort(part *piece);
+
+/* A link's step. */
+void link_pump(step *work);
+
+/* Without the lock: runs a batch of `run` that waits for a copy thread. False if there is none. */
+bool batch_steal(transfer *run);

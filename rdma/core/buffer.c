@@ -1,0 +1,307 @@
+#include "rdma/core/buffer.h"
+
+#include "rdma/core/backends.h"
+#include "rdma/cuda/memory.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+void buffer_retain(covey_buffer *buffer)
+{
+    atomic_fetch_add_explicit(&buffer->references, 1, memory_order_relaxed);
+}
+
+void buffer_release(covey_buffer *buffer)
+{
+    if (atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) != 1)
+        return;
+    failure_clear(&buffer->base.anchor.closed);
+    free(buffer);
+}
+
+covey_status access_resolve(covey_access given, covey_access *access)
+{
+    if (given & ~(covey_access)(COVEY_READ | COVEY_WRITE))
+        return fail(COVEY_INVALID, "the access %" PRIu32 " is not COVEY_READ, COVEY_WRITE or both",
+                    given);
+    *access = given ? given : COVEY_READ | COVEY_WRITE;
+    return COVEY_OK;
+}
+
+/* ---- The backends' registrations ---- */
+
+covey_status region_open_now(covey_buffer *buffer, int backend)
+{
+    covey_transport *transport = buffer->base.transport;
+    const backend_slot *slot = &transport->backends[backend];
+    buffer_region *region = &buffer->regions[backend];
+    if (region->state != REGION_TRIED) {
+        buffer_region tried = {.state = REGION_TRIED};
+        transport_unlock(transport);
+        if (slot->table.region_open)
+            failure_catch(&tried.refusal,
+                          slot->table.region_open(slot->state, &buffer->memory, &tried.object));
+        transport_lock(transport);
+        *region = tried;
+        anchor_changed(transport, &buffer->base.anchor);
+    }
+    return failure_raise(&region->refusal);
+}
+
+static void open_on_setup(job *work)
+{
+    covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, opening);
+    covey_transport *transport = buffer->base.transport;
+    transport_lock(transport);
+    buffer->opening_due = false;
+    for (int i = 0; i < MOST_BACKENDS && !anchor_closed(&buffer->base.anchor); i++)
+        if (buffer->regions[i].state == REGION_WANTED)
+            (void)region_open_now(buffer, i);
+    lendable_unbusy(&buffer->base);
+    transport_unlock(transport);
+}
+
+covey_status region_ready(covey_buffer *buffer, int backend)
+{
+    covey_transport *transport = buffer->base.transport;
+    buffer_region *region = &buffer->regions[backend];
+    if (!buffer->memory.bytes || !backend_table(transport, backend)->region_open)
+        return COVEY_OK;
+    if (region->state == REGION_TRIED)
+        return failure_raise(&region->refusal);
+    region->state = REGION_WANTED;
+    if (!buffer->opening_due) {
+        buffer->opening_due = true;
+        buffer->base.busy++;
+        work_post(&transport->setup, &buffer->opening, open_on_setup);
+    }
+    return COVEY_PENDING;
+}
+
+/* ---- Memory ---- */
+
+static covey_status host_alloc(covey_region *memory)
+{
+    /* Shared memory is never refused: touching too much of it would only get the process killed. */
+    struct sysinfo system;
+    if (sysinfo(&system) == 0 &&
+        memory->bytes / system.mem_unit > system.totalram + system.totalswap)
+        return fail(COVEY_NO_MEMORY, "cannot allocate %" PRIu64 " bytes: this host has fewer",
+                    memory->bytes);
+    memory->fd = memfd_create("covey-buffer", MFD_CLOEXEC);
+    void *data = MAP_FAILED;
+    if (memory->fd >= 0 && ftruncate(memory->fd, (off_t)memory->bytes) == 0)
+        data = mmap(NULL, memory->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
+                    memory->fd, 0);
+    if (data != MAP_FAILED) {
+        memory->data = data;
+        return COVEY_OK;
+    }
+    int error = errno;
+    if (memory->fd >= 0)
+        close(memory->fd);
+    return fail_errno(error, "cannot allocate %" PRIu64 " bytes of shared memory", memory->bytes);
+}
+
+static void memory_free(const covey_region *memory)
+{
+    if (!memory->bytes)
+        return;
+    if (memory->device != COVEY_HOST) {
+        gpu_free(memory->device, memory->data);
+        return;
+    }
+    munmap(memory->data, memory->bytes);
+    close(memory->fd);
+}
+
+static void free_on_cleanup(job *work)
+{
+    covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, freeing);
+    covey_transport *transport = buffer->base.transport;
+    for (int i = 0; i < MOST_BACKENDS; i++) {
+        buffer_region *region = &buffer->regions[i];
+        const backend_slot *slot = &transport->backends[i];
+        if (region->state == REGION_TRIED && region->refusal.status == COVEY_OK &&
+            slot->table.region_close)
+            slot->table.region_close(slot->state, region->object);
+        failure_clear(&region->refusal);
+    }
+    /* A stalled peer's own mapping keeps shared memory alive, so that can always go. */
+    bool safe = !buffer->base.abandoned || buffer->memory.fd >= 0;
+    if (safe && buffer->allocated)
+        memory_free(&buffer->memory);
+    if (safe && buffer->tensor_delete)
+        buffer->tensor_delete(buffer->tensor);
+    if (safe && buffer->release)
+        buffer->release(buffer->release_arg);
+    transport_lock(transport);
+    lendable_finished(&buffer->base);
+    transport_unlock(transport);
+    buffer_release(buffer);
+}
+
+static void buffer_finish(lendable *item)
+{
+    covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
+    id_map *tensors = &item->transport->tensors;
+    if (buffer->tensor && map_get(tensors, (uintptr_t)buffer->tensor) == buffer)
+        (void)map_remove(tensors, (uintptr_t)buffer->tensor);
+    work_post(&item->transport->cleanup, &buffer->freeing, free_on_cleanup);
+}
+
+/* ---- Making and dropping ---- */
+
+static covey_status handle_describe(const covey_buffer_options *options, uint64_t bytes,
+                                    covey_handle *handle)
+{
+    if (bytes > INT64_MAX)
+        return fail(COVEY_LIMIT, "no buffer holds %" PRIu64 " bytes", bytes);
+    *handle = (covey_handle){.bytes = bytes, .layout = {.dims = 1, .shape = {(int64_t)bytes}}};
+    COVEY_TRY(access_resolve(options->access, &handle->access));
+    if (!options->layout)
+        return COVEY_OK;
+    uint64_t needed;
+    COVEY_TRY(covey_layout_bytes(options->layout, &needed));
+    if (needed > bytes)
+        return fail(COVEY_OUT_OF_BOUNDS,
+                    "the layout needs %" PRIu64 " bytes, and the buffer has %" PRIu64, needed,
+                    bytes);
+    handle->layout = (covey_layout){.dtype = options->layout->dtype, .dims = options->layout->dims};
+    memcpy(handle->layout.shape, options->layout->shape, handle->layout.dims * sizeof(int64_t));
+    memcpy(handle->layout.strides, options->layout->strides, handle->layout.dims * sizeof(int64_t));
+    return COVEY_OK;
+}
+
+static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffer)
+{
+    uint64_t key = (uintptr_t)buffer->tensor;
+    const covey_buffer *twin = key ? map_get(&transport->tensors, key) : NULL;
+    if (twin && !anchor_closed(&twin->base.anchor))
+        return fail(COVEY_INVALID, "the tensor is registered already");
+    if (key)
+        COVEY_TRY(map_put(&transport->tensors, key, buffer));
+    covey_status status = lendable_add(&buffer->base, transport, false);
+    if (status != COVEY_OK && key)
+        (void)map_remove(&transport->tensors, key);
+    return status;
+}
+
+/* Copies `model`, whose handle and memory are described. */
+static covey_status buffer_create(covey_transport *transport, const covey_buffer *model,
+                                  const covey_buffer_options *options, covey_buffer **made)
+{
+    COVEY_TRY(work_ensure(&transport->cleanup));
+    covey_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return fail_no_memory();
+    *buffer = *model;
+    covey_handle *handle = &buffer->base.handle;
+    handle->owner = transport->id;
+    memcpy(handle->host, transport->address.host, sizeof handle->host);
+    handle->port = transport->address.port;
+    handle->device = buffer->memory.device;
+    buffer->memory.size = sizeof buffer->memory;
+    buffer->memory.access = handle->access;
+    buffer->base.finish = buffer_finish;
+    buffer->references = 1;
+    buffer->release = options->release;
+    buffer->release_arg = options->release_arg;
+    transport_lock(transport);
+    covey_status status = transport_unlock_with(transport, buffer_enter(transport, buffer));
+    if (status == COVEY_OK)
+        *made = buffer;
+    else
+        free(buffer);
+    return status;
+}
+
+covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
+                                const covey_buffer_options *given, covey_buffer **buffer)
+{
+    covey_buffer_options options;
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    if (!transport || !buffer)
+        return fail(COVEY_INVALID, "the transport or the place for the buffer is NULL");
+    if (options.device < COVEY_HOST)
+        return fail(COVEY_INVALID, "there is no device %" PRId32, options.device);
+    covey_buffer model = {.memory = {.bytes = bytes, .device = options.device, .fd = -1},
+                          .allocated = true};
+    COVEY_TRY(handle_describe(&options, bytes, &model.base.handle));
+    if (bytes)
+        COVEY_TRY(options.device == COVEY_HOST
+                      ? host_alloc(&model.memory)
+                      : gpu_alloc(options.device, bytes, &model.memory.data));
+    covey_status status = buffer_create(transport, &model, &options, buffer);
+    if (status != COVEY_OK)
+        memory_free(&model.memory);
+    return status;
+}
+
+covey_status buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                             const covey_buffer_options *options, struct DLManagedTensor *tensor,
+                             void (*tensor_delete)(struct DLManagedTensor *tensor),
+                             covey_buffer **buffer)
+{
+    if (!transport || !buffer)
+        return fail(COVEY_INVALID, "the transport or the place for the buffer is NULL");
+    if (bytes && (!data || bytes > UINTPTR_MAX - (uintptr_t)data))
+        return fail(COVEY_INVALID, "there are no %" PRIu64 " bytes at %p", bytes, data);
+    covey_buffer model = {.memory = {.data = data, .bytes = bytes, .fd = -1},
+                          .tensor = tensor,
+                          .tensor_delete = tensor_delete};
+    COVEY_TRY(handle_describe(options, bytes, &model.base.handle));
+    if (bytes)
+        COVEY_TRY(gpu_locate(data, bytes, &model.memory.device));
+    size_t lead = (uintptr_t)data % (size_t)getpagesize();
+    if (bytes && model.memory.device == COVEY_HOST &&
+        msync((char *)data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
+        return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
+    return buffer_create(transport, &model, options, buffer);
+}
+
+covey_status covey_buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                                   const covey_buffer_options *given, covey_buffer **buffer)
+{
+    covey_buffer_options options;
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    return buffer_register(transport, data, bytes, &options, NULL, NULL, buffer);
+}
+
+void *covey_buffer_data(const covey_buffer *buffer)
+{
+    return buffer ? buffer->memory.data : NULL;
+}
+
+const covey_handle *covey_buffer_handle(const covey_buffer *buffer)
+{
+    return buffer ? &buffer->base.handle : NULL;
+}
+
+covey_future *covey_buffer_drop(covey_buffer *buffer, covey_duration timeout)
+{
+    return buffer ? lendable_close_within(&buffer->base, timeout) : future_ended(COVEY_OK);
+}
+
+covey_view covey_buffer_view(covey_buffer *buffer)
+{
+    return (covey_view){.buffer = buffer, .bytes = buffer ? buffer->memory.bytes : 0};
+}
+
+covey_status covey_view_slice(covey_view view, uint64_t offset, uint64_t bytes, covey_view *slice)
+{
+    if (!view.buffer || !slice)
+        return fail(COVEY_INVALID, "the view's buffer or the place for the slice is NULL");
+    if (!rows_fit(view.offset, view.bytes, 1, 0, view.buffer->memory.bytes) ||
+        !rows_fit(offset, bytes, 1, 0, view.bytes))
+        return fail(COVEY_OUT_OF_BOUNDS,
+                    "%" PRIu64 " bytes at %" PRIu64 " lie outside the view of %" PRIu64 " bytes",
+                    bytes, offset, view.bytes);
+    *slice = (covey_view){view.buffer, view.offset + offset, bytes, view.access};
+    return COVEY_OK;
+}

@@ -1,0 +1,55 @@
+/* Local buffers and their grants. */
+#pragma once
+
+#include "rdma/core/loan.h"
+
+typedef enum {
+    REGION_UNTRIED,
+    REGION_WANTED,
+    REGION_TRIED,
+} region_state;
+
+typedef struct {
+    region_state state;
+    void *object;
+    failure refusal;
+} buffer_region;
+
+struct covey_buffer {
+    lendable base;
+    _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
+    covey_region memory;
+    bool allocated;
+    covey_release_fn *release;
+    void *release_arg;
+    struct DLManagedTensor *tensor;
+    void (*tensor_delete)(struct DLManagedTensor *tensor);
+    buffer_region regions[MOST_BACKENDS];
+    job opening, freeing;
+    bool opening_due;
+};
+
+struct covey_grant {
+    lendable base;
+    covey_peer peer;
+    span_set spans;
+};
+
+/* These need no lock. */
+void buffer_retain(covey_buffer *buffer);
+void buffer_release(covey_buffer *buffer);
+
+/* Without the lock. covey_buffer_register(), for a tensor if `tensor` is not NULL. */
+covey_status buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                             const covey_buffer_options *options, struct DLManagedTensor *tensor,
+                             void (*tensor_delete)(struct DLManagedTensor *tensor),
+                             covey_buffer **buffer);
+
+/* COVEY_OK once the backend has the buffer, COVEY_PENDING until then (it asks), or the refusal. */
+covey_status region_ready(covey_buffer *buffer, int backend);
+
+/* The same on the setup thread, which drops the lock to do it. The buffer must be kept in use. */
+covey_status region_open_now(covey_buffer *buffer, int backend);
+
+/* 0 as both, or an error. Needs no lock. */
+covey_status access_resolve(covey_access given, covey_access *access);

@@ -1,0 +1,39 @@
+/*
+ * Shows the peers on this host that a transport lives, at the cost of one load.
+ *
+ * A thread holds a robust futex in a shared page. However the thread ends, the kernel marks the
+ * word before the process can be reaped.
+ */
+#pragma once
+
+#include "base/thread.h"
+
+#include <linux/futex.h>
+
+typedef struct {
+    _Atomic uint32_t word;
+    uint64_t guard; /* see pair_guard_address() */
+} lifeline_page;
+
+typedef struct {
+    int fd;
+    lifeline_page *page; /* NULL until started */
+    void *guard;
+    pthread_t thread;
+    _Atomic uint32_t phase;
+    struct robust_list_head head;
+    struct robust_list entry;
+} lifeline;
+
+/* Does nothing if it has started. */
+covey_status lifeline_start(lifeline *line);
+void lifeline_stop(lifeline *line);
+
+/* A peer's page, from its descriptor. */
+covey_status lifeline_map(int fd, const lifeline_page **page);
+void lifeline_unmap(const lifeline_page *page);
+
+static inline bool lifeline_holds(const lifeline_page *page)
+{
+    return !(atomic_load_explicit(&page->word, memory_order_relaxed) & FUTEX_OWNER_DIED);
+}

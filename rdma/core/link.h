@@ -1,0 +1,88 @@
+/*
+ * One backend between two transports: the greetings, and the lanes with their epochs.
+ *
+ * A lane's epoch rises only after this end has closed or opened it, and the peer is told in the
+ * same breath. So once `peer_epoch` has passed a batch's epoch, nothing of that batch can land.
+ */
+#pragma once
+
+#include "rdma/core/peer.h"
+
+typedef enum {
+    LANE_CLOSED,
+    LANE_WANTED, /* closed, and the setup thread is to open it */
+    LANE_OPENING,
+    LANE_UP,
+    LANE_BROKEN, /* the setup thread is to close it */
+} lane_state;
+
+typedef struct {
+    lane_state state;
+    void *object;
+    bool opened, connected; /* lane_open and lane_connect have succeeded */
+    bool deliberate;        /* it was last closed to abort or to cut */
+    uint64_t epoch, peer_epoch;
+    uint32_t batches, submitting;
+    uint64_t bytes;  /* in flight */
+    unsigned faults; /* since a batch last got through */
+    int64_t rest_until;
+} link_lane;
+
+typedef enum {
+    LINK_GREETING,
+    LINK_OPEN,
+    LINK_REFUSED,
+} link_state;
+
+typedef struct peer_link {
+    covey_pair pair; /* what the backend sees */
+    peer *remote;
+    int backend;
+    const covey_backend *table;
+    link_state state;
+    failure refusal;
+    bool greeted, opened;
+    void *object;
+    covey_link_limits limits;
+    link_lane *lanes;
+    bool worked;        /* a lane has been up */
+    failure last_fault; /* of any lane */
+    job tending;
+    bool tending_due;
+
+    step pump;
+    list_node small, bulk; /* parts with batches to cut */
+    list_node failed;      /* batches that wait for their lane's close, or to go again */
+    list_node wanted;      /* keys that are yet to be asked for */
+    unsigned asked;
+    uint64_t bytes_written, bytes_read, lanes_opened;
+} peer_link;
+
+static inline bool link_has_lanes(const peer_link *link)
+{
+    return link->table->lane_open != NULL;
+}
+
+/* The link, which starts greeting if it is new. */
+covey_status link_get(peer *remote, int backend, peer_link **link);
+
+/* COVEY_OK once batches can go, COVEY_PENDING until then, or why they never will. */
+covey_status link_ready(peer_link *link, uint64_t best_lanes);
+
+/*
+ * The least loaded lane that is up and has fewer than `depth` batches, among the best that are
+ * healthy. Opens lanes as needed. COVEY_PENDING if none has room yet; fails if all keep failing.
+ */
+covey_status lane_choose(peer_link *link, uint64_t best_lanes, uint32_t depth, int *index);
+
+/* Has the lane closed, for a fault or (NULL) deliberately. */
+void lane_break(peer_link *link, int index, const char *fault);
+
+/* On the setup thread, and they drop the lock meanwhile. Close every lane that is open. */
+void link_cut(peer_link *link);
+void links_cut(peer *remote);
+
+/* Without the lock. */
+void links_free(peer *remote);
+
+inbound_fn link_on_greeting, link_on_lane;

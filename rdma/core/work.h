@@ -1,0 +1,40 @@
+/* A queue of jobs whose threads start when they are first needed. With one thread, it keeps order.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "base/thread.h"
+
+#define WORK_MOST_THREADS 32
+
+typedef struct job {
+    list_node node;
+    void (*run)(struct job *job);
+} job;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    list_node jobs;
+    const char *name;
+    unsigned most, started, idle, waiting;
+    bool stopping;
+    pthread_t threads[WORK_MOST_THREADS];
+} work_queue;
+
+void work_init(work_queue *queue, const char *name, unsigned most_threads);
+
+/* Starts the first thread, so that no later post can be left without one. */
+covey_status work_ensure(work_queue *queue);
+
+/* After work_ensure(). */
+void work_post(work_queue *queue, job *work, void (*run)(job *work));
+
+/* Takes back the first of the next few jobs that `wanted` accepts, for the caller to run. */
+job *work_steal(work_queue *queue, bool (*wanted)(job *work, void *arg), void *arg);
+
+/* Runs what is queued, and joins the threads. */
+void work_stop(work_queue *queue);
+
+/* COVEY_COPY_THREADS, with its default worked out. */
+unsigned copy_thread_count(void);

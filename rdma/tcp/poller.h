@@ -1,0 +1,25 @@
+/* A thread that serves sockets. Bulk copies happen here, so it is apart from the event loop. */
+#pragma once
+
+#include "base/list.h"
+#include "base/thread.h"
+
+typedef struct poller poller;
+
+typedef struct polled {
+    /* On the thread. Does a bounded amount of work, since it is called for as long as any is left.
+     */
+    void (*ready)(struct polled *socket, uint32_t events);
+    int fd;
+} polled;
+
+covey_status poller_start(poller **made);
+
+/* Accepts NULL. */
+void poller_stop(poller *thread);
+
+/* `operation` is one of EPOLL_CTL_*. Returns 0, or errno. Any thread. */
+int poller_watch(poller *thread, polled *socket, int operation, bool for_writing);
+
+/* Returns once the thread has no call of `ready` in hand for a socket that was removed before. */
+void poller_settle(poller *thread);
