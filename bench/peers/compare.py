@@ -1,6 +1,7 @@
 """Runs Covey, the floors and the peers in turn on each workload, and writes the comparison."""
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -18,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ["BUILD_DIR"])
 LOG = BUILD / "peers/log.txt"
 MOST_SECONDS = 180
-NANOSECONDS = {"ns": 1, "us": 1e3, "\N{MICRO SIGN}s": 1e3, "ms": 1e6, "s": 1e9}
+NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 
 
 class NotMeasured(Exception):
@@ -46,11 +47,16 @@ def run(*command: str | Path, timeout: float | None = MOST_SECONDS) -> str:
     return done.stdout
 
 
-def measure_covey(name: str, unit: str) -> float:
-    output = run(HERE / "isolated", BUILD / "launcher/covey", "bench", "--json", name)
-    figure = next(each for each in map(json.loads, output.splitlines()) if each["name"] == name)
-    scale = 1 if figure["unit"] == unit else NANOSECONDS[figure["unit"]] / NANOSECONDS[unit]
-    return float(figure["value"]) * scale
+@functools.cache
+def covey_bench(workload: str) -> dict[str, tuple[float, str]]:
+    output = run(HERE / "isolated", BUILD / "launcher/covey", "bench", "--json", workload)
+    figures = map(json.loads, output.splitlines())
+    return {each["name"]: (each["value"], each["unit"]) for each in figures}
+
+
+def measure_covey(target: Target, name: str) -> float:
+    value, unit = covey_bench(target.workload if name.startswith(target.workload) else name)[name]
+    return value if unit == target.unit else value * NANOSECONDS[unit] / NANOSECONDS[target.unit]
 
 
 class Peers:
@@ -85,8 +91,9 @@ def measure(target: Target, chosen: list[str], peers: Peers) -> Result:
             if contender in PEERS:
                 value = peers.measure(contender, target.workload)
             else:
-                name = target.workload if contender == "covey" else contender
-                value = measure_covey(name, target.unit)
+                value = measure_covey(
+                    target, target.workload if contender == "covey" else contender
+                )
             result.figures[contender] = value
             outcome = f"{report.number(value)} {target.unit}"
         except NotMeasured as error:

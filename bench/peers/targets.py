@@ -18,7 +18,8 @@ PEERS = {
 class Target:
     """Covey must be `factor` times as good as the floor, or without one the best peer.
 
-    With `limit` instead, its figure must be at most that. A floor is a figure of `covey bench`.
+    With `limit` instead, its figure must be at most that. A floor is another workload of
+    `covey bench`, or a further figure of this one.
     """
 
     workload: str
@@ -56,8 +57,8 @@ TARGETS = [
     Target("write_caller", "GB/s", ("mpi", "nixl"), 1.5, "floor_process_vm_writev"),
     Target("write_small", "ns", ("mpi",), 1 / 2),
     Target("write_tcp", "GB/s", ("ucx", "monarch", "nixl"), 1.15, "floor_tcp_stream"),
-    Target("gpu_write", "GB/s", (), 0.95, "floor_gpu_write"),
+    Target("gpu_write", "GB/s", (), 0.95, "gpu_write_floor"),
     Target("gpu_pages", "us", limit=80),
     Target("gpu_model", "ms", ("torch",), limit=0.8),
-    Target("gpu_host", "GB/s", (), 0.9, "floor_gpu_host"),
+    Target("gpu_host", "GB/s", (), 0.9, "gpu_host_floor"),
 ]
