@@ -1,0 +1,9 @@
+sources += files('backoff.c', 'lend.c', 'open.c', 'operation.c', 'outlet.c', 'proxy.c')
+
+if nvcc.found()
+  # For our own kernels that use covey/device.cuh, in a custom_target with a depfile.
+  nvcc_channel_args = [
+    ['-I', meson.project_source_root() / 'include', '-I', meson.project_source_root()],
+    ['-lineinfo', '-MD', '-MF', '@DEPFILE@'],
+  ]
+endif

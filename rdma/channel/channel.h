@@ -1,0 +1,69 @@
+/* A channel end, for the files that open it, run its operations and lend it to kernels. */
+#pragma once
+
+#include "rdma/channel/outlet.h"
+
+typedef enum {
+    CHANNEL_NEW,
+    CHANNEL_CONNECTING,
+    CHANNEL_CONNECTED,
+    CHANNEL_LENT,
+    CHANNEL_FAILED, /* to connect */
+} channel_state;
+
+typedef enum {
+    OP_SEND,
+    OP_SEND_REGISTERED,
+    OP_PUT,
+    OP_DRAIN,
+    OP_RECEIVE,
+    OP_WAIT_SIGNAL,
+} op_kind;
+
+typedef struct {
+    op_kind kind;
+    char *data;
+    covey_view source;
+    uint64_t bytes;
+    uint64_t offset; /* in the peer's window */
+    uint64_t goal;   /* the signal; for a drain, how many writes must have retired */
+} op_request;
+
+/* Each role's thread has its own cache lines. */
+struct covey_channel_op {
+    _Alignas(64) covey_channel *channel;
+    _Atomic bool open; /* guards the rest, and the role's cursors */
+    op_request request;
+    uint64_t moved;
+    covey_duration timeout;
+    int64_t deadline;
+    backoff waiting;
+};
+
+struct covey_channel {
+    channel_outlet outlet;
+    _Atomic channel_state state;
+    uint64_t id, peer_id;
+    covey_ring ring;
+    covey_duration default_timeout, spin;
+    covey_buffer *incoming, *staging, *window;
+    covey_cursors cursors; /* but `posted`, which the outlet keeps */
+    covey_channel_op ops[COVEY_ROLE_TOTAL];
+    struct channel_loan *loan;
+
+    outlet_flight connect_step;
+    int64_t connect_deadline;
+    covey_future *connecting, *closing;
+};
+
+/* Moves the state from `from` to `to`, or fails and says what the channel is doing instead. */
+covey_status channel_enter(covey_channel *channel, channel_state from, channel_state to);
+
+/* Ends the loan once the GPU is idle. If that fails, the channel is aborted. */
+void channel_take_back(covey_channel *channel);
+
+/* Fails on a thread that others depend on. */
+covey_status channel_may_block(void);
+
+/* Checks a caller's timeout, and puts the default in place of 0. */
+covey_status channel_timeout(const covey_channel *channel, covey_duration *timeout);

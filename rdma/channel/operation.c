@@ -1,0 +1,368 @@
+/* The host's operations. covey/device.cuh has the same ones for kernels. */
+#include "base/clock.h"
+#include "base/status.h"
+#include "rdma/channel/channel.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Moves what can move, and says whether anything did. A verdict comes back unexplained. */
+typedef covey_status op_advance_fn(covey_channel_op *op, bool *went);
+
+static covey_status send_advance(covey_channel_op *op, bool *went)
+{
+    covey_channel *channel = op->channel;
+    const op_request *request = &op->request;
+    COVEY_TRY(outlet_verdict(&channel->outlet));
+    uint64_t sent = channel->cursors.sent;
+    uint64_t credit = word_load(&channel->outlet.board->counters[COVEY_COUNTER_CREDIT]);
+    uint64_t bytes = covey_ring_writable(&channel->ring, sent, credit, request->bytes - op->moved);
+    *went = !request->bytes;
+    if (!bytes || !outlet_has_room(&channel->outlet))
+        return COVEY_OK;
+    uint64_t offset = covey_ring_offset(&channel->ring, sent);
+    covey_view source = {channel->staging, offset, bytes, COVEY_READ};
+    if (request->kind == OP_SEND) {
+        memcpy((char *)covey_buffer_data(source.buffer) + offset, request->data + op->moved, bytes);
+    } else {
+        source.buffer = request->source.buffer;
+        source.offset = request->source.offset + op->moved;
+    }
+    outlet_post(&channel->outlet, source, offset,
+                COVEY_COUNTER_READY + covey_ring_lane(&channel->ring, sent), sent + bytes);
+    channel->cursors.sent += bytes;
+    op->moved += bytes;
+    *went = true;
+    return COVEY_OK;
+}
+
+static covey_status put_advance(covey_channel_op *op, bool *went)
+{
+    covey_channel *channel = op->channel;
+    const op_request *request = &op->request;
+    COVEY_TRY(outlet_verdict(&channel->outlet));
+    *went = outlet_has_room(&channel->outlet);
+    if (!*went)
+        return COVEY_OK;
+    outlet_post(&channel->outlet, request->source, request->offset, COVEY_COUNTER_SIGNAL,
+                request->goal);
+    channel->cursors.signalled = request->goal;
+    op->moved = request->bytes;
+    return COVEY_OK;
+}
+
+/* A failure cancels the writes, and is reported only when they have let go of their sources. */
+static covey_status drain_advance(covey_channel_op *op, bool *went)
+{
+    channel_outlet *outlet = &op->channel->outlet;
+    bool aborted = word_load(&outlet->board->aborted);
+    bool failed = aborted || word_load(&outlet->board->lost);
+    bool settled = failed && !outlet_reads_sources(outlet);
+    *went = !aborted && word_load(&outlet->board->retired) >= op->request.goal;
+    return !*went && settled ? outlet_verdict(outlet) : COVEY_OK;
+}
+
+/* Reads a counter, and says in `verdict` whether it can still rise. An abort voids it. */
+static uint64_t counter_poll(const channel_outlet *outlet, uint32_t counter, covey_status *verdict)
+{
+    *verdict = outlet_verdict(outlet); /* first: the peer wrote its last counters before it ended */
+    if (*verdict != COVEY_OK && word_load(&outlet->board->aborted))
+        return 0;
+    return word_load(&outlet->board->counters[counter]);
+}
+
+static covey_status receive_advance(covey_channel_op *op, bool *went)
+{
+    covey_channel *channel = op->channel;
+    const covey_ring *ring = &channel->ring;
+    uint64_t received = channel->cursors.received;
+    covey_status verdict;
+    uint64_t ready = counter_poll(&channel->outlet,
+                                  COVEY_COUNTER_READY + covey_ring_lane(ring, received), &verdict);
+    uint64_t bytes = covey_ring_readable(ring, received, ready, op->request.bytes - op->moved);
+    *went = bytes || !op->request.bytes;
+    if (!bytes)
+        return *went ? COVEY_OK : verdict;
+    const char *incoming = covey_buffer_data(channel->incoming);
+    memcpy(op->request.data + op->moved, incoming + covey_ring_offset(ring, received), bytes);
+    op->moved += bytes;
+    channel->cursors.received = received += bytes;
+    if (covey_ring_owes_credit(ring, received) && verdict == COVEY_OK)
+        outlet_raise(&channel->outlet, COVEY_COUNTER_CREDIT, received);
+    return COVEY_OK;
+}
+
+static covey_status signal_advance(covey_channel_op *op, bool *went)
+{
+    covey_status verdict;
+    *went = counter_poll(&op->channel->outlet, COVEY_COUNTER_SIGNAL, &verdict) >= op->request.goal;
+    return *went ? COVEY_OK : verdict;
+}
+
+static const struct {
+    const char *name;
+    uint32_t role;
+    covey_step last;
+    op_advance_fn *advance;
+} kinds[] = {
+    [OP_SEND] = {"send", COVEY_ROLE_SEND, COVEY_STEP_DONE, send_advance},
+    [OP_SEND_REGISTERED] = {"send", COVEY_ROLE_SEND, COVEY_STEP_POSTED, send_advance},
+    [OP_PUT] = {"put", COVEY_ROLE_SEND, COVEY_STEP_POSTED, put_advance},
+    [OP_DRAIN] = {"drain", COVEY_ROLE_DRAIN, COVEY_STEP_DRAINED, drain_advance},
+    [OP_RECEIVE] = {"receive", COVEY_ROLE_RECEIVE, COVEY_STEP_DONE, receive_advance},
+    [OP_WAIT_SIGNAL] = {"wait for a signal", COVEY_ROLE_SIGNAL, COVEY_STEP_DONE, signal_advance},
+};
+
+/* ---- Resumable forms ---- */
+
+static covey_status range_check(const char *what, uint64_t offset, uint64_t bytes, uint64_t size)
+{
+    if (offset <= size && bytes <= size - offset)
+        return COVEY_OK;
+    return fail(COVEY_OUT_OF_BOUNDS,
+                "%" PRIu64 " bytes at %" PRIu64 " do not fit in %s, which has %" PRIu64, bytes,
+                offset, what, size);
+}
+
+static covey_status request_check(const covey_channel *channel, const op_request *request)
+{
+    const covey_view *source = &request->source;
+    if (request->bytes && !request->data && !source->buffer)
+        return fail(COVEY_INVALID, "the %s's memory is NULL", kinds[request->kind].name);
+    if (source->buffer)
+        COVEY_TRY(range_check("the source's buffer", source->offset, source->bytes,
+                              covey_buffer_handle(source->buffer)->bytes));
+    if (source->access && !(source->access & COVEY_READ))
+        return fail(COVEY_DENIED, "the source's view may not be read");
+    if (request->kind == OP_RECEIVE && covey_buffer_handle(channel->incoming)->device != COVEY_HOST)
+        return fail(COVEY_INVALID, "the channel's ring is on a GPU, so only kernels receive from "
+                                   "it: leave ring_device unset to receive on the host");
+    if (request->kind != OP_PUT)
+        return COVEY_OK;
+    if (request->bytes && !channel->outlet.peer_window.owner)
+        return fail(COVEY_OUT_OF_BOUNDS, "the peer created its end of the channel with no window");
+    if (request->goal < channel->cursors.signalled)
+        return fail(COVEY_INVALID, "the signal may not go down from %" PRIu64 " to %" PRIu64,
+                    channel->cursors.signalled, request->goal);
+    return range_check("the peer's window", request->offset, request->bytes,
+                       channel->outlet.peer_window.bytes);
+}
+
+static void op_close(covey_channel_op *op)
+{
+    atomic_store_explicit(&op->open, false, memory_order_release); /* to op_open()'s exchange */
+}
+
+static covey_status op_open(covey_channel *channel, op_request request, covey_duration timeout,
+                            covey_channel_op **opened)
+{
+    if (!channel || !opened)
+        return fail(COVEY_INVALID, "the channel or the place for the operation is NULL");
+    covey_channel_op *op = &channel->ops[kinds[request.kind].role];
+    /* Before the look at the state, as a lend does the reverse: one of the two sees the other. */
+    if (atomic_exchange(&op->open, true))
+        return fail(COVEY_INVALID, "cannot start a %s: the one before has not taken its last step",
+                    kinds[request.kind].name);
+    covey_status status = channel_enter(channel, CHANNEL_CONNECTED, CHANNEL_CONNECTED);
+    if (status == COVEY_OK)
+        status = channel_timeout(channel, &timeout);
+    if (status == COVEY_OK)
+        status = request_check(channel, &request);
+    if (status != COVEY_OK) {
+        op_close(op);
+        return status;
+    }
+    if (request.kind == OP_DRAIN)
+        request.goal = outlet_posted(&channel->outlet);
+    op->request = request;
+    op->moved = 0;
+    op->timeout = timeout;
+    op->deadline = clock_after(timeout);
+    *opened = op;
+    return COVEY_OK;
+}
+
+/* An operation has waited past its deadline. Only a drain goes on, until the abort is through. */
+static covey_status op_expire(covey_channel_op *op)
+{
+    char message[128];
+    (void)snprintf(message, sizeof message, "a channel's %s did not end within %g s",
+                   kinds[op->request.kind].name, clock_seconds(op->timeout));
+    if (op->moved || op->request.kind == OP_DRAIN)
+        outlet_abort(&op->channel->outlet, fail(COVEY_DEADLINE, "%s", message));
+    if (op->request.kind == OP_DRAIN && outlet_reads_sources(&op->channel->outlet))
+        return COVEY_OK;
+    return fail(COVEY_DEADLINE, "%s%s", message,
+                word_load(&op->channel->outlet.board->aborted) ? ", and the channel is aborted"
+                                                               : "");
+}
+
+covey_status covey_channel_progress(covey_channel_op *op, covey_step *step)
+{
+    if (!op || !step || !atomic_load_explicit(&op->open, memory_order_relaxed))
+        return fail(COVEY_INVALID, "the operation is NULL or has ended");
+    channel_outlet *outlet = &op->channel->outlet;
+    bool went = false;
+    covey_status status = outlet_explain(outlet, kinds[op->request.kind].advance(op, &went));
+    /* A drain that has expired meets its own abort, and reports the deadline instead. */
+    bool expired = status == COVEY_CANCELLED && op->request.kind == OP_DRAIN &&
+                   word_load(&outlet->board->aborted) == COVEY_DEADLINE;
+    if (!went && (status == COVEY_OK || expired) && clock_now() >= op->deadline)
+        status = op_expire(op);
+    bool last = went && op->moved == op->request.bytes;
+    if (status == COVEY_OK && last)
+        *step = kinds[op->request.kind].last;
+    else if (status == COVEY_OK)
+        *step = went ? COVEY_STEP_PROGRESSED : COVEY_STEP_WAITING;
+    if (went || status != COVEY_OK)
+        backoff_reset(&op->waiting);
+    if (last || status != COVEY_OK)
+        op_close(op);
+    return status;
+}
+
+covey_status covey_channel_send_init(covey_channel *channel, const void *data, uint64_t bytes,
+                                     covey_duration timeout, covey_channel_op **op)
+{
+    op_request request = {.kind = OP_SEND, .data = (char *)data, .bytes = bytes};
+    return op_open(channel, request, timeout, op);
+}
+
+covey_status covey_channel_send_registered_init(covey_channel *channel, covey_view source,
+                                                covey_duration timeout, covey_channel_op **op)
+{
+    op_request request = {.kind = OP_SEND_REGISTERED, .source = source, .bytes = source.bytes};
+    return op_open(channel, request, timeout, op);
+}
+
+covey_status covey_channel_put_init(covey_channel *channel, covey_view source, uint64_t offset,
+                                    uint64_t signal, covey_duration timeout, covey_channel_op **op)
+{
+    op_request request = {
+        .kind = OP_PUT, .source = source, .bytes = source.bytes, .offset = offset, .goal = signal};
+    return op_open(channel, request, timeout, op);
+}
+
+covey_status covey_channel_drain_init(covey_channel *channel, covey_duration timeout,
+                                      covey_channel_op **op)
+{
+    return op_open(channel, (op_request){.kind = OP_DRAIN}, timeout, op);
+}
+
+covey_status covey_channel_receive_init(covey_channel *channel, void *data, uint64_t bytes,
+                                        covey_duration timeout, covey_channel_op **op)
+{
+    op_request request = {.kind = OP_RECEIVE, .data = data, .bytes = bytes};
+    return op_open(channel, request, timeout, op);
+}
+
+covey_status covey_channel_wait_signal_init(covey_channel *channel, uint64_t signal,
+                                            covey_duration timeout, covey_channel_op **op)
+{
+    return op_open(channel, (op_request){.kind = OP_WAIT_SIGNAL, .goal = signal}, timeout, op);
+}
+
+/* ---- Blocking forms ---- */
+
+covey_status channel_may_block(void)
+{
+    if (!thread_must_not_block)
+        return COVEY_OK;
+    return fail(COVEY_INVALID, "a pool worker or a callback may not block on a channel: use the "
+                               "resumable forms, or give the actor a dedicated thread");
+}
+
+covey_status covey_channel_finish(covey_channel_op *op)
+{
+    COVEY_TRY(channel_may_block());
+    for (;;) {
+        covey_step step = COVEY_STEP_WAITING;
+        COVEY_TRY(covey_channel_progress(op, &step));
+        if (step >= COVEY_STEP_DONE)
+            return COVEY_OK;
+        if (step == COVEY_STEP_WAITING) {
+            bool aborting = word_load(&op->channel->outlet.board->aborted);
+            backoff_pause(&op->waiting, aborting ? COVEY_FOREVER : op->deadline);
+        }
+    }
+}
+
+covey_status covey_channel_send(covey_channel *channel, const void *data, uint64_t bytes,
+                                covey_duration timeout)
+{
+    covey_channel_op *op;
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(covey_channel_send_init(channel, data, bytes, timeout, &op));
+    return covey_channel_finish(op);
+}
+
+/*
+ * Posts and drains under one deadline. The drain is private, so that it cannot be refused, and runs
+ * after a failure too if anything was posted.
+ */
+static covey_status finish_drained(covey_channel_op *op)
+{
+    covey_channel *channel = op->channel;
+    covey_channel_op drain = {.channel = channel,
+                              .open = true,
+                              .request = {.kind = OP_DRAIN},
+                              .timeout = op->timeout,
+                              .deadline = op->deadline,
+                              .waiting = op->waiting};
+    uint64_t before = outlet_posted(&channel->outlet);
+    covey_status status = covey_channel_finish(op);
+    drain.request.goal = outlet_posted(&channel->outlet);
+    if (status == COVEY_OK)
+        return covey_channel_finish(&drain);
+    if (drain.request.goal == before)
+        return status;
+    char message[2 * OUTLET_CAUSE_BYTES];
+    (void)snprintf(message, sizeof message, "%s", covey_error());
+    (void)covey_channel_finish(&drain);
+    return fail(status, "%s", message);
+}
+
+covey_status covey_channel_send_registered(covey_channel *channel, covey_view source,
+                                           covey_duration timeout)
+{
+    covey_channel_op *op;
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(covey_channel_send_registered_init(channel, source, timeout, &op));
+    return finish_drained(op);
+}
+
+covey_status covey_channel_put(covey_channel *channel, covey_view source, uint64_t offset,
+                               uint64_t signal, covey_duration timeout)
+{
+    covey_channel_op *op;
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(covey_channel_put_init(channel, source, offset, signal, timeout, &op));
+    return finish_drained(op);
+}
+
+covey_status covey_channel_drain(covey_channel *channel, covey_duration timeout)
+{
+    covey_channel_op *op;
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(covey_channel_drain_init(channel, timeout, &op));
+    return covey_channel_finish(op);
+}
+
+covey_status covey_channel_receive(covey_channel *channel, void *data, uint64_t bytes,
+                                   covey_duration timeout)
+{
+    covey_channel_op *op;
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(covey_channel_receive_init(channel, data, bytes, timeout, &op));
+    return covey_channel_finish(op);
+}
+
+covey_status covey_channel_wait_signal(covey_channel *channel, uint64_t signal,
+                                       covey_duration timeout)
+{
+    covey_channel_op *op;
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(covey_channel_wait_signal_init(channel, signal, timeout, &op));
+    return covey_channel_finish(op);
+}
