@@ -1,4 +1,12 @@
-cuda_test_sources = files('gpu.c', 'test_layer.c', 'test_queue.c')
+cuda_test_sources = files(
+  'gpu.c',
+  'owner.c',
+  'test_backend.c',
+  'test_layer.c',
+  'test_leaks.c',
+  'test_promises.c',
+  'test_queue.c',
+)
 cuda_header_args = []
 
 if nvcc.found()
@@ -24,7 +32,57 @@ test_cuda = executable(
   c_args: cuda_header_args,
   dependencies: [test_support_dep, covey_internal_dep],
 )
-test('cuda', test_cuda, suite: 'gpu', timeout: 600)
+
+# Name, program, arguments and environment. Each runs on a GPU, and on the stand-in.
+gpu_runs = [['cuda', test_cuda, ['--filter', '!(leaks)/*'], []]]
+foreach ends : [
+  ['cuda', 'gpu', 'gpu'],
+  ['cuda', 'host', 'gpu'],
+  ['cuda', 'gpu', 'host'],
+  ['shm', 'gpu', 'gpu'],
+  ['shm', 'gpu', 'caller'],
+  ['shm', 'host', 'gpu'],
+  ['tcp', 'gpu', 'gpu'],
+  ['tcp', 'gpu', 'host'],
+  ['tcp', 'caller', 'gpu'],
+]
+  gpu_runs += [
+    [
+      'conformance-' + '-'.join(ends),
+      transport_suite,
+      # An atomic on host memory has no GPU at either end, so `cuda` does not serve it.
+      ends == ['cuda', 'gpu', 'host'] ? ['--filter', '!(atomics)/*'] : [],
+      ['TEST_BACKEND=' + ends[0], 'TEST_LOCAL=' + ends[1], 'TEST_REMOTE=' + ends[2]],
+    ],
+  ]
+endforeach
+
+foreach run : gpu_runs
+  test(run[0], run[1], args: [run[2], '--jobs=3'], env: run[3], suite: 'gpu', timeout: 600)
+  if nvcc.found()
+    quick = run[0] in ['cuda', 'conformance-cuda-gpu-gpu', 'conformance-tcp-gpu-gpu']
+    test(
+      'standin-' + run[0],
+      run[1],
+      args: run[2],
+      env: run[3] + [cuda_standin_path, 'TEST_LARGE=8'],
+      depends: cuda_standin,
+      suite: quick ? [] : 'slow',
+      timeout: 600,
+    )
+  endif
+endforeach
+
+leaks_only = ['--filter', 'leaks/*']
+test('cuda-leaks', test_cuda, args: leaks_only, suite: 'gpu', is_parallel: false, timeout: 600)
 if nvcc.found()
-  test('cuda-standin', test_cuda, env: [cuda_standin_path], depends: cuda_standin, timeout: 300)
+  test(
+    'standin-cuda-leaks',
+    test_cuda,
+    args: leaks_only,
+    env: [cuda_standin_path],
+    depends: cuda_standin,
+    suite: 'slow',
+    timeout: 600,
+  )
 endif
