@@ -139,8 +139,7 @@ covey_status backends_start(covey_transport *transport)
 {
     const covey_backend *built_in[] = {&cuda_backend, &shm_backend, &verbs_backend, &tcp_backend};
     for (size_t i = 0; i < sizeof built_in / sizeof built_in[0]; i++)
-        if (built_in[i])
-            COVEY_TRY(covey_backend_add(transport, built_in[i]));
+        COVEY_TRY(covey_backend_add(transport, built_in[i]));
     char *paths = strdup(setting_text(SETTING_BACKEND_LIBRARIES)), *rest = NULL;
     if (!paths)
         return fail_no_memory();

@@ -5,10 +5,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-/* Weak, so that a build may leave one out. */
-
-extern const covey_backend verbs_backend __attribute__((weak));
-extern const covey_backend cuda_backend, shm_backend, tcp_backend;
+extern const covey_backend cuda_backend, shm_backend, verbs_backend, tcp_backend;
 
 /* An extra authenticated TCP connection between the two transports of a pair. */
 typedef struct pair_stream pair_stream;

@@ -159,7 +159,6 @@ static covey_status register_host(region *self, const nic_set *nics, const covey
                     "%s; it must be mapped, and if read-only registered with COVEY_READ alone",
                     covey_error());
     COVEY_TRY(status);
-    self->path = "host";
     measure_distances(self, nics, place_of_memory(self->data, self->bytes));
     return COVEY_OK;
 }
@@ -281,5 +280,5 @@ uint32_t region_atomic_nics(const region *self, const nic_set *nics)
     }
     if (strcasecmp(setting_text(SETTING_VERBS_ATOMICS), "nic") == 0)
         return able & -able;
-    return strcmp(self->path, "host") == 0 ? coherent : 0;
+    return self->path ? 0 : coherent;
 }

@@ -34,7 +34,7 @@ typedef struct {
     char *data;
     uint64_t bytes;
     bool writable;
-    const char *path; /* "host", "dma-buf" or "peermem" */
+    const char *path; /* "dma-buf" or "peermem"; NULL for host memory */
     char reason[256]; /* why not a better path */
 
     uint64_t allocation; /* the GPU allocation whose buffers share it, if `users` is not 0 */

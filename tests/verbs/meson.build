@@ -30,11 +30,21 @@ test(
   'verbs',
   executable(
     'test-verbs',
-    files('doctor.c', 'rig.c'),
+    files('doctor.c', 'faults.c', 'lanes.c', 'rig.c'),
     dependencies: verbs_test_deps,
     link_args: wrapped,
   ),
   args: ['--jobs', '1'],
+  suite: 'verbs',
+  is_parallel: false,
+  timeout: 600,
+)
+
+test(
+  'conformance-verbs',
+  transport_suite,
+  args: ['--jobs', '2'],
+  env: {'TEST_BACKEND': 'verbs', 'TEST_LOCAL': 'host', 'TEST_REMOTE': 'caller', 'TEST_LARGE': '9'},
   suite: 'verbs',
   is_parallel: false,
   timeout: 600,

@@ -81,7 +81,7 @@ bool pattern_holds(const uint8_t *data, uint64_t bytes, uint64_t seed)
 
 /* Declares real_NAME and starts the definition of what calls to NAME reach. */
 #define WRAP(type, name, ...)                                                                      \
-    type real_##name(__VA_ARGS__) __asm__("__real_" #name) __attribute__((weak));                  \
+    type real_##name(__VA_ARGS__) __asm__("__real_" #name);                                        \
     type wrap_##name(__VA_ARGS__) __asm__("__wrap_" #name);                                        \
     type wrap_##name(__VA_ARGS__)
 

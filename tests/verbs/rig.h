@@ -18,7 +18,7 @@ void need_guest(void);
 /* Runs a command that changes the guest's network. */
 void network(const char *command);
 
-/* The bytes that have crossed the switch to rxe1, and those that wait in a queue to. */
+/* The bytes that have reached the switch from rxe0. */
 uint64_t bytes_to_rxe1(void);
 
 /* What the kernel charges against this process's memlock limit. */
