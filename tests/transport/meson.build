@@ -2,6 +2,10 @@
 transport_suite = executable(
   'test-conformance',
   'rig.c',
+  'test_drop.c',
+  'test_notify.c',
+  'test_plan.c',
+  'test_stripes.c',
   'test_transfer.c',
   dependencies: [test_support_dep, covey_internal_dep],
   export_dynamic: true,
