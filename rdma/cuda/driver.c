@@ -105,7 +105,8 @@ static covey_status start(void)
     COVEY_TRY(load(0));
     if (DRIVER(cuInit, 0) != COVEY_OK || DRIVER(cuDeviceGetCount, &state.device_count) != COVEY_OK)
         return fail(COVEY_UNAVAILABLE,
-                    "no GPU can be used (see nvidia-smi and CUDA_VISIBLE_DEVICES): %s",
+                    "no GPU can be used (see nvidia-smi and CUDA_VISIBLE_DEVICES; nor can a "
+                    "process that was forked after CUDA started use one): %s",
                     covey_error());
     if (state.device_count > DRIVER_MAX_DEVICES)
         state.device_count = DRIVER_MAX_DEVICES;

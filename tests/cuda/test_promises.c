@@ -87,7 +87,7 @@ PROMISE(a_stopped_writer_lands_nothing_after_a_drop)
         assert_contains(covey_error(), test_format("%" PRIx64, peer));
         cr_assert(!released);
         process_resume(writer.pid);
-        assert_eventually(released);
+        assert_eventually(atomic_load(&released));
     }
     assert_ok(covey_cuda_fill(memory.data, CANARY, memory.bytes));
     if (dropped == COVEY_OK)
