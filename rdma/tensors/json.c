@@ -1,0 +1,98 @@
+#include "rdma/tensors/json.h"
+
+#include "base/status.h"
+#include "rdma/tensors/geometry.h"
+
+#define VALUE_MOST_BYTES ((size_t)64 << 10)
+#define VALUE_MOST_DEPTH 16
+
+int json_peek(json_reader *reader)
+{
+    for (; reader->at < reader->length; reader->at++) {
+        unsigned char next = (unsigned char)reader->text[reader->at];
+        if (next != ' ' && next != '\t' && next != '\n' && next != '\r')
+            return next;
+    }
+    return -1;
+}
+
+static bool take(json_reader *reader, char wanted)
+{
+    if (json_peek(reader) != wanted)
+        return false;
+    reader->at++;
+    return true;
+}
+
+static covey_status expected(const json_reader *reader, const char *what)
+{
+    return fail(COVEY_CORRUPT, "the JSON needs %s at byte %zu", what, reader->at);
+}
+
+/* Jansson recurses, and may run on a small stack. Looks only as far as the value's last bracket. */
+static covey_status check_brackets(const json_reader *reader)
+{
+    size_t depth = 0;
+    bool quoted = false;
+    for (size_t at = reader->at; at < reader->length; at++) {
+        char next = reader->text[at];
+        if (at - reader->at >= VALUE_MOST_BYTES)
+            return fail(COVEY_CORRUPT, "the JSON value at byte %zu is longer than 64 KiB",
+                        reader->at);
+        if (next == '"')
+            quoted = !quoted;
+        else if (quoted)
+            at += next == '\\';
+        else if ((next == '[' || next == '{') && ++depth > VALUE_MOST_DEPTH)
+            return fail(COVEY_CORRUPT, "the JSON is nested too deeply at byte %zu", at);
+        else if ((next == ']' || next == '}') && --depth == 0)
+            break;
+    }
+    return COVEY_OK;
+}
+
+covey_status json_read_value(json_reader *reader, json_t **value)
+{
+    int first = json_peek(reader);
+    if (first == '[' || first == '{')
+        COVEY_TRY(check_brackets(reader));
+    json_error_t error;
+    json_t *parsed =
+        json_loadb(reader->text + reader->at, reader->length - reader->at,
+                   JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, &error);
+    if (!parsed && json_error_code(&error) == json_error_null_character)
+        return fail(COVEY_LIMIT, "the JSON has a string with U+0000 in it, before byte %zu",
+                    reader->at + (size_t)error.position);
+    if (!parsed)
+        return fail(COVEY_CORRUPT, "the JSON is malformed at byte %zu: %s",
+                    reader->at + (size_t)error.position, NAME_TEXT(error.text));
+    reader->at += (size_t)error.position;
+    *value = parsed;
+    return COVEY_OK;
+}
+
+covey_status json_read_members(json_reader *reader, json_member_fn *member, void *arg)
+{
+    if (!take(reader, '{'))
+        return expected(reader, "an object");
+    if (take(reader, '}'))
+        return COVEY_OK;
+    do {
+        json_t *key;
+        if (json_peek(reader) != '"')
+            return expected(reader, "a name");
+        COVEY_TRY(json_read_value(reader, &key));
+        covey_status status = take(reader, ':') ? member(reader, json_string_value(key), arg)
+                                                : expected(reader, "a colon");
+        json_decref(key);
+        COVEY_TRY(status);
+    } while (take(reader, ','));
+    return take(reader, '}') ? COVEY_OK : expected(reader, "a comma or a closing brace");
+}
+
+covey_status json_read_document(const char *text, size_t length, json_member_fn *member, void *arg)
+{
+    json_reader reader = {text, length, 0};
+    COVEY_TRY(json_read_members(&reader, member, arg));
+    return json_peek(&reader) < 0 ? COVEY_OK : expected(&reader, "to end");
+}

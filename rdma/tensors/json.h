@@ -1,0 +1,27 @@
+/*
+ * Reading a large JSON object member by member. Jansson takes up to a hundred times a document's
+ * size to hold it, so it is given one small value at a time.
+ */
+#pragma once
+
+#include <covey/status.h>
+#include <jansson.h>
+
+typedef struct {
+    const char *text;
+    size_t length, at;
+} json_reader;
+
+/* Must read the member's value. `key` is lent. */
+typedef covey_status json_member_fn(json_reader *reader, const char *key, void *arg);
+
+covey_status json_read_members(json_reader *reader, json_member_fn *member, void *arg);
+
+/* A string of any size, or another value of up to 64 KiB. The caller owns it. */
+covey_status json_read_value(json_reader *reader, json_t **value);
+
+/* The next character that is not white space, which stays unread; -1 at the end. */
+int json_peek(json_reader *reader);
+
+/* json_read_members() for a whole text. */
+covey_status json_read_document(const char *text, size_t length, json_member_fn *member, void *arg);

@@ -1,0 +1,364 @@
+/*
+ * Each local block is cut into slabs, so that buckets are of even size, and each slab is covered
+ * with the others' blocks of that name. Blocks that offer the same box are replicas, of which the
+ * least loaded serves. Offers are taken in order of position, which keeps the uncovered remainder
+ * to a few boxes, so the work is in proportion to the number of offers.
+ */
+#include "rdma/tensors/reshard.h"
+
+#include "base/future.h"
+#include "base/status.h"
+#include "rdma/tensors/set.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define BUCKETS_WANTED 256
+#define BUCKET_LEAST_BYTES ((uint64_t)1 << 20)
+
+/* A growing array. All zero is empty. */
+#define VECTOR(type)                                                                               \
+    struct {                                                                                       \
+        type *items;                                                                               \
+        size_t count, capacity;                                                                    \
+    }
+
+#define VECTOR_ADD(vector, ...)                                                                    \
+    do {                                                                                           \
+        if ((vector)->count == (vector)->capacity) {                                               \
+            size_t capacity = 2 * (vector)->capacity + 16;                                         \
+            void *grown = reallocarray((vector)->items, capacity, sizeof *(vector)->items);        \
+            if (!grown)                                                                            \
+                return fail_no_memory();                                                           \
+            (vector)->items = grown;                                                               \
+            (vector)->capacity = capacity;                                                         \
+        }                                                                                          \
+        (vector)->items[(vector)->count++] = __VA_ARGS__;                                          \
+    } while (0)
+
+/* One of the others' blocks, in the list for its name. */
+typedef struct namesake {
+    struct namesake *next;
+    const Covey__Block *message;
+    size_t other;
+} namesake;
+
+/* What such a block has of the local block in hand. */
+typedef struct {
+    box area; /* zero past the tensor's dimensions */
+    placement place;
+    const covey_handle *handle;
+    size_t other;
+} offer;
+
+typedef VECTOR(box) box_vector;
+
+typedef struct {
+    const covey_tensors *local;
+    const reshard_request *request;
+    arena memory;
+    namesake **namesakes;   /* by the first position of the name in the local set */
+    covey_handle **handles; /* by other, then by buffer */
+    uint64_t *loads;        /* bytes, by other */
+
+    VECTOR(offer) offers;
+    box_vector uncovered, scratch;
+
+    VECTOR(covey_range) ranges;
+    VECTOR(uint32_t) bucket_starts;
+    uint64_t bytes, bucket_bytes, bucket_filled;
+} planner;
+
+/* ---- Offers ---- */
+
+static covey_status index_other(planner *plan, size_t other)
+{
+    const Covey__Tensors *set = plan->request->others[other];
+    covey_handle *handles = arena_array(&plan->memory, set->n_buffers, sizeof *handles);
+    namesake *entries = arena_array(&plan->memory, set->n_blocks, sizeof *entries);
+    if (!handles || !entries)
+        return fail_no_memory();
+    plan->handles[other] = handles;
+    for (size_t i = 0; i < set->n_buffers; i++)
+        COVEY_TRY(covey_handle_from_message(set->buffers[i], &handles[i]));
+    for (size_t i = set->n_blocks; i-- > 0;) {
+        namesake **list = &plan->namesakes[tensors_position(plan->local, set->blocks[i]->name)];
+        entries[i] = (namesake){*list, set->blocks[i], other};
+        *list = &entries[i];
+    }
+    return COVEY_OK;
+}
+
+static int box_order(const void *first_offer, const void *second_offer)
+{
+    const box *first = &((const offer *)first_offer)->area;
+    const box *second = &((const offer *)second_offer)->area;
+    for (size_t i = 0; i < COVEY_MAX_DIMS; i++)
+        if (first->start[i] != second->start[i])
+            return first->start[i] < second->start[i] ? -1 : 1;
+    return memcmp(first->shape, second->shape, sizeof first->shape);
+}
+
+static covey_status gather_offers(planner *plan, const covey_block *block, const namesake *list)
+{
+    box wanted = block_box(block);
+    bool ordered = true;
+    plan->offers.count = 0;
+    for (; list; list = list->next) {
+        covey_block theirs;
+        COVEY_TRY(block_from_message(list->message, &theirs));
+        COVEY_TRY(block_match(block, &theirs, plan->request->where));
+        box held = block_box(&theirs), shared = {0};
+        if (!box_intersect(&wanted, &held, block->layout.dims, &shared))
+            continue;
+        if (list->message->buffer >= plan->request->others[list->other]->n_buffers)
+            return fail(COVEY_INVALID, "tensor \"%s\" has no buffer %s", NAME_TEXT(block->name),
+                        plan->request->where);
+        VECTOR_ADD(&plan->offers,
+                   (offer){shared, block_placement(&theirs, list->message->offset),
+                           &plan->handles[list->other][list->message->buffer], list->other});
+        const offer *last = &plan->offers.items[plan->offers.count - 1];
+        ordered = ordered && (plan->offers.count == 1 || box_order(last - 1, last) <= 0);
+    }
+    if (!ordered)
+        qsort(plan->offers.items, plan->offers.count, sizeof(offer), box_order);
+    return COVEY_OK;
+}
+
+/* Ties go by the set's outline, so that the ranks of a group do not all start on one replica. */
+static const offer *least_loaded(const planner *plan, const offer *replicas, size_t count)
+{
+    size_t first = plan->local->outline % count;
+    const offer *best = &replicas[first];
+    for (size_t i = 1; i < count; i++) {
+        const offer *next = &replicas[(first + i) % count];
+        if (plan->loads[next->other] < plan->loads[best->other])
+            best = next;
+    }
+    return best;
+}
+
+/* ---- Covering ---- */
+
+static covey_status add_range(planner *plan, const covey_block *block, const placement *place,
+                              const box *area, const offer *from)
+{
+    row_pattern rows;
+    COVEY_TRY(box_rows(block, area, place, &from->place, &rows));
+    covey_range range = {.local = {block->buffer, rows.local, rows.bytes, 0},
+                         .remote = from->handle,
+                         .offset = rows.remote,
+                         .stride_count = rows.stride_count};
+    if (rows.stride_count) {
+        size_t bytes = rows.stride_count * sizeof *rows.strides;
+        covey_stride *strides = arena_alloc(&plan->memory, bytes);
+        if (!strides)
+            return fail_no_memory();
+        range.strides = memcpy(strides, rows.strides, bytes);
+    }
+    if (plan->ranges.count == UINT32_MAX)
+        return fail(COVEY_LIMIT, "the two layouts meet in too many pieces");
+    VECTOR_ADD(&plan->ranges, range);
+    uint64_t bytes =
+        box_elements(area, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
+    plan->loads[from->other] += bytes;
+    plan->bytes += bytes;
+    return COVEY_OK;
+}
+
+/* Adds what is left of `area` without `hole`, which lies inside it. */
+static covey_status add_remainder(box_vector *boxes, box area, const box *hole, uint32_t dims)
+{
+    for (uint32_t i = 0; i < dims; i++) {
+        box before = area, after = area;
+        before.shape[i] = hole->start[i] - area.start[i];
+        after.start[i] = hole->start[i] + hole->shape[i];
+        after.shape[i] = area.start[i] + area.shape[i] - after.start[i];
+        if (before.shape[i])
+            VECTOR_ADD(boxes, before);
+        if (after.shape[i])
+            VECTOR_ADD(boxes, after);
+        area.start[i] = hole->start[i];
+        area.shape[i] = hole->shape[i];
+    }
+    return COVEY_OK;
+}
+
+static covey_status take_offer(planner *plan, const covey_block *block, const placement *place,
+                               const offer *replicas, size_t count)
+{
+    uint32_t dims = block->layout.dims;
+    box_vector *left = &plan->scratch;
+    left->count = 0;
+    for (size_t i = 0; i < plan->uncovered.count; i++) {
+        const box *area = &plan->uncovered.items[i];
+        box shared;
+        if (!box_intersect(area, &replicas->area, dims, &shared)) {
+            VECTOR_ADD(left, *area);
+            continue;
+        }
+        COVEY_TRY(add_range(plan, block, place, &shared, least_loaded(plan, replicas, count)));
+        COVEY_TRY(add_remainder(left, *area, &shared, dims));
+    }
+    box_vector before = plan->uncovered;
+    plan->uncovered = *left;
+    *left = before;
+    return COVEY_OK;
+}
+
+static covey_status cover_slab(planner *plan, const covey_block *block, const box *slab)
+{
+    placement place = block_placement(block, block_offset(block));
+    const offer *offers = plan->offers.items;
+    plan->uncovered.count = 0;
+    VECTOR_ADD(&plan->uncovered, *slab);
+    for (size_t i = 0, end = 0; i < plan->offers.count && plan->uncovered.count; i = end) {
+        while (++end < plan->offers.count && box_order(&offers[i], &offers[end]) == 0)
+            continue;
+        COVEY_TRY(take_offer(plan, block, &place, &offers[i], end - i));
+    }
+    char text[SHAPE_TEXT_BYTES];
+    if (plan->uncovered.count && plan->request->all)
+        return fail(COVEY_NOT_FOUND, "tensor \"%s\" has a gap %s: none holds %s",
+                    NAME_TEXT(block->name), plan->request->where,
+                    box_text(plan->uncovered.items, block->layout.dims, text));
+    return COVEY_OK;
+}
+
+static covey_status add_slab(planner *plan, const covey_block *block, const box *slab)
+{
+    if (plan->bucket_filled >= plan->bucket_bytes) {
+        VECTOR_ADD(&plan->bucket_starts, (uint32_t)plan->ranges.count);
+        plan->bucket_filled = 0;
+    }
+    plan->bucket_filled +=
+        box_elements(slab, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
+    return cover_slab(plan, block, slab);
+}
+
+static covey_status plan_block(planner *plan, const covey_block *block, const namesake *list)
+{
+    COVEY_TRY(gather_offers(plan, block, list));
+    box slab = block_box(block);
+    uint64_t slabs = block_bytes(block) / plan->bucket_bytes;
+    if (slabs < 2)
+        return block->buffer ? add_slab(plan, block, &slab) : COVEY_OK;
+    uint32_t cut = 0;
+    while (slab.shape[cut] == 1)
+        cut++;
+    int64_t end = slab.start[cut] + slab.shape[cut];
+    int64_t thickness = (slab.shape[cut] - 1) / (int64_t)slabs + 1;
+    if (thickness > 8 || covey_dtype_bits(block->layout.dtype) < 8)
+        thickness = (thickness + 7) / 8 * 8; /* eight of any element fill whole bytes */
+    for (; slab.start[cut] < end; slab.start[cut] += thickness) {
+        slab.shape[cut] = end - slab.start[cut] < thickness ? end - slab.start[cut] : thickness;
+        COVEY_TRY(add_slab(plan, block, &slab));
+    }
+    return COVEY_OK;
+}
+
+/* ---- The whole set ---- */
+
+/* Forgets the namesakes of the tensors that the request does not name. */
+static covey_status keep_named(planner *plan)
+{
+    const covey_tensors *local = plan->local;
+    namesake **kept = arena_array(&plan->memory, local->count, sizeof *kept);
+    if (!kept)
+        return fail_no_memory();
+    for (size_t i = 0; i < plan->request->name_count; i++) {
+        const char *name = plan->request->names[i];
+        size_t position = tensors_position(local, name);
+        if (position == local->count || !(kept[position] = plan->namesakes[position]))
+            return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s", NAME_TEXT(name),
+                        position == local->count ? "here" : plan->request->where);
+    }
+    plan->namesakes = kept;
+    return COVEY_OK;
+}
+
+static covey_status plan_set(planner *plan)
+{
+    const covey_tensors *local = plan->local;
+    const reshard_request *request = plan->request;
+    /* The extra list takes the names that the local set lacks. */
+    plan->namesakes = arena_array(&plan->memory, local->count + 1, sizeof *plan->namesakes);
+    plan->handles = arena_array(&plan->memory, request->other_count, sizeof *plan->handles);
+    plan->loads = arena_array(&plan->memory, request->other_count, sizeof *plan->loads);
+    if (!plan->namesakes || !plan->handles || !plan->loads)
+        return fail_no_memory();
+    for (size_t other = request->other_count; other-- > 0;)
+        COVEY_TRY(index_other(plan, other));
+    if (request->name_count)
+        COVEY_TRY(keep_named(plan));
+
+    VECTOR_ADD(&plan->bucket_starts, 0);
+    for (size_t first = 0, end; first < local->count; first = end) {
+        end = tensors_name_end(local, first);
+        if (!plan->namesakes[first] && request->all)
+            return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s",
+                        NAME_TEXT(local->order[first].block->name), request->where);
+        for (size_t i = first; i < end; i++)
+            COVEY_TRY(plan_block(plan, local->order[i].block, plan->namesakes[first]));
+    }
+    VECTOR_ADD(&plan->bucket_starts, (uint32_t)plan->ranges.count);
+    return COVEY_OK;
+}
+
+covey_status reshard_create(const covey_tensors *local, const reshard_request *request,
+                            reshard *result)
+{
+    planner plan = {
+        .local = local, .request = request, .bucket_bytes = local->bytes / BUCKETS_WANTED};
+    if (plan.bucket_bytes < BUCKET_LEAST_BYTES)
+        plan.bucket_bytes = BUCKET_LEAST_BYTES;
+    covey_plan *made = NULL;
+    covey_status status = plan_set(&plan);
+    if (status == COVEY_OK && plan.ranges.count)
+        status = covey_plan_create(local->transport, request->direction, plan.ranges.items,
+                                   plan.ranges.count, &made);
+    if (status == COVEY_OK)
+        *result = (reshard){made, plan.bytes, plan.bucket_starts.items,
+                            (uint32_t)plan.bucket_starts.count - 1};
+    else
+        free(plan.bucket_starts.items);
+    free(plan.offers.items);
+    free(plan.uncovered.items);
+    free(plan.scratch.items);
+    free(plan.ranges.items);
+    arena_clear(&plan.memory);
+    return status;
+}
+
+void reshard_clear(reshard *moves)
+{
+    covey_plan_destroy(moves->plan);
+    free(moves->bucket_starts);
+    *moves = (reshard){0};
+}
+
+covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
+                          const covey_transfer_options *options)
+{
+    uint32_t start = moves->bucket_starts[first], count = moves->bucket_starts[end] - start;
+    if (!count)
+        return future_ended(COVEY_OK);
+    if (count == moves->bucket_starts[moves->bucket_count])
+        return covey_plan_run(moves->plan, options);
+    uint32_t *indices = calloc(count, sizeof *indices);
+    if (!indices)
+        return future_ended(fail_no_memory());
+    for (uint32_t i = 0; i < count; i++)
+        indices[i] = start + i;
+    covey_future *run = covey_plan_run_some(moves->plan, indices, count, options);
+    free(indices);
+    return run;
+}
+
+const char *reshard_backend(const covey_future *run)
+{
+    for (size_t i = 0; i < covey_future_count(run); i++)
+        if (covey_transfer_backend(run, i))
+            return covey_transfer_backend(run, i);
+    return "";
+}
