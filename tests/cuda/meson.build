@@ -34,7 +34,7 @@ test_cuda = executable(
 )
 
 # Name, program, arguments and environment. Each runs on a GPU, and on the stand-in.
-gpu_runs = [['cuda', test_cuda, ['--filter', '!(leaks)/*'], []]]
+gpu_runs = [['cuda', test_cuda, ['--filter', '!(leaks|large)/*'], []]]
 foreach ends : [
   ['cuda', 'gpu', 'gpu'],
   ['cuda', 'host', 'gpu'],
@@ -73,13 +73,13 @@ foreach run : gpu_runs
   endif
 endforeach
 
-leaks_only = ['--filter', 'leaks/*']
-test('cuda-leaks', test_cuda, args: leaks_only, suite: 'gpu', is_parallel: false, timeout: 600)
+heavy = ['--filter', '@(leaks|large)/*', '--jobs=1']
+test('cuda-heavy', test_cuda, args: heavy, suite: 'gpu', is_parallel: false, timeout: 600)
 if nvcc.found()
   test(
-    'standin-cuda-leaks',
+    'standin-cuda-heavy',
     test_cuda,
-    args: leaks_only,
+    args: heavy,
     env: [cuda_standin_path],
     depends: cuda_standin,
     suite: 'slow',

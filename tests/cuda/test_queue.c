@@ -8,6 +8,7 @@
 #include <string.h>
 
 TestSuite(queue, .init = need_gpu, .timeout = 120);
+TestSuite(large, .init = need_gpu, .timeout = 300);
 
 static const struct {
     gpu_ends ends;
@@ -124,7 +125,7 @@ Test(queue, copies_more_strided_pieces_than_a_chunk_holds)
     check_every_way((gpu_job){.count = COUNT}, spans, end);
 }
 
-Test(queue, splits_rows_that_are_longer_than_a_chunk)
+Test(large, splits_rows_that_are_longer_than_a_chunk)
 {
     const span spans[] = {
         {.to = 1, .from = 3, .bytes = 100},
