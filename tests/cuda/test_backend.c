@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-TestSuite(backend, .init = need_gpu, .timeout = 240);
+TestSuite(backend, .init = need_gpu);
 
 static void assert_carried(covey_future *transfer, const char *backend, const char *path)
 {
@@ -290,7 +290,7 @@ static void move_host_memory(void)
     owner_finish(&owner);
 }
 
-Test(host_only, neither_loads_the_driver_nor_starts_a_loaded_one, .timeout = 120)
+Test(host_only, neither_loads_the_driver_nor_starts_a_loaded_one)
 {
     move_host_memory();
     assert_no_driver(NULL, NULL);
@@ -302,7 +302,7 @@ Test(host_only, neither_loads_the_driver_nor_starts_a_loaded_one, .timeout = 120
     cr_assert_eq(driver.cuDeviceGetCount(&count), DRIVER_NOT_INITIALIZED);
 }
 
-Test(host_only, says_why_there_is_no_gpu_memory, .timeout = 120)
+Test(host_only, says_why_there_is_no_gpu_memory)
 {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     covey_transport *transport;

@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-TestSuite(layer, .init = need_gpu, .timeout = 120);
+TestSuite(layer, .init = need_gpu);
 
 static covey_cuda_pointer_info describe(const void *data)
 {

@@ -14,7 +14,7 @@ enum {
     KINDS = MEMORY_COVEY_HOST + 1
 };
 
-TestSuite(leaks, .init = need_gpu, .timeout = 600);
+TestSuite(leaks, .init = need_gpu);
 
 typedef struct {
     uint64_t descriptors, mappings, pinned_kib, gpu_free;

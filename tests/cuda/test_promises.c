@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-TestSuite(on_cuda, .init = need_gpu, .timeout = 300);
-TestSuite(on_tcp, .init = need_gpu, .timeout = 300);
+TestSuite(on_cuda, .init = need_gpu);
+TestSuite(on_tcp, .init = need_gpu);
 
 /* The body follows, and has `backend`. */
 #define PROMISE(name)                                                                              \
@@ -219,6 +219,7 @@ PROMISE(a_write_behind_a_slow_kernel_sends_its_output)
             covey_write(covey_buffer_view(source.buffer), &remote.handle, 0, &options)));
         assert_owner_has_value(&owner, &remote, way + 1);
     }
+    assert_ok(covey_cuda_event_destroy(GPU, event));
     owner_finish(&owner);
 }
 

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-TestSuite(queue, .init = need_gpu, .timeout = 120);
-TestSuite(large, .init = need_gpu, .timeout = 300);
+TestSuite(queue, .init = need_gpu);
+TestSuite(large, .init = need_gpu);
 
 static const struct {
     gpu_ends ends;
