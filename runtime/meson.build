@@ -1,1 +1,2 @@
 subdir('base')
+subdir('actor')

@@ -232,7 +232,7 @@ covey_status dial_start(const connect_options *options, const struct sockaddr *a
 
 static void evict_oldest(net_listener *listener)
 {
-    dial_end(CONTAINER_OF(listener->unproven.next, net_dial, unproven),
+    dial_end(CONTAINER_OF(list_shift(&listener->unproven), net_dial, unproven),
              fail(COVEY_DENIED, "too many connections have yet to prove the secret"));
 }
 

@@ -29,6 +29,7 @@ typedef enum {
     PURPOSE_TRANSPORT = 2,
     PURPOSE_TRANSPORT_DATA = 3,
     PURPOSE_TRANSPORT_LOCAL = 4,
+    PURPOSE_AGENT = 5,
 } port_purpose;
 
 typedef struct {

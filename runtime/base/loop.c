@@ -20,6 +20,7 @@
 
 #define KEEPER_TICK COVEY_MILLISECONDS(1)
 #define MOST_SKIPPED_SPINS 256
+#define TASK_ROUNDS 8
 
 enum {
     WAITER_AWAKE,
@@ -105,10 +106,10 @@ void loop_post(event_loop *loop, loop_task *task)
         poke_if_blocked(loop);
 }
 
-static void tasks_run(event_loop *loop)
+static bool tasks_run_once(event_loop *loop)
 {
     if (!atomic_load_explicit(&loop->has_tasks, memory_order_relaxed))
-        return;
+        return false;
     lock_take(&loop->lock);
     loop_task *task = loop->tasks;
     loop->tasks = NULL;
@@ -119,6 +120,23 @@ static void tasks_run(event_loop *loop)
         next = task->next;
         task->run(task);
     }
+    return true;
+}
+
+/* Also runs the tasks that tasks post, but not without end: the sockets need their turn. */
+static void tasks_run(event_loop *loop)
+{
+    for (int round = 0; round < TASK_ROUNDS && tasks_run_once(loop); round++) {
+    }
+}
+
+void loop_drain(event_loop *loop)
+{
+    event_loop *outer = self.current;
+    self.current = loop;
+    while (tasks_run_once(loop)) {
+    }
+    self.current = outer;
 }
 
 typedef struct {

@@ -21,6 +21,9 @@ covey_status loop_create(const char *name, event_loop **loop);
 /* Ends the keeper and takes the token for good: nothing runs after it. Not on the loop. */
 void loop_stop(event_loop *loop);
 
+/* After the stop: runs the tasks that are left, on this thread. */
+void loop_drain(event_loop *loop);
+
 /* A reference keeps the memory, and so the libevent base, valid. The creator holds the first. */
 event_loop *loop_retain(event_loop *loop);
 void loop_release(event_loop *loop);

@@ -9,7 +9,7 @@
 
 /* The text is on the heap because a library that is dlopen'ed gets little static TLS. */
 static _Thread_local char *message;
-static _Thread_local covey_status message_status;
+_Thread_local covey_status error_status;
 static pthread_key_t message_key;
 static bool message_key_made;
 static pthread_once_t message_once = PTHREAD_ONCE_INIT;
@@ -63,18 +63,13 @@ const char *covey_version(void)
 
 const char *covey_error(void)
 {
-    return error_for(message_status);
+    return error_for(error_status);
 }
 
 const char *error_for(covey_status status)
 {
-    bool explained = message && status != COVEY_OK && status == message_status;
+    bool explained = message && status != COVEY_OK && status == error_status;
     return explained ? message : covey_status_name(status);
-}
-
-void error_clear(void)
-{
-    message_status = COVEY_OK;
 }
 
 covey_status covey_fail(covey_status status, const char *format, ...)
@@ -95,7 +90,7 @@ covey_status covey_fail(covey_status status, const char *format, ...)
     }
     if (message)
         memcpy(message, text, strlen(text) + 1);
-    message_status = status;
+    error_status = status;
     errno = saved_errno;
     return status;
 }

@@ -23,8 +23,14 @@ static inline covey_status status_never_ok(covey_status status)
     return status == COVEY_OK ? COVEY_FAILED : status;
 }
 
+/* The status that this thread's message was set for. */
+extern _Thread_local covey_status error_status;
+
 /* Forgets this thread's message, so that a bare status is not explained by an older failure. */
-void error_clear(void);
+static inline void error_clear(void)
+{
+    error_status = COVEY_OK;
+}
 
 /* This thread's message if it was set for `status`; otherwise the status in words. */
 const char *error_for(covey_status status);

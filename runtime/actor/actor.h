@@ -1,0 +1,105 @@
+/*
+ * An actor's record. Records live in slots that are reused but never freed while the runtime's
+ * memory lasts, so a stale pointer may always take the lock, read the gate or poke the inbox.
+ *
+ * Whoever set the inbox's SCHEDULED bit, and then whoever it handed the actor to, is its *runner*,
+ * and alone touches the fields marked so.
+ */
+#pragma once
+
+#include "actor/letter.h"
+#include "base/list.h"
+#include "base/thread.h"
+
+#include <covey/job.h>
+
+/* An actor's id is its slot's generation and index; with this bit, it is a key (keyed.h). */
+#define ACTOR_KEYED ((uint64_t)1 << 63)
+
+/* The root is the first generation of the first slot. */
+#define ROOT_ACTOR ((uint64_t)1 << 32)
+
+typedef enum {
+    ACTOR_RUNNING,
+    ACTOR_ENDING,  /* waits for its children, and returns its mail */
+    ACTOR_CLEANED, /* waits for senders that passed the gate */
+} actor_phase;
+
+/* Runs an actor somewhere other than the pool. */
+typedef struct executor {
+    void (*schedule)(struct executor *self, covey_ctx *actor);
+} executor;
+
+/* Something outside this layer that lives no longer than an actor. */
+typedef struct belonging {
+    list_node node;
+    covey_ctx *owner;
+
+    /*
+     * If set, it is a child: the owner's end calls this, and waits until actor_disown(). It runs
+     * under the owner's lock, so it may only pass the request on.
+     */
+    void (*stop)(struct belonging *self, bool kill);
+
+    /* Otherwise, this runs after the owner's cleanup. */
+    void (*release)(struct belonging *self);
+} belonging;
+
+/* What few actors need. */
+typedef struct {
+    list_node rooms;      /* calls that wait for the mailbox to drain; under the lock */
+    list_node belongings; /* under the lock, as is `children` */
+    size_t children;      /* how many belongings are */
+    letter *held, **held_end;
+    char *cause;
+} actor_extra;
+
+struct covey_ctx {
+    /* The line that senders write. */
+    _Alignas(64) _Atomic uint64_t gate; /* see mailbox.h */
+    _Atomic uintptr_t inbox;
+    _Atomic uint32_t limit; /* in charge units */
+    uint32_t index;
+    executor *executor;
+    covey_ctx *owner;
+    list_node sibling; /* under the owner's lock */
+    small_lock lock;
+    covey_status status; /* how it ends; runner */
+
+    list_node queued;   /* in a run queue, or among the free slots */
+    list_node children; /* under the lock */
+    list_node parked;   /* calls, under the lock */
+    letter *head;       /* mail taken from the inbox, oldest first; runner */
+    actor_extra *_Atomic extra;
+
+    /* The line that handlers use. */
+    covey_runtime *runtime;
+    uint64_t id;
+    const covey_actor_type *type; /* set under the lock; NULL while only reserved */
+    void *state;
+    letter *current;             /* runner */
+    const char *_Atomic running; /* the handler's name, or NULL */
+    _Atomic int64_t since;       /* when it began, by the coarse clock */
+    _Atomic uint8_t phase;       /* changes under the lock */
+    _Atomic bool killed;
+    _Atomic bool has_rooms;
+    bool holding, exiting;              /* runner */
+    bool kill_passed, reported, warned; /* runner */
+};
+
+/* Mail from the runtime itself. `run` frees it; `actor` is NULL if it is only being discarded. */
+typedef struct actor_task {
+    letter base;
+    void (*run)(struct actor_task *task, covey_ctx *actor);
+} actor_task;
+
+static inline actor_task task_make(void (*run)(actor_task *, covey_ctx *), uint8_t flags)
+{
+    return (actor_task){{.charge = 1, .kind = LETTER_TASK, .flags = flags}, run};
+}
+
+/* The id of the actor's slot, which differs from `id` for a keyed actor. */
+static inline uint64_t actor_slot_id(covey_ctx *actor)
+{
+    return (atomic_load_explicit(&actor->gate, memory_order_relaxed) >> 32 << 32) | actor->index;
+}

@@ -1,0 +1,289 @@
+#include "actor/call.h"
+
+#include "actor/runtime.h"
+#include "base/clock.h"
+
+#include <covey/mesh.h>
+#include <string.h>
+
+typedef struct opened_reply {
+    struct opened_reply *next;
+    const ProtobufCMessageDescriptor *descriptor;
+    const void *message;
+    arena memory;
+    uint64_t space[42];
+} opened_reply;
+
+void reply_clear(reply_slot *reply)
+{
+    for (opened_reply *opened = reply->opened, *next; opened; opened = next) {
+        next = opened->next;
+        arena_clear(&opened->memory);
+        pool_free(opened, sizeof *opened);
+    }
+    letter_free(reply->mail);
+}
+
+static const reply_kind *reply_kind_of(const covey_future *future)
+{
+    return future && future->kind->result == reply_result ? (const reply_kind *)future->kind : NULL;
+}
+
+covey_status reply_result(covey_future *future, size_t index)
+{
+    return ((const reply_kind *)future->kind)->status(future, index);
+}
+
+static const void *reply_open(reply_slot *reply, const ProtobufCMessageDescriptor *descriptor)
+{
+    for (opened_reply *opened = reply->opened; opened; opened = opened->next) {
+        if (opened->descriptor == descriptor)
+            return opened->message;
+    }
+    const char *type = letter_type(reply->mail);
+    if (descriptor != &covey__raw__descriptor && strcmp(type, descriptor->name) != 0) {
+        (void)fail(COVEY_INVALID, "the reply is %s%s, not a %s", *type ? "a " : "empty", type,
+                   descriptor->name);
+        return NULL;
+    }
+    opened_reply *opened = pool_alloc(sizeof *opened);
+    if (!opened) {
+        (void)fail_no_memory();
+        return NULL;
+    }
+    opened->descriptor = descriptor;
+    opened->memory = ARENA_ON(opened->space);
+    if (letter_open(reply->mail, descriptor, &opened->memory, &opened->message) != COVEY_OK) {
+        arena_clear(&opened->memory);
+        pool_free(opened, sizeof *opened);
+        return NULL;
+    }
+    opened->next = reply->opened;
+    while (!atomic_compare_exchange_weak(&reply->opened, &opened->next, opened)) {
+    }
+    return opened->message;
+}
+
+const void *covey_future_reply(covey_future *future, size_t index,
+                               const ProtobufCMessageDescriptor *descriptor)
+{
+    const reply_kind *kind = reply_kind_of(future);
+    reply_slot *reply;
+    if (kind && index < covey_future_count(future))
+        return kind->reply(future, index, &reply) == COVEY_OK ? reply_open(reply, descriptor)
+                                                              : NULL;
+    if (!future || covey_future_result(future, index) == COVEY_OK)
+        (void)fail(COVEY_INVALID, "this future has no reply");
+    return NULL;
+}
+
+size_t covey_future_rank(const covey_future *future)
+{
+    const reply_kind *kind = reply_kind_of(future);
+    return kind && future_status(future) != COVEY_PENDING ? kind->rank(future) : SIZE_MAX;
+}
+
+/* ---- Calls ---- */
+
+static void call_destroy(covey_future *future)
+{
+    covey_token *call = (covey_token *)future;
+    covey_runtime *runtime = call->runtime;
+    reply_clear(&call->reply);
+    pool_free(call, sizeof *call);
+    runtime_release(runtime);
+}
+
+static void call_cancel(covey_future *future)
+{
+    covey_token *call = (covey_token *)future;
+    if (!call->shared)
+        (void)call_end(call, COVEY_CANCELLED, "the call was cancelled", NULL);
+}
+
+static covey_status call_status(covey_future *future, size_t index)
+{
+    (void)index;
+    return covey_wait_for(future, 0);
+}
+
+static covey_status call_reply(covey_future *future, size_t index, reply_slot **reply)
+{
+    *reply = &((covey_token *)future)->reply;
+    return call_status(future, index);
+}
+
+static size_t call_rank(const covey_future *future)
+{
+    return ((const covey_token *)future)->rank;
+}
+
+static const reply_kind call_kind = {
+    {.destroy = call_destroy, .cancel = call_cancel, .result = reply_result},
+    call_status,
+    call_reply,
+    call_rank};
+
+static void on_deadline(loop_timer *timer)
+{
+    covey_token *call = CONTAINER_OF(timer, covey_token, timer);
+    call_settle(call,
+                fail(COVEY_DEADLINE, "no answer%s%s within %.3g s", *call->type ? " to " : "",
+                     call->type, clock_seconds(call->timeout)),
+                covey_error());
+}
+
+static covey_token *call_make(covey_runtime *runtime, covey_duration timeout)
+{
+    covey_token *call = pool_alloc(sizeof *call);
+    if (!call) {
+        (void)fail_no_memory();
+        return NULL;
+    }
+    *call = (covey_token){.runtime = runtime_retain(runtime),
+                          .timed = timeout != COVEY_FOREVER,
+                          .rank = SIZE_MAX,
+                          .timer.fire = on_deadline,
+                          .timeout = timeout};
+    future_init(&call->future, &call_kind.base, runtime->loop);
+    atomic_init(&call->future.references, 1 + call->timed);
+    return call;
+}
+
+covey_token *call_create(covey_runtime *runtime, covey_duration timeout)
+{
+    covey_token *call = call_make(runtime, timeout);
+    if (call && call->timed)
+        loop_timer_start(runtime->loop, &call->timer, clock_after(timeout));
+    return call;
+}
+
+covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type,
+                       covey_duration timeout, covey_token **opened)
+{
+    covey_runtime *runtime = ctx->runtime;
+    covey_token *call = call_make(runtime, timeout);
+    if (!call)
+        return COVEY_NO_MEMORY;
+    call->caller = ctx->id;
+    call->callee = *callee;
+    call->began = clock_now();
+    memcpy(call->type, type, strnlen(type, sizeof call->type - 1));
+    covey_status status = runtime_count_call(runtime, &call->open);
+    if (status != COVEY_OK) {
+        atomic_init(&call->future.references, 1);
+        call_release(call);
+        return status;
+    }
+    call->counted = true;
+    if (call->timed)
+        loop_timer_start(runtime->loop, &call->timer,
+                         timeout < COVEY_FOREVER - call->began ? call->began + timeout
+                                                               : COVEY_FOREVER);
+    *opened = call;
+    return COVEY_OK;
+}
+
+/* Under the lock. */
+static void unpark(covey_token *call)
+{
+    list_remove(&call->parked);
+    atomic_store_explicit(&call->parked_at, NULL, memory_order_relaxed);
+}
+
+void call_park(covey_ctx *actor, list_node *list, covey_token *call, uint8_t role)
+{
+    call->role = role;
+    list_append(list, &call->parked);
+    /* Sequentially consistent with call_end(), which claims and then reads this. */
+    atomic_store(&call->parked_at, actor);
+    if (atomic_load(&call->claimed))
+        unpark(call);
+    else
+        call_retain(call);
+}
+
+covey_token *call_unpark(covey_ctx *actor, list_node *list, unsigned roles)
+{
+    covey_token *found = NULL;
+    lock_take(&actor->lock);
+    for (list_node *node = list->next; node != list && !found; node = node->next) {
+        covey_token *call = CONTAINER_OF(node, covey_token, parked);
+        found = call->role & roles ? call : NULL;
+    }
+    if (found)
+        unpark(found);
+    lock_drop(&actor->lock);
+    return found;
+}
+
+void call_leave_actor(covey_token *call)
+{
+    covey_ctx *actor = atomic_load(&call->parked_at);
+    if (!actor)
+        return;
+    lock_take(&actor->lock);
+    bool parked = atomic_load_explicit(&call->parked_at, memory_order_relaxed) == actor;
+    if (parked)
+        unpark(call);
+    lock_drop(&actor->lock);
+    if (parked)
+        call_release(call);
+}
+
+bool call_end(covey_token *call, covey_status status, const char *message, letter *reply)
+{
+    if (atomic_exchange(&call->claimed, true))
+        return false;
+    covey_runtime *runtime = call->runtime;
+    call->reply.mail = reply;
+    if (call->counted) {
+        runtime_uncount_call(runtime, &call->open);
+        const tracer *trace = runtime_tracer(runtime);
+        if (UNLIKELY(trace))
+            trace->call(runtime, call->caller, call->type, call->began, status);
+    }
+    call_leave_actor(call);
+    bool unfired = call->timed && loop_timer_stop(runtime->loop, &call->timer);
+    (void)future_end(&call->future, status, message);
+    if (unfired)
+        call_release(call);
+    return true;
+}
+
+void call_answer(covey_token *call, const parcel *content)
+{
+    bool empty = !content->type || !*content->type;
+    letter *reply = empty ? NULL : letter_encoded(content, NULL);
+    if (!call_end(call, reply || empty ? COVEY_OK : COVEY_NO_MEMORY, NULL, reply))
+        letter_free(reply);
+}
+
+void call_settle(covey_token *call, covey_status status, const char *message)
+{
+    (void)call_end(call, status, message, NULL);
+    call_release(call);
+}
+
+covey_future *call_started(covey_token *call, covey_status status)
+{
+    if (!call)
+        return future_ended(status == COVEY_OK ? COVEY_NO_MEMORY : status);
+    if (status != COVEY_OK)
+        (void)call_end(call, status, error_for(status), NULL);
+    return &call->future;
+}
+
+covey_status letter_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,
+                         letter **mail)
+{
+    if (message_is_flat(message)) {
+        *mail = letter_flat(message, sender);
+    } else {
+        parcel content;
+        COVEY_TRY(parcel_of(message, runtime->message_bytes, &content));
+        covey_ref from = runtime_ref(runtime, sender);
+        *mail = letter_encoded(&content, &from);
+    }
+    return *mail ? COVEY_OK : fail_no_memory();
+}

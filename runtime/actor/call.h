@@ -1,0 +1,103 @@
+/*
+ * A call is a future with a reply. The caller sees the future, and the callee the same object as
+ * its token; for a remote call each process has one, and the link ends each from the other.
+ */
+#pragma once
+
+#include "actor/actor.h"
+#include "base/future.h"
+
+/* A reply, and the messages that have been made from it. */
+typedef struct {
+    letter *mail;
+    struct opened_reply *_Atomic opened;
+} reply_slot;
+
+void reply_clear(reply_slot *reply);
+
+/* A kind of future that has replies. Its `result` must be reply_result, which marks it as such. */
+typedef struct {
+    future_kind base;
+    covey_status (*status)(covey_future *future, size_t index);
+    covey_status (*reply)(covey_future *future, size_t index, reply_slot **reply);
+    size_t (*rank)(const covey_future *future);
+} reply_kind;
+
+covey_status reply_result(covey_future *future, size_t index);
+
+/* Why a call waits at an actor. */
+enum {
+    PARKED_KEPT = 1,
+    PARKED_TIMER = 2,
+    PARKED_MONITOR = 4,
+    PARKED_KILLER = 8,
+    PARKED_OWNER = 16, /* in another process; it hears of a failure as early as a local one */
+    PARKED_FOR_ROOM = 32,
+    PARKED_READER = 64,
+    PARKED_ANY = 127,
+};
+
+struct covey_token {
+    covey_future future;
+    covey_runtime *runtime;
+    _Atomic bool claimed; /* by whoever ends it */
+    bool timed, counted;
+    bool shared; /* many wait on it, so none may cancel it */
+    uint8_t role;
+    reply_slot reply;
+    size_t rank;
+    loop_timer timer;
+    covey_duration timeout;
+    covey_ctx *_Atomic parked_at;
+    list_node parked;
+
+    /* For a call that an actor of this process waits on; under the runtime's calls_lock. */
+    list_node open;
+    uint64_t caller;
+    covey_ref callee;
+    int64_t began;
+    char type[48];
+};
+
+/* With one reference, the caller's. NULL, with covey_error() set, if memory has run out. */
+covey_token *call_create(covey_runtime *runtime, covey_duration timeout);
+
+/* The same for a call by `ctx`, which counts towards COVEY_OPEN_CALLS and shows in `covey ps`. */
+covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type,
+                       covey_duration timeout, covey_token **call);
+
+static inline covey_token *call_retain(covey_token *call)
+{
+    covey_future_retain(&call->future);
+    return call;
+}
+
+static inline void call_release(covey_token *call)
+{
+    covey_future_release(call ? &call->future : NULL);
+}
+
+/* Ends the call and takes over `reply`; or returns false, and leaves it, if the call had ended. */
+bool call_end(covey_token *call, covey_status status, const char *message, letter *reply);
+
+/* Ends the call with a copy of `content`, or with the lack of memory for one. */
+void call_answer(covey_token *call, const parcel *content);
+
+/* call_end() with no reply, and call_release(). */
+void call_settle(covey_token *call, covey_status status, const char *message);
+
+/* The call's future, failed with covey_error() unless `status` is COVEY_OK. Accepts NULL. */
+covey_future *call_started(covey_token *call, covey_status status);
+
+/* Under the actor's lock: keeps a reference in `list` until the call ends or is unparked. */
+void call_park(covey_ctx *actor, list_node *list, covey_token *call, uint8_t role);
+
+/* Takes the lock, and the oldest call with one of `roles`, whose reference is then the caller's. */
+covey_token *call_unpark(covey_ctx *actor, list_node *list, unsigned roles);
+
+/* Unparks the call, if it is parked. The caller holds a reference of its own. */
+void call_leave_actor(covey_token *call);
+
+/* Copies a user's message, flat if it can be. */
+covey_status letter_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,
+                         letter **mail);

@@ -1,0 +1,10 @@
+/* Actors with a thread of their own. */
+#pragma once
+
+#include "actor/actor.h"
+
+/* Gives a reserved actor its thread, which sleeps until the actor is first scheduled. */
+covey_status dedicated_start(covey_ctx *actor, const char *name);
+
+/* Joins the threads whose actors have ended; with `all`, waits for the rest too. */
+void dedicated_reap(covey_runtime *runtime, bool all);

@@ -1,0 +1,260 @@
+#include "actor/dispatch.h"
+
+#include "actor/call.h"
+#include "actor/life.h"
+#include "actor/mailbox.h"
+#include "actor/request.h"
+#include "actor/runtime.h"
+#include "base/clock.h"
+#include "base/log.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define TURN_LETTERS 1024
+#define RELEASE_CHARGE 512
+
+/* After a batch this long the sender is streaming, and a pause gathers a longer one. */
+#define STREAM_BATCH 4
+#define STREAM_PAUSE 4000
+
+static int64_t coarse_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec * COVEY_SECONDS(1) + now.tv_nsec;
+}
+
+inline int64_t actor_enter(covey_ctx *actor, const char *name)
+{
+    error_clear();
+    atomic_store_explicit(&actor->since, coarse_now(), memory_order_relaxed);
+    atomic_store_explicit(&actor->running, name, memory_order_release);
+    return UNLIKELY(runtime_tracer(actor->runtime)) ? clock_now() : 0;
+}
+
+inline void actor_leave(covey_ctx *actor, int64_t began)
+{
+    if (UNLIKELY(began))
+        runtime_tracer(actor->runtime)->handler(actor, actor->running, began);
+    atomic_store_explicit(&actor->running, NULL, memory_order_relaxed);
+}
+
+/* A table from a newer header has longer rows. */
+static const covey_handler *handler_after(const covey_handler *handler)
+{
+    return (const covey_handler *)((const char *)handler + handler->size);
+}
+
+const covey_handler *handler_find(const covey_actor_type *type, const char *message_type)
+{
+    const covey_handler *handler = type->handlers, *catch_all = NULL;
+    for (size_t i = 0; i < type->handler_count; i++, handler = handler_after(handler)) {
+        if (handler->descriptor == &covey__raw__descriptor)
+            catch_all = handler;
+        else if (strcmp(handler->descriptor->name, message_type) == 0)
+            return handler;
+    }
+    return catch_all;
+}
+
+bool handles_bounces(const covey_actor_type *type)
+{
+    const covey_handler *handler = type->handlers;
+    for (size_t i = 0; i < type->handler_count; i++, handler = handler_after(handler)) {
+        if (handler->descriptor == &covey__undelivered__descriptor ||
+            handler->descriptor == &covey__raw__descriptor)
+            return true;
+    }
+    return false;
+}
+
+static covey_ref letter_sender(const covey_ctx *actor, const letter *mail)
+{
+    if (mail->kind == LETTER_ENCODED)
+        return ((const encoded_letter *)mail)->sender;
+    return runtime_ref(actor->runtime, mail->sender);
+}
+
+covey_ref covey_sender(const covey_ctx *ctx)
+{
+    return ctx->current ? letter_sender(ctx, ctx->current) : (covey_ref){0};
+}
+
+static void letter_refuse(covey_ctx *actor, letter *mail, covey_status status, const char *reason)
+{
+    if (mail->call) {
+        call_settle(mail->call, status, reason);
+        mail->call = NULL;
+    } else if (!(mail->flags & (LETTER_BOUNCE | LETTER_INIT))) {
+        parcel content = letter_parcel(mail);
+        request_bounce(actor->runtime, letter_sender(actor, mail), covey_self(actor),
+                       COVEY_NOT_DELIVERED, reason, &content);
+    }
+}
+
+void letter_return(covey_ctx *actor, letter *mail, const char *reason)
+{
+    if (mail->kind == LETTER_TASK) {
+        actor_task *task = (actor_task *)mail;
+        task->run(task, NULL);
+        return;
+    }
+    letter_refuse(actor, mail, COVEY_NOT_DELIVERED, reason);
+    letter_free(mail);
+}
+
+static void call_conclude(covey_ctx *actor, const covey_handler *handler, covey_status status)
+{
+    covey_token *call = actor->current->call;
+    actor->current->call = NULL;
+    if (status == COVEY_OK)
+        status = fail(COVEY_NO_REPLY, "%s's handler %s returned without a reply", actor->type->name,
+                      handler->name);
+    call_settle(call, status, error_for(status));
+}
+
+static inline void handler_run(covey_ctx *actor, letter *mail, const covey_handler *handler,
+                               const void *message)
+{
+    actor->current = mail;
+    int64_t began = actor_enter(actor, handler->name);
+    covey_status status = handler->run(actor, actor->state, message);
+    actor_leave(actor, began);
+    if (mail->call)
+        call_conclude(actor, handler, status);
+    else if (UNLIKELY(status != COVEY_OK))
+        actor_fail(actor, status);
+    actor->current = NULL;
+}
+
+static void bounce_log(covey_ctx *actor, const Covey__Undelivered *bounce)
+{
+    log_write(actor->warned ? COVEY_LOG_INFO : COVEY_LOG_WARNING, "a %s from %s was %s: %s",
+              bounce->message ? bounce->message->type : "message", actor->type->name,
+              bounce->status == COVEY_NOT_DELIVERED ? "not delivered" : "perhaps lost",
+              bounce->reason);
+    actor->warned = true;
+}
+
+static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, letter *mail)
+{
+    const covey_actor_type *type = actor->type;
+    const covey_handler *handler =
+        mail->flags & LETTER_INIT ? type->init : handler_find(type, letter_type(mail));
+    uint64_t space[256];
+    arena memory = ARENA_ON(space);
+    const void *message = NULL;
+    covey_status status;
+    if (handler || mail->flags & LETTER_BOUNCE)
+        status = letter_open(mail, handler ? handler->descriptor : &covey__undelivered__descriptor,
+                             &memory, &message);
+    else
+        status =
+            fail(COVEY_NOT_IMPLEMENTED, "%s has no handler for %s", type->name, letter_type(mail));
+
+    if (status == COVEY_OK && handler)
+        handler_run(actor, mail, handler, message);
+    else if (status == COVEY_OK)
+        bounce_log(actor, message);
+    else if (mail->flags & LETTER_INIT)
+        actor_fail(actor, status);
+    else
+        letter_refuse(actor, mail, status, covey_error());
+    arena_clear(&memory);
+}
+
+inline void actor_dispatch(covey_ctx *actor, letter *mail)
+{
+    if (LIKELY(mail->kind == LETTER_FLAT)) {
+        const ProtobufCMessage *message = (const ProtobufCMessage *)(mail + 1);
+        bool init = mail->flags & LETTER_INIT;
+        const covey_handler *handler = init ? actor->type->init : actor->type->handlers;
+        for (size_t left = init ? 1 : actor->type->handler_count; left; left--) {
+            if (handler->descriptor == message->descriptor) {
+                handler_run(actor, mail, handler, message);
+                return;
+            }
+            handler = handler_after(handler);
+        }
+    }
+    dispatch_by_name(actor, mail);
+}
+
+void actor_release_hold(covey_ctx *actor)
+{
+    actor_extra *extra = actor->extra;
+    actor->holding = false;
+    if (!extra || !extra->held)
+        return;
+    *extra->held_end = actor->head;
+    actor->head = extra->held;
+    extra->held = NULL;
+    extra->held_end = &extra->held;
+}
+
+/* Whatever is not a plain message for a running actor. Returns the charge that is now free. */
+static __attribute__((noinline)) uint32_t handle_unusual(covey_ctx *actor, letter *mail)
+{
+    uint32_t charge = mail->charge;
+    bool urgent = mail->flags & LETTER_URGENT;
+    bool ending = actor->exiting || actor->killed;
+    if (actor->phase == ACTOR_CLEANED || (!urgent && (ending || mail->flags & LETTER_LATE))) {
+        char reason[ERROR_MESSAGE_BYTES];
+        actor_explain_end(actor, reason);
+        letter_return(actor, mail, reason);
+    } else if (actor->holding && !urgent) {
+        actor_extra *extra = actor->extra;
+        mail->next = NULL;
+        *extra->held_end = mail;
+        extra->held_end = &mail->next;
+        return 0;
+    } else {
+        actor_task *task = (actor_task *)mail;
+        task->run(task, actor);
+    }
+    return charge;
+}
+
+static void stream_pause(void)
+{
+    for (int64_t until = clock_after(STREAM_PAUSE); clock_now() < until && !scheduler_has_work();)
+        cpu_relax();
+}
+
+run_result actor_run(covey_ctx *actor)
+{
+    int64_t turn_began = 0;
+    for (size_t handled = 0, batch = 0;;) {
+        uint64_t charge = 0;
+        bool turn_over = false;
+        for (letter *mail; (mail = actor->head) && charge < RELEASE_CHARGE && !turn_over;) {
+            actor->head = mail->next;
+            if (UNLIKELY(mail->kind == LETTER_TASK || actor->holding || actor->exiting ||
+                         atomic_load_explicit(&actor->killed, memory_order_relaxed))) {
+                charge += handle_unusual(actor, mail);
+            } else {
+                charge += mail->charge;
+                actor_dispatch(actor, mail);
+                letter_free(mail);
+            }
+            /* A turn lasts a tick of the coarse clock, so that slow handlers share the worker too.
+             */
+            int64_t since = atomic_load_explicit(&actor->since, memory_order_relaxed);
+            turn_began = handled++ ? turn_began : since;
+            turn_over = handled >= TURN_LETTERS || since != turn_began;
+        }
+        uint64_t gate = mailbox_release(actor, charge);
+        if (UNLIKELY(gate & GATE_CLOSED) && actor_wind_down(actor))
+            return RUN_RETIRED;
+        if (!actor->head) {
+            if (UNLIKELY(batch >= STREAM_BATCH) && !turn_over)
+                stream_pause();
+            if (inbox_try_idle(actor))
+                return RUN_IDLE;
+            actor->head = inbox_take(actor, &batch);
+        }
+        if (UNLIKELY(turn_over))
+            return RUN_AGAIN;
+    }
+}

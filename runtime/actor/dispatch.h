@@ -1,0 +1,31 @@
+/* Running an actor: taking its mail, and finding and calling its handlers. */
+#pragma once
+
+#include "actor/actor.h"
+
+typedef enum {
+    RUN_IDLE,
+    RUN_AGAIN, /* its turn is over, and it is still the caller's to run */
+    RUN_RETIRED,
+} run_result;
+
+run_result actor_run(covey_ctx *actor);
+
+/* The handler for a type of message, or NULL. */
+const covey_handler *handler_find(const covey_actor_type *type, const char *message_type);
+
+/* Whether the type has a handler that takes a covey.Undelivered. */
+bool handles_bounces(const covey_actor_type *type);
+
+/* Runs the handler for a flat or encoded letter, and settles its call. The letter stays whole. */
+void actor_dispatch(covey_ctx *actor, letter *mail);
+
+/* Around user code other than a handler, so that it shows as running. */
+int64_t actor_enter(covey_ctx *actor, const char *name);
+void actor_leave(covey_ctx *actor, int64_t began);
+
+/* For the runner: puts the mail that a hold kept back in front of the rest. */
+void actor_release_hold(covey_ctx *actor);
+
+/* Fails the letter's call, or sends its message back, and frees it. */
+void letter_return(covey_ctx *actor, letter *mail, const char *reason);

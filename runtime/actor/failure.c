@@ -1,0 +1,80 @@
+#include "actor/failure.h"
+
+#include "actor/dispatch.h"
+#include "actor/life.h"
+#include "actor/mailbox.h"
+#include "actor/runtime.h"
+#include "base/log.h"
+
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    actor_task task;
+    covey_failure failure;
+    void (*release)(covey_mesh *);
+    char text[];
+} failure_task;
+
+covey_status failure_describe(const covey_failure *failure)
+{
+    char rank[32] = "";
+    if (failure->mesh)
+        (void)snprintf(rank, sizeof rank, " rank %zu", failure->rank);
+    return fail(failure->status, "%s%s failed: %s", failure->name, rank, failure->cause);
+}
+
+static void failure_hear(covey_ctx *owner, const covey_failure *failure)
+{
+    if (owner->exiting && failure_is_of_stopping(failure->status))
+        return;
+    if (owner->type->on_failure) {
+        int64_t began = actor_enter(owner, "on_failure");
+        covey_status verdict = owner->type->on_failure(owner, owner->state, failure);
+        actor_leave(owner, began);
+        if (verdict == COVEY_OK)
+            return;
+    }
+    (void)covey_exit(owner, failure_describe(failure));
+}
+
+static void failure_run(actor_task *task, covey_ctx *owner)
+{
+    failure_task *news = (failure_task *)task;
+    if (owner)
+        failure_hear(owner, &news->failure);
+    if (news->release)
+        news->release(news->failure.mesh);
+    free(news);
+}
+
+static const char *text_append(char **end, const char *text)
+{
+    char *start = *end;
+    *end = stpcpy(start, text) + 1;
+    return start;
+}
+
+void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *failure,
+                  void (*release)(covey_mesh *))
+{
+    const char *tail = failure->stderr_tail ? failure->stderr_tail : "";
+    failure_task *news =
+        malloc(sizeof *news + strlen(failure->name) + strlen(failure->cause) + strlen(tail) + 3);
+    if (!news) {
+        (void)failure_describe(failure);
+        log_write(COVEY_LOG_ERROR, "no memory to tell its owner, which is killed: %s",
+                  covey_error());
+        (void)actor_halt(runtime, owner, true);
+        if (release)
+            release(failure->mesh);
+        return;
+    }
+    *news = (failure_task){task_make(failure_run, LETTER_URGENT), *failure, release};
+    char *end = news->text;
+    news->failure.size = sizeof news->failure;
+    news->failure.name = text_append(&end, failure->name);
+    news->failure.cause = text_append(&end, failure->cause);
+    news->failure.stderr_tail = text_append(&end, tail);
+    mailbox_post(runtime, owner, &news->task);
+}

@@ -1,0 +1,20 @@
+/* A failure's way to its owner, and on upwards. */
+#pragma once
+
+#include "actor/actor.h"
+
+/*
+ * Copies `failure` to the hook of the actor in slot `owner`. If that is not NULL, `release` then
+ * gets the failure's mesh, whether or not the hook ran.
+ */
+void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *failure,
+                  void (*release)(covey_mesh *));
+
+/* Sets covey_error() to the whole story, and returns the failure's status. */
+covey_status failure_describe(const covey_failure *failure);
+
+/* What actors get from finding each other gone, which is no fault while they all stop. */
+static inline bool failure_is_of_stopping(covey_status status)
+{
+    return status == COVEY_NOT_DELIVERED || status == COVEY_STOPPED;
+}

@@ -1,0 +1,38 @@
+/*
+ * Actors that another process names before they exist, as a mesh's owner does.
+ *
+ * A key is ACTOR_KEYED, random bits that are the mesh's, and in the low bits an incarnation counted
+ * from 1; incarnation 0 means whichever is the latest. Mail that overtakes the spawn waits in a
+ * reserved slot. A key stays known after its actor has ended, so that later mail fails at once.
+ */
+#pragma once
+
+#include "actor/life.h"
+#include "base/map.h"
+
+#define KEY_INCARNATIONS ((uint64_t)1 << 20)
+
+typedef struct {
+    pthread_mutex_t lock;
+    id_map entries;
+    bool closed;
+} key_table;
+
+/* The slot for `key`, reserved now if it is new. */
+covey_status keyed_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id);
+
+/*
+ * Makes `key` the latest incarnation, kills the one before, and gives the reserved actor, which the
+ * caller starts or abandons. `life` is lent, and ends when the actor fails or ends.
+ */
+covey_status keyed_claim(covey_runtime *runtime, uint64_t key, covey_ctx **actor,
+                         covey_future **life);
+
+/* That future, lent; NULL if `id` is no key that has been claimed. */
+covey_future *keyed_life(covey_runtime *runtime, uint64_t id);
+
+/* Abandons the slots that still wait for a spawn, and takes no more keys. */
+void keys_close(covey_runtime *runtime);
+
+/* Once every actor has ended and the loop has stopped. */
+void keys_free(covey_runtime *runtime);

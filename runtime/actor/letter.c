@@ -1,0 +1,171 @@
+#include "actor/letter.h"
+
+#include <string.h>
+
+_Thread_local const ProtobufCMessageDescriptor *last_flat_descriptor;
+
+blob *blob_create(size_t length)
+{
+    blob *made = pool_alloc(sizeof *made + length);
+    if (made) {
+        atomic_init(&made->references, 1);
+        made->length = length;
+    }
+    return made;
+}
+
+blob *blob_retain(blob *shared)
+{
+    if (shared)
+        atomic_fetch_add_explicit(&shared->references, 1, memory_order_relaxed);
+    return shared;
+}
+
+void blob_release(blob *shared)
+{
+    if (shared && atomic_fetch_sub_explicit(&shared->references, 1, memory_order_acq_rel) == 1)
+        pool_free(shared, sizeof *shared + shared->length);
+}
+
+parcel parcel_wrap(const ProtobufCMessage *message)
+{
+    return (parcel){.type = message->descriptor->name,
+                    .message = message,
+                    .length = protobuf_c_message_get_packed_size(message)};
+}
+
+covey_status parcel_of(const ProtobufCMessage *message, size_t limit, parcel *content)
+{
+    if (!message || !message->descriptor)
+        return fail(COVEY_INVALID, "the message is NULL, or was not set up by its __INIT");
+    if (message->descriptor == &covey__raw__descriptor) {
+        const Covey__Raw *raw = (const Covey__Raw *)message;
+        *content = (parcel){.type = raw->type, .data = raw->data.data, .length = raw->data.len};
+    } else {
+        *content = parcel_wrap(message);
+    }
+    if (!content->type || !*content->type)
+        return fail(COVEY_INVALID, "a covey.Raw needs the name of its message's type");
+    if (strlen(content->type) > NAME_BYTES)
+        return fail(COVEY_LIMIT, "a message type's name may have %d bytes at most", NAME_BYTES);
+    if (content->length > limit)
+        return fail(COVEY_LIMIT,
+                    "a %s of %zu bytes is over the limit of %zu: raise COVEY_MESSAGE_BYTES, or "
+                    "move the bytes through a buffer",
+                    content->type, content->length, limit);
+    return COVEY_OK;
+}
+
+void parcel_write(const parcel *content, uint8_t *to)
+{
+    if (content->message)
+        protobuf_c_message_pack(content->message, to);
+    else if (content->length)
+        memcpy(to, content->data, content->length);
+}
+
+covey_status parcel_share(const parcel *content, parcel *shared)
+{
+    if (content->shared) {
+        *shared = *content;
+        blob_retain(content->shared);
+        return COVEY_OK;
+    }
+    blob *bytes = blob_create(content->length);
+    if (!bytes)
+        return fail_no_memory();
+    parcel_write(content, bytes->data);
+    *shared = (parcel){content->type, NULL, bytes->data, bytes->length, bytes};
+    return COVEY_OK;
+}
+
+bool descriptor_is_flat(const ProtobufCMessageDescriptor *descriptor)
+{
+    if (descriptor->sizeof_message > SMALL_MESSAGE_BYTES)
+        return false;
+    for (unsigned i = 0; i < descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &descriptor->fields[i];
+        if (field->label == PROTOBUF_C_LABEL_REPEATED || field->type == PROTOBUF_C_TYPE_STRING ||
+            field->type == PROTOBUF_C_TYPE_BYTES || field->type == PROTOBUF_C_TYPE_MESSAGE)
+            return false;
+    }
+    last_flat_descriptor = descriptor;
+    return true;
+}
+
+letter *letter_encoded(const parcel *content, const covey_ref *sender)
+{
+    const char *type = content->type ? content->type : "";
+    size_t type_bytes = strnlen(type, NAME_BYTES) + 1;
+    bool inside = content->length <= SMALL_MESSAGE_BYTES;
+    size_t size = sizeof(encoded_letter) + type_bytes + (inside ? content->length : 0);
+    encoded_letter *made = pool_alloc(size);
+    parcel outside = {0};
+    if (!made || (!inside && parcel_share(content, &outside) != COVEY_OK)) {
+        if (made)
+            pool_free(made, size);
+        return NULL;
+    }
+    *made = (encoded_letter){
+        .base = {.charge = (uint32_t)((size + outside.length + CHARGE_UNIT - 1) / CHARGE_UNIT),
+                 .size = (uint16_t)size,
+                 .kind = LETTER_ENCODED},
+        .sender = sender ? *sender : (covey_ref){0},
+        .shared = outside.shared,
+        .data = inside ? (uint8_t *)made->type + type_bytes : outside.data,
+        .length = content->length,
+    };
+    memcpy(made->type, type, type_bytes - 1);
+    made->type[type_bytes - 1] = '\0';
+    if (inside)
+        parcel_write(content, (uint8_t *)made->type + type_bytes);
+    return &made->base;
+}
+
+parcel letter_parcel(const letter *mail)
+{
+    if (!mail)
+        return (parcel){0};
+    if (mail->kind == LETTER_FLAT)
+        return parcel_wrap((const ProtobufCMessage *)(mail + 1));
+    const encoded_letter *encoded = (const encoded_letter *)mail;
+    return (parcel){encoded->type, NULL, encoded->data, encoded->length, encoded->shared};
+}
+
+const char *letter_type(const letter *mail)
+{
+    if (!mail)
+        return "";
+    return mail->kind == LETTER_FLAT ? ((const ProtobufCMessage *)(mail + 1))->descriptor->name
+                                     : ((const encoded_letter *)mail)->type;
+}
+
+covey_status letter_open(const letter *mail, const ProtobufCMessageDescriptor *descriptor,
+                         arena *memory, const void **message)
+{
+    const ProtobufCMessage *flat =
+        mail && mail->kind == LETTER_FLAT ? (const ProtobufCMessage *)(mail + 1) : NULL;
+    if (flat && flat->descriptor == descriptor) {
+        *message = flat;
+        return COVEY_OK;
+    }
+    parcel content = letter_parcel(mail);
+    if (flat) {
+        uint8_t *bytes = arena_alloc(memory, content.length);
+        if (!bytes)
+            return fail_no_memory();
+        parcel_write(&content, bytes);
+        content.data = bytes;
+    }
+    if (descriptor != &covey__raw__descriptor)
+        return decode_message(descriptor, content.data, content.length, memory, message);
+
+    Covey__Raw *raw = arena_alloc(memory, sizeof *raw);
+    if (!raw)
+        return fail_no_memory();
+    covey__raw__init(raw);
+    raw->type = (char *)letter_type(mail);
+    raw->data = (ProtobufCBinaryData){content.length, (uint8_t *)content.data};
+    *message = raw;
+    return COVEY_OK;
+}

@@ -1,0 +1,52 @@
+/* An actor's beginning and end, and what it owns in between. */
+#pragma once
+
+#include "actor/actor.h"
+
+/* A slot that takes mail but does not run. It must be started or abandoned. */
+covey_status actor_reserve(covey_runtime *runtime, covey_ctx **actor);
+
+typedef struct {
+    covey_ctx *owner; /* NULL for the root and for ports */
+    const covey_actor_type *type;
+    letter *init; /* taken over, even on failure */
+    const void *state;
+    uint64_t mailbox_bytes;
+} actor_recipe;
+
+/* Starts a reserved actor. On failure it is abandoned. */
+covey_status actor_start(covey_ctx *actor, const actor_recipe *recipe);
+
+/* Ends a reserved actor as failed, with covey_error() as the cause. Returns `status`. */
+covey_status actor_abandon(covey_ctx *actor, covey_status status);
+
+covey_status actor_type_check(const covey_actor_type *type);
+
+/* The actor in slot `id`, locked; NULL if it has gone. */
+covey_ctx *actor_lock(covey_runtime *runtime, uint64_t id);
+
+/* Under the lock. NULL if memory has run out. */
+actor_extra *actor_extra_make(covey_ctx *actor);
+
+/* Asks the actor in slot `id` to stop, or kills it. False if it has gone. */
+bool actor_halt(covey_runtime *runtime, uint64_t id, bool kill);
+
+/* For the runner: the actor ends as failed, with this thread's message for `status` as the cause.
+ */
+void actor_fail(covey_ctx *actor, covey_status status);
+
+/* For the runner of an actor whose gate is closed: takes the next steps. True once it has gone. */
+bool actor_wind_down(covey_ctx *actor);
+
+/* For the runner: why the actor takes no more mail. */
+void actor_explain_end(covey_ctx *actor, char text[ERROR_MESSAGE_BYTES]);
+
+/* Gives `item` to the actor in slot `id`. Fails if that has gone, or is ending and this is a child.
+ */
+covey_status actor_own(covey_runtime *runtime, uint64_t id, belonging *item);
+
+/* False if the owner's end has already taken the item to release it. */
+bool actor_disown(belonging *item);
+
+/* Under the lock: the first belonging with that release function, or NULL. */
+belonging *actor_belonging(covey_ctx *actor, void (*release)(belonging *));

@@ -1,0 +1,18 @@
+sources += files(
+  'call.c',
+  'dedicated.c',
+  'dispatch.c',
+  'failure.c',
+  'keyed.c',
+  'later.c',
+  'letter.c',
+  'life.c',
+  'mailbox.c',
+  'port.c',
+  'request.c',
+  'runtime.c',
+  'scheduler.c',
+  'slots.c',
+  'token.c',
+  'values.c',
+)

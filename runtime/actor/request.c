@@ -1,0 +1,228 @@
+#include "actor/request.h"
+
+#include "actor/call.h"
+#include "actor/keyed.h"
+#include "actor/life.h"
+#include "actor/mailbox.h"
+#include "actor/runtime.h"
+#include "base/log.h"
+
+#include <string.h>
+
+covey_ref covey_self(const covey_ctx *ctx)
+{
+    return runtime_ref(ctx->runtime, ctx->id);
+}
+
+bool covey_ref_equal(covey_ref first, covey_ref second)
+{
+    return first.process == second.process && first.actor == second.actor;
+}
+
+void covey_ref_to_message(covey_ref ref, Covey__Ref *message)
+{
+    covey__ref__init(message);
+    message->process = ref.process;
+    message->actor = ref.actor;
+    memcpy(&message->host_high, ref.host, 8);
+    memcpy(&message->host_low, ref.host + 8, 8);
+    message->port = ref.port;
+}
+
+covey_ref covey_ref_from_message(const Covey__Ref *message)
+{
+    if (!message)
+        return (covey_ref){0};
+    covey_ref ref = {.process = message->process, .actor = message->actor, .port = message->port};
+    memcpy(ref.host, &message->host_high, 8);
+    memcpy(ref.host + 8, &message->host_low, 8);
+    return ref;
+}
+
+static __attribute__((noinline)) covey_status refusal(covey_runtime *runtime, uint64_t actor,
+                                                      push_result result)
+{
+    if (result == REFUSED_FULL)
+        return fail(COVEY_FULL, "the receiver's mailbox is full: wait for covey_room()");
+    covey_future *life = keyed_life(runtime, actor);
+    bool failed = life && future_status(life) != COVEY_PENDING && future_status(life) != COVEY_OK;
+    return fail(COVEY_NOT_DELIVERED, "the actor has ended%s%s", failed ? ": " : "",
+                failed ? future_message(life) : "");
+}
+
+static covey_status message_deliver(covey_runtime *runtime, request *asked, uint64_t id)
+{
+    bool bounce = asked->operation == OPERATION_BOUNCE;
+    admission how = bounce ? ADMIT_BOUNCE : asked->arrived ? ADMIT_ARRIVED : ADMIT_WITHIN_LIMIT;
+    const ProtobufCMessage *message = asked->content.message;
+    letter *mail = message_is_flat(message) && asked->from.process == runtime->self.process
+                       ? letter_flat(message, asked->from.actor)
+                       : letter_encoded(&asked->content, &asked->from);
+    if (!mail)
+        return fail_no_memory();
+    mail->flags = bounce ? LETTER_BOUNCE : 0;
+    mail->call = asked->call ? call_retain(asked->call) : NULL;
+    push_result result = mailbox_push(slot_of(&runtime->slots, id), id, mail, how);
+    asked->filled = result == PUSHED_OVER_LIMIT;
+    if (result == PUSHED || result == PUSHED_OVER_LIMIT)
+        return COVEY_OK;
+    call_release(mail->call);
+    letter_free(mail);
+    return refusal(runtime, asked->to.actor, result);
+}
+
+/* Monitor, stop and kill. */
+static covey_status end_await(covey_runtime *runtime, const request *asked, uint64_t id)
+{
+    bool kill = asked->operation == OPERATION_KILL, halts = asked->operation != OPERATION_MONITOR;
+    covey_ctx *actor = actor_lock(runtime, id);
+    if (actor) {
+        if (asked->call)
+            call_park(actor, &actor->parked, asked->call, kill ? PARKED_KILLER : PARKED_MONITOR);
+        lock_drop(&actor->lock);
+        if (halts)
+            (void)actor_halt(runtime, id, kill);
+        return COVEY_OK;
+    }
+    covey_future *life = keyed_life(runtime, asked->to.actor);
+    if (!halts && !life)
+        return refusal(runtime, asked->to.actor, REFUSED_GONE);
+    if (asked->call && halts)
+        (void)call_end(asked->call, COVEY_OK, NULL, NULL);
+    else if (asked->call)
+        covey_token_forward(call_retain(asked->call), covey_future_retain(life));
+    return COVEY_OK;
+}
+
+covey_status request_deliver(covey_runtime *runtime, request *asked)
+{
+    if (asked->operation > OPERATION_SYNC) {
+        service_fn *service = asked->operation < OPERATION_TOTAL && asked->call
+                                  ? runtime->services[asked->operation]
+                                  : NULL;
+        return service ? service(runtime, asked)
+                       : fail(COVEY_NOT_IMPLEMENTED, "this process does not serve operation %u",
+                              asked->operation);
+    }
+    uint64_t id = asked->to.actor ? asked->to.actor : runtime->self.actor;
+    if (id & ACTOR_KEYED)
+        COVEY_TRY(keyed_resolve(runtime, id, &id));
+    switch (asked->operation) {
+    case OPERATION_MESSAGE:
+    case OPERATION_BOUNCE:
+        return message_deliver(runtime, asked, id);
+    case OPERATION_ROOM:
+        return asked->call ? mailbox_await_room(runtime, id, asked->call) : COVEY_OK;
+    case OPERATION_SYNC:
+        if (asked->call)
+            (void)call_end(asked->call, COVEY_OK, NULL, NULL);
+        return COVEY_OK;
+    default:
+        return end_await(runtime, asked, id);
+    }
+}
+
+covey_status request_route(covey_runtime *runtime, request *asked)
+{
+    if (asked->to.process == runtime->self.process)
+        return request_deliver(runtime, asked);
+    if (!asked->to.process)
+        return fail(COVEY_INVALID, "the reference names nothing");
+    if (!runtime->remote)
+        return fail(COVEY_NOT_DELIVERED, "the actor is in another runtime, and this one has not "
+                                         "joined a job: call covey_runtime_join()");
+    return runtime->remote(runtime, asked);
+}
+
+void request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
+                    const char *reason, const parcel *content)
+{
+    Covey__Ref target;
+    covey_ref_to_message(to, &target);
+    Covey__Raw raw = COVEY__RAW__INIT;
+    Covey__Undelivered bounce = COVEY__UNDELIVERED__INIT;
+    bounce.to = &target;
+    bounce.status = status;
+    bounce.reason = (char *)reason;
+    parcel encoded = {0};
+    if (content && content->type && parcel_share(content, &encoded) == COVEY_OK) {
+        raw.type = (char *)encoded.type;
+        raw.data = (ProtobufCBinaryData){encoded.length, (uint8_t *)encoded.data};
+        bounce.message = &raw;
+    }
+    request asked = {.operation = OPERATION_BOUNCE,
+                     .to = sender,
+                     .from = to,
+                     .content = parcel_wrap(&bounce.base)};
+    if (sender.process && request_route(runtime, &asked) == COVEY_FULL)
+        log_write(COVEY_LOG_INFO, "an undelivered %s is dropped: its sender is full too", raw.type);
+    blob_release(encoded.shared);
+}
+
+static __attribute__((noinline)) covey_status send_any(covey_ctx *ctx, const covey_ref *to,
+                                                       const ProtobufCMessage *message)
+{
+    request asked = {.operation = OPERATION_MESSAGE,
+                     .to = *to,
+                     .from = covey_self(ctx),
+                     .sender_type = ctx->type};
+    COVEY_TRY(parcel_of(message, ctx->runtime->message_bytes, &asked.content));
+    return request_route(ctx->runtime, &asked);
+}
+
+covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message)
+{
+    covey_runtime *runtime = ctx->runtime;
+    if (UNLIKELY(to.process != runtime->self.process || (int64_t)to.actor <= 0 ||
+                 !message_is_flat(message)))
+        return send_any(ctx, &to, message);
+    letter *mail = letter_flat(message, ctx->id);
+    if (UNLIKELY(!mail))
+        return fail_no_memory();
+    push_result result =
+        mailbox_push(slot_of(&runtime->slots, to.actor), to.actor, mail, ADMIT_WITHIN_LIMIT);
+    if (LIKELY(result == PUSHED || result == PUSHED_OVER_LIMIT))
+        return COVEY_OK;
+    letter_free(mail);
+    return refusal(runtime, to.actor, result);
+}
+
+covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
+                           const ProtobufCMessage *message, covey_duration timeout)
+{
+    request asked = {.operation = what, .to = to, .from = covey_self(ctx)};
+    covey_status status = COVEY_OK;
+    if (message || what == OPERATION_MESSAGE)
+        status = parcel_of(message, ctx->runtime->message_bytes, &asked.content);
+    if (status == COVEY_OK && what == OPERATION_MESSAGE)
+        status = call_open(ctx, &to, asked.content.type, timeout, &asked.call);
+    else if (status == COVEY_OK)
+        asked.call = call_create(ctx->runtime, timeout);
+    return call_started(asked.call, asked.call ? request_route(ctx->runtime, &asked) : status);
+}
+
+covey_future *covey_call(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message,
+                         covey_duration timeout)
+{
+    return request_call(ctx, to, OPERATION_MESSAGE, message, timeout);
+}
+
+covey_future *covey_room(covey_ctx *ctx, covey_ref to)
+{
+    return request_call(ctx, to, OPERATION_ROOM, NULL, COVEY_FOREVER);
+}
+
+covey_future *covey_monitor(covey_ctx *ctx, covey_ref actor)
+{
+    return request_call(ctx, actor, OPERATION_MONITOR, NULL, COVEY_FOREVER);
+}
+
+covey_future *covey_stop(covey_ctx *ctx, covey_ref actor)
+{
+    return request_call(ctx, actor, OPERATION_STOP, NULL, COVEY_FOREVER);
+}
+
+covey_future *covey_kill(covey_ctx *ctx, covey_ref actor)
+{
+    return request_call(ctx, actor, OPERATION_KILL, NULL, COVEY_FOREVER);
+}

@@ -1,0 +1,49 @@
+/* Everything that one actor can ask of another, in one form, wherever the other is. */
+#pragma once
+
+#include "actor/actor.h"
+
+/* The numbers travel on the wire. */
+typedef enum {
+    OPERATION_MESSAGE = 0,
+    OPERATION_BOUNCE = 1,
+    OPERATION_MONITOR = 2,
+    OPERATION_STOP = 3,
+    OPERATION_KILL = 4,
+    OPERATION_ROOM = 5,
+    OPERATION_SYNC = 6, /* answered on arrival, and so after everything sent before it */
+
+    /* The layers above answer the rest, through covey_runtime.services. */
+    OPERATION_SPAWN = 7,
+    OPERATION_LOOKUP = 8,
+    OPERATION_LEASE = 9,
+    OPERATION_OFFER_HOST = 10,
+    OPERATION_INSPECT = 11,
+    OPERATION_TOTAL
+} operation;
+
+typedef struct {
+    operation operation;
+    covey_ref to, from;
+    const covey_actor_type *sender_type; /* of a one-way message from this process */
+    parcel content;
+    covey_token *call; /* NULL if no answer is wanted. Borrowed: whoever keeps it retains it. */
+    bool stream;       /* the answer must follow what is sent to `from` */
+    bool arrived;      /* from another process, so that a full mailbox cannot refuse it */
+    uint32_t index;    /* its place in a cast */
+    bool filled;       /* out: the mailbox is now at its limit */
+} request;
+
+/* On failure nothing was sent, and the call is still open. */
+covey_status request_route(covey_runtime *runtime, request *asked);
+
+/* The same for a request that is known to be for this process. */
+covey_status request_deliver(covey_runtime *runtime, request *asked);
+
+/* Calls `to` for an operation. `message` may be NULL. */
+covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
+                           const ProtobufCMessage *message, covey_duration timeout);
+
+/* Tells `sender` what became of its message to `to`. `content` may be NULL. */
+void request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
+                    const char *reason, const parcel *content);

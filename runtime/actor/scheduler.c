@@ -1,0 +1,321 @@
+/*
+ * No wake is lost: whoever queues an actor counts it and then reads `spare`, and a worker counts
+ * itself spare and then reads every queue's count, all sequentially consistent.
+ *
+ * An actor in a `next` slot is in no queue. While any worker is busy, one idle worker is the
+ * *watcher*: it wakes each tick, and takes such an actor from a worker that has not moved on.
+ */
+#include "actor/scheduler.h"
+
+#include "actor/dispatch.h"
+#include "actor/runtime.h"
+#include "base/clock.h"
+#include "base/log.h"
+
+#include <string.h>
+
+#define WATCH_TICK COVEY_MILLISECONDS(1)
+#define FAIR_EVERY 64
+#define OLDEST_EVERY 1024
+#define MOST_STOLEN 32
+
+_Thread_local worker *current_worker;
+
+static void queue_init(run_queue *queue)
+{
+    list_init(&queue->ready);
+    list_init(&queue->fresh);
+}
+
+static covey_ctx *actor_of(list_node *node)
+{
+    return node ? CONTAINER_OF(node, covey_ctx, queued) : NULL;
+}
+
+static covey_ctx *queue_pop(run_queue *queue, bool oldest_fresh)
+{
+    if (!atomic_load_explicit(&queue->count, memory_order_relaxed))
+        return NULL;
+    lock_take(&queue->lock);
+    list_node *node = oldest_fresh ? list_shift(&queue->fresh) : NULL;
+    if (!node)
+        node = list_shift(&queue->ready);
+    if (!node && !list_empty(&queue->fresh)) {
+        node = queue->fresh.previous;
+        list_remove(node);
+    }
+    if (node)
+        atomic_store_explicit(&queue->count, queue->count - 1, memory_order_relaxed);
+    lock_drop(&queue->lock);
+    return actor_of(node);
+}
+
+static void *worker_run(void *arg);
+
+/* Under the pool's lock. */
+static covey_status worker_start(scheduler *pool)
+{
+    worker *made = &pool->workers[pool->started];
+    COVEY_TRY(thread_start("covey-worker", worker_run, made, &made->thread));
+    pool->started++;
+    pool->spare--;
+    return COVEY_OK;
+}
+
+/* Under the pool's lock. */
+static void idle_leave(scheduler *pool, worker *sleeper)
+{
+    list_remove(&sleeper->idle);
+    pool->spare--;
+}
+
+/* Puts one more worker to work, sparing the watcher if it can. */
+static void pool_rouse(scheduler *pool)
+{
+    worker *sleeper = NULL;
+    lock_take(&pool->lock);
+    if (!list_empty(&pool->idle)) {
+        sleeper = CONTAINER_OF(pool->idle.previous, worker, idle);
+        if (sleeper == pool->watcher)
+            sleeper = CONTAINER_OF(pool->idle.next, worker, idle);
+        idle_leave(pool, sleeper);
+    } else if (pool->spare && !pool->stopping && worker_start(pool) != COVEY_OK) {
+        log_write(COVEY_LOG_WARNING, "%s; going on with %u workers", covey_error(), pool->started);
+        pool->spare = 0;
+    }
+    lock_drop(&pool->lock);
+    if (sleeper)
+        loop_wake(&sleeper->waiter);
+}
+
+static void queue_push(scheduler *pool, run_queue *queue, covey_ctx *actor, bool fresh)
+{
+    lock_take(&queue->lock);
+    list_append(fresh ? &queue->fresh : &queue->ready, &actor->queued);
+    atomic_fetch_add(&queue->count, 1);
+    lock_drop(&queue->lock);
+    if (atomic_load(&pool->spare))
+        pool_rouse(pool);
+}
+
+static covey_ctx *next_take(worker *from)
+{
+    if (!atomic_load_explicit(&from->next, memory_order_relaxed))
+        return NULL;
+    return atomic_exchange_explicit(&from->next, NULL, memory_order_acquire);
+}
+
+void scheduler_wake(covey_ctx *actor)
+{
+    if (UNLIKELY(actor->executor)) {
+        actor->executor->schedule(actor->executor, actor);
+        return;
+    }
+    scheduler *pool = &actor->runtime->pool;
+    worker *self = scheduler_worker(pool);
+    if (UNLIKELY(!self)) {
+        queue_push(pool, &pool->shared, actor, false);
+        return;
+    }
+    covey_ctx *displaced = next_take(self);
+    atomic_store_explicit(&self->next, actor, memory_order_release); /* to next_take() */
+    if (UNLIKELY(self->searching)) {
+        self->searching = false;
+        loop_wake(&self->waiter);
+        lock_take(&pool->lock);
+        if (!list_empty(&self->idle))
+            idle_leave(pool, self);
+        lock_drop(&pool->lock);
+    } else if (displaced) {
+        queue_push(pool, &self->queue, displaced, false);
+    } else if (UNLIKELY(!atomic_load_explicit(&pool->watcher, memory_order_relaxed)) &&
+               atomic_load_explicit(&pool->spare, memory_order_relaxed)) {
+        pool_rouse(pool);
+    }
+}
+
+void scheduler_admit(covey_ctx *actor)
+{
+    worker *self = scheduler_worker(&actor->runtime->pool);
+    if (self && !actor->executor && !self->searching)
+        queue_push(self->pool, &self->queue, actor, true);
+    else
+        scheduler_wake(actor);
+}
+
+void scheduler_share(covey_ctx *actor)
+{
+    worker *self = current_worker;
+    if (atomic_load_explicit(&self->next, memory_order_relaxed) == actor &&
+        !loop_is_current(self->pool->loop) && next_take(self))
+        queue_push(self->pool, &self->queue, actor, false);
+}
+
+bool scheduler_has_work(void)
+{
+    worker *self = current_worker;
+    return self && (self->next || self->queue.count || self->pool->shared.count);
+}
+
+/* Takes the oldest new actor, which has the most below it, or else half of the woken ones. */
+static covey_ctx *steal_from(worker *self, run_queue *victim)
+{
+    if (!atomic_load_explicit(&victim->count, memory_order_relaxed))
+        return NULL;
+    list_node stolen;
+    list_init(&stolen);
+    size_t extra = 0;
+    lock_take(&victim->lock);
+    list_node *first = list_shift(&victim->fresh);
+    if (!first && (first = list_shift(&victim->ready))) {
+        for (; extra < MOST_STOLEN && 2 * (extra + 1) < victim->count; extra++)
+            list_append(&stolen, list_shift(&victim->ready));
+    }
+    atomic_store_explicit(&victim->count, victim->count - extra - !!first, memory_order_relaxed);
+    lock_drop(&victim->lock);
+    if (extra) {
+        lock_take(&self->queue.lock);
+        list_splice(&self->queue.ready, &stolen);
+        atomic_fetch_add(&self->queue.count, extra);
+        lock_drop(&self->queue.lock);
+        if (atomic_load(&self->pool->spare))
+            pool_rouse(self->pool);
+    }
+    return actor_of(first);
+}
+
+static covey_ctx *pick(worker *self)
+{
+    scheduler *pool = self->pool;
+    uint32_t picks = atomic_load_explicit(&self->picks, memory_order_relaxed) + 1;
+    atomic_store_explicit(&self->picks, picks, memory_order_relaxed);
+    covey_ctx *actor = NULL;
+    if (UNLIKELY(picks % (FAIR_EVERY / 2) == 0))
+        actor =
+            queue_pop(picks % FAIR_EVERY ? &pool->shared : &self->queue, picks % OLDEST_EVERY == 0);
+    if (LIKELY(!actor) && LIKELY(actor = next_take(self)))
+        return actor;
+    if (!actor)
+        actor = queue_pop(&self->queue, false);
+    if (!actor)
+        actor = steal_from(self, &pool->shared);
+    unsigned count = pool->started;
+    for (unsigned i = 0; !actor && i < count; i++)
+        actor = steal_from(self, &pool->workers[(picks + i) % count].queue);
+    return actor;
+}
+
+static bool pool_has_queued(scheduler *pool)
+{
+    for (unsigned i = 0; i < pool->started; i++) {
+        if (atomic_load(&pool->workers[i].queue.count))
+            return true;
+    }
+    return atomic_load(&pool->shared.count);
+}
+
+static covey_ctx *rescue(scheduler *pool)
+{
+    for (unsigned i = 0; i < pool->started; i++) {
+        worker *other = &pool->workers[i];
+        uint32_t picks = atomic_load_explicit(&other->picks, memory_order_relaxed);
+        covey_ctx *stuck =
+            atomic_exchange(&other->picks_seen, picks) == picks ? next_take(other) : NULL;
+        if (stuck)
+            return stuck;
+    }
+    return NULL;
+}
+
+/* Under the pool's lock. */
+static bool others_are_busy(scheduler *pool)
+{
+    return pool->spare < pool->capacity;
+}
+
+/* Sleeps until there may be work. Returns an actor if it rescued one. */
+static covey_ctx *worker_rest(worker *self)
+{
+    scheduler *pool = self->pool;
+    covey_ctx *rescued = NULL;
+    lock_take(&pool->lock);
+    list_append(&pool->idle, &self->idle);
+    pool->spare++;
+    for (bool woken = false; !woken && !rescued && !list_empty(&self->idle) && !pool->stopping;) {
+        bool watches = others_are_busy(pool) && (!pool->watcher || pool->watcher == self);
+        if (watches || pool->watcher == self)
+            pool->watcher = watches ? self : NULL;
+        lock_drop(&pool->lock);
+        self->searching = true;
+        woken = pool_has_queued(pool) ||
+                loop_wait(&self->waiter, watches ? clock_after(WATCH_TICK) : COVEY_FOREVER);
+        self->searching = false;
+        if (!woken)
+            rescued = rescue(pool);
+        lock_take(&pool->lock);
+    }
+    if (!list_empty(&self->idle))
+        idle_leave(pool, self);
+    bool relieved = pool->watcher == self && pool->spare && pool->spare + 1 < pool->capacity;
+    if (pool->watcher == self)
+        pool->watcher = NULL;
+    lock_drop(&pool->lock);
+    if (relieved)
+        pool_rouse(pool);
+    return rescued;
+}
+
+static void *worker_run(void *arg)
+{
+    worker *self = current_worker = arg;
+    scheduler *pool = self->pool;
+    thread_must_not_block = true;
+    for (;;) {
+        covey_ctx *actor = pick(self);
+        if (UNLIKELY(!actor)) {
+            if (pool->stopping)
+                return NULL;
+            actor = worker_rest(self);
+        }
+        while (actor && UNLIKELY(actor_run(actor) == RUN_AGAIN)) {
+            if (!scheduler_has_work())
+                continue;
+            queue_push(pool, &self->queue, actor, false);
+            actor = queue_pop(&pool->shared, false);
+        }
+    }
+}
+
+covey_status scheduler_start(scheduler *pool, event_loop *loop, unsigned capacity)
+{
+    pool->workers = aligned_alloc(_Alignof(worker), capacity * sizeof(worker));
+    if (!pool->workers)
+        return fail_no_memory();
+    memset(pool->workers, 0, capacity * sizeof(worker));
+    pool->loop = loop;
+    pool->spare = pool->capacity = capacity;
+    list_init(&pool->idle);
+    queue_init(&pool->shared);
+    for (unsigned i = 0; i < capacity; i++) {
+        worker *each = &pool->workers[i];
+        each->pool = pool;
+        each->waiter.loop = loop;
+        list_init(&each->idle);
+        queue_init(&each->queue);
+    }
+    lock_take(&pool->lock);
+    covey_status status = worker_start(pool);
+    lock_drop(&pool->lock);
+    return status;
+}
+
+void scheduler_stop(scheduler *pool)
+{
+    lock_take(&pool->lock);
+    pool->stopping = true;
+    lock_drop(&pool->lock);
+    for (unsigned i = 0; i < pool->started; i++)
+        loop_wake(&pool->workers[i].waiter);
+    for (unsigned i = 0; i < pool->started; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+}

@@ -1,0 +1,21 @@
+/* Folding covey.Values messages, for accumulating ports and reductions. */
+#pragma once
+
+#include "actor/letter.h"
+
+/* All zero is empty. */
+typedef struct {
+    bool started;
+    Covey__Values values;
+} values_total;
+
+covey_status reduction_check(covey_reduction reduction);
+
+/* Leaves the total as it was on failure. Integers wrap; a NaN stays. */
+covey_status values_fold(values_total *total, covey_reduction reduction, const Covey__Values *more);
+
+/* The same for a message that should be a covey.Values. */
+covey_status values_fold_parcel(values_total *total, covey_reduction reduction,
+                                const parcel *content);
+
+void values_clear(values_total *total);
