@@ -1,0 +1,81 @@
+/*
+ * What crosses a link: a fixed header, `meta_length` bytes about the payload, and the payload.
+ * Numbers are little-endian. Kinds, flags and fields keep their meaning for good; a kind that the
+ * receiver does not know is skipped.
+ */
+#pragma once
+
+#include "actor/letter.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers are sent as they are in memory");
+
+typedef enum {
+    /* Opening a link. The meta is a wire.Hello, and `target` the sender's lease in nanoseconds. */
+    FRAME_HELLO = 1,
+    FRAME_WELCOME = 2,
+    FRAME_REDIRECT = 3, /* the wanted proc listens on the Hello's port */
+    FRAME_LATER = 4,    /* say hello again in a while */
+    FRAME_REFUSE = 5,
+
+    FRAME_HEARTBEAT = 6,
+    FRAME_FRAGMENT = 7, /* the payload goes at offset `call` of a frame of `target` bytes */
+
+    /* The meta is text that ends in NUL: the message's type, or the cause of a failed reply. */
+    FRAME_REQUEST = 8, /* `operation` from actor `sender` to actor `target`; `call` 0 is one-way */
+    FRAME_REPLY = 9,   /* ends `call` with `status` */
+    FRAME_CANCEL = 10,
+
+    FRAME_CREDIT = 11, /* `target` bytes of small messages and `call` of large ones have arrived */
+    FRAME_FULL = 12,   /* send `target` no more until a call for room has been answered */
+
+    FRAME_CAST = 13,   /* the meta is a wire.Cast; reports name `call` */
+    FRAME_REPORT = 14, /* the meta is a wire.Report */
+} frame_kind;
+
+enum {
+    FRAME_FOR_STREAM = 1, /* a request whose reply must follow what is sent to `sender` */
+    FRAME_FOR_PROC = 2,   /* a hello to an agent, for one of its procs */
+};
+
+typedef struct {
+    uint32_t meta_length, payload_length;
+    uint8_t kind, operation;
+    uint16_t flags;
+    int32_t status;
+    uint64_t target, sender, call;
+} frame_header;
+
+_Static_assert(sizeof(frame_header) == 40, "the header has no padding");
+
+/* A frame with its parts borrowed. When it is sent, the header's lengths are taken from them. */
+typedef struct {
+    frame_header header;
+    parcel meta, payload;
+} frame;
+
+#define LARGEST_FRAME (((size_t)1 << 30) + ((size_t)64 << 20))
+
+static inline size_t frame_size(const frame *content)
+{
+    return sizeof(frame_header) + content->meta.length + content->payload.length;
+}
+
+/* A frame that owns its bytes: header and meta in `start`, and the payload shared. */
+typedef struct {
+    blob *start;
+    parcel payload;
+} stored_frame;
+
+/* Writes the header and the meta, and returns the byte after them. */
+uint8_t *frame_write_start(const frame *content, uint8_t *to);
+
+/* Reads a whole frame in place. False if its lengths do not add up to `size`. */
+bool frame_read(const uint8_t *bytes, size_t size, blob *shared, frame *content);
+
+/* The meta as text; "" if it is not terminated. */
+const char *frame_text(const frame *content);
+parcel frame_meta_of(const char *text);
+
+covey_status frame_store(const frame *content, stored_frame *stored);
+frame frame_view(const stored_frame *stored);
+void frame_discard(stored_frame *stored);

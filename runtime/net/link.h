@@ -1,0 +1,43 @@
+/*
+ * Frames over one authenticated socket. A link always reads.
+ *
+ * Small frames leave in the order sent. A large one goes in fragments, and small ones pass it
+ * unless they have the same order key.
+ */
+#pragma once
+
+#include "base/loop.h"
+#include "net/frame.h"
+
+#define ORDER_NONE ((uint64_t)0)
+#define ORDER_ALL UINT64_MAX
+
+typedef struct net_link net_link;
+
+/* Both run on the loop, and may close the link. */
+typedef struct {
+    void (*received)(void *arg, net_link *link, const frame *content);
+    void (*broken)(void *arg, net_link *link, const char *cause);
+} link_events;
+
+/* On the loop. Takes over `fd`, even on failure. */
+covey_status link_open(event_loop *loop, int fd, const link_events *events, void *arg,
+                       net_link **link);
+
+/* On the loop. */
+void link_rebind(net_link *link, const link_events *events, void *arg);
+
+/* On the loop, when no other thread can be sending. What has not been written is lost. */
+void link_close(net_link *link);
+
+/* Any thread. Fails only for memory, with nothing sent. A large payload should be shared. */
+covey_status link_send(net_link *link, const frame *content, uint64_t order);
+
+/* On the loop: reads once if bytes are waiting, and says whether they were. */
+bool link_read_waiting(net_link *link);
+
+/* On the loop: when a byte last came; now, if one is waiting. */
+int64_t link_last_heard(net_link *link);
+
+/* On the loop: whether nothing was sent since the previous time that this was asked. */
+bool link_was_quiet(net_link *link);

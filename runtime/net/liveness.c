@@ -1,0 +1,116 @@
+/*
+ * Heartbeats come from the loop, so they never need a free worker.
+ *
+ * After a cut, TCP may wait as long again before it retransmits. So a silent peer on another host
+ * is also dialed afresh, and a finished handshake counts as a sign of life.
+ */
+#include "net/liveness.h"
+
+#include "base/clock.h"
+#include "net/remote.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define LOCAL_BEATS_PER_LEASE 4
+#define REMOTE_BEATS_PER_LEASE 20
+
+/* A link that stays silent while new ones work is dead all the same. */
+#define LEASES_BY_PROOF 3
+
+static void link_end(net_peer *other, const char *cause, bool silent)
+{
+    network *net = other->net;
+    char address[ADDRESS_TEXT_BYTES];
+    if (other->owner) {
+        net_peer_unlink(other);
+        net->events.child_unlinked(other, silent);
+    } else {
+        (void)fail(COVEY_PEER_LOST, "lost the process at %s: %s",
+                   address_format(&other->address, address), cause);
+        net_peer_lose(other, covey_error());
+    }
+}
+
+static void on_broken(void *arg, net_link *link, const char *cause)
+{
+    (void)link;
+    link_end(arg, cause, false);
+}
+
+static void on_frame(void *arg, net_link *link, const frame *content)
+{
+    (void)link;
+    net_peer *from = arg;
+    network *net = from->net;
+    if (content->header.kind == FRAME_CAST || content->header.kind == FRAME_REPORT)
+        net->events.received(net->events.arg, from, content);
+    else
+        remote_received(from, content);
+}
+
+static void on_proof(void *arg, int fd, covey_status status)
+{
+    net_peer *other = arg;
+    other->dial = NULL;
+    if (status != COVEY_OK)
+        return;
+    close(fd);
+    other->proven = clock_now();
+}
+
+static bool is_local(const net_peer *other)
+{
+    return memcmp(other->address.host, other->net->address.host, sizeof other->address.host) == 0;
+}
+
+static void proof_seek(net_peer *other)
+{
+    network *net = other->net;
+    struct sockaddr_storage target;
+    socklen_t length = address_to_socket(&other->address, &target);
+    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, on_proof, other};
+    if (!other->dial)
+        (void)dial_start(&options, (struct sockaddr *)&target, length,
+                         clock_after(other->beat - other->beat / 8), &other->dial);
+}
+
+static void on_beat(loop_timer *timer)
+{
+    net_peer *other = CONTAINER_OF(timer, net_peer, timer);
+    covey_duration lease = other->net->runtime->lease;
+    int64_t now = clock_now(), heard = link_last_heard(other->link);
+    int64_t proven = now - heard < (LEASES_BY_PROOF - 1) * lease ? other->proven : 0;
+    int64_t expiry = (heard > proven ? heard : proven) + lease;
+    if (now >= expiry) {
+        char cause[64];
+        (void)snprintf(cause, sizeof cause, "it was silent for %.3g s (COVEY_LEASE)",
+                       clock_seconds(lease));
+        link_end(other, cause, true);
+        return;
+    }
+    if (expiry - now < lease / 2 && !is_local(other))
+        proof_seek(other);
+    if (link_was_quiet(other->link)) {
+        net_peer_send(other, &(frame){.header.kind = FRAME_HEARTBEAT}, ORDER_NONE, false);
+        (void)link_was_quiet(other->link);
+    }
+    /* On a grid that the host's processes share, so that one wake serves all of a process's links.
+     */
+    int64_t next = (now / other->beat + 1) * other->beat;
+    loop_timer_start(other->net->loop, timer, next < expiry ? next : expiry);
+}
+
+void liveness_begin(net_peer *other, net_link *link, covey_duration its_lease)
+{
+    static const link_events events = {on_frame, on_broken};
+    covey_duration lease = other->net->runtime->lease;
+    if (its_lease >= COVEY_MILLISECONDS(100) && its_lease < lease)
+        lease = its_lease;
+    link_rebind(link, &events, other);
+    net_peer_link(other, link);
+    other->beat = lease / (is_local(other) ? LOCAL_BEATS_PER_LEASE : REMOTE_BEATS_PER_LEASE);
+    other->timer.fire = on_beat;
+    loop_timer_start(other->net->loop, &other->timer, clock_after(other->beat));
+}

@@ -1,0 +1,342 @@
+#include "net/peer.h"
+
+#include "base/clock.h"
+#include "base/settings.h"
+#include "net/greeting.h"
+#include "net/remote.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct {
+    list_node node;
+    stored_frame stored;
+    uint64_t order;
+    uint64_t after_cast;
+    bool ordered;
+} held_frame;
+
+net_peer *net_peer_retain(net_peer *other)
+{
+    if (other)
+        atomic_fetch_add_explicit(&other->references, 1, memory_order_relaxed);
+    return other;
+}
+
+void net_peer_release(net_peer *other)
+{
+    if (!other || atomic_fetch_sub_explicit(&other->references, 1, memory_order_acq_rel) != 1)
+        return;
+    free(other->cause);
+    free(other);
+}
+
+static void on_start(loop_task *task)
+{
+    net_peer *other = CONTAINER_OF(task, net_peer, start);
+    if (!other->lost && !other->was_linked)
+        greeting_begin(other);
+    net_peer_release(other);
+}
+
+static void on_doom(loop_task *task)
+{
+    net_peer *other = CONTAINER_OF(task, net_peer, doom);
+    net_peer_lose(other, "there was no memory to send to it");
+    net_peer_release(other);
+}
+
+/* Under the network's lock. */
+static covey_status peer_add(network *net, const covey_ref *ref, net_peer **added)
+{
+    const char *departure = map_get(&net->departed, ref->process);
+    if (departure || net->closed)
+        return fail(COVEY_NOT_DELIVERED, "%s", departure ? departure : "the runtime is stopping");
+    net_peer *made = calloc(1, sizeof *made);
+    if (!made || map_put(&net->peers, ref->process, made) != COVEY_OK) {
+        free(made);
+        return fail_no_memory();
+    }
+    made->references = 2; /* the table's and the start task's */
+    made->net = net;
+    made->root = *ref;
+    made->root.actor = 0;
+    made->address = ref_address(ref);
+    made->is_child = ref->port == (net->address.port | PORT_OF_AGENT) &&
+                     memcmp(ref->host, net->address.host, sizeof ref->host) == 0;
+    made->start.run = on_start;
+    made->doom.run = on_doom;
+    list_init(&made->held);
+    list_init(&made->rooms);
+    loop_post(net->loop, &made->start);
+    *added = made;
+    return COVEY_OK;
+}
+
+covey_status net_peer_get(network *net, const covey_ref *ref, net_peer **found)
+{
+    lock_take(&net->lock);
+    net_peer *other = map_get(&net->peers, ref->process);
+    covey_status status = other ? COVEY_OK : peer_add(net, ref, &other);
+    if (status == COVEY_OK)
+        *found = net_peer_retain(other);
+    lock_drop(&net->lock);
+    return status;
+}
+
+void net_peers_visit(network *net, void (*visit)(net_peer *each, void *arg), void *arg)
+{
+    lock_take(&net->lock);
+    MAP_FOR_EACH (entry, &net->peers)
+        visit(entry->value, arg);
+    lock_drop(&net->lock);
+}
+
+/* ---- Sending ---- */
+
+static bool cast_blocks(net_peer *to, uint64_t sequence)
+{
+    network *net = to->net;
+    return net->casts_open && net->events.cast_blocks(net->events.arg, to->root.process, sequence);
+}
+
+covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered)
+{
+    network *net = to->net;
+    if (to->lost)
+        return fail(COVEY_NOT_DELIVERED, "%s", to->cause ? to->cause : "the peer is lost");
+    if (LIKELY(to->link && (!ordered || (list_empty(&to->held) && !net->casts_open))))
+        return link_send(to->link, content, order);
+
+    /* Counted first: a cast that arrives after the look below then finds something to release. */
+    net->holding++;
+    uint64_t after_cast = net->casts_issued;
+    if (to->link && list_empty(&to->held) && !cast_blocks(to, after_cast)) {
+        net->holding--;
+        return link_send(to->link, content, order);
+    }
+    held_frame *held = pool_alloc(sizeof *held);
+    if (!held || frame_store(content, &held->stored) != COVEY_OK) {
+        if (held)
+            pool_free(held, sizeof *held);
+        net->holding--;
+        return fail_no_memory();
+    }
+    held->order = order;
+    held->after_cast = after_cast;
+    held->ordered = ordered;
+    list_append(&to->held, &held->node);
+    return COVEY_OK;
+}
+
+static void doom_locked(net_peer *other)
+{
+    if (other->lost || other->dooming)
+        return;
+    other->dooming = true;
+    loop_post(other->net->loop, &net_peer_retain(other)->doom);
+}
+
+void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered)
+{
+    lock_take(&to->lock);
+    if (!to->lost && net_peer_send_locked(to, content, order, ordered) != COVEY_OK)
+        doom_locked(to);
+    lock_drop(&to->lock);
+}
+
+static void held_free(network *net, held_frame *held)
+{
+    frame_discard(&held->stored);
+    pool_free(held, sizeof *held);
+    net->holding--;
+}
+
+/* Under the lock. Unordered frames are held only until the link is up, and then pass the rest. */
+static void held_send(net_peer *to, bool link_is_new)
+{
+    bool blocked = false;
+    LIST_FOR_EACH (node, &to->held) {
+        held_frame *held = CONTAINER_OF(node, held_frame, node);
+        blocked = blocked || (held->ordered && cast_blocks(to, held->after_cast));
+        if (blocked && !link_is_new)
+            return;
+        if (blocked && held->ordered)
+            continue;
+        frame content = frame_view(&held->stored);
+        if (link_send(to->link, &content, held->order) != COVEY_OK) {
+            doom_locked(to);
+            return;
+        }
+        list_remove(node);
+        held_free(to->net, held);
+    }
+}
+
+static void held_release(net_peer *to, void *unused)
+{
+    (void)unused;
+    lock_take(&to->lock);
+    if (to->link)
+        held_send(to, false);
+    lock_drop(&to->lock);
+}
+
+void net_peers_release_held(network *net)
+{
+    if (net->holding)
+        net_peers_visit(net, held_release, NULL);
+}
+
+/* ---- Links coming and going ---- */
+
+void net_peer_link(net_peer *other, net_link *link)
+{
+    net_peer_unlink(other);
+    other->was_linked = true;
+    lock_take(&other->lock);
+    other->link = link;
+    held_send(other, true);
+    lock_drop(&other->lock);
+}
+
+void net_peer_drain(net_peer *other)
+{
+    while (other->link && link_read_waiting(other->link)) {
+    }
+}
+
+void net_peer_unlink(net_peer *other)
+{
+    lock_take(&other->lock);
+    net_link *link = other->link;
+    other->link = NULL;
+    lock_drop(&other->lock);
+    link_close(link);
+    link_close(other->greeting);
+    dial_cancel(other->dial);
+    other->greeting = NULL;
+    other->dial = NULL;
+    (void)loop_timer_stop(other->net->loop, &other->timer);
+}
+
+void net_peer_lose(net_peer *gone, const char *cause)
+{
+    if (gone->lost)
+        return;
+    network *net = gone->net;
+    char text[ERROR_MESSAGE_BYTES];
+    (void)snprintf(text, sizeof text, "%s", cause);
+    char *departure = gone->is_child ? strdup(text) : NULL;
+    lock_take(&net->lock);
+    (void)map_remove(&net->peers, gone->root.process);
+    if (departure && map_put(&net->departed, gone->root.process, departure) != COVEY_OK)
+        free(departure);
+    lock_drop(&net->lock);
+
+    net_peer_unlink(gone);
+    list_node unsent;
+    list_init(&unsent);
+    lock_take(&gone->lock);
+    gone->cause = strdup(text);
+    gone->lost = true;
+    list_splice(&unsent, &gone->held);
+    lock_drop(&gone->lock);
+
+    net->events.lost(net->events.arg, gone);
+    LIST_FOR_EACH (node, &unsent) {
+        held_frame *held = CONTAINER_OF(node, held_frame, node);
+        frame content = frame_view(&held->stored);
+        remote_unsent(gone, &content, text);
+        held_free(net, held);
+    }
+    remote_lost(gone, text);
+    net_peer_release(gone);
+}
+
+/* ---- The network's life ---- */
+
+covey_status network_listen(network *net, net_address *address)
+{
+    int fd;
+    COVEY_TRY(listen_socket_open(address, &fd));
+    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, greeting_accept, net};
+    size_t most = sizeof net->listeners / sizeof *net->listeners;
+    covey_status status;
+    lock_take(&net->lock);
+    if (net->closed || net->listener_count == most) {
+        close(fd);
+        status = fail(COVEY_LIMIT, "a process listens on %zu addresses at most", most);
+    } else {
+        if (!net->listener_count) /* before the first connection can ask for it */
+            net->runtime->self.port =
+                net->runtime->self.port ? net->runtime->self.port : address->port;
+        net->address.port = net->address.port ? net->address.port : address->port;
+        status = listener_start(&options, fd, &net->listeners[net->listener_count]);
+        net->listener_count += status == COVEY_OK;
+    }
+    lock_drop(&net->lock);
+    return status;
+}
+
+covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
+                            const net_address *advertise, const network_events *events)
+{
+    network *net = calloc(1, sizeof *net);
+    if (!net)
+        return fail_no_memory();
+    net->runtime = runtime;
+    net->loop = runtime->loop;
+    net->secret = *secret;
+    net->events = *events;
+    net->window = (size_t)setting_number(SETTING_WINDOW_BYTES);
+    list_init(&net->strangers);
+    memcpy(net->address.host, advertise->host, sizeof net->address.host);
+    memcpy(runtime->self.host, advertise->host, sizeof runtime->self.host);
+    runtime->network = net;
+    runtime->remote = remote_send;
+    return COVEY_OK;
+}
+
+static void network_end(void *arg)
+{
+    network *net = arg;
+    lock_take(&net->lock);
+    net->closed = true;
+    lock_drop(&net->lock);
+    for (size_t i = 0; i < net->listener_count; i++)
+        listener_close(net->listeners[i]);
+    greetings_close(net);
+    for (;;) {
+        lock_take(&net->lock);
+        map_entry *entry = map_next(&net->peers, NULL);
+        net_peer *other = entry ? entry->value : NULL;
+        lock_drop(&net->lock);
+        if (!other)
+            return;
+        net_peer_lose(other, "this process's runtime was destroyed");
+    }
+}
+
+void network_close(network *net)
+{
+    covey_duration patience =
+        net->runtime->lease < COVEY_SECONDS(2) ? net->runtime->lease : COVEY_SECONDS(2);
+    covey_future *arrived = remote_sync(net, NULL, NULL);
+    if (arrived)
+        (void)covey_wait_for(arrived, patience);
+    covey_future_release(arrived);
+    loop_call(net->loop, network_end, net);
+}
+
+void network_free(network *net)
+{
+    if (!net)
+        return;
+    MAP_FOR_EACH (entry, &net->departed)
+        free(entry->value);
+    map_clear(&net->departed);
+    map_clear(&net->peers);
+    free(net);
+}

@@ -1,0 +1,141 @@
+/*
+ * The other processes that this one talks to, and its listeners.
+ *
+ * A peer exists from the first word to or from a process until its link is lost; then everything
+ * that was open with it ends, and a later word starts afresh. Locks nest: the network's, a peer's,
+ * then a link's or whatever `cast_blocks` takes. No future ends under any of them.
+ */
+#pragma once
+
+#include "actor/runtime.h"
+#include "base/connect.h"
+#include "net/link.h"
+
+/* In a reference's port: it is an agent's, who tells where the proc itself listens. */
+#define PORT_OF_AGENT ((uint32_t)1 << 16)
+
+typedef struct network network;
+
+typedef struct net_peer {
+    _Atomic size_t references;
+    network *net;
+    covey_ref root;
+    bool is_child; /* a proc of this agent: it dials us, and the agent says when it is lost */
+
+    small_lock lock;
+    net_link *link; /* changes on the loop */
+    bool lost, dooming;
+    list_node held; /* frames that wait for the link, or for an earlier cast */
+
+    /* remote.c's, under the lock. */
+    id_map calls, requests; /* open calls to it, and from it */
+    uint64_t last_call;
+    uint64_t unacknowledged[2]; /* bytes of small and of large messages */
+    id_map full;                /* its actors that take no more */
+    list_node rooms;
+    id_map senders; /* actors to tell if it is lost, with whom each last sent to */
+    size_t senders_pruned;
+    _Atomic bool unsynced; /* something sent to it may not have arrived */
+    covey_token *sync;
+    bool sync_is_stale; /* something was sent after it */
+
+    /* The loop's. */
+    uint64_t uncredited[2], last_full;
+    loop_task start, doom;
+    loop_timer timer;
+    net_dial *dial;
+    net_link *greeting;  /* dialed, but not yet welcomed */
+    net_address address; /* where it listens itself, once that is known */
+    bool dialed, was_linked;
+    covey_duration pause, beat;
+    int64_t proven; /* when a new connection last showed it alive */
+    char *cause;    /* once it is lost */
+    void *owner;    /* the agent's record of a child */
+} net_peer;
+
+typedef struct {
+    void *arg;
+    /* On the loop. */
+    void (*received)(void *arg, net_peer *from, const frame *content); /* casts and reports */
+    void (*lost)(void *arg, net_peer *gone);
+    void (*child_unlinked)(net_peer *child, bool silent);
+
+    /* Any thread: whether a cast numbered up to `sequence` has yet to reach `process`. */
+    bool (*cast_blocks)(void *arg, uint64_t process, uint64_t sequence);
+} network_events;
+
+struct network {
+    covey_runtime *runtime;
+    event_loop *loop;
+    shared_secret secret;
+    network_events events;
+    net_address address; /* what peers dial */
+    size_t window;
+
+    /* Kept by the casts: how many are on their way, and the number of the latest. */
+    _Atomic size_t casts_open;
+    _Atomic uint64_t casts_issued;
+    _Atomic size_t holding; /* never less than the frames that are held */
+
+    small_lock lock;
+    id_map peers;
+    id_map departed; /* this agent's procs that have gone, with the causes */
+    bool closed;
+    net_listener *listeners[8];
+    size_t listener_count;
+
+    /* The loop's. */
+    list_node strangers; /* links that have not said hello, and inquiries */
+};
+
+/* Gives the runtime its host and its way to other processes. It listens nowhere yet. */
+covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
+                            const net_address *advertise, const network_events *events);
+
+/* Listens on `address`, which gets the port. The first is the one that references name. */
+covey_status network_listen(network *net, net_address *address);
+
+/* Waits, for a while, until the peers have what was sent. Then loses them all. */
+void network_close(network *net);
+
+/* With the runtime's memory, so that a late send still finds it closed. */
+void network_free(network *net);
+
+/* A reference to the peer of `ref`'s process, which is dialed if it is new. Any thread. */
+covey_status net_peer_get(network *net, const covey_ref *ref, net_peer **found);
+net_peer *net_peer_retain(net_peer *other);
+void net_peer_release(net_peer *other);
+
+/* Calls `visit` for each peer, under the network's lock. */
+void net_peers_visit(network *net, void (*visit)(net_peer *each, void *arg), void *arg);
+
+/*
+ * Under the peer's lock; fails with nothing sent. An `ordered` frame stays behind earlier ordered
+ * frames, and behind earlier casts to the same process.
+ */
+covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered);
+
+/* Takes the lock. For frames that must arrive: if one cannot be sent, the peer is lost. */
+void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered);
+
+/* Sends the frames that no longer wait for a cast. */
+void net_peers_release_held(network *net);
+
+/* On the loop, as are the rest. */
+void net_peer_lose(net_peer *gone, const char *cause);
+
+/* Makes `link` the peer's, and sends what was held. */
+void net_peer_link(net_peer *other, net_link *link);
+
+/* Takes in what a process that has ended left on its link. */
+void net_peer_drain(net_peer *other);
+
+/* Closes the link, and any attempt at one. */
+void net_peer_unlink(net_peer *other);
+
+static inline net_address ref_address(const covey_ref *ref)
+{
+    net_address address = {.port = (uint16_t)ref->port};
+    __builtin_memcpy(address.host, ref->host, sizeof address.host);
+    return address;
+}
