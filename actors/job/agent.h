@@ -1,0 +1,39 @@
+/* A host's agent: it starts, watches, stops and reaps the job's procs there. */
+#pragma once
+
+#include "actors/job/job.h"
+#include "actors/job/state.h"
+
+typedef struct agent agent;
+
+covey_status agent_create(job *within, job_output_fn *output, void *output_arg);
+
+/* Not on the loop: kills the procs that are left, and waits until `until` for them and their
+ * output. */
+void agent_halt(agent *host, int64_t until);
+
+/* Not on the loop: waits until the procs' output so far is written. */
+void agent_flush(agent *host, int64_t until);
+
+/* After agent_halt() has run to its end, and the network has closed. Accepts NULL. */
+void agent_destroy(agent *host);
+
+/* On the loop, as are the rest: starts (a spawn), monitors, stops or kills a proc. */
+covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *asked);
+
+/* The root of the rank's present proc, or of its first if none has been asked for yet. */
+covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank);
+
+/* How the rank's present proc ended; NULL if it has not. */
+const Wire__Death *agent_death(agent *host, uint64_t procs, uint32_t rank);
+
+/* Whether it ended because it was asked to be killed. */
+bool agent_has_killed(agent *host, uint64_t procs, uint32_t rank);
+
+void agent_child_unlinked(net_peer *child, bool silent);
+
+/* For `covey ps`: each proc that has a process. */
+void agent_visit(agent *host,
+                 void (*visit)(covey_ref root, pid_t pid, const char *label, const char *program,
+                               void *arg),
+                 void *arg);

@@ -1,0 +1,136 @@
+#include "actors/job/hosts.h"
+
+#include "actors/job/cast.h"
+#include "actors/job/job.h"
+#include "base/log.h"
+
+#include <covey/mesh.h>
+
+/* The call's `rank` holds how many hosts it waits for. */
+static void waiters_review(job *within)
+{
+    list_node ready;
+    list_init(&ready);
+    lock_take(&within->lock);
+    bool closed = within->closed;
+    LIST_FOR_EACH (node, &within->host_waiters) {
+        covey_token *call = CONTAINER_OF(node, covey_token, parked);
+        if (closed || call->claimed || (within->hosts && within->hosts->count >= call->rank)) {
+            list_remove(node);
+            list_append(&ready, node);
+        }
+    }
+    lock_drop(&within->lock);
+    LIST_FOR_EACH (node, &ready)
+        call_settle(CONTAINER_OF(node, covey_token, parked), closed ? COVEY_STOPPED : COVEY_OK,
+                    NULL);
+}
+
+covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
+{
+    job *within;
+    covey_status status = job_of(ctx->runtime, &within);
+    covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
+    if (call) {
+        call->rank = count;
+        lock_take(&within->lock);
+        list_append(&within->host_waiters, &call_retain(call)->parked);
+        lock_drop(&within->lock);
+        waiters_review(within);
+    }
+    return call_started(call, status);
+}
+
+/* Its procs' owners hear of it as their failure. */
+static void on_lease_end(void *arg, uint32_t host, const Wire__Result *result)
+{
+    (void)arg;
+    log_write(COVEY_LOG_INFO, "host %u has left the job: %s", host, result->text);
+}
+
+static covey_status hosts_lease(members *hosts, uint32_t first)
+{
+    view added = {1, {{first, 1, {hosts->count - first}, {1}}}, {""}};
+    cast_request asked = {
+        .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};
+    COVEY_TRY(route_to_view(hosts, &added, &asked.way));
+    covey_status status = cast_issue(&asked, NULL);
+    route_release(asked.way);
+    return status;
+}
+
+covey_status hosts_add(job *within, const covey_ref *agents, uint32_t count, bool leased)
+{
+    pthread_mutex_lock(&within->supervising);
+    members *earlier = within->hosts, *hosts = NULL;
+    covey_status status = within->closed ? fail(COVEY_STOPPED, "the job is ending")
+                                         : members_of_hosts(within, earlier, agents, count, &hosts);
+    if (status == COVEY_OK && leased)
+        status = hosts_lease(hosts, hosts->count - count);
+    if (status == COVEY_OK) {
+        lock_take(&within->lock);
+        within->hosts = hosts;
+        lock_drop(&within->lock);
+    }
+    pthread_mutex_unlock(&within->supervising);
+    members_release(status == COVEY_OK ? earlier : hosts);
+    waiters_review(within);
+    return status;
+}
+
+covey_status hosts_serve_offer(covey_runtime *runtime, request *asked)
+{
+    job *within = runtime->job;
+    arena memory = {0};
+    const Covey__Ref *offered;
+    covey_status status = decode_message(&covey__ref__descriptor, asked->content.data,
+                                         asked->content.length, &memory, &offered);
+    covey_ref agent = covey_ref_from_message(status == COVEY_OK ? offered : NULL);
+    arena_clear(&memory);
+    COVEY_TRY(status);
+    net_address address = ref_address(&agent);
+    if (address_is_loopback(&within->net->address) && !address_is_loopback(&address))
+        return fail(COVEY_INVALID,
+                    "the job listens on loopback only: start it with COVEY_ADDRESS set");
+    COVEY_TRY(hosts_add(within, &agent, 1, true));
+    (void)call_end(asked->call, COVEY_OK, NULL, NULL);
+    return COVEY_OK;
+}
+
+covey_future *job_offer_host(covey_ctx *ctx, covey_ref controller, covey_ref agent)
+{
+    Covey__Ref offered;
+    covey_ref_to_message(agent, &offered);
+    return request_call(ctx, controller, OPERATION_OFFER_HOST, &offered.base, ctx->runtime->lease);
+}
+
+static void on_lease_cancelled(future_watcher *watcher, covey_future *call)
+{
+    covey_runtime *runtime = ((covey_token *)call)->runtime;
+    (void)actor_halt(runtime, ROOT_ACTOR, false);
+    free(watcher);
+}
+
+covey_status hosts_serve_lease(covey_runtime *runtime, request *asked)
+{
+    (void)runtime;
+    future_watcher *watcher = malloc(sizeof *watcher);
+    if (!watcher)
+        return fail_no_memory();
+    watcher->fire = on_lease_cancelled;
+    future_watch(&asked->call->future, watcher);
+    return COVEY_OK;
+}
+
+void hosts_close(job *within)
+{
+    pthread_mutex_lock(&within->supervising);
+    lock_take(&within->lock);
+    members *hosts = within->hosts;
+    within->hosts = NULL;
+    within->closed = true;
+    lock_drop(&within->lock);
+    pthread_mutex_unlock(&within->supervising);
+    members_release(hosts);
+    waiters_review(within);
+}

@@ -1,0 +1,151 @@
+/*
+ * covey_main(), the one place where the library owns the process.
+ *
+ * The first cause to come, from the controller, from supervision or from a signal, is the only one
+ * told. A thread of its own then ends the job, since the controller may be anywhere.
+ */
+#include "actors/job/agent.h"
+#include "base/clock.h"
+#include "base/settings.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define OUTPUT_GRACE COVEY_MILLISECONDS(500)
+#define CLEANUP_GRACE COVEY_SECONDS(2)
+#define REAP_GRACE COVEY_SECONDS(10)
+
+static struct {
+    covey_runtime *runtime;
+    sem_t told;
+    _Atomic int exit_status; /* set once: by the first cause, or to -1 by a clean end */
+    char cause[ERROR_MESSAGE_BYTES];
+    pthread_t ender;
+    _Atomic bool has_ender;
+} program;
+
+static void cause_print(const char *cause)
+{
+    char text[2 * ERROR_MESSAGE_BYTES];
+    (void)fprintf(stderr, "%s: %s\n", program_invocation_short_name,
+                  text_printable(cause, strlen(cause), text, sizeof text));
+}
+
+/* Safe in a signal handler. Returns whether this cause is the first. */
+static bool cause_tell(int exit_status, const char *cause)
+{
+    int none = 0;
+    if (!atomic_compare_exchange_strong(&program.exit_status, &none, exit_status))
+        return false;
+    (void)memccpy(program.cause, cause, 0, sizeof program.cause - 1);
+    sem_post(&program.told);
+    return true;
+}
+
+static _Noreturn void process_end(void)
+{
+    if (ftrylockfile(stdout) == 0)
+        (void)fflush(stdout);
+    _exit(program.exit_status);
+}
+
+static void *ender_run(void *arg)
+{
+    (void)arg;
+    while (sem_wait(&program.told) != 0) {
+    }
+    if (program.exit_status < 0)
+        return NULL;
+    covey_runtime *runtime = program.runtime;
+    agent *host = runtime->job->agent;
+    if (host) /* a proc's last words come before their consequence */
+        agent_flush(host, clock_after(OUTPUT_GRACE));
+    cause_print(program.cause);
+    (void)actor_halt(runtime, ROOT_ACTOR, true);
+    (void)covey_wait_for(runtime->ended, CLEANUP_GRACE);
+    if (host)
+        agent_halt(host, clock_after(REAP_GRACE));
+    process_end();
+}
+
+static void on_unhandled(covey_runtime *runtime, const covey_failure *failure)
+{
+    (void)runtime, (void)failure;
+    if (cause_tell(1, covey_error()) && !program.has_ender) {
+        cause_print(program.cause);
+        process_end();
+    }
+}
+
+static void on_signal(int signal)
+{
+    int saved_errno = errno;
+    if (!cause_tell(128 + signal, signal == SIGINT ? "interrupted" : "terminated") &&
+        program.exit_status != 128 + SIGINT && program.exit_status != 128 + SIGTERM)
+        _exit(128 + signal);
+    errno = saved_errno;
+}
+
+static void signal_catch(int signal)
+{
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART}, before;
+    if (sigaction(signal, NULL, &before) == 0 && before.sa_handler == SIG_DFL)
+        (void)sigaction(signal, &action, NULL);
+}
+
+static covey_status controller_run(int argc, char **argv, covey_drive_fn *drive)
+{
+    covey_runtime *runtime = program.runtime;
+    COVEY_TRY(thread_start("covey-ender", ender_run, NULL, &program.ender));
+    program.has_ender = true;
+    signal_catch(SIGINT);
+    signal_catch(SIGTERM);
+    error_clear();
+    covey_status status = drive(runtime->root, argc, argv);
+    (void)fflush(stdout);
+    if (status == COVEY_OK) { /* a failure while stopping still counts */
+        (void)actor_halt(runtime, ROOT_ACTOR, false);
+        (void)covey_wait(runtime->ended);
+    }
+    (void)cause_tell(status == COVEY_OK ? -1 : 1, error_for(status));
+    pthread_join(program.ender, NULL);
+    return COVEY_OK;
+}
+
+int covey_main(int argc, char **argv, covey_drive_fn *drive, const covey_actor_type *const *types)
+{
+    struct rlimit files; /* an agent holds six descriptors for each proc */
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        (void)setrlimit(RLIMIT_NOFILE, &files);
+    }
+    program.exit_status = 0;
+    program.has_ender = false;
+    program.runtime = NULL;
+    sem_init(&program.told, 0, 0);
+    bool is_proc = false;
+    covey_status status = covey_runtime_create(COVEY_OPTIONS(covey_runtime_options, .types = types),
+                                               &program.runtime);
+    if (status == COVEY_OK) {
+        program.runtime->unhandled = on_unhandled;
+        if (setting_number(SETTING_TICKET_FD) >=
+            0) /* a proc's stdout is a pipe, read by the line */
+            (void)setvbuf(stdout, NULL, _IOLBF, 0);
+        status = covey_runtime_join(program.runtime, NULL, &is_proc);
+    }
+    if (status == COVEY_OK && is_proc)
+        status = covey_wait(program.runtime->ended);
+    else if (status == COVEY_OK)
+        status = drive ? controller_run(argc, argv, drive)
+                       : fail(COVEY_INVALID, "this program only serves as a job's proc");
+    if (status != COVEY_OK && cause_tell(1, error_for(status)))
+        cause_print(program.cause);
+    covey_runtime_destroy(program.runtime);
+    return status == COVEY_OK ? 0 : 1;
+}

@@ -1,0 +1,158 @@
+#include "actors/job/rank.h"
+
+#include "actor/call.h"
+#include "actors/job/view.h"
+
+#include <covey/mesh.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    belonging belonging;
+    uint32_t rank;
+    view shape;
+} place;
+
+/* What is left to do for a spawn: to start the actor after a delay, and to kill it on a cancel. */
+typedef struct {
+    future_watcher watcher;
+    covey_ctx *actor;
+    actor_recipe recipe;
+} delayed_start;
+
+typedef struct {
+    future_watcher watcher;
+    uint64_t slot;
+} owner_watch;
+
+static void place_release(belonging *item)
+{
+    free(item);
+}
+
+static const place *place_of(const covey_ctx *shared)
+{
+    static const place alone = {.shape.depth = 1};
+    covey_ctx *ctx = (covey_ctx *)shared;
+    lock_take(&ctx->lock);
+    const place *found = (const place *)actor_belonging(ctx, place_release);
+    lock_drop(&ctx->lock);
+    return found ? found : &alone;
+}
+
+size_t covey_rank(const covey_ctx *ctx)
+{
+    return place_of(ctx)->rank;
+}
+
+size_t covey_rank_count(const covey_ctx *ctx)
+{
+    return view_size(&place_of(ctx)->shape);
+}
+
+covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *coordinate)
+{
+    const place *own = place_of(ctx);
+    uint32_t dimension;
+    COVEY_TRY(view_dimension(&own->shape, name, &dimension));
+    *coordinate = view_coordinate(&own->shape, own->rank, dimension);
+    return COVEY_OK;
+}
+
+static covey_status place_give(covey_ctx *actor, const Wire__SpawnActors *spawn, uint32_t index)
+{
+    char text[MESH_DIMENSIONS * (DIMENSION_NAME_BYTES + 12)] = "";
+    for (size_t i = 0, used = 0;
+         i < spawn->n_dimensions && i < spawn->n_sizes && used < sizeof text; i++)
+        used += (size_t)snprintf(text + used, sizeof text - used, "%s=%u,", spawn->dimensions[i],
+                                 spawn->sizes[i]);
+    place *own = calloc(1, sizeof *own);
+    if (!own)
+        return fail_no_memory();
+    own->belonging.release = place_release;
+    own->rank = spawn->first_rank + index;
+    covey_status status = view_make(NULL, text, &own->shape);
+    if (status == COVEY_OK)
+        status = actor_own(actor->runtime, actor_slot_id(actor), &own->belonging);
+    if (status != COVEY_OK)
+        free(own);
+    return status;
+}
+
+static covey_status type_find(const covey_runtime *runtime, const char *name,
+                              const covey_actor_type **type)
+{
+    for (size_t i = 0; (*type = runtime->types[i]); i++) {
+        if (strcmp((*type)->name, name) == 0)
+            return COVEY_OK;
+    }
+    return fail(COVEY_NOT_FOUND,
+                "the proc's program has no actor type \"%s\": add it to the types "
+                "that it gives covey_main() or covey_runtime_create()",
+                name);
+}
+
+static void on_delay_end(future_watcher *watcher, covey_future *delay)
+{
+    delayed_start *start = (delayed_start *)watcher;
+    (void)actor_start(start->actor, &start->recipe);
+    free(start);
+    covey_future_release(delay);
+}
+
+static void on_spawn_end(future_watcher *watcher, covey_future *call)
+{
+    owner_watch *watch = (owner_watch *)watcher;
+    if (future_status(call) == COVEY_CANCELLED)
+        (void)actor_halt(((covey_token *)call)->runtime, watch->slot, true);
+    free(watch);
+}
+
+/* On failure the actor is still the caller's. */
+static covey_status actor_prepare(covey_ctx *actor, const Wire__SpawnActors *spawn,
+                                  const request *asked)
+{
+    covey_runtime *runtime = actor->runtime;
+    actor_recipe recipe = {.owner = runtime->root, .mailbox_bytes = spawn->mailbox_bytes};
+    COVEY_TRY(type_find(runtime, spawn->type, &recipe.type));
+    COVEY_TRY(place_give(actor, spawn, asked->index));
+    const Covey__Raw *init = spawn->init;
+    if (init)
+        recipe.init = letter_encoded(
+            &(parcel){init->type, NULL, init->data.data, init->data.len, NULL}, &asked->from);
+    owner_watch *watch = malloc(sizeof *watch);
+    delayed_start *start = malloc(sizeof *start);
+    if (!watch || !start || (init && !recipe.init)) {
+        letter_free(recipe.init);
+        free(watch);
+        free(start);
+        return fail_no_memory();
+    }
+    *watch = (owner_watch){{.fire = on_spawn_end}, actor_slot_id(actor)};
+    *start = (delayed_start){{.fire = on_delay_end}, actor, recipe};
+    future_watch(&asked->call->future, &watch->watcher);
+    future_watch(spawn->delay > 0 ? covey_timer(runtime->root, NULL, spawn->delay, 0)
+                                  : future_ended(COVEY_OK),
+                 &start->watcher);
+    return COVEY_OK;
+}
+
+covey_status rank_spawn(covey_runtime *runtime, request *asked)
+{
+    arena memory = {0};
+    const Wire__SpawnActors *spawn;
+    covey_ctx *actor;
+    covey_future *life;
+    covey_status status = decode_message(&wire__spawn_actors__descriptor, asked->content.data,
+                                         asked->content.length, &memory, &spawn);
+    if (status == COVEY_OK)
+        status = keyed_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &actor, &life);
+    if (status == COVEY_OK) {
+        covey_token_forward(call_retain(asked->call), covey_future_retain(life));
+        covey_status prepared = actor_prepare(actor, spawn, asked);
+        if (prepared != COVEY_OK)
+            (void)actor_abandon(actor, prepared);
+    }
+    arena_clear(&memory);
+    return status;
+}

@@ -1,0 +1,35 @@
+/* One process's part in a cast: passing it on, and passing its results back. All on the loop. */
+#pragma once
+
+#include "actors/job/state.h"
+#include "wire/job.pb-c.h"
+
+typedef struct relay relay;
+
+/* Hears of a cast where it began. `payload` is the only result's data, if it has any. */
+typedef void relay_sink_fn(void *arg, const Wire__Report *report, const parcel *payload);
+
+typedef struct {
+    const Wire__Cast *header; /* lent until a report says done; its stop stands for the sender */
+    const parcel *payload;    /* shared */
+    relay_sink_fn *sink;
+    void *arg;
+
+    /* If the sender's own proc is a target: the call that it has delivered itself. Taken over. */
+    covey_token *own_call;
+    uint32_t own_index;
+    bool own_filled;
+} relay_origin;
+
+/* The sink is called later, never from here. NULL, with `own_call` left, if there is no memory. */
+relay *relay_begin(job *within, const relay_origin *origin);
+
+void relay_cancel(relay *cast);
+
+/* The network's events. */
+void relays_receive(job *within, net_peer *from, const frame *content);
+void relays_lose(job *within, net_peer *gone);
+
+/* Once every peer is lost: lets go of the casts that wait for a new parent. */
+void relays_close(job *within);
+void relays_free(job *within);

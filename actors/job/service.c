@@ -1,0 +1,163 @@
+/* How jobs that were started apart find each other. */
+#include "actors/job/service.h"
+
+#include "actor/call.h"
+#include "base/clock.h"
+#include "net/greeting.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* A published name, or a call that waits for one. */
+typedef struct {
+    list_node node;
+    covey_ref actor;
+    covey_token *call;
+    char name[NAME_BYTES + 1];
+} name_entry;
+
+static covey_status name_check(const char *name)
+{
+    if (!name || !*name || strlen(name) > NAME_BYTES)
+        return fail(COVEY_INVALID, "a published name has from 1 to %d bytes", NAME_BYTES);
+    return COVEY_OK;
+}
+
+static name_entry *name_find(job *within, const char *name)
+{
+    LIST_FOR_EACH (node, &within->names) {
+        if (strcmp(((name_entry *)node)->name, name) == 0)
+            return (name_entry *)node;
+    }
+    return NULL;
+}
+
+static void lookups_review(job *within)
+{
+    list_node ready;
+    list_init(&ready);
+    lock_take(&within->lock);
+    LIST_FOR_EACH (node, &within->lookups) {
+        name_entry *lookup = (name_entry *)node, *found = name_find(within, lookup->name);
+        if (found)
+            lookup->actor = found->actor;
+        if (found || within->closed || lookup->call->claimed) {
+            list_remove(node);
+            list_append(&ready, node);
+        }
+    }
+    lock_drop(&within->lock);
+    LIST_FOR_EACH (node, &ready) {
+        name_entry *lookup = (name_entry *)node;
+        Covey__Ref actor;
+        covey_ref_to_message(lookup->actor, &actor);
+        if (actor.process)
+            (void)covey_token_reply(lookup->call, &actor.base);
+        else
+            call_settle(lookup->call, COVEY_NOT_FOUND,
+                        "the service ended without publishing that name");
+        free(lookup);
+    }
+}
+
+/* Adds a published name, or with `call`, a lookup. */
+static covey_status entry_add(job *within, const char *name, covey_ref actor, covey_token *call)
+{
+    COVEY_TRY(name_check(name));
+    name_entry *entry = malloc(sizeof *entry);
+    if (!entry)
+        return fail_no_memory();
+    *entry = (name_entry){.actor = actor, .call = call ? call_retain(call) : NULL};
+    memcpy(entry->name, name, strlen(name) + 1);
+    lock_take(&within->lock);
+    name_entry *replaced = call ? NULL : name_find(within, name);
+    if (replaced)
+        list_remove(&replaced->node);
+    list_append(call ? &within->lookups : &within->names, &entry->node);
+    lock_drop(&within->lock);
+    free(replaced);
+    lookups_review(within);
+    return COVEY_OK;
+}
+
+covey_status covey_publish(covey_ctx *ctx, const char *name, covey_ref actor)
+{
+    job *within;
+    COVEY_TRY(job_of(ctx->runtime, &within));
+    if (!actor.process)
+        return fail(COVEY_INVALID, "the reference names nothing");
+    return entry_add(within, name, actor, NULL);
+}
+
+/* The name travels as the type of an empty message. */
+covey_status names_serve_lookup(covey_runtime *runtime, request *asked)
+{
+    return entry_add(runtime->job, asked->content.type, (covey_ref){0}, asked->call);
+}
+
+covey_future *covey_lookup(covey_ctx *ctx, covey_ref service, const char *name,
+                           covey_duration timeout)
+{
+    covey_status status = name_check(name);
+    request asked = {.operation = OPERATION_LOOKUP,
+                     .to = service,
+                     .from = covey_self(ctx),
+                     .content.type = name};
+    char what[NAME_BYTES + 16];
+    if (status == COVEY_OK) {
+        (void)snprintf(what, sizeof what, "the lookup of %s", name);
+        status = call_open(ctx, &service, what, timeout, &asked.call);
+    }
+    return call_started(asked.call, asked.call ? request_route(ctx->runtime, &asked) : status);
+}
+
+void names_close(job *within)
+{
+    lookups_review(within);
+    lock_take(&within->lock);
+    for (list_node *node; (node = list_shift(&within->names));)
+        free(node);
+    lock_drop(&within->lock);
+}
+
+/* A service's references and handles carry its own address, so that must reach as far as this one.
+ */
+static covey_status service_address(covey_ctx *ctx, const char *text, job **within,
+                                    net_address *address)
+{
+    COVEY_TRY(job_of(ctx->runtime, within));
+    COVEY_TRY(address_parse(text ? text : "", 0, address));
+    if (address_is_loopback(&(*within)->net->address) && !address_is_loopback(address))
+        return fail(COVEY_INVALID,
+                    "%s is not on loopback, and this job listens only there: set "
+                    "COVEY_ADDRESS to the address at which other hosts reach it",
+                    text);
+    if ((*within)->has_random_secret)
+        return fail(COVEY_INVALID, "this job has a random secret, which no other can know: give "
+                                   "both the same COVEY_SECRET_FILE");
+    return COVEY_OK;
+}
+
+covey_status covey_listen(covey_ctx *ctx, const char *text, uint16_t *port)
+{
+    job *within;
+    net_address address;
+    COVEY_TRY(service_address(ctx, text, &within, &address));
+    COVEY_TRY(network_listen(within->net, &address));
+    if (port)
+        *port = address.port;
+    return COVEY_OK;
+}
+
+covey_future *covey_connect(covey_ctx *ctx, const char *text, covey_duration timeout)
+{
+    job *within;
+    net_address address;
+    covey_token *call = NULL;
+    covey_status status = service_address(ctx, text, &within, &address);
+    if (status == COVEY_OK && !address.port)
+        status = fail(COVEY_INVALID, "\"%s\" has no port: write HOST:PORT", text);
+    if (status == COVEY_OK)
+        status = call_open(ctx, &(covey_ref){0}, text, timeout, &call);
+    return call_started(call, call ? greeting_inquire(within->net, &address, call) : status);
+}
