@@ -124,6 +124,9 @@ typedef struct covey_batch {
     /** Takes this thread's message on failure. It may submit more, so hold no lock. */
     void (*done)(struct covey_batch *batch, covey_status status);
 
+    /** Set, atomically, when the transfer is given up. A long batch should then end early. */
+    bool aborted;
+
     uint64_t scratch[32]; /**< The backend's, until it ends the batch. Not cleared. */
 } covey_batch;
 

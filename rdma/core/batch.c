@@ -341,7 +341,8 @@ void batches_abort(part *piece)
 {
     peer_link *link = piece->way->link;
     LIST_FOR_EACH (node, &piece->in_flight) {
-        const batch *sent = CONTAINER_OF(node, batch, node);
+        batch *sent = CONTAINER_OF(node, batch, node);
+        __atomic_store_n(&sent->work.aborted, true, __ATOMIC_RELAXED);
         if (piece->impatient && link->lanes[sent->lane].epoch == sent->epoch)
             lane_break(link, sent->lane, NULL);
     }

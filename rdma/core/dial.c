@@ -11,6 +11,8 @@
 #include <errno.h>
 #include <event2/event.h>
 #include <inttypes.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,6 +43,12 @@ static socklen_t local_address(covey_peer id, struct sockaddr_un *address)
     int length =
         snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "covey-%016" PRIx64, id);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+void socket_limit_silence(const covey_transport *transport, int socket)
+{
+    unsigned patience = (unsigned)(3 * transport->lease / COVEY_MILLISECONDS(1));
+    (void)setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience);
 }
 
 covey_status hello_send(const covey_transport *transport, int socket, covey_peer to,

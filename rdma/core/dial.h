@@ -20,6 +20,9 @@ void greeter_cancel(greeter *greeting);
 /* On the loop: another connection to the TCP port of a peer that this end dialed. */
 covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, net_dial **dial);
 
+/* Probes keep a peer alive, so a path that drops only one connection needs a limit of its own. */
+void socket_limit_silence(const covey_transport *transport, int socket);
+
 /* Sends the hello of a control connection, or of a stream or a probe. Needs no lock. */
 covey_status hello_send(const covey_transport *transport, int socket, covey_peer to,
                         uint64_t stream, bool probe);

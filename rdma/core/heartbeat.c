@@ -42,7 +42,7 @@ static void peer_tick(peer *remote)
     if (ticks >= LAST_TICK) {
         peer_lose(remote, fail(COVEY_PEER_LOST, "it has been silent for over %g s (COVEY_LEASE)",
                                clock_seconds(transport->lease)));
-    } else if (ticks == PING_TICK && !remote->blocked) {
+    } else if (ticks == PING_TICK) {
         peer_send(remote, WIRE_MESSAGE(PING, ping, true), NULL);
     } else if (ticks >= PROBE_TICK && remote->pair.first && !remote->pair.same_host) {
         dial_cancel(remote->probe);

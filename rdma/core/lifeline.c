@@ -31,13 +31,13 @@ static void *holder_run(void *arg)
     return NULL;
 }
 
-/* A page at a random address, in a stretch that programs and sanitizers leave to mmap. */
+/* A page at a random address, in a stretch that is usually empty. The kernel may choose another. */
 static covey_status guard_map(void **guard)
 {
     uint32_t random;
     if (getentropy(&random, sizeof random) != 0)
         return fail_errno(errno, "cannot get random bytes");
-    uintptr_t hint = ((uintptr_t)1 << 33) + ((uintptr_t)(random >> 10) << 16);
+    uintptr_t hint = ((uintptr_t)1 << 45) + ((uintptr_t)random << 12);
     void *page = mmap((void *)hint, 1, PROT_READ | PROT_WRITE, /* NOLINT(*-no-int-to-ptr) */
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED)

@@ -252,6 +252,7 @@ void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello,
     (void)snprintf(remote->name, sizeof remote->name, "peer %016" PRIx64 " (pid %" PRId32 " on %s)",
                    pair->peer, hello->pid,
                    text_printable(hello->hostname, strlen(hello->hostname), host, sizeof host));
+    socket_limit_silence(transport, socket);
     remote->socket = socket;
     remote->credit = hello->notifications;
     remote->state = PEER_UP;

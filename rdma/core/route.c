@@ -194,6 +194,16 @@ static covey_status attachments_check(route *way)
     return COVEY_OK;
 }
 
+static bool route_can_stage(const route *way)
+{
+    if (way->leg->local_device == COVEY_HOST && way->leg->remote_device == COVEY_HOST)
+        return false;
+    const covey_backend *table =
+        way->required == NO_BACKEND ? NULL : backend_table(way->remote->transport, way->required);
+    return !table || !table->serves ||
+           table->serves(&way->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
+}
+
 static covey_status route_choose(route *way)
 {
     if (way->remote->state != PEER_UP)
@@ -208,7 +218,7 @@ static covey_status route_choose(route *way)
             return status;
         backend_pass_over(way, backend, status);
     }
-    if (way->leg->local_device == COVEY_HOST && way->leg->remote_device == COVEY_HOST)
+    if (!route_can_stage(way))
         return fail(way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
                     "no backend reaches the buffer of %s: %s", way->remote->name,
                     way->reasons ? way->reasons : "out of memory");

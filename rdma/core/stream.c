@@ -17,6 +17,7 @@ struct pair_stream {
 void stream_arrived(covey_transport *transport, uint64_t token, int socket)
 {
     pair_stream *stream = map_remove(&transport->streams, token);
+    socket_limit_silence(transport, socket);
     if (stream)
         stream->ready(stream->arg, socket);
     else
@@ -28,6 +29,8 @@ static void on_dialed(void *arg, int socket, covey_status status)
     pair_stream *stream = arg;
     peer *remote = stream->remote;
     stream->dial = NULL;
+    if (status == COVEY_OK)
+        socket_limit_silence(remote->transport, socket);
     if (status == COVEY_OK && hello_send(remote->transport, socket, remote->pair.peer,
                                          stream->token, false) != COVEY_OK) {
         close(socket);

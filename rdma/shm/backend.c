@@ -138,10 +138,9 @@ static covey_status shm_link_open(void *backend, const covey_pair *pair,
 static covey_status shm_export(void *link, const covey_region *memory, void *region,
                                covey_parcel *keys, void **exported)
 {
-    (void)region, (void)exported;
-    const covey_pair *pair = link;
+    (void)link, (void)region, (void)exported;
     COVEY_TRY(covey_parcel_add(keys, &memory->data, sizeof memory->data));
-    return memory->fd < 0 || pair->same_process ? COVEY_OK : covey_parcel_add_fd(keys, memory->fd);
+    return memory->fd < 0 ? COVEY_OK : covey_parcel_add_fd(keys, memory->fd);
 }
 
 /* Every page is mapped now, since a first touch during a transfer is ten times slower. */

@@ -1,15 +1,13 @@
 #include "rdma/tcp/lane.h"
 
-#include "base/settings.h"
 #include "base/status.h"
 #include "rdma/core/spans.h"
 #include "rdma/tcp/runs.h"
 
 #include <errno.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 /* A batch up to this size is sent by the thread that submits it. */
@@ -161,7 +159,7 @@ static void frame_take_word(frame_out *frame, frame_head *head)
 {
     if (!is_word(frame->runs + 1, (size_t)(frame->cursor.end - frame->runs) - 1))
         return;
-    word_or_bytes_copy(&head->word, frame->runs[1].base, sizeof head->word);
+    head->word = word_load(frame->runs[1].base);
     frame->cursor.end--;
 }
 
@@ -249,7 +247,7 @@ static const char *spans_find(tcp_lane *lane, covey_access access)
 static void await_bytes(tcp_lane *lane, size_t run_count)
 {
     if (is_word(lane->runs, run_count)) {
-        word_or_bytes_copy(lane->runs->base, &lane->in.head.word, sizeof(uint64_t));
+        word_store(lane->runs->base, lane->in.head.word);
         run_count = 0;
     }
     await(lane, AWAITING_BYTES, run_count);
@@ -342,10 +340,6 @@ static void on_stream(void *arg, int fd)
         lane_fail(lane, covey_error());
         return;
     }
-    /* A path that drops this one connection must not hold its batches until their deadline. */
-    int64_t patience = 3 * setting_number(SETTING_LEASE) / COVEY_MILLISECONDS(1);
-    (void)setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(unsigned){(unsigned)patience},
-                     sizeof(unsigned));
     lock_take(&lane->lock);
     lane->socket.fd = fd;
     int error = poller_watch(lane->thread, &lane->socket, EPOLL_CTL_ADD, true);

@@ -45,9 +45,31 @@ static size_t vectors_list(run_cursor cursor, struct iovec *vectors)
 }
 
 /*
- * Not through the C library: a peer's access to registered memory is ordered by means that a race
- * detector in this process cannot see, just as a NIC's is.
+ * A peer's access to registered memory is ordered through that peer, which a race detector in this
+ * process cannot see. So, like a NIC's, the accesses below are kept out of its sight.
  */
+#define AS_A_DEVICE __attribute__((no_sanitize("thread")))
+
+typedef uint64_t __attribute__((aligned(1), may_alias)) loose_word;
+
+AS_A_DEVICE uint64_t word_load(const char *from)
+{
+    if ((uintptr_t)from % sizeof(uint64_t))
+        return *(const loose_word *)from;
+    uint64_t word = *(const volatile uint64_t *)from;
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+    return word;
+}
+
+AS_A_DEVICE void word_store(char *to, uint64_t word)
+{
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+    if ((uintptr_t)to % sizeof(uint64_t))
+        *(loose_word *)to = word;
+    else
+        *(volatile uint64_t *)to = word;
+}
+
 static ssize_t runs_move(run_cursor *cursor, long call, int socket, int flags)
 {
     struct iovec vectors[VECTORS];

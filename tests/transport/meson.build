@@ -1,21 +1,47 @@
+rig = static_library('transport-rig', 'rig.c', dependencies: [criterion, covey_internal_dep.partial_dependency(includes: true, sources: true)])
+transport_test_deps = [declare_dependency(link_with: rig), test_support_dep, covey_internal_dep]
+
 # What must hold on every backend. rig.h lists the variables that choose the backend and the memory.
 transport_suite = executable(
   'test-conformance',
-  'rig.c',
   'test_drop.c',
   'test_notify.c',
   'test_plan.c',
   'test_stripes.c',
   'test_transfer.c',
-  dependencies: [test_support_dep, covey_internal_dep],
+  dependencies: transport_test_deps,
   export_dynamic: true,
 )
 
-foreach run : [['shm', 'host'], ['shm', 'caller'], ['tcp', 'caller']]
-  test(
-    'conformance-@0@-@1@'.format(run[0], run[1]),
-    transport_suite,
-    env: {'TEST_BACKEND': run[0], 'TEST_LOCAL': run[1], 'TEST_REMOTE': run[1]},
-    timeout: 300,
-  )
+foreach run : [['shm', 'host'], ['shm', 'caller'], ['tcp', 'caller'], ['procmem', 'host']]
+  variables = {'TEST_BACKEND': run[0], 'TEST_LOCAL': run[1], 'TEST_REMOTE': run[1]}
+  if run[0] == 'procmem'
+    variables += {'COVEY_BACKEND_LIBRARIES': example_backend.full_path()}
+  endif
+  name = '-'.join(run)
+  test('conformance-' + name, transport_suite, env: variables, depends: example_backend, timeout: 300)
+  if run[0] != 'procmem'
+    test(
+      'rounds-' + name,
+      transport_suite,
+      args: ['--filter', 'drop/rounds*'],
+      env: variables + {'TEST_ROUNDS': '10000'},
+      suite: 'slow',
+      timeout: 300,
+    )
+  endif
 endforeach
+
+test(
+  'transport',
+  executable('test-transport', 'test_buffers.c', 'test_endpoints.c', dependencies: transport_test_deps),
+  timeout: 300,
+)
+
+test(
+  'transport-hosts',
+  executable('test-transport-hosts', 'test_hosts.c', dependencies: transport_test_deps),
+  suite: 'cluster',
+  is_parallel: false,
+  timeout: 120,
+)

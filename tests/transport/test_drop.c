@@ -90,6 +90,9 @@ static void check_final(covey_future *giving_up, covey_buffer *memory, _Atomic b
 Test(drop, is_final_or_names_a_stopped_writer)
 {
     _Atomic bool released = false;
+    /* Host memory that is registered is out of a GPU's reach. */
+    if (strcmp(rig_backend(), "cuda") == 0)
+        here.memory = MEMORY_GPU;
     covey_buffer *memory = side_buffer(&here, 4 * MIB, 0, 0), *alias = alias_of(memory, &released);
     writer_start(covey_buffer_handle(alias));
     process_stop(far.child.pid);
