@@ -36,12 +36,14 @@
         (vector)->items[(vector)->count++] = __VA_ARGS__;                                          \
     } while (0)
 
-/* One of the others' blocks, in the list for its name. */
-typedef struct namesake {
-    struct namesake *next;
-    const Covey__Block *message;
-    size_t other;
-} namesake;
+/*
+ * The others' blocks of one name. There may be half a million in all, so they are packed, and read
+ * in order: for each, its other, buffer and offset, then start, length and stride by dimension.
+ */
+typedef struct {
+    VECTOR(int64_t) numbers;
+    bool skipped; /* the request names other tensors */
+} namesakes;
 
 /* What such a block has of the local block in hand. */
 typedef struct {
@@ -57,7 +59,7 @@ typedef struct {
     const covey_tensors *local;
     const reshard_request *request;
     arena memory;
-    namesake **namesakes;   /* by the first position of the name in the local set */
+    namesakes *named;       /* by the first position of the name in the local set */
     covey_handle **handles; /* by other, then by buffer */
     uint64_t *loads;        /* bytes, by other */
 
@@ -71,21 +73,36 @@ typedef struct {
 
 /* ---- Offers ---- */
 
+static covey_status index_block(planner *plan, size_t other, const Covey__Block *message)
+{
+    size_t position = tensors_position(plan->local, message->name);
+    namesakes *list = &plan->named[position];
+    if (position == plan->local->count || list->skipped)
+        return COVEY_OK;
+    covey_block theirs;
+    COVEY_TRY(block_from_message(message, &theirs));
+    COVEY_TRY(block_match(plan->local->order[position].block, &theirs, plan->request->where));
+    placement place = block_placement(&theirs, message->offset);
+    VECTOR_ADD(&list->numbers, (int64_t)other);
+    VECTOR_ADD(&list->numbers, message->buffer);
+    VECTOR_ADD(&list->numbers, (int64_t)place.offset);
+    for (uint32_t i = 0; i < theirs.layout.dims; i++) {
+        VECTOR_ADD(&list->numbers, theirs.start[i]);
+        VECTOR_ADD(&list->numbers, theirs.layout.shape[i]);
+        VECTOR_ADD(&list->numbers, place.strides[i]);
+    }
+    return COVEY_OK;
+}
+
 static covey_status index_other(planner *plan, size_t other)
 {
     const Covey__Tensors *set = plan->request->others[other];
-    covey_handle *handles = arena_array(&plan->memory, set->n_buffers, sizeof *handles);
-    namesake *entries = arena_array(&plan->memory, set->n_blocks, sizeof *entries);
-    if (!handles || !entries)
+    if (!(plan->handles[other] = arena_array(&plan->memory, set->n_buffers, sizeof(covey_handle))))
         return fail_no_memory();
-    plan->handles[other] = handles;
     for (size_t i = 0; i < set->n_buffers; i++)
-        COVEY_TRY(covey_handle_from_message(set->buffers[i], &handles[i]));
-    for (size_t i = set->n_blocks; i-- > 0;) {
-        namesake **list = &plan->namesakes[tensors_position(plan->local, set->blocks[i]->name)];
-        entries[i] = (namesake){*list, set->blocks[i], other};
-        *list = &entries[i];
-    }
+        COVEY_TRY(covey_handle_from_message(set->buffers[i], &plan->handles[other][i]));
+    for (size_t i = 0; i < set->n_blocks; i++)
+        COVEY_TRY(index_block(plan, other, set->blocks[i]));
     return COVEY_OK;
 }
 
@@ -99,24 +116,29 @@ static int box_order(const void *first_offer, const void *second_offer)
     return memcmp(first->shape, second->shape, sizeof first->shape);
 }
 
-static covey_status gather_offers(planner *plan, const covey_block *block, const namesake *list)
+static covey_status gather_offers(planner *plan, const covey_block *block, const namesakes *list)
 {
-    box wanted = block_box(block);
+    box wanted = block_box(block), held;
+    uint32_t dims = block->layout.dims;
     bool ordered = true;
+    offer next = {0};
     plan->offers.count = 0;
-    for (; list; list = list->next) {
-        covey_block theirs;
-        COVEY_TRY(block_from_message(list->message, &theirs));
-        COVEY_TRY(block_match(block, &theirs, plan->request->where));
-        box held = block_box(&theirs), shared = {0};
-        if (!box_intersect(&wanted, &held, block->layout.dims, &shared))
+    for (size_t at = 0; at < list->numbers.count; at += 3 + 3 * dims) {
+        const int64_t *numbers = &list->numbers.items[at];
+        for (uint32_t i = 0; i < dims; i++) {
+            next.place.start[i] = held.start[i] = numbers[3 + 3 * i];
+            held.shape[i] = numbers[4 + 3 * i];
+            next.place.strides[i] = numbers[5 + 3 * i];
+        }
+        if (!box_intersect(&wanted, &held, dims, &next.area))
             continue;
-        if (list->message->buffer >= plan->request->others[list->other]->n_buffers)
+        next.other = (size_t)numbers[0];
+        if ((size_t)numbers[1] >= plan->request->others[next.other]->n_buffers)
             return fail(COVEY_INVALID, "tensor \"%s\" has no buffer %s", NAME_TEXT(block->name),
                         plan->request->where);
-        VECTOR_ADD(&plan->offers,
-                   (offer){shared, block_placement(&theirs, list->message->offset),
-                           &plan->handles[list->other][list->message->buffer], list->other});
+        next.handle = &plan->handles[next.other][numbers[1]];
+        next.place.offset = (uint64_t)numbers[2];
+        VECTOR_ADD(&plan->offers, next);
         const offer *last = &plan->offers.items[plan->offers.count - 1];
         ordered = ordered && (plan->offers.count == 1 || box_order(last - 1, last) <= 0);
     }
@@ -236,7 +258,7 @@ static covey_status add_slab(planner *plan, const covey_block *block, const box 
     return cover_slab(plan, block, slab);
 }
 
-static covey_status plan_block(planner *plan, const covey_block *block, const namesake *list)
+static covey_status plan_block(planner *plan, const covey_block *block, const namesakes *list)
 {
     COVEY_TRY(gather_offers(plan, block, list));
     box slab = block_box(block);
@@ -259,21 +281,18 @@ static covey_status plan_block(planner *plan, const covey_block *block, const na
 
 /* ---- The whole set ---- */
 
-/* Forgets the namesakes of the tensors that the request does not name. */
-static covey_status keep_named(planner *plan)
+static covey_status skip_unnamed(planner *plan)
 {
     const covey_tensors *local = plan->local;
-    namesake **kept = arena_array(&plan->memory, local->count, sizeof *kept);
-    if (!kept)
-        return fail_no_memory();
+    for (size_t i = 0; i < local->count; i++)
+        plan->named[i].skipped = true;
     for (size_t i = 0; i < plan->request->name_count; i++) {
-        const char *name = plan->request->names[i];
-        size_t position = tensors_position(local, name);
-        if (position == local->count || !(kept[position] = plan->namesakes[position]))
-            return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s", NAME_TEXT(name),
-                        position == local->count ? "here" : plan->request->where);
+        size_t position = tensors_position(local, plan->request->names[i]);
+        if (position == local->count)
+            return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" here",
+                        NAME_TEXT(plan->request->names[i]));
+        plan->named[position].skipped = false;
     }
-    plan->namesakes = kept;
     return COVEY_OK;
 }
 
@@ -281,25 +300,25 @@ static covey_status plan_set(planner *plan)
 {
     const covey_tensors *local = plan->local;
     const reshard_request *request = plan->request;
-    /* The extra list takes the names that the local set lacks. */
-    plan->namesakes = arena_array(&plan->memory, local->count + 1, sizeof *plan->namesakes);
+    plan->named = arena_array(&plan->memory, local->count, sizeof *plan->named);
     plan->handles = arena_array(&plan->memory, request->other_count, sizeof *plan->handles);
     plan->loads = arena_array(&plan->memory, request->other_count, sizeof *plan->loads);
-    if (!plan->namesakes || !plan->handles || !plan->loads)
+    if (!plan->named || !plan->handles || !plan->loads)
         return fail_no_memory();
-    for (size_t other = request->other_count; other-- > 0;)
-        COVEY_TRY(index_other(plan, other));
     if (request->name_count)
-        COVEY_TRY(keep_named(plan));
+        COVEY_TRY(skip_unnamed(plan));
+    for (size_t other = 0; other < request->other_count; other++)
+        COVEY_TRY(index_other(plan, other));
 
     VECTOR_ADD(&plan->bucket_starts, 0);
     for (size_t first = 0, end; first < local->count; first = end) {
         end = tensors_name_end(local, first);
-        if (!plan->namesakes[first] && request->all)
+        const namesakes *list = &plan->named[first];
+        if (!list->numbers.count && !list->skipped && (request->all || request->name_count))
             return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s",
                         NAME_TEXT(local->order[first].block->name), request->where);
         for (size_t i = first; i < end; i++)
-            COVEY_TRY(plan_block(plan, local->order[i].block, plan->namesakes[first]));
+            COVEY_TRY(plan_block(plan, local->order[i].block, list));
     }
     VECTOR_ADD(&plan->bucket_starts, (uint32_t)plan->ranges.count);
     return COVEY_OK;
@@ -314,6 +333,8 @@ covey_status reshard_create(const covey_tensors *local, const reshard_request *r
         plan.bucket_bytes = BUCKET_LEAST_BYTES;
     covey_plan *made = NULL;
     covey_status status = plan_set(&plan);
+    for (size_t i = 0; plan.named && i < local->count; i++)
+        free(plan.named[i].numbers.items);
     if (status == COVEY_OK && plan.ranges.count)
         status = covey_plan_create(local->transport, request->direction, plan.ranges.items,
                                    plan.ranges.count, &made);
