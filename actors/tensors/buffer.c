@@ -1,0 +1,318 @@
+/* The buffer actor. It has a thread of its own, since loading and planning take a while. */
+#include "actors/tensors/buffer.h"
+
+#include "base/list.h"
+#include "base/settings.h"
+#include "base/status.h"
+#include "rdma/tensors/reshard.h"
+#include "rdma/tensors/set.h"
+
+#include <covey/job.h>
+#include <covey/mesh.h>
+#include <covey/weights.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PLANS_KEPT 64
+
+typedef struct {
+    list_node node;
+    uint64_t key;
+    reshard moves;
+} kept_plan;
+
+/* A WriteTo or ReadFrom in progress. */
+typedef struct {
+    list_node node;
+    covey_token *token;
+    covey_access direction;
+    uint64_t key; /* of its plan; 0 if that is not to be kept */
+    uint64_t bytes;
+    covey_transfer_options options;
+    char **names;
+    size_t name_count;
+    arena memory;
+} request;
+
+typedef struct {
+    covey_tensors *tensors; /* NULL once dropped */
+    list_node plans;        /* least recently used first */
+    size_t plan_count;
+    list_node requests;
+} buffer_actor;
+
+static covey_status check_not_dropped(const buffer_actor *self)
+{
+    return self->tensors ? COVEY_OK : fail(COVEY_STALE, "the buffer actor has dropped its tensors");
+}
+
+/* ---- Plans ---- */
+
+static uint64_t plan_key(covey_access direction, const Covey__Transfer *transfer)
+{
+    uint64_t key =
+        hash_mix(hash_mix(transfer->actor->process + direction) ^ transfer->actor->actor);
+    for (size_t i = 0; i < transfer->n_names; i++)
+        key = hash_mix(key ^ name_hash(transfer->names[i]));
+    return key | 1;
+}
+
+static kept_plan *plan_find(buffer_actor *self, uint64_t key)
+{
+    LIST_FOR_EACH (node, &self->plans)
+        if (CONTAINER_OF(node, kept_plan, node)->key == key)
+            return CONTAINER_OF(node, kept_plan, node);
+    return NULL;
+}
+
+static void plan_forget(buffer_actor *self, kept_plan *plan)
+{
+    if (!plan)
+        return;
+    list_remove(&plan->node);
+    self->plan_count--;
+    reshard_clear(&plan->moves);
+    free(plan);
+}
+
+/* Takes `moves`. */
+static void plan_keep(buffer_actor *self, uint64_t key, reshard *moves)
+{
+    kept_plan *plan = key && !plan_find(self, key) ? malloc(sizeof *plan) : NULL;
+    if (!plan) {
+        reshard_clear(moves);
+        return;
+    }
+    *plan = (kept_plan){.key = key, .moves = *moves};
+    list_append(&self->plans, &plan->node);
+    if (++self->plan_count > PLANS_KEPT)
+        plan_forget(self, CONTAINER_OF(self->plans.next, kept_plan, node));
+}
+
+static void plans_clear(buffer_actor *self)
+{
+    LIST_FOR_EACH (node, &self->plans)
+        plan_forget(self, CONTAINER_OF(node, kept_plan, node));
+}
+
+/* ---- Transfers ---- */
+
+static void request_free(request *work)
+{
+    list_remove(&work->node);
+    arena_clear(&work->memory);
+    free(work);
+}
+
+static void request_fail(request *work, covey_status status)
+{
+    covey_token_fail(work->token, status);
+    request_free(work);
+}
+
+static covey_status on_moved(covey_ctx *ctx, void *state, covey_future *run, void *arg)
+{
+    (void)ctx;
+    request *work = arg;
+    covey_status status = covey_wait_for(run, 0);
+    if (status != COVEY_OK) {
+        uint64_t key = work->key;
+        request_fail(work, status);
+        plan_forget(state, plan_find(state, key));
+        return COVEY_OK;
+    }
+    Covey__Moved moved = COVEY__MOVED__INIT;
+    moved.bytes = work->bytes;
+    moved.backend = (char *)reshard_backend(run);
+    (void)covey_token_reply(work->token, &moved.base);
+    request_free(work);
+    return COVEY_OK;
+}
+
+static covey_status run_plan(covey_ctx *ctx, request *work, const reshard *moves)
+{
+    work->bytes = moves->bytes;
+    return covey_then(ctx, reshard_run(moves, 0, moves->bucket_count, &work->options), on_moved,
+                      work, NULL);
+}
+
+static covey_status plan_and_run(covey_ctx *ctx, buffer_actor *self, request *work,
+                                 const Covey__Tensors *other)
+{
+    COVEY_TRY(check_not_dropped(self));
+    reshard moves;
+    COVEY_TRY(
+        reshard_create(self->tensors,
+                       &(reshard_request){.direction = work->direction,
+                                          .others = &other,
+                                          .other_count = 1,
+                                          .where = work->direction == COVEY_WRITE ? "at the target"
+                                                                                  : "at the source",
+                                          .names = work->names,
+                                          .name_count = work->name_count},
+                       &moves));
+    covey_status status = run_plan(ctx, work, &moves);
+    plan_keep(self, work->key, &moves);
+    return status;
+}
+
+static covey_status on_described(covey_ctx *ctx, void *state, covey_future *call, void *arg)
+{
+    const Covey__Tensors *other = COVEY_REPLY(call, 0, Covey__Tensors, covey__tensors);
+    covey_status status = covey_wait_for(call, 0);
+    if (status != COVEY_OK)
+        status = fail(status, "the other end did not describe its tensors: %s", covey_error());
+    else if (!other)
+        status = fail(COVEY_INVALID, "the other end's answer to Describe is no covey.Tensors");
+    else
+        status = plan_and_run(ctx, state, arg, other);
+    if (status != COVEY_OK)
+        request_fail(arg, status);
+    return COVEY_OK;
+}
+
+static covey_status request_start(covey_ctx *ctx, buffer_actor *self, request *work,
+                                  const Covey__Transfer *transfer)
+{
+    work->options =
+        (covey_transfer_options){.size = sizeof work->options, .timeout = transfer->timeout};
+    if (*transfer->backend &&
+        !(work->options.backend = arena_text(&work->memory, transfer->backend)))
+        return fail_no_memory();
+    work->key = transfer->actor ? plan_key(work->direction, transfer) : 0;
+    kept_plan *plan = plan_find(self, work->key);
+    if (plan) {
+        list_remove(&plan->node);
+        list_append(&self->plans, &plan->node);
+        return run_plan(ctx, work, &plan->moves);
+    }
+    if (!(work->names = arena_array(&work->memory, transfer->n_names, sizeof *work->names)))
+        return fail_no_memory();
+    for (; work->name_count < transfer->n_names; work->name_count++)
+        if (!(work->names[work->name_count] =
+                  arena_text(&work->memory, transfer->names[work->name_count])))
+            return fail_no_memory();
+    if (transfer->tensors)
+        return plan_and_run(ctx, self, work, transfer->tensors);
+    Covey__Describe describe = COVEY__DESCRIBE__INIT;
+    covey_duration timeout =
+        transfer->timeout ? transfer->timeout : setting_number(SETTING_TRANSFER_TIMEOUT);
+    return covey_then(
+        ctx, covey_call(ctx, covey_ref_from_message(transfer->actor), &describe.base, timeout),
+        on_described, work, NULL);
+}
+
+static covey_status on_transfer(covey_ctx *ctx, buffer_actor *self, covey_access direction,
+                                const Covey__Transfer *transfer)
+{
+    COVEY_TRY(check_not_dropped(self));
+    if (!transfer || !transfer->actor == !transfer->tensors)
+        return fail(COVEY_INVALID, "a transfer names its other end by either `actor` or `tensors`");
+    request *work = calloc(1, sizeof *work);
+    if (!work)
+        return fail_no_memory();
+    work->token = covey_keep(ctx);
+    work->direction = direction;
+    list_append(&self->requests, &work->node);
+    covey_status status = request_start(ctx, self, work, transfer);
+    if (status != COVEY_OK)
+        request_fail(work, status);
+    return COVEY_OK;
+}
+
+/* ---- Handlers ---- */
+
+static covey_status on_write_to(covey_ctx *ctx, buffer_actor *self, const Covey__WriteTo *write)
+{
+    return on_transfer(ctx, self, COVEY_WRITE, write->target);
+}
+
+static covey_status on_read_from(covey_ctx *ctx, buffer_actor *self, const Covey__ReadFrom *read)
+{
+    return on_transfer(ctx, self, COVEY_READ, read->source);
+}
+
+static covey_status on_describe(covey_ctx *ctx, buffer_actor *self, const Covey__Describe *describe)
+{
+    (void)describe;
+    COVEY_TRY(check_not_dropped(self));
+    return covey_reply(ctx, &self->tensors->description.base);
+}
+
+static covey_status on_drop(covey_ctx *ctx, buffer_actor *self, const Covey__Drop *drop)
+{
+    COVEY_TRY(check_not_dropped(self));
+    if (atomic_load(&self->tensors->references) > 1)
+        return fail(COVEY_INVALID, "the tensors cannot be dropped while something else in their "
+                                   "process has a reference to them");
+    plans_clear(self);
+    covey_token_forward(covey_keep(ctx), covey_tensors_drop(self->tensors, drop->timeout));
+    self->tensors = NULL;
+    return COVEY_OK;
+}
+
+static covey_status select_share(void *ctx, size_t index, covey_block *block)
+{
+    (void)block;
+    return index % covey_rank_count(ctx) == covey_rank(ctx) ? COVEY_OK : COVEY_NOT_FOUND;
+}
+
+static covey_status on_start(covey_ctx *ctx, buffer_actor *self, const Covey__LoadTensors *load)
+{
+    list_init(&self->plans);
+    list_init(&self->requests);
+    if (self->tensors)
+        return COVEY_OK;
+    if (!*load->path)
+        return fail(COVEY_INVALID, "a mesh of buffer actors needs a covey.LoadTensors with a path");
+    covey_transport *transport;
+    COVEY_TRY(covey_transport_of(ctx, &transport));
+    return covey_tensors_load(transport, load->path,
+                              COVEY_OPTIONS(covey_load_options, .device = load->device,
+                                            .select = load->shared_out ? select_share : NULL,
+                                            .select_arg = ctx, .shapes_only = load->shapes_only),
+                              &self->tensors);
+}
+
+static void on_end(covey_ctx *ctx, buffer_actor *self, covey_status status, const char *cause)
+{
+    (void)ctx, (void)status, (void)cause;
+    if (self->plans.next) {
+        plans_clear(self);
+        LIST_FOR_EACH (node, &self->requests)
+            request_fail(CONTAINER_OF(node, request, node),
+                         fail(COVEY_PEER_LOST, "the buffer actor ended during the transfer"));
+    }
+    covey_tensors_release(self->tensors);
+}
+
+COVEY_ACTOR(covey_buffer_actor, buffer_actor,
+            COVEY_INIT(Covey__LoadTensors, covey__load_tensors, on_start),
+            COVEY_ON(Covey__Describe, covey__describe, on_describe),
+            COVEY_ON(Covey__WriteTo, covey__write_to, on_write_to),
+            COVEY_ON(Covey__ReadFrom, covey__read_from, on_read_from),
+            COVEY_ON(Covey__Drop, covey__drop, on_drop), COVEY_CLEANUP(on_end), COVEY_DEDICATED);
+
+covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *tensors, covey_ref *actor)
+{
+    COVEY_TRY(check_job_tensors(ctx, tensors));
+    buffer_actor state = {.tensors = covey_tensors_retain(tensors)};
+    covey_status status = covey_spawn(ctx, &covey_buffer_actor,
+                                      COVEY_OPTIONS(covey_spawn_options, .state = &state), actor);
+    if (status != COVEY_OK)
+        covey_tensors_release(tensors);
+    return status;
+}
+
+covey_status check_job_tensors(covey_ctx *ctx, const covey_tensors *tensors)
+{
+    covey_transport *transport;
+    if (!ctx || !tensors)
+        return fail(COVEY_INVALID, "the context or the set of tensors is NULL");
+    COVEY_TRY(covey_transport_of(ctx, &transport));
+    if (tensors->transport != transport)
+        return fail(COVEY_INVALID, "make the set of tensors with covey_transport_of()'s transport, "
+                                   "which is the one that the job's processes can reach");
+    return COVEY_OK;
+}

@@ -1,0 +1,251 @@
+#include "actors/tensors/fetch.h"
+
+#include "base/clock.h"
+#include "base/future.h"
+#include "base/join.h"
+#include "base/settings.h"
+#include "rdma/tensors/set.h"
+
+#include <stdlib.h>
+
+/* Long enough to hide the messages between steps, and short enough to fill a long chain quickly. */
+#define STEP_TIME COVEY_MILLISECONDS(4)
+
+/* ---- Routes ---- */
+
+static uint64_t route_key(const fetcher *fetch)
+{
+    uint64_t key = fetch->copy + 1;
+    for (size_t i = 0; i < fetch->source_count; i++) {
+        const fetch_source *source = &fetch->sources[i];
+        key = hash_mix(hash_mix(hash_mix(key ^ source->actor.process) ^ source->actor.actor) ^
+                       source->copy);
+    }
+    return key | 1;
+}
+
+static void route_clear(route *way)
+{
+    reshard_clear(&way->moves);
+    *way = (route){0};
+}
+
+/* The route for this fetch, or else an emptied one. */
+static route *route_choose(fetcher *fetch)
+{
+    uint64_t key = route_key(fetch);
+    route *oldest = fetch->routes;
+    for (route *way = fetch->routes; way < fetch->routes + ROUTES_KEPT; way++) {
+        if (way->key == key)
+            return way;
+        oldest = way->last_used < oldest->last_used ? way : oldest;
+    }
+    route_clear(oldest);
+    return oldest;
+}
+
+static covey_status route_plan(fetcher *fetch, covey_future *answers)
+{
+    const Covey__Tensors **sets = calloc(fetch->source_count, sizeof *sets);
+    if (!sets)
+        return fail_no_memory();
+    covey_status status = COVEY_OK;
+    for (size_t i = 0; i < fetch->source_count && status == COVEY_OK; i++)
+        if (!(sets[i] = COVEY_REPLY(join_member(answers, i), 0, Covey__Tensors, covey__tensors)))
+            status = fail(COVEY_CORRUPT, "a source did not describe itself: %s", covey_error());
+    if (status == COVEY_OK) {
+        status = reshard_create(
+            fetch->target,
+            &(reshard_request){.direction = COVEY_READ,
+                               .others = sets,
+                               .other_count = fetch->source_count,
+                               .where = fetch->relayed ? "at a relay" : "at the publishers",
+                               .all = true},
+            &fetch->route->moves);
+        fetch->refused = status != COVEY_OK && status != COVEY_NO_MEMORY && !fetch->relayed;
+    }
+    free(sets);
+    fetch->route->key = route_key(fetch);
+    fetch->route->pace = 1;
+    return status;
+}
+
+/* ---- Steps ---- */
+
+static covey_future *call_source(fetcher *fetch, const fetch_source *source, covey_duration timeout)
+{
+    Wire__DescribeCopy describe = WIRE__DESCRIBE_COPY__INIT;
+    Wire__AwaitBuckets await = WIRE__AWAIT_BUCKETS__INIT;
+    describe.copy = source->copy;
+    await.ticket = source->ticket;
+    await.buckets = fetch->done;
+    return covey_call(fetch->ctx, source->actor,
+                      fetch->phase == FETCH_DESCRIBING ? &describe.base : &await.base, timeout);
+}
+
+static covey_future *call_sources(fetcher *fetch)
+{
+    covey_future **calls = calloc(fetch->source_count, sizeof *calls);
+    if (!calls)
+        return future_ended(fail_no_memory());
+    covey_duration timeout = setting_number(SETTING_WEIGHTS_STALL);
+    for (size_t i = 0; i < fetch->source_count; i++)
+        calls[i] = call_source(fetch, &fetch->sources[i], timeout);
+    covey_future *answers = covey_future_join(calls, fetch->source_count);
+    for (size_t i = 0; i < fetch->source_count; i++)
+        covey_future_release(calls[i]);
+    free(calls);
+    return answers;
+}
+
+static covey_future *move_buckets(fetcher *fetch, uint32_t available)
+{
+    bool in_steps = fetch->paced && available - fetch->done > fetch->route->pace;
+    fetch->moving_to = in_steps ? fetch->done + fetch->route->pace : available;
+    if (!fetch->done)
+        fetch->writing(fetch);
+    fetch->step_started = clock_now();
+    return reshard_run(&fetch->route->moves, fetch->done, fetch->moving_to,
+                       COVEY_OPTIONS(covey_transfer_options, .backend = fetch->backend));
+}
+
+static void note_moved(fetcher *fetch, covey_future *run)
+{
+    route *way = fetch->route;
+    covey_duration time = clock_now() - fetch->step_started;
+    if (time < STEP_TIME / 2 && fetch->moving_to - fetch->done == way->pace)
+        way->pace *= 2;
+    else if (time > STEP_TIME * 2 && way->pace > 1)
+        way->pace /= 2;
+    if (!*fetch->backend_used)
+        fetch->backend_used = reshard_backend(run);
+    fetch->done = fetch->moving_to;
+    fetch->advanced(fetch);
+}
+
+static covey_status note_answer(fetcher *fetch, covey_future *answers)
+{
+    const Wire__Buckets *buckets =
+        COVEY_REPLY(join_member(answers, 0), 0, Wire__Buckets, wire__buckets);
+    if (!buckets)
+        return fail(COVEY_CORRUPT, "a source's answer is malformed: %s", covey_error());
+    fetch->available = buckets->count;
+    return COVEY_OK;
+}
+
+static void fetch_end(fetcher *fetch, covey_status status)
+{
+    fetch->phase = FETCH_IDLE;
+    free(fetch->sources);
+    fetch->sources = NULL;
+    route *way = fetch->route;
+    fetch->ended(fetch, status);
+    if (status != COVEY_OK && way)
+        route_clear(way);
+}
+
+static covey_then_fn on_step;
+
+static covey_status next_step(fetcher *fetch)
+{
+    const reshard *moves = &fetch->route->moves;
+    uint32_t available =
+        fetch->available < moves->bucket_count ? fetch->available : moves->bucket_count;
+    fetch->phase = !fetch->route->key        ? FETCH_DESCRIBING
+                   : fetch->done < available ? FETCH_MOVING
+                                             : FETCH_ASKING;
+    fetch->step =
+        fetch->phase == FETCH_MOVING ? move_buckets(fetch, available) : call_sources(fetch);
+    covey_status status =
+        covey_then(fetch->ctx, covey_future_retain(fetch->step), on_step, fetch, NULL);
+    if (status != COVEY_OK) {
+        covey_future_cancel(fetch->step);
+        (void)covey_finish(fetch->step);
+        fetch->step = NULL;
+    }
+    return status;
+}
+
+/* COVEY_PENDING if there is more to do. */
+static covey_status take_step(fetcher *fetch, covey_future *step)
+{
+    if (fetch->aborted)
+        return fail(COVEY_CANCELLED, "the fetch was called off");
+    COVEY_TRY(covey_wait_for(step, 0));
+    if (fetch->phase == FETCH_DESCRIBING)
+        COVEY_TRY(route_plan(fetch, step));
+    else if (fetch->phase == FETCH_MOVING)
+        note_moved(fetch, step);
+    else if (fetch->done < fetch->route->moves.bucket_count)
+        COVEY_TRY(note_answer(fetch, step));
+    else
+        return COVEY_OK;
+    COVEY_TRY(next_step(fetch));
+    return COVEY_PENDING;
+}
+
+static covey_status on_step(covey_ctx *ctx, void *state, covey_future *step, void *arg)
+{
+    (void)ctx, (void)state;
+    fetcher *fetch = arg;
+    covey_future_release(fetch->step);
+    fetch->step = NULL;
+    covey_status status = take_step(fetch, step);
+    if (status != COVEY_PENDING)
+        fetch_end(fetch, status);
+    return COVEY_OK;
+}
+
+static covey_status take_order(fetcher *fetch, const Wire__FetchWeights *order)
+{
+    if (!order->n_sources)
+        return fail(COVEY_CORRUPT, "the hub's order names no source");
+    if (!(fetch->sources = calloc(order->n_sources, sizeof *fetch->sources)))
+        return fail_no_memory();
+    fetch->source_count = order->n_sources;
+    for (size_t i = 0; i < order->n_sources; i++)
+        fetch->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
+                                           order->sources[i]->ticket, order->sources[i]->copy};
+    fetch->route = route_choose(fetch);
+    fetch->route->last_used = order->order;
+    return next_step(fetch);
+}
+
+void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
+                 const Wire__FetchWeights *order)
+{
+    fetch->ctx = ctx;
+    fetch->target = target;
+    fetch->ticket = order->order;
+    fetch->version = order->version;
+    fetch->copy = order->copy;
+    fetch->relayed = order->relayed;
+    fetch->paced = order->paced;
+    fetch->aborted = fetch->refused = false;
+    fetch->started = clock_now();
+    fetch->done = 0;
+    fetch->available = order->relayed ? 0 : UINT32_MAX;
+    fetch->backend_used = "";
+    fetch->route = NULL;
+    covey_status status = take_order(fetch, order);
+    if (status != COVEY_OK)
+        fetch_end(fetch, status);
+}
+
+void fetch_abort(fetcher *fetch)
+{
+    fetch->aborted = true;
+    covey_future_cancel(fetch->step);
+}
+
+void fetch_close(fetcher *fetch)
+{
+    covey_future_cancel(fetch->step);
+    if (fetch->phase == FETCH_MOVING)
+        (void)covey_wait(fetch->step);
+    covey_future_release(fetch->step);
+    fetch->phase = FETCH_IDLE;
+    free(fetch->sources);
+    for (size_t i = 0; i < ROUTES_KEPT; i++)
+        route_clear(&fetch->routes[i]);
+}

@@ -1,0 +1,67 @@
+/* Filling a set from the publishers, or bucket by bucket from a subscriber that is itself filling.
+ */
+#pragma once
+
+#include "base/status.h"
+#include "rdma/tensors/reshard.h"
+#include "wire/weights.pb-c.h"
+
+#include <covey/weights.h>
+
+/* Both local copies from both of a relay's, from the publishers, and one other relay's worth. */
+#define ROUTES_KEPT 10
+
+/* A plan for one local copy and one list of sources. */
+typedef struct {
+    uint64_t key, last_used;
+    reshard moves;
+    uint32_t pace; /* buckets in a step */
+} route;
+
+typedef struct {
+    covey_ref actor;
+    uint64_t ticket;
+    uint32_t copy;
+} fetch_source;
+
+typedef enum {
+    FETCH_IDLE,
+    FETCH_DESCRIBING, /* there is no route yet */
+    FETCH_ASKING,     /* for more buckets; after the last, whether they were good */
+    FETCH_MOVING,
+} fetch_phase;
+
+typedef struct fetcher fetcher;
+
+/* Set the first four and zero the rest. It lives on one actor, and does one fetch at a time. */
+struct fetcher {
+    const char *backend;
+    void (*writing)(fetcher *fetch);  /* the copy is about to be written */
+    void (*advanced)(fetcher *fetch); /* `done` has grown */
+    void (*ended)(fetcher *fetch, covey_status status);
+
+    fetch_phase phase;
+    covey_ctx *ctx;
+    covey_tensors *target;
+    uint64_t ticket, version;
+    uint32_t copy;
+    bool relayed, paced, aborted;
+    bool refused; /* it ended because the layouts do not fit */
+    fetch_source *sources;
+    size_t source_count;
+    covey_future *step; /* what the phase waits for */
+    int64_t started, step_started;
+    uint32_t done, moving_to, available; /* buckets */
+    const char *backend_used;
+    route *route, routes[ROUTES_KEPT];
+};
+
+/* `ended` follows exactly once, perhaps before this returns. */
+void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
+                 const Wire__FetchWeights *order);
+
+/* Brings `ended` on soon. */
+void fetch_abort(fetcher *fetch);
+
+/* For the actor's cleanup: waits until the copy is not touched, calls nothing, and frees it all. */
+void fetch_close(fetcher *fetch);

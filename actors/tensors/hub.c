@@ -1,0 +1,386 @@
+/*
+ * Who is at the hub, and the publishers' rounds. A round opens when every publisher offers the same
+ * version, and ends when no subscriber needs their memory any more.
+ */
+#include "actors/tensors/hub.h"
+
+#include "actors/tensors/end.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "rdma/tensors/set.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+void member_verdict(hub *self, member *end, Wire__WeightsVerdict *verdict)
+{
+    verdict->request = end->request;
+    end->request = 0;
+    if (covey_send(self->ctx, end->ref, &verdict->base) != COVEY_OK)
+        end->busy = false; /* it has gone, or will time out */
+}
+
+/* ---- Rounds ---- */
+
+/* How the subscribers stand with the round's version. */
+typedef struct {
+    uint64_t holders, missed, awaited;
+    const group *failed;
+} tally;
+
+/* Ends the publishes of `version` with `status` and covey_error(). */
+static void end_publishes(hub *self, uint64_t version, covey_status status, tally count)
+{
+    char cause[ERROR_MESSAGE_BYTES] = "";
+    if (status != COVEY_OK)
+        (void)stpcpy(cause, covey_error());
+    Wire__WeightsVerdict verdict = WIRE__WEIGHTS_VERDICT__INIT;
+    verdict.status = status;
+    verdict.cause = cause;
+    verdict.holders = count.holders;
+    verdict.missed = count.missed;
+    for (uint32_t rank = 0; rank < self->publishers.size; rank++) {
+        member *end = self->publishers.ranks[rank];
+        if (!end || !end->request || end->wanted != version)
+            continue;
+        self->on_offer &= status == COVEY_OK && end->keep;
+        member_verdict(self, end, &verdict);
+    }
+    self->in_round = false;
+}
+
+/* With `give_up`, later rounds do not wait for those that this one still awaits. */
+static tally take_tally(hub *self, bool give_up)
+{
+    tally count = {0};
+    LIST_FOR_EACH (node, &self->groups) {
+        const group *team = CONTAINER_OF(node, group, node);
+        bool failed = group_failure(self, team) != COVEY_OK;
+        bool hopeless = failed || team->present < team->size;
+        count.failed = failed ? team : count.failed;
+        for (uint32_t rank = 0; rank < team->size && !hopeless; rank++)
+            hopeless = team->ranks[rank]->absent;
+        for (uint32_t rank = 0; rank < team->size; rank++) {
+            member *end = team->ranks[rank];
+            if (!end)
+                continue;
+            bool holds = member_holds(end, self->version);
+            count.holders += holds;
+            count.missed += !holds;
+            count.awaited += !holds && !hopeless;
+            end->absent |= give_up && !holds && !hopeless;
+        }
+    }
+    return count;
+}
+
+/* A publisher's values are no longer what it offered. */
+static void break_offer(hub *self, const member *end, const char *how)
+{
+    if (self->in_round) {
+        tally count = take_tally(self, false);
+        end_publishes(self, self->version,
+                      fail(COVEY_PEER_LOST,
+                           "publisher %" PRIu32 " %s before every subscriber had version %" PRIu64,
+                           end->rank, how, self->version),
+                      count);
+    }
+    self->on_offer = false;
+}
+
+static void open_round(hub *self)
+{
+    const group *team = &self->publishers;
+    uint64_t highest = 0;
+    uint32_t lacking = team->size;
+    bool expired = false;
+    for (uint32_t rank = team->size; rank-- > 0;) {
+        const member *end = team->ranks[rank];
+        if (end && end->request && end->wanted > highest)
+            highest = end->wanted;
+    }
+    for (uint32_t rank = team->size; rank-- > 0;) {
+        const member *end = team->ranks[rank];
+        if (end && end->request && end->wanted <= self->used)
+            end_publishes(self, end->wanted,
+                          fail(COVEY_INVALID,
+                               "version %" PRIu64 " is not above version %" PRIu64
+                               ", which has been published",
+                               end->wanted, self->used),
+                          (tally){0});
+        if (end && end->request && end->wanted < highest)
+            end_publishes(self, end->wanted,
+                          fail(COVEY_INVALID,
+                               "this rank publishes version %" PRIu64
+                               ", but another publishes %" PRIu64,
+                               end->wanted, highest),
+                          (tally){0});
+        lacking = end && end->request ? lacking : rank;
+        expired |= end && end->request && end->expired;
+    }
+    if (team->size && lacking == team->size) {
+        self->version = highest;
+        self->on_offer = self->in_round = true;
+    } else if (expired) {
+        end_publishes(self, highest,
+                      fail(COVEY_DEADLINE,
+                           "the publish timed out: publisher %" PRIu32 " of %" PRIu32 " %s",
+                           lacking, team->size,
+                           team->ranks[lacking] ? "has not called for it" : "is missing"),
+                      (tally){0});
+    }
+}
+
+static void settle_round(hub *self)
+{
+    uint64_t needed = 0;
+    bool expired = false;
+    for (uint32_t rank = 0; rank < self->publishers.size; rank++) {
+        const member *end = self->publishers.ranks[rank];
+        needed = end->subscribers > needed ? end->subscribers : needed;
+        expired |= end->expired;
+    }
+    tally count = take_tally(self, expired);
+    bool enough = count.holders >= needed;
+    if (!expired && (count.awaited || (!enough && !count.failed)))
+        return;
+    covey_status status = COVEY_OK;
+    if (enough && count.awaited)
+        log_write(COVEY_LOG_WARNING,
+                  "publishing version %" PRIu64 " timed out, and goes on without %" PRIu64
+                  " of its subscribers",
+                  self->version, count.awaited);
+    if (enough) {
+        self->used = self->version;
+    } else if (count.failed) {
+        status = group_failure(self, count.failed);
+        status = fail(status, "a subscriber cannot get version %" PRIu64 ": %s", self->version,
+                      covey_error());
+    } else {
+        status = fail(COVEY_DEADLINE,
+                      "the publish timed out: %" PRIu64 " subscribers hold version %" PRIu64
+                      ", not %" PRIu64,
+                      count.holders, self->version, needed);
+    }
+    end_publishes(self, self->version, status, count);
+}
+
+static void advance_all(hub *self)
+{
+    if (!self->in_round)
+        open_round(self);
+    LIST_FOR_EACH (node, &self->groups)
+        group_advance(self, CONTAINER_OF(node, group, node));
+    if (self->in_round)
+        settle_round(self);
+}
+
+/* ---- Members ---- */
+
+static uint64_t member_key(covey_ref ref)
+{
+    return hash_mix(hash_mix(ref.process) ^ ref.actor);
+}
+
+static void group_clear_if_empty(hub *self, group *team)
+{
+    if (team->present)
+        return;
+    free(team->ranks);
+    team->ranks = NULL;
+    team->size = 0;
+    if (team == &self->publishers)
+        return;
+    list_remove(&team->node);
+    free(team->name);
+    free(team);
+}
+
+/* Leaves its group in place, even if that is now empty. */
+static void member_remove(hub *self, member *end, const char *how)
+{
+    end->group->ranks[end->rank] = NULL;
+    end->group->present--;
+    if (end->group == &self->publishers)
+        break_offer(self, end, how);
+    fill_cut(end);
+    (void)map_remove(&self->members, end->key);
+    covey_future_cancel(end->monitor);
+    covey_future_release(end->monitor);
+    free(end->failure.cause);
+    free(end);
+}
+
+static covey_status on_member_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *key)
+{
+    (void)ctx, (void)monitor;
+    hub *self = state;
+    member *end = map_get(&self->members, (uintptr_t)key);
+    if (!end)
+        return COVEY_OK;
+    group *team = end->group;
+    member_remove(self, end, "ended");
+    group_clear_if_empty(self, team);
+    advance_all(self);
+    return COVEY_OK;
+}
+
+static void dismiss(covey_ctx *ctx, covey_ref ref, covey_status status)
+{
+    char cause[ERROR_MESSAGE_BYTES];
+    (void)stpcpy(cause, covey_error());
+    Wire__WeightsDismissal dismissal = WIRE__WEIGHTS_DISMISSAL__INIT;
+    dismissal.status = status;
+    dismissal.cause = cause;
+    (void)covey_send(ctx, ref, &dismissal.base);
+}
+
+static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t ranks,
+                               member **added)
+{
+    if (rank >= ranks || ranks > RANKS_MOST || (team->size && team->size != ranks))
+        return fail(COVEY_INVALID,
+                    "this end is rank %" PRIu32 " of %" PRIu32 ", but the others count %" PRIu32,
+                    rank, ranks, team->size);
+    if (!team->ranks && !(team->ranks = calloc(ranks, sizeof *team->ranks)))
+        return fail_no_memory();
+    team->size = ranks;
+    if (team->ranks[rank]) {
+        dismiss(self->ctx, team->ranks[rank]->ref,
+                fail(COVEY_STALE, "a newer end has taken rank %" PRIu32 " from this one", rank));
+        member_remove(self, team->ranks[rank], "was replaced");
+    }
+    covey_ref ref = covey_sender(self->ctx);
+    member *end = calloc(1, sizeof *end);
+    if (!end || map_put(&self->members, member_key(ref), end) != COVEY_OK) {
+        free(end);
+        return fail_no_memory();
+    }
+    *end = (member){.ref = ref, .key = member_key(ref), .group = team, .rank = rank};
+    team->ranks[rank] = end;
+    team->present++;
+    end->monitor = covey_monitor(self->ctx, ref);
+    covey_status status = covey_then(self->ctx, covey_future_retain(end->monitor), on_member_gone,
+                                     (void *)(uintptr_t)end->key, NULL);
+    if (status == COVEY_OK)
+        *added = end;
+    else
+        member_remove(self, end, "was lost");
+    return status;
+}
+
+static group *group_named(hub *self, const char *name)
+{
+    LIST_FOR_EACH (node, &self->groups)
+        if (*name && strcmp(CONTAINER_OF(node, group, node)->name, name) == 0)
+            return CONTAINER_OF(node, group, node);
+    group *team = calloc(1, sizeof *team);
+    if (!team || !(team->name = strdup(name))) {
+        free(team);
+        return NULL;
+    }
+    list_append(&self->groups, &team->node);
+    return team;
+}
+
+/* The sender as a new member of `team`; or NULL, and it has been told why. */
+static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint32_t ranks)
+{
+    member *end = NULL;
+    covey_status status = team ? member_add(self, team, rank, ranks, &end) : fail_no_memory();
+    if (status != COVEY_OK)
+        dismiss(ctx, covey_sender(ctx), status);
+    if (team)
+        group_clear_if_empty(self, team);
+    return end;
+}
+
+/* ---- Handlers ---- */
+
+static covey_status on_publisher(covey_ctx *ctx, hub *self, const Wire__PublisherState *state)
+{
+    member *end = state->joining ? join(self, ctx, &self->publishers, state->rank, state->ranks)
+                                 : map_get(&self->members, member_key(covey_sender(ctx)));
+    if (!end)
+        return COVEY_OK;
+    if (state->ticket != end->ticket) {
+        end->request = 0;
+        if (end->ticket)
+            break_offer(self, end, "gave up");
+        end->request = end->ticket = state->ticket;
+        end->wanted = state->version;
+        end->subscribers = state->subscribers;
+        end->keep = state->keep;
+    }
+    end->expired = state->expired;
+    advance_all(self);
+    return COVEY_OK;
+}
+
+static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__SubscriberState *state)
+{
+    if (state->n_versions < 1 || state->n_versions > 2 || state->n_tickets != state->n_versions)
+        return COVEY_OK;
+    member *end = state->joining
+                      ? join(self, ctx, group_named(self, state->group), state->rank, state->ranks)
+                      : map_get(&self->members, member_key(covey_sender(ctx)));
+    if (!end || (end->busy && state->order != end->order))
+        return COVEY_OK;
+    bool others_care = state->joining || end->absent || (end->fill.running && !state->filling);
+    end->busy = end->absent = false;
+    end->outline = state->outline;
+    end->copies = (uint32_t)state->n_versions;
+    memcpy(end->versions, state->versions, end->copies * sizeof *end->versions);
+    memcpy(end->tickets, state->tickets, end->copies * sizeof *end->tickets);
+    end->serving = state->serving;
+    end->served = state->served;
+    end->request = state->update;
+    end->wanted = state->at_least;
+    end->expired = state->expired;
+    if (end->fill.running && !state->filling)
+        fill_ended(end, state);
+    if (others_care)
+        advance_all(self);
+    else
+        group_advance(self, end->group);
+    return COVEY_OK;
+}
+
+/* The member's monitor tells of the same loss. */
+static covey_status on_undelivered(covey_ctx *ctx, hub *self, const Covey__Undelivered *note)
+{
+    (void)ctx, (void)self, (void)note;
+    return COVEY_OK;
+}
+
+static covey_status on_start(covey_ctx *ctx, hub *self, const Wire__WeightsWake *wake)
+{
+    (void)wake;
+    self->ctx = ctx;
+    list_init(&self->groups);
+    return COVEY_OK;
+}
+
+static void on_end(covey_ctx *ctx, hub *self, covey_status status, const char *cause)
+{
+    (void)ctx, (void)status, (void)cause;
+    self->in_round = false;
+    for (map_entry *entry; (entry = map_next(&self->members, NULL));) {
+        group *team = ((member *)entry->value)->group;
+        member_remove(self, entry->value, "ended");
+        group_clear_if_empty(self, team);
+    }
+    map_clear(&self->members);
+}
+
+COVEY_ACTOR(weights_hub, hub, COVEY_INIT(Wire__WeightsWake, wire__weights_wake, on_start),
+            COVEY_ON(Wire__PublisherState, wire__publisher_state, on_publisher),
+            COVEY_ON(Wire__SubscriberState, wire__subscriber_state, on_subscriber),
+            COVEY_ON(Covey__Undelivered, covey__undelivered, on_undelivered),
+            COVEY_CLEANUP(on_end));
+
+covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *ref)
+{
+    return covey_spawn(ctx, &weights_hub, NULL, ref);
+}
