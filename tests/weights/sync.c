@@ -1,0 +1,336 @@
+/* The rules of weight sync, with every end in one process so that each step can be ordered. */
+#include "tests/tensors/model.h"
+#include "tests/weights/rig.h"
+
+#define ROWS 64
+#define SOON SYNC(.timeout = COVEY_MILLISECONDS(30))
+
+/* Ends hold the only references to their sets, and are closed after the test. */
+static covey_weights *ends[32];
+static size_t end_count;
+
+static void close_end(covey_weights *end)
+{
+    for (size_t i = 0; i < end_count; i++)
+        ends[i] = ends[i] == end ? NULL : ends[i];
+    assert_ok(covey_finish(covey_weights_close(end)));
+}
+
+static void close_ends(void)
+{
+    while (end_count)
+        assert_ok(covey_finish(covey_weights_close(ends[--end_count])));
+}
+
+static void stop(void)
+{
+    close_ends();
+    rig_stop();
+}
+
+TestSuite(sync, .init = rig_start, .fini = stop);
+
+static covey_weights *publisher_of(covey_tensors *tensors, size_t rank, size_t ranks)
+{
+    assert_ok(covey_weights_publisher(
+        rig.ctx, rig.hub, tensors,
+        COVEY_OPTIONS(covey_publisher_options, .rank = rank, .ranks = ranks), &ends[end_count]));
+    covey_tensors_release(tensors);
+    return ends[end_count++];
+}
+
+static covey_weights *subscriber_of(covey_tensors *tensors, covey_tensors *spare, const char *group,
+                                    size_t rank, size_t ranks)
+{
+    assert_ok(covey_weights_subscriber(rig.ctx, rig.hub, tensors,
+                                       COVEY_OPTIONS(covey_subscriber_options, .spare = spare,
+                                                     .group = group, .rank = rank, .ranks = ranks),
+                                       &ends[end_count]));
+    covey_tensors_release(tensors);
+    covey_tensors_release(spare);
+    return ends[end_count++];
+}
+
+typedef struct {
+    covey_tensors *tensors;
+    covey_weights *weights;
+} trainer;
+
+static trainer start_trainer(size_t rank, size_t ranks)
+{
+    covey_tensors *rows = matrices(ROWS, 0, rank, ranks);
+    return (trainer){rows, publisher_of(rows, rank, ranks)};
+}
+
+static covey_future *publish(trainer self, uint64_t version, const covey_sync_options *options)
+{
+    matrices_fill(self.tensors, version);
+    return covey_weights_publish(self.weights, version, options);
+}
+
+static covey_weights *start_generator(bool spare, const char *group, size_t rank, size_t ranks)
+{
+    return subscriber_of(matrices(ROWS, 1, rank, ranks),
+                         spare ? matrices(ROWS, 1, rank, ranks) : NULL, group, rank, ranks);
+}
+
+/* The version that it serves, which must be whole; 0 for none. */
+static uint64_t served(covey_weights *generator)
+{
+    uint64_t version;
+    const covey_tensors *current = covey_weights_current(generator, &version);
+    cr_assert(current ? matrices_hold(current, version) : !version);
+    return version;
+}
+
+static uint64_t update(covey_weights *generator, uint64_t at_least)
+{
+    assert_ok(covey_finish(covey_weights_update(generator, at_least, NULL)));
+    return served(generator);
+}
+
+static covey_weights_report last(covey_weights *end)
+{
+    covey_weights_report report = {.size = sizeof report};
+    assert_ok(covey_weights_last(end, &report));
+    return report;
+}
+
+static void finish_all(covey_future **futures, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        assert_ok(covey_finish(futures[i]));
+}
+
+static void sync_at_random(test_random *random, bool large)
+{
+    model whole = model_create(random, large);
+    size_t from = 1 + random_below(random, MODEL_RANKS), to = 1 + random_below(random, MODEL_RANKS);
+    model_part parts[3 * MODEL_RANKS];
+    covey_future *futures[3 * MODEL_RANKS];
+    model_cut(rig.transport, random, &whole, from, parts);
+    test_random again = *random; /* two groups of one layout, of which one relays */
+    model_cut(rig.transport, random, &whole, to, parts + from);
+    model_cut(rig.transport, &again, &whole, to, parts + from + to);
+    assert_ok(covey_weights_hub(rig.ctx, &rig.hub));
+    size_t count = from + 2 * to;
+    for (size_t i = 0; i < count; i++) {
+        covey_tensors *tensors = covey_tensors_retain(parts[i].tensors);
+        if (i < from)
+            part_fill(&whole, &parts[i]);
+        futures[i] =
+            i < from ? covey_weights_publish(publisher_of(tensors, i, from), 1,
+                                             SYNC(.subscribers = 2 * to))
+                     : covey_weights_update(subscriber_of(tensors, NULL, i < from + to ? "a" : "b",
+                                                          (i - from) % to, to),
+                                            1, NULL);
+    }
+    finish_all(futures, count);
+    close_ends();
+    for (size_t i = 0; i < count; i++) {
+        part_check(&whole, &parts[i]);
+        part_free(&parts[i]);
+    }
+    assert_ok(covey_finish(covey_stop(rig.ctx, rig.hub)));
+    model_free(&whole);
+}
+
+Test(sync, any_layout_to_any_layout_matches_a_plain_gather_and_slice)
+{
+    test_random random = random_start();
+    for (int round = 0; round < 40; round++)
+        sync_at_random(&random, round % 20 == 0);
+}
+
+Test(sync, in_place_the_trainer_waits_for_the_generators_update)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *generator = start_generator(false, NULL, 0, 1);
+    cr_assert_eq(served(generator), 0);
+    for (uint64_t version = 1; version <= 3; version++) {
+        covey_future *published = publish(source, version, SYNC(.subscribers = version == 1));
+        assert_status(covey_wait_for(published, COVEY_MILLISECONDS(10)), COVEY_PENDING);
+        cr_assert_eq(served(generator), version - 1);
+        cr_assert_eq(update(generator, version), version);
+        assert_ok(covey_finish(published));
+        cr_assert_eq(update(generator, 0), version, "with nothing new, it keeps what it has");
+    }
+    cr_assert(last(source.weights).holders == 1 && last(generator).bytes == 2 * ROWS * 1024);
+}
+
+Test(sync, with_a_spare_the_old_version_serves_until_the_update)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *generator = start_generator(true, NULL, 0, 1);
+    assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 1))));
+    cr_assert_eq(update(generator, 0), 1);
+    for (uint64_t version = 2; version <= 4; version++) {
+        assert_ok(covey_finish(publish(source, version, NULL)));
+        cr_assert_eq(served(generator), 1);
+    }
+    cr_assert_eq(update(generator, 0), 4);
+}
+
+Test(sync, a_group_switches_together_and_takes_a_replaced_rank_back)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *ranks[] = {start_generator(true, "tp", 0, 2), start_generator(true, "tp", 1, 2)};
+    assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 2))));
+    assert_fails(covey_finish(covey_weights_update(ranks[0], 0, SOON)), COVEY_DEADLINE,
+                 "rank 1 of group \"tp\" has not called");
+    cr_assert_eq(served(ranks[0]), 0);
+    for (uint64_t version = 1; version <= 2; version++) {
+        covey_future *first = covey_weights_update(ranks[0], 0, NULL);
+        cr_assert_eq(update(ranks[1], 0), version);
+        assert_ok(covey_finish(first));
+        cr_assert_eq(served(ranks[0]), version);
+        close_end(ranks[1]);
+        covey_weights_withdraw(source.weights);
+        assert_ok(covey_finish(publish(source, version + 1, SYNC(.keep = true))));
+        ranks[1] = start_generator(true, "tp", 1, 2);
+    }
+}
+
+Test(sync, a_latecomer_catches_up_from_a_peer_after_the_trainer_has_moved_on)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *early = start_generator(true, NULL, 0, 1);
+    assert_ok(covey_finish(publish(source, 7, SYNC(.subscribers = 1))));
+    matrices_fill(source.tensors, 8);
+    covey_weights *late = start_generator(false, NULL, 0, 1);
+    cr_assert(update(late, 0) == 7 && last(late).relayed);
+    cr_assert(update(early, 0) == 7 && !last(early).relayed);
+
+    covey_weights *unlike = subscriber_of(matrices(ROWS, 0, 0, 2), NULL, NULL, 0, 0);
+    assert_fails(covey_finish(covey_weights_update(unlike, 0, SOON)), COVEY_DEADLINE,
+                 "version 7 is no longer on offer");
+}
+
+Test(sync, a_kept_version_serves_latecomers_until_it_is_withdrawn)
+{
+    trainer source = start_trainer(0, 1);
+    assert_ok(covey_finish(publish(source, 1, SYNC(.keep = true))));
+    cr_assert_eq(update(start_generator(false, NULL, 0, 1), 0), 1);
+    assert_fails(covey_finish(covey_weights_publish(source.weights, 2, NULL)), COVEY_INVALID,
+                 "covey_weights_withdraw");
+    covey_weights_withdraw(source.weights);
+    covey_weights *late = subscriber_of(matrices(ROWS, 0, 0, 2), NULL, NULL, 0, 0);
+    assert_status(covey_finish(covey_weights_update(late, 0, SOON)), COVEY_DEADLINE);
+    cr_assert_eq(served(late), 0);
+}
+
+Test(sync, a_subscriber_that_does_not_fit_fails_alone_with_the_tensors_name)
+{
+    covey_tensors *half = matrices(ROWS, 0, 0, 2);
+    trainer source = {half, publisher_of(half, 0, 1)};
+    covey_weights *fits = subscriber_of(matrices(ROWS, 0, 1, 4), NULL, NULL, 0, 0);
+    covey_weights *gap = start_generator(false, NULL, 0, 1);
+    covey_weights *shape = subscriber_of(matrices(ROWS + 1, 0, 0, 4), NULL, NULL, 0, 0);
+    covey_future *published = publish(source, 1, SYNC(.subscribers = 1, .keep = true));
+    assert_fails(covey_finish(covey_weights_update(fits, 2, SOON)), COVEY_DEADLINE, "version 2");
+    cr_assert_eq(update(fits, 1), 1);
+    assert_fails(covey_finish(covey_weights_update(gap, 0, NULL)), COVEY_NOT_FOUND,
+                 "\" has a gap at the publishers: none holds [32:64, 0:256]");
+    assert_fails(covey_finish(covey_weights_update(shape, 0, NULL)), COVEY_INVALID,
+                 "\" has the whole shape [65, 256] here, but [64, 256] at the publishers");
+    assert_ok(covey_finish(published));
+
+    close_end(fits);
+    close_end(shape);
+    covey_weights_withdraw(source.weights);
+    published = publish(source, 2, SYNC(.subscribers = 1));
+    assert_status(covey_finish(covey_weights_update(gap, 2, SYNC(.timeout = PATIENCE))),
+                  COVEY_NOT_FOUND);
+    assert_fails(covey_finish(published), COVEY_NOT_FOUND, "has a gap");
+}
+
+Test(sync, a_generator_that_never_updates_holds_the_trainer_up_once)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *idle = start_generator(false, NULL, 0, 1);
+    covey_future *published = publish(source, 1, SYNC(.subscribers = 1));
+    cr_assert_eq(update(idle, 1), 1);
+    assert_ok(covey_finish(published));
+    assert_fails(covey_finish(covey_weights_update(idle, 2, SOON)), COVEY_DEADLINE,
+                 "not published");
+    assert_ok(covey_finish(publish(source, 2, SOON)));
+    cr_assert(last(source.weights).missed == 1 && served(idle) == 1);
+    assert_ok(covey_finish(publish(source, 3, SYNC(.timeout = COVEY_FOREVER, .keep = true))));
+    cr_assert_eq(update(idle, 0), 3);
+}
+
+Test(sync, publishers_must_agree_and_versions_must_grow)
+{
+    trainer first = start_trainer(0, 2);
+    assert_fails(covey_finish(publish(first, 1, SOON)), COVEY_DEADLINE,
+                 "publisher 1 of 2 is missing");
+    trainer second = start_trainer(1, 2);
+    covey_future *ahead = publish(second, 5, NULL);
+    assert_fails(covey_finish(publish(first, 4, NULL)), COVEY_INVALID, "another publishes 5");
+    assert_ok(covey_finish(publish(first, 5, NULL)));
+    assert_ok(covey_finish(ahead));
+    assert_fails(covey_finish(publish(first, 5, NULL)), COVEY_INVALID, "not above version 5");
+    assert_fails(covey_finish(publish(first, 0, NULL)), COVEY_INVALID, "start at 1");
+    assert_fails(covey_finish(publish(start_trainer(2, 3), 6, NULL)), COVEY_INVALID,
+                 "others count 2");
+}
+
+Test(sync, a_publisher_that_ends_fails_the_round_and_can_be_replaced)
+{
+    trainer first = start_trainer(0, 2), second = start_trainer(1, 2);
+    covey_weights *generator = start_generator(false, NULL, 0, 1);
+    covey_future *futures[] = {publish(first, 1, SYNC(.subscribers = 2)), publish(second, 1, NULL)};
+    cr_assert_eq(update(generator, 1), 1);
+    close_end(second.weights);
+    assert_fails(covey_finish(futures[0]), COVEY_PEER_LOST, "publisher 1 ");
+    assert_status(covey_finish(futures[1]), COVEY_STOPPED);
+    futures[0] = publish(first, 2, NULL);
+    futures[1] = publish(start_trainer(1, 2), 2, NULL);
+    cr_assert_eq(update(generator, 2), 2);
+    finish_all(futures, 2);
+}
+
+Test(sync, requests_end_when_cancelled_and_when_the_hub_goes)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *generator = start_generator(true, NULL, 0, 1);
+    assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 1))));
+    cr_assert_eq(update(generator, 1), 1);
+    covey_future *waiting = covey_weights_update(generator, 9, NULL);
+    assert_fails(covey_finish(covey_weights_update(generator, 0, NULL)), COVEY_INVALID,
+                 "not ended");
+    covey_future_cancel(waiting);
+    assert_status(covey_finish(waiting), COVEY_CANCELLED);
+    waiting = publish(source, 2, SYNC(.subscribers = 2));
+    covey_weights_withdraw(source.weights);
+    assert_status(covey_finish(waiting), COVEY_CANCELLED);
+
+    waiting = covey_weights_update(generator, 9, NULL);
+    assert_ok(covey_finish(covey_stop(rig.ctx, rig.hub)));
+    cr_assert_neq(covey_finish(waiting), COVEY_OK);
+    assert_contains(covey_error(), "the hub of the weights");
+    cr_assert_neq(covey_finish(publish(source, 3, NULL)), COVEY_OK);
+    cr_assert_eq(served(generator), 1);
+}
+
+Test(sync, refuses_ends_that_cannot_work)
+{
+    covey_tensors *tensors = matrices(ROWS, 0, 0, 1), *unlike = matrices(ROWS, 0, 0, 2);
+    const struct {
+        covey_subscriber_options options;
+        const char *fault;
+    } cases[] = {{{.spare = unlike}, "same blocks"},
+                 {{.spare = tensors}, "shares the memory"},
+                 {{.rank = 1, .ranks = 2}, "name of its group"},
+                 {{.group = "tp", .rank = 1}, "`ranks` too"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        covey_subscriber_options options = cases[i].options;
+        covey_weights *end;
+        options.size = sizeof options;
+        assert_fails(covey_weights_subscriber(rig.ctx, rig.hub, tensors, &options, &end),
+                     COVEY_INVALID, cases[i].fault);
+    }
+    covey_tensors_release(unlike);
+    assert_fails(covey_finish(covey_weights_update(publisher_of(tensors, 0, 1), 0, NULL)),
+                 COVEY_INVALID, "a subscriber");
+}
