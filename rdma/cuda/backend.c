@@ -16,8 +16,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-/* An abort waits for the batches in flight: at worst a few tenths of a second of pageable memory.
- */
+/* The queue cuts batches into chunks itself, so they can be large. */
 #define BATCH_BYTES ((uint64_t)1 << 30)
 #define BATCH_PIECES ((uint64_t)1 << 16)
 
@@ -249,6 +248,7 @@ static void work_done(gpu_job *job, covey_status status)
 static covey_status work_start(const cuda_link *link, cuda_work *work)
 {
     work->job.done = work_done;
+    work->job.given_up = &batch_of(&work->job)->aborted;
     COVEY_TRY(gpu_queue_start(link->queue, &work->job));
     return COVEY_PENDING;
 }

@@ -165,8 +165,10 @@ static bool collect_slot(gpu_job *job, gpu_slot *slot)
 
 bool job_collect(gpu_job *job)
 {
+    bool cancelled = atomic_load(&job->progress.cancelled) ||
+                     (job->given_up && __atomic_load_n(job->given_up, __ATOMIC_RELAXED));
     /* Work that is all launched cannot be stopped, so it keeps its own result. */
-    if (atomic_load(&job->progress.cancelled) && (job->kind == GPU_WAIT || job_remains(job)))
+    if (cancelled && (job->kind == GPU_WAIT || job_remains(job)))
         job_note(job, fail(COVEY_CANCELLED, "the GPU work was cancelled"));
     if (job->kind == GPU_WAIT)
         return collect_events(job);

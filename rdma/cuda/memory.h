@@ -104,6 +104,8 @@ typedef struct gpu_job {
     const uint32_t *to_pages, *from_pages;
     size_t page_count;
 
+    const bool *given_up; /* may be NULL; setting it, atomically, is as good as a cancel */
+
     uint64_t *word;
     uint64_t operand, expected, previous;
 

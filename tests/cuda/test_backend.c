@@ -243,6 +243,27 @@ Test(backend, runs_plans_by_index_and_by_page)
     owner_finish(&owner);
 }
 
+/* The plan is a petabyte, so it ends only by its deadline. */
+Test(backend, ends_a_long_plan_at_its_deadline)
+{
+    test_owner owner = owner_start("cuda");
+    test_buffer local = buffer_make(owner.transport, MEMORY_PAGEABLE, GPU, 0, MIB);
+    owned_buffer remote = owner_make(&owner, MEMORY_COVEY_GPU, GPU, 0, MIB);
+    covey_range range = {covey_buffer_view(local.buffer), &remote.handle, 0,
+                         &(covey_stride){.count = 1 << 30}, 1};
+    covey_plan *plan;
+    assert_ok(covey_plan_create(owner.transport, COVEY_WRITE, &range, 1, &plan));
+    assert_ok(covey_finish(covey_plan_prepare(plan, NULL)));
+    assert_status(
+        covey_finish(covey_plan_run(
+            plan, COVEY_OPTIONS(covey_transfer_options, .timeout = COVEY_MILLISECONDS(50)))),
+        COVEY_DEADLINE);
+    covey_plan_destroy(plan);
+    round_trip(&owner, local, &remote, "cuda", "direct");
+    buffer_free(local);
+    owner_finish(&owner);
+}
+
 Test(backend, does_atomics_without_the_owners_help)
 {
     test_owner owner = owner_start("cuda");
