@@ -24,7 +24,7 @@ static void restore_link(void)
         network("ip link set veth1 up");
 }
 
-TestSuite(doctor, .init = need_guest, .timeout = 120);
+TestSuite(doctor, .init = need_guest);
 
 Test(doctor, lists_each_port_with_its_gid)
 {

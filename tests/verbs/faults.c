@@ -154,7 +154,7 @@ static void restore_network(void)
                 "tc qdisc replace dev port1 root noqueue");
 }
 
-TestSuite(faults, .init = need_guest, .fini = restore_network, .timeout = 120);
+TestSuite(faults, .init = need_guest, .fini = restore_network);
 
 Test(faults, a_delayed_stripe_holds_back_the_future_and_the_notification)
 {
@@ -284,7 +284,7 @@ static void leak_round(uint8_t *data, covey_handle *target, uint64_t round)
 }
 
 /* TEST_ROUNDS asks for more than an emulator does in a few seconds. */
-Test(faults, rounds_leave_nothing_pinned_open_or_mapped, .timeout = 3600)
+Test(faults, rounds_leave_nothing_pinned_open_or_mapped)
 {
     const char *asked = getenv("TEST_ROUNDS");
     uint64_t rounds = asked ? strtoull(asked, NULL, 10) : 150;

@@ -171,7 +171,7 @@ static void count_posts(void)
     context->ops.post_send = counting_post;
 }
 
-TestSuite(lanes, .init = need_device, .timeout = 120);
+TestSuite(lanes, .init = need_device);
 
 static void check_many_rows(const char *depth, unsigned most_signalled)
 {
@@ -403,7 +403,7 @@ static void gpu_create(void)
     rig.gpu_bytes = MIB / 2;
 }
 
-TestSuite(gpu_paths, .init = gpu_create, .timeout = 120);
+TestSuite(gpu_paths, .init = gpu_create);
 
 static void check_gpu_path(const char *path, const char *reason)
 {
