@@ -12,9 +12,10 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 BENCHMARKS = ["gpu_write", "gpu_pages", "gpu_model", "gpu_host", "channel_device"]
 BUNDLE = "@BUNDLE@"
@@ -29,13 +30,29 @@ class Run:
     timeout: float
     alone: bool
 
+    def moved(self, old: str, new: str) -> Run:
+        command = [word.replace(old, new) for word in self.command]
+        env = {name: text.replace(old, new) for name, text in self.env.items()}
+        return replace(self, command=command, env=env)
+
+
+def introspect(build: Path, topic: str) -> list[dict[str, Any]]:
+    return list(json.loads((build / f"meson-info/intro-{topic}.json").read_text()))
+
+
+def gpu_tests(build: Path) -> list[dict[str, Any]]:
+    return [test for test in introspect(build, "tests") if "covey:gpu" in test["suite"]]
+
+
+def own_env(test: dict[str, Any]) -> dict[str, str]:
+    """Meson's library path would replace the one by which some hosts find the driver."""
+    return {name: text for name, text in test["env"].items() if name != "LD_LIBRARY_PATH"}
+
 
 def list_runs(build: Path) -> list[Run]:
-    tests = json.loads((build / "meson-info/intro-tests.json").read_text())
     runs = [
-        Run(test["name"], test["cmd"], test["env"], test["timeout"], not test["is_parallel"])
-        for test in tests
-        if "covey:gpu" in test["suite"]
+        Run(test["name"], test["cmd"], own_env(test), test["timeout"], not test["is_parallel"])
+        for test in gpu_tests(build)
     ]
     covey = str(build / "launcher/covey")
     return runs + [
@@ -43,30 +60,38 @@ def list_runs(build: Path) -> list[Run]:
     ]
 
 
-def move_to_bundle(runs: list[Run], build: Path) -> set[Path]:
-    """Points the runs at a bundle's bin/, and returns the programs that must be there."""
-    programs = set()
-
-    def moved(text: str) -> str:
-        path = build / text
-        if not (path.is_file() and os.access(path, os.X_OK) and build in path.parents):
-            return text
-        programs.add(path)
-        return f"{BUNDLE}/bin/{path.name}"
-
-    for run in runs:
-        run.command = [moved(word) for word in run.command]
-        run.env = {name: moved(text) for name, text in run.env.items() if name != "LD_LIBRARY_PATH"}
+def stage_bundle(build: Path, bundle: Path) -> list[Path]:
+    """Gives the bundle its runs and a build/ of links into bin/; returns what bin/ must hold."""
+    needed = {target for test in gpu_tests(build) for target in test["depends"]}
+    programs = [
+        Path(target["filename"][0])
+        for target in introspect(build, "targets")
+        if target["type"] == "executable" and (target["id"] in needed or target["name"] == "covey")
+    ]
+    for program in programs:
+        link = bundle / "build" / program.relative_to(build)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(bundle / "bin" / program.name, link.parent))
+    runs = [run.moved(str(build), f"{BUNDLE}/build") for run in list_runs(build)]
+    (bundle / "runs.json").write_text(json.dumps([asdict(run) for run in runs], indent=1))
     return programs
 
 
-def execute(run: Run, bundle: Path, limit: float) -> bool:
-    command = [word.replace(BUNDLE, str(bundle)) for word in run.command]
-    env = {name: text.replace(BUNDLE, str(bundle)) for name, text in run.env.items()}
+def bundled_runs() -> list[Run]:
+    bundle = Path(__file__).resolve().parent
+    listed = json.loads((bundle / "runs.json").read_text())
+    return [Run(**fields).moved(BUNDLE, str(bundle)) for fields in listed]
+
+
+def execute(run: Run, limit: float) -> bool:
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            command, env={**os.environ, **env}, stdout=log, stderr=log, start_new_session=True
+            run.command,
+            env={**os.environ, **run.env},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
         try:
             status = process.wait(min(run.timeout, limit))
@@ -87,13 +112,12 @@ def execute(run: Run, bundle: Path, limit: float) -> bool:
 
 
 def run_all(arguments: list[str]) -> int:
-    bundle = Path(__file__).resolve().parent
     parser = argparse.ArgumentParser(prog="test-gpu", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
     parser.add_argument("--limit", type=float, default=900, help="seconds for each run, at most")
-    parser.add_argument("--runs", type=Path, default=bundle / "runs.json", help=argparse.SUPPRESS)
+    parser.add_argument("--build", type=Path, help="a build directory, in place of this bundle")
     options = parser.parse_args(arguments)
-    known = [Run(**fields) for fields in json.loads(options.runs.read_text())]
+    known = list_runs(options.build) if options.build else bundled_runs()
     runs = [run for run in known if any(fnmatch(run.name, each) for each in options.patterns)]
     if not runs:
         parser.error("no name matches; there are " + ", ".join(run.name for run in known))
@@ -105,24 +129,14 @@ def run_all(arguments: list[str]) -> int:
     # Each test's process spends most of its time starting a context, so several go at once.
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4)) as pool:
         shared = [run for run in runs if not run.alone]
-        passed = list(pool.map(lambda run: execute(run, bundle, options.limit), shared))
-    passed += [execute(run, bundle, options.limit) for run in runs if run.alone]
+        passed = list(pool.map(lambda run: execute(run, options.limit), shared))
+    passed += [execute(run, options.limit) for run in runs if run.alone]
     print(f"{sum(passed)} of {len(passed)} ok")
     return 0 if all(passed) else 1
 
 
-def print_runs(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("build", type=Path)
-    parser.add_argument("--bundled", type=Path, help="a file for the names of the programs")
-    options = parser.parse_args(arguments)
-    runs = list_runs(options.build)
-    if options.bundled:
-        programs = sorted(move_to_bundle(runs, options.build))
-        options.bundled.write_text("".join(f"{program}\n" for program in programs))
-    print(json.dumps([asdict(run) for run in runs], indent=1))
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(print_runs(sys.argv[2:]) if sys.argv[1:2] == ["list"] else run_all(sys.argv[1:]))
+    if sys.argv[1:2] == ["--stage"]:
+        print(*stage_bundle(Path(sys.argv[2]), Path(sys.argv[3])), sep="\n")
+    else:
+        sys.exit(run_all(sys.argv[1:]))
