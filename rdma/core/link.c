@@ -291,7 +291,7 @@ void link_on_greeting(inbound *in)
     } else {
         failure_catch(&refusal, link_get(in->from, backend, &link));
     }
-    if (refusal.status == COVEY_OK) {
+    if (link && refusal.status == COVEY_OK) {
         link_greet(link);
         covey_parcel parcel = {greeting->parcel.data, greeting->parcel.len, in->parcel.fds,
                                in->parcel.fd_count};

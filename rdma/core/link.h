@@ -64,7 +64,7 @@ static inline bool link_has_lanes(const peer_link *link)
 }
 
 /* The link, which starts greeting if it is new. */
-covey_status link_get(peer *remote, int backend, peer_link **link);
+covey_status link_get(peer *remote, int backend, peer_link **found);
 
 /* COVEY_OK once batches can go, COVEY_PENDING until then, or why they never will. */
 covey_status link_ready(peer_link *link, uint64_t best_lanes);

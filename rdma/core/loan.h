@@ -26,7 +26,7 @@ struct lendable {
 covey_status lendable_add(lendable *item, covey_transport *transport, bool is_grant);
 
 /* The open buffer or grant that a peer names. */
-covey_status lendable_find(const peer *asker, uint64_t id, uint64_t generation, lendable **item);
+covey_status lendable_find(const peer *asker, uint64_t id, uint64_t generation, lendable **found);
 
 void lendable_unbusy(lendable *item);
 

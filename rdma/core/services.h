@@ -26,7 +26,7 @@ typedef void pin_recalled_fn(void *arg);
  */
 covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
                                const covey_transfer_options *options, pin_recalled_fn *recalled,
-                               void *arg, remote_pin **pin);
+                               void *arg, remote_pin **made);
 
 void *remote_pin_address(const remote_pin *pin);
 const char *remote_pin_backend(const remote_pin *pin);

@@ -119,10 +119,11 @@ covey_status landing_make(peer *asker, covey_device device, uint64_t bytes, uint
 {
     if (bytes > MOST_STAGING_BYTES || device <= COVEY_HOST)
         return fail(COVEY_INVALID, "that is no request for a staging buffer");
-    if (!asker->landing)
-        COVEY_TRY(pinned_make_for(asker, device, bytes, &asker->landing));
-    *id = asker->landing->base.handle.id;
-    return COVEY_OK;
+    covey_status status =
+        asker->landing ? COVEY_OK : pinned_make_for(asker, device, bytes, &asker->landing);
+    if (asker->landing)
+        *id = asker->landing->base.handle.id;
+    return status;
 }
 
 static void make_on_setup(job *work)

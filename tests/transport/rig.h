@@ -43,7 +43,7 @@ side side_open(bool remote);
 side side_open_with(bool remote, const char *backend);
 
 /* Filled with the pattern of `seed`. */
-covey_buffer *side_buffer(const side *here, uint64_t bytes, covey_access access, uint8_t seed);
+covey_buffer *side_buffer(const side *owner, uint64_t bytes, covey_access access, uint8_t seed);
 
 /* The pattern has no short period, so bytes at a wrong offset do not match. Seed 0 is zeros. */
 void pattern_make(uint8_t *bytes, uint64_t count, uint8_t seed, uint64_t first);
@@ -76,27 +76,27 @@ far_end far_start(void);
 far_end far_start_with(const char *backend);
 
 /* Destroys its transport, and expects it to exit cleanly. */
-void far_finish(far_end *far);
+void far_finish(far_end *other);
 
 /* Starts `function` there with a copy of `arg`. It may talk over the child's socket. */
-void far_run(far_end *far, far_fn *function, const void *arg, size_t size);
+void far_run(far_end *other, far_fn *function, const void *arg, size_t size);
 
 /* There: the buffer that far_buffer() made with this handle. */
 covey_buffer *far_find(const covey_handle *handle);
 
-covey_handle far_buffer(far_end *far, uint64_t bytes, covey_access access, uint8_t seed);
-bool far_holds(far_end *far, const covey_handle *handle, uint64_t offset, uint64_t bytes,
+covey_handle far_buffer(far_end *other, uint64_t bytes, covey_access access, uint8_t seed);
+bool far_holds(far_end *other, const covey_handle *handle, uint64_t offset, uint64_t bytes,
                uint8_t seed, uint64_t first);
 
 /* The whole buffer, which the caller frees. */
-uint8_t *far_load(far_end *far, const covey_handle *handle);
-covey_status far_drop(far_end *far, const covey_handle *handle);
-covey_handle far_grant(far_end *far, const covey_handle *handle, covey_peer peer, covey_span first,
-                       covey_span second, covey_access access);
-covey_status far_revoke(far_end *far, const covey_handle *grant);
+uint8_t *far_load(far_end *other, const covey_handle *handle);
+covey_status far_drop(far_end *other, const covey_handle *handle);
+covey_handle far_grant(far_end *other, const covey_handle *handle, covey_peer peer,
+                       covey_span first, covey_span second, covey_access access);
+covey_status far_revoke(far_end *other, const covey_handle *grant);
 
 /* Writes the pattern of `seed` into `target` from there, with a notification unless `tag` is 0. */
-covey_status far_write(far_end *far, const covey_handle *target, uint64_t offset, uint64_t bytes,
+covey_status far_write(far_end *other, const covey_handle *target, uint64_t offset, uint64_t bytes,
                        uint8_t seed, uint64_t tag);
 
 /* ---- The usual fixture ---- */

@@ -16,13 +16,14 @@ TestSuite(grant, .init = pair_start, .fini = pair_finish);
 static void write_until_refused(side *there, test_child *parent, const void *arg)
 {
     const covey_handle *target = arg;
-    covey_view source = covey_buffer_view(side_buffer(there, target->bytes, 0, 1));
+    uint64_t half = target->bytes / 2;
+    covey_view source = covey_buffer_view(side_buffer(there, half, 0, 1));
     assert_ok(covey_finish(covey_write(source, target, 0, NULL)));
     covey_future *write = covey_write(source, target, 0, NULL);
     child_meet(parent);
     covey_status status = COVEY_OK;
-    while (status == COVEY_OK) {
-        covey_future *next = covey_write(source, target, 0, NULL);
+    for (uint64_t at = half; status == COVEY_OK; at = half - at) {
+        covey_future *next = covey_write(source, target, at, NULL);
         status = covey_finish(write);
         write = next;
     }

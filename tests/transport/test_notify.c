@@ -32,10 +32,11 @@ typedef struct {
 static void write_past_the_room(side *there, test_child *parent, const void *arg)
 {
     const burst *what = arg;
-    covey_view source = covey_buffer_view(side_buffer(there, what->target.bytes, 0, 1));
+    covey_view source =
+        covey_buffer_view(side_buffer(there, what->target.bytes / what->count, 0, 1));
     for (unsigned i = 0; i < what->count; i++) {
         covey_notification note = {.tag = what->tag, .length = 1, .payload = {(uint8_t)i}};
-        covey_future_release(covey_write(source, &what->target, 0,
+        covey_future_release(covey_write(source, &what->target, i * source.bytes,
                                          COVEY_OPTIONS(covey_transfer_options, .notify = &note)));
     }
     assert_eventually(transfer_is(there->transport, "waiting for room to notify"));
@@ -86,7 +87,7 @@ Test(notify, counts_only_the_named_writers_and_puts_back_after_a_failure)
 
 Test(notify, a_full_queue_holds_the_sender_back_and_loses_nothing)
 {
-    burst_start(side_buffer(&here, 8, 0, 0), 3, 5 * ROOM);
+    burst_start(side_buffer(&here, KIB, 0, 0), 3, 5 * ROOM);
     uint32_t seen = 0;
     for (int i = 0; i < 5 * ROOM; i++) {
         COVEY_AUTO covey_future *wait =
@@ -120,7 +121,7 @@ Test(notify, a_subscription_gets_each_once_and_can_pause)
     covey_subscription *subscription, *second;
     assert_ok(covey_subscribe(here.transport, 3, on_note, &box, &subscription));
     assert_status(covey_subscribe(here.transport, 3, on_note, &box, &second), COVEY_INVALID);
-    burst_start(side_buffer(&here, 8, 0, 0), 3, 3 * ROOM);
+    burst_start(side_buffer(&here, KIB, 0, 0), 3, 3 * ROOM);
     sem_wait(&box.called);
     box.full = false;
     covey_subscription_resume(subscription);
