@@ -234,6 +234,8 @@ static void far_main(test_child *parent, void *backend)
     for (order_head head; child_try_receive(parent, &head, sizeof head);) {
         void *arg = malloc(head.size + 1);
         child_receive(parent, arg, head.size);
+        /* The test orders this after the atomics served here; the lock shows that to TSan. */
+        (void)covey_transport_connected(there.transport, id);
         /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
         ((far_fn *)((intptr_t)far_run + head.from_far_run))(&there, parent, arg);
         free(arg);
