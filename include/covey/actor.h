@@ -44,7 +44,9 @@ COVEY_API covey_ref covey_ref_from_message(const Covey__Ref *message);
 
 /**
  * Handles one message. An error from a call's handler is that call's result, unless it has replied
- * or kept the token; any other error fails the actor.
+ * or kept the token; any other error fails the actor. A call that is neither answered nor kept
+ * gives COVEY_NO_REPLY. A handler for `covey.Raw` may return COVEY_NOT_IMPLEMENTED to decline a
+ * message.
  */
 typedef covey_status covey_handler_fn(covey_ctx *ctx, void *state, const void *message);
 

@@ -3,8 +3,8 @@
  * with named dimensions and ranks numbered from 0 in row-major order.
  *
  * Every handle belongs to an actor, which owns whatever is spawned through it. A handle from a
- * spawn is freed when that actor ends, unless released sooner; the caller releases all others.
- * Every function may be called from any thread, and none blocks.
+ * spawn is freed when that actor ends (the root's, with the runtime), unless released sooner; the
+ * caller releases all others. Every function may be called from any thread, and none blocks.
  */
 #ifndef COVEY_MESH_H
 #define COVEY_MESH_H

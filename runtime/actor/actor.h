@@ -98,8 +98,14 @@ static inline actor_task task_make(void (*run)(actor_task *, covey_ctx *), uint8
     return (actor_task){{.charge = 1, .kind = LETTER_TASK, .flags = flags}, run};
 }
 
-/* The id of the actor's slot, which differs from `id` for a keyed actor. */
+/* The id that names this slot now, whoever is in it. */
+static inline uint64_t slot_present_id(covey_ctx *slot)
+{
+    return (atomic_load_explicit(&slot->gate, memory_order_relaxed) >> 32 << 32) | slot->index;
+}
+
+/* The id of a living actor's slot, or of the root's, which may be used after its end. */
 static inline uint64_t actor_slot_id(covey_ctx *actor)
 {
-    return (atomic_load_explicit(&actor->gate, memory_order_relaxed) >> 32 << 32) | actor->index;
+    return actor->id & ACTOR_KEYED ? slot_present_id(actor) : actor->id;
 }

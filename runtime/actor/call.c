@@ -127,10 +127,9 @@ static const reply_kind call_kind = {
 static void on_deadline(loop_timer *timer)
 {
     covey_token *call = CONTAINER_OF(timer, covey_token, timer);
-    call_settle(call,
-                fail(COVEY_DEADLINE, "no answer%s%s within %.3g s", *call->type ? " to " : "",
-                     call->type, clock_seconds(call->timeout)),
-                covey_error());
+    (void)fail(COVEY_DEADLINE, "no answer%s%s within %.3g s", *call->type ? " to " : "", call->type,
+               clock_seconds(call->timeout));
+    call_settle(call, COVEY_DEADLINE, covey_error());
 }
 
 static covey_token *call_make(covey_runtime *runtime, covey_duration timeout)

@@ -114,22 +114,32 @@ static void call_conclude(covey_ctx *actor, const covey_handler *handler, covey_
     call_settle(call, status, error_for(status));
 }
 
-static inline void handler_run(covey_ctx *actor, letter *mail, const covey_handler *handler,
+/* Returns false if a handler for any message declines this one. */
+static inline bool handler_run(covey_ctx *actor, letter *mail, const covey_handler *handler,
                                const void *message)
 {
+    const covey_token *call = mail->call;
     actor->current = mail;
     int64_t began = actor_enter(actor, handler->name);
     covey_status status = handler->run(actor, actor->state, message);
     actor_leave(actor, began);
-    if (mail->call)
+    bool declined = UNLIKELY(status == COVEY_NOT_IMPLEMENTED) &&
+                    handler->descriptor == &covey__raw__descriptor &&
+                    !(mail->flags & LETTER_INIT) && !actor->exiting && mail->call == call;
+    if (mail->call && !declined)
         call_conclude(actor, handler, status);
-    else if (UNLIKELY(status != COVEY_OK))
+    else if (UNLIKELY(status != COVEY_OK) && !declined)
         actor_fail(actor, status);
     actor->current = NULL;
+    return !declined;
 }
 
-static void bounce_log(covey_ctx *actor, const Covey__Undelivered *bounce)
+static void bounce_log(covey_ctx *actor, const letter *mail, arena *memory)
 {
+    const void *message;
+    if (letter_open(mail, &covey__undelivered__descriptor, memory, &message) != COVEY_OK)
+        return;
+    const Covey__Undelivered *bounce = message;
     log_write(actor->warned ? COVEY_LOG_INFO : COVEY_LOG_WARNING, "a %s from %s was %s: %s",
               bounce->message ? bounce->message->type : "message", actor->type->name,
               bounce->status == COVEY_NOT_DELIVERED ? "not delivered" : "perhaps lost",
@@ -145,22 +155,19 @@ static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, letter 
     uint64_t space[256];
     arena memory = ARENA_ON(space);
     const void *message = NULL;
-    covey_status status;
-    if (handler || mail->flags & LETTER_BOUNCE)
-        status = letter_open(mail, handler ? handler->descriptor : &covey__undelivered__descriptor,
-                             &memory, &message);
-    else
-        status =
-            fail(COVEY_NOT_IMPLEMENTED, "%s has no handler for %s", type->name, letter_type(mail));
+    covey_status status =
+        handler ? letter_open(mail, handler->descriptor, &memory, &message) : COVEY_OK;
+    if (status == COVEY_OK && !(handler && handler_run(actor, mail, handler, message)))
+        status = handler ? COVEY_NOT_IMPLEMENTED
+                         : fail(COVEY_NOT_IMPLEMENTED, "%s has no handler for %s", type->name,
+                                letter_type(mail));
 
-    if (status == COVEY_OK && handler)
-        handler_run(actor, mail, handler, message);
-    else if (status == COVEY_OK)
-        bounce_log(actor, message);
-    else if (mail->flags & LETTER_INIT)
+    if (status != COVEY_OK && mail->flags & LETTER_BOUNCE)
+        bounce_log(actor, mail, &memory);
+    else if (status != COVEY_OK && mail->flags & LETTER_INIT)
         actor_fail(actor, status);
-    else
-        letter_refuse(actor, mail, status, covey_error());
+    else if (status != COVEY_OK)
+        letter_refuse(actor, mail, status, error_for(status));
     arena_clear(&memory);
 }
 
@@ -172,7 +179,7 @@ inline void actor_dispatch(covey_ctx *actor, letter *mail)
         const covey_handler *handler = init ? actor->type->init : actor->type->handlers;
         for (size_t left = init ? 1 : actor->type->handler_count; left; left--) {
             if (handler->descriptor == message->descriptor) {
-                handler_run(actor, mail, handler, message);
+                (void)handler_run(actor, mail, handler, message);
                 return;
             }
             handler = handler_after(handler);

@@ -41,7 +41,7 @@ covey_status actor_reserve(covey_runtime *runtime, covey_ctx **reserved)
     list_init(&actor->parked);
     actor->head = NULL;
     actor->runtime = runtime;
-    actor->id = actor_slot_id(actor);
+    actor->id = slot_present_id(actor);
     actor->state = NULL;
     actor->holding = actor->exiting = actor->kill_passed = actor->reported = actor->warned = false;
     atomic_store_explicit(&actor->phase, ACTOR_RUNNING, memory_order_relaxed);
@@ -416,7 +416,8 @@ static void cleanup_run(covey_ctx *actor)
     lock_take(&actor->lock);
     atomic_store_explicit(&actor->phase, ACTOR_CLEANED, memory_order_relaxed);
     lock_drop(&actor->lock);
-    belongings_release(actor);
+    if (actor != actor->runtime->root)
+        belongings_release(actor);
     if (type->state_size)
         pool_free(actor->state, type->state_size);
 }
@@ -434,6 +435,16 @@ static void family_leave(covey_ctx *actor)
         mailbox_poke(owner);
 }
 
+static void extra_free(covey_ctx *actor)
+{
+    actor_extra *extra = actor->extra;
+    if (!extra)
+        return;
+    actor->extra = NULL;
+    free(extra->cause);
+    pool_free(extra, sizeof *extra);
+}
+
 static bool retire(covey_ctx *actor)
 {
     uint64_t empty = (actor_slot_id(actor) >> 32 << 32) | GATE_CLOSED;
@@ -447,16 +458,19 @@ static bool retire(covey_ctx *actor)
     failure_report(actor);
     if (has_parked)
         parked_end(actor, &actor->parked, PARKED_ANY);
-    actor_extra *extra = atomic_exchange(&actor->extra, NULL);
-    if (extra) {
-        free(extra->cause);
-        pool_free(extra, sizeof *extra);
-    }
     covey_runtime *runtime = actor->runtime;
+    if (actor == runtime->root)
+        return true;
+    extra_free(actor);
     family_leave(actor);
-    if (actor != runtime->root) /* other threads may still act as the root */
-        slots_return(&runtime->slots, cache_of(runtime), actor);
+    slots_return(&runtime->slots, cache_of(runtime), actor);
     return true;
+}
+
+void root_dispose(covey_ctx *root)
+{
+    belongings_release(root);
+    extra_free(root);
 }
 
 bool actor_wind_down(covey_ctx *actor)

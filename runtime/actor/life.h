@@ -38,6 +38,10 @@ void actor_fail(covey_ctx *actor, covey_status status);
 /* For the runner of an actor whose gate is closed: takes the next steps. True once it has gone. */
 bool actor_wind_down(covey_ctx *actor);
 
+/* Other threads act as the root even after its end, so it keeps its slot and belongings until this.
+ */
+void root_dispose(covey_ctx *root);
+
 /* For the runner: why the actor takes no more mail. */
 void actor_explain_end(covey_ctx *actor, char text[ERROR_MESSAGE_BYTES]);
 

@@ -190,9 +190,11 @@ void covey_runtime_destroy(covey_runtime *runtime)
         (void)covey_wait(runtime->ended);
     }
     keys_close(runtime);
+    dedicated_reap(runtime, true);
+    if (runtime->ended)
+        root_dispose(runtime->root);
     if (runtime->leave)
         runtime->leave(runtime);
-    dedicated_reap(runtime, true);
     if (runtime->pool.workers)
         scheduler_stop(&runtime->pool);
     if (runtime->loop) {

@@ -44,7 +44,7 @@ void pool_make_room(size_t size_class);
 /* `bytes` is not 0. Returns NULL when memory has run out. */
 static inline void *pool_alloc(size_t bytes)
 {
-    if (UNLIKELY(bytes > POOL_LARGEST))
+    if (!POOL_LARGEST || UNLIKELY(bytes > POOL_LARGEST))
         return malloc(bytes);
     size_t size_class = (bytes - 1) / POOL_GRAIN;
     pool_cache *cache = &pool_caches[size_class];
@@ -60,7 +60,7 @@ static inline void *pool_alloc(size_t bytes)
 /* `bytes` is what pool_alloc() was given. */
 static inline void pool_free(void *memory, size_t bytes)
 {
-    if (UNLIKELY(bytes > POOL_LARGEST)) {
+    if (!POOL_LARGEST || UNLIKELY(bytes > POOL_LARGEST)) {
         free(memory);
         return;
     }

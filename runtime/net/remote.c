@@ -95,7 +95,7 @@ static void senders_prune(net_peer *to)
     id_map alive = {0};
     MAP_FOR_EACH (entry, &to->senders) {
         covey_ctx *actor = slot_of(&to->net->runtime->slots, entry->key);
-        if (entry->key & ACTOR_KEYED || (actor && actor_slot_id(actor) == entry->key))
+        if (entry->key & ACTOR_KEYED || (actor && slot_present_id(actor) == entry->key))
             (void)map_put(&alive, entry->key, entry->value);
     }
     map_clear(&to->senders);
