@@ -1,0 +1,11 @@
+test(
+  'base',
+  executable(
+    'test-base',
+    'test_future.c',
+    'test_input.c',
+    'test_structures.c',
+    dependencies: [test_support_dep, covey_internal_dep],
+  ),
+  timeout: 300,
+)

@@ -1,0 +1,42 @@
+job_proc = executable('proc', 'proc.c', dependencies: [probe_dep, covey_dep])
+job_args = [
+  '-DPROC_PROGRAM="@0@"'.format(job_proc.full_path()),
+  '-DHELLO_PROGRAM="@0@"'.format(hello.full_path()),
+]
+job_dependencies = [test_support_dep, probe_dep, covey_internal_dep]
+
+test(
+  'job',
+  executable(
+    'test-job',
+    probe_tests,
+    'rig.c',
+    'test_main.c',
+    'test_mesh.c',
+    'test_services.c',
+    'test_supervision.c',
+    'test_tree.c',
+    'test_view.c',
+    c_args: job_args,
+    dependencies: job_dependencies,
+  ),
+  depends: [job_proc, hello],
+  timeout: 600,
+)
+
+test(
+  'job-scale',
+  executable(
+    'test-job-scale',
+    '../actor/rig.c',
+    'rig.c',
+    'test_scale.c',
+    c_args: job_args,
+    dependencies: job_dependencies,
+  ),
+  args: '--jobs=1',
+  depends: job_proc,
+  suite: 'slow',
+  is_parallel: false,
+  timeout: 600,
+)

@@ -1,0 +1,127 @@
+/* Settings, addresses, messages and text that come from outside. */
+#include "base/address.h"
+#include "base/decode.h"
+#include "base/settings.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "tests/support/support.h"
+#include "wire/job.pb-c.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+Test(settings, read_numbers_as_people_type_them)
+{
+    static const struct {
+        setting_kind kind;
+        const char *text;
+        int64_t value;
+    } good[] = {
+        {SETTING_IS_DURATION, "10", COVEY_SECONDS(10)},
+        {SETTING_IS_DURATION, " 1.5 s\r\n", COVEY_MILLISECONDS(1500)},
+        {SETTING_IS_DURATION, "250MS", COVEY_MILLISECONDS(250)},
+        {SETTING_IS_BYTES, "64MiB", 64 << 20},
+        {SETTING_IS_BYTES, "2 kb", 2000},
+        {SETTING_IS_COUNT, "-1", -1},
+    };
+    int64_t value;
+    for (size_t i = 0; i < sizeof good / sizeof *good; i++) {
+        assert_ok(setting_parse(good[i].kind, good[i].text, &value));
+        cr_assert_eq(value, good[i].value);
+    }
+    static const char *const bad[] = {"", "s", "1,5", "1e3", "10 parsecs", "99999999999h", "1.2.3"};
+    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+        assert_status(setting_parse(SETTING_IS_DURATION, bad[i], &value), COVEY_INVALID);
+
+    assert_ok(settings_check());
+    setenv("COVEY_FAN_OUT", "1", 1);
+    assert_fails(settings_check(), COVEY_INVALID,
+                 "COVEY_FAN_OUT: 1 is outside the range 2 to 1024");
+    cr_assert_eq(setting_number(SETTING_FAN_OUT), 16);
+}
+
+Test(options, take_older_and_newer_structs)
+{
+    struct {
+        size_t size, first, second;
+    } newer = {sizeof newer, 5, 0}, ours;
+    assert_ok(options_copy(&newer, 2 * sizeof(size_t), &ours));
+    newer.second = 1;
+    assert_status(options_copy(&newer, 2 * sizeof(size_t), &ours), COVEY_VERSION);
+    newer.size = 2 * sizeof(size_t);
+    assert_ok(options_copy(&newer, sizeof ours, &ours));
+    cr_assert(ours.first == 5 && ours.second == 0);
+}
+
+Test(address, reads_both_families_and_refuses_the_rest)
+{
+    static const char *const good[][2] = {{"127.0.0.1", "127.0.0.1:7"},
+                                          {"127.0.0.2:80", "127.0.0.2:80"},
+                                          {"::1", "[::1]:7"},
+                                          {"[::1]:65535", "[::1]:65535"}};
+    net_address address;
+    char text[ADDRESS_TEXT_BYTES];
+    for (size_t i = 0; i < sizeof good / sizeof *good; i++) {
+        assert_ok(address_parse(good[i][0], 7, &address));
+        cr_assert_str_eq(address_format(&address, text), good[i][1]);
+        cr_assert(address_is_loopback(&address));
+    }
+    static const char *const bad[] = {
+        "", ":80", "127.0.0.1:", "127.0.0.1:65536", "127.0.0.1:8o", "[::1]80"};
+    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+        assert_status(address_parse(bad[i], 7, &address), COVEY_INVALID);
+}
+
+static covey_status decode(const ProtobufCMessageDescriptor *descriptor, const void *bytes,
+                           size_t length)
+{
+    arena memory = {0};
+    ProtobufCMessage *message;
+    covey_status status = decode_message(descriptor, bytes, length, &memory, &message);
+    arena_clear(&memory);
+    return status;
+}
+
+/* A wire.Stop inside itself, `depth` deep, with every length in three bytes. */
+static covey_status decode_nested(size_t depth)
+{
+    size_t length = 4 * (depth - 1);
+    uint8_t *bytes = malloc(length);
+    for (size_t at = 0, left; at < length; at += 4) {
+        left = length - at - 4;
+        memcpy(bytes + at,
+               (uint8_t[]){0x1a, 0x80 | (left & 0x7f), 0x80 | (left >> 7 & 0x7f), left >> 14}, 4);
+    }
+    covey_status status = decode(&wire__stop__descriptor, bytes, length);
+    free(bytes);
+    return status;
+}
+
+Test(decode, bounds_depth_and_memory)
+{
+    assert_ok(decode_nested(32));
+    assert_fails(decode_nested(33), COVEY_CORRUPT, "32 deep");
+    assert_fails(decode_nested(100000), COVEY_CORRUPT, "32 deep");
+    assert_fails(decode(&wire__death__descriptor, "\x1a\x02x\0", 4), COVEY_CORRUPT, "NUL");
+    assert_fails(decode(&wire__death__descriptor, "\x1a\xff\xff\xff\xff\x0f", 6), COVEY_CORRUPT,
+                 "cut short");
+
+    enum {
+        LENGTH = 1 << 20
+    };
+    uint8_t *empties = calloc(1, LENGTH);
+    for (size_t at = 0; at < LENGTH; at += 2)
+        empties[at] = 0x1a;
+    assert_fails(decode(&wire__report__descriptor, empties, LENGTH), COVEY_LIMIT,
+                 "32 times its size");
+    free(empties);
+}
+
+Test(text, cannot_drive_a_terminal)
+{
+    char out[64];
+    const char *text = "é\t\033[2J\xc2\x9b\xff\xed\xa0\x80\n";
+    cr_assert_str_eq(text_printable(text, strlen(text), out, sizeof out),
+                     "é\t\\x1b[2J\\xc2\\x9b\\xff\\xed\\xa0\\x80\n");
+    cr_assert_str_eq(text_printable("abé", 4, out, 4), "ab");
+}

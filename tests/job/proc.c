@@ -1,0 +1,54 @@
+/* The program that the job tests' procs run. As a controller, it plays out a named ending. */
+#include "tests/actor/probe.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static covey_status pids_print(covey_ctx *ctx, covey_mesh *mesh)
+{
+    COVEY_AUTO covey_future *who = covey_mesh_call(ctx, mesh, ORDER(.verb = VERB__WHO), PATIENCE);
+    COVEY_AUTO covey_future *forked =
+        covey_mesh_call_one(ctx, mesh, 0, ORDER(.verb = VERB__FORK), PATIENCE);
+    COVEY_TRY(covey_wait(who));
+    COVEY_TRY(covey_wait(forked));
+    printf("pids: %d", (int)COVEY_REPLY(forked, 0, Number, number)->value);
+    for (size_t rank = 0; rank < covey_mesh_size(mesh); rank++)
+        printf(" %d", (int)COVEY_REPLY(who, rank, Covey__Values, covey__values)->integers[0]);
+    printf(".\n");
+    return fflush(stdout) == 0 ? COVEY_OK : COVEY_IO;
+}
+
+/* ENDING GATE: every rank but the fourth blocks at the gate, which nobody opens. */
+static covey_status drive(covey_ctx *ctx, int argc, char **argv)
+{
+    if (argc != 3)
+        return covey_fail(COVEY_INVALID, "usage: \033[31mproc ENDING GATE");
+    covey_procs *procs;
+    covey_mesh *mesh;
+    COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), "gpus=8", NULL, &procs));
+    COVEY_TRY(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+    COVEY_TRY(pids_print(ctx, mesh));
+    if (strcmp(argv[1], "clean") == 0)
+        return covey_mesh_send(ctx, mesh, ORDER(.verb = VERB__PRINT, .text = "one\ntwo"));
+    for (size_t rank = 0; rank < 8; rank++) {
+        if (rank != 3)
+            COVEY_TRY(covey_send(ctx, covey_mesh_ref(mesh, rank),
+                                 ORDER(.verb = VERB__BLOCK, .text = argv[2])));
+    }
+    covey_ref fourth = covey_mesh_ref(mesh, 3);
+    if (strcmp(argv[1], "error") == 0)
+        COVEY_TRY(covey_send(ctx, fourth, ORDER(.verb = VERB__FAIL, .text = "loss is NaN")));
+    if (strcmp(argv[1], "crash") == 0)
+        COVEY_TRY(covey_send(ctx, fourth,
+                             ORDER(.verb = VERB__CRASH, .value = SIGKILL, .text = "last words\n")));
+    if (strcmp(argv[1], "return") == 0)
+        return COVEY_OK;
+    return covey_finish(covey_mesh_call(ctx, mesh, NUMBER(1), COVEY_FOREVER));
+}
+
+int main(int argc, char **argv)
+{
+    return covey_main(argc, argv, drive, COVEY_TYPES(&probe, &dedicated_probe, &stormer));
+}

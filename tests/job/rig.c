@@ -1,0 +1,87 @@
+#include "tests/job/rig.h"
+
+#include "actors/job/job.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+
+covey_procs *rig_procs(const char *per_host)
+{
+    struct rlimit files;
+    assert_true(getrlimit(RLIMIT_NOFILE, &files) == 0);
+    files.rlim_cur = files.rlim_max;
+    assert_true(setrlimit(RLIMIT_NOFILE, &files) == 0);
+    if (!covey_hosts(root))
+        assert_ok(covey_runtime_join(runtime, NULL, NULL));
+    covey_procs *procs;
+    assert_ok(covey_procs_spawn(covey_hosts(root), per_host, PROC_OPTIONS, &procs));
+    return procs;
+}
+
+covey_mesh *rig_mesh(const char *per_host, const covey_mesh_options *options)
+{
+    covey_mesh *mesh;
+    assert_ok(covey_mesh_spawn(rig_procs(per_host), &probe, options, &mesh));
+    return mesh;
+}
+
+/* A test's first two probes share a proc, and so a link. */
+covey_ref rig_probe(const covey_actor_type *type, uint64_t mailbox_bytes)
+{
+    static covey_procs *procs;
+    covey_mesh *mesh;
+    procs = procs ? procs : rig_procs(NULL);
+    assert_ok(covey_mesh_spawn(
+        procs, type, COVEY_OPTIONS(covey_mesh_options, .mailbox_bytes = mailbox_bytes), &mesh));
+    return covey_mesh_ref(mesh, 0);
+}
+
+static void agent_run(test_child *parent, void *secret)
+{
+    covey_runtime *own;
+    assert_ok(covey_runtime_create(NULL, &own));
+    agent_options options = {.secret = *(shared_secret *)secret,
+                             .bind = address_loopback(),
+                             .advertise = address_loopback()};
+    assert_ok(job_join_as_agent(own, &options));
+    covey_ref self = covey_self(covey_runtime_root(own));
+    child_send(parent, &self, sizeof self);
+    assert_ok(covey_finish(covey_runtime_ended(own)));
+    covey_runtime_destroy(own);
+}
+
+void rig_start_hosts(test_child *agents, size_t count)
+{
+    shared_secret secret;
+    Covey__Ref refs[64], *hosts[64];
+    assert_true(count <= 64);
+    assert_ok(secret_generate(&secret));
+    for (size_t i = 0; i < count; i++)
+        agents[i] = child_start(agent_run, &secret, sizeof secret);
+    for (size_t i = 0; i < count; i++) {
+        covey_ref ref;
+        child_receive(&agents[i], &ref, sizeof ref);
+        hosts[i] = ref_message(ref, &refs[i]);
+    }
+    Wire__Ticket ticket = WIRE__TICKET__INIT;
+    ticket.secret = (ProtobufCBinaryData){SECRET_BYTES, secret.bytes};
+    ticket.hosts = hosts;
+    ticket.n_hosts = count;
+    int fd;
+    assert_ok(ticket_write(&ticket, &fd));
+    assert_true(setenv("COVEY_TICKET_FD", test_format("%d", fd), 1) == 0);
+    rig_start();
+    assert_ok(covey_runtime_join(runtime, NULL, NULL));
+}
+
+covey_mesh *slice_of(const covey_mesh *mesh, const char *selection)
+{
+    covey_mesh *slice;
+    assert_ok(covey_mesh_slice(mesh, selection, &slice));
+    return slice;
+}
+
+pid_t pid_of(const covey_mesh *mesh, size_t rank)
+{
+    return (pid_t)value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__WHO)), 0);
+}

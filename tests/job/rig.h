@@ -1,0 +1,24 @@
+/* The actor rig, joined to a job. */
+#pragma once
+
+#include "tests/actor/rig.h"
+
+#define PROC_OPTIONS COVEY_OPTIONS(covey_procs_options, .command = ARGS(PROC_PROGRAM))
+
+/* After rig_start(): procs on every host, in a job of this host alone unless one has been joined.
+ */
+covey_procs *rig_procs(const char *per_host);
+
+/* The same, with a probe on each. */
+covey_mesh *rig_mesh(const char *per_host, const covey_mesh_options *options);
+
+/* rig_start(), in a job of `count` agents that are processes of their own on loopback. */
+void rig_start_hosts(test_child *agents, size_t count);
+
+/* A slice, which the caller releases. */
+covey_mesh *slice_of(const covey_mesh *mesh, const char *selection);
+
+pid_t pid_of(const covey_mesh *mesh, size_t rank);
+
+#define CALL_ALL(mesh, message) covey_mesh_call(root, (mesh), (message), PATIENCE)
+#define CALL_ONE(mesh, rank, message) covey_mesh_call_one(root, (mesh), (rank), (message), PATIENCE)

@@ -1,0 +1,143 @@
+#include "tests/job/rig.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+Test(supervision, hears_of_a_killed_proc_at_once_and_respawns_the_rank)
+{
+    setenv("COVEY_LEASE", "24h", 1); /* so no heartbeat can be what tells */
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=4", NULL), *healthy = slice_of(mesh, "gpus=::2");
+    covey_ref old = covey_mesh_ref(mesh, 1);
+    pid_t pid = pid_of(mesh, 1);
+    covey_future *direct = CALL(old, ORDER(.verb = VERB__KEEP));
+    assert_ok(covey_send(root, old,
+                         ORDER(.verb = VERB__CRASH, .value = SIGKILL, .text = "my last words\n")));
+    assert_fails(covey_finish(direct), COVEY_PEER_LOST, "SIGKILL");
+    const covey_failure *failure = rig_failure();
+    cr_assert(failure->mesh == mesh && failure->rank == 1 && failure->signal == SIGKILL);
+    cr_assert(covey_ref_equal(failure->actor, old));
+    cr_assert_str_eq(failure->name, "probe");
+    cr_assert_str_eq(failure->stderr_tail, "my last words\n");
+    assert_contains(failure->cause, test_format("(pid %d) was ended by SIGKILL", pid));
+
+    COVEY_AUTO covey_future *call = CALL_ALL(mesh, NUMBER(1));
+    assert_fails(covey_wait(call), COVEY_NOT_DELIVERED, "probe rank 1");
+    assert_ok(covey_future_result(call, 3));
+    assert_ok(covey_finish(CALL_ALL(healthy, NUMBER(1))));
+
+    assert_ok(covey_mesh_respawn(mesh, 1));
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    cr_assert_neq(pid_of(mesh, 1), pid);
+    cr_assert_eq(value_of(CALL(covey_mesh_ref(mesh, 1), ORDER(.verb = VERB__WHO)), 1), 1);
+    assert_fails(covey_finish(CALL(old, NUMBER(1))), COVEY_NOT_DELIVERED, "SIGKILL");
+    covey_mesh_release(healthy);
+    rig_finish();
+}
+
+Test(supervision, respawns_a_failed_or_a_living_actor_in_its_proc)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=2", COVEY_OPTIONS(covey_mesh_options, .init = NUMBER(8)));
+    pid_t pid = pid_of(mesh, 0);
+    for (int fails = 0; fails < 2; fails++) {
+        covey_ref old = covey_mesh_ref(mesh, 0);
+        if (fails) {
+            assert_ok(covey_send(root, old, ORDER(.verb = VERB__FAIL, .text = "oops")));
+            cr_assert_str_eq(rig_failure()->cause, "oops");
+        }
+        assert_ok(covey_mesh_respawn(mesh, 0));
+        cr_assert_eq(pid_of(mesh, 0), pid);
+        cr_assert_eq(value_of(CALL(covey_mesh_ref(mesh, 0), ORDER(.verb = VERB__WHO)), 4), 8);
+        assert_status(covey_finish(CALL(old, NUMBER(1))), COVEY_NOT_DELIVERED);
+    }
+    rig_finish();
+}
+
+Test(supervision, restarts_by_policy_up_to_its_limit)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=2", COVEY_OPTIONS(covey_mesh_options, .restarts = 2,
+                                                        .backoff = COVEY_MILLISECONDS(5)));
+    pid_t other = pid_of(mesh, 0);
+    const ProtobufCMessage *crash = ORDER(.verb = VERB__CRASH, .value = SIGKILL);
+    for (int i = 0; i < 2; i++) {
+        assert_status(covey_finish(CALL_ONE(mesh, 1, crash)), COVEY_PEER_LOST);
+        assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    }
+    assert_status(covey_finish(CALL_ONE(mesh, 1, crash)), COVEY_PEER_LOST);
+    cr_assert_eq(rig_failure()->rank, 1);
+    cr_assert_eq(pid_of(mesh, 0), other);
+    rig_finish();
+}
+
+Test(supervision, restarts_a_group_together_even_if_its_ranks_are_stuck)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh("dp=2,tp=2", COVEY_OPTIONS(covey_mesh_options, .restarts = 1,
+                                                           .backoff = 1, .restart_group = "tp"));
+    pid_t before[4];
+    for (size_t rank = 0; rank < 4; rank++)
+        before[rank] = pid_of(mesh, rank);
+    const char *gate = gate_create();
+    covey_future *stuck = CALL_ONE(mesh, 2, BLOCK_AT(gate));
+    gate_await(gate, 1);
+    assert_ok(covey_send(root, covey_mesh_ref(mesh, 3), ORDER(.verb = VERB__FAIL, .text = "oops")));
+    assert_fails(covey_finish(stuck), COVEY_PEER_LOST, "replaced");
+    for (size_t rank = 0; rank < 4; rank++)
+        cr_assert_eq(pid_of(mesh, rank) == before[rank], rank < 2);
+    rig_finish();
+}
+
+Test(supervision, kills_a_proc_that_is_silent_for_the_lease)
+{
+    setenv("COVEY_LEASE", "2s", 1);
+    rig_start();
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    pid_t pid = pid_of(mesh, 0);
+    process_stop(pid);
+    assert_fails(covey_finish(CALL_ALL(mesh, NUMBER(1))), COVEY_PEER_LOST, "silent for 2 s");
+    assert_contains(rig_failure()->cause, "COVEY_LEASE");
+    cr_assert_not(process_alive(pid));
+    rig_finish();
+}
+
+Test(supervision, takes_a_killed_mesh_for_no_failure)
+{
+    rig_start();
+    covey_procs *procs = rig_procs("gpus=2");
+    covey_mesh *mesh;
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+    pid_t pid = pid_of(mesh, 1);
+    covey_future *open = CALL_ALL(mesh, ORDER(.verb = VERB__KEEP)),
+                 *ends = covey_mesh_monitor(mesh);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    assert_ok(covey_finish(covey_mesh_kill(procs)));
+    cr_assert_not(process_alive(pid));
+    assert_status(covey_finish(open), COVEY_PEER_LOST);
+    assert_status(covey_finish(ends), COVEY_KILLED);
+    covey_mesh_release(mesh);
+    covey_mesh_release(procs);
+    rig_finish();
+}
+
+Test(supervision, tells_a_sender_that_a_lost_peer_leaves_its_messages_in_doubt)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=2", NULL);
+    covey_ref target = covey_mesh_ref(mesh, 1);
+    COVEY_AUTO covey_future *bounced = CALL_ONE(mesh, 0, ORDER(.verb = VERB__BOUNCES));
+    assert_ok(
+        covey_finish(CALL_ONE(mesh, 0, ORDER(.verb = VERB__SEND, .value = 1, .to = REF(target)))));
+    cr_assert_eq(number_of(CALL_ONE(mesh, 0, ORDER(.verb = VERB__RELAY, .to = REF(target)))), 1001);
+    cr_assert_eq(kill(pid_of(mesh, 1), SIGKILL), 0);
+    assert_ok(covey_wait(bounced));
+    const Covey__Undelivered *bounce =
+        COVEY_REPLY(bounced, 0, Covey__Undelivered, covey__undelivered);
+    cr_assert(bounce->status == COVEY_PEER_LOST &&
+              covey_ref_equal(covey_ref_from_message(bounce->to), target));
+    cr_assert_eq(rig_failure()->rank, 1);
+    assert_fails(covey_finish(CALL_ONE(mesh, 0, ORDER(.verb = VERB__RELAY, .to = REF(target)))),
+                 COVEY_NOT_DELIVERED, "SIGKILL");
+    rig_finish();
+}

@@ -1,0 +1,163 @@
+/* Casts through a tree of agents, each a process of its own. */
+#include "tests/job/rig.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void agents_finish(test_child *agents, size_t count)
+{
+    rig_finish();
+    for (size_t i = 0; i < count; i++) {
+        if (agents[i].pid)
+            child_finish(&agents[i]);
+    }
+}
+
+static void assert_tally(const covey_future *tallies, size_t rank, size_t sender,
+                         const int64_t *expected)
+{
+    const int64_t *tally =
+        COVEY_REPLY((covey_future *)tallies, rank, Covey__Values, covey__values)->integers;
+    cr_assert_eq(tally[2 * PROBE_SENDERS], 0, "rank %zu saw messages out of order", rank);
+    cr_assert_eq(tally[2 * sender], expected[0], "rank %zu had %ld of sender %zu's %ld", rank,
+                 (long)tally[2 * sender], sender, (long)expected[0]);
+    cr_assert_eq(tally[2 * sender + 1], expected[1]);
+}
+
+/* The controller and three of the mesh's own procs send at once. */
+static void storm_check(void)
+{
+    covey_procs *procs = rig_procs("gpus=3"), *first_host = slice_of(procs, "hosts=0");
+    covey_mesh *mesh, *senders;
+    assert_ok(covey_mesh_spawn(procs, &probe,
+                               COVEY_OPTIONS(covey_mesh_options, .mailbox_bytes = 16384), &mesh));
+    assert_ok(covey_mesh_spawn(first_host, &stormer, NULL, &senders));
+    test_random random = random_start();
+    Covey__Mesh message;
+    assert_ok(covey_mesh_to_message(mesh, &message));
+    Storm storm = STORM__INIT;
+    storm.seed = random_next(&random);
+    storm.count = 500;
+    storm.sender = 1;
+    storm.mesh = &message;
+    COVEY_AUTO covey_future *storms = covey_mesh_call(root, senders, &storm.base, 4 * PATIENCE);
+    int64_t expected[256] = {0};
+    storm.sender = 0;
+    assert_ok(storm_run(root, mesh, &storm, expected));
+    assert_ok(covey_wait(storms));
+
+    assert_ok(covey_finish(covey_mesh_room(root, mesh)));
+    COVEY_AUTO covey_future *tallies = CALL_ALL(mesh, ORDER(.verb = VERB__TALLY));
+    assert_ok(covey_wait(tallies));
+    for (size_t rank = 0; rank < covey_mesh_size(mesh); rank++) {
+        assert_tally(tallies, rank, 0, expected + 2 * rank);
+        for (size_t i = 0; i < 3; i++)
+            assert_tally(tallies, rank, 1 + i,
+                         COVEY_REPLY(storms, i, Covey__Values, covey__values)->integers + 2 * rank);
+    }
+    covey_mesh_release(first_host);
+}
+
+Test(order, holds_for_sends_and_casts_with_full_mailboxes_on_one_host)
+{
+    rig_start();
+    storm_check();
+    rig_finish();
+}
+
+Test(order, holds_for_sends_and_casts_with_full_mailboxes_through_relays)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    setenv("COVEY_WINDOW_BYTES", "1MiB", 1);
+    test_child agents[4];
+    rig_start_hosts(agents, 4);
+    storm_check();
+    agents_finish(agents, 4);
+}
+
+Test(tree, reduces_and_gathers_on_the_way_up_over_few_connections)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[7];
+    rig_start_hosts(agents, 7);
+    covey_mesh *mesh = rig_mesh("gpus=2", NULL), *deep = slice_of(mesh, "hosts=6");
+    static const struct {
+        covey_reduction reduction;
+        int64_t value;
+    } cases[] = {{COVEY_SUM, 91}, {COVEY_MIN, 0}, {COVEY_MAX, 13}};
+    for (size_t i = 0; i < 3; i++) {
+        covey_future *call =
+            covey_mesh_reduce(root, mesh, ORDER(.verb = VERB__RANK), cases[i].reduction, PATIENCE);
+        assert_ok(covey_wait(call));
+        cr_assert_eq(COVEY_REPLY(call, 0, Covey__Values, covey__values)->reals[0],
+                     (double)cases[i].value / 2);
+        cr_assert_eq(value_of(call, 0), cases[i].value);
+    }
+    assert_fails(covey_finish(covey_mesh_reduce(root, deep, NUMBER(1), COVEY_SUM, PATIENCE)),
+                 COVEY_INVALID, "only covey.Values");
+
+    size_t descriptors = count_descriptors();
+    static uint8_t data[200000];
+    memset(data, 7, sizeof data);
+    Text text = TEXT__INIT;
+    text.data = (ProtobufCBinaryData){sizeof data, data};
+    COVEY_AUTO covey_future *large = CALL_ALL(mesh, &text.base);
+    assert_ok(covey_wait(large));
+    for (size_t rank = 0; rank < 14; rank++) {
+        const Text *back = COVEY_REPLY(large, rank, Text, text);
+        cr_assert(back->data.len == sizeof data && memcmp(back->data.data, data, sizeof data) == 0);
+        cr_assert_eq(number_of(CALL_ONE(mesh, rank, NUMBER(1))), 2);
+    }
+    cr_assert_eq(count_descriptors(), descriptors);
+    covey_mesh_release(deep);
+    agents_finish(agents, 7);
+}
+
+/* Host 0 relays to 2 and 3, and host 2 to 6. */
+static void relay_loss_check(int signal)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[7];
+    rig_start_hosts(agents, 7);
+    covey_mesh *mesh = rig_mesh(NULL, NULL), *others = slice_of(mesh, "hosts=1:");
+    pid_t lost = pid_of(mesh, 0);
+    COVEY_AUTO covey_future *open = CALL_ALL(mesh, ORDER(.verb = VERB__KEEP));
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    Numbered message = NUMBERED__INIT;
+    for (message.sequence = 1; message.sequence <= 600; message.sequence++) {
+        if (message.sequence == 300)
+            cr_assert_eq(kill(agents[0].pid, signal), 0);
+        assert_ok(covey_mesh_send(root, others, &message.base));
+    }
+    const covey_failure *failure = rig_failure();
+    cr_assert(failure->mesh == mesh && failure->rank == 0);
+    assert_contains(failure->cause, "its host is lost");
+    assert_eventually(!process_alive(lost));
+
+    assert_ok(covey_mesh_send(root, others, ORDER(.verb = VERB__ANSWER_KEPT, .value = 3)));
+    assert_fails(covey_wait(open), COVEY_PEER_LOST, "rank 0");
+    for (size_t rank = 1; rank < 7; rank++) {
+        cr_assert_eq(COVEY_REPLY(open, rank, Number, number)->value, 3);
+        cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 0), 600);
+        cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 2 * PROBE_SENDERS),
+                     0);
+    }
+    cr_assert_eq(kill(pid_of(mesh, 6), SIGKILL), 0);
+    cr_assert_eq(rig_failure()->rank, 6, "supervision has found the new way too");
+    child_kill(&agents[0]);
+    agents[0].pid = 0;
+    covey_mesh_release(others);
+    agents_finish(agents, 7);
+}
+
+Test(tree, loses_only_the_ranks_of_a_killed_relay)
+{
+    relay_loss_check(SIGKILL);
+}
+
+Test(tree, loses_only_the_ranks_of_a_silent_relay)
+{
+    setenv("COVEY_LEASE", "3s", 1);
+    relay_loss_check(SIGSTOP);
+}
