@@ -1,2 +1,3 @@
+subdir('inspect')
 subdir('job')
 subdir('tensors')

@@ -155,6 +155,7 @@ static covey_status ticket_make(const proc *starting, int *fd)
     ticket.agent_pid = (uint32_t)getpid();
     ticket.procs = starting->procs;
     ticket.rank = starting->rank;
+    ticket.label = (char *)starting->label;
     return ticket_write(&ticket, fd);
 }
 

@@ -2,6 +2,7 @@
 #include "actors/job/job.h"
 
 #include "actor/dedicated.h"
+#include "actors/inspect/inspect.h"
 #include "actors/job/agent.h"
 #include "actors/job/cast.h"
 #include "actors/job/hosts.h"
@@ -74,11 +75,13 @@ static void job_leave(covey_runtime *runtime)
     within->transport_closed = true;
     pthread_mutex_unlock(&within->transport_lock);
     covey_transport_destroy(transport);
+    inspector_finish(within->inspector);
 }
 
 static void job_dispose(covey_runtime *runtime)
 {
     job *within = runtime->job;
+    inspector_free(within->inspector);
     relays_free(within);
     network_free(within->net);
     map_clear(&within->members);
@@ -129,6 +132,7 @@ covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *opti
     job *within;
     COVEY_TRY(job_begin(runtime, &options->secret, &options->bind, &options->advertise, &within));
     runtime->services[OPERATION_LEASE] = hosts_serve_lease;
+    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__AGENT, ""));
     COVEY_TRY(agent_create(within, options->output, options->output_arg));
     return job_listen(within);
 }
@@ -146,9 +150,11 @@ static covey_status controller_start(job *within, Covey__Ref *const *agents, siz
 {
     covey_runtime *runtime = within->runtime;
     runtime->services[OPERATION_OFFER_HOST] = hosts_serve_offer;
+    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__CONTROLLER, ""));
     if (!count)
         COVEY_TRY(agent_create(within, NULL, NULL));
     COVEY_TRY(job_listen(within));
+    inspector_publish(within->inspector);
     if (!count)
         return hosts_add(within, &runtime->self, 1, false);
     covey_ref *hosts = calloc(count, sizeof *hosts);
@@ -171,6 +177,7 @@ static covey_status proc_start(job *within, const Wire__Ticket *ticket)
     within->agent_pid = (pid_t)ticket->agent_pid;
     within->procs = ticket->procs;
     within->rank = ticket->rank;
+    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__PROC, ticket->label));
     COVEY_TRY(hosts_add(within, &agent_root, 1, false));
     COVEY_TRY(job_listen(within));
     net_peer *agent_peer;

@@ -1,6 +1,7 @@
 /* The process's transport, and its notifications as actors' mail. */
 #include "actor/call.h"
 #include "actor/dispatch.h"
+#include "actors/inspect/inspect.h"
 #include "actors/job/state.h"
 
 typedef struct {
@@ -20,11 +21,13 @@ static covey_status transport_make(job *within)
     any_port.port = host.port = 0;
     if (within->transport_closed)
         return fail(COVEY_STOPPED, "the runtime is ending");
-    return covey_transport_create(
+    COVEY_TRY(covey_transport_create(
         COVEY_OPTIONS(covey_transport_options, .bind = address_format(&any_port, bind),
                       .advertise = address_format(&host, advertise),
                       .secret = within->net->secret.bytes, .ptracer = within->agent_pid),
-        &within->transport);
+        &within->transport));
+    inspector_watch_transport(within->inspector, within->transport);
+    return COVEY_OK;
 }
 
 covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport)

@@ -30,6 +30,7 @@ typedef enum {
     PURPOSE_TRANSPORT_DATA = 3,
     PURPOSE_TRANSPORT_LOCAL = 4,
     PURPOSE_AGENT = 5,
+    PURPOSE_TRACE = 6,
 } port_purpose;
 
 typedef struct {

@@ -1,0 +1,353 @@
+#include "actors/inspect/inspect.h"
+
+#include "actor/call.h"
+#include "actor/mailbox.h"
+#include "actor/runtime.h"
+#include "actors/inspect/record.h"
+#include "actors/inspect/recorder.h"
+#include "actors/job/agent.h"
+#include "actors/job/cast.h"
+#include "actors/job/members.h"
+#include "base/clock.h"
+#include "base/settings.h"
+#include "base/status.h"
+#include "rdma/core/services.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct inspector {
+    job *job;
+    Wire__Snapshot__Role role;
+    char host[256];
+    int64_t created;
+    covey_transport *_Atomic transport;
+    job_record *_Atomic record;
+    recorder *recorder;
+};
+
+/* A snapshot in the making. Once memory has run out, nothing more is added. */
+typedef struct {
+    Wire__Snapshot snapshot;
+    job *job;
+    arena memory;
+    size_t most;
+    int64_t now;
+    bool short_of_memory;
+} draft;
+
+static void *draft_alloc(draft *made, size_t bytes)
+{
+    void *memory = arena_alloc(&made->memory, bytes + 1);
+    made->short_of_memory |= !memory;
+    return memory;
+}
+
+static char *draft_text(draft *made, const char *text)
+{
+    char *copy = draft_alloc(made, strlen(text));
+    return copy ? memcpy(copy, text, strlen(text) + 1) : "";
+}
+
+/* Appends a copy of `item` to one of the snapshot's lists, unless that is full. */
+#define DRAFT_ADD(made, list, item)                                                                \
+    do {                                                                                           \
+        if (!(made)->snapshot.list)                                                                \
+            (made)->snapshot.list = draft_alloc((made), (made)->most * sizeof(void *));            \
+        void *copy = (made)->snapshot.n_##list < (made)->most && (made)->snapshot.list             \
+                         ? draft_alloc((made), sizeof(item))                                       \
+                         : NULL;                                                                   \
+        if (copy)                                                                                  \
+            (made)->snapshot.list[(made)->snapshot.n_##list++] =                                   \
+                memcpy(copy, &(item), sizeof(item));                                               \
+    } while (0)
+
+/* The names of types and handlers outlive the runtime's actors. */
+static bool actor_describe(covey_ctx *actor, int64_t now, Wire__Snapshot__Actor *about)
+{
+    lock_take(&actor->lock);
+    bool alive = actor->type && actor->phase != ACTOR_CLEANED;
+    if (alive) {
+        const char *running = atomic_load_explicit(&actor->running, memory_order_acquire);
+        about->id = actor->id;
+        about->owner = actor->owner ? actor->owner->id : 0;
+        about->type = (char *)actor->type->name;
+        about->ending = actor->phase == ACTOR_ENDING || actor->killed;
+        about->mailbox_bytes = (actor->gate & GATE_CHARGE) * CHARGE_UNIT;
+        if (running) {
+            int64_t since = actor->since;
+            about->handler = (char *)running;
+            about->handler_age = now > since ? now - since : 0;
+        }
+    }
+    lock_drop(&actor->lock);
+    return alive;
+}
+
+typedef enum {
+    BUSY_RUNNING,
+    BUSY_WITH_MAIL,
+    BUSY_NOT,
+    BUSY_LEVELS
+} busyness;
+
+/* One pass over the slots, so that each actor is counted once; then the busiest fill the list. */
+static void add_actors(draft *made, covey_runtime *runtime)
+{
+    Wire__Snapshot *snapshot = &made->snapshot;
+    uint32_t used = runtime->slots.used;
+    size_t room = used < made->most ? used : made->most, counts[BUSY_LEVELS] = {0};
+    Wire__Snapshot__Actor *ranked = draft_alloc(made, BUSY_LEVELS * room * sizeof *ranked);
+    for (uint32_t index = 0; ranked && index < used; index++) {
+        Wire__Snapshot__Actor about = WIRE__SNAPSHOT__ACTOR__INIT;
+        covey_ctx *actor = slot_of(&runtime->slots, GATE_GENERATION | index);
+        if (!actor || !actor_describe(actor, made->now, &about))
+            continue;
+        snapshot->actor_count++;
+        snapshot->running_count += *about.handler != '\0';
+        snapshot->mailbox_bytes += about.mailbox_bytes;
+        if (about.handler_age > snapshot->oldest_handler_age)
+            snapshot->oldest_handler_age = about.handler_age;
+        busyness rank = *about.handler        ? BUSY_RUNNING
+                        : about.mailbox_bytes ? BUSY_WITH_MAIL
+                                              : BUSY_NOT;
+        if (counts[rank] < room)
+            ranked[rank * room + counts[rank]++] = about;
+    }
+    for (busyness rank = 0; rank < BUSY_LEVELS; rank++) {
+        for (size_t i = 0; i < counts[rank]; i++)
+            DRAFT_ADD(made, actors, ranked[rank * room + i]);
+    }
+}
+
+static void add_call(draft *made, const cast_summary *call)
+{
+    if (made->snapshot.n_calls == made->most)
+        return;
+    Wire__Snapshot__Call about = WIRE__SNAPSHOT__CALL__INIT;
+    about.caller = call->caller;
+    about.callee_process = call->first_waiting.process;
+    about.callee = call->first_waiting.actor;
+    about.type = draft_text(made, call->type ? call->type : "");
+    about.age = made->now > call->began ? made->now - call->began : 0;
+    about.ranks = call->count;
+    about.ranks_awaited = call->waiting;
+    DRAFT_ADD(made, calls, about);
+}
+
+static void add_mesh_call(const cast_summary *call, void *arg)
+{
+    add_call(arg, call);
+}
+
+static void add_calls(draft *made, covey_runtime *runtime)
+{
+    casts_visit(made->job, add_mesh_call, made);
+    lock_take(&runtime->calls_lock);
+    made->snapshot.call_count = runtime->call_count;
+    LIST_FOR_EACH (node, &runtime->calls) {
+        const covey_token *call = CONTAINER_OF(node, covey_token, open);
+        if (made->snapshot.n_calls == made->most)
+            break;
+        add_call(made, &(cast_summary){.caller = call->caller,
+                                       .type = call->type,
+                                       .began = call->began,
+                                       .first_waiting = call->callee});
+    }
+    lock_drop(&runtime->calls_lock);
+}
+
+static covey_status add_transport(draft *made, covey_transport *transport)
+{
+    transport_snapshot taken;
+    COVEY_TRY(transport_snapshot_take(transport, &taken));
+    made->snapshot.transport = covey_transport_id(transport);
+    made->snapshot.buffer_count = taken.buffers;
+    made->snapshot.buffer_bytes = taken.buffer_bytes;
+    made->snapshot.transfer_count = taken.transfer_count;
+    for (const transfer_report *each = taken.transfers;
+         each < taken.transfers + taken.transfer_count; each++) {
+        Wire__Snapshot__Transfer about = WIRE__SNAPSHOT__TRANSFER__INIT;
+        about.peer = each->peer;
+        about.backend = (char *)each->backend;
+        about.operation = (char *)each->operation;
+        about.state = (char *)each->state;
+        about.bytes = each->bytes;
+        about.bytes_done = each->bytes_done;
+        about.age = each->age;
+        DRAFT_ADD(made, transfers, about);
+    }
+
+    /* Counters are summed from the links, so they are all listed. */
+    made->most = taken.link_count;
+    for (const link_report *each = taken.links; each < taken.links + taken.link_count; each++) {
+        Wire__Snapshot__Link about = WIRE__SNAPSHOT__LINK__INIT;
+        about.peer = each->peer;
+        about.backend = (char *)each->backend;
+        about.bytes_written = each->bytes_written;
+        about.bytes_read = each->bytes_read;
+        DRAFT_ADD(made, links, about);
+    }
+    transport_snapshot_free(&taken);
+    return COVEY_OK;
+}
+
+static void add_below(draft *made, covey_ref root, Wire__Snapshot__Below about)
+{
+    if (!(about.root = draft_alloc(made, sizeof *about.root)))
+        return;
+    covey_ref_to_message(root, about.root);
+    DRAFT_ADD(made, below, about);
+}
+
+static void add_proc(covey_ref root, pid_t pid, const char *label, const char *program, void *arg)
+{
+    draft *made = arg;
+    Wire__Snapshot__Below about = WIRE__SNAPSHOT__BELOW__INIT;
+    about.role = WIRE__SNAPSHOT__ROLE__PROC;
+    about.label = (char *)label;
+    about.pid = (uint32_t)pid;
+    about.program = (char *)program;
+    net_peer *child;
+    if (net_peer_get(made->job->net, &root, &child) == COVEY_OK) {
+        lock_take(&child->lock);
+        about.unjoined = !child->was_linked;
+        lock_drop(&child->lock);
+        net_peer_release(child);
+    }
+    add_below(made, root, about);
+}
+
+static void count_proc(covey_ref root, pid_t pid, const char *label, const char *program, void *arg)
+{
+    (void)root, (void)pid, (void)label, (void)program;
+    ++*(size_t *)arg;
+}
+
+static void add_hosts_and_procs(draft *made, bool with_hosts)
+{
+    job *within = made->job;
+    lock_take(&within->lock);
+    members *hosts = with_hosts ? within->hosts : NULL;
+    if (hosts)
+        hosts->references++;
+    lock_drop(&within->lock);
+    made->most = hosts ? hosts->count : 0;
+    if (within->agent) {
+        agent_visit(within->agent, count_proc, &made->most);
+        agent_visit(within->agent, add_proc, made);
+    }
+    for (uint32_t i = 0; hosts && i < hosts->count; i++) {
+        char rank[16];
+        (void)snprintf(rank, sizeof rank, "%u", i);
+        Wire__Snapshot__Below about = WIRE__SNAPSHOT__BELOW__INIT;
+        about.role = WIRE__SNAPSHOT__ROLE__AGENT;
+        about.label = draft_text(made, rank);
+        add_below(made, hosts->agents[i], about);
+    }
+    members_release(hosts);
+}
+
+static uint64_t resident_bytes(void)
+{
+    char text[128] = "", *rest;
+    int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    bool got = read(fd, text, sizeof text - 1) > 0;
+    close(fd);
+    (void)strtoull(text, &rest, 10);
+    return got ? strtoull(rest, NULL, 10) * (uint64_t)getpagesize() : 0;
+}
+
+static void add_process(draft *made, inspector *self)
+{
+    struct timespec cpu = {0};
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &cpu);
+    Wire__Snapshot *snapshot = &made->snapshot;
+    snapshot->role = self->role;
+    snapshot->host = self->host;
+    snapshot->pid = (uint32_t)getpid();
+    snapshot->program = program_invocation_short_name;
+    snapshot->age = made->now - self->created;
+    snapshot->cpu_time = COVEY_SECONDS(cpu.tv_sec) + cpu.tv_nsec;
+    snapshot->resident_bytes = resident_bytes();
+}
+
+/* Such requests come only from other processes, and so on the loop. */
+static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
+{
+    inspector *self = runtime->job->inspector;
+    draft made = {.snapshot = WIRE__SNAPSHOT__INIT,
+                  .job = self->job,
+                  .most = (size_t)setting_number(SETTING_LISTED_ITEMS),
+                  .now = clock_now()};
+    add_process(&made, self);
+    add_actors(&made, runtime);
+    add_calls(&made, runtime);
+    covey_transport *transport = self->transport;
+    covey_status status = transport ? add_transport(&made, transport) : COVEY_OK;
+    add_hosts_and_procs(&made, self->role == WIRE__SNAPSHOT__ROLE__CONTROLLER);
+    if (status == COVEY_OK && made.short_of_memory)
+        status = fail_no_memory();
+    if (status == COVEY_OK) {
+        parcel content = parcel_wrap(&made.snapshot.base);
+        call_answer(asked->call, &content);
+    }
+    arena_clear(&made.memory);
+    return status;
+}
+
+covey_status inspector_create(job *within, Wire__Snapshot__Role role, const char *label)
+{
+    inspector *self = malloc(sizeof *self);
+    if (!self)
+        return fail_no_memory();
+    *self = (inspector){.job = within, .role = role, .created = clock_now()};
+    (void)gethostname(self->host, sizeof self->host - 1);
+    within->inspector = self;
+    within->runtime->services[OPERATION_INSPECT] = serve_snapshot;
+    if (role == WIRE__SNAPSHOT__ROLE__AGENT || !*setting_text(SETTING_TRACE_TO))
+        return COVEY_OK;
+    char name[RECORDER_NAME_BYTES];
+    (void)snprintf(name, sizeof name, "%s%s on %s", *label ? "proc " : "controller", label,
+                   self->host);
+    return recorder_start(within->runtime, name, &within->net->secret, &self->recorder);
+}
+
+void inspector_publish(inspector *self)
+{
+    self->record = job_record_create(&self->job->net->secret, self->job->runtime->self);
+}
+
+void inspector_watch_transport(inspector *self, covey_transport *transport)
+{
+    if (self && self->recorder)
+        recorder_watch_transport(self->recorder, transport);
+    if (self)
+        self->transport = transport;
+}
+
+void inspector_withdraw(inspector *self)
+{
+    if (self)
+        job_record_remove(atomic_exchange(&self->record, NULL));
+}
+
+void inspector_finish(inspector *self)
+{
+    if (self && self->recorder)
+        recorder_finish(self->recorder);
+    inspector_withdraw(self);
+}
+
+void inspector_free(inspector *self)
+{
+    if (self)
+        recorder_free(self->recorder);
+    free(self);
+}

@@ -1,0 +1,1 @@
+sources += files('inspect.c', 'packet.c', 'record.c', 'recorder.c')
