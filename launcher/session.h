@@ -1,0 +1,69 @@
+/*
+ * A session is the authenticated connection between `covey run` and one agent process.
+ *
+ * An agent that the launcher starts reads an AgentSetup, as one line of base64, from its standard
+ * input. It listens, says where on its standard output, and the launcher dials. An agent that
+ * `covey agent` starts inherits the connection instead, and the launcher's AgentSetup comes over
+ * it, without the secret. Either then sends AgentNews: that it is ready, and its procs' output.
+ * The launcher ends the job by closing its half.
+ *
+ * Output has a connection for each host because srun and mpirun mix and cut their tasks' lines.
+ */
+#pragma once
+
+#include "base/address.h"
+#include "base/decode.h"
+#include "base/loop.h"
+#include "wire/launch.pb-c.h"
+
+/* "covey-agent INDEX COUNT HOST ADDRESS", or "covey-agent-failed HOST" from the shell around it. */
+#define ANNOUNCEMENT "covey-agent "
+#define FAILURE_ANNOUNCEMENT "covey-agent-failed "
+
+#define DAEMON_PORT 7600
+
+/* A pipe that holds the setup's line. The agent ends when `ends[1]` is closed. */
+covey_status setup_pipe(const Wire__AgentSetup *setup, int ends[2]);
+covey_status setup_read(int fd, int64_t until, arena *memory, Wire__AgentSetup **setup);
+
+/*
+ * The launcher's lease: the kernel fails an idle session after twice COVEY_LEASE of silence. It
+ * needs nothing of a launcher that is suspended or held up by its terminal, and it never ends a
+ * session before the controller's lease would have.
+ */
+void session_lease(int fd);
+covey_duration session_patience(void);
+
+/* Whether what this end has sent, be it only probes, has gone unacknowledged for a lease. */
+bool session_is_cut(int fd);
+
+/* Whether the host at the other end has said nothing at all, not even to a probe, for a lease. */
+bool session_is_silent(int fd);
+
+/* The address by which this end of a connection is reached. */
+net_address socket_local_address(int fd);
+
+/* The address of the interface that COVEY_INTERFACE names. */
+covey_status interface_address(net_address *address);
+
+/* ---- Reading on the loop ---- */
+
+typedef struct reader {
+    /* Set these. With a descriptor the input is packets; otherwise lines, without their ends. */
+    const ProtobufCMessageDescriptor *descriptor;
+    void (*take)(struct reader *self, const void *message_or_line);
+    void (*ended)(struct reader *self, const char *fault); /* once closed; NULL for a clean end */
+
+    int fd;
+    struct event *event; /* NULL unless it is open */
+    struct evbuffer *input;
+} reader;
+
+/* Takes over `fd`, even on failure. */
+covey_status reader_open(reader *self, event_loop *loop, int fd);
+
+/* Takes what has come so far. */
+void reader_drain(reader *self);
+
+/* Not from `take`. It need not be open. */
+void reader_close(reader *self);
