@@ -1,0 +1,96 @@
+/* `covey agent`. */
+#include "tests/launcher/jobs.h"
+
+#define SECRET "a secret for the tests of the daemon"
+
+TestSuite(daemon, .init = jobs_isolate);
+
+#define DAEMON(secret, ...)                                                                        \
+    program_start(ARGS(COVEY, "agent", "--secret-file", (secret), "--bind", __VA_ARGS__))
+
+static const char *address_of(test_program *daemon)
+{
+    return test_format("127.0.0.1:%ld", await_number(daemon, "listening at 127.0.0.1:"));
+}
+
+Test(daemon, serves_jobs_one_after_another_and_side_by_side)
+{
+    const char *secret = secret_file_make(SECRET);
+    test_program *daemon = DAEMON(secret, "127.0.0.1:0");
+    setenv("COVEY_SECRET_FILE", secret, true);
+    test_program *held =
+        program_start(ARGS(COVEY, "run", "--agents", address_of(daemon), SUBJECT, "hold", "1"));
+    rank_pids rank = await_rank(held, 0);
+    for (int i = 0; i < 2; i++) {
+        test_program *job = program_start(
+            ARGS(COVEY, "exec", "--agents", address_of(daemon), "-x", "A=b", "printenv", "A"));
+        assert_exits(job, 0);
+        cr_assert_str_eq(job->out, "[0] b\n");
+    }
+    kill(daemon->pid, SIGKILL);
+    assert_exits(held, 1);
+    assert_eventually(!process_alive(rank.agent) && !process_alive(rank.proc) &&
+                      !process_alive(rank.child));
+}
+
+Test(daemon, refuses_a_wrong_secret_at_once)
+{
+    test_program *daemon = DAEMON(secret_file_make(SECRET), "127.0.0.1:0", "--once");
+    test_program *job = program_start(ARGS(COVEY, "exec", "--agents", address_of(daemon),
+                                           "--secret-file", secret_file_make(SECRET "!"), "true"));
+    assert_exits(job, 1);
+    assert_contains(job->err, "different secrets");
+    assert_exits(program_start(ARGS(COVEY, "exec", "--agents", address_of(daemon), "--secret-file",
+                                    secret_file_make(SECRET "\r\n"), "true")),
+                 0);
+    assert_exits(daemon, 0);
+}
+
+Test(daemon, drains_on_sigterm)
+{
+    const char *secret = secret_file_make(SECRET), *stop = test_format("%s/stop", test_directory());
+    test_program *daemon = DAEMON(secret, "127.0.0.1:0");
+    test_program *job = program_start(ARGS(COVEY, "run", "--agents", address_of(daemon),
+                                           "--secret-file", secret, SUBJECT, "pump", "2", stop));
+    await_round(job, 2);
+    kill(daemon->pid, SIGTERM);
+    program_await(daemon, "draining");
+    cr_assert_eq(sockets_of(daemon->pid).listening_count, 0);
+    await_round(job, 2);
+    pump_finish(job, stop, 2);
+    assert_exits(daemon, 0);
+}
+
+Test(daemon, ends_its_jobs_on_a_second_sigterm, .disabled = true)
+{
+    const char *secret = secret_file_make(SECRET);
+    test_program *daemon = DAEMON(secret, "127.0.0.1:0");
+    test_program *job = program_start(ARGS(COVEY, "run", "--agents", address_of(daemon),
+                                           "--secret-file", secret, SUBJECT, "hold", "1"));
+    rank_pids rank = await_rank(job, 0);
+    kill(daemon->pid, SIGTERM);
+    program_await(daemon, "draining");
+    kill(daemon->pid, SIGTERM);
+    assert_exits(daemon, 0);
+    assert_true(!process_alive(rank.proc));
+    assert_exits(job, 1);
+}
+
+Test(daemon, joins_a_running_job)
+{
+    const char *secret = secret_file_make(SECRET);
+    test_program *job =
+        program_start(ARGS(COVEY, "run", "--secret-file", secret, SUBJECT, "grow", "2"));
+    const char *controller = test_format("127.0.0.1:%ld", await_number(job, "port "));
+
+    test_program *stranger =
+        DAEMON(secret_file_make(SECRET "!"), "127.0.0.2:0", "--join", controller);
+    assert_exits(stranger, 1);
+    assert_contains(stranger->err, "different secrets");
+
+    test_program *daemon = DAEMON(secret, "127.0.0.2:0", "--join", controller, "--once");
+    assert_exits(job, 0);
+    assert_contains(job->out, "round 0: 4 well");
+    assert_exits(daemon, 0);
+    assert_contains(daemon->out, "[3] line 0");
+}
