@@ -87,15 +87,13 @@ static covey_status batch_move(const covey_pair *pair, const covey_batch *batch,
     for (const covey_piece *piece = batch->pieces; piece < batch->pieces + batch->count; piece++) {
         const shm_remote *remote = piece->remote;
         char *here = piece->local, *there = remote->base + piece->offset;
-        for (uint64_t row = 0; row < piece->rows; row++) {
-            char *local = here + row * piece->local_stride,
-                 *far = there + row * piece->remote_stride;
-            if (remote->reached)
-                bulk_copy(writes ? far : local, writes ? local : far, piece->bytes,
-                          batch->transfer_bytes);
-            else
-                COVEY_TRY(crossing_add(&call, local, far, piece->bytes));
-        }
+        uint64_t near = piece->local_stride, far = piece->remote_stride;
+        if (remote->reached && writes)
+            bulk_copy(there, far, here, near, piece->bytes, piece->rows, batch->transfer_bytes);
+        else if (remote->reached)
+            bulk_copy(here, near, there, far, piece->bytes, piece->rows, batch->transfer_bytes);
+        for (uint64_t row = 0; row < piece->rows && !remote->reached; row++)
+            COVEY_TRY(crossing_add(&call, here + row * near, there + row * far, piece->bytes));
     }
     bulk_copy_end();
     return call.bytes > 1 ? crossing_make(&call) : COVEY_OK;

@@ -9,7 +9,7 @@
 #define STREAMED_STRETCH 512
 #define LINE 64
 #define PAGE ((size_t)4096)
-#define PAGES_AT_ONCE 4
+#define AT_ONCE 4
 
 __attribute__((target("avx"))) static inline void line_stream(char *to, const char *from)
 {
@@ -20,25 +20,39 @@ __attribute__((target("avx"))) static inline void line_stream(char *to, const ch
 }
 
 /* The hardware prefetches within a page, so reading several at once keeps more loads in flight. */
-__attribute__((target("avx"))) static void stream(char *to, const char *from, size_t bytes)
+__attribute__((target("avx"))) static void
+lines_stream(char *to, size_t to_stride, const char *from, size_t from_stride, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += LINE)
+        for (size_t row = 0; row < AT_ONCE; row++)
+            line_stream(to + at + row * to_stride, from + at + row * from_stride);
+}
+
+__attribute__((target("avx"))) static void row_stream(char *to, const char *from, size_t bytes)
 {
     size_t done = -(uintptr_t)to % LINE;
     memcpy(to, from, done);
-    for (; bytes - done >= PAGES_AT_ONCE * PAGE; done += PAGES_AT_ONCE * PAGE)
-        for (size_t at = done; at < done + PAGE; at += LINE)
-            for (size_t page = 0; page < PAGES_AT_ONCE; page++)
-                line_stream(to + at + page * PAGE, from + at + page * PAGE);
+    for (; bytes - done >= AT_ONCE * PAGE; done += AT_ONCE * PAGE)
+        lines_stream(to + done, PAGE, from + done, PAGE, PAGE);
     for (; bytes - done >= LINE; done += LINE)
         line_stream(to + done, from + done);
     memcpy(to + done, from + done, bytes - done);
 }
 
-void bulk_copy(void *to, const void *from, size_t bytes, uint64_t total)
+/* Returns how many rows it copied. */
+static size_t rows_stream(char *to, size_t to_stride, const char *from, size_t from_stride,
+                          size_t bytes, size_t rows, uint64_t total)
 {
-    if (total >= STREAMED_TRANSFER && bytes >= STREAMED_STRETCH && __builtin_cpu_supports("avx"))
-        stream(to, from, bytes);
-    else
-        word_or_bytes_copy(to, from, bytes);
+    if (total < STREAMED_TRANSFER || bytes < STREAMED_STRETCH || !__builtin_cpu_supports("avx"))
+        return 0;
+    size_t row = 0;
+    if (((uintptr_t)to | to_stride | bytes) % LINE == 0)
+        for (; rows - row >= AT_ONCE; row += AT_ONCE)
+            lines_stream(to + row * to_stride, to_stride, from + row * from_stride, from_stride,
+                         bytes);
+    for (; row < rows; row++)
+        row_stream(to + row * to_stride, from + row * from_stride, bytes);
+    return rows;
 }
 
 void bulk_copy_end(void)
@@ -48,14 +62,18 @@ void bulk_copy_end(void)
 
 #else
 
-void bulk_copy(void *to, const void *from, size_t bytes, uint64_t total)
-{
-    (void)total;
-    word_or_bytes_copy(to, from, bytes);
-}
+#define rows_stream(...) ((void)total, (size_t)0)
 
 void bulk_copy_end(void)
 {
 }
 
 #endif
+
+void bulk_copy(char *to, size_t to_stride, const char *from, size_t from_stride, size_t bytes,
+               size_t rows, uint64_t total)
+{
+    for (size_t row = rows_stream(to, to_stride, from, from_stride, bytes, rows, total); row < rows;
+         row++)
+        word_or_bytes_copy(to + row * to_stride, from + row * from_stride, bytes);
+}

@@ -112,19 +112,19 @@ Test(plan, random_strided_ranges_match_a_plain_loop)
 Test(plan, moves_a_column_of_more_rows_than_a_batch_holds)
 {
     enum {
-        ROWS = 3000,
-        WIDTH = 1500,
-        PITCH = 2000
+        WIDTH = 1536,
+        PITCH = 1601
     };
-    covey_buffer *source = side_buffer(&here, (uint64_t)ROWS * PITCH, 0, 1);
-    covey_handle target = far_buffer(&far, (uint64_t)ROWS * WIDTH, 0, 0);
+    const uint64_t rows = rig_large() / WIDTH | 3;
+    covey_buffer *source = side_buffer(&here, rows * PITCH, 0, 1);
+    covey_handle target = far_buffer(&far, rows * WIDTH, 0, 0);
     covey_range column = {view_of(source, 7, WIDTH), &target, 0,
-                          &(covey_stride){ROWS, PITCH, WIDTH}, 1};
+                          &(covey_stride){rows, PITCH, WIDTH}, 1};
     covey_plan *plan;
     assert_ok(covey_plan_create(here.transport, COVEY_WRITE, &column, 1, &plan));
     assert_ok(covey_finish(covey_plan_run(plan, NULL)));
     uint8_t *found = far_load(&far, &target), expected[WIDTH];
-    for (uint64_t row = 0; row < ROWS; row++) {
+    for (uint64_t row = 0; row < rows; row++) {
         pattern_make(expected, WIDTH, 1, 7 + row * PITCH);
         assert_true(memcmp(found + row * WIDTH, expected, WIDTH) == 0);
     }
