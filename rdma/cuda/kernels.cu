@@ -7,7 +7,7 @@ namespace
 constexpr unsigned WARP = KERNEL_WARP;
 
 /* How many loads a thread has in flight before its first store. */
-constexpr unsigned DEPTH = 4;
+constexpr unsigned DEPTH = 8;
 
 /* The copy reads each byte once, and another process may have written it: skip the L1 cache. */
 template <typename Word> __device__ Word load(const Word *from)

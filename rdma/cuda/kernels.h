@@ -7,7 +7,7 @@
 #define KERNEL_WARP 32
 
 /* What one warp copies at a time: a part of a long row, or as many short rows as fit. */
-#define KERNEL_TILE_BYTES 8192
+#define KERNEL_TILE_BYTES 4096
 
 typedef struct {
     uint32_t to, from;
