@@ -96,18 +96,27 @@ typedef struct covey_word {
     uint64_t padding[7];
 } covey_word;
 
-#define COVEY_SOURCE_STAGING COVEY_CHANNEL_MAX_SOURCES
+/* What a request may write from, after the lent sources. */
+enum {
+    COVEY_SOURCE_STAGING = COVEY_CHANNEL_MAX_SOURCES,
+    COVEY_SOURCE_BOARD,
+    COVEY_SOURCE_TOTAL
+};
+
+/* A put this small travels in its request, which spares the proxy a copy from the GPU. */
+#define COVEY_SMALL_PUT_BYTES 64
 
 /* A kernel's request to the proxy: write these bytes, then raise `counter` to `value`. */
 typedef struct covey_request {
     uint64_t number; /* 1 + the writes posted before it; stored last */
-    uint64_t source; /* an index into the lent sources, or COVEY_SOURCE_STAGING */
+    uint64_t source; /* an index into the lent sources, or a COVEY_SOURCE_* */
     uint64_t source_offset;
     uint64_t target_offset; /* in the window for the signal, otherwise in the ring */
     uint64_t bytes;
     uint64_t counter;
     uint64_t value;
     uint64_t padding;
+    char small_put[COVEY_SMALL_PUT_BYTES];
 } covey_request;
 
 typedef struct covey_board {

@@ -177,6 +177,11 @@ COVEY_DEVICE_FN covey_status covey_device_open(covey_device_op *op, covey_durati
     return status;
 }
 
+COVEY_DEVICE_FN bool covey_device_is_small_put(const covey_device_op *op)
+{
+    return op->put && op->bytes <= COVEY_SMALL_PUT_BYTES;
+}
+
 COVEY_DEVICE_FN void covey_device_plan_send(const covey_device_op *op, covey_device_move *move)
 {
     const covey_device_channel *channel = op->channel;
@@ -193,11 +198,15 @@ COVEY_DEVICE_FN void covey_device_plan_send(const covey_device_op *op, covey_dev
                       ? op->bytes
                       : covey_ring_writable(&channel->ring, sent, credit, op->bytes - op->moved);
     move->go = move->bytes || !op->bytes;
-    if (!move->bytes || (op->registered && !channel->peer_board))
-        return;
     move->from = op->data + op->moved;
-    move->to = op->put ? channel->peer_window + op->offset
-                       : channel->outgoing + covey_ring_offset(&channel->ring, sent);
+    if (!move->bytes)
+        return;
+    if (op->put && channel->peer_board)
+        move->to = channel->peer_window + op->offset;
+    else if (covey_device_is_small_put(op))
+        move->to = channel->board->requests[posted % COVEY_CHANNEL_WRITES].small_put;
+    else if (!op->registered || channel->peer_board)
+        move->to = channel->outgoing + covey_ring_offset(&channel->ring, sent);
 }
 
 COVEY_DEVICE_FN void covey_device_plan_drain(const covey_device_op *op, covey_device_move *move)
@@ -270,10 +279,16 @@ COVEY_DEVICE_FN void covey_device_announce(const covey_device_op *op, uint64_t b
     }
     uint64_t posted = covey_block_load(&channel->cursors.posted);
     covey_request *request = &channel->board->requests[posted % COVEY_CHANNEL_WRITES];
-    bool staged = !op->registered || !bytes;
-    request->source = staged ? COVEY_SOURCE_STAGING : op->source;
-    request->source_offset =
-        staged ? offset : (uint64_t)(op->data - channel->sources[op->source].data) + op->moved;
+    if (covey_device_is_small_put(op)) {
+        request->source = COVEY_SOURCE_BOARD;
+        request->source_offset = (uint64_t)(request->small_put - (char *)channel->board);
+    } else if (op->registered) {
+        request->source = op->source;
+        request->source_offset = (uint64_t)(op->data + op->moved - channel->sources[op->source].data);
+    } else {
+        request->source = COVEY_SOURCE_STAGING;
+        request->source_offset = offset;
+    }
     request->target_offset = offset;
     request->bytes = bytes;
     request->counter = counter;

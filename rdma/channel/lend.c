@@ -136,6 +136,7 @@ static covey_status path_open(channel_loan *loan, const covey_lend_options *opti
     loan->image.outgoing = staging;
     loan->proxy.outlet = &channel->outlet;
     loan->proxy.sources[COVEY_SOURCE_STAGING] = channel->staging;
+    loan->proxy.sources[COVEY_SOURCE_BOARD] = channel->outlet.buffer;
     loan->proxy.spin = channel->spin;
     return proxy_start(&loan->proxy);
 }

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "rdma/channel/channel.h"
+#include "rdma/shm/copy.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -85,7 +86,9 @@ static covey_status receive_advance(covey_channel_op *op, bool *went)
     if (!bytes)
         return *went ? COVEY_OK : verdict;
     const char *incoming = covey_buffer_data(channel->incoming);
-    memcpy(op->request.data + op->moved, incoming + covey_ring_offset(ring, received), bytes);
+    bulk_copy(op->request.data + op->moved, incoming + covey_ring_offset(ring, received), bytes,
+              op->request.bytes);
+    bulk_copy_end();
     op->moved += bytes;
     channel->cursors.received = received += bytes;
     if (covey_ring_owes_credit(ring, received) && verdict == COVEY_OK)

@@ -11,7 +11,7 @@ static bool request_take(channel_proxy *proxy)
     if (__atomic_load_n(&next->number, __ATOMIC_ACQUIRE) != proxy->posted + 1)
         return false;
     covey_request request = *next;
-    if (request.source > COVEY_SOURCE_STAGING || !proxy->sources[request.source] ||
+    if (request.source >= COVEY_SOURCE_TOTAL || !proxy->sources[request.source] ||
         request.counter > COVEY_COUNTER_SIGNAL || !outlet_has_room(outlet)) {
         outlet_abort(outlet,
                      fail(COVEY_CORRUPT, "a kernel has overwritten the channel's own memory"));

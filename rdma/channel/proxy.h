@@ -5,7 +5,7 @@
 
 typedef struct {
     channel_outlet *outlet;
-    covey_buffer *sources[COVEY_SOURCE_STAGING + 1]; /* by a request's index; NULL if unused */
+    covey_buffer *sources[COVEY_SOURCE_TOTAL]; /* by a request's index; NULL if unused */
     covey_duration spin;
 
     pthread_t thread;
