@@ -284,7 +284,8 @@ COVEY_DEVICE_FN void covey_device_announce(const covey_device_op *op, uint64_t b
         request->source_offset = (uint64_t)(request->small_put - (char *)channel->board);
     } else if (op->registered) {
         request->source = op->source;
-        request->source_offset = (uint64_t)(op->data + op->moved - channel->sources[op->source].data);
+        request->source_offset =
+            (uint64_t)(op->data + op->moved - channel->sources[op->source].data);
     } else {
         request->source = COVEY_SOURCE_STAGING;
         request->source_offset = offset;

@@ -6,6 +6,12 @@
 
 #include "base/thread.h"
 
+/*
+ * How many times COVEY_SPIN a wait for something small spins. It must outlast the other side's
+ * shortest nap, timer slack included, or two ends that have once napped keep missing each other.
+ */
+#define SPINS_FOR_AN_ANSWER 4
+
 /* Lets this process's own events end a nap. All zero is ready. */
 typedef struct {
     _Atomic uint32_t rings;

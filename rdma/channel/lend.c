@@ -137,7 +137,7 @@ static covey_status path_open(channel_loan *loan, const covey_lend_options *opti
     loan->proxy.outlet = &channel->outlet;
     loan->proxy.sources[COVEY_SOURCE_STAGING] = channel->staging;
     loan->proxy.sources[COVEY_SOURCE_BOARD] = channel->outlet.buffer;
-    loan->proxy.spin = channel->spin;
+    loan->proxy.spin = SPINS_FOR_AN_ANSWER * channel->spin;
     return proxy_start(&loan->proxy);
 }
 

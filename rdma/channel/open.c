@@ -14,6 +14,7 @@
 #include <string.h>
 
 #define PROTOCOL_VERSION 1
+#define LEAST_FLIGHT_LIMIT ((uint64_t)16 << 10)
 #define CLAIM_OFFSET (COVEY_COUNTER_CLAIM * sizeof(covey_word))
 
 covey_status channel_enter(covey_channel *channel, channel_state from, channel_state to)
@@ -131,6 +132,16 @@ static covey_status ring_choose(const covey_channel_options *options, covey_ring
     return COVEY_OK;
 }
 
+/*
+ * A counter's write queues behind the data that is in flight. If that were the whole ring, the
+ * receiver would hear of nothing until the network had run dry.
+ */
+static uint64_t flight_limit(const covey_ring *ring)
+{
+    uint64_t share = ring->bytes / 4;
+    return share > LEAST_FLIGHT_LIMIT ? share : LEAST_FLIGHT_LIMIT;
+}
+
 /* Nobody waits for the drops: a peer whose kernels store here delays only the memory's release. */
 static void channel_destroy(channel_outlet *outlet)
 {
@@ -158,6 +169,7 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
 {
     COVEY_TRY(outlet_init(&channel->outlet, transport, channel_destroy));
     COVEY_TRY(ring_choose(options, &channel->ring));
+    channel->outlet.most_in_flight = flight_limit(&channel->ring);
     channel->window = options->window;
     if (options->window && !(covey_buffer_handle(options->window)->access & COVEY_WRITE))
         return fail(COVEY_DENIED, "the channel's window must be registered with COVEY_WRITE");
@@ -165,8 +177,7 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
     channel->spin = setting_number(SETTING_SPIN);
     for (size_t role = 0; role < COVEY_ROLE_TOTAL; role++) {
         channel->ops[role].channel = channel;
-        channel->ops[role].waiting =
-            (backoff){.bell = &channel->outlet.bell, .spin = channel->spin};
+        channel->ops[role].waiting = (backoff){.bell = &channel->outlet.bell};
     }
     while (!channel->id)
         randombytes_buf(&channel->id, sizeof channel->id);

@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define SMALL_BYTES ((uint64_t)64 << 10)
+
 /* Moves what can move, and says whether anything did. A verdict comes back unexplained. */
 typedef covey_status op_advance_fn(covey_channel_op *op, bool *went);
 
@@ -180,6 +182,7 @@ static covey_status op_open(covey_channel *channel, op_request request, covey_du
         request.goal = outlet_posted(&channel->outlet);
     op->request = request;
     op->moved = 0;
+    op->waiting.spin = channel->spin * (request.bytes <= SMALL_BYTES ? SPINS_FOR_AN_ANSWER : 1);
     op->timeout = timeout;
     op->deadline = clock_after(timeout);
     *opened = op;

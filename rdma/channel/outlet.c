@@ -8,6 +8,7 @@
 #include <stdio.h>
 
 static void counter_pump(channel_outlet *outlet, uint32_t index);
+static void writes_pump(channel_outlet *outlet);
 
 /* ---- Verdicts ---- */
 
@@ -329,14 +330,13 @@ static void write_land(channel_outlet *outlet, outlet_write *write)
     word_store(&outlet->board->retired, retired);
 }
 
-static void write_ended(outlet_flight *flight, covey_future *future)
+static void write_settle(channel_outlet *outlet, outlet_write *write, const covey_future *future)
 {
-    outlet_write *write = CONTAINER_OF(flight, outlet_write, flight);
-    channel_outlet *outlet = flight->outlet;
     uint32_t counter = write->counter;
     bool failed = future_status(future) != COVEY_OK;
     lock_take(&outlet->lock);
     outlet->writes_open--;
+    outlet->bytes_in_flight -= write->source.bytes;
     if (failed)
         record_loss(outlet, future);
     else
@@ -350,30 +350,60 @@ static void write_ended(outlet_flight *flight, covey_future *future)
         doorbell_ring(&outlet->bell);
 }
 
+static void write_ended(outlet_flight *flight, covey_future *future)
+{
+    channel_outlet *outlet = flight->outlet;
+    write_settle(outlet, CONTAINER_OF(flight, outlet_write, flight), future);
+    writes_pump(outlet);
+}
+
+/* The oldest write that has not started, if it may now. One that is not wanted only has to end. */
+static outlet_write *write_take(channel_outlet *outlet, bool *wanted)
+{
+    outlet_write *write = NULL;
+    lock_take(&outlet->lock);
+    if (outlet->started < outlet->posted && outlet->bytes_in_flight < outlet->most_in_flight) {
+        write = &outlet->writes[outlet->started++ % COVEY_CHANNEL_WRITES];
+        outlet->bytes_in_flight += write->source.bytes;
+        *wanted = flight_is_wanted(outlet, &write->flight);
+    }
+    lock_drop(&outlet->lock);
+    return write;
+}
+
+static void writes_pump(channel_outlet *outlet)
+{
+    bool wanted;
+    for (outlet_write *write; (write = write_take(outlet, &wanted));) {
+        const covey_handle *target =
+            write->counter == COVEY_COUNTER_SIGNAL ? &outlet->peer_window : &outlet->peer_ring;
+        covey_future *future = wanted && write->source.bytes
+                                   ? covey_write(write->source, target, write->offset, NULL)
+                                   : future_ended(wanted ? COVEY_OK : COVEY_CANCELLED);
+        if (future_status(future) == COVEY_PENDING) {
+            outlet_track(outlet, &write->flight, future);
+            continue;
+        }
+        write_settle(outlet, write, future);
+        covey_future_release(future);
+    }
+}
+
 void outlet_post(channel_outlet *outlet, covey_view source, uint64_t offset, uint32_t counter,
                  uint64_t value)
 {
     lock_take(&outlet->lock);
     assert(outlet->posted - word_load(&outlet->board->retired) < COVEY_CHANNEL_WRITES);
     outlet_write *write = &outlet->writes[outlet->posted++ % COVEY_CHANNEL_WRITES];
-    *write = (outlet_write){
-        .flight = {.outlet = outlet, .ended = write_ended}, .counter = counter, .value = value};
+    *write = (outlet_write){.flight = {.ended = write_ended},
+                            .source = source,
+                            .offset = offset,
+                            .counter = counter,
+                            .value = value};
     list_append(&outlet->counters[counter].writes, &write->node);
     outlet->writes_open++;
-    bool wanted = flight_is_wanted(outlet, &write->flight);
     lock_drop(&outlet->lock);
-
-    const covey_handle *target =
-        counter == COVEY_COUNTER_SIGNAL ? &outlet->peer_window : &outlet->peer_ring;
-    covey_future *future = wanted && source.bytes
-                               ? covey_write(source, target, offset, NULL)
-                               : future_ended(wanted ? COVEY_OK : COVEY_CANCELLED);
-    if (future_status(future) == COVEY_PENDING) {
-        outlet_track(outlet, &write->flight, future);
-        return;
-    }
-    write_ended(&write->flight, future);
-    covey_future_release(future);
+    writes_pump(outlet);
 }
 
 uint64_t outlet_posted(channel_outlet *outlet)

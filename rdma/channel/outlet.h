@@ -5,6 +5,7 @@
  *
  * A counter is due a write's value once that write and all earlier ones for the same counter have
  * succeeded. Each counter has at most one write in flight, which carries the latest value due.
+ * Writes start in the order posted, up to `most_in_flight` bytes at a time.
  * After a failure only COVEY_COUNTER_ENDED is written. No future is started, cancelled or watched
  * under `lock`, since any of these may run a watcher.
  */
@@ -43,6 +44,8 @@ typedef struct outlet_flight {
 typedef struct {
     outlet_flight flight;
     list_node node; /* among its counter's writes */
+    covey_view source;
+    uint64_t offset;
     uint32_t counter;
     uint64_t value;
     bool landed;
@@ -73,6 +76,7 @@ struct channel_outlet {
     covey_buffer *buffer;
     covey_board *board;
     covey_handle peer_board, peer_ring, peer_window;
+    uint64_t most_in_flight; /* bytes; further writes wait here, and start as others end */
     doorbell bell;
     _Atomic uint32_t references;
     void (*destroy)(channel_outlet *outlet);
@@ -80,8 +84,9 @@ struct channel_outlet {
     small_lock lock;
     outlet_state state;
     bool peer_gone;
-    covey_status outcome; /* of a close; set on the way to OUTLET_DONE */
-    uint64_t posted;
+    covey_status outcome;     /* of a close; set on the way to OUTLET_DONE */
+    uint64_t posted, started; /* writes */
+    uint64_t bytes_in_flight;
     uint32_t writes_open;
     list_node flights;
     outlet_flight watch;

@@ -41,5 +41,8 @@ typedef struct {
 /* NULL, or why kernels cannot run here. */
 const char *script_obstacle(void);
 
+/* How many scripts can run at once. */
+int script_most_blocks(void);
+
 /* covey_channel_reclaim() waits for its end. */
 void script_launch(covey_device_channel *channel, script *lines);

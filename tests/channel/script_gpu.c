@@ -15,16 +15,25 @@ const char *script_obstacle(void)
     return count ? NULL : "no GPU";
 }
 
+int script_most_blocks(void)
+{
+    return 2;
+}
+
 /* The block has an odd shape, and a last warp that is not full. */
 void script_launch(covey_device_channel *channel, script *lines)
 {
-    static void *module, *kernel;
+    static void *module, *kernel, *streams[2];
+    static size_t launches;
     void *arguments[] = {&channel, &lines};
     assert_ok(covey_cuda_context_push(COVEY_GPU(0)));
     if (!module) {
         assert_ok(DRIVER(cuModuleLoadData, &module, script_image));
         assert_ok(DRIVER(cuModuleGetFunction, &kernel, module, "script_kernel"));
+        for (size_t i = 0; i < 2; i++)
+            assert_ok(covey_cuda_stream_create(COVEY_GPU(0), &streams[i]));
     }
-    assert_ok(DRIVER(cuLaunchKernel, kernel, 1, 1, 1, 7, 5, 2, 0, NULL, arguments, NULL));
+    void *stream = streams[launches++ % 2];
+    assert_ok(DRIVER(cuLaunchKernel, kernel, 1, 1, 1, 7, 5, 2, 0, stream, arguments, NULL));
     assert_ok(covey_cuda_context_pop());
 }

@@ -70,6 +70,11 @@ const char *script_obstacle(void)
     return NULL;
 }
 
+int script_most_blocks(void)
+{
+    return 1;
+}
+
 void script_launch(covey_device_channel *channel, script *lines)
 {
     kernel.channel = channel;

@@ -26,9 +26,10 @@ static const uint64_t edge_sizes[] = EDGE_SIZES;
 
 typedef struct {
     test_end end;
-    covey_buffer *sources[2]; /* MEMORY bytes on the GPU, and the script */
+    covey_buffer *sources[2]; /* MEMORY bytes on the GPU, and two scripts */
     uint8_t *data;
     script *script;
+    covey_device_channel *lent;
     bool direct;
 } kernel_end;
 
@@ -45,7 +46,7 @@ static kernel_end kernel_open(const end_setup *setup, test_child *other)
     assert_ok(covey_buffer_alloc(self.end.transport, MEMORY,
                                  COVEY_OPTIONS(covey_buffer_options, .device = GPU),
                                  &self.sources[0]));
-    assert_ok(covey_buffer_alloc(self.end.transport, sizeof(script), NULL, &self.sources[1]));
+    assert_ok(covey_buffer_alloc(self.end.transport, 2 * sizeof(script), NULL, &self.sources[1]));
     self.data = covey_buffer_data(self.sources[0]);
     self.script = covey_buffer_data(self.sources[1]);
     return self;
@@ -77,12 +78,12 @@ static void line_receive(kernel_end *self, uint64_t at, uint64_t bytes)
 
 static void kernel_start(kernel_end *self)
 {
-    covey_device_channel *lent;
     assert_ok(covey_channel_lend(
         self->end.channel, GPU,
-        COVEY_OPTIONS(covey_lend_options, .sources = self->sources, .source_count = 2), &lent));
+        COVEY_OPTIONS(covey_lend_options, .sources = self->sources, .source_count = 2),
+        &self->lent));
     assert_true(covey_channel_direct(self->end.channel) == self->direct);
-    script_launch(lent, self->script);
+    script_launch(self->lent, self->script);
 }
 
 static void kernel_await(kernel_end *self, const script_line *line)
@@ -208,13 +209,18 @@ EACH_PATH(the_host_sends_from_gpu_memory_to_a_kernel)
     kernel_close(&self, &peer);
 }
 
+static uint64_t put_size(uint64_t turn)
+{
+    return COVEY_SMALL_PUT_BYTES + (turn <= 2);
+}
+
 static void turns_peer(test_child *parent, void *setup)
 {
     test_end end = end_open(setup, parent);
     for (uint64_t turn = 1; turn <= 4; turn++) {
         end_receive(&end, RING + turn);
         assert_ok(covey_channel_wait_signal(end.channel, turn, PATIENCE));
-        pattern_check((uint8_t *)covey_buffer_data(end.window) + turn, turn, 1000);
+        pattern_check((uint8_t *)covey_buffer_data(end.window) + turn, turn, put_size(turn));
         end_send(&end, RING + turn);
         assert_ok(covey_channel_put(end.channel, (covey_view){0}, 0, turn, PATIENCE));
     }
@@ -229,21 +235,50 @@ EACH_PATH(kernels_and_the_host_take_turns_on_one_end)
     test_end *end = &self.end;
     for (uint64_t turn = 1; turn <= 4; turn++) {
         end_send(end, RING + turn);
-        pattern_fill(end->data, turn, 1000);
-        assert_ok(covey_channel_put(end->channel, (covey_view){end->memory, 0, 1000, 0}, turn, turn,
-                                    PATIENCE));
+        pattern_fill(end->data, turn, put_size(turn));
+        assert_ok(covey_channel_put(end->channel, (covey_view){end->memory, 0, put_size(turn), 0},
+                                    turn, turn, PATIENCE));
         end_receive(end, RING + turn);
         assert_ok(covey_channel_wait_signal(end->channel, turn++, PATIENCE));
 
         line_send(&self, DO_SEND, 0, RING + turn);
-        LINE(&self, DO_FILL, .data = self.data, .bytes = 1000, .value = turn);
-        LINE(&self, DO_PUT, .data = self.data, .bytes = 1000, .offset = turn, .value = turn);
+        LINE(&self, DO_FILL, .data = self.data, .bytes = put_size(turn), .value = turn);
+        LINE(&self, DO_PUT, .data = self.data, .bytes = put_size(turn), .offset = turn,
+             .value = turn);
         line_receive(&self, 0, RING + turn);
         LINE(&self, DO_WAIT_SIGNAL, .value = turn);
         kernel_start(&self);
         assert_fails(covey_channel_send(end->channel, "x", 1, 0), COVEY_INVALID, "lent");
         kernel_finish(&self, COVEY_OK);
     }
+    kernel_close(&self, &peer);
+}
+
+static void echo_peer(test_child *parent, void *setup)
+{
+    test_end end = end_open(setup, parent);
+    for (uint64_t slot = 0; slot < MEMORY / 2 / SLOT; slot++) {
+        end_receive(&end, SLOT);
+        end_send(&end, SLOT);
+    }
+    assert_ok(end_close(&end));
+    end_destroy(&end);
+}
+
+/* Both rings together hold less than the message, so neither block could finish alone. */
+EACH_PATH(one_block_sends_while_another_receives)
+{
+    if (script_most_blocks() < 2)
+        cr_skip_test("two blocks at once need a GPU");
+    test_child peer = child_start(echo_peer, &setup, sizeof setup);
+    kernel_end self = kernel_open(&setup, &peer);
+    line_send(&self, DO_SEND, 0, MEMORY / 2);
+    kernel_start(&self);
+    script *sending = self.script++;
+    line_receive(&self, MEMORY / 2, MEMORY / 2);
+    script_launch(self.lent, self.script);
+    kernel_finish(&self, COVEY_OK);
+    script_check(sending);
     kernel_close(&self, &peer);
 }
 

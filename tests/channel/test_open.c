@@ -233,6 +233,22 @@ Test(misuse, a_thread_that_must_not_block_has_only_the_resumable_forms)
     end_destroy(&b);
 }
 
+Test(waiting, leaves_the_core_to_others)
+{
+    end_setup setup = setup_for("");
+    test_end a, b;
+    ends_open(&setup, &a, &b);
+    struct timespec before, after;
+    covey_duration wait = COVEY_MILLISECONDS(300);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &before);
+    assert_status(covey_channel_receive(a.channel, a.data, 1, wait), COVEY_DEADLINE);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &after);
+    assert_true(COVEY_SECONDS(after.tv_sec - before.tv_sec) + after.tv_nsec - before.tv_nsec <
+                wait / 3);
+    end_destroy(&a);
+    end_destroy(&b);
+}
+
 static void *abort_channel(void *channel)
 {
     covey_channel_abort(channel);

@@ -87,6 +87,25 @@ Test(held, small_sends_wait_at_the_limit_of_writes)
     held_destroy(&a, &b);
 }
 
+Test(held, a_counter_queues_behind_a_quarter_of_the_ring_at_most)
+{
+    end_setup setup = setup_for("");
+    setup.options = (covey_channel_options){.size = sizeof setup.options, .ring_bytes = MEMORY};
+    setup.options.depth = 8;
+    test_end a, b;
+    held_open(setup, &a, &b);
+    post(&a, 0, MEMORY);
+    assert_eventually(held_count() == 2);
+    held_land(0, COVEY_OK);
+    assert_eventually(held_count() == 3); /* the second slot, the first's counter, the third */
+    held_land(1, COVEY_OK);
+    end_receive(&b, MEMORY / 8);
+    covey_channel_abort(a.channel); /* which ends the writes that have not started */
+    held_release();
+    assert_status(covey_channel_drain(a.channel, PATIENCE), COVEY_CANCELLED);
+    held_destroy(&a, &b);
+}
+
 Test(held, a_failed_write_is_never_announced_and_the_drain_waits_for_the_rest)
 {
     test_end a, b;
@@ -181,7 +200,7 @@ static void walk_receiver(walk *self)
 static void walk_once(test_random *random)
 {
     end_setup setup = setup_for("");
-    uint64_t ring_log2 = 6 + random_below(random, 8), depth_log2 = random_below(random, 5);
+    uint64_t ring_log2 = 6 + random_below(random, 10), depth_log2 = random_below(random, 5);
     setup.options.ring_bytes = (uint64_t)1 << ring_log2;
     setup.options.depth = 1U << depth_log2;
     setup.options.lanes = 1U << random_below(random, depth_log2 + 1);

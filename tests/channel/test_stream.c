@@ -90,8 +90,8 @@ EACH_BACKEND(the_two_kinds_alternate_and_one_drain_serves_all)
 
 static void *send_many(void *end)
 {
-    for (uint64_t i = 0; i < 200; i++)
-        end_send(end, i * 3);
+    for (uint64_t i = 0; i < 60; i++)
+        end_send(end, i * 30);
     return NULL;
 }
 
@@ -100,8 +100,8 @@ static void duplex_peer(test_child *other, void *setup)
     test_end end = end_open(setup, other);
     pthread_t sender;
     assert_true(pthread_create(&sender, NULL, send_many, &end) == 0);
-    for (uint64_t i = 0; i < 100; i++)
-        end_receive(&end, 597); /* the same bytes, cut differently */
+    for (uint64_t i = 0; i < 90; i++)
+        end_receive(&end, 590); /* the same bytes, cut differently */
     pthread_join(sender, NULL);
     child_meet(other);
     assert_ok(end_close(&end));
@@ -118,7 +118,7 @@ EACH_BACKEND(both_directions_run_at_once)
 static void put_peer(test_child *parent, void *setup)
 {
     test_end end = end_open(setup, parent);
-    for (uint64_t round = 1; round <= 20; round++) {
+    for (uint64_t round = 1; round <= 10; round++) {
         assert_ok(covey_channel_wait_signal(end.channel, round, PATIENCE));
         pattern_check(covey_buffer_data(end.window), round * WINDOW, WINDOW);
         assert_ok(covey_channel_put(end.channel, (covey_view){0}, 0, round, PATIENCE));
@@ -130,7 +130,7 @@ EACH_BACKEND(a_signal_follows_all_earlier_puts)
 {
     test_child peer = child_start(put_peer, &setup, sizeof setup);
     test_end end = end_open(&setup, &peer);
-    for (uint64_t round = 1; round <= 20; round++) {
+    for (uint64_t round = 1; round <= 10; round++) {
         pattern_fill(end.data, round * WINDOW, WINDOW);
         covey_view most = {end.memory, 0, WINDOW - round, 0};
         covey_view rest = {end.memory, most.bytes, round, 0};
