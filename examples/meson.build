@@ -6,6 +6,8 @@ protoc_generator = generator(
 )
 
 subdir('hello')
+subdir('param_server')
+subdir('worker_pool')
 subdir('backend')
 subdir('kernel_send')
 subdir('weight_sync')

@@ -2,6 +2,8 @@ job_proc = executable('proc', 'proc.c', dependencies: [probe_dep, covey_dep])
 job_args = [
   '-DPROC_PROGRAM="@0@"'.format(job_proc.full_path()),
   '-DHELLO_PROGRAM="@0@"'.format(hello.full_path()),
+  '-DSERVER_PROGRAM="@0@"'.format(param_server.full_path()),
+  '-DPOOL_PROGRAM="@0@"'.format(worker_pool.full_path()),
 ]
 job_dependencies = [test_support_dep, probe_dep, covey_internal_dep]
 
@@ -20,7 +22,7 @@ test(
     c_args: job_args,
     dependencies: job_dependencies,
   ),
-  depends: [job_proc, hello],
+  depends: [job_proc, hello, param_server, worker_pool],
   timeout: 600,
 )
 

@@ -33,6 +33,22 @@ Test(covey_main, runs_the_hello_example)
     cr_assert_str_empty(hello->err);
 }
 
+Test(covey_main, runs_the_parameter_server_example)
+{
+    test_program *server = program_run(ARGS(SERVER_PROGRAM));
+    assert_exits(server, 0);
+    cr_assert_str_eq(server->out, "y = 3.000 x + 1.000\n");
+}
+
+Test(covey_main, runs_the_worker_pool_example_through_its_kills)
+{
+    test_program *pool = program_run(ARGS(POOL_PROGRAM));
+    assert_exits(pool, 0);
+    assert_contains(pool->out, "task 99 is sent again");
+    assert_contains(pool->out, "add up to 338350\n");
+    assert_contains(pool->err, "SIGKILL");
+}
+
 Test(covey_main, finishes_earlier_mail_and_labels_output_before_a_clean_exit)
 {
     test_program *job = job_start("clean", "");

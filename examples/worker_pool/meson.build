@@ -1,0 +1,6 @@
+worker_pool = executable(
+  'worker_pool',
+  'worker_pool.c',
+  protoc_generator.process('pool.proto'),
+  dependencies: covey_dep,
+)
