@@ -38,6 +38,7 @@ typedef enum {
     END_TERMINATE, /* a stop, for a command that is not a Covey program */
     END_OVERDUE,
     END_SILENT,
+    END_AGENT, /* the agent itself is ending */
     END_REPLACED,
     END_KILL,
 } end_reason;
@@ -308,6 +309,9 @@ static void end_describe(proc *ended)
         ended->status = COVEY_KILLED;
         (void)snprintf(how, sizeof how, "was %s",
                        ended->reason == END_KILL ? "killed" : "replaced");
+    } else if (ended->reason == END_AGENT) {
+        ended->status = COVEY_PEER_LOST;
+        (void)snprintf(how, sizeof how, "was killed because its host's agent was ended");
     } else if (ended->reason == END_SILENT || (ended->reason == END_OVERDUE && !clean)) {
         bool silent = ended->reason == END_SILENT;
         ended->status = silent ? COVEY_PEER_LOST : COVEY_DEADLINE;
@@ -557,7 +561,7 @@ static void procs_kill(void *arg)
     agent *host = arg;
     host->halting = true;
     MAP_FOR_EACH (entry, &host->ranks)
-        proc_halt(entry->value, END_KILL);
+        proc_halt(entry->value, END_AGENT);
 }
 
 void agent_flush(agent *host, int64_t until)

@@ -4,6 +4,7 @@
  * The first cause to come, from the controller, from supervision or from a signal, is the only one
  * told. A thread of its own then ends the job, since the controller may be anywhere.
  */
+#include "actors/inspect/inspect.h"
 #include "actors/job/agent.h"
 #include "base/clock.h"
 #include "base/settings.h"
@@ -50,6 +51,8 @@ static bool cause_tell(int exit_status, const char *cause)
 
 static _Noreturn void process_end(void)
 {
+    if (program.runtime->job)
+        inspector_withdraw(program.runtime->job->inspector);
     if (ftrylockfile(stdout) == 0)
         (void)fflush(stdout);
     _exit(program.exit_status);

@@ -461,6 +461,7 @@ static bool retire(covey_ctx *actor)
     covey_runtime *runtime = actor->runtime;
     if (actor == runtime->root)
         return true;
+    type_set(actor, NULL);
     extra_free(actor);
     family_leave(actor);
     slots_return(&runtime->slots, cache_of(runtime), actor);

@@ -172,6 +172,8 @@ static void warn_if_unknown(const char *name, size_t length)
 
 static void warn_of_unknown(void)
 {
+    if (getenv("COVEY_TICKET_FD"))
+        return; /* whoever started this process has warned */
     for (char **entry = environ; entry && *entry; entry++) {
         if (strncmp(*entry, "COVEY_", 6) == 0)
             warn_if_unknown(*entry, strcspn(*entry, "="));

@@ -59,7 +59,7 @@ Test(command, exits_as_a_shell_does_for_a_program_that_cannot_run)
                  7);
 }
 
-Test(command, warns_once_of_a_misspelt_setting_and_refuses_a_bad_one, .disabled = true)
+Test(command, warns_once_of_a_misspelt_setting_and_refuses_a_bad_one)
 {
     test_program *covey =
         program_start(ARGS("env", "COVEY_LEAS=1", COVEY, "exec", "--mesh", "n=2", "true"));

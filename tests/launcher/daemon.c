@@ -61,7 +61,7 @@ Test(daemon, drains_on_sigterm)
     assert_exits(daemon, 0);
 }
 
-Test(daemon, ends_its_jobs_on_a_second_sigterm, .disabled = true)
+Test(daemon, ends_its_jobs_on_a_second_sigterm)
 {
     const char *secret = secret_file_make(SECRET);
     test_program *daemon = DAEMON(secret, "127.0.0.1:0");
