@@ -88,8 +88,8 @@ static covey_status receive_advance(covey_channel_op *op, bool *went)
     if (!bytes)
         return *went ? COVEY_OK : verdict;
     const char *incoming = covey_buffer_data(channel->incoming);
-    bulk_copy(op->request.data + op->moved, incoming + covey_ring_offset(ring, received), bytes,
-              op->request.bytes);
+    bulk_copy(op->request.data + op->moved, 0, incoming + covey_ring_offset(ring, received), 0,
+              bytes, 1, op->request.bytes);
     bulk_copy_end();
     op->moved += bytes;
     channel->cursors.received = received += bytes;
