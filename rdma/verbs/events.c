@@ -10,13 +10,21 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+/* The kernel hands the pointer over, which orders nothing in C; the lock pairs with lane_open(). */
+static lane *lane_of(lane_group *group, void *context)
+{
+    pthread_mutex_lock(&group->lock);
+    pthread_mutex_unlock(&group->lock);
+    return context;
+}
+
 static void take_completion_event(lane_group *group)
 {
     struct ibv_cq *completions;
     void *context;
     if (ibv_get_cq_event(group->channel, &completions, &context) != 0)
         return;
-    lane *self = context;
+    lane *self = lane_of(group, context);
     list_node ended;
     list_init(&ended);
     /* Armed before it is drained, so that no completion falls between the two. */
@@ -58,10 +66,10 @@ static void take_async_event(lane_group *group)
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-        fault_queue(event.element.qp->qp_context, what, &ended);
+        fault_queue(lane_of(group, event.element.qp->qp_context), what, &ended);
         break;
     case IBV_EVENT_CQ_ERR:
-        lane_fault(event.element.cq->cq_context, what);
+        lane_fault(lane_of(group, event.element.cq->cq_context), what);
         break;
     case IBV_EVENT_PORT_ERR:
         if (event.element.port_num == group->card->port)
