@@ -1,0 +1,235 @@
+//! What an actor's author implements and uses.
+
+use crate::error::check;
+use crate::ffi::{self, AnyThread};
+use crate::message::{lend, Encoded};
+use crate::{dispatch, sys, ActorRef, Context, Error, Message, Pending, Result, Status};
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+/// Private state, and handlers that run one at a time, each to completion.
+///
+/// A panic in any of an actor's code fails that actor, and its owner hears of it.
+pub trait Actor: Send + Sized + 'static {
+    /// What meshes spawn it by, from any language.
+    const NAME: &'static str;
+    /// Gives each actor a thread of its own, on which it may block.
+    const DEDICATED: bool = false;
+    /// The message that a mesh spawns it with, or `()`.
+    type Init: Message;
+
+    /// Makes the state of a mesh's rank, at first and after each restart.
+    fn start(ctx: &ActorContext<Self>, init: Self::Init) -> Result<Self>;
+
+    /// Lists its handlers.
+    fn handlers(handlers: &mut Handlers<Self>);
+
+    /// Hears that something it owns has failed. Unless that is handled, this actor fails in turn.
+    fn on_failure(&mut self, _ctx: &ActorContext<Self>, _failure: &Failure) -> bool {
+        false
+    }
+
+    /// Runs last, after its children have ended, with the cause unless it stopped cleanly.
+    fn stopped(self, _ctx: &Context, _outcome: Result<()>) {}
+}
+
+/// Fails without running the actor's code if the message cannot be decoded.
+pub(crate) type Handler<A> =
+    Box<dyn Fn(&mut A, &ActorContext<A>, Encoded) -> Result<Result<()>> + Send + Sync>;
+
+/// An actor type's handlers, one for each type of message.
+pub struct Handlers<A>(pub(crate) Vec<(&'static str, Handler<A>)>);
+
+impl<A: Actor> Handlers<A> {
+    /// `handler`'s result answers a call. For a send, an error fails the actor.
+    pub fn on<M: Message>(
+        &mut self,
+        handler: fn(&mut A, &ActorContext<A>, M) -> Result<M::Reply>,
+    ) -> &mut Self {
+        self.add(move |actor, ctx, message| {
+            let reply = handler(actor, ctx, message)?;
+            lend(&reply, |raw| {
+                check(unsafe { sys::covey_reply(ctx.as_raw(), raw) })
+            })
+        })
+    }
+
+    /// `handler` answers through the token, at any time. An error fails the actor.
+    #[allow(clippy::type_complexity)]
+    pub fn on_deferred<M: Message>(
+        &mut self,
+        handler: fn(&mut A, &ActorContext<A>, M, Token<M::Reply>) -> Result<()>,
+    ) -> &mut Self {
+        self.add(move |actor, ctx, message| handler(actor, ctx, message, ctx.keep()))
+    }
+
+    fn add<M: Message>(
+        &mut self,
+        run: impl Fn(&mut A, &ActorContext<A>, M) -> Result<()> + Send + Sync + 'static,
+    ) -> &mut Self {
+        let handler: Handler<A> =
+            Box::new(move |actor, ctx, message| Ok(run(actor, ctx, message.decode()?)));
+        self.0.push((M::NAME, handler));
+        self
+    }
+}
+
+/// The [`Context`] of a running handler, with what only a handler may do.
+pub struct ActorContext<A> {
+    pub(crate) context: Context,
+    /// It stays on the handler's thread.
+    pub(crate) actor: PhantomData<*mut A>,
+}
+
+impl<A> std::ops::Deref for ActorContext<A> {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl<A: Actor> ActorContext<A> {
+    /// Who sent the message being handled; for a stream call, its port.
+    pub fn sender(&self) -> ActorRef {
+        unsafe { sys::covey_sender(self.as_raw()) }.into()
+    }
+
+    /// Whether the caller has stopped waiting, or this actor has been killed.
+    pub fn is_cancelled(&self) -> bool {
+        unsafe { sys::covey_cancelled(self.as_raw()) }
+    }
+
+    /// Ends this actor when the handler returns: cleanly, or as a failure.
+    pub fn exit(&self, outcome: Result<()>) {
+        let status = outcome.map_or_else(|error| error.raise(), |()| ffi::OK);
+        unsafe { sys::covey_exit(self.as_raw(), status) };
+    }
+
+    /// Runs `then` through the mailbox when `pending` ends, unless the actor ends first. An error
+    /// from it fails the actor.
+    pub fn then<T: 'static>(
+        &self,
+        mut pending: Pending<T>,
+        then: impl FnOnce(&mut A, &Self, Result<T>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let future = match pending.future() {
+            Some(future) => future.retain(),
+            None => unsafe { sys::covey_future_join(std::ptr::null(), 0) },
+        };
+        let next = move |actor: &mut A, ctx: &Self| then(actor, ctx, pending.finish());
+        unsafe { dispatch::continue_with(self, future, next) }
+    }
+
+    /// Hands this actor `message` after `delay`, and then every `period` if there is one. The timer
+    /// ends with the actor, or when the result is dropped.
+    pub fn timer<M: Message>(
+        &self,
+        message: &M,
+        delay: Duration,
+        period: Option<Duration>,
+    ) -> Pending<()> {
+        let (delay, period) = (ffi::duration(delay), period.map_or(0, ffi::duration));
+        lend(message, |raw| unsafe {
+            Pending::done(sys::covey_timer(self.as_raw(), raw, delay, period))
+        })
+    }
+
+    /// From now on this actor gets a [`Written`](crate::Written) for each notification of `tag`.
+    pub fn receive_writes(&self, tag: u64) -> Result<()> {
+        check(unsafe { sys::covey_receive_writes(self.as_raw(), tag) })
+    }
+
+    pub(crate) fn keep<R>(&self) -> Token<R> {
+        Token(
+            AnyThread::new(unsafe { sys::covey_keep(self.as_raw()) }),
+            PhantomData,
+        )
+    }
+}
+
+/// The right to answer one call, from any thread. Dropping it ends the call with
+/// [`Status::NO_REPLY`]. The token of a send does nothing.
+pub struct Token<R>(AnyThread<sys::covey_token>, PhantomData<fn(R)>);
+
+impl<R: Message> Token<R> {
+    /// Ends the call.
+    pub fn reply(self, result: Result<R>) {
+        let use_up = || ManuallyDrop::new(self).0.get();
+        match result {
+            // A reply that cannot be sent becomes the call's error.
+            Ok(reply) => lend(&reply, |raw| unsafe {
+                sys::covey_token_reply(use_up(), raw);
+            }),
+            Err(error) => unsafe { sys::covey_token_fail(use_up(), error.raise()) },
+        }
+    }
+
+    /// Ends the call as `pending` ends, and cancels that with the call.
+    pub fn forward(self, mut pending: Pending<R>) {
+        match pending.future() {
+            Some(future) => {
+                unsafe {
+                    sys::covey_token_forward(ManuallyDrop::new(self).0.get(), future.retain())
+                };
+                pending.detach();
+            }
+            None => self.reply(pending.finish()),
+        }
+    }
+
+    /// Whether the caller has stopped waiting.
+    pub fn is_cancelled(&self) -> bool {
+        unsafe { sys::covey_token_cancelled(self.0.get()) }
+    }
+
+    pub(crate) fn is_of_call(&self) -> bool {
+        !self.0.get().is_null()
+    }
+}
+
+impl<R> Drop for Token<R> {
+    fn drop(&mut self) {
+        unsafe { sys::covey_token_drop(self.0.get()) }
+    }
+}
+
+/// The failure of something that an actor owns.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The actor; for a proc that had none, its root.
+    pub actor: ActorRef,
+    /// The actor's type, or the proc's program.
+    pub name: String,
+    /// Its rank, if it is in a mesh.
+    pub rank: Option<usize>,
+    /// The cause.
+    pub error: Error,
+    /// The last that its proc wrote to stderr, if that died.
+    pub stderr_tail: String,
+    /// If its proc exited.
+    pub exit_code: i32,
+    /// If a signal ended its proc.
+    pub signal: i32,
+}
+
+impl Failure {
+    /// # Safety
+    /// `failure` is what Covey lent to a hook.
+    pub(crate) unsafe fn from_raw(failure: *const sys::covey_failure) -> Self {
+        unsafe {
+            let failure = &*failure;
+            Self {
+                actor: failure.actor.into(),
+                name: ffi::text(failure.name),
+                rank: (!failure.mesh.is_null()).then_some(failure.rank),
+                error: Error::new(Status(failure.status), ffi::text(failure.cause)),
+                stderr_tail: ffi::text(failure.stderr_tail),
+                exit_code: failure.exit_code,
+                signal: failure.signal,
+            }
+        }
+    }
+}

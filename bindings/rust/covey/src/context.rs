@@ -1,0 +1,158 @@
+use crate::error::check;
+use crate::ffi::{self, c_string, options, AnyThread};
+use crate::message::lend;
+use crate::pending::RawFuture;
+use crate::runtime::Core;
+use crate::{sys, Actor, ActorRef, Error, Message, Pending, Result, Status, Transport};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+/// The actor as which a program sends, calls and spawns: [`Runtime::root`](crate::Runtime::root),
+/// or the one whose handler is running. It owns what it spawns.
+///
+/// In every timeout, `Duration::MAX` means none.
+// It is only ever lent, for no longer than its `covey_ctx` is valid. That is all the calls need.
+pub struct Context {
+    raw: AnyThread<sys::covey_ctx>,
+    core: AnyThread<Weak<Core>>,
+}
+
+impl Context {
+    /// # Safety
+    /// Both outlive the result.
+    pub(crate) unsafe fn new(raw: *mut sys::covey_ctx, core: &Weak<Core>) -> Self {
+        Self {
+            raw: AnyThread::new(raw),
+            core: AnyThread::new(core as *const _ as *mut _),
+        }
+    }
+
+    fn core(&self) -> Result<Arc<Core>> {
+        let core = unsafe { &*self.core.get() }.upgrade();
+        core.ok_or_else(|| Error::new(Status::STOPPED, "the runtime has ended"))
+    }
+
+    /// For the functions of [`sys`].
+    pub fn as_raw(&self) -> *mut sys::covey_ctx {
+        self.raw.get()
+    }
+
+    /// This actor.
+    pub fn actor_ref(&self) -> ActorRef {
+        unsafe { sys::covey_self(self.as_raw()) }.into()
+    }
+
+    /// Its place in the mesh that it was spawned in: rank 0 of 1 if there is none.
+    pub fn rank(&self) -> usize {
+        unsafe { sys::covey_rank(self.as_raw()) }
+    }
+
+    /// The size of that mesh.
+    pub fn rank_count(&self) -> usize {
+        unsafe { sys::covey_rank_count(self.as_raw()) }
+    }
+
+    /// Its place along one dimension of that mesh.
+    pub fn coordinate(&self, dimension: &str) -> Result<usize> {
+        let (name, mut place) = (c_string(dimension)?, 0);
+        check(unsafe { sys::covey_coordinate(self.as_raw(), name.as_ptr(), &mut place) })?;
+        Ok(place)
+    }
+
+    /// Starts a child in this process, with `actor` as its state in place of [`Actor::start`]'s.
+    pub fn spawn<A: Actor>(&self, actor: A) -> Result<ActorRef> {
+        let kind = self.core()?.actor_type::<A>()?;
+        let state = Box::into_raw(Box::new(actor));
+        let options = options!(covey_spawn_options {
+            state: std::ptr::addr_of!(state).cast()
+        });
+        let mut child = Default::default();
+        // SAFETY: the type outlives the runtime's actors. The state is the child's on success only.
+        let spawned = check(unsafe { sys::covey_spawn(self.as_raw(), kind, &options, &mut child) });
+        if spawned.is_err() {
+            drop(unsafe { Box::from_raw(state) });
+        }
+        spawned.map(|()| child.into())
+    }
+
+    /// Sends without waiting. [`Status::FULL`] and other errors mean that nothing was sent.
+    pub fn send<M: Message>(&self, to: ActorRef, message: &M) -> Result<()> {
+        lend(message, |raw| {
+            check(unsafe { sys::covey_send(self.as_raw(), to.into(), raw) })
+        })
+    }
+
+    /// Ends when a send or call that gave [`Status::FULL`] is worth trying again.
+    pub fn room(&self, to: ActorRef) -> Pending<()> {
+        unsafe { Pending::done(sys::covey_room(self.as_raw(), to.into())) }
+    }
+
+    /// Sends, and gives the reply.
+    pub fn call<M: Message>(
+        &self,
+        to: ActorRef,
+        message: &M,
+        timeout: Duration,
+    ) -> Pending<M::Reply> {
+        let timeout = ffi::duration(timeout);
+        Pending::reply(Ok(lend(message, |raw| unsafe {
+            RawFuture::new(sys::covey_call(self.as_raw(), to.into(), raw, timeout))
+        })))
+    }
+
+    /// Ends when the actor has: well after a clean stop, and otherwise with the cause.
+    pub fn monitor(&self, actor: ActorRef) -> Pending<()> {
+        unsafe { Pending::done(sys::covey_monitor(self.as_raw(), actor.into())) }
+    }
+
+    /// Stops the actor after its earlier mail, its children first.
+    pub fn stop(&self, actor: ActorRef) -> Pending<()> {
+        unsafe { Pending::done(sys::covey_stop(self.as_raw(), actor.into())) }
+    }
+
+    /// Ends the actor and its children ahead of their mail.
+    pub fn kill(&self, actor: ActorRef) -> Pending<()> {
+        unsafe { Pending::done(sys::covey_kill(self.as_raw(), actor.into())) }
+    }
+
+    /// The process's transport, on which every [`Handle`](crate::Handle) of the job works at once.
+    pub fn transport(&self) -> Result<Transport> {
+        let raw = ffi::output(|made| unsafe { sys::covey_transport_of(self.as_raw(), made) })?;
+        // SAFETY: the transport lives until the runtime is destroyed.
+        Ok(unsafe { Transport::owned_by(raw, self.core()?) })
+    }
+
+    /// Accepts other services at `"host:port"`, and gives the port in use.
+    pub fn listen(&self, address: &str) -> Result<u16> {
+        let (address, mut port) = (c_string(address)?, 0);
+        check(unsafe { sys::covey_listen(self.as_raw(), address.as_ptr(), &mut port) })?;
+        Ok(port)
+    }
+
+    /// Gives an actor a name that other services can look up in this process.
+    pub fn publish(&self, name: &str, actor: ActorRef) -> Result<()> {
+        let name = c_string(name)?;
+        check(unsafe { sys::covey_publish(self.as_raw(), name.as_ptr(), actor.into()) })
+    }
+
+    /// Waits for a service with the same secret to listen at `address`, and gives its root.
+    pub fn connect(&self, address: &str, timeout: Duration) -> Pending<ActorRef> {
+        let timeout = ffi::duration(timeout);
+        Pending::reply(c_string(address).map(|address| unsafe {
+            RawFuture::new(sys::covey_connect(self.as_raw(), address.as_ptr(), timeout))
+        }))
+    }
+
+    /// Waits for the process of `service` to publish `name`.
+    pub fn lookup(&self, service: ActorRef, name: &str, timeout: Duration) -> Pending<ActorRef> {
+        let (service, timeout) = (service.into(), ffi::duration(timeout));
+        Pending::reply(c_string(name).map(|name| unsafe {
+            RawFuture::new(sys::covey_lookup(
+                self.as_raw(),
+                service,
+                name.as_ptr(),
+                timeout,
+            ))
+        }))
+    }
+}

@@ -1,0 +1,38 @@
+//! Actors, meshes and one-sided tensor transfers: the safe layer over libcovey.
+//!
+//! A [`Runtime`] runs [`Actor`]s, in this process and in a [`Mesh`] of others. A [`Transport`]
+//! moves [`Buffer`]s between processes, with or without a runtime. Whatever takes time gives a
+//! [`Pending`], which any executor can await.
+#![deny(missing_docs, unsafe_op_in_unsafe_fn)]
+
+mod actor;
+mod buffer;
+mod context;
+mod dispatch;
+mod error;
+mod ffi;
+mod handle;
+mod mesh;
+mod message;
+#[cfg(doctest)]
+mod misuse;
+mod pending;
+mod port;
+mod runtime;
+mod transfer;
+mod transport;
+
+pub use actor::{Actor, ActorContext, Failure, Handlers, Token};
+pub use buffer::{Buffer, Element, Lent, Private, Shared};
+pub use context::Context;
+pub use covey_sys as sys;
+pub use error::{Error, Result, Status};
+pub use handle::{Access, Handle};
+pub use mesh::{Actors, Hosts, Mesh, MeshOptions, MeshRef, Procs, ProcsOptions, Reduction};
+pub use message::{ActorRef, Message, Raw, Undelivered, Values, Written};
+pub use pending::Pending;
+pub use port::Port;
+pub use prost;
+pub use runtime::{Builder, Runtime};
+pub use transfer::{Transfer, TransferOptions};
+pub use transport::{Notification, Peer, Transport, TransportOptions};

@@ -1,0 +1,216 @@
+//! Dropping a [`Runtime`] ends its actors and procs. The C runtime itself goes with the last
+//! reference to its [`Core`], so its transport outlives every buffer.
+
+use crate::dispatch::ActorType;
+use crate::error::check;
+use crate::ffi::{self, options, AnyThread, OptionalText};
+use crate::{sys, Actor, Context, Failure, Pending, Result, Status};
+use std::any::TypeId;
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::{mem, ptr};
+
+type Hook = Box<dyn FnMut(&Failure) -> bool + Send>;
+
+/// The C runtime, and what it points to.
+#[derive(Default)]
+struct Parts {
+    raw: Option<AnyThread<sys::covey_runtime>>,
+    types: HashMap<TypeId, ActorType>,
+    hook: Option<Arc<Mutex<Hook>>>,
+}
+
+pub(crate) struct Core {
+    this: Weak<Core>,
+    parts: Mutex<Parts>,
+}
+
+impl Core {
+    fn parts(&self) -> MutexGuard<'_, Parts> {
+        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn actor_type<A: Actor>(&self) -> Result<*const sys::covey_actor_type> {
+        if let Some(known) = self.parts().types.get(&TypeId::of::<A>()) {
+            return Ok(known.as_raw());
+        }
+        let made = ActorType::new::<A>(self.this.clone())?;
+        Ok(self
+            .parts()
+            .types
+            .entry(TypeId::of::<A>())
+            .or_insert(made)
+            .as_raw())
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        let parts = mem::take(&mut *self.parts());
+        ffi::tear_down(move || {
+            if let Some(raw) = &parts.raw {
+                unsafe { sys::covey_runtime_destroy(raw.get()) };
+            }
+            drop(parts);
+        });
+    }
+}
+
+unsafe extern "C" fn on_root_failure(
+    _: *mut sys::covey_ctx,
+    hook: *mut c_void,
+    failure: *const sys::covey_failure,
+) -> sys::covey_status {
+    let handled = ffi::callback(|| {
+        let hook = unsafe { &*hook.cast::<Mutex<Hook>>() };
+        let mut hook = hook.lock().unwrap_or_else(PoisonError::into_inner);
+        hook(&unsafe { Failure::from_raw(failure) })
+    });
+    match handled {
+        Ok(true) => ffi::OK,
+        _ => Status::FAILED.0,
+    }
+}
+
+type Listed = Box<dyn FnOnce(&Core) -> Result<*const sys::covey_actor_type>>;
+
+/// A runtime's settings.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    types: Vec<Listed>,
+    hook: Option<Hook>,
+    workers: u32,
+    address: Option<String>,
+    secret_file: Option<String>,
+}
+
+impl Builder {
+    /// Lets meshes spawn `A` in this process.
+    pub fn actor<A: Actor>(mut self) -> Self {
+        self.types.push(Box::new(Core::actor_type::<A>));
+        self
+    }
+
+    /// The same for a type that is written in C.
+    ///
+    /// # Safety
+    /// It is a valid type, such as `COVEY_ACTOR` defines.
+    pub unsafe fn c_actor(mut self, kind: &'static sys::covey_actor_type) -> Self {
+        self.types.push(Box::new(move |_| Ok(kind)));
+        self
+    }
+
+    /// Hears, on a thread of Covey's, of each failure that reaches the root, and returns whether it
+    /// is handled. The others are logged.
+    pub fn on_failure(mut self, hook: impl FnMut(&Failure) -> bool + Send + 'static) -> Self {
+        self.hook = Some(Box::new(hook));
+        self
+    }
+
+    /// How many threads run handlers. Default: `COVEY_WORKERS`.
+    pub fn workers(mut self, workers: u32) -> Self {
+        self.workers = workers;
+        self
+    }
+
+    /// Where other hosts reach a job that this process starts. Default: `COVEY_ADDRESS`.
+    pub fn address(mut self, address: &str) -> Self {
+        self.address = Some(address.into());
+        self
+    }
+
+    /// The secret of a job that this process starts. Default: `COVEY_SECRET_FILE`, or a random one.
+    pub fn secret_file(mut self, path: &str) -> Self {
+        self.secret_file = Some(path.into());
+        self
+    }
+
+    /// A runtime with local actors only, and no sockets.
+    pub fn local(self) -> Result<Runtime> {
+        let core = Arc::new_cyclic(|this| Core {
+            this: this.clone(),
+            parts: Mutex::default(),
+        });
+        let types = self.types.into_iter().map(|listed| listed(&core));
+        let types = types.chain([Ok(ptr::null())]).collect::<Result<Vec<_>>>()?;
+        let options = options!(covey_runtime_options {
+            types: types.as_ptr(),
+            workers: self.workers
+        });
+        let raw = ffi::output(|made| unsafe { sys::covey_runtime_create(&options, made) })?;
+        core.parts().raw = Some(AnyThread::new(raw));
+        let runtime = Runtime {
+            raw: AnyThread::new(raw),
+            // SAFETY: both last as long as `core`.
+            root: unsafe { Context::new(sys::covey_runtime_root(raw), &core.this) },
+            core,
+            is_proc: false,
+        };
+        if let Some(hook) = self.hook {
+            let hook = Arc::as_ptr(runtime.core.parts().hook.insert(Arc::new(Mutex::new(hook))));
+            check(unsafe {
+                sys::covey_supervise(runtime.root.as_raw(), Some(on_root_failure), hook as *mut _)
+            })?;
+        }
+        Ok(runtime)
+    }
+
+    /// A runtime in the job that started this process, or else in a new job on this host.
+    pub fn join(self) -> Result<Runtime> {
+        let address = OptionalText::new(self.address.as_deref())?;
+        let secret_file = OptionalText::new(self.secret_file.as_deref())?;
+        let options = options!(covey_join_options {
+            address: address.as_ptr(),
+            secret_file: secret_file.as_ptr()
+        });
+        let mut runtime = self.local()?;
+        check(unsafe {
+            sys::covey_runtime_join(runtime.raw.get(), &options, &mut runtime.is_proc)
+        })?;
+        Ok(runtime)
+    }
+}
+
+/// Runs actors on threads of its own. Dropping it stops all that the root owns, and blocks until
+/// that has ended.
+pub struct Runtime {
+    raw: AnyThread<sys::covey_runtime>,
+    root: Context,
+    core: Arc<Core>,
+    is_proc: bool,
+}
+
+impl Runtime {
+    /// The default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The actor as which any thread or task may send, call and spawn.
+    pub fn root(&self) -> &Context {
+        &self.root
+    }
+
+    /// Whether a mesh started this process. If so it has only to wait for [`ended`](Self::ended).
+    pub fn is_proc(&self) -> bool {
+        self.is_proc
+    }
+
+    /// Ends when the root has: in a proc, when the job has stopped it or is lost.
+    pub fn ended(&self) -> Pending<()> {
+        unsafe { Pending::done(sys::covey_runtime_ended(self.raw.get())) }.uncancelled()
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.root.stop(self.root.actor_ref()).detach();
+        let (ended, core) = (self.ended(), self.core.clone());
+        ffi::tear_down(move || {
+            let _ = ended.wait();
+            drop(core);
+        });
+    }
+}

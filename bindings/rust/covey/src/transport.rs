@@ -1,0 +1,151 @@
+use crate::error::check;
+use crate::ffi::{self, options, AnyThread, OptionalText};
+use crate::pending::RawFuture;
+use crate::{sys, Pending, Result};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Names one transport, for as long as it lives.
+pub type Peer = u64;
+
+/// A transport's settings. `None` means the default.
+#[derive(Clone, Copy, Default)]
+pub struct TransportOptions<'a> {
+    /// The address to listen on, port optional. Default: loopback.
+    pub bind: Option<&'a str>,
+    /// The address that peers dial. Default: `bind`.
+    pub advertise: Option<&'a str>,
+    /// Shared by a job. Default: a random one.
+    pub secret: Option<&'a [u8; sys::COVEY_SECRET_BYTES as usize]>,
+    /// Use only this backend. Default: the best that works, for each pair.
+    pub backend: Option<&'a str>,
+}
+
+/// Tells a target that a write is whole.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Notification {
+    pub sender: Peer,
+    pub payload: Vec<u8>,
+}
+
+/// Moves bytes between the buffers of different processes.
+///
+/// Clones and buffers share it. Dropping the last of them blocks until it has ended.
+#[derive(Clone)]
+pub struct Transport {
+    raw: AnyThread<sys::covey_transport>,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+struct Standalone(AnyThread<sys::covey_transport>);
+
+impl Drop for Standalone {
+    fn drop(&mut self) {
+        let raw = AnyThread::new(self.0.get());
+        ffi::tear_down(move || unsafe { sys::covey_transport_destroy(raw.get()) });
+    }
+}
+
+impl Transport {
+    /// A transport outside any job. Inside one, use [`Context::transport`](crate::Context::transport).
+    pub fn new(options: &TransportOptions) -> Result<Self> {
+        let bind = OptionalText::new(options.bind)?;
+        let advertise = OptionalText::new(options.advertise)?;
+        let backend = OptionalText::new(options.backend)?;
+        let options = options!(covey_transport_options {
+            bind: bind.as_ptr(),
+            advertise: advertise.as_ptr(),
+            secret: options
+                .secret
+                .map_or(std::ptr::null(), |secret| secret.as_ptr()),
+            backend: backend.as_ptr(),
+        });
+        let raw = ffi::output(|made| unsafe { sys::covey_transport_create(&options, made) })?;
+        Ok(unsafe { Self::owned_by(raw, Arc::new(Standalone(AnyThread::new(raw)))) })
+    }
+
+    /// # Safety
+    /// `raw` lives as long as `owner`.
+    pub(crate) unsafe fn owned_by(
+        raw: *mut sys::covey_transport,
+        owner: Arc<dyn Send + Sync>,
+    ) -> Self {
+        Self {
+            raw: AnyThread::new(raw),
+            _owner: owner,
+        }
+    }
+
+    /// For the functions of [`sys`].
+    pub fn as_raw(&self) -> *mut sys::covey_transport {
+        self.raw.get()
+    }
+
+    /// What its peers know it as.
+    pub fn id(&self) -> Peer {
+        unsafe { sys::covey_transport_id(self.as_raw()) }
+    }
+
+    /// The bytes that a peer needs for [`connect`](Self::connect). They hold the secret.
+    pub fn bind(&self) -> Result<Vec<u8>> {
+        let (mut bytes, mut length) = ([0; sys::COVEY_BIND_BYTES as usize], 0);
+        check(unsafe {
+            sys::covey_transport_bind(self.as_raw(), bytes.as_mut_ptr(), &mut length)
+        })?;
+        Ok(bytes[..length].to_vec())
+    }
+
+    /// Connects to the transport that made `bytes`.
+    pub fn connect(&self, bytes: &[u8], timeout: Duration) -> Pending<Peer> {
+        let (data, timeout, mut peer) = (bytes.as_ptr().cast(), ffi::duration(timeout), 0);
+        let future = unsafe {
+            RawFuture::new(sys::covey_transport_connect(
+                self.as_raw(),
+                data,
+                bytes.len(),
+                timeout,
+                &mut peer,
+            ))
+        };
+        Pending::new(Ok(future), move |future| future.outcome().map(|()| peer))
+    }
+
+    /// Whether an authenticated connection to `peer` is up now.
+    pub fn is_connected(&self, peer: Peer) -> bool {
+        unsafe { sys::covey_transport_connected(self.as_raw(), peer) }
+    }
+
+    /// Claims `count` notifications of `tag`. If there are `writers`, only theirs count, and the
+    /// wait fails if one is lost before it has sent its share.
+    pub fn wait_for_write(
+        &self,
+        tag: u64,
+        count: usize,
+        writers: &[Peer],
+        timeout: Duration,
+    ) -> Pending<Vec<Notification>> {
+        let (list, timeout) = (writers.as_ptr(), ffi::duration(timeout));
+        let future = unsafe {
+            RawFuture::new(sys::covey_wait_for_write(
+                self.as_raw(),
+                tag,
+                count,
+                list,
+                writers.len(),
+                timeout,
+            ))
+        };
+        Pending::new(Ok(future), |future| {
+            future.outcome()?;
+            let claimed = (0..).map_while(|index| unsafe {
+                sys::covey_wait_notification(future.get(), index).as_ref()
+            });
+            let copy = |raw: &sys::covey_notification| Notification {
+                sender: raw.sender,
+                payload: raw.payload[..raw.length as usize].to_vec(),
+            };
+            Ok(claimed.map(copy).collect())
+        })
+    }
+}

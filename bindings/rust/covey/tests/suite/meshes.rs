@@ -1,0 +1,142 @@
+use crate::probe::{act, Add, Probe};
+use crate::{assert_fails, block_on, TIMEOUT};
+use covey::{
+    Context, Failure, Mesh, MeshOptions, Procs, ProcsOptions, Reduction, Runtime, Status, Values,
+};
+use std::sync::mpsc::{channel, Receiver};
+
+/// Starts four procs that each run the calling test again, and there only serve.
+fn job(test: &str) -> Option<(Runtime, Mesh<Procs>, Receiver<Failure>)> {
+    let (failures, heard) = channel();
+    let builder =
+        Runtime::builder().on_failure(move |failure| failures.send(failure.clone()).is_ok());
+    let runtime = builder.actor::<Probe>().join().unwrap();
+    if runtime.is_proc() {
+        runtime.ended().wait().unwrap();
+        return None;
+    }
+    let (program, test) = (std::env::current_exe().unwrap(), format!("meshes::{test}"));
+    let quietly = r#"exec "$0" --exact "$1" >/dev/null 2>&1"#;
+    let command = &["sh", "-c", quietly, program.to_str().unwrap(), &test];
+    let options = ProcsOptions {
+        command,
+        ..Default::default()
+    };
+    let hosts = runtime.root().hosts().unwrap();
+    let procs = hosts
+        .spawn_with(runtime.root(), "gpus=4", &options)
+        .unwrap();
+    Some((runtime, procs, heard))
+}
+
+fn totals(ctx: &Context, mesh: &Mesh) -> Vec<i64> {
+    let replies = block_on(mesh.call(ctx, &Add { amount: 0 }, TIMEOUT)).unwrap();
+    replies.iter().map(|values| values.integers[0]).collect()
+}
+
+#[test]
+fn slices_cast_call_and_reduce() {
+    let (runtime, procs, _) = match job("slices_cast_call_and_reduce") {
+        Some(job) => job,
+        None => return,
+    };
+    let ctx = runtime.root();
+    let probes = procs.spawn::<Probe>(ctx, &Add { amount: 10 }).unwrap();
+    let grid = probes
+        .flatten("all")
+        .unwrap()
+        .split("all", "dp=2,tp=2")
+        .unwrap();
+    assert_eq!(grid.dimensions(), [("dp".into(), 2), ("tp".into(), 2)]);
+    grid.slice("tp=1")
+        .unwrap()
+        .send(ctx, &Add { amount: 100 })
+        .unwrap();
+    assert_eq!(totals(ctx, &probes), [10, 111, 12, 113]);
+
+    let look = Add { amount: 0 };
+    let first = |reply: covey::Pending<Values>| reply.wait().unwrap().integers[0];
+    assert_eq!(
+        first(probes.reduce(ctx, &look, Reduction::Sum, TIMEOUT)),
+        246
+    );
+    assert_eq!(first(probes.call_one(ctx, 2, &look, TIMEOUT)), 12);
+    assert_eq!(
+        first(ctx.call(probes.actor_ref(3).unwrap(), &look, TIMEOUT)),
+        113
+    );
+    assert!([10, 12].contains(&first(
+        grid.slice("tp=0").unwrap().choose(ctx, &look, TIMEOUT)
+    )));
+    assert_fails(
+        probes.call_one(ctx, 4, &look, TIMEOUT).wait(),
+        Status::OUT_OF_BOUNDS,
+        "rank 4",
+    );
+
+    let stranger = Runtime::builder().join().unwrap();
+    assert_fails(
+        probes.send(stranger.root(), &look),
+        Status::INVALID,
+        "another runtime",
+    );
+    assert_fails(
+        probes.call_each(stranger.root(), &look, TIMEOUT).wait(),
+        Status::INVALID,
+        "another",
+    );
+
+    drop(runtime);
+    assert_eq!(probes.slice("gpus=0:2").unwrap().size(), 2);
+    assert!(probes.respawn(0).is_err());
+    assert!(probes.monitor().wait().is_err());
+}
+
+#[test]
+fn a_panic_fails_only_its_rank() {
+    let (runtime, procs, failures) = match job("a_panic_fails_only_its_rank") {
+        Some(job) => job,
+        None => return,
+    };
+    let ctx = runtime.root();
+    let next_failure = || failures.recv_timeout(TIMEOUT).unwrap();
+    let spawn = |procs: &Mesh<Procs>, amount| procs.spawn::<Probe>(ctx, &Add { amount }).unwrap();
+    let (probes, neighbours) = (spawn(&procs, 0), spawn(&procs, 10));
+
+    assert_fails(
+        probes.call_one(ctx, 1, &act("panic"), TIMEOUT).wait(),
+        Status::FAILED,
+        "in a handler",
+    );
+    assert_eq!(next_failure().rank, Some(1));
+    let results = probes
+        .call_each(ctx, &Add { amount: 0 }, TIMEOUT)
+        .wait()
+        .unwrap();
+    assert_eq!(
+        results.iter().map(Result::is_ok).collect::<Vec<_>>(),
+        [true, false, true, true]
+    );
+    assert_eq!(totals(ctx, &neighbours), [10, 11, 12, 13]);
+    probes.respawn(1).unwrap();
+    assert_eq!(totals(ctx, &probes), [0, 1, 2, 3]);
+
+    let one = procs.slice("gpus=0").unwrap();
+    spawn(&one, -1);
+    assert_fails::<()>(
+        Err(next_failure().error),
+        Status::FAILED,
+        "a negative start",
+    );
+    one.spawn_named(ctx, "probe", &act(""), &MeshOptions::default())
+        .unwrap();
+    assert_fails::<()>(
+        Err(next_failure().error),
+        Status::INVALID,
+        "expected a test.Add",
+    );
+
+    ctx.send(probes.actor_ref(3).unwrap(), &act("abort"))
+        .unwrap();
+    assert_eq!(next_failure().exit_code, 7);
+}

@@ -1,0 +1,22 @@
+//! Compiles the C actor, against the headers that covey-sys found.
+
+use std::path::PathBuf;
+use std::{env, process::Command};
+
+fn main() {
+    let variable = |name| env::var_os(name).expect("cargo sets it");
+    let out = PathBuf::from(variable("OUT_DIR"));
+    let generated = Command::new("protoc-c")
+        .args(["-Isrc", "src/sync.proto", "--c_out"])
+        .arg(&out)
+        .status();
+    assert!(generated.expect("cannot run protoc-c").success());
+    cc::Build::new()
+        .includes(env::split_paths(&variable("DEP_COVEY_INCLUDE")))
+        .include(&out)
+        .file("src/store.c")
+        .file(out.join("sync.pb-c.c"))
+        .compile("store");
+    println!("cargo:rerun-if-changed=src/store.c");
+    println!("cargo:rerun-if-changed=src/sync.proto");
+}
