@@ -18,6 +18,9 @@ BUILT_OUTSIDE = ("bench/peers/", "bindings/", "tests/packaging/")
 def outside_command(build: Path, file: Path) -> str:
     mpi = subprocess.check_output(["pkg-config", "--cflags", "ompi-c"], text=True)
     includes = [Path("include").resolve(), build / "proto", sysconfig.get_path("include")]
+    for proto in file.parent.glob("*.proto"):
+        subprocess.check_call(["protoc-c", f"-I{file.parent}", "--c_out", build / "lint", proto])
+        includes.append(build / "lint")
     flags = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", *shlex.split(mpi)]
     return shlex.join(["cc", *flags, *(f"-isystem{path}" for path in includes), "-c", str(file)])
 
@@ -27,6 +30,7 @@ def main(build: Path, names: list[str]) -> None:
         Path(entry["directory"], entry["file"]).resolve(): entry["command"]
         for entry in json.loads((build / "compile_commands.json").read_text())
     }
+    (build / "lint").mkdir(exist_ok=True)
     entries = []
     # Largest first, so that the cores finish together.
     for name in sorted(names, key=lambda name: -Path(name).stat().st_size):
@@ -36,7 +40,6 @@ def main(build: Path, names: list[str]) -> None:
         command = built.get(file) or outside_command(build, file)
         entries.append({"directory": str(build), "file": str(file), "command": command})
         print(file)
-    (build / "lint").mkdir(exist_ok=True)
     (build / "lint/compile_commands.json").write_text(json.dumps(entries))
 
 
