@@ -43,13 +43,6 @@ char *arena_text(arena *memory, const char *text)
 
 /* ---- Names ---- */
 
-uint64_t hash_mix(uint64_t value)
-{
-    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
-    value = (value ^ value >> 27) * 0x94d049bb133111eb;
-    return value ^ value >> 31;
-}
-
 uint64_t name_hash(const char *name)
 {
     size_t left = strlen(name);

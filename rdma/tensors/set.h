@@ -34,7 +34,13 @@ struct covey_tensors {
 };
 
 uint64_t name_hash(const char *name);
-uint64_t hash_mix(uint64_t value);
+
+static inline uint64_t hash_mix(uint64_t value)
+{
+    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
+    value = (value ^ value >> 27) * 0x94d049bb133111eb;
+    return value ^ value >> 31;
+}
 
 /* The first position in `order` with that name, or `count`. */
 size_t tensors_position(const covey_tensors *tensors, const char *name);
