@@ -189,12 +189,6 @@ static covey_status on_deadline(covey_ctx *ctx, void *state, covey_future *timer
     return end->request ? start_timer(end, VERDICT_GRACE) : COVEY_OK;
 }
 
-static void request_begin(covey_weights *end)
-{
-    end->request->begun = true;
-    end_report(end);
-}
-
 static covey_status on_gate(covey_ctx *ctx, void *state, covey_future *gate, void *arg)
 {
     (void)ctx;
@@ -202,8 +196,9 @@ static covey_status on_gate(covey_ctx *ctx, void *state, covey_future *gate, voi
     if (!request_named(end, arg))
         return COVEY_OK;
     covey_status status = covey_wait_for(gate, 0);
+    end->request->begun = status == COVEY_OK;
     if (status == COVEY_OK)
-        request_begin(end);
+        end_report(end);
     else
         end->role->abandon(end, status);
     return COVEY_OK;
@@ -216,7 +211,8 @@ static covey_status request_take(covey_weights *end, sync_request *request)
         COVEY_TRY(covey_then(end->ctx, covey_future_retain(request->gate), on_gate,
                              (void *)(uintptr_t)request->id, NULL));
     else
-        request_begin(end);
+        request->begun = true;
+    end_report(end);
     if (!end->request || request->deadline == COVEY_FOREVER)
         return COVEY_OK;
     return start_timer(end, request->deadline - clock_now());

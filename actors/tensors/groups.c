@@ -339,7 +339,7 @@ static bool settle_updates(hub *self, group *team, const group_view *view)
             end_updates(self, team, COVEY_OK, view->common);
             return true;
         }
-        covey_status status = group_failure(self, team);
+        covey_status status = view->wanted <= self->version ? group_failure(self, team) : COVEY_OK;
         if (status != COVEY_OK) {
             end_updates(self, team, status, 0);
             return true;

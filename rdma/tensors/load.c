@@ -27,8 +27,9 @@ static progress progress_start(const char *path, uint64_t total)
 {
     const char *choice = setting_text(SETTING_PROGRESS);
     progress bar = {.path = path, .total = total, .terminal = isatty(STDERR_FILENO)};
-    bool wanted = strcmp(choice, "on") == 0 || (bar.terminal && strcmp(choice, "off") != 0);
-    bar.next = wanted ? clock_after(COVEY_MILLISECONDS(200)) : COVEY_FOREVER;
+    if (strcmp(choice, "on") != 0)
+        bar.next = bar.terminal && strcmp(choice, "off") != 0 ? clock_after(COVEY_MILLISECONDS(200))
+                                                              : COVEY_FOREVER;
     return bar;
 }
 

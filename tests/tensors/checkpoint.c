@@ -2,11 +2,13 @@
 #include "tests/tensors/model.h"
 
 #include <dirent.h>
+#include <pty.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 TENSOR_SUITE(checkpoint);
 
@@ -145,6 +147,26 @@ Test(checkpoint, refuses_a_mismatch_before_it_changes_anything)
     covey_tensors_release(saved);
     covey_tensors_release(other);
     assert_ok(covey_finish(covey_tensors_drop(wrong, 0)));
+}
+
+Test(checkpoint, rewrites_one_line_of_progress_on_a_terminal)
+{
+    const char *path = test_format("%s/model", test_directory());
+    covey_tensors *tensors = set_of(BLOCKS({.name = "w", .layout = {COVEY_U8, 1, {3000000}}}));
+    assert_ok(covey_tensors_save(tensors, path));
+    int screen, terminal, usual = dup(STDERR_FILENO);
+    assert_true(setenv("COVEY_PROGRESS", "on", 1) == 0);
+    assert_true(openpty(&screen, &terminal, NULL, NULL, NULL) == 0);
+    assert_true(dup2(terminal, STDERR_FILENO) >= 0 && close(terminal) == 0);
+    covey_status status = covey_tensors_fill(tensors, path);
+    assert_true(dup2(usual, STDERR_FILENO) >= 0);
+    assert_ok(status);
+    char shown[512] = "";
+    for (ssize_t got = 1, length = 0; got > 0; length += got)
+        got = read(screen, shown + length, sizeof shown - 1 - (size_t)length);
+    assert_contains(shown, "model:   0% of 3 MB\rloading ");
+    assert_contains(shown, "model: 100% of 3 MB\r\n");
+    covey_tensors_release(tensors);
 }
 
 static size_t count_files(const char *directory)

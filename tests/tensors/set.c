@@ -51,7 +51,7 @@ Test(set, registers_a_fused_tensor_once_and_says_when_it_is_let_go)
                  "still has a reference");
     cr_assert_eq(released, 0);
     assert_ok(covey_finish(covey_tensors_drop(tensors, 0)));
-    assert_eventually(released == 1);
+    assert_eventually(atomic_load(&released) == 1);
 }
 
 static void refuse(const covey_block *blocks, size_t count, covey_status status, const char *part)

@@ -155,5 +155,5 @@ Test(buffer_actor, lets_its_tensors_go_when_it_stops)
     covey_tensors_release(tensors);
     cr_assert(!released);
     assert_ok(covey_finish(covey_stop(rig.ctx, actor)));
-    assert_eventually(released);
+    assert_eventually(atomic_load(&released));
 }

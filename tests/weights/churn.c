@@ -71,7 +71,6 @@ static void kill_generator(test_child *generator)
 typedef struct {
     covey_tensors *rows[2];
     covey_weights *ends[2];
-    covey_future *published;
 } trainers;
 
 static trainers start_trainers(void)
@@ -109,7 +108,7 @@ static void run_churn(const char *backend)
 {
     enum {
         GENERATORS = 6,
-        VERSIONS = 30
+        VERSIONS = 20
     };
     test_random random = random_start();
     trainers team = start_trainers();

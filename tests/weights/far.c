@@ -1,7 +1,6 @@
-/* Weight sync where it needs an RDMA device, a GPU or several hosts. */
+/* Weight sync where it needs an RDMA device or several hosts. */
 #include "tests/weights/programs.h"
 
-#include <covey/cuda.h>
 #include <glob.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -14,17 +13,6 @@ Test(verbs, weight_sync_copies_a_checkpoint)
     if (missing)
         cr_skip_test("no RDMA device: run it under scripts/with-softroce");
     copy_checkpoint("cpu", "verbs");
-}
-
-Test(gpu, weight_sync_copies_a_checkpoint_and_changes_it)
-{
-    int32_t gpus = 0;
-    if (covey_cuda_device_count(&gpus) != COVEY_OK || !gpus)
-        cr_skip_test("no GPU");
-    copy_checkpoint("cuda", "cuda");
-    test_program *job = program_run(ARGS(WEIGHT_SYNC, "--device", "cuda"));
-    assert_exits(job, 0);
-    assert_contains(job->out, "step 3: cuda, ");
 }
 
 Test(cluster, trainers_send_one_model_for_eight_generators)

@@ -16,7 +16,7 @@ weights_tests = executable(
 test('weights', weights_tests, env: weights_env, depends: weights_programs, timeout: 300)
 
 weights_far_tests = executable('test-weights-far', 'far.c', dependencies: [covey_dep, test_support_dep])
-foreach needs : ['verbs', 'cluster', 'gpu']
+foreach needs : ['verbs', 'cluster']
   test(
     'weights-' + needs,
     weights_far_tests,
@@ -27,6 +27,16 @@ foreach needs : ['verbs', 'cluster', 'gpu']
     timeout: 300,
   )
 endforeach
+
+weights_gpu_tests = executable(
+  'test-weights-gpu',
+  files('gpu.c', 'rig.c'),
+  dependencies: [covey_dep, test_support_dep],
+)
+test('weights-gpu', weights_gpu_tests, suite: 'gpu', timeout: 300)
+if nvcc.found()
+  test('standin-weights', weights_gpu_tests, env: [cuda_standin_path], depends: cuda_standin, timeout: 300)
+endif
 
 test(
   'weights-python',

@@ -238,6 +238,7 @@ Test(sync, a_subscriber_that_does_not_fit_fails_alone_with_the_tensors_name)
     close_end(fits);
     close_end(shape);
     covey_weights_withdraw(source.weights);
+    assert_status(covey_finish(covey_weights_update(gap, 2, SOON)), COVEY_DEADLINE);
     published = publish(source, 2, SYNC(.subscribers = 1));
     assert_status(covey_finish(covey_weights_update(gap, 2, SYNC(.timeout = PATIENCE))),
                   COVEY_NOT_FOUND);
