@@ -1,6 +1,7 @@
 /* The buffer actor. It has a thread of its own, since loading and planning take a while. */
 #include "actors/tensors/buffer.h"
 
+#include "base/future.h"
 #include "base/list.h"
 #include "base/settings.h"
 #include "base/status.h"
@@ -28,7 +29,6 @@ typedef struct {
     covey_token *token;
     covey_access direction;
     uint64_t key; /* of its plan; 0 if that is not to be kept */
-    uint64_t bytes;
     covey_transfer_options options;
     char **names;
     size_t name_count;
@@ -115,26 +115,50 @@ static covey_status on_moved(covey_ctx *ctx, void *state, covey_future *run, voi
 {
     (void)ctx;
     request *work = arg;
-    covey_status status = covey_wait_for(run, 0);
-    if (status != COVEY_OK) {
-        uint64_t key = work->key;
-        request_fail(work, status);
-        plan_forget(state, plan_find(state, key));
-        return COVEY_OK;
-    }
-    Covey__Moved moved = COVEY__MOVED__INIT;
-    moved.bytes = work->bytes;
-    moved.backend = (char *)reshard_backend(run);
-    (void)covey_token_reply(work->token, &moved.base);
+    if (future_status(run) != COVEY_OK)
+        plan_forget(state, plan_find(state, work->key));
     request_free(work);
     return COVEY_OK;
 }
 
+/* Goes out from the thread that ends the transfer, so the caller need not wait for ours to wake. */
+typedef struct {
+    future_watcher watcher;
+    covey_token *token;
+    uint64_t bytes;
+} answer;
+
+static void answer_send(future_watcher *watcher, covey_future *run)
+{
+    answer *owed = CONTAINER_OF(watcher, answer, watcher);
+    covey_status status = covey_wait_for(run, 0);
+    if (status == COVEY_OK) {
+        Covey__Moved moved = COVEY__MOVED__INIT;
+        moved.bytes = owed->bytes;
+        moved.backend = (char *)reshard_backend(run);
+        (void)covey_token_reply(owed->token, &moved.base);
+    } else {
+        covey_token_fail(owed->token, status);
+    }
+    free(owed);
+}
+
+/* on_moved() is in the mailbox before the answer leaves, so a retry never finds the failed plan. */
 static covey_status run_plan(covey_ctx *ctx, request *work, const reshard *moves)
 {
-    work->bytes = moves->bytes;
-    return covey_then(ctx, reshard_run(moves, 0, moves->bucket_count, &work->options), on_moved,
-                      work, NULL);
+    answer *owed = malloc(sizeof *owed);
+    if (!owed)
+        return fail_no_memory();
+    COVEY_AUTO covey_future *run = reshard_run(moves, 0, moves->bucket_count, &work->options);
+    covey_status status = covey_then(ctx, covey_future_retain(run), on_moved, work, NULL);
+    if (status != COVEY_OK) {
+        free(owed);
+        return status;
+    }
+    *owed = (answer){{.fire = answer_send}, work->token, moves->bytes};
+    work->token = NULL;
+    future_watch(run, &owed->watcher);
+    return COVEY_OK;
 }
 
 static covey_status plan_and_run(covey_ctx *ctx, buffer_actor *self, request *work,
