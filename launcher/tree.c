@@ -8,7 +8,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#define NAME_COLUMNS 30
+#define NAME_COLUMNS 24
 #define CELL_BYTES 512
 #define FEW_IDLE_ACTORS 8
 #define FEW_ITEMS 4
@@ -60,7 +60,7 @@ static void line_print(const printer *to, colour which, const char *text)
 static void row_print(const printer *to, const row *line)
 {
     char text[3 * CELL_BYTES];
-    snprintf(text, sizeof text, "%*s%-*s %7s  %-8s %8s  %s", 2 * line->depth, "",
+    snprintf(text, sizeof text, "%*s%-*s %7s %-8s %7s  %s", 2 * line->depth, "",
              NAME_COLUMNS - 2 * line->depth, line->name, line->pid, line->state ? line->state : "",
              line->mailbox, line->detail);
     line_print(to, line->colour, text);
@@ -83,7 +83,7 @@ static void call_describe(const printer *to, const Wire__Snapshot__Call *call, r
     cell_add(line->detail, "%s%s%s", actor ? actor->type : "", actor ? " in " : "",
              process_name(callee, where));
     if (call->ranks_awaited > 1)
-        cell_add(line->detail, " and %u more of %u", call->ranks_awaited - 1, call->ranks);
+        cell_add(line->detail, " and %u more", call->ranks_awaited - 1);
     if (*call->type)
         cell_add(line->detail, " (%s)", call->type);
 }
@@ -148,12 +148,12 @@ static void transfers_print(const printer *to, const Wire__Snapshot *snapshot, i
         cell_add(line.name, "%s %s %s", transfer->operation,
                  strcmp(transfer->operation, "read") == 0 ? "from" : "to",
                  process_name(map_get(&to->taken->by_transport, transfer->peer), peer));
-        cell_add(line.detail, "%s%s%s, %s of %s in %s, %s/s", transfer->backend,
-                 *transfer->backend ? ": " : "", transfer->state,
-                 bytes_text((double)transfer->bytes_done, figures[0]),
-                 bytes_text((double)transfer->bytes, figures[1]),
-                 duration_text(transfer->age, figures[2]),
-                 rate_text(transfer->bytes_done, transfer->age, figures[3]));
+        cell_add(line.detail, "%s%s%s/s, %s of %s, %s, %s", transfer->backend,
+                 *transfer->backend ? ": " : "",
+                 rate_text(transfer->bytes_done, transfer->age, figures[0]),
+                 bytes_text((double)transfer->bytes_done, figures[1]),
+                 bytes_text((double)transfer->bytes, figures[2]), transfer->state,
+                 duration_text(transfer->age, figures[3]));
         row_print(to, &line);
     }
     more_print(to, depth, snapshot->transfer_count - shown, "transfers");
@@ -182,10 +182,12 @@ static void links_print(const printer *to, const Wire__Snapshot *snapshot,
         row line = {.depth = depth, .state = "link"};
         cell_add(line.name, "to %s",
                  process_name(map_get(&to->taken->by_transport, link->peer), peer));
-        cell_add(line.detail, "%s: %s written", link->backend,
-                 bytes_text((double)link->bytes_written, figure));
+        cell_add(line.detail, "%s:", link->backend);
+        if (link->bytes_written)
+            cell_add(line.detail, " %s written%s", bytes_text((double)link->bytes_written, figure),
+                     link->bytes_read ? "," : "");
         if (link->bytes_read)
-            cell_add(line.detail, ", %s read", bytes_text((double)link->bytes_read, figure));
+            cell_add(line.detail, " %s read", bytes_text((double)link->bytes_read, figure));
         uint64_t before = earlier ? moved_by(earlier, link) : moved;
         if (moved > before)
             cell_add(line.detail, ", %s/s",

@@ -95,6 +95,13 @@ typedef enum {
     BUSY_LEVELS
 } busyness;
 
+static int by_id(const void *left, const void *right)
+{
+    uint64_t a = (*(Wire__Snapshot__Actor *const *)left)->id;
+    uint64_t b = (*(Wire__Snapshot__Actor *const *)right)->id;
+    return (a > b) - (a < b);
+}
+
 /* One pass over the slots, so that each actor is counted once; then the busiest fill the list. */
 static void add_actors(draft *made, covey_runtime *runtime)
 {
@@ -122,6 +129,8 @@ static void add_actors(draft *made, covey_runtime *runtime)
         for (size_t i = 0; i < counts[rank]; i++)
             DRAFT_ADD(made, actors, ranked[rank * room + i]);
     }
+    if (snapshot->n_actors) /* so that they keep their lines in `covey top` */
+        qsort(snapshot->actors, snapshot->n_actors, sizeof *snapshot->actors, by_id);
 }
 
 static void add_call(draft *made, const cast_summary *call)

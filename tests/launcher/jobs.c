@@ -69,13 +69,14 @@ const char *secret_file_make(const char *secret)
     return path;
 }
 
-static void table_count(const char *path, const id_map *inodes, tcp_sockets *sockets)
+/* It takes each socket out of `inodes`, since the table repeats rows if it changes meanwhile. */
+static void table_count(const char *path, id_map *inodes, tcp_sockets *sockets)
 {
     FILE *table = fopen(path, "re");
     for (char line[512]; table && fgets(line, sizeof line, table);) {
         char local[64], state[8], inode[32];
         if (sscanf(line, "%*s %63s %*s %7s %*s %*s %*s %*s %*s %31s", local, state, inode) != 3 ||
-            !map_get(inodes, strtoull(inode, NULL, 10)))
+            !map_remove(inodes, strtoull(inode, NULL, 10)))
             continue;
         if (strtol(state, NULL, 16) != TCP_LISTEN)
             sockets->connected++;
