@@ -84,7 +84,7 @@ static covey_status script_make(const launch_options *options, const listed_host
     if (!script)
         return fail_no_memory();
     covey_status status = COVEY_OK;
-    if (options->source == HOSTS_BY_SSH)
+    if (host)
         status = put_ssh(script, host);
     else
         put_scheduler(script, options);

@@ -224,7 +224,8 @@ static void process_print(const printer *to, const surveyed *process, int depth)
     if (!snapshot) {
         line.colour = process->silence ? RED : PLAIN;
         line.state = process->silence ? "silent" : "command";
-        cell_add(line.detail, "%s", process->silence ? process->silence : process->listed->program);
+        const char *program = process->listed ? process->listed->program : "";
+        cell_add(line.detail, "%s", process->silence ? process->silence : program);
         row_print(to, &line);
         return;
     }

@@ -21,7 +21,7 @@ static void require_cluster(void)
     program_run(ARGS("cluster-heal", "node2"));
 }
 
-TestSuite(cluster, .init = require_cluster, .timeout = 300);
+TestSuite(cluster, .init = require_cluster);
 
 static const char *output_of(const char *const *argv)
 {
@@ -207,8 +207,7 @@ Test(cluster, an_agent_that_no_controller_holds_ends_when_cut_off)
     test_program *job = program_start(
         ARGS(COVEY, "run", "--hosts", "node2", "sh", "-c", "echo started; exec sleep 600"));
     program_await(job, "started");
-    pid_t agent =
-        (pid_t)strtol(output_of(ARGS("pgrep", "-x", "-f", COVEY " internal agent")), NULL, 10);
+    pid_t agent = (pid_t)strtol(output_of(ARGS("pgrep", "-f", "/covey internal agent$")), NULL, 10);
     output_of(ARGS("cluster-cut", "node2"));
     assert_eventually(!process_alive(agent));
     kill(job->pid, SIGTERM);

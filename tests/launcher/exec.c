@@ -9,11 +9,12 @@ TestSuite(exec, .init = jobs_isolate);
 
 Test(exec, gives_torchruns_variables)
 {
-    test_program *job = program_start(
-        ARGS(COVEY, "exec", TWO_HOSTS, "--mesh", "a=1,b=2", "--master-port", "1234", "-x",
-             "MINE=a b", "--", "sh", "-c",
-             "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE "
-             "$ROLE_RANK/$ROLE_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT $MINE"));
+    const char *script =
+        "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE "
+        "$ROLE_RANK/$ROLE_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT $MINE";
+    test_program *job =
+        program_start(ARGS(COVEY, "exec", TWO_HOSTS, "--mesh", "a=1,b=2", "--master-port", "1234",
+                           "-x", "MINE=a b", "--", "sh", "-c", script));
     assert_exits(job, 0);
     for (int rank = 0; rank < 4; rank++)
         assert_contains(job->out, test_format("[%d] %d/4 %d/2 %d/2 %d/4 127.0.0.1:1234 a b\n", rank,

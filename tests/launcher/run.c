@@ -74,7 +74,7 @@ Test(run, names_a_host_that_does_not_answer)
 #define AGENTS 64
 #define FAN_OUT 4
 
-Test(run, sixty_four_agents_share_a_tree_that_outlives_a_relay, .timeout = 300)
+Test(run, sixty_four_agents_share_a_tree_that_outlives_a_relay)
 {
     const char *stop = test_format("%s/stop", test_directory());
     test_program *job =

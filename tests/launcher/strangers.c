@@ -73,7 +73,7 @@ static port_purpose try_port(uint16_t port, const shared_secret *secret, test_ra
     return state.out[PURPOSE_OFFSET];
 }
 
-Test(strangers, are_refused_at_every_port_while_the_job_goes_on, .timeout = 200)
+Test(strangers, are_refused_at_every_port_while_the_job_goes_on)
 {
     struct rlimit files;
     assert_true(getrlimit(RLIMIT_NOFILE, &files) == 0);
