@@ -39,12 +39,17 @@ subdir('runtime')
 subdir('rdma')
 subdir('actors')
 
+# Python loads its copy late, when other libraries may have used up the static TLS space.
+if not get_option('python')
+  library_args += '-ftls-model=initial-exec'
+endif
+
 objects = static_library(
   'covey-internal',
   sources,
   public_proto_headers,
   wire_protos,
-  c_args: [library_args, '-ftls-model=initial-exec', '-fno-plt', '-fno-semantic-interposition'],
+  c_args: [library_args, '-fno-plt', '-fno-semantic-interposition'],
   gnu_symbol_visibility: 'hidden',
   include_directories: private_includes,
   dependencies: libraries,
@@ -88,6 +93,11 @@ covey_internal_dep = declare_dependency(
   sources: [public_proto_headers, wire_proto_headers],
   dependencies: libraries,
 )
+
+if get_option('python')
+  subdir('bindings/python')
+  subdir_done()
+endif
 
 subdir('packaging')
 

@@ -1,0 +1,279 @@
+"""The C library's structs and functions. tests/test_package.py holds them to the headers."""
+
+import ctypes
+import operator
+import os
+import sys
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint32, c_uint64
+from ctypes import c_void_p as pointer
+from pathlib import Path
+from typing import Any
+
+from ._errors import Error, Status
+
+READ, WRITE = 1, 2
+HOST = 0
+MAX_DIMS = 8
+SECRET_BYTES, BIND_BYTES, HANDLE_BYTES, PAYLOAD_BYTES = 32, 256, 320, 64
+FOREVER = 2**63 - 1
+
+STRUCTS: dict[str, Any] = {}
+
+
+def _struct(c_name: str, /, **fields: Any) -> Any:
+    STRUCTS[c_name] = type(c_name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+    return STRUCTS[c_name]
+
+
+Dims = c_int64 * MAX_DIMS
+Layout = _struct("covey_layout", dtype=c_int32, dims=c_uint32, shape=Dims, strides=Dims)
+Handle = _struct(
+    "covey_handle",
+    owner=c_uint64,
+    host=c_uint8 * 16,
+    port=c_uint32,
+    access=c_uint32,
+    id=c_uint64,
+    generation=c_uint64,
+    bytes=c_uint64,
+    device=c_int32,
+    layout=Layout,
+)
+TransportOptions = _struct(
+    "covey_transport_options",
+    size=c_size_t,
+    bind=c_char_p,
+    advertise=c_char_p,
+    secret=c_char_p,
+    backend=c_char_p,
+    ptracer=c_int32,
+)
+BufferOptions = _struct(
+    "covey_buffer_options",
+    size=c_size_t,
+    device=c_int32,
+    access=c_uint32,
+    layout=pointer,
+    release=pointer,
+    release_arg=pointer,
+)
+Span = _struct("covey_span", offset=c_uint64, bytes=c_uint64)
+View = _struct("covey_view", buffer=pointer, offset=c_uint64, bytes=c_uint64, access=c_uint32)
+Notification = _struct(
+    "covey_notification",
+    tag=c_uint64,
+    sender=c_uint64,
+    length=c_uint32,
+    payload=c_uint8 * PAYLOAD_BYTES,
+)
+TransferOptions = _struct(
+    "covey_transfer_options",
+    size=c_size_t,
+    timeout=c_int64,
+    backend=c_char_p,
+    notify=ctypes.POINTER(Notification),
+    after_stream=pointer,
+    after_event=pointer,
+)
+Stride = _struct("covey_stride", count=c_uint64, local=c_uint64, remote=c_uint64)
+Range = _struct(
+    "covey_range",
+    local=View,
+    remote=ctypes.POINTER(Handle),
+    offset=c_uint64,
+    strides=ctypes.POINTER(Stride),
+    stride_count=c_size_t,
+)
+Pages = _struct(
+    "covey_pages",
+    local=View,
+    remote=ctypes.POINTER(Handle),
+    offset=c_uint64,
+    page_bytes=c_uint64,
+    local_stride=c_uint64,
+    remote_stride=c_uint64,
+)
+Block = _struct(
+    "covey_block",
+    name=c_char_p,
+    layout=Layout,
+    whole=Dims,
+    start=Dims,
+    data=pointer,
+    buffer=pointer,
+)
+Ref = _struct("covey_ref", process=c_uint64, actor=c_uint64, host=c_uint8 * 16, port=c_uint32)
+JoinOptions = _struct("covey_join_options", size=c_size_t, address=c_char_p, secret_file=c_char_p)
+PublisherOptions = _struct("covey_publisher_options", size=c_size_t, rank=c_size_t, ranks=c_size_t)
+SubscriberOptions = _struct(
+    "covey_subscriber_options",
+    size=c_size_t,
+    group=c_char_p,
+    rank=c_size_t,
+    ranks=c_size_t,
+    spare=pointer,
+    backend=c_char_p,
+)
+SyncOptions = _struct(
+    "covey_sync_options",
+    size=c_size_t,
+    timeout=c_int64,
+    after_stream=pointer,
+    after_event=pointer,
+    subscribers=c_size_t,
+    keep=c_bool,
+)
+Report = _struct(
+    "covey_weights_report",
+    size=c_size_t,
+    holders=c_size_t,
+    missed=c_size_t,
+    bytes=c_uint64,
+    time=c_int64,
+    backend=c_char_p,
+    relayed=c_bool,
+)
+
+status, duration, text = c_int32, c_int64, c_char_p
+
+# Each function's result, then its parameters.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "covey_error": (text,),
+    "covey_version": (text,),
+    "covey_dtype_name": (text, c_int32),
+    "covey_wait_for": (status, pointer, duration),
+    "covey_future_result": (status, pointer, c_size_t),
+    "covey_future_cancel": (None, pointer),
+    "covey_future_release": (None, pointer),
+    "covey_future_watch": (status, pointer, pointer, pointer),
+    "covey_future_reply": (pointer, pointer, c_size_t, pointer),
+    "covey_transport_create": (status, pointer, pointer),
+    "covey_transport_destroy": (None, pointer),
+    "covey_transport_id": (c_uint64, pointer),
+    "covey_transport_bind": (status, pointer, pointer, pointer),
+    "covey_transport_connect": (pointer, pointer, pointer, c_size_t, duration, pointer),
+    "covey_transport_connected": (c_bool, pointer, c_uint64),
+    "covey_tensor_register": (status, pointer, pointer, pointer, pointer),
+    "covey_buffer_data": (pointer, pointer),
+    "covey_buffer_handle": (pointer, pointer),
+    "covey_buffer_drop": (pointer, pointer, duration),
+    "covey_view_slice": (status, View, c_uint64, c_uint64, pointer),
+    "covey_handle_to_bytes": (status, pointer, pointer, pointer),
+    "covey_handle_from_bytes": (status, pointer, c_size_t, pointer),
+    "covey_grant_create": (status, pointer, c_uint64, pointer, c_size_t, c_uint32, pointer),
+    "covey_grant_handle": (pointer, pointer),
+    "covey_grant_revoke": (pointer, pointer, duration),
+    "covey_write": (pointer, View, pointer, c_uint64, pointer),
+    "covey_read": (pointer, View, pointer, c_uint64, pointer),
+    "covey_transfer_backend": (text, pointer, c_size_t),
+    "covey_transfer_path": (text, pointer, c_size_t),
+    "covey_wait_for_write": (pointer, pointer, c_uint64, c_size_t, pointer, c_size_t, duration),
+    "covey_wait_notification": (pointer, pointer, c_size_t),
+    "covey_plan_create": (status, pointer, c_uint32, pointer, c_size_t, pointer),
+    "covey_plan_create_paged": (status, pointer, c_uint32, pointer, c_size_t, pointer),
+    "covey_plan_destroy": (None, pointer),
+    "covey_plan_peer_count": (c_size_t, pointer),
+    "covey_plan_peer": (c_uint64, pointer, c_size_t),
+    "covey_plan_prepare": (pointer, pointer, pointer),
+    "covey_plan_run": (pointer, pointer, pointer),
+    "covey_plan_run_some": (pointer, pointer, pointer, c_size_t, pointer),
+    "covey_plan_run_pages": (pointer, pointer, pointer, pointer, c_size_t, pointer),
+    "covey_cuda_stream_wait": (status, c_int32, pointer),
+    "covey_runtime_create": (status, pointer, pointer),
+    "covey_runtime_destroy": (None, pointer),
+    "covey_runtime_root": (pointer, pointer),
+    "covey_runtime_join": (status, pointer, pointer, pointer),
+    "covey_transport_of": (status, pointer, pointer),
+    "covey_listen": (status, pointer, text, pointer),
+    "covey_publish": (status, pointer, text, Ref),
+    "covey_connect": (pointer, pointer, text, duration),
+    "covey_lookup": (pointer, pointer, Ref, text, duration),
+    "covey_ref_from_message": (Ref, pointer),
+    "covey_tensors_create": (status, pointer, pointer, c_size_t, pointer, pointer),
+    "covey_tensors_release": (None, pointer),
+    "covey_weights_hub": (status, pointer, pointer),
+    "covey_weights_publisher": (status, pointer, Ref, pointer, pointer, pointer),
+    "covey_weights_subscriber": (status, pointer, Ref, pointer, pointer, pointer),
+    "covey_weights_close": (pointer, pointer),
+    "covey_weights_publish": (pointer, pointer, c_uint64, pointer),
+    "covey_weights_withdraw": (None, pointer),
+    "covey_weights_update": (pointer, pointer, c_uint64, pointer),
+    "covey_weights_current": (pointer, pointer, pointer),
+    "covey_weights_last": (status, pointer, pointer),
+}
+
+
+def _load() -> ctypes.CDLL:
+    # Some systems keep compiled files in another folder of the path than Python files.
+    for folder in (str(Path(__file__).parent.parent), *sys.path):
+        path = Path(folder, ".covey.mesonpy.libs", "libcovey-python.so")
+        if path.exists():
+            return ctypes.CDLL(str(path))
+    raise ImportError("covey's C library is missing: install the package with pip, without -e")
+
+
+lib = _load()
+for _name, (_result, *_parameters) in FUNCTIONS.items():
+    getattr(lib, _name).restype = _result
+    getattr(lib, _name).argtypes = _parameters
+lib.covey_python_take.restype = pointer
+
+
+def failure(code: int) -> Error:
+    """This thread's latest failure."""
+    return Error(Status(code), decode(lib.covey_error()))
+
+
+def check(code: int) -> None:
+    if code:
+        raise failure(code)
+
+
+def create(function: Any, *arguments: Any) -> int:
+    """Calls a function whose last parameter gets a new object."""
+    made = pointer()
+    check(function(*arguments, ctypes.byref(made)))
+    assert made.value
+    return made.value
+
+
+def options(struct: Any, **fields: Any) -> Any:
+    return ctypes.byref(struct(size=ctypes.sizeof(struct), **fields))
+
+
+def array(element: Any, values: list[Any]) -> Any:
+    return (element * len(values))(*values)
+
+
+def copy(struct: Any, address: int) -> Any:
+    return struct.from_buffer_copy(struct.from_address(address))
+
+
+def unsigned(value: int, name: str, bits: int = 64) -> int:
+    """ctypes would silently wrap a number that does not fit."""
+    number = operator.index(value)
+    if not 0 <= number < 1 << bits:
+        raise Error(Status.INVALID, f"{name} is {number}; it must be from 0 to 2**{bits} - 1")
+    return number
+
+
+def nanoseconds(timeout: float | None) -> int:
+    """None is the library's default, which it spells 0."""
+    if timeout is None:
+        return 0
+    if not timeout >= 0:
+        raise Error(Status.INVALID, f"the timeout is {timeout}; give seconds, math.inf or None")
+    return max(1, int(min(timeout * 1e9, FOREVER)))
+
+
+def encode(value: str | os.PathLike[str] | None) -> bytes | None:
+    if value is None:
+        return None
+    encoded = os.fsencode(value)
+    if b"\0" in encoded:
+        raise Error(Status.INVALID, f"{value!r} has a NUL character")
+    return encoded
+
+
+def decode(value: bytes | None) -> str:
+    return (value or b"").decode(errors="replace")

@@ -1,0 +1,52 @@
+"""Finds the CUDA stream that work has to follow."""
+
+import sys
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeAlias
+
+from ._native import HOST, check, lib, unsigned
+
+# A CUstream's address, a PyTorch or CuPy stream, or None for the current stream.
+Stream: TypeAlias = Any
+
+_LEGACY = 1
+
+
+class Gpu(NamedTuple):
+    """A covey_device, and the library whose current stream orders a tensor on it."""
+
+    device: int
+    library: str
+
+    def current_stream(self) -> int:
+        if self.library == "torch":
+            return _address(sys.modules["torch"].cuda.current_stream(self.device - 1))
+        if self.library == "cupy":
+            return _address(sys.modules["cupy"].cuda.get_current_stream(self.device - 1))
+        return _LEGACY
+
+    def wait(self) -> None:
+        check(lib.covey_cuda_stream_wait(self.device, self.current_stream()))
+
+
+def gpus_of(tensor: object, device: int) -> frozenset[Gpu]:
+    if device == HOST:
+        return frozenset()
+    packages = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
+    return frozenset([Gpu(device, next(iter(packages & {"torch", "cupy"}), ""))])
+
+
+def _address(stream: Stream) -> int:
+    address: Any = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    return unsigned(address, "the stream") or _LEGACY
+
+
+def after(stream: Stream, gpus: Collection[Gpu]) -> int | None:
+    """The `after_stream` option. That names one stream, so several are waited for here."""
+    if stream is not None:
+        return _address(stream)
+    if len(gpus) == 1:
+        return next(iter(gpus)).current_stream()
+    for gpu in gpus:
+        gpu.wait()
+    return None

@@ -1,0 +1,46 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import covey
+import pytest
+from peers import Peer
+
+
+@pytest.fixture
+def transport() -> Iterator[covey.Transport]:
+    with covey.Transport() as made:
+        yield made
+
+
+@pytest.fixture
+def other(transport: covey.Transport) -> Iterator[covey.Transport]:
+    """A second transport in this process, connected to the first."""
+    with covey.Transport() as made:
+        transport.connect(made.bind())
+        yield made
+
+
+@pytest.fixture(scope="session")
+def peer() -> Iterator[Peer]:
+    with Peer() as started:
+        yield started
+
+
+@pytest.fixture
+def secret(tmp_path: Path) -> Path:
+    path = tmp_path / "secret"
+    path.touch(0o600)
+    path.write_text("what the processes of one test share, and nobody else needs")
+    return path
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    """The totals, as .ci/run reads them."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    stats = reporter.stats if reporter else {}
+    for report in stats.get("skipped", []):
+        print(f"skipped: {report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}")
+    passed, failed, broken, skipped = (
+        len(stats.get(outcome, [])) for outcome in ("passed", "failed", "error", "skipped")
+    )
+    print(f"{passed} passed, {failed + broken} failed, {skipped} skipped")

@@ -1,0 +1,127 @@
+"""Waits among threads, signals, asyncio, fork and exit."""
+
+import asyncio
+import concurrent.futures
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import covey
+import numpy as np
+import pytest
+from covey import Status, Transport
+from peers import PATIENCE, fails
+
+
+def notify(sender: Transport, receiver: Transport, tag: int) -> covey.Future[covey.Route]:
+    remote = receiver.register_tensor(np.zeros(1)).to_remote_buffer()
+    return sender.write_async(sender.register_tensor(np.ones(1)).to_view(), remote, notify=tag)
+
+
+def test_a_wait_can_look_time_out_and_be_cancelled(transport: Transport) -> None:
+    with fails(Status.DEADLINE):
+        transport.wait_for_write(timeout=0)
+    waiting = transport.wait_for_write_async(timeout=math.inf)
+    with pytest.raises(TimeoutError):
+        waiting.wait(0.01)
+    assert not waiting.done()
+    waiting.cancel()
+    with fails(Status.CANCELLED):
+        waiting.wait()
+
+
+def test_other_threads_run_during_a_wait(transport: Transport, other: Transport) -> None:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waits = [pool.submit(other.wait_for_write, tag) for tag in range(4)]
+        for tag in range(4):
+            notify(transport, other, tag)
+        assert [wait.result(PATIENCE)[0].tag for wait in waits] == [0, 1, 2, 3]
+
+
+def test_ctrl_c_cancels_a_blocking_call(transport: Transport, other: Transport) -> None:
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        other.wait_for_write(5, timeout=PATIENCE)
+    signal.signal(signal.SIGINT, before)
+    notify(transport, other, 5).wait()
+    assert other.wait_for_write(5, timeout=PATIENCE)[0].sender == transport.id
+
+
+def test_futures_can_be_awaited(transport: Transport, other: Transport) -> None:
+    async def main() -> None:
+        waits = asyncio.gather(*(other.wait_for_write_async(tag) for tag in range(200)))
+        await asyncio.sleep(0)
+        for tag in range(200):
+            await notify(transport, other, tag)
+        assert [notes[0].tag for notes in await waits] == list(range(200))
+
+        never = other.wait_for_write_async(timeout=math.inf)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(never, 0.05)
+        with fails(Status.CANCELLED):
+            never.wait(0)
+        with fails(Status.DEADLINE):
+            await other.wait_for_write_async(timeout=0.01)
+
+    asyncio.run(main())
+
+
+def test_closing_ends_other_threads_work(transport: Transport, other: Transport) -> None:
+    view = transport.register_tensor(np.ones(1 << 16)).to_view()
+    remote = other.register_tensor(np.zeros(1 << 16)).to_remote_buffer()
+    writing = threading.Barrier(4)
+
+    def write() -> None:
+        transport.write(view, remote)
+        writing.wait(PATIENCE)
+        while True:
+            transport.write(view, remote)
+
+    waiting = transport.wait_for_write_async(timeout=math.inf)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        writers = [pool.submit(write) for _ in range(3)]
+        writing.wait(PATIENCE)
+        transport.close()
+        assert all(isinstance(writer.exception(PATIENCE), covey.Error) for writer in writers)
+    with pytest.raises(covey.Error):
+        waiting.wait(PATIENCE)
+
+
+SET_UP = """
+import covey, numpy as np, os, sys, threading
+a, b = covey.Transport(), covey.Transport()
+a.connect(b.bind())
+view = a.register_tensor(np.ones(1 << 21)).to_view()
+remote = b.register_tensor(np.zeros(1 << 21)).to_remote_buffer()
+hub = covey.Hub("127.0.0.1:0", listen=True, secret_file=sys.argv[1])
+publishing = hub.publisher({"w": np.ones(9)}).publish_async(1, subscribers=2)
+updating = hub.subscriber({"w": np.ones(9)}).update_async(5)
+"""
+
+IN_FLIGHT = """
+waiting = b.wait_for_write_async()
+threading.Thread(target=lambda: [waiting.done() for _ in iter(int, 1)], daemon=True).start()
+writes = [a.write_async(view, remote, backend=name) for name in ("shm", "tcp") * 16]
+"""
+
+FORK = """
+if not os.fork():
+    try:
+        a.write(view, remote)
+    except covey.Error as error:
+        sys.exit(error.status)
+assert os.waitstatus_to_exitcode(os.wait()[1]) == covey.Status.STALE
+a.write(view, remote)
+"""
+
+
+@pytest.mark.parametrize("ending", [IN_FLIGHT, FORK], ids=["in_flight", "fork"])
+def test_the_interpreter_exits_cleanly(ending: str, secret: Path) -> None:
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-c", SET_UP + ending, str(secret)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (ended.returncode, ended.stderr) == (0, "")

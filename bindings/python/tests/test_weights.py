@@ -1,0 +1,112 @@
+"""Weight sync."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import covey
+import numpy as np
+import pytest
+from covey import Status
+from peers import PATIENCE, Peer, fails, kept
+
+
+@pytest.fixture
+def hub(secret: Path) -> Iterator[covey.Hub]:
+    with covey.Hub("127.0.0.1:0", listen=True, secret_file=secret) as made:
+        yield made
+
+
+def model(seed: int) -> dict[str, Any]:
+    random = np.random.default_rng(seed)
+    return {
+        "up.weight": random.random((300, 70), np.float32),
+        "transposed": random.random((5, 9)).T,
+        "mask": random.random(33) < 0.5,
+        "steps": np.array(seed),
+        "empty": np.zeros((0, 4)),
+    }
+
+
+def same(first: Any, second: dict[str, Any]) -> bool:
+    return all(np.array_equal(first[name], second[name]) for name in second)
+
+
+def subscribe(address: str, secret: Path, backend: str) -> None:
+    kept.state = {name: np.zeros(value.shape, value.dtype) for name, value in model(0).items()}
+    kept.hub = covey.Hub(address, secret_file=secret)
+    kept.subscriber = kept.hub.subscriber(kept.state, backend=backend)
+    assert kept.subscriber.current is None
+
+
+def update(version: int) -> tuple[int, dict[str, Any], covey.Report]:
+    return kept.subscriber.update(version), kept.state, kept.subscriber.report()
+
+
+def leave() -> None:
+    kept.hub.close()
+
+
+def test_a_state_dict_reaches_another_process(hub: covey.Hub, peer: Peer, secret: Path) -> None:
+    state = model(0)
+    peer.run(subscribe, hub.address, secret, "tcp")
+    with hub.publisher(state) as publisher:
+        for version in (1, 2):
+            for name, value in model(version).items():
+                state[name][...] = value
+            updating = peer.submit(update, version)
+            publisher.publish(version, subscribers=1, timeout=PATIENCE)
+            got, landed, report = updating.result(PATIENCE)
+            assert got == version and same(landed, model(version))
+            assert (report.backend, report.bytes) == ("tcp", sum(v.nbytes for v in state.values()))
+            assert publisher.report().holders == 1
+    peer.run(leave)
+
+
+def test_shards_are_cut_anew(hub: covey.Hub) -> None:
+    whole, columns = np.arange(48.0).reshape(6, 8), np.zeros((6, 3))
+    rows = [{"w": covey.Shard(whole[at : at + 3], (6, 8), (at, 0))} for at in (0, 3)]
+    publishers = [hub.publisher(rows[rank], rank=rank, ranks=2) for rank in range(2)]
+    subscriber = hub.subscriber({"w": covey.Shard(columns, (6, 8), (0, 5))})
+    publishing = [publisher.publish_async(1, subscribers=1) for publisher in publishers]
+    assert subscriber.update(timeout=PATIENCE) == 1
+    for future in publishing:
+        future.wait()
+    assert np.array_equal(columns, whole[:, 5:])
+
+
+def test_a_spare_fills_while_the_other_copy_serves(hub: covey.Hub) -> None:
+    weights = np.zeros(100)
+    publisher = hub.publisher({"w": weights})
+    subscriber = hub.subscriber({"w": np.zeros(100)}, spare={"w": np.zeros(100)})
+    for version in (1, 2, 3):
+        weights[:] = version
+        publisher.publish(version, subscribers=1, timeout=PATIENCE)
+        assert version == 1 or same(subscriber.current, {"w": weights - 1})
+        assert subscriber.update() == subscriber.version == version
+        assert same(subscriber.current, {"w": weights})
+
+
+def test_a_mismatch_names_the_tensor(hub: covey.Hub) -> None:
+    with fails(Status.DENIED, "'frozen'"):
+        hub.subscriber({"fine": np.zeros(1), "frozen": np.frombuffer(b"12345678")})
+    with fails(Status.INVALID, "'extra'"):
+        hub.publisher({"extra": 3})  # type: ignore[dict-item]
+    publisher = hub.publisher({"bias": np.ones(4)})
+    publisher.publish(1, keep=True)
+    with pytest.raises(covey.Error, match="bias"):
+        hub.subscriber({"bias": np.zeros(5)}).update(timeout=PATIENCE)
+    publisher.withdraw()
+
+
+def test_closing_lets_go_of_the_tensors(hub: covey.Hub) -> None:
+    array, freed = np.zeros(8), threading.Event()
+    weakref.finalize(array, freed.set)
+    with hub.publisher({"w": array}) as publisher:
+        del array
+        assert not freed.is_set()
+    assert freed.wait(PATIENCE)
+    with fails(Status.STALE):
+        publisher.publish(1)
