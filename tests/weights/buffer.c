@@ -41,6 +41,13 @@ typedef struct {
     size_t rank, ranks;
 } holder_setup;
 
+/* The parent orders our use of the values with the actor's, where a race detector cannot see it. */
+static void meet_actor(covey_ref actor)
+{
+    Covey__Describe describe = COVEY__DESCRIBE__INIT;
+    assert_ok(covey_finish(covey_call(rig.ctx, actor, &describe.base, PATIENCE)));
+}
+
 /* Serves some rows. For each version that it is sent, says whether it held it, and then does. */
 static void hold_rows(test_child *parent, void *arg)
 {
@@ -50,8 +57,10 @@ static void hold_rows(test_child *parent, void *arg)
     covey_ref actor = serve(rows);
     child_send(parent, &actor, sizeof actor);
     for (uint64_t version; child_try_receive(parent, &version, sizeof version);) {
+        meet_actor(actor);
         bool held = matrices_hold(rows, version);
         matrices_fill(rows, version);
+        meet_actor(actor);
         child_send(parent, &held, sizeof held);
     }
     covey_tensors_release(rows);

@@ -40,7 +40,7 @@ Test(weight_sync, says_what_is_wrong_with_its_flags_and_files)
         {"--out", test_format("%s/copy", damaged), "cannot open its directory"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        test_program *job = program_run(ARGS(WEIGHT_SYNC, cases[i][0], cases[i][1]));
+        test_program *job = program_run(ARGS(WEIGHT_SYNC, "--steps=1", cases[i][0], cases[i][1]));
         assert_exits(job, 1);
         assert_contains(job->err, cases[i][2]);
     }
@@ -60,6 +60,13 @@ Test(rl_loop, goes_on_after_a_generator_is_killed)
     assert_contains(job->out, "generator 1 was killed");
     assert_contains(job->out, "version 6 is served by every generator");
 }
+
+/* Sanitizers make filling and checking the pages ten times slower. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define KV_REQUESTS "3000"
+#else
+#define KV_REQUESTS "10000"
+#endif
 
 static test_program *start_service(const char *secret, const char *name, const char *address,
                                    const char *requests)
@@ -86,13 +93,13 @@ Test(kv_transfer, overwrites_no_reused_page_and_survives_restarts)
     program_await(decode, "1000 requests so far");
     kill_service(decode);
 
-    decode = start_service(secret, "kv_decode", address, "10000");
+    decode = start_service(secret, "kv_decode", address, KV_REQUESTS);
     program_await(decode, "1000 requests so far");
     kill_service(prefill);
     program_await(decode, "prefill is lost");
     prefill = start_service(secret, "kv_prefill", address, NULL);
     assert_exits(decode, 0);
-    assert_contains(decode->out, "10000 requests: ");
+    assert_contains(decode->out, KV_REQUESTS " requests: ");
     assert_contains(decode->out, "no reused page was overwritten");
     cr_assert(!strstr(decode->out, " 0 aborted"), "%s", decode->out);
     kill_service(prefill);
