@@ -165,6 +165,16 @@ covey_status attachment_get(peer *owner, uint64_t id, attachment **found)
     return failure_raise(&remote->base.anchor.closed);
 }
 
+void attachment_put(attachment *remote)
+{
+    if (anchor_closed(&remote->base.anchor) || !list_empty(&remote->base.anchor.uses))
+        return;
+    for (int i = 0; i < MOST_BACKENDS; i++)
+        if (remote->keys[i].state != KEYS_UNASKED)
+            return;
+    import_free(&remote->base);
+}
+
 covey_status permit_get(peer *owner, uint64_t id, uint64_t generation, permit **found)
 {
     permit *grant = map_get(&owner->permits, generation);

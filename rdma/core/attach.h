@@ -58,6 +58,9 @@ import base;
 covey_status attachment_get(peer *owner, uint64_t id, attachment **found);
 covey_status permit_get(peer *owner, uint64_t id, uint64_t generation, permit **found);
 
+/* A route has let go. Frees it if it is unused and unknown to the owner, who never recalls it. */
+void attachment_put(attachment *remote);
+
 /* COVEY_OK once the keys are imported, COVEY_PENDING until then (it asks), or the refusal. */
 covey_status attachment_keys(attachment *remote, peer_link *link);
 

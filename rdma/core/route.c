@@ -272,6 +272,8 @@ static void route_free(route *way)
     for (size_t i = 0; i < way->remote_count; i++) {
         use_drop(transport, &way->remotes[i].buffer);
         use_drop(transport, &way->remotes[i].grant);
+        if (way->remotes[i].buffer.anchor)
+            attachment_put(route_attachment(way, i));
     }
     use_drop(transport, &way->connection);
     step_cancel(&way->step);
