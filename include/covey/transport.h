@@ -40,7 +40,10 @@ typedef struct covey_transport_options {
 COVEY_API covey_status covey_transport_create(const covey_transport_options *options,
                                               covey_transport **transport);
 
-/** Aborts its transfers, drops its buffers and ends its threads. Blocks. Accepts NULL. */
+/**
+ * Aborts its transfers, frees its buffers, grants and subscriptions, and ends its threads. Gives
+ * slow peers 2 s to let go of memory and to take queued notifications. Blocks. Accepts NULL.
+ */
 COVEY_API void covey_transport_destroy(covey_transport *transport);
 
 COVEY_API covey_peer covey_transport_id(const covey_transport *transport);
@@ -229,8 +232,9 @@ typedef struct covey_transfer_options {
 /**
  * Writes `source` to `offset` in `target`, which is copied. The future ends only when Covey no
  * longer touches `source`. On success every byte is visible at the target; after a failure the
- * target range is undefined until its grant is revoked or its buffer dropped. On `shm` and `tcp`, 8
- * aligned bytes land in host memory as one store with release order.
+ * target range is undefined until its grant is revoked or its buffer dropped. A write of 8 aligned
+ * bytes to host memory is one store with release order on `tcp`, and on `shm` if
+ * covey_buffer_alloc() made the target.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_write(covey_view source, const covey_handle *target,
                                                    uint64_t offset,

@@ -91,6 +91,7 @@ void lifeline_stop(lifeline *line)
 {
     if (!line->page)
         return;
+    atomic_store(&line->page->retired, true);
     atomic_store(&line->phase, PHASE_ENDING);
     futex_wake(&line->phase, 1);
     pthread_join(line->thread, NULL);

@@ -12,7 +12,8 @@
 
 typedef struct {
     _Atomic uint32_t word;
-    uint64_t guard; /* see pair_guard_address() */
+    _Atomic bool retired; /* set before `word` is marked, if the transport was destroyed */
+    uint64_t guard;       /* see pair_guard_address() */
 } lifeline_page;
 
 typedef struct {
@@ -36,4 +37,10 @@ void lifeline_unmap(const lifeline_page *page);
 static inline bool lifeline_holds(const lifeline_page *page)
 {
     return !(atomic_load_explicit(&page->word, memory_order_relaxed) & FUTEX_OWNER_DIED);
+}
+
+/* Whether the process ended, or began another program, with its transport still running. */
+static inline bool lifeline_died(const lifeline_page *page)
+{
+    return (atomic_load(&page->word) & FUTEX_OWNER_DIED) && !atomic_load(&page->retired);
 }

@@ -28,6 +28,8 @@
 static void flush_step(step *work)
 {
     peer *remote = CONTAINER_OF(work, peer, flush);
+    if (peer_is_lost(remote))
+        step_schedule(remote->transport, &remote->anchor.step);
     if (!remote->writable || remote->blocked || remote->broken)
         return;
     int error = frames_send(&remote->out, remote->socket);
@@ -64,7 +66,7 @@ void peer_send(peer *remote, wire_message *message, covey_parcel *parcel)
             : frames_add(&remote->out, &message->base, fd_count ? parcel->fds : NULL, fd_count);
     free(padding);
     if (status != COVEY_OK) {
-        remote->broken = true;
+        peer_stop_sending(remote);
         peer_lose(remote, status);
         return;
     }
@@ -114,6 +116,18 @@ static void close_on_cleanup(job *work)
     loop_post(remote->transport->loop, &remote->task);
 }
 
+/* A slow peer is still owed the notifications of writes that have succeeded, and `drained`. */
+static bool has_unsent(const peer *remote)
+{
+    return remote->writable && !remote->broken && !frames_empty(&remote->out);
+}
+
+void peer_stop_sending(peer *remote)
+{
+    remote->broken = true;
+    step_schedule(remote->transport, &remote->anchor.step);
+}
+
 static void peer_step(step *work)
 {
     peer *remote = CONTAINER_OF(work, peer, anchor.step);
@@ -121,7 +135,8 @@ static void peer_step(step *work)
         remote->state = PEER_DRAINED;
         peer_send(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
     }
-    if (remote->state == PEER_DRAINED && !remote->holds && !remote->loans.count) {
+    if (remote->state == PEER_DRAINED && !remote->holds && !remote->loans.count &&
+        !has_unsent(remote)) {
         remote->state = PEER_FREEING;
         work_post(&remote->transport->cleanup, &remote->teardown, close_on_cleanup);
     }

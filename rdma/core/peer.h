@@ -24,7 +24,7 @@ typedef enum {
     PEER_UP,
     PEER_CUTTING,  /* lost; the setup thread has yet to close its lanes */
     PEER_DRAINING, /* routes and imports are left */
-    PEER_DRAINED,  /* loans or holds are left */
+    PEER_DRAINED,  /* loans, holds or unsent messages are left */
     PEER_FREEING,
 } peer_state;
 
@@ -94,6 +94,9 @@ void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello,
 
 /* Gives the connection up, with `status` and this thread's message. Does nothing a second time. */
 void peer_lose(peer *remote, covey_status status);
+
+/* Gives up what is still queued for it. */
+void peer_stop_sending(peer *remote);
 
 /* The peer can no longer touch this process's memory. */
 void peer_mark_harmless(peer *remote);

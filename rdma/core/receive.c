@@ -48,6 +48,7 @@ static void on_exited(evutil_socket_t fd, short what, void *arg)
     if (remote->state != PEER_FREEING) {
         peer_lose(remote, fail(COVEY_PEER_LOST, "its process has exited"));
         peer_mark_harmless(remote);
+        peer_stop_sending(remote);
     }
     transport_unlock(remote->transport);
 }
@@ -175,6 +176,15 @@ static covey_status dispatch_all(peer *remote)
     }
 }
 
+/*
+ * A transport closes a socket only once it has drained. A dying process may close it before its GPU
+ * has stopped, so then the pidfd decides, if there is one.
+ */
+static bool close_is_final(const peer *remote)
+{
+    return remote->pair.same_host && (remote->pidfd < 0 || !lifeline_died(remote->lifeline));
+}
+
 bool peer_receive(peer *remote)
 {
     int error = frames_receive(&remote->in, remote->socket, READ_BYTES);
@@ -190,8 +200,7 @@ bool peer_receive(peer *remote)
                              error == ECONNRESET ? "the connection ended; its process may have died"
                                                  : strerrordesc_np(error));
         peer_lose(remote, fail(COVEY_PEER_LOST, "%s", covey_error()));
-        /* Without a pidfd, the closing of a dead process's socket is the best sign there is. */
-        if (error == ECONNRESET && remote->pair.same_host && remote->pidfd < 0)
+        if (error == ECONNRESET && close_is_final(remote))
             peer_mark_harmless(remote);
     }
     if (over)

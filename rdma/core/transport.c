@@ -182,6 +182,7 @@ static void closing_await(covey_transport *transport)
         continue;
     MAP_FOR_EACH (entry, &transport->connections) {
         loans_abandon(entry->value);
+        peer_stop_sending(entry->value);
     }
     transport_unlock(transport);
     transport_lock(transport);

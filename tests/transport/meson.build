@@ -34,7 +34,13 @@ endforeach
 
 test(
   'transport',
-  executable('test-transport', 'test_buffers.c', 'test_endpoints.c', dependencies: transport_test_deps),
+  executable(
+    'test-transport',
+    'test_buffers.c',
+    'test_endpoints.c',
+    'test_parting.c',
+    dependencies: transport_test_deps,
+  ),
   timeout: 300,
 )
 
