@@ -4,7 +4,7 @@ if get_option('b_sanitize') != 'none'
 endif
 
 check = find_program('check')
-foreach name : ['headers', 'exports', 'dlopen', 'protos', 'static', 'cmake', 'subproject', 'deb', 'bundle']
+foreach name : ['headers', 'exports', 'dlopen', 'protos', 'static', 'backend', 'cmake', 'subproject', 'deb', 'bundle']
   test(
     'packaging-' + name,
     check,
