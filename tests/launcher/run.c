@@ -71,7 +71,12 @@ Test(run, names_a_host_that_does_not_answer)
     assert_contains(job->err, "no agent answered on 127.0.0.1");
 }
 
+/* ThreadSanitizer starts processes too slowly for all 64; a tree of 20 has relays too. */
+#ifdef __SANITIZE_THREAD__
+#define AGENTS 20
+#else
 #define AGENTS 64
+#endif
 #define FAN_OUT 4
 
 Test(run, sixty_four_agents_share_a_tree_that_outlives_a_relay)
