@@ -31,7 +31,8 @@ pub(crate) struct ActorType {
 unsafe impl Send for ActorType {}
 
 impl ActorType {
-    #[allow(clippy::arc_with_non_send_sync)] // A Box would invalidate pointers each time it moved.
+    // A Box would invalidate pointers each time it moved.
+    #[allow(unknown_lints, clippy::arc_with_non_send_sync)]
     pub fn new<A: Actor>(core: Weak<Core>) -> Result<Self> {
         let mut handlers = Handlers(Vec::new());
         A::handlers(&mut handlers);

@@ -3,7 +3,7 @@ use crate::{sys, Peer, Result};
 use prost::Message as _;
 
 /// Names a buffer that peers may reach. It holds no keys, and can be a field of a message.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 pub struct Handle {
     #[prost(fixed64, tag = "1")]
     owner: u64,

@@ -29,7 +29,7 @@ pub struct Mesh<K = Actors> {
 }
 
 /// A mesh as a message, or a field of one: a `covey.Mesh`.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 pub struct MeshRef {
     #[prost(bytes = "vec", tag = "1")]
     encoded: Vec<u8>,

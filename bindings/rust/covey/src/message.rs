@@ -91,7 +91,7 @@ impl From<ActorRef> for sys::covey_ref {
 }
 
 /// A message of any type, inside an [`Undelivered`].
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 pub struct Raw {
     /// Its full protobuf name.
     #[prost(string, tag = "1")]
@@ -102,7 +102,7 @@ pub struct Raw {
 }
 
 /// Comes back to an actor that handles it, when one of its sends has failed.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 pub struct Undelivered {
     /// The receiver.
     #[prost(message, optional, tag = "1")]
@@ -136,7 +136,7 @@ pub struct Values {
 
 /// A write's notification, for an actor that called
 /// [`receive_writes`](crate::ActorContext::receive_writes).
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 #[allow(missing_docs)]
 pub struct Written {
     #[prost(uint64, tag = "1")]
