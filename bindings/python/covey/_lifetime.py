@@ -83,7 +83,11 @@ class Resource:
         raise NotImplementedError
 
     def _disown(self) -> None:
+        """Forgets the pointer without freeing it."""
         self._address = 0
+        self._disown_children()
+
+    def _disown_children(self) -> None:
         while self._children:
             self._children.popitem()[0]._disown()
 

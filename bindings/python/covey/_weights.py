@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import dataclasses
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -82,6 +81,7 @@ class _Set(Resource):
 
     def _discard(self) -> None:
         lib.covey_tensors_release(self._take())
+        self.state = {}
 
 
 class _End(Resource):
@@ -97,16 +97,15 @@ class _End(Resource):
         backend = c.decode(last.backend)
         return Report(last.holders, last.missed, last.bytes, last.time / 1e9, backend, last.relayed)
 
-    def _leave(self) -> Future[None]:
-        with lock:
-            return Future(lib.covey_weights_close(self._take()), nothing)
+    def _discard(self) -> None:
+        lib.covey_future_release(lib.covey_weights_close(self._take()))
 
     def close(self) -> None:
         """Leaves the hub, and lets go of the tensors."""
         with lock:
             if not self._address:
                 return
-            left = self._leave()
+            left = Future(lib.covey_weights_close(self._take()), nothing)
         left.wait()
         with lock:
             drops = [
@@ -311,14 +310,8 @@ class Hub(Resource):
     def close(self) -> None:
         """Closes its publishers and subscribers, and stops the hub if it runs here."""
         with lock:
-            runtime, self._address = self._address, 0
-            if not runtime:
-                return
-            leaving = [end._leave() for end in list(self._children) if isinstance(end, _End)]
-        try:
-            for left in leaving:
-                left._settle(math.inf)
-        finally:
-            with lock:
-                self._take()
-            lib.covey_runtime_destroy(runtime)
+            # Its ends use the buffers until the runtime stops, which then drops them itself.
+            for child in self._children:
+                child._disown_children()
+            runtime = self._take()
+        lib.covey_runtime_destroy(runtime)

@@ -101,12 +101,17 @@ def test_a_mismatch_names_the_tensor(hub: covey.Hub) -> None:
     publisher.withdraw()
 
 
-def test_closing_lets_go_of_the_tensors(hub: covey.Hub) -> None:
+@pytest.mark.parametrize("closed", ["publisher", "hub"])
+def test_closing_lets_go_of_the_tensors(hub: covey.Hub, closed: str) -> None:
     array, freed = np.zeros(8), threading.Event()
     weakref.finalize(array, freed.set)
-    with hub.publisher({"w": array}) as publisher:
-        del array
-        assert not freed.is_set()
+    publisher = hub.publisher({"w": array})
+    publishing = publisher.publish_async(1, subscribers=1)
+    del array
+    assert not freed.is_set()
+    (hub if closed == "hub" else publisher).close()
+    with pytest.raises(covey.Error):
+        publishing.wait(PATIENCE)
     assert freed.wait(PATIENCE)
     with fails(Status.STALE):
-        publisher.publish(1)
+        publisher.publish(2)
