@@ -21,6 +21,8 @@
 #define KEEPER_TICK COVEY_MILLISECONDS(1)
 #define MOST_SKIPPED_SPINS 256
 #define TASK_ROUNDS 8
+#define LONG_SPIN COVEY_MILLISECONDS(1)
+#define LONG_SPIN_CPUS 8
 
 enum {
     WAITER_AWAKE,
@@ -52,6 +54,7 @@ struct event_loop {
 
     _Atomic size_t references;
     covey_duration spin;
+    bool has_spare_cpus;
     struct event_base *base;
     int poke_fd, timer_fd;
     struct event *poke_event, *timer_event;
@@ -59,8 +62,9 @@ struct event_loop {
 
 static _Thread_local struct {
     event_loop *current;
-    uint16_t skip, backoff; /* waits left without a spin, and how many a failed spin costs */
-    bool fed_by_loop;       /* the last wake came from another thread on the loop */
+    uint16_t skip, backoff;    /* waits left without a spin, and how many a failed spin costs */
+    covey_duration reply_time; /* of the last urgent wait */
+    bool fed_by_loop;          /* the last wake came from another thread on the loop */
 } self;
 
 bool loop_is_current(const event_loop *loop)
@@ -395,11 +399,21 @@ static void wait_once(event_loop *loop, loop_waiter *waiter, int64_t spin_until,
     lock_drop(&loop->lock);
 }
 
+/* Waking an idle CPU costs up to 100 us, so spin through a reply as quick as the last one. */
+static int64_t spin_deadline(const loop_waiter *waiter, int64_t now)
+{
+    const event_loop *loop = waiter->loop;
+    if (loop && loop->spin && loop->has_spare_cpus && waiter->urgent &&
+        self.reply_time > loop->spin && self.reply_time < LONG_SPIN)
+        return now + self.reply_time + loop->spin;
+    return spin_begin(loop ? loop->spin : 20000, now);
+}
+
 bool loop_wait(loop_waiter *waiter, int64_t until)
 {
     event_loop *loop = waiter->loop;
     int64_t now = waiter->since = clock_now();
-    int64_t spin_until = is_woken(waiter) ? 0 : spin_begin(loop ? loop->spin : 20000, now);
+    int64_t spin_until = is_woken(waiter) ? 0 : spin_deadline(waiter, now);
     while (!is_woken(waiter)) {
         if (loop)
             wait_once(loop, waiter, spin_until, until);
@@ -409,6 +423,8 @@ bool loop_wait(loop_waiter *waiter, int64_t until)
         if (until != COVEY_FOREVER && !is_woken(waiter) && clock_now() >= until)
             return false;
     }
+    if (waiter->urgent && loop && loop->has_spare_cpus)
+        self.reply_time = clock_now() - now;
     (void)atomic_exchange(&waiter->state, WAITER_AWAKE); /* acquires from loop_wake() */
     return true;
 }
@@ -513,6 +529,7 @@ covey_status loop_create(const char *name, event_loop **loop)
     made->keeper_waiter.loop = made;
     made->references = 1;
     made->spin = setting_number(SETTING_SPIN);
+    made->has_spare_cpus = thread_cpu_count() >= LONG_SPIN_CPUS;
     covey_status status = loop_open(made);
     if (status == COVEY_OK)
         status = thread_start(name, keeper_run, made, &made->keeper);
