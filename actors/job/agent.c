@@ -47,7 +47,7 @@ typedef struct proc {
     list_node node, start_node;
     agent *host;
     uint64_t procs;
-    uint32_t rank;
+    uint32_t rank, incarnation;
     char label[24];
     arena memory;
     const Wire__StartProcs *recipe;
@@ -114,7 +114,7 @@ static covey_ref proc_root(job *within, uint64_t process)
 covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank)
 {
     const proc *present = proc_find(within->agent, procs, rank);
-    return proc_root(within, proc_id(procs, rank, present ? present->recipe->incarnation : 0));
+    return proc_root(within, proc_id(procs, rank, present ? present->incarnation : 0));
 }
 
 const Wire__Death *agent_death(agent *host, uint64_t procs, uint32_t rank)
@@ -271,6 +271,8 @@ static void proc_end(proc *ended)
     agent *host = ended->host;
     event_loop *loop = host->job->loop;
     ended->state = PROC_ENDED;
+    ended->recipe = NULL;
+    arena_clear(&ended->memory);
     loop_timer *timers[] = {&ended->delay, &ended->overdue, &ended->unlinked, &ended->poll};
     for (size_t i = 0; i < sizeof timers / sizeof *timers; i++)
         (void)loop_timer_stop(loop, timers[i]);
@@ -406,6 +408,13 @@ static void on_delay(loop_timer *timer)
     proc_try_start(waiting);
 }
 
+void agent_hasten(agent *host, uint64_t procs, uint32_t rank)
+{
+    proc *present = proc_find(host, procs, rank);
+    if (present && loop_timer_stop(host->job->loop, &present->delay))
+        on_delay(&present->delay);
+}
+
 static void on_overdue(loop_timer *timer)
 {
     proc_halt(CONTAINER_OF(timer, proc, overdue), END_OVERDUE);
@@ -438,6 +447,8 @@ static void proc_stop(proc *subject)
         net_peer_send(child,
                       &(frame){.header = {.kind = FRAME_REQUEST, .operation = OPERATION_STOP}},
                       ORDER_ALL, false);
+    if (is_covey)
+        agent_hasten(subject->host, subject->procs, subject->rank);
     proc_halt(subject, is_covey ? END_STOP : END_TERMINATE);
 }
 
@@ -464,7 +475,7 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank, const p
                                          content->length, &made->memory, &made->recipe);
     const Wire__StartProcs *recipe = made->recipe;
     if (status == COVEY_OK && (!recipe->n_command || !recipe->per_host ||
-                               (before && before->recipe->incarnation >= recipe->incarnation)))
+                               (before && before->incarnation >= recipe->incarnation)))
         status = fail(COVEY_INVALID, "the order to start a proc is incomplete, or a repeat");
     covey_ref root =
         proc_root(host->job, status == COVEY_OK ? proc_id(procs, rank, recipe->incarnation) : 0);
@@ -479,6 +490,7 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank, const p
     made->host = host;
     made->procs = procs;
     made->rank = rank;
+    made->incarnation = recipe->incarnation;
     made->peer->owner = made;
     int prefix =
         recipe->ordinal ? snprintf(made->label, sizeof made->label, "%u.", recipe->ordinal) : 0;

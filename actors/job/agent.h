@@ -24,6 +24,9 @@ covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *as
 /* The root of the rank's present proc, or of its first if none has been asked for yet. */
 covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank);
 
+/* Cuts short the back-off of the rank's proc, because something there is to end. */
+void agent_hasten(agent *host, uint64_t procs, uint32_t rank);
+
 /* How the rank's present proc ended; NULL if it has not. */
 const Wire__Death *agent_death(agent *host, uint64_t procs, uint32_t rank);
 

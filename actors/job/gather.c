@@ -55,6 +55,11 @@ covey_status gather_full(gathered *batch, uint32_t index)
     return index_add(&batch->memory, &batch->full, &batch->full_count, index);
 }
 
+covey_status gather_reached(gathered *batch, uint32_t index)
+{
+    return index_add(&batch->memory, &batch->reached, &batch->reached_count, index);
+}
+
 covey_status gather_reduced(gathered *batch, const uint32_t *indices, size_t count)
 {
     for (size_t i = 0; i < count; i++)
@@ -71,6 +76,8 @@ Wire__Report gather_report(gathered *batch)
     report.n_full = batch->full_count;
     report.reduced = batch->reduced;
     report.n_reduced = batch->reduced_count;
+    report.reached = batch->reached;
+    report.n_reached = batch->reached_count;
     report.total = batch->total.started ? &batch->total.values : NULL;
     return report;
 }

@@ -54,8 +54,11 @@ static covey_status hosts_lease(members *hosts, uint32_t first)
     cast_request asked = {
         .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};
     COVEY_TRY(route_to_view(hosts, &added, &asked.way));
-    covey_status status = cast_issue(&asked, NULL);
+    covey_future *lease = NULL;
+    covey_status status = cast_issue(&asked, &lease);
     route_release(asked.way);
+    if (lease && map_put(&hosts->job->leases, first, lease) != COVEY_OK)
+        covey_future_release(lease); /* its agents then end when they find this process gone */
     return status;
 }
 
@@ -133,4 +136,9 @@ void hosts_close(job *within)
     pthread_mutex_unlock(&within->supervising);
     members_release(hosts);
     waiters_review(within);
+    MAP_FOR_EACH (entry, &within->leases) {
+        covey_future_cancel(entry->value);
+        (void)covey_finish(entry->value);
+    }
+    map_clear(&within->leases);
 }

@@ -4,6 +4,7 @@
  * The first cause to come, from the controller, from supervision or from a signal, is the only one
  * told. A thread of its own then ends the job, since the controller may be anywhere.
  */
+#include "actor/dedicated.h"
 #include "actors/inspect/inspect.h"
 #include "actors/job/agent.h"
 #include "base/clock.h"
@@ -71,7 +72,8 @@ static void *ender_run(void *arg)
         agent_flush(host, clock_after(OUTPUT_GRACE));
     cause_print(program.cause);
     (void)actor_halt(runtime, ROOT_ACTOR, true);
-    (void)covey_wait_for(runtime->ended, CLEANUP_GRACE);
+    if (covey_wait_for(runtime->ended, CLEANUP_GRACE) != COVEY_PENDING)
+        dedicated_reap(runtime, true);
     if (host)
         agent_halt(host, clock_after(REAP_GRACE));
     process_end();
@@ -143,7 +145,7 @@ int covey_main(int argc, char **argv, covey_drive_fn *drive, const covey_actor_t
         status = covey_runtime_join(program.runtime, NULL, &is_proc);
     }
     if (status == COVEY_OK && is_proc)
-        status = covey_wait(program.runtime->ended);
+        (void)covey_wait(program.runtime->ended); /* a stop or a kill; neither is a failure */
     else if (status == COVEY_OK)
         status = drive ? controller_run(argc, argv, drive)
                        : fail(COVEY_INVALID, "this program only serves as a job's proc");

@@ -22,6 +22,7 @@ typedef struct {
     _Atomic uint32_t incarnation, proc_incarnation;
     _Atomic uint32_t busy; /* open calls from this process */
     _Atomic uint8_t life;  /* known only in the owner's process */
+    size_t lagging[2];     /* bytes of slow casts that it has yet to queue; under the job's lock */
     bool told;             /* of a proc: its death has been told; under `supervising` */
     _Atomic int64_t unwell_until;
 } rank_state;
@@ -47,7 +48,8 @@ typedef struct members {
     uint32_t fan_out;
 
     /* Back-pressure on casts from this process; under the job's lock. */
-    size_t unqueued[2];
+    size_t unqueued[2]; /* of small and of large casts that are not known to be slow */
+    size_t slow_casts;
     id_map full; /* by proc rank */
     list_node rooms;
 } members;

@@ -1,6 +1,8 @@
 sources += files(
   'agent.c',
   'cast.c',
+  'cast_future.c',
+  'cast_room.c',
   'gather.c',
   'hosts.c',
   'job.c',
@@ -14,6 +16,8 @@ sources += files(
   'process.c',
   'rank.c',
   'relay.c',
+  'relay_branch.c',
+  'relay_report.c',
   'route.c',
   'service.c',
   'spawn.c',

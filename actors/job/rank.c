@@ -108,6 +108,19 @@ static void on_spawn_end(future_watcher *watcher, covey_future *call)
     free(watch);
 }
 
+/* Ends after `delay`, or sooner if the actor or the root is told to end. */
+static covey_future *delay_begin(covey_ctx *actor, covey_duration delay)
+{
+    covey_token *wait = delay > 0 ? call_create(actor->runtime, COVEY_FOREVER) : NULL;
+    if (!wait)
+        return future_ended(COVEY_OK);
+    covey_token_forward(call_retain(wait), covey_timer(actor->runtime->root, NULL, delay, 0));
+    lock_take(&actor->lock);
+    call_park(actor, &actor->parked, wait, PARKED_DELAY);
+    lock_drop(&actor->lock);
+    return &wait->future;
+}
+
 /* On failure the actor is still the caller's. */
 static covey_status actor_prepare(covey_ctx *actor, const Wire__SpawnActors *spawn,
                                   const request *asked)
@@ -131,9 +144,7 @@ static covey_status actor_prepare(covey_ctx *actor, const Wire__SpawnActors *spa
     *watch = (owner_watch){{.fire = on_spawn_end}, actor_slot_id(actor)};
     *start = (delayed_start){{.fire = on_delay_end}, actor, recipe};
     future_watch(&asked->call->future, &watch->watcher);
-    future_watch(spawn->delay > 0 ? covey_timer(runtime->root, NULL, spawn->delay, 0)
-                                  : future_ended(COVEY_OK),
-                 &start->watcher);
+    future_watch(delay_begin(actor, spawn->delay), &start->watcher);
     return COVEY_OK;
 }
 

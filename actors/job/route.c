@@ -137,9 +137,26 @@ bool route_find(const route *way, uint32_t proc, uint32_t *index)
     return false;
 }
 
-bool route_covers(const void *arg, uint64_t process)
+bool routes_overlap(const route *first, const route *second)
 {
-    const route *way = arg;
-    uint32_t rank, index;
-    return way->procs && proc_rank(way->procs->id, process, &rank) && route_find(way, rank, &index);
+    if (!first->procs || first->procs != second->procs)
+        return false;
+    const route *shorter = first->count < second->count ? first : second;
+    for (uint32_t i = 0, index; i < shorter->count; i++) {
+        if (route_find(shorter == first ? second : first, shorter->proc_ranks[i], &index))
+            return true;
+    }
+    return false;
+}
+
+bool route_find_process(const route *way, uint64_t process, uint32_t *index)
+{
+    uint32_t rank;
+    return way->procs && proc_rank(way->procs->id, process, &rank) && route_find(way, rank, index);
+}
+
+bool route_covers(const void *way, uint64_t process)
+{
+    uint32_t index;
+    return route_find_process(way, process, &index);
 }

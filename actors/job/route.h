@@ -29,5 +29,10 @@ void route_release(route *way);
 /* The result index of a proc rank, if the route has it. */
 bool route_find(const route *way, uint32_t proc, uint32_t *index);
 
+bool routes_overlap(const route *first, const route *second);
+
+/* The result index of the proc that is that process, if the route has it. */
+bool route_find_process(const route *way, uint64_t process, uint32_t *index);
+
 /* Whether it leads to that process; `way` is a route. */
 bool route_covers(const void *way, uint64_t process);

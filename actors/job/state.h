@@ -26,6 +26,7 @@ typedef struct job {
     bool closed;
     struct members *hosts;
     list_node host_waiters;
+    id_map leases;      /* futures, by their first host; under `supervising` */
     id_map members;     /* by id, so that all handles of a mesh share its state */
     list_node unsent;   /* casts from here that have not left yet, in order */
     list_node unqueued; /* casts from here that have not arrived everywhere, in order */
@@ -43,7 +44,9 @@ typedef struct job {
     /* The loop's; see relay.c. */
     list_node relays;
     id_map relays_by_id, origins, dead_agents;
-    uint64_t last_relay;
+    id_map spawned_in; /* by key plus rank: the process that an actor was last spawned in */
+    uint64_t last_relay, last_sequence;
+    size_t overtaken; /* casts that are ready, but behind one that is not */
 } job;
 
 /* Fails if the runtime has not joined a job. */

@@ -229,9 +229,12 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__Result *result
     rank_state *of_proc = of_actors ? &group->base->ranks[members_place(group, rank)] : NULL;
     group->ranks[rank].life = result->death ? RANK_DIED : RANK_ENDED;
     self->running--;
+    const supervisor *of_procs = of_actors ? group->base->supervisor : NULL;
+    self->ranks[rank].ending |=
+        of_procs && (of_procs->stopping || of_procs->ranks[members_place(group, rank)].ending);
     bool expected = self->stopping || self->ranks[rank].ending;
     if (result->status == COVEY_OK || result->status == COVEY_KILLED ||
-        (expected && failure_is_of_stopping(result->status)) ||
+        (expected && failure_is_of_stopping(result->status, result->death)) ||
         (!of_actors && told_by_actors(self, rank)))
         return;
     if (of_proc && result->death && of_proc->incarnation == group->ranks[rank].proc_incarnation)

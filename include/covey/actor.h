@@ -117,7 +117,8 @@ COVEY_API COVEY_MUST_USE covey_future *covey_stop(covey_ctx *ctx, covey_ref acto
 
 /**
  * Ends the actor and its children ahead of their mail, as soon as their running handlers return.
- * That is no failure to its owner. Monitors get COVEY_KILLED; this future succeeds.
+ * That is no failure to its owner. Monitors get COVEY_KILLED; this future succeeds, unless the
+ * actor's process is lost.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_kill(covey_ctx *ctx, covey_ref actor);
 
@@ -192,11 +193,14 @@ typedef covey_status covey_then_fn(covey_ctx *ctx, void *state, covey_future *fu
 
 typedef struct covey_then_options {
     size_t size;
-    void (*discard)(void *arg); /**< Called instead, on any thread, if the actor ends first. */
+    void (*discard)(void *arg); /**< Called instead, on any thread, if the actor has ended. */
     bool hold; /**< Other mail waits until this has run; failures and kills pass. Handler only. */
 } covey_then_options;
 
-/** Runs `then` when `future` ends. Takes over the caller's reference, even on failure. */
+/**
+ * Runs `then` when `future` ends. Takes over the caller's reference, even on failure. If the actor
+ * ends first and the future is its own call or monitor, that is cancelled.
+ */
 COVEY_API covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *then,
                                   void *arg, const covey_then_options *options);
 
@@ -223,7 +227,7 @@ enum {
 
 typedef struct covey_port_options {
     size_t size;
-    covey_reduction accumulate; /**< Fold `covey.Values` messages; each read gives the total. */
+    covey_reduction accumulate; /**< Fold `covey.Values` messages; a read gives each new total. */
     bool once;                  /**< Close after the first message. */
 } covey_port_options;
 

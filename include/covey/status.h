@@ -66,7 +66,7 @@ COVEY_API const char *covey_version(void);
             return covey_try_status;                                                               \
     } while (0)
 
-/** Nanoseconds. In an option struct, 0 asks for the default. */
+/** Nanoseconds. 0 asks for the default where there is one: in option structs and the transport. */
 typedef int64_t covey_duration;
 
 #define COVEY_FOREVER INT64_MAX

@@ -83,8 +83,9 @@ struct covey_ctx {
     _Atomic uint8_t phase;       /* changes under the lock */
     _Atomic bool killed;
     _Atomic bool has_rooms;
-    bool holding, exiting;              /* runner */
-    bool kill_passed, reported, warned; /* runner */
+    bool holding, exiting;    /* runner */
+    bool kill_passed, warned; /* runner */
+    _Atomic bool reported;    /* its failure, to its owner */
 };
 
 /* Mail from the runtime itself. `run` frees it; `actor` is NULL if it is only being discarded. */

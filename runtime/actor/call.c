@@ -124,6 +124,13 @@ static const reply_kind call_kind = {
     call_reply,
     call_rank};
 
+bool call_is_by(const covey_future *future, const covey_ctx *actor)
+{
+    const covey_token *call = (const covey_token *)future;
+    return future->kind == &call_kind.base && call->runtime == actor->runtime &&
+           call->caller == actor->id;
+}
+
 static void on_deadline(loop_timer *timer)
 {
     covey_token *call = CONTAINER_OF(timer, covey_token, timer);

@@ -34,7 +34,8 @@ enum {
     PARKED_OWNER = 16, /* in another process; it hears of a failure as early as a local one */
     PARKED_FOR_ROOM = 32,
     PARKED_READER = 64,
-    PARKED_ANY = 127,
+    PARKED_DELAY = 128, /* of a reserved actor's start, which a stop or a kill cuts short */
+    PARKED_ANY = 255,
 };
 
 struct covey_token {
@@ -66,6 +67,9 @@ covey_token *call_create(covey_runtime *runtime, covey_duration timeout);
 covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type,
                        covey_duration timeout, covey_token **call);
 
+/* Whether the future is a call, a monitor or the like that this actor made. */
+bool call_is_by(const covey_future *future, const covey_ctx *actor);
+
 static inline covey_token *call_retain(covey_token *call)
 {
     covey_future_retain(&call->future);
@@ -85,6 +89,15 @@ void call_answer(covey_token *call, const parcel *content);
 
 /* call_end() with no reply, and call_release(). */
 void call_settle(covey_token *call, covey_status status, const char *message);
+
+/* A handler's status as its caller gets it: those that mean "not handled" are the runtime's alone.
+ */
+static inline covey_status status_once_handled(covey_status status)
+{
+    return status == COVEY_FULL            ? COVEY_FAILED
+           : status == COVEY_NOT_DELIVERED ? COVEY_PEER_LOST
+                                           : status;
+}
 
 /* The call's future, failed with covey_error() unless `status` is COVEY_OK. Accepts NULL. */
 covey_future *call_started(covey_token *call, covey_status status);

@@ -111,7 +111,7 @@ static void call_conclude(covey_ctx *actor, const covey_handler *handler, covey_
     if (status == COVEY_OK)
         status = fail(COVEY_NO_REPLY, "%s's handler %s returned without a reply", actor->type->name,
                       handler->name);
-    call_settle(call, status, error_for(status));
+    call_settle(call, status_once_handled(status), error_for(status));
 }
 
 /* Returns false if a handler for any message declines this one. */
@@ -130,6 +130,8 @@ static inline bool handler_run(covey_ctx *actor, letter *mail, const covey_handl
         call_conclude(actor, handler, status);
     else if (UNLIKELY(status != COVEY_OK) && !declined)
         actor_fail(actor, status);
+    if (UNLIKELY(status != COVEY_OK) && mail->flags & LETTER_INIT)
+        (void)covey_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
     actor->current = NULL;
     return !declined;
 }

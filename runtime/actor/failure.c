@@ -1,5 +1,6 @@
 #include "actor/failure.h"
 
+#include "actor/call.h"
 #include "actor/dispatch.h"
 #include "actor/life.h"
 #include "actor/mailbox.h"
@@ -26,7 +27,7 @@ covey_status failure_describe(const covey_failure *failure)
 
 static void failure_hear(covey_ctx *owner, const covey_failure *failure)
 {
-    if (owner->exiting && failure_is_of_stopping(failure->status))
+    if (owner->exiting && failure_is_of_stopping(failure->status, failure->mesh))
         return;
     if (owner->type->on_failure) {
         int64_t began = actor_enter(owner, "on_failure");
@@ -55,6 +56,33 @@ static const char *text_append(char **end, const char *text)
     return start;
 }
 
+/* An owner without a hook will fail, but may be waiting for the very thing that has. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the family
+static void failure_climb(covey_runtime *runtime, uint64_t id, const covey_failure *failure)
+{
+    covey_ctx *owner = actor_lock(runtime, id);
+    if (!owner)
+        return;
+    bool climbs = !owner->type->on_failure && !(owner->gate & GATE_CLOSED) &&
+                  !atomic_exchange(&owner->reported, true);
+    covey_failure own = {
+        .actor = covey_self(owner), .name = owner->type->name, .status = failure->status};
+    uint64_t above = owner->owner ? actor_slot_id(owner->owner) : 0;
+    lock_drop(&owner->lock);
+    if (!climbs)
+        return;
+    covey_future *cause = future_ended(failure_describe(failure));
+    covey_future *life = keyed_life(runtime, own.actor.actor);
+    own.cause = future_message(cause);
+    if (life)
+        (void)call_end((covey_token *)life, own.status == COVEY_KILLED ? COVEY_FAILED : own.status,
+                       own.cause, NULL);
+    else
+        failure_post(runtime, above, &own, NULL);
+    covey_future_release(cause);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
 void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *failure,
                   void (*release)(covey_mesh *))
 {
@@ -76,5 +104,6 @@ void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *f
     news->failure.name = text_append(&end, failure->name);
     news->failure.cause = text_append(&end, failure->cause);
     news->failure.stderr_tail = text_append(&end, tail);
+    failure_climb(runtime, owner, failure);
     mailbox_post(runtime, owner, &news->task);
 }

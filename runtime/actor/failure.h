@@ -14,7 +14,8 @@ void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *f
 covey_status failure_describe(const covey_failure *failure);
 
 /* What actors get from finding each other gone, which is no fault while they all stop. */
-static inline bool failure_is_of_stopping(covey_status status)
+static inline bool failure_is_of_stopping(covey_status status, bool proc_died)
 {
-    return status == COVEY_NOT_DELIVERED || status == COVEY_STOPPED;
+    return status == COVEY_NOT_DELIVERED || status == COVEY_STOPPED ||
+           (status == COVEY_PEER_LOST && !proc_died);
 }

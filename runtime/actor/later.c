@@ -9,6 +9,8 @@
 typedef struct {
     actor_task task;
     future_watcher watcher;
+    belonging belonging; /* if the future is the actor's own call, which then ends with it */
+    _Atomic int references;
     covey_runtime *runtime;
     uint64_t actor;
     covey_future *future;
@@ -16,6 +18,21 @@ typedef struct {
     void (*discard)(void *arg);
     void *arg;
 } continuation;
+
+static void continuation_release(continuation *next)
+{
+    if (atomic_fetch_sub(&next->references, 1) != 1)
+        return;
+    covey_future_release(next->future);
+    pool_free(next, sizeof *next);
+}
+
+static void on_caller_end(belonging *item)
+{
+    continuation *next = CONTAINER_OF(item, continuation, belonging);
+    covey_future_cancel(next->future);
+    continuation_release(next);
+}
 
 static void continuation_run(actor_task *task, covey_ctx *actor)
 {
@@ -31,8 +48,9 @@ static void continuation_run(actor_task *task, covey_ctx *actor)
     } else if (next->discard) {
         next->discard(next->arg);
     }
-    covey_future_release(next->future);
-    pool_free(next, sizeof *next);
+    if (actor && next->belonging.owner && actor_disown(&next->belonging))
+        next->references--;
+    continuation_release(next);
 }
 
 static void on_future_end(future_watcher *watcher, covey_future *future)
@@ -74,12 +92,17 @@ covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *the
     }
     *next = (continuation){.task = task_make(continuation_run, options.hold ? LETTER_URGENT : 0),
                            .watcher.fire = on_future_end,
+                           .belonging.release = on_caller_end,
+                           .references = 2,
                            .runtime = runtime_retain(ctx->runtime),
                            .actor = actor_slot_id(ctx),
                            .future = future,
                            .then = then,
                            .discard = options.discard,
                            .arg = arg};
+    if (!call_is_by(future, ctx) ||
+        actor_own(ctx->runtime, next->actor, &next->belonging) != COVEY_OK)
+        next->references--;
     future_watch(future, &next->watcher);
     return COVEY_OK;
 }

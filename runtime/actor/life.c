@@ -13,6 +13,7 @@
 #include "actor/failure.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
+#include "base/log.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -38,12 +39,12 @@ covey_status actor_reserve(covey_runtime *runtime, covey_ctx **reserved)
     actor->owner = NULL;
     actor->status = COVEY_OK;
     list_init(&actor->children);
-    list_init(&actor->parked);
     actor->head = NULL;
     actor->runtime = runtime;
     actor->id = slot_present_id(actor);
     actor->state = NULL;
-    actor->holding = actor->exiting = actor->kill_passed = actor->reported = actor->warned = false;
+    actor->holding = actor->exiting = actor->kill_passed = actor->warned = false;
+    atomic_store_explicit(&actor->reported, false, memory_order_relaxed);
     atomic_store_explicit(&actor->phase, ACTOR_RUNNING, memory_order_relaxed);
     atomic_store_explicit(&actor->killed, false, memory_order_relaxed);
     limit_set(actor, runtime->mailbox_bytes);
@@ -277,8 +278,12 @@ bool actor_halt(covey_runtime *runtime, uint64_t id, bool kill)
     if (!actor)
         return false;
     gate_close(actor, kill);
+    bool reserved = !actor->type;
     lock_drop(&actor->lock);
     mailbox_poke(actor);
+    covey_token *delay = reserved ? call_unpark(actor, &actor->parked, PARKED_DELAY) : NULL;
+    if (delay)
+        call_settle(delay, COVEY_OK, NULL);
     return true;
 }
 
@@ -300,7 +305,9 @@ covey_status covey_exit(covey_ctx *ctx, covey_status status)
 void actor_fail(covey_ctx *actor, covey_status status)
 {
     /* Actors that stop together find each other gone, and that is part of stopping. */
-    if (!(actor->gate & GATE_CLOSED && failure_is_of_stopping(status)))
+    if (actor->gate & GATE_CLOSED && failure_is_of_stopping(status, false))
+        log_write(COVEY_LOG_INFO, "%s, while stopping: %s", actor->type->name, error_for(status));
+    else
         (void)covey_exit(actor, status);
 }
 
@@ -346,12 +353,11 @@ static void parked_end(covey_ctx *actor, list_node *parked, unsigned roles)
     }
 }
 
-/* An owner hears before a failed actor's children have ended, since they may be stuck for good. */
+/* An owner hears at once: the children or the cleanup may be waiting for what only it can end. */
 static void failure_report(covey_ctx *actor)
 {
-    if (!has_failed(actor) || actor->reported)
+    if (!has_failed(actor) || atomic_exchange(&actor->reported, true))
         return;
-    actor->reported = true;
     if (actor->id & ACTOR_KEYED) {
         parked_end(actor, &actor->parked, PARKED_OWNER);
     } else if (actor->owner) {
@@ -480,10 +486,10 @@ bool actor_wind_down(covey_ctx *actor)
     if (finishing_mail && !actor->exiting && !actor->killed)
         return false;
     if (actor->phase != ACTOR_CLEANED) {
-        if (children_end(actor)) {
-            failure_report(actor);
+        bool has_children = children_end(actor);
+        failure_report(actor);
+        if (has_children)
             return false;
-        }
         if (actor->head || actor->gate & GATE_CHARGE)
             return false; /* it may hold a child's failure */
         cleanup_run(actor);

@@ -44,7 +44,8 @@ static void reader_disappoint(covey_port *port, covey_token *reader)
     if (status == COVEY_OK || status == COVEY_PENDING)
         (void)call_end(reader, COVEY_STOPPED, "the port has no more messages", NULL);
     else
-        (void)call_end(reader, status, future_message(&port->stream->future), NULL);
+        (void)call_end(reader, status == COVEY_STOPPED ? COVEY_FAILED : status,
+                       future_message(&port->stream->future), NULL);
 }
 
 static void port_take(covey_port *port, covey_ctx *actor, letter *mail)

@@ -196,8 +196,8 @@ covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
         status = parcel_of(message, ctx->runtime->message_bytes, &asked.content);
     if (status == COVEY_OK && what == OPERATION_MESSAGE)
         status = call_open(ctx, &to, asked.content.type, timeout, &asked.call);
-    else if (status == COVEY_OK)
-        asked.call = call_create(ctx->runtime, timeout);
+    else if (status == COVEY_OK && (asked.call = call_create(ctx->runtime, timeout)))
+        asked.call->caller = ctx->id;
     return call_started(asked.call, asked.call ? request_route(ctx->runtime, &asked) : status);
 }
 

@@ -3,7 +3,8 @@
  * itself spare and then reads every queue's count, all sequentially consistent.
  *
  * An actor in a `next` slot is in no queue. While any worker is busy, one idle worker is the
- * *watcher*: it wakes each tick, and takes such an actor from a worker that has not moved on.
+ * *watcher*: it wakes each tick, and takes such an actor from a worker that has not moved on. Busy
+ * workers look too, between actors.
  */
 #include "actor/scheduler.h"
 
@@ -184,13 +185,33 @@ static covey_ctx *steal_from(worker *self, run_queue *victim)
     return actor_of(first);
 }
 
+/* At most once a tick: takes the actor that waits for a worker that has not moved since the last.
+ */
+static covey_ctx *rescue(scheduler *pool)
+{
+    int64_t now = clock_now(),
+            last = atomic_load_explicit(&pool->last_rescue, memory_order_relaxed);
+    if (now - last < WATCH_TICK || !atomic_compare_exchange_strong(&pool->last_rescue, &last, now))
+        return NULL;
+    covey_ctx *stuck = NULL;
+    for (unsigned i = 0; i < pool->started; i++) {
+        worker *other = &pool->workers[i];
+        uint32_t picks = atomic_load_explicit(&other->picks, memory_order_relaxed);
+        if (atomic_exchange(&other->picks_seen, picks) == picks && !stuck)
+            stuck = next_take(other);
+    }
+    return stuck;
+}
+
 static covey_ctx *pick(worker *self)
 {
     scheduler *pool = self->pool;
     uint32_t picks = atomic_load_explicit(&self->picks, memory_order_relaxed) + 1;
     atomic_store_explicit(&self->picks, picks, memory_order_relaxed);
     covey_ctx *actor = NULL;
-    if (UNLIKELY(picks % (FAIR_EVERY / 2) == 0))
+    if (UNLIKELY(picks % FAIR_EVERY == 1))
+        actor = rescue(pool);
+    else if (UNLIKELY(picks % (FAIR_EVERY / 2) == 0))
         actor =
             queue_pop(picks % FAIR_EVERY ? &pool->shared : &self->queue, picks % OLDEST_EVERY == 0);
     if (LIKELY(!actor) && LIKELY(actor = next_take(self)))
@@ -212,19 +233,6 @@ static bool pool_has_queued(scheduler *pool)
             return true;
     }
     return atomic_load(&pool->shared.count);
-}
-
-static covey_ctx *rescue(scheduler *pool)
-{
-    for (unsigned i = 0; i < pool->started; i++) {
-        worker *other = &pool->workers[i];
-        uint32_t picks = atomic_load_explicit(&other->picks, memory_order_relaxed);
-        covey_ctx *stuck =
-            atomic_exchange(&other->picks_seen, picks) == picks ? next_take(other) : NULL;
-        if (stuck)
-            return stuck;
-    }
-    return NULL;
 }
 
 /* Under the pool's lock. */
@@ -250,7 +258,7 @@ static covey_ctx *worker_rest(worker *self)
         woken = pool_has_queued(pool) ||
                 loop_wait(&self->waiter, watches ? clock_after(WATCH_TICK) : COVEY_FOREVER);
         self->searching = false;
-        if (!woken)
+        if (watches)
             rescued = rescue(pool);
         lock_take(&pool->lock);
     }
@@ -278,10 +286,11 @@ static void *worker_run(void *arg)
             actor = worker_rest(self);
         }
         while (actor && UNLIKELY(actor_run(actor) == RUN_AGAIN)) {
-            if (!scheduler_has_work())
+            covey_ctx *stuck = rescue(pool);
+            if (!stuck && !scheduler_has_work())
                 continue;
             queue_push(pool, &self->queue, actor, false);
-            actor = queue_pop(&pool->shared, false);
+            actor = stuck ? stuck : queue_pop(&pool->shared, false);
         }
     }
 }

@@ -38,6 +38,7 @@ struct scheduler {
 
     _Alignas(64) small_lock lock;
     list_node idle; /* the most recent last */
+    _Atomic int64_t last_rescue;
 
     _Alignas(64) run_queue shared; /* for threads outside the pool */
 };

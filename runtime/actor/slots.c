@@ -35,6 +35,7 @@ static covey_status table_grow(slot_table *table)
     }
     covey_ctx *actor = &table->chunks[index / SLOT_CHUNK][index % SLOT_CHUNK];
     actor->index = index;
+    list_init(&actor->parked);
     atomic_store_explicit(&actor->inbox, INBOX_SCHEDULED, memory_order_relaxed);
     atomic_store_explicit(&actor->gate, GATE_GENERATION | GATE_CLOSED, memory_order_relaxed);
     cache_push(&table->free, &actor->queued);

@@ -43,7 +43,8 @@ covey_token *covey_keep(covey_ctx *ctx)
 void covey_token_fail(covey_token *token, covey_status status)
 {
     if (token)
-        call_settle(token, status_never_ok(status), error_for(status_never_ok(status)));
+        call_settle(token, status_once_handled(status_never_ok(status)),
+                    error_for(status_never_ok(status)));
 }
 
 void covey_token_drop(covey_token *token)
@@ -90,7 +91,7 @@ static void on_source_end(future_watcher *watcher, covey_future *source)
     if (status == COVEY_OK)
         call_answer(link->call, &content);
     else
-        (void)call_end(link->call, status, future_message(source), NULL);
+        (void)call_end(link->call, status_once_handled(status), future_message(source), NULL);
     forwarding_leave(link);
 }
 

@@ -1,6 +1,7 @@
 #include "net/peer.h"
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/settings.h"
 #include "net/greeting.h"
 #include "net/remote.h"
@@ -269,10 +270,10 @@ covey_status network_listen(network *net, net_address *address)
         close(fd);
         status = fail(COVEY_LIMIT, "a process listens on %zu addresses at most", most);
     } else {
-        if (!net->listener_count) /* before the first connection can ask for it */
-            net->runtime->self.port =
-                net->runtime->self.port ? net->runtime->self.port : address->port;
-        net->address.port = net->address.port ? net->address.port : address->port;
+        if (!net->address.port) /* before the first connection can ask for it */
+            net->address.port = address->port;
+        if (!net->runtime->self.port)
+            net->runtime->self.port = address->port;
         status = listener_start(&options, fd, &net->listeners[net->listener_count]);
         net->listener_count += status == COVEY_OK;
     }
@@ -321,11 +322,11 @@ static void network_end(void *arg)
 
 void network_close(network *net)
 {
-    covey_duration patience =
-        net->runtime->lease < COVEY_SECONDS(2) ? net->runtime->lease : COVEY_SECONDS(2);
     covey_future *arrived = remote_sync(net, NULL, NULL);
-    if (arrived)
-        (void)covey_wait_for(arrived, patience);
+    if (arrived && covey_wait_for(arrived, setting_number(SETTING_STOP_TIMEOUT)) == COVEY_PENDING)
+        log_write(
+            COVEY_LOG_WARNING,
+            "some messages were still on their way after COVEY_STOP_TIMEOUT, and may be lost");
     covey_future_release(arrived);
     loop_call(net->loop, network_end, net);
 }

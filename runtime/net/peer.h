@@ -95,7 +95,7 @@ covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
 /* Listens on `address`, which gets the port. The first is the one that references name. */
 covey_status network_listen(network *net, net_address *address);
 
-/* Waits, for a while, until the peers have what was sent. Then loses them all. */
+/* Waits, up to COVEY_STOP_TIMEOUT, until the peers have what was sent. Then loses them all. */
 void network_close(network *net);
 
 /* With the runtime's memory, so that a late send still finds it closed. */

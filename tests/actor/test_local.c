@@ -112,7 +112,8 @@ Test(family, a_failure_climbs_to_the_root_with_its_first_cause)
     cr_assert_eq(failure->status, COVEY_IO);
     cr_assert_str_eq(failure->cause, "script failed: script failed: boom");
     rig_finish();
-    assert_contains(diary, "[3: boom]<2 heard boom>");
+    assert_contains(diary, "[3: boom]");
+    assert_contains(diary, "<2 heard boom>");
     assert_contains(diary, "[2: script failed: boom]");
 }
 
@@ -406,5 +407,117 @@ Test(raw, handlers_take_any_message_and_may_decline_one)
                  "only numbers");
     assert_ok(covey_send(root, actor, ORDER(.value = 1)));
     cr_assert_eq(number_of(CALL(actor, NUMBER(5))), 5);
+    rig_finish();
+}
+
+Test(pool, rescues_that_actor_while_the_other_worker_is_busy_too)
+{
+    rig_start();
+    assert_ok(covey_send(root, script_spawn(root, (Script){.run = spinning}), NUMBER(1)));
+    assert_ok(covey_finish(CALL(
+        script_spawn(root, (Script){.run = stalling, .other = rig_probe(&extra, 0)}), NUMBER(3))));
+    rig_finish();
+}
+
+/* With a hold, waits for a call that the other actor keeps, and passes its status on. */
+static covey_status pass_on(covey_ctx *ctx, void *state, covey_future *call, void *arg)
+{
+    (void)ctx, (void)state, (void)arg;
+    return covey_wait(call);
+}
+
+static covey_status depending(covey_ctx *ctx, Script *self, int64_t holds)
+{
+    COVEY_TRY(covey_then(ctx,
+                         covey_call(ctx, self->other, ORDER(.verb = VERB__KEEP), COVEY_FOREVER),
+                         pass_on, NULL, COVEY_OPTIONS(covey_then_options, .hold = holds)));
+    return covey_reply(ctx, NULL);
+}
+
+Test(stop, together_is_no_failure_for_an_actor_that_waits_on_another)
+{
+    rig_start();
+    assert_ok(covey_finish(CALL(
+        script_spawn(root, (Script){.run = depending, .other = rig_probe(&probe, 0)}), NUMBER(1))));
+    rig_finish();
+}
+
+Test(stop, cancels_the_calls_that_the_actor_was_to_continue_from)
+{
+    rig_start();
+    covey_ref keeper = rig_probe(&probe, 0),
+              caller = script_spawn(root, (Script){.run = depending, .other = keeper});
+    assert_ok(covey_finish(CALL(caller, NUMBER(0))));
+    cr_assert_eq(number_of(CALL(keeper, ORDER(.verb = VERB__IS_KEPT_CANCELLED))), 0);
+    assert_ok(covey_finish(covey_stop(root, caller)));
+    cr_assert_eq(number_of(CALL(keeper, ORDER(.verb = VERB__IS_KEPT_CANCELLED))), 1);
+    rig_finish();
+}
+
+static covey_status returning(covey_ctx *ctx, Script *self, int64_t status)
+{
+    (void)ctx, (void)self;
+    return covey_fail((covey_status)status, "further on");
+}
+
+Test(calls, that_were_handled_never_look_safe_to_repeat)
+{
+    rig_start();
+    covey_ref actor = script_spawn(root, (Script){.run = returning});
+    assert_fails(covey_finish(CALL(actor, NUMBER(COVEY_FULL))), COVEY_FAILED, "further on");
+    assert_fails(covey_finish(CALL(actor, NUMBER(COVEY_NOT_DELIVERED))), COVEY_PEER_LOST,
+                 "further on");
+    rig_finish();
+}
+
+static void linger(covey_ctx *ctx, char *self, covey_status status, const char *cause)
+{
+    (void)ctx, (void)self, (void)status, (void)cause;
+    assert_eventually(greeted);
+}
+
+/* Spawns a child that fails, and waits; so does its cleanup. */
+static covey_status on_doom(covey_ctx *ctx, char *self, const Number *number)
+{
+    if (!number->value)
+        return covey_fail(COVEY_FAILED, "itself");
+    COVEY_TRY(
+        covey_spawn(ctx, &probe, COVEY_OPTIONS(covey_spawn_options, .init = NUMBER(-1)), NULL));
+    linger(ctx, self, COVEY_OK, "");
+    return COVEY_OK;
+}
+
+COVEY_ACTOR(lingerer, char, COVEY_ON(Number, number, on_doom), COVEY_CLEANUP(linger),
+            COVEY_DEDICATED);
+
+Test(family, a_failure_climbs_past_a_blocked_handler_or_cleanup)
+{
+    rig_start();
+    assert_ok(covey_send(root, rig_probe(&lingerer, 0), NUMBER(0)));
+    cr_assert_str_eq(rig_failure()->cause, "itself");
+    assert_ok(covey_send(root, rig_probe(&lingerer, 0), NUMBER(1)));
+    cr_assert_str_eq(rig_failure()->cause, "probe failed: born with a negative number");
+    greeted = 1;
+    rig_finish();
+}
+
+static covey_status half_init(covey_ctx *ctx, char *self, const Number *number)
+{
+    (void)number;
+    linger(ctx, self, COVEY_OK, "");
+    return COVEY_NOT_DELIVERED;
+}
+
+COVEY_ACTOR(half_made, char, COVEY_INIT(Number, number, half_init),
+            COVEY_ON(Number, number, on_greeting));
+
+Test(stop, never_lets_mail_reach_a_state_whose_init_failed)
+{
+    rig_start();
+    covey_ref actor = rig_probe(&half_made, 0);
+    covey_future *call = CALL(actor, NUMBER(1)), *stop = covey_stop(root, actor);
+    greeted = 1;
+    assert_status(covey_finish(call), COVEY_NOT_DELIVERED);
+    assert_ok(covey_finish(stop));
     rig_finish();
 }

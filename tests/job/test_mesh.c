@@ -238,3 +238,22 @@ Test(mesh, handles_of_the_root_outlive_its_end)
     assert_status(covey_procs_spawn(covey_hosts(root), NULL, PROC_OPTIONS, &procs), COVEY_STOPPED);
     rig_finish();
 }
+
+Test(mesh, is_split_flattened_and_renamed)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=6", NULL), *split, *flat, *renamed;
+    assert_ok(covey_mesh_split(mesh, "gpus", "dp=2,tp=3", &split));
+    covey_mesh *uneven = slice_of(split, "tp=0:2");
+    assert_ok(covey_mesh_flatten(uneven, "rank", &flat));
+    assert_ok(covey_mesh_rename(flat, "rank", "worker", &renamed));
+    covey_mesh *middle = slice_of(renamed, "worker=1:3");
+    cr_assert_eq(
+        value_of(covey_mesh_reduce(root, middle, ORDER(.verb = VERB__RANK), COVEY_SUM, PATIENCE),
+                 0),
+        1 + 3);
+    covey_mesh *handles[] = {split, uneven, flat, renamed, middle};
+    for (size_t i = 0; i < 5; i++)
+        covey_mesh_release(handles[i]);
+    rig_finish();
+}

@@ -138,6 +138,86 @@ Test(supervision, tells_a_sender_that_a_lost_peer_leaves_its_messages_in_doubt)
               covey_ref_equal(covey_ref_from_message(bounce->to), target));
     cr_assert_eq(rig_failure()->rank, 1);
     assert_fails(covey_finish(CALL_ONE(mesh, 0, ORDER(.verb = VERB__RELAY, .to = REF(target)))),
-                 COVEY_NOT_DELIVERED, "SIGKILL");
+                 COVEY_PEER_LOST, "SIGKILL");
+    rig_finish();
+}
+
+Test(supervision, is_not_held_up_by_a_proc_that_never_joins)
+{
+    setenv("COVEY_STOP_TIMEOUT", "1s", 1);
+    setenv("COVEY_WINDOW_BYTES", "1MiB", 1);
+    for (int kills = 0; kills < 2; kills++) {
+        rig_start();
+        assert_ok(covey_runtime_join(runtime, NULL, NULL));
+        covey_procs *procs;
+        covey_mesh *mesh;
+        const char *script = "[ $RANK = 0 ] && exec \"$0\"; exec sleep 600";
+        assert_ok(covey_procs_spawn(
+            covey_hosts(root), "gpus=2",
+            COVEY_OPTIONS(covey_procs_options, .command = ARGS("sh", "-c", script, PROC_PROGRAM)),
+            &procs));
+        assert_ok(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+        covey_mesh *healthy = slice_of(mesh, "gpus=0"), *absent = slice_of(mesh, "gpus=1");
+        while (covey_mesh_send(root, mesh, NUMBER(1)) == COVEY_OK) {
+        }
+        cr_assert_eq(number_of(CALL(covey_mesh_ref(mesh, 0), NUMBER(1))), 2);
+        covey_future *direct = CALL(covey_mesh_ref(mesh, 1), NUMBER(1));
+        covey_future_release(covey_mesh_monitor(absent)); /* it waits behind that call */
+        assert_ok(covey_finish(covey_mesh_room(root, healthy)));
+        assert_ok(covey_finish(CALL_ALL(healthy, NUMBER(1))));
+        assert_status(covey_mesh_send(root, absent, NUMBER(1)), COVEY_FULL);
+
+        assert_status(covey_finish(kills ? covey_mesh_kill(procs) : covey_mesh_stop(procs)),
+                      kills ? COVEY_OK : COVEY_DEADLINE);
+        assert_status(covey_finish(direct), COVEY_NOT_DELIVERED);
+        if (!kills)
+            assert_contains(rig_failure()->cause, "COVEY_STOP_TIMEOUT");
+        covey_mesh_release(healthy);
+        covey_mesh_release(absent);
+        rig_finish();
+    }
+}
+
+Test(supervision, fails_calls_to_a_new_procs_other_meshes_until_they_are_respawned)
+{
+    setenv("COVEY_LEASE", "24h", 1);
+    rig_start();
+    covey_procs *procs = rig_procs("gpus=2");
+    covey_mesh *first, *second;
+    Covey__Mesh travelled;
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &first));
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &second));
+    assert_ok(covey_mesh_to_message(second, &travelled));
+    pid_t old = pid_of(second, 1);
+    assert_ok(covey_mesh_respawn(procs, 1));
+    cr_assert(rig_failure()->rank == 1 && rig_failure()->rank == 1);
+    assert_ok(covey_mesh_respawn(first, 1));
+    pid_t replacement = pid_of(first, 1);
+    cr_assert_neq(replacement, old);
+    assert_fails(covey_finish(CALL_ALL(second, NUMBER(1))), COVEY_NOT_DELIVERED,
+                 "not been respawned");
+    assert_ok(covey_mesh_respawn(second, 1));
+    cr_assert_eq(pid_of(second, 1), replacement);
+    cr_assert_eq(
+        value_of(CALL_ONE(first, 0, ORDER(.verb = VERB__CALL_MESH, .mesh = &travelled)), 0), 1);
+    assert_ok(covey_finish(covey_mesh_kill(second)));
+    assert_status(covey_finish(CALL_ALL(second, NUMBER(1))), COVEY_NOT_DELIVERED);
+    rig_finish();
+}
+
+Test(supervision, stops_cleanly_during_a_long_back_off)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh(
+        "gpus=2", COVEY_OPTIONS(covey_mesh_options, .restarts = 1, .backoff = COVEY_SECONDS(3600)));
+    covey_future *ends = covey_mesh_monitor(mesh);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    covey_ref failing = covey_mesh_ref(mesh, 0), dying = covey_mesh_ref(mesh, 1);
+    assert_ok(covey_send(root, failing, ORDER(.verb = VERB__FAIL, .text = "oops")));
+    assert_ok(covey_send(root, dying, ORDER(.verb = VERB__CRASH, .value = SIGKILL)));
+    cr_assert_neq(covey_finish(ends), COVEY_OK);
+    assert_eventually(!covey_ref_equal(covey_mesh_ref(mesh, 0), failing) &&
+                      !covey_ref_equal(covey_mesh_ref(mesh, 1), dying));
+    assert_ok(covey_finish(covey_mesh_stop(mesh)));
     rig_finish();
 }

@@ -161,3 +161,22 @@ Test(tree, loses_only_the_ranks_of_a_silent_relay)
     setenv("COVEY_LEASE", "3s", 1);
     relay_loss_check(SIGSTOP);
 }
+
+Test(tree, keeps_the_hosts_behind_a_relay_that_leaves_in_good_order)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[7];
+    rig_start_hosts(agents, 7);
+    covey_mesh *mesh = rig_mesh(NULL, NULL), *others = slice_of(mesh, "hosts=1:");
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    covey_future_release(covey_stop(root, covey_mesh_ref(covey_hosts(root), 0)));
+    const covey_failure *failure = rig_failure();
+    cr_assert_eq(failure->rank, 0);
+    assert_contains(failure->cause, "its host's agent was ended");
+    child_finish(&agents[0]);
+    agents[0].pid = 0;
+    for (int i = 0; i < 3; i++)
+        assert_ok(covey_finish(CALL_ALL(others, NUMBER(1))));
+    covey_mesh_release(others);
+    agents_finish(agents, 7);
+}

@@ -1,0 +1,267 @@
+/* How a relay reaches the agents below it, its own procs, and actors in this process. */
+#include "actors/job/relay_state.h"
+
+#include "actors/job/agent.h"
+#include "actors/job/view.h"
+
+#include <stdio.h>
+
+static const Wire__Death unknown_death = WIRE__DEATH__INIT;
+
+static branch *branch_add(relay *cast, uint32_t index, uint32_t rank)
+{
+    branch *way = arena_alloc(&cast->memory, sizeof *way);
+    if (!way || map_put(&cast->by_number, cast->branch_count, way) != COVEY_OK)
+        return NULL;
+    *way = (branch){.cast = cast, .number = cast->branch_count++, .index = index, .rank = rank};
+    list_append(&cast->branches, &way->node);
+    cast->unqueued++;
+    cast->undone++;
+    return way;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+static void stop_reached(relay *cast, const Wire__Stop *stop)
+{
+    for (size_t at = 0; at + 4 <= stop->n_runs; at += 4) {
+        for (uint32_t i = 0; i < stop->runs[at + 2] && i < MESH_RANKS; i++)
+            (void)gather_reached(&cast->batch, stop->runs[at + 3] + i);
+    }
+    for (size_t i = 0; i < stop->n_below; i++)
+        stop_reached(cast, stop->below[i]);
+}
+
+static void branch_reached(const branch *way)
+{
+    if (way->stop && !way->bypassed)
+        stop_reached(way->cast, way->stop);
+    else if (!way->stop)
+        (void)gather_reached(&way->cast->batch, way->index);
+}
+
+void relay_on_slow(loop_timer *timer)
+{
+    relay *cast = CONTAINER_OF(timer, relay, slow_timer);
+    if (!cast->unqueued)
+        return;
+    cast->slow = true;
+    MAP_FOR_EACH (entry, &cast->by_number) {
+        if (((branch *)entry->value)->queued)
+            branch_reached(entry->value);
+    }
+    if (!cast->flush_posted)
+        relay_flush(cast);
+}
+
+void branch_advance(branch *way, bool queued, bool done)
+{
+    relay *cast = way->cast;
+    if (cast->slow && !way->queued && (queued || done))
+        branch_reached(way);
+    cast->unqueued -= !way->queued && (queued || done);
+    way->queued |= queued || done;
+    if (!done)
+        return;
+    way->done = true;
+    cast->undone--;
+    list_remove(&way->node);
+    net_peer_release(way->next);
+    call_release(way->call);
+}
+
+void branch_send(branch *way)
+{
+    relay *cast = way->cast;
+    Wire__Cast header = *cast->header;
+    header.stop = (Wire__Stop *)way->stop;
+    header.index = way->index;
+    header.orphaned = cast->abandoned && way->stop;
+    header.cancelled = cast->cancelled && !header.orphaned;
+    header.depth = cast->sink ? 0 : cast->depth + 1;
+    frame content = {.header = {.kind = FRAME_CAST, .target = way->number, .call = cast->id},
+                     .meta = parcel_wrap(&header.base)};
+    if (!way->queued)
+        content.payload = cast->payload;
+    net_peer_send(way->next, &content, header.sender->process, false);
+}
+
+static void on_delivery_ended(loop_task *task)
+{
+    branch *way = CONTAINER_OF(task, branch, ended);
+    relay *cast = way->cast;
+    covey_future *outcome = &way->call->future;
+    parcel reply = letter_parcel(way->call->reply.mail);
+    bool for_proc = cast->header->procs && !cast->header->actor;
+    if (future_status(outcome) != COVEY_OK)
+        relay_add_failure(cast, way->index, future_status(outcome), future_message(outcome),
+                          for_proc ? agent_death(cast->job->agent, cast->header->procs, way->rank)
+                                   : NULL);
+    else if (!cast->header->one_way)
+        relay_add_reply(cast, way->index, &reply);
+    branch_advance(way, true, true);
+    relay_review(cast);
+}
+
+static void on_delivery_end(future_watcher *watcher, covey_future *future)
+{
+    (void)future;
+    branch *way = CONTAINER_OF(watcher, branch, watcher);
+    loop_post(way->cast->job->loop, &way->ended);
+}
+
+/* Takes over `call`. */
+void relay_await(relay *cast, uint32_t index, uint32_t rank, covey_token *call)
+{
+    branch *way = branch_add(cast, index, rank);
+    if (!way) {
+        call_settle(call, COVEY_NO_MEMORY, NULL);
+        return;
+    }
+    way->call = call;
+    way->watcher.fire = on_delivery_end;
+    way->ended.run = on_delivery_ended;
+    branch_advance(way, true, false);
+    future_watch(&call->future, &way->watcher);
+}
+
+void relay_deliver(relay *cast, uint32_t index, uint32_t rank)
+{
+    const Wire__Cast *header = cast->header;
+    covey_runtime *runtime = cast->job->runtime;
+    request asked = {.operation = header->operation,
+                     .to = runtime_ref(runtime, header->actor),
+                     .from = covey_ref_from_message(header->sender),
+                     .content = cast->payload,
+                     .call = header->one_way ? NULL : call_create(runtime, COVEY_FOREVER),
+                     .arrived = true,
+                     .index = index};
+    asked.content.type = header->type;
+    covey_status status = asked.call || header->one_way ? COVEY_OK : COVEY_NO_MEMORY;
+    if (status == COVEY_OK && header->procs && !header->actor)
+        status = agent_serve(cast->job->agent, header->procs, rank, &asked);
+    else if (status == COVEY_OK)
+        status = request_deliver(runtime, &asked);
+    if (asked.filled)
+        (void)gather_full(&cast->batch, index);
+    if (asked.call)
+        relay_await(cast, index, rank, (covey_token *)call_started(asked.call, status));
+    else if (status != COVEY_OK)
+        relay_add_failure(cast, index, status, covey_error(), NULL);
+}
+
+/* Whoever spawned an actor on a proc that has gone hears of it as a loss, or as its own kill. */
+void relay_fail_proc(relay *cast, uint32_t index, uint32_t rank, bool reached, const char *cause)
+{
+    struct agent *host = cast->job->agent;
+    const Wire__Death *death = agent_death(host, cast->header->procs, rank);
+    covey_status status = reached ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED;
+    operation what = cast->header->operation;
+    bool killed = agent_has_killed(host, cast->header->procs, rank);
+    if (what == OPERATION_SPAWN || what == OPERATION_MONITOR)
+        status = killed ? COVEY_KILLED : COVEY_PEER_LOST;
+    if (what == OPERATION_KILL || (what == OPERATION_STOP && !reached))
+        relay_add_reply(cast, index, &(parcel){0});
+    else
+        relay_add_failure(cast, index, status, cause, death ? death : &unknown_death);
+}
+
+/* A new proc knows nothing of its predecessor's actors, and would hold their mail for a spawn. */
+static bool spawn_is_current(relay *cast, uint32_t rank, uint64_t process)
+{
+    id_map *spawned_in = &cast->job->spawned_in;
+    uint64_t key = cast->header->actor + rank;
+    if (cast->header->operation == OPERATION_SPAWN) {
+        (void)map_put(spawned_in, key, (void *)(uintptr_t)process);
+        return true;
+    }
+    void *known = map_get(spawned_in, key);
+    return !known || known == (void *)(uintptr_t)process;
+}
+
+static void rank_reach(relay *cast, uint32_t index, uint32_t rank)
+{
+    const Wire__Cast *header = cast->header;
+    if (!header->actor) {
+        relay_deliver(cast, index, rank);
+        return;
+    }
+    covey_ref proc = agent_proc(cast->job, header->procs, rank);
+    net_peer *next;
+    if (header->operation == OPERATION_STOP || header->operation == OPERATION_KILL)
+        agent_hasten(cast->job->agent, header->procs, rank);
+    bool current = spawn_is_current(cast, rank, proc.process);
+    if (proc.process == header->sender->process)
+        return; /* it has delivered this to itself */
+    if (!current) {
+        relay_fail_proc(cast, index, rank, false,
+                        "it died with its proc, and has not been respawned");
+        return;
+    }
+    if (net_peer_get(cast->job->net, &proc, &next) != COVEY_OK) {
+        relay_fail_proc(cast, index, rank, false, covey_error());
+        return;
+    }
+    branch *way = branch_add(cast, index, rank);
+    if (!way) {
+        net_peer_release(next);
+        return;
+    }
+    way->next = next;
+    branch_send(way);
+}
+
+/* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
+static void ranks_visit(relay *cast, const Wire__Stop *stop, covey_status status, const char *cause)
+{
+    for (size_t at = 0; at + 4 <= stop->n_runs; at += 4) {
+        const uint32_t *run = stop->runs + at;
+        for (uint32_t i = 0; i < run[2] && i < MESH_RANKS; i++) {
+            if (cause)
+                relay_add_failure(cast, run[3] + i, status, cause, &unknown_death);
+            else
+                rank_reach(cast, run[3] + i, run[0] + i * run[1]);
+        }
+    }
+}
+
+/* Goes around an agent that is lost. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued, const char *cause)
+{
+    char text[ERROR_MESSAGE_BYTES];
+    (void)snprintf(text, sizeof text, "its host is lost: %s", cause);
+    bool spawn = cast->header->operation == OPERATION_SPAWN;
+    if (!(cast->header->one_way && queued))
+        ranks_visit(cast, stop, reached || spawn ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, text);
+    relay_reach_below(cast, stop, queued);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+void relay_reach(relay *cast, const Wire__Stop *stop, bool queued)
+{
+    job *within = cast->job;
+    covey_ref root = covey_ref_from_message(stop->agent);
+    const char *dead = map_get(&within->dead_agents, root.process);
+    net_peer *next;
+    branch *way;
+    if (root.process == within->runtime->self.process) {
+        relay_reach_below(cast, stop, queued);
+        ranks_visit(cast, stop, COVEY_OK, NULL);
+    } else if (dead || net_peer_get(within->net, &root, &next) != COVEY_OK) {
+        relay_bypass(cast, stop, queued, queued, dead ? dead : covey_error());
+    } else if ((way = branch_add(cast, 0, 0))) {
+        way->next = next;
+        way->stop = stop;
+        branch_advance(way, queued, false);
+        branch_send(way);
+    } else {
+        net_peer_release(next);
+    }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+void relay_reach_below(relay *cast, const Wire__Stop *above, bool queued)
+{
+    for (size_t i = 0; i < above->n_below; i++)
+        relay_reach(cast, above->below[i], queued);
+}

@@ -1,0 +1,140 @@
+/* What a relay tells its parent, and when. */
+#include "actors/job/relay_state.h"
+
+#include "base/clock.h"
+
+/* How long replies wait for others to share a report. */
+#define GATHER_TIME COVEY_MILLISECONDS(1)
+#define GATHER_BYTES ((size_t)256 << 10)
+
+void relay_free(relay *cast)
+{
+    job *within = cast->job;
+    list_remove(&cast->node);
+    (void)map_remove(&within->relays_by_id, cast->id);
+    if (cast->origin)
+        (void)map_remove(&cast->origin->open, cast->header->sequence);
+    (void)loop_timer_stop(within->loop, &cast->flush_timer);
+    (void)loop_timer_stop(within->loop, &cast->orphan_timer);
+    (void)loop_timer_stop(within->loop, &cast->slow_timer);
+    net_peer_release(cast->parent);
+    blob_release(cast->payload.shared);
+    map_clear(&cast->by_number);
+    gather_clear(&cast->batch);
+    gather_clear(&cast->endings);
+    arena_clear(&cast->memory);
+    free(cast);
+}
+
+void relay_report_to(net_peer *to, const frame_header *of_cast, const Wire__Report *report,
+                     const parcel *payload)
+{
+    frame content = {
+        .header = {.kind = FRAME_REPORT, .target = of_cast->target, .call = of_cast->call},
+        .meta = parcel_wrap(&report->base),
+        .payload = payload ? *payload : (parcel){0}};
+    net_peer_send(to, &content, of_cast->call, false);
+}
+
+void relay_report(relay *cast, const Wire__Report *report, const parcel *payload)
+{
+    if (cast->sink)
+        cast->sink(cast->sink_arg, report, payload);
+    else if (cast->parent)
+        relay_report_to(cast->parent, &cast->parent_header, report, payload);
+}
+
+void relay_flush(relay *cast)
+{
+    if (!cast->sink && !cast->parent && !cast->abandoned)
+        return; /* until it has a parent again */
+    Wire__Report report = gather_report(&cast->batch);
+    cast->told_queued = !cast->unqueued;
+    report.queued = cast->told_queued;
+    report.done = !cast->undone;
+    report.slow = cast->slow;
+    relay_report(cast, &report, NULL);
+    gather_clear(&cast->batch);
+    if (report.done)
+        relay_free(cast);
+}
+
+void relay_on_flush_task(loop_task *task)
+{
+    relay *cast = CONTAINER_OF(task, relay, flush);
+    cast->flush_posted = false;
+    relay_flush(cast);
+}
+
+void relay_on_flush_timer(loop_timer *timer)
+{
+    relay *cast = CONTAINER_OF(timer, relay, flush_timer);
+    cast->flush_timed = false;
+    if (!cast->flush_posted)
+        relay_flush(cast);
+}
+
+/* Only a running call's news may wait: usually the call is done before the timer is. */
+void relay_review(relay *cast)
+{
+    if (!cast->unqueued && cast->payload.shared) {
+        blob_release(cast->payload.shared);
+        cast->payload = (parcel){0};
+    }
+    const gathered *batch = &cast->batch;
+    bool news = batch->result_count || batch->reduced_count || batch->full_count ||
+                batch->reached_count || (!cast->unqueued && !cast->told_queued);
+    bool urgent = cast->sink || batch->full_count || batch->bytes > GATHER_BYTES ||
+                  cast->header->operation != OPERATION_MESSAGE;
+    if (cast->flush_posted) {
+        return;
+    } else if (!cast->undone || (news && urgent)) {
+        cast->flush_posted = true;
+        loop_post(cast->job->loop, &cast->flush);
+    } else if (news && !cast->flush_timed) {
+        cast->flush_timed = true;
+        loop_timer_start(cast->job->loop, &cast->flush_timer, clock_after(GATHER_TIME));
+    }
+}
+
+void relay_add_failure(relay *cast, uint32_t index, covey_status status, const char *cause,
+                       const Wire__Death *death)
+{
+    Wire__Result result = WIRE__RESULT__INIT;
+    result.index = index;
+    result.status = status;
+    result.text = (char *)cause;
+    result.death = (Wire__Death *)death;
+    (void)gather_result(&cast->batch, &result);
+    if (cast->header->operation == OPERATION_SPAWN && !cast->sink)
+        (void)gather_result(&cast->endings, &result);
+}
+
+void relay_add_reply(relay *cast, uint32_t index, const parcel *reply)
+{
+    if (cast->header->reduction) {
+        covey_status status =
+            values_fold_parcel(&cast->batch.total, cast->header->reduction, reply);
+        if (status == COVEY_OK)
+            (void)gather_reduced(&cast->batch, &index, 1);
+        else
+            relay_add_failure(cast, index, status, covey_error(), NULL);
+        return;
+    }
+    Wire__Result result = WIRE__RESULT__INIT, *only = &result;
+    result.index = index;
+    result.text = (char *)(reply->type ? reply->type : "");
+    if (reply->length > SMALL_MESSAGE_BYTES) {
+        Wire__Report report = WIRE__REPORT__INIT;
+        report.n_results = 1;
+        report.results = &only;
+        relay_report(cast, &report, reply);
+        return;
+    }
+    uint8_t encoded[SMALL_MESSAGE_BYTES];
+    parcel_write(reply, encoded);
+    result.data = (ProtobufCBinaryData){reply->length, encoded};
+    (void)gather_result(&cast->batch, &result);
+    if (cast->header->operation == OPERATION_SPAWN && !cast->sink)
+        (void)gather_result(&cast->endings, &result);
+}
