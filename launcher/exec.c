@@ -1,4 +1,5 @@
 /* `covey exec`: runs any command on every rank, with the variables that torchrun would give it. */
+#include "actors/job/view.h"
 #include "base/address.h"
 #include "base/future.h"
 #include "base/status.h"
@@ -37,13 +38,24 @@ typedef struct {
     uint32_t master_port;
 } exec_options;
 
+/* Before any host is started, or waited for in a queue. */
+static covey_status shape_check(const char *shape)
+{
+    view hosts, ranks;
+    COVEY_TRY(view_make(NULL, "hosts=1", &hosts));
+    covey_status status = view_make(&hosts, shape, &ranks);
+    return status == COVEY_OK
+               ? COVEY_OK
+               : fail(status, "--mesh takes a shape, such as gpus=8: %s", covey_error());
+}
+
 static covey_status take_option(void *arg, int option, const char *value)
 {
     exec_options *options = arg;
     switch (option) {
     case OPTION_MESH:
         options->shape = value;
-        return COVEY_OK;
+        return shape_check(value);
     case OPTION_GPUS:
         return count_parse("--gpus-per-rank", value, UINT16_MAX, &options->procs.gpus);
     case OPTION_CPUS:
@@ -109,7 +121,7 @@ typedef struct {
     (snprintf((set)->text[(set)->count], sizeof *(set)->text, __VA_ARGS__),                        \
      (set)->list[(set)->count] = (set)->text[(set)->count], (set)->count++)
 
-/* The product of a shape's sizes. covey_procs_spawn() is what checks it. */
+/* The product of a shape's sizes. */
 static size_t shape_size(const char *shape)
 {
     size_t size = 1;

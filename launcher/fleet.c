@@ -61,11 +61,13 @@ struct fleet {
     fleet_starter *starters;
     size_t starter_count;
     covey_future *ready, *finished;
+    loop_task finish;
     loop_timer tick;
     int64_t began;       /* COVEY_FOREVER while the job is in Slurm's queue */
     int64_t last_news;   /* of any agent, or the start of the finish */
     int64_t next_signal; /* for starters that linger */
     bool finishing, noticed;
+    bool all_here;  /* every listed host is this machine */
     bool abandoned; /* some agent cannot be told to end, so srun or mpirun may wait for ever */
 };
 
@@ -130,6 +132,18 @@ static void dial_failed(fleet_host *host, covey_status status)
     }
 }
 
+/* Other hosts cannot follow us to a daemon over loopback, where a machine's own name may lead. */
+static covey_status daemon_set_up(fleet_host *host, int fd)
+{
+    Wire__AgentSetup setup = host->fleet->setup;
+    net_address outer;
+    if (!host->fleet->all_here && address_is_loopback(&host->agent.reached_from)) {
+        COVEY_TRY(address_of_this_host(&outer));
+        setup.advertise_host = (ProtobufCBinaryData){sizeof outer.host, outer.host};
+    }
+    return packet_send(fd, &setup.base, clock_after(session_patience()));
+}
+
 static void on_connected(void *arg, int fd, covey_status status)
 {
     fleet_host *host = arg;
@@ -144,7 +158,7 @@ static void on_connected(void *arg, int fd, covey_status status)
         session_lease(fd);
         status = reader_open(&host->session, self->context.loop, fd);
         if (status == COVEY_OK && self->context.options->source == HOSTS_BY_DAEMONS)
-            status = packet_send(fd, &self->setup.base, clock_after(session_patience()));
+            status = daemon_set_up(host, fd);
         if (status != COVEY_OK)
             host_failed(host, covey_error());
     } else {
@@ -273,13 +287,13 @@ static covey_status starter_add(fleet *self, fleet_host *host, Wire__AgentSetup 
 }
 
 /* Whether a name means this machine without a look-up, and the loopback address to use for it. */
-static bool is_this_machine(const listed_host *host, net_address *loopback)
+static bool is_this_machine(const fleet *self, const listed_host *host, net_address *loopback)
 {
     char own[256] = "";
     gethostname(own, sizeof own - 1);
     struct in6_addr ignored;
     *loopback = address_loopback();
-    if (*host->user || host->port)
+    if (self->context.options->source == HOSTS_BY_SSH && (*host->user || host->port))
         return false;
     if (inet_pton(AF_INET, host->name, &ignored) == 1 || strchr(host->name, ':'))
         return address_parse(host->name, 0, loopback) == COVEY_OK && address_is_loopback(loopback);
@@ -292,6 +306,10 @@ static covey_status starters_add(fleet *self)
     host_source source = self->context.options->source;
     if (!(self->starters = calloc(self->count + 1, sizeof *self->starters)))
         return fail_no_memory();
+    net_address loopback;
+    self->all_here = true;
+    for (size_t i = 0; i < self->count; i++)
+        self->all_here &= is_this_machine(self, &self->hosts[i].listed, &loopback);
     if (source == HOSTS_BY_DAEMONS)
         return COVEY_OK;
     if (!self->hosts) {
@@ -299,14 +317,10 @@ static covey_status starters_add(fleet *self)
                                                 : WIRE__AGENT_SETUP__ORIGIN__MPI;
         return starter_add(self, NULL, setup);
     }
-    net_address loopback;
-    bool all_here = true;
-    for (size_t i = 0; i < self->count; i++)
-        all_here &= is_this_machine(&self->hosts[i].listed, &loopback);
     for (size_t i = 0; i < self->count; i++) {
-        bool here = is_this_machine(&self->hosts[i].listed, &loopback);
+        bool here = is_this_machine(self, &self->hosts[i].listed, &loopback);
         setup.origin = here ? WIRE__AGENT_SETUP__ORIGIN__DIRECT : WIRE__AGENT_SETUP__ORIGIN__SSH;
-        if (all_here)
+        if (self->all_here)
             setup.bind_host = (ProtobufCBinaryData){sizeof loopback.host, loopback.host};
         COVEY_TRY(starter_add(self, &self->hosts[i], setup));
     }
@@ -399,9 +413,9 @@ static void on_tick(loop_timer *timer)
         loop_timer_start(self->context.loop, timer, clock_after(TICK));
 }
 
-static void begin_finish(void *arg)
+static void begin_finish(loop_task *task)
 {
-    fleet *self = arg;
+    fleet *self = CONTAINER_OF(task, fleet, finish);
     future_end(self->ready, COVEY_CANCELLED, NULL);
     self->abandoned |= future_status(self->ready) != COVEY_OK;
     self->finishing = true;
@@ -417,7 +431,8 @@ static void begin_finish(void *arg)
 
 covey_future *fleet_finish(fleet *self)
 {
-    loop_call(self->context.loop, begin_finish, self);
+    self->finish.run = begin_finish;
+    loop_post(self->context.loop, &self->finish);
     return self->finished;
 }
 

@@ -35,7 +35,10 @@ typedef struct {
 size_t fleet_size(const fleet *self);
 fleet_agent fleet_agent_at(const fleet *self, size_t index);
 
-/* Tells the agents to end. The future, lent, ends when they have or when they are given up on. */
+/*
+ * Tells the agents to end, once, without waiting for the loop. The future, lent, ends when they
+ * have or when they are given up on.
+ */
 covey_future *fleet_finish(fleet *self);
 
 /* After the loop has stopped. Starters that are left end with the thread. Accepts NULL. */

@@ -70,10 +70,13 @@ static bool reached_by_ssh(const job_agent *agent, net_address *address)
            address_parse(server, 0, address) == COVEY_OK && !address_is_loopback(address);
 }
 
-static covey_status address_discover(const job_agent *agent, net_address *address)
+static covey_status address_discover(const job_agent *agent, ProtobufCBinaryData suggested,
+                                     net_address *address)
 {
     if (*setting_text(SETTING_INTERFACE))
         return interface_address(address);
+    if (host_given(suggested, address))
+        return COVEY_OK;
     if (agent->session >= 0)
         *address = socket_local_address(agent->session);
     else if (!reached_by_ssh(agent, address))
@@ -81,7 +84,7 @@ static covey_status address_discover(const job_agent *agent, net_address *addres
     return COVEY_OK;
 }
 
-static covey_status addresses_choose(job_agent *agent)
+static covey_status addresses_choose(job_agent *agent, const Wire__AgentSetup *from_launcher)
 {
     net_address *bind = &agent->options.bind, *advertise = &agent->options.advertise;
     bool bound = host_given(agent->setup->bind_host, bind);
@@ -89,7 +92,7 @@ static covey_status addresses_choose(job_agent *agent)
         if (bound && !address_is_any(bind))
             *advertise = *bind;
         else
-            COVEY_TRY(address_discover(agent, advertise));
+            COVEY_TRY(address_discover(agent, from_launcher->advertise_host, advertise));
     }
     advertise->port = 0;
     if (!bound)
@@ -112,7 +115,7 @@ static covey_status set_up(job_agent *agent)
                                  clock_after(session_patience()), &agent->memory, &from_launcher));
     }
     COVEY_TRY(environment_apply(from_launcher));
-    return addresses_choose(agent);
+    return addresses_choose(agent, from_launcher);
 }
 
 /* ---- Waiting ---- */

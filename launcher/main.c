@@ -57,6 +57,7 @@ int main(int argc, char **argv)
         if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDONLY) != fd)
             return EXIT_FAILURE;
     }
+    (void)own_path(); /* now, since the kernel no longer gives it once an upgrade replaces us */
     if (argc < 2) {
         print_help(stderr);
         return EXIT_USAGE;

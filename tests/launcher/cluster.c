@@ -82,6 +82,19 @@ Test(cluster, weight_sync_runs_on_agents_started_apart)
         assert_exits(daemons[i], 0);
 }
 
+/* Debian gives a machine's own name a loopback address too. */
+Test(cluster, an_agent_reached_over_loopback_is_reached_by_other_hosts)
+{
+    setenv("COVEY_SECRET_FILE", secret_file_make("the secret of two daemons"), true);
+    test_program *here = program_start(ARGS(COVEY, "agent", "--once"));
+    test_program *there = program_start(ARGS("cluster-exec", "node2", COVEY, "agent", "--once"));
+    assert_contains(
+        output_of(ARGS(COVEY, "exec", "--agents", "127.0.1.1,node2", "printenv", "MASTER_ADDR")),
+        "[1] 10.77.0.254\n");
+    assert_exits(here, 0);
+    assert_exits(there, 0);
+}
+
 Test(cluster, arguments_reach_remote_ranks_unchanged)
 {
     const char *hostfile = test_format("%s/host file", test_directory());

@@ -45,6 +45,8 @@ Test(command, refuses_bad_usage_with_2)
     assert_refused(ARGS(COVEY, "run", "--agents", "127.0.0.1"), 2, "needs the --secret-file");
     assert_refused(ARGS(COVEY, "run", "-x", "NOT_SET_HERE", "true"), 2, "is not set here");
     assert_refused(ARGS(COVEY, "exec", "--gpus-per-rank", "0", "true"), 2, "takes a number");
+    assert_refused(ARGS(COVEY, "exec", "--mesh", "8", "true"), 2, "such as gpus=8");
+    assert_refused(ARGS(COVEY, "exec", "--mesh", "hosts=2", "true"), 2, "two dimensions named");
     assert_refused(ARGS(COVEY, "agent"), 2, "give a --secret-file");
     assert_refused(ARGS(COVEY, "top"), 2, "needs a terminal");
 }

@@ -46,6 +46,21 @@ Test(daemon, refuses_a_wrong_secret_at_once)
     assert_exits(daemon, 0);
 }
 
+Test(daemon, outlives_an_upgrade_of_its_executable)
+{
+    const char *secret = secret_file_make(SECRET);
+    const char *installed = test_format("%s/covey", test_directory());
+    assert_exits(program_start(ARGS("install", COVEY, installed)), 0);
+    test_program *daemon = program_start(
+        ARGS(installed, "agent", "--secret-file", secret, "--bind", "127.0.0.1:0", "--once"));
+    const char *address = address_of(daemon);
+    assert_exits(program_start(ARGS("install", COVEY, installed)), 0);
+    assert_exits(
+        program_start(ARGS(COVEY, "exec", "--agents", address, "--secret-file", secret, "true")),
+        0);
+    assert_exits(daemon, 0);
+}
+
 Test(daemon, drains_on_sigterm)
 {
     const char *secret = secret_file_make(SECRET), *stop = test_format("%s/stop", test_directory());

@@ -1,7 +1,10 @@
 /* `covey exec`, and ranks' output. Loopback addresses are hosts whose agents start without ssh. */
 #include "tests/launcher/jobs.h"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <sched.h>
+#include <sys/stat.h>
 
 #define TWO_HOSTS "--hosts", "127.0.0.1,127.0.0.2"
 
@@ -78,6 +81,23 @@ Test(exec, ends_when_nobody_reads)
     test_program *job = program_start(ARGS("sh", "-c", "\"$0\" exec yes | head -n 1", COVEY));
     assert_exits(job, 0);
     cr_assert_str_eq(job->out, "[0] y\n");
+}
+
+Test(exec, can_be_stopped_behind_a_reader_that_is_stuck)
+{
+    const char *path = test_format("%s/pipe", test_directory());
+    assert_true(mkfifo(path, 0600) == 0);
+    struct pollfd room = {open(path, O_RDWR | O_CLOEXEC), POLLOUT, 0};
+    test_program *job =
+        program_start(ARGS("sh", "-c", "exec \"$0\" exec yes >\"$1\"", COVEY, path));
+    assert_eventually(poll(&room, 1, 0) == 0);
+
+    /* Signals go to the controller for as long as there is one. The next is the launcher's. */
+    kill(job->pid, SIGTERM);
+    program_await(job, "terminated");
+    assert_eventually(kill(job->pid, SIGTERM) == 0 && !process_alive(job->pid));
+    assert_exits(job, 128 + SIGTERM);
+    close(room.fd);
 }
 
 Test(exec, writes_a_file_for_each_rank)
