@@ -28,7 +28,8 @@ typedef struct {
     list_node node;
     covey_token *token;
     covey_access direction;
-    uint64_t key; /* of its plan; 0 if that is not to be kept */
+    uint64_t key;      /* of its plan; 0 if that is not to be kept */
+    covey_future *run; /* NULL until bytes move */
     covey_transfer_options options;
     char **names;
     size_t name_count;
@@ -101,8 +102,17 @@ static void plans_clear(buffer_actor *self)
 static void request_free(request *work)
 {
     list_remove(&work->node);
+    covey_future_release(work->run);
     arena_clear(&work->memory);
     free(work);
+}
+
+/* Returns once the transfer, if there is one, has let go of the tensors. */
+static void request_halt(request *work)
+{
+    covey_future_cancel(work->run);
+    if (work->run)
+        (void)covey_wait(work->run);
 }
 
 static void request_fail(request *work, covey_status status)
@@ -149,15 +159,15 @@ static covey_status run_plan(covey_ctx *ctx, request *work, const reshard *moves
     answer *owed = malloc(sizeof *owed);
     if (!owed)
         return fail_no_memory();
-    COVEY_AUTO covey_future *run = reshard_run(moves, 0, moves->bucket_count, &work->options);
-    covey_status status = covey_then(ctx, covey_future_retain(run), on_moved, work, NULL);
+    work->run = reshard_run(moves, 0, moves->bucket_count, &work->options);
+    covey_status status = covey_then(ctx, covey_future_retain(work->run), on_moved, work, NULL);
     if (status != COVEY_OK) {
         free(owed);
         return status;
     }
     *owed = (answer){{.fire = answer_send}, work->token, moves->bytes};
     work->token = NULL;
-    future_watch(run, &owed->watcher);
+    future_watch(work->run, &owed->watcher);
     return COVEY_OK;
 }
 
@@ -304,9 +314,11 @@ static void on_end(covey_ctx *ctx, buffer_actor *self, covey_status status, cons
     (void)ctx, (void)status, (void)cause;
     if (self->plans.next) {
         plans_clear(self);
-        LIST_FOR_EACH (node, &self->requests)
-            request_fail(CONTAINER_OF(node, request, node),
-                         fail(COVEY_PEER_LOST, "the buffer actor ended during the transfer"));
+        LIST_FOR_EACH (node, &self->requests) {
+            request *work = CONTAINER_OF(node, request, node);
+            request_halt(work);
+            request_fail(work, fail(COVEY_PEER_LOST, "the buffer actor ended during the transfer"));
+        }
     }
     covey_tensors_release(self->tensors);
 }

@@ -1,6 +1,8 @@
 #include "tests/weights/rig.h"
 
+#include <signal.h>
 #include <stdatomic.h>
+#include <sys/wait.h>
 
 TestSuite(buffer_actor, .init = rig_start, .fini = rig_stop);
 
@@ -145,6 +147,40 @@ Test(buffer_actor, a_drop_is_final_also_for_kept_plans)
     for (int attempt = 0; attempt < 2; attempt++)
         assert_status(covey_finish(transfer(source, COVEY_WRITE, target, NULL)), COVEY_STALE);
     assert_status(covey_finish(transfer(target, COVEY_WRITE, source, NULL)), COVEY_STALE);
+}
+
+static covey_future *read_by_tcp(covey_ref owner, covey_ref other)
+{
+    Covey__Ref ref;
+    Covey__Transfer what = COVEY__TRANSFER__INIT;
+    Covey__ReadFrom read = COVEY__READ_FROM__INIT;
+    covey_ref_to_message(other, what.actor = &ref);
+    what.backend = "tcp";
+    read.source = &what;
+    return covey_call(rig.ctx, owner, &read.base, PATIENCE);
+}
+
+Test(buffer_actor, no_read_lands_after_it_has_stopped)
+{
+    covey_ref source;
+    test_child holder = start_holder(0, 1, &source);
+    covey_tensors *kept = matrices(100, 0, 0, 1), *later = matrices(100, 0, 0, 1);
+    covey_ref reader = serve(kept);
+    (void)held_then_filled(&holder, 1);
+    assert_ok(covey_finish(read_by_tcp(reader, source)));
+
+    assert_true(kill(holder.pid, SIGSTOP) == 0);
+    assert_true(waitpid(holder.pid, NULL, WUNTRACED) == holder.pid);
+    covey_future *stalled = read_by_tcp(reader, source);
+    assert_ok(covey_finish(covey_stop(rig.ctx, reader)));
+    cr_assert_neq(covey_finish(stalled), COVEY_OK);
+    matrices_fill(kept, 2);
+    assert_true(kill(holder.pid, SIGCONT) == 0);
+    assert_ok(covey_finish(read_by_tcp(serve(later), source)));
+    cr_assert(matrices_hold(later, 1) && matrices_hold(kept, 2));
+    covey_tensors_release(kept);
+    covey_tensors_release(later);
+    child_finish(&holder);
 }
 
 static void note_release(void *released)
