@@ -101,6 +101,7 @@ COVEY_API COVEY_MUST_USE covey_future *covey_weights_update(covey_weights *subsc
 /**
  * The set to serve from, lent and unchanging until the next update, and its `version` (may be
  * NULL). NULL and 0 before the first update has succeeded, or after one failed part-way in place.
+ * Do not change its values: other subscribers copy them.
  */
 COVEY_API covey_tensors *covey_weights_current(covey_weights *subscriber, uint64_t *version);
 
