@@ -377,6 +377,7 @@ covey_status end_open(covey_ctx *ctx, covey_weights *end, covey_tensors *tensors
         return fail_no_memory();
     }
     end->references = 2;
+    end->opened = clock_now();
     pthread_mutex_init(&end->lock, NULL);
     end->sets[0] = covey_tensors_retain(tensors);
     end->sets[1] = covey_tensors_retain(spare);

@@ -49,6 +49,7 @@ struct covey_weights {
     const end_role *role;
     covey_ref hub;
     uint32_t rank, ranks;
+    int64_t opened;
     covey_tensors *sets[2]; /* the second is a spare, or NULL */
     covey_device gpu;       /* whose default stream is meant */
     covey_future *closed;

@@ -236,8 +236,13 @@ static void dismiss(covey_ctx *ctx, covey_ref ref, covey_status status)
     (void)covey_send(ctx, ref, &dismissal.base);
 }
 
+static covey_status fail_replaced(uint32_t rank)
+{
+    return fail(COVEY_STALE, "a newer end has taken rank %" PRIu32 " from this one", rank);
+}
+
 static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t ranks,
-                               member **added)
+                               int64_t opened, member **added)
 {
     if (rank >= ranks || ranks > RANKS_MOST || (team->size && team->size != ranks))
         return fail(COVEY_INVALID,
@@ -246,18 +251,21 @@ static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t r
     if (!team->ranks && !(team->ranks = calloc(ranks, sizeof *team->ranks)))
         return fail_no_memory();
     team->size = ranks;
-    if (team->ranks[rank]) {
-        dismiss(self->ctx, team->ranks[rank]->ref,
-                fail(COVEY_STALE, "a newer end has taken rank %" PRIu32 " from this one", rank));
-        member_remove(self, team->ranks[rank], "was replaced");
-    }
     covey_ref ref = covey_sender(self->ctx);
+    member *holder = team->ranks[rank];
+    if (holder && holder->ref.process == ref.process && holder->opened > opened)
+        return fail_replaced(rank);
+    if (holder) {
+        dismiss(self->ctx, holder->ref, fail_replaced(rank));
+        member_remove(self, holder, "was replaced");
+    }
     member *end = calloc(1, sizeof *end);
     if (!end || map_put(&self->members, member_key(ref), end) != COVEY_OK) {
         free(end);
         return fail_no_memory();
     }
-    *end = (member){.ref = ref, .key = member_key(ref), .group = team, .rank = rank};
+    *end =
+        (member){.ref = ref, .key = member_key(ref), .group = team, .rank = rank, .opened = opened};
     team->ranks[rank] = end;
     team->present++;
     end->monitor = covey_monitor(self->ctx, ref);
@@ -285,10 +293,12 @@ static group *group_named(hub *self, const char *name)
 }
 
 /* The sender as a new member of `team`; or NULL, and it has been told why. */
-static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint32_t ranks)
+static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint32_t ranks,
+                    int64_t opened)
 {
     member *end = NULL;
-    covey_status status = team ? member_add(self, team, rank, ranks, &end) : fail_no_memory();
+    covey_status status =
+        team ? member_add(self, team, rank, ranks, opened, &end) : fail_no_memory();
     if (status != COVEY_OK)
         dismiss(ctx, covey_sender(ctx), status);
     if (team)
@@ -300,8 +310,9 @@ static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint3
 
 static covey_status on_publisher(covey_ctx *ctx, hub *self, const Wire__PublisherState *state)
 {
-    member *end = state->joining ? join(self, ctx, &self->publishers, state->rank, state->ranks)
-                                 : map_get(&self->members, member_key(covey_sender(ctx)));
+    member *end = state->joining
+                      ? join(self, ctx, &self->publishers, state->rank, state->ranks, state->opened)
+                      : map_get(&self->members, member_key(covey_sender(ctx)));
     if (!end)
         return COVEY_OK;
     if (state->ticket != end->ticket) {
@@ -322,9 +333,9 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
 {
     if (state->n_versions < 1 || state->n_versions > 2 || state->n_tickets != state->n_versions)
         return COVEY_OK;
-    member *end = state->joining
-                      ? join(self, ctx, group_named(self, state->group), state->rank, state->ranks)
-                      : map_get(&self->members, member_key(covey_sender(ctx)));
+    member *end = state->joining ? join(self, ctx, group_named(self, state->group), state->rank,
+                                        state->ranks, state->opened)
+                                 : map_get(&self->members, member_key(covey_sender(ctx)));
     if (!end || (end->busy && state->order != end->order))
         return COVEY_OK;
     bool others_care = state->joining || end->absent || (end->fill.running && !state->filling);

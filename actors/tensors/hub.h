@@ -29,6 +29,7 @@ struct member {
     covey_future *monitor;
     group *group;
     uint32_t rank;
+    int64_t opened;   /* by its process's clock */
     uint64_t request; /* the publish or update that waits for a verdict, or 0 */
     uint64_t wanted;  /* the version that it offers, or the least that it will take */
     bool expired;

@@ -15,6 +15,7 @@ static covey_status report(covey_weights *end, bool joining)
     state.ticket = end->offered;
     pthread_mutex_unlock(&end->lock);
     state.joining = joining;
+    state.opened = end->opened;
     state.rank = end->rank;
     state.ranks = end->ranks;
     if (request) {

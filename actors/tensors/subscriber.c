@@ -62,6 +62,7 @@ static covey_status report(covey_weights *end, bool joining)
     subscriber *self = subscriber_of(end);
     Wire__SubscriberState state = WIRE__SUBSCRIBER_STATE__INIT;
     state.joining = joining;
+    state.opened = end->opened;
     state.rank = end->rank;
     state.ranks = end->ranks;
     state.group = self->group;

@@ -291,6 +291,25 @@ Test(sync, a_publisher_that_ends_fails_the_round_and_can_be_replaced)
     finish_all(futures, 2);
 }
 
+Test(sync, of_ends_opened_in_a_row_the_last_keeps_the_rank)
+{
+    covey_tensors *rows = matrices(ROWS, 0, 0, 1), *copy = matrices(ROWS, 0, 0, 1);
+    for (uint64_t version = 1; version <= 20; version++) {
+        trainer source = {rows, NULL};
+        covey_weights *generator = NULL;
+        for (int i = 0; i < 8; i++) {
+            source.weights = publisher_of(covey_tensors_retain(rows), 0, 1);
+            generator = subscriber_of(covey_tensors_retain(copy), NULL, "one", 0, 1);
+        }
+        covey_future *published = publish(source, version, SYNC(.subscribers = 1));
+        cr_assert_eq(update(generator, version), version);
+        assert_ok(covey_finish(published));
+        close_ends();
+    }
+    covey_tensors_release(rows);
+    covey_tensors_release(copy);
+}
+
 Test(sync, requests_end_when_cancelled_and_when_the_hub_goes)
 {
     trainer source = start_trainer(0, 1);
