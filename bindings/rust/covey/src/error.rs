@@ -56,7 +56,8 @@ pub struct Error {
 }
 
 impl Error {
-    /// An error of the program's own. A caller in any language gets both parts.
+    /// An error of the program's own. A caller in any language gets both parts, but since the call
+    /// was handled, `FULL` reaches it as `FAILED`, and `NOT_DELIVERED` as `PEER_LOST`.
     pub fn new(status: Status, message: impl fmt::Display) -> Self {
         let message = message.to_string();
         Self { status, message }
