@@ -8,8 +8,8 @@
  * while another receives; a second block in the same role gets COVEY_INVALID.
  *
  * Every wait ends: with the peer's death, an abort or the timeout. covey_channel_reclaim() gives
- * the cause in words. After a failure a source may be overwritten at once, and freed after the
- * reclaim.
+ * the cause in words. Once the channel has failed any source may be overwritten, and freed after
+ * the reclaim. Misuse, or a timeout that leaves the channel usable, frees no earlier call's source.
  */
 #ifndef COVEY_DEVICE_CUH
 #define COVEY_DEVICE_CUH
@@ -22,6 +22,7 @@ typedef struct covey_device_op {
     covey_device_channel *channel; /* NULL once it has ended */
     uint32_t role;
     bool registered, put;
+    bool holds_role; /* false for the drain inside a blocking form */
     char *data;
     uint64_t bytes, moved;
     uint64_t offset; /* in the peer's window */
@@ -161,7 +162,7 @@ COVEY_DEVICE_FN covey_status covey_device_admit(covey_device_op *op, covey_durat
 COVEY_DEVICE_FN covey_device_op covey_device_describe(covey_device_channel *channel, uint32_t role,
                                                       const void *data, uint64_t bytes)
 {
-    covey_device_op op = {channel, role, false, false, (char *)data, bytes, 0, 0, 0, 0, 0, 0};
+    covey_device_op op = {channel, role, false, false, true, (char *)data, bytes, 0, 0, 0, 0, 0, 0};
     return op;
 }
 
@@ -389,7 +390,7 @@ COVEY_DEVICE_FN covey_status covey_device_progress(covey_device_op *op, covey_st
 
     bool last = move.go && op->moved == op->bytes;
     if (last || move.status != COVEY_OK) {
-        if (first)
+        if (first && op->holds_role)
             covey_block_unlock(&op->channel->open[op->role]);
         op->channel = NULL;
     }
@@ -431,15 +432,20 @@ COVEY_DEVICE_FN covey_status covey_device_drain(covey_device_channel *channel,
     return covey_device_finish(&op);
 }
 
-/* Posts and drains under one deadline. Direct stores have nothing left to drain. */
+/*
+ * Posts and drains under one deadline. Direct stores have nothing left to drain. The drain is
+ * private, so that it cannot be refused once the source is in use.
+ */
 COVEY_DEVICE_FN covey_status covey_device_finish_drained(covey_device_op *op)
 {
     covey_device_channel *channel = op->channel;
     COVEY_TRY(covey_device_finish(op));
     if (channel->peer_board)
         return COVEY_OK;
-    covey_device_op drain;
-    COVEY_TRY(covey_device_drain_init(channel, 0, &drain));
+    covey_device_op drain = covey_device_describe(channel, COVEY_ROLE_DRAIN, NULL, 0);
+    drain.holds_role = false;
+    if (covey_block_rank() == 0)
+        drain.drain_mark = covey_block_load(&channel->cursors.posted);
     drain.deadline = op->deadline;
     return covey_device_finish(&drain);
 }

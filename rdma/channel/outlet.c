@@ -312,16 +312,21 @@ void outlet_raise(channel_outlet *outlet, uint32_t counter, uint64_t value)
 
 /* ---- Data ---- */
 
-/* Under the lock. Afterwards the poster may reuse `write`. */
+/*
+ * Under the lock. Afterwards the poster may reuse `write`. A peer that has ended hears of no more
+ * bytes: a kernel that has seen its end may have overwritten their source.
+ */
 static void write_land(channel_outlet *outlet, outlet_write *write)
 {
     outlet_counter *counter = &outlet->counters[write->counter];
+    bool announces = !word_load(&outlet->board->counters[COVEY_COUNTER_ENDED]);
     write->landed = true;
     LIST_FOR_EACH (node, &counter->writes) {
         const outlet_write *oldest = CONTAINER_OF(node, outlet_write, node);
         if (!oldest->landed)
             break;
-        counter->due = oldest->value;
+        if (announces)
+            counter->due = oldest->value;
         list_remove(node);
     }
     uint64_t retired = word_load(&outlet->board->retired);

@@ -353,7 +353,7 @@ EACH_PATH(closing_a_lent_end_stops_its_kernel)
 static void slot_receiver(test_child *parent, void *setup)
 {
     test_end end = end_open(setup, parent);
-    end_receive(&end, SLOT);
+    end_receive(&end, SLOT + 1);
     child_meet(parent);
     end_destroy(&end);
 }
@@ -366,8 +366,10 @@ Test(proxy, a_stopped_peer_leaves_a_send_posted_and_not_drained)
     const script_line *post = line_send(&self, DO_POST, 0, SLOT);
     const script_line *peek = LINE(&self, DO_PEEK_DRAIN);
     const script_line *second = LINE(&self, DO_DRAIN, .expected = COVEY_INVALID);
+    line_send(&self, DO_SEND_REGISTERED, SLOT, 1); /* its own drain is not a second one */
+    LINE(&self, DO_DRAIN, .expected = COVEY_INVALID);
     LINE(&self, DO_FINISH);
-    LINE(&self, DO_SPOIL, .data = self.data, .bytes = SLOT);
+    LINE(&self, DO_SPOIL, .data = self.data, .bytes = SLOT + 1);
     process_stop(peer.pid);
     kernel_start(&self);
     kernel_await(&self, second);

@@ -124,6 +124,24 @@ Test(held, a_failed_write_is_never_announced_and_the_drain_waits_for_the_rest)
     held_destroy(&a, &b);
 }
 
+/* A kernel that hears of the peer's failure may overwrite a source that is still being read. */
+Test(held, nothing_is_announced_to_a_peer_that_has_given_up)
+{
+    test_end a, b;
+    held_open(setup_for(""), &a, &b);
+    post(&a, 0, 10);
+    assert_eventually(held_count() == 1);
+    post(&b, 0, 10);
+    land_when_held(1, COVEY_CORRUPT);
+    land_when_held(1, COVEY_OK); /* the news of it */
+    assert_fails(covey_channel_send(a.channel, "x", 1, 0), COVEY_CANCELLED, "peer aborted");
+    memset(a.data, 0xEE, 10);
+    held_release();
+    assert_status(end_close(&a), COVEY_CANCELLED);
+    assert_true(covey_channel_receive(b.channel, b.data, 10, PATIENCE) != COVEY_OK);
+    held_destroy(&a, &b);
+}
+
 /* ---- A seeded walk, in which one thread takes turns as sender, network and receiver ---- */
 
 typedef struct {
