@@ -56,6 +56,41 @@ static inline void inbox_push(covey_ctx *actor, letter *mail, uint64_t gate)
     }
 }
 
+/* For the runner, which it then no longer is. Fails if anything came meanwhile. */
+static inline bool inbox_try_idle(covey_ctx *actor)
+{
+    uintptr_t scheduled = INBOX_SCHEDULED;
+    return atomic_compare_exchange_strong_explicit(&actor->inbox, &scheduled, 0,
+                                                   memory_order_acq_rel, memory_order_relaxed);
+}
+
+/*
+ * The short way to an idle actor with an empty mailbox. Becoming its runner pins the slot, so the
+ * letter needs no charge, which saves two atomic steps of five. False if the letter was not taken.
+ */
+static inline bool mailbox_hand_over(covey_ctx *actor, uint64_t id, letter *mail)
+{
+    uintptr_t idle = 0;
+    uint64_t empty = id >> 32 << 32;
+    if (!actor || atomic_load_explicit(&actor->inbox, memory_order_relaxed) ||
+        atomic_load_explicit(&actor->gate, memory_order_acquire) != empty ||
+        !atomic_compare_exchange_strong_explicit(&actor->inbox, &idle, INBOX_SCHEDULED,
+                                                 memory_order_acq_rel, memory_order_relaxed))
+        return false;
+    /* A port or a hold would keep the letter, and what is kept must be charged. */
+    if (atomic_load_explicit(&actor->gate, memory_order_relaxed) == empty && !actor->executor &&
+        !actor->holding) {
+        mail->next = NULL;
+        mail->charge = 0;
+        actor->head = mail;
+        scheduler_wake(actor);
+        return true;
+    }
+    if (!inbox_try_idle(actor))
+        scheduler_wake(actor);
+    return false;
+}
+
 /* `actor` is slot_of(id). A refused letter is still the caller's. */
 static inline push_result mailbox_push(covey_ctx *actor, uint64_t id, letter *mail, admission how)
 {
@@ -102,19 +137,13 @@ static inline letter *inbox_take(covey_ctx *actor, size_t *count)
     return oldest;
 }
 
-/* For the runner, which it then no longer is. Fails if anything came meanwhile. */
-static inline bool inbox_try_idle(covey_ctx *actor)
-{
-    uintptr_t scheduled = INBOX_SCHEDULED;
-    return atomic_compare_exchange_strong_explicit(&actor->inbox, &scheduled, 0,
-                                                   memory_order_acq_rel, memory_order_relaxed);
-}
-
 void mailbox_offer_room(covey_ctx *actor);
 
 /* For the runner: gives back the charge of finished mail, and returns the gate. */
 static inline uint64_t mailbox_release(covey_ctx *actor, uint64_t charge)
 {
+    if (!charge)
+        return atomic_load(&actor->gate);
     /* Sequentially consistent with mailbox_await_room(), which stores its flag and reads the gate.
      */
     uint64_t gate = atomic_fetch_sub(&actor->gate, charge) - charge;

@@ -179,8 +179,10 @@ covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *me
     letter *mail = letter_flat(message, ctx->id);
     if (UNLIKELY(!mail))
         return fail_no_memory();
-    push_result result =
-        mailbox_push(slot_of(&runtime->slots, to.actor), to.actor, mail, ADMIT_WITHIN_LIMIT);
+    covey_ctx *actor = slot_of(&runtime->slots, to.actor);
+    if (mailbox_hand_over(actor, to.actor, mail))
+        return COVEY_OK;
+    push_result result = mailbox_push(actor, to.actor, mail, ADMIT_WITHIN_LIMIT);
     if (LIKELY(result == PUSHED || result == PUSHED_OVER_LIMIT))
         return COVEY_OK;
     letter_free(mail);
