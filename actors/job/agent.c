@@ -587,7 +587,6 @@ void agent_halt(agent *host, int64_t until)
     loop_call(host->job->loop, procs_kill, host);
     for (uint32_t alive; (alive = host->alive) && clock_now() < until;)
         futex_wait(&host->alive, alive, until);
-    agent_flush(host, until);
 }
 
 static void procs_free(void *arg)

@@ -6,10 +6,9 @@
 
 typedef struct agent agent;
 
-covey_status agent_create(job *within, job_output_fn *output, void *output_arg);
+covey_status agent_create(job *within, job_output_fn *write, void *write_arg);
 
-/* Not on the loop: kills the procs that are left, and waits until `until` for them and their
- * output. */
+/* Not on the loop: kills the procs that are left, and waits until `until` for them to end. */
 void agent_halt(agent *host, int64_t until);
 
 /* Not on the loop: waits until the procs' output so far is written. */

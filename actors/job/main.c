@@ -12,6 +12,7 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
@@ -32,9 +33,18 @@ static struct {
     _Atomic bool has_ender;
 } program;
 
+/* A reader that has stopped reading must not keep the job alive. */
+static bool has_room(int fd)
+{
+    return poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1,
+                OUTPUT_GRACE / COVEY_MILLISECONDS(1)) != 0;
+}
+
 static void cause_print(const char *cause)
 {
     char text[2 * ERROR_MESSAGE_BYTES];
+    if (!has_room(STDERR_FILENO))
+        return;
     (void)fprintf(stderr, "%s: %s\n", program_invocation_short_name,
                   text_printable(cause, strlen(cause), text, sizeof text));
 }
@@ -54,7 +64,7 @@ static _Noreturn void process_end(void)
 {
     if (program.runtime->job)
         inspector_withdraw(program.runtime->job->inspector);
-    if (ftrylockfile(stdout) == 0)
+    if (has_room(STDOUT_FILENO) && ftrylockfile(stdout) == 0)
         (void)fflush(stdout);
     _exit(program.exit_status);
 }
@@ -74,8 +84,10 @@ static void *ender_run(void *arg)
     (void)actor_halt(runtime, ROOT_ACTOR, true);
     if (covey_wait_for(runtime->ended, CLEANUP_GRACE) != COVEY_PENDING)
         dedicated_reap(runtime, true);
-    if (host)
+    if (host) {
         agent_halt(host, clock_after(REAP_GRACE));
+        agent_flush(host, clock_after(CLEANUP_GRACE));
+    }
     process_end();
 }
 

@@ -56,11 +56,11 @@ typedef struct members {
 
 /* Hosts: those of `earlier` (may be NULL), whose tree it keeps, and `count` more. */
 covey_status members_of_hosts(job *within, const members *earlier, const covey_ref *agents,
-                              uint32_t count, members **made);
+                              uint32_t count, members **hosts);
 
 /* Procs or actors with this id: those that the process knows already, or new ones. */
 covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
-                        const char *name, members **made);
+                        const char *name, members **group);
 
 members *members_retain(members *group);
 void members_release(members *group);

@@ -31,6 +31,6 @@ covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doin
 covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank);
 
 /* Lent for as long as the handle lives. */
-covey_status mesh_route(const covey_mesh *mesh, route **way);
+covey_status mesh_route(const covey_mesh *shared, route **way);
 
 void mesh_encodings_free(covey_mesh *mesh);

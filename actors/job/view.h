@@ -44,9 +44,9 @@ covey_status view_make(const view *outer, const char *text, view *made);
 
 /* These change the view in place, and leave it undefined on failure. */
 covey_status view_slice(view *shape, const char *selection);
-covey_status view_split(view *shape, const char *dimension, const char *into);
+covey_status view_split(view *shape, const char *name, const char *into);
 covey_status view_flatten(view *shape, const char *name);
-covey_status view_rename(view *shape, const char *dimension, const char *name);
+covey_status view_rename(view *shape, const char *old_name, const char *name);
 
 /* One bit for each dimension in a list such as "hosts,gpus". */
 covey_status view_mask(const view *shape, const char *names, uint32_t *mask);

@@ -323,6 +323,8 @@ covey_future *covey_weights_update(covey_weights *end, uint64_t at_least,
 
 covey_tensors *covey_weights_current(covey_weights *end, uint64_t *version)
 {
+    if (!end)
+        return NULL;
     pthread_mutex_lock(&end->lock);
     covey_tensors *current = end->current;
     if (version)

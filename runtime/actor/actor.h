@@ -83,9 +83,9 @@ struct covey_ctx {
     _Atomic uint8_t phase;       /* changes under the lock */
     _Atomic bool killed;
     _Atomic bool has_rooms;
-    bool holding, exiting;    /* runner */
-    bool kill_passed, warned; /* runner */
-    _Atomic bool reported;    /* its failure, to its owner */
+    _Atomic bool holding, exiting; /* runner; atomic, or GCC reads them with their neighbours */
+    bool kill_passed, warned;      /* runner */
+    _Atomic bool reported;         /* its failure, to its owner */
 };
 
 /* Mail from the runtime itself. `run` frees it; `actor` is NULL if it is only being discarded. */

@@ -65,7 +65,7 @@ covey_token *call_create(covey_runtime *runtime, covey_duration timeout);
 
 /* The same for a call by `ctx`, which counts towards COVEY_OPEN_CALLS and shows in `covey ps`. */
 covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type,
-                       covey_duration timeout, covey_token **call);
+                       covey_duration timeout, covey_token **opened);
 
 /* Whether the future is a call, a monitor or the like that this actor made. */
 bool call_is_by(const covey_future *future, const covey_ctx *actor);

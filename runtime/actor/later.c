@@ -67,7 +67,7 @@ static covey_status hold_begin(covey_ctx *ctx)
     if (ctx->holding)
         return fail(COVEY_INVALID, "the actor already holds its mail for a future; join the two");
     lock_take(&ctx->lock);
-    ctx->holding = actor_extra_make(ctx);
+    ctx->holding = actor_extra_make(ctx) != NULL;
     lock_drop(&ctx->lock);
     return ctx->holding ? COVEY_OK : fail_no_memory();
 }

@@ -43,7 +43,9 @@ covey_status actor_reserve(covey_runtime *runtime, covey_ctx **reserved)
     actor->runtime = runtime;
     actor->id = slot_present_id(actor);
     actor->state = NULL;
-    actor->holding = actor->exiting = actor->kill_passed = actor->warned = false;
+    actor->kill_passed = actor->warned = false;
+    atomic_store_explicit(&actor->holding, false, memory_order_relaxed);
+    atomic_store_explicit(&actor->exiting, false, memory_order_relaxed);
     atomic_store_explicit(&actor->reported, false, memory_order_relaxed);
     atomic_store_explicit(&actor->phase, ACTOR_RUNNING, memory_order_relaxed);
     atomic_store_explicit(&actor->killed, false, memory_order_relaxed);

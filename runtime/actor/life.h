@@ -4,7 +4,7 @@
 #include "actor/actor.h"
 
 /* A slot that takes mail but does not run. It must be started or abandoned. */
-covey_status actor_reserve(covey_runtime *runtime, covey_ctx **actor);
+covey_status actor_reserve(covey_runtime *runtime, covey_ctx **reserved);
 
 typedef struct {
     covey_ctx *owner; /* NULL for the root and for ports */

@@ -26,12 +26,12 @@ static covey_status table_grow(slot_table *table)
     if (index == SLOT_CHUNK * SLOT_CHUNKS)
         return fail(COVEY_LIMIT, "a process may have %u actors at most", index);
     if (index % SLOT_CHUNK == 0) {
-        char *memory = calloc(SLOT_CHUNK + 1, sizeof(covey_ctx));
+        void *memory = calloc(SLOT_CHUNK + 1, sizeof(covey_ctx));
         if (!memory)
             return fail_no_memory();
         table->allocations[index / SLOT_CHUNK] = memory;
         table->chunks[index / SLOT_CHUNK] =
-            (covey_ctx *)(memory + -(uintptr_t)memory % _Alignof(covey_ctx));
+            (covey_ctx *)((char *)memory + -(uintptr_t)memory % _Alignof(covey_ctx));
     }
     covey_ctx *actor = &table->chunks[index / SLOT_CHUNK][index % SLOT_CHUNK];
     actor->index = index;

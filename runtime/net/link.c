@@ -253,15 +253,12 @@ static void out_offer(net_link *link, size_t before)
     size_t waiting = link->out_end - link->out_start;
     unsigned burst = atomic_load_explicit(&link->burst, memory_order_relaxed);
     bool writes;
-    if (link->bulk)
-        writes = false;
-    else if (link->flushing)
+    if (link->flushing)
         writes = before / WRITE_AT_BYTES != waiting / WRITE_AT_BYTES;
-    else if (loop_is_current(link->loop))
-        writes = false; /* this turn may bring more */
-    else
-        writes = burst < BURST_SENDS || clock_now() - link->last_write > BURST_GAP;
-    if (!writes)
+    else /* on the loop, this turn may bring more */
+        writes = !loop_is_current(link->loop) &&
+                 (burst < BURST_SENDS || clock_now() - link->last_write > BURST_GAP);
+    if (!writes || link->bulk)
         return;
     write_result(link, out_write(link));
     if (burst < BURST_SENDS)

@@ -22,7 +22,7 @@ typedef struct {
 
 /* On the loop. Takes over `fd`, even on failure. */
 covey_status link_open(event_loop *loop, int fd, const link_events *events, void *arg,
-                       net_link **link);
+                       net_link **opened);
 
 /* On the loop. */
 void link_rebind(net_link *link, const link_events *events, void *arg);
