@@ -1,12 +1,26 @@
 #include "actor/letter.h"
 
 #include <string.h>
+#include <sys/mman.h>
 
 _Thread_local const ProtobufCMessageDescriptor *last_flat_descriptor;
 
+/* The loop makes and frees these. Huge pages keep that brief, and no allocator fills them first. */
+#define MAPPED_BLOB_BYTES ((size_t)32 << 20)
+
+static void *blob_map(size_t bytes)
+{
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        return NULL;
+    (void)madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
 blob *blob_create(size_t length)
 {
-    blob *made = pool_alloc(sizeof *made + length);
+    blob *made = length < MAPPED_BLOB_BYTES ? pool_alloc(sizeof *made + length)
+                                            : blob_map(sizeof *made + length);
     if (made) {
         atomic_init(&made->references, 1);
         made->length = length;
@@ -23,8 +37,12 @@ blob *blob_retain(blob *shared)
 
 void blob_release(blob *shared)
 {
-    if (shared && atomic_fetch_sub_explicit(&shared->references, 1, memory_order_acq_rel) == 1)
+    if (!shared || atomic_fetch_sub_explicit(&shared->references, 1, memory_order_acq_rel) != 1)
+        return;
+    if (shared->length < MAPPED_BLOB_BYTES)
         pool_free(shared, sizeof *shared + shared->length);
+    else
+        (void)munmap(shared, sizeof *shared + shared->length);
 }
 
 parcel parcel_wrap(const ProtobufCMessage *message)

@@ -54,7 +54,7 @@ struct net_link {
     small_lock lock;
     uint8_t *out;
     size_t out_start, out_end, out_capacity;
-    bool flushing, mute, spoke;
+    bool flushing, mute;
     _Atomic unsigned burst;
     int64_t last_write;
     loop_task flush;
@@ -272,7 +272,6 @@ covey_status link_send(net_link *link, const frame *content, uint64_t order)
     covey_status status = COVEY_OK;
     bool large = frame_size(content) > LARGEST_WHOLE_FRAME;
     lock_take(&link->lock);
-    link->spoke = true;
     uint32_t bucket = order == ORDER_NONE ? ORDER_BUCKETS : (uint32_t)(order % ORDER_BUCKETS);
     bool follows =
         link->bulk && order != ORDER_NONE && (order == ORDER_ALL || link->bulk_orders[bucket]);
@@ -478,13 +477,4 @@ bool link_read_waiting(net_link *link)
 int64_t link_last_heard(net_link *link)
 {
     return has_input(link) ? clock_now() : link->last_heard;
-}
-
-bool link_was_quiet(net_link *link)
-{
-    lock_take(&link->lock);
-    bool quiet = !link->spoke;
-    link->spoke = false;
-    lock_drop(&link->lock);
-    return quiet;
 }

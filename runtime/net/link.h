@@ -38,6 +38,3 @@ bool link_read_waiting(net_link *link);
 
 /* On the loop: when a byte last came; now, if one is waiting. */
 int64_t link_last_heard(net_link *link);
-
-/* On the loop: whether nothing was sent since the previous time that this was asked. */
-bool link_was_quiet(net_link *link);

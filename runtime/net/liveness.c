@@ -92,10 +92,7 @@ static void on_beat(loop_timer *timer)
     }
     if (expiry - now < lease / 2 && !is_local(other))
         proof_seek(other);
-    if (link_was_quiet(other->link)) {
-        net_peer_send(other, &(frame){.header.kind = FRAME_HEARTBEAT}, ORDER_NONE, false);
-        (void)link_was_quiet(other->link);
-    }
+    net_peer_send(other, &(frame){.header.kind = FRAME_HEARTBEAT}, ORDER_NONE, false);
     /* On a grid that the host's processes share, so that one wake serves all of a process's links.
      */
     int64_t next = (now / other->beat + 1) * other->beat;

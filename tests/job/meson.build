@@ -37,6 +37,7 @@ test(
     dependencies: job_dependencies,
   ),
   args: '--jobs=1',
+  env: {'MALLOC_PERTURB_': '0'}, # filling 50 GB would take longer than the test
   depends: job_proc,
   suite: 'slow',
   is_parallel: false,

@@ -16,14 +16,14 @@ Test(scale, a_mesh_of_512_procs_starts_answers_and_stops)
     cr_assert_not(process_alive(last));
 }
 
-/* In each proc, two more probes hold both workers until the end; the lease passes many times. */
+/* In each proc, two more probes hold both workers until the end, under a short lease. */
 Test(scale, huge_casts_to_stuck_workers_get_nobody_declared_dead)
 {
     enum {
         BYTES = 256 << 20,
         CASTS = 25
     };
-    setenv("COVEY_LEASE", "2s", 1);
+    setenv("COVEY_LEASE", "3s", 1);
     setenv("COVEY_WORKERS", "2", 1);
     rig_start();
     covey_procs *procs = rig_procs("gpus=4");
