@@ -24,9 +24,26 @@ static covey_status on_payload(covey_ctx *ctx, int64_t *total, const Bench__Payl
     return covey_reply(ctx, &payload->base);
 }
 
+int64_t own_cpu_time(void)
+{
+    struct timespec used;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return used.tv_sec * COVEY_SECONDS(1) + used.tv_nsec;
+}
+
+static covey_status on_usage(covey_ctx *ctx, int64_t *total, const Bench__Usage *usage)
+{
+    (void)total, (void)usage;
+    Covey__Values values = COVEY__VALUES__INIT;
+    values.integers = &(int64_t){own_cpu_time()};
+    values.n_integers = 1;
+    return covey_reply(ctx, &values.base);
+}
+
 COVEY_ACTOR(counter, int64_t, COVEY_ON(Bench__Count, bench__count, on_count),
             COVEY_ON(Bench__Ask, bench__ask, on_ask),
-            COVEY_ON(Bench__Payload, bench__payload, on_payload));
+            COVEY_ON(Bench__Payload, bench__payload, on_payload),
+            COVEY_ON(Bench__Usage, bench__usage, on_usage));
 
 BENCH_ENTRY(counter_proc)
 {

@@ -11,6 +11,8 @@
 /* Adds up Counts, answers an Ask with the total and starts again, and echoes a Payload. */
 extern const covey_actor_type counter;
 
+int64_t own_cpu_time(void);
+
 /* Runs `measure` in a fresh runtime, which has joined a job if `joined`. */
 covey_status with_runtime(bench *run, bool joined,
                           covey_status (*measure)(bench *run, covey_ctx *ctx));
