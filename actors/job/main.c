@@ -111,7 +111,8 @@ static void on_signal(int signal)
 
 static void signal_catch(int signal)
 {
-    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART}, before;
+    /* No SA_RESTART: ThreadSanitizer runs a handler only once the interrupted wait has returned. */
+    struct sigaction action = {.sa_handler = on_signal}, before;
     if (sigaction(signal, NULL, &before) == 0 && before.sa_handler == SIG_DFL)
         (void)sigaction(signal, &action, NULL);
 }
