@@ -5,6 +5,7 @@ bench_sources = [bench_harness, files('floors.c')]
 bench_libraries = []
 
 subdir('actors')
+subdir('mesh')
 subdir('transport')
 subdir('verbs')
 subdir('gpu')
