@@ -1,8 +1,9 @@
 /* What one more costs, at a usual size and at ten times that; and what an idle mesh costs. */
 #include "bench/actors/stage.h"
 
+#include "base/limits.h"
+
 #include <stdlib.h>
-#include <sys/resource.h>
 
 /* Makes `count` of something, all alive at once, and then ends them. */
 typedef covey_status growth_fn(covey_ctx *ctx, uint64_t count, void **items);
@@ -140,11 +141,7 @@ static covey_status growth(bench *run, covey_ctx *ctx)
 BENCH_EXTRA_WORKLOAD(growth, "ratio",
                      "Cost of each actor, call, timer, buffer and proc at 10x; the worst")
 {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        (void)setrlimit(RLIMIT_NOFILE, &files);
-    }
+    raise_descriptor_limit();
     return with_runtime(run, true, growth);
 }
 

@@ -22,8 +22,8 @@ typedef struct covey_future covey_future;
  */
 COVEY_API covey_status covey_wait(covey_future *future);
 
-/** As covey_wait(), but returns COVEY_PENDING after `timeout`; the work goes on. 0 only looks. */
-COVEY_API covey_status covey_wait_for(covey_future *future, covey_duration timeout);
+/** As covey_wait(), but returns COVEY_PENDING after `at_most`; the work goes on. 0 only looks. */
+COVEY_API covey_status covey_wait_for(covey_future *future, covey_duration at_most);
 
 /** covey_wait() and covey_future_release() in one. */
 COVEY_API covey_status covey_finish(covey_future *future);

@@ -66,7 +66,10 @@ COVEY_API const char *covey_version(void);
             return covey_try_status;                                                               \
     } while (0)
 
-/** Nanoseconds. 0 asks for the default where there is one: in option structs and the transport. */
+/**
+ * Nanoseconds. As the `timeout` of any operation, 0 asks for its default (COVEY_CALL_TIMEOUT for
+ * calls), a negative one has already passed, and COVEY_FOREVER never does.
+ */
 typedef int64_t covey_duration;
 
 #define COVEY_FOREVER INT64_MAX

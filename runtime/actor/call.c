@@ -139,6 +139,11 @@ static void on_deadline(loop_timer *timer)
     call_settle(call, COVEY_DEADLINE, covey_error());
 }
 
+covey_duration call_timeout(const covey_runtime *runtime, covey_duration timeout)
+{
+    return timeout ? timeout : runtime->call_timeout;
+}
+
 static covey_token *call_make(covey_runtime *runtime, covey_duration timeout)
 {
     covey_token *call = pool_alloc(sizeof *call);
@@ -150,7 +155,7 @@ static covey_token *call_make(covey_runtime *runtime, covey_duration timeout)
                           .timed = timeout != COVEY_FOREVER,
                           .rank = SIZE_MAX,
                           .timer.fire = on_deadline,
-                          .timeout = timeout};
+                          .timeout = call_timeout(runtime, timeout)};
     future_init(&call->future, &call_kind.base, runtime->loop);
     atomic_init(&call->future.references, 1 + call->timed);
     return call;
@@ -160,7 +165,7 @@ covey_token *call_create(covey_runtime *runtime, covey_duration timeout)
 {
     covey_token *call = call_make(runtime, timeout);
     if (call && call->timed)
-        loop_timer_start(runtime->loop, &call->timer, clock_after(timeout));
+        loop_timer_start(runtime->loop, &call->timer, clock_after(call->timeout));
     return call;
 }
 
@@ -183,9 +188,7 @@ covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type
     }
     call->counted = true;
     if (call->timed)
-        loop_timer_start(runtime->loop, &call->timer,
-                         timeout < COVEY_FOREVER - call->began ? call->began + timeout
-                                                               : COVEY_FOREVER);
+        loop_timer_start(runtime->loop, &call->timer, clock_add(call->began, call->timeout));
     *opened = call;
     return COVEY_OK;
 }

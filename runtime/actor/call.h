@@ -60,6 +60,9 @@ struct covey_token {
     char type[48];
 };
 
+/* A user's timeout, with the default for 0. call_create() and call_open() apply it. */
+covey_duration call_timeout(const covey_runtime *runtime, covey_duration timeout);
+
 /* With one reference, the caller's. NULL, with covey_error() set, if memory has run out. */
 covey_token *call_create(covey_runtime *runtime, covey_duration timeout);
 

@@ -6,17 +6,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 
-#include <errno.h>
 #include <string.h>
-#include <sys/random.h>
-
-covey_status random_id(uint64_t *id)
-{
-    if (getentropy(id, sizeof *id) != 0)
-        return fail_errno(errno, "cannot get random bytes");
-    *id += !*id;
-    return COVEY_OK;
-}
 
 covey_status runtime_count_call(covey_runtime *runtime, list_node *node)
 {
@@ -98,6 +88,7 @@ static covey_status runtime_start(covey_runtime *runtime, const covey_runtime_op
     runtime->mailbox_bytes = (size_t)setting_number(SETTING_MAILBOX_BYTES);
     runtime->most_calls = (size_t)setting_number(SETTING_OPEN_CALLS);
     runtime->lease = setting_number(SETTING_LEASE);
+    runtime->call_timeout = setting_number(SETTING_CALL_TIMEOUT);
     unsigned workers =
         options->workers ? options->workers : (unsigned)setting_number(SETTING_WORKERS);
     if (!workers)

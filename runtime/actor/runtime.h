@@ -4,6 +4,7 @@
 #include "actor/keyed.h"
 #include "actor/request.h"
 #include "actor/scheduler.h"
+#include "base/random.h"
 
 /* Answers a request, on whatever thread it came by; see request_deliver(). */
 typedef covey_status service_fn(covey_runtime *runtime, request *asked);
@@ -22,7 +23,7 @@ struct covey_runtime {
     covey_future *ended;
     event_loop *loop;
     size_t message_bytes, mailbox_bytes, most_calls;
-    covey_duration lease;
+    covey_duration lease, call_timeout;
     const covey_actor_type **types; /* ends in NULL */
     service_fn *remote;
     service_fn *services[OPERATION_TOTAL];
@@ -79,6 +80,3 @@ static inline const tracer *runtime_tracer(covey_runtime *runtime)
 /* Counts a call towards COVEY_OPEN_CALLS, and lists it if `node` is not NULL. */
 covey_status runtime_count_call(covey_runtime *runtime, list_node *node);
 void runtime_uncount_call(covey_runtime *runtime, list_node *node);
-
-/* A random number that is not 0. */
-covey_status random_id(uint64_t *id);

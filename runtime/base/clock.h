@@ -11,12 +11,15 @@ static inline int64_t clock_now(void)
     return now.tv_sec * COVEY_SECONDS(1) + now.tv_nsec;
 }
 
-static inline int64_t clock_after(covey_duration timeout)
+static inline int64_t clock_add(int64_t instant, covey_duration timeout)
 {
     int64_t when;
-    if (timeout == COVEY_FOREVER || __builtin_add_overflow(clock_now(), timeout, &when))
-        return COVEY_FOREVER;
-    return when;
+    return __builtin_add_overflow(instant, timeout, &when) ? COVEY_FOREVER : when;
+}
+
+static inline int64_t clock_after(covey_duration timeout)
+{
+    return timeout == COVEY_FOREVER ? COVEY_FOREVER : clock_add(clock_now(), timeout);
 }
 
 static inline struct timespec clock_timespec(int64_t when)

@@ -120,16 +120,16 @@ static void sleep_on(covey_future *future, int64_t until)
     lock_drop(&future->lock);
 }
 
-covey_status covey_wait_for(covey_future *future, covey_duration timeout)
+covey_status covey_wait_for(covey_future *future, covey_duration at_most)
 {
     if (!future)
         return fail(COVEY_INVALID, "the future is NULL");
-    if (future_status(future) != COVEY_PENDING || timeout <= 0)
+    if (future_status(future) != COVEY_PENDING || at_most <= 0)
         return outcome(future);
     if (thread_must_not_block)
         return fail(COVEY_INVALID, "a pool worker or a callback may not wait on a future: use "
                                    "covey_then(), or give the actor a dedicated thread");
-    int64_t until = clock_after(timeout);
+    int64_t until = clock_after(at_most);
     if (future->kind->assist)
         future->kind->assist(future, until);
     sleep_on(future, until);

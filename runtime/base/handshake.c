@@ -1,5 +1,6 @@
 #include "base/handshake.h"
 
+#include "base/random.h"
 #include "base/status.h"
 
 #include <ctype.h>
@@ -7,7 +8,6 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/random.h>
 
 #define SHORTEST_SECRET 16
 #define LONGEST_SECRET 4096
@@ -20,17 +20,9 @@ enum {
 
 static const uint8_t magic[4] = {'C', 'O', 'V', 'Y'};
 
-/* libsodium's own generator aborts the process when it fails. */
-static covey_status random_fill(void *bytes, size_t count)
-{
-    if (getentropy(bytes, count) != 0)
-        return fail_errno(errno, "cannot get random bytes");
-    return COVEY_OK;
-}
-
 covey_status secret_generate(shared_secret *secret)
 {
-    return random_fill(secret->bytes, sizeof secret->bytes);
+    return random_bytes(secret->bytes, sizeof secret->bytes);
 }
 
 covey_status secret_load(const char *path, shared_secret *secret)
@@ -69,7 +61,7 @@ covey_status handshake_begin(handshake *state, const shared_secret *secret, port
     memcpy(state->out, magic, sizeof magic);
     state->out[HELLO_VERSION] = HANDSHAKE_VERSION;
     state->out[HELLO_PURPOSE] = (uint8_t)purpose;
-    return random_fill(state->out + HELLO_NONCE, HANDSHAKE_HELLO_BYTES - HELLO_NONCE);
+    return random_bytes(state->out + HELLO_NONCE, HANDSHAKE_HELLO_BYTES - HELLO_NONCE);
 }
 
 static void proof_make(const handshake *state, bool of_dialer, uint8_t *proof)

@@ -10,6 +10,7 @@ sources += files(
   'loop.c',
   'map.c',
   'pool.c',
+  'random.c',
   'settings.c',
   'status.c',
   'text.c',

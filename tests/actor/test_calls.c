@@ -113,6 +113,19 @@ Test(calls, end_once_at_a_deadline_or_a_cancel_which_the_handler_sees)
     cr_assert(ends[0] == 1 && ends[1] == 1);
 }
 
+Test(calls, with_a_timeout_of_zero_get_the_default)
+{
+    setenv("COVEY_CALL_TIMEOUT", "7ms", 1);
+    BEGIN;
+    covey_port *port;
+    assert_ok(covey_port_open(root, NULL, &port));
+    assert_fails(covey_finish(covey_port_next(port, 0)), COVEY_DEADLINE, "within 0.007 s");
+    covey_port_close(port);
+    assert_fails(covey_finish(covey_call(root, callee, ORDER(.verb = VERB__KEEP), 0)),
+                 COVEY_DEADLINE, "within 0.007 s");
+    rig_finish();
+}
+
 Test(calls, between_two_actors_do_not_deadlock)
 {
     BEGIN;
