@@ -1,7 +1,7 @@
 /*
  * Invariants: `holder`, `heir`, `standby`, the tasks and the timers change only under `lock`. The
  * token passes directly to a thread that asked for it, so the thread giving way cannot retake it.
- * Whenever the token is free the keeper is ticking.
+ * Whenever the token is free, the keeper is awake or its alarm is set.
  */
 #include "base/loop.h"
 
@@ -37,13 +37,12 @@ struct event_loop {
     loop_waiter *holder;
     loop_waiter *heir;
     list_node standby;    /* urgent waiters without the token, oldest first */
-    uint64_t turns;       /* how often the token was given up */
     _Atomic bool yield;   /* there is an heir */
     _Atomic bool blocked; /* the holder is, or is about to be, asleep in libevent */
     _Atomic bool has_tasks;
     _Atomic bool stopped;
-    bool keeper_asleep;
-    _Atomic uint32_t keeper_signal;
+    int64_t alarm_at;
+    int alarm_fd; /* the keeper sleeps on it */
     loop_waiter keeper_waiter;
     pthread_t keeper;
 
@@ -174,14 +173,18 @@ void loop_call(event_loop *loop, void (*run)(void *arg), void *arg)
     lock_drop(&call.lock);
 }
 
+static void timerfd_set(int fd, int64_t when)
+{
+    struct itimerspec once = {.it_value = clock_timespec(when > 0 ? when : 1)};
+    (void)timerfd_settime(fd, TFD_TIMER_ABSTIME, &once, NULL);
+}
+
 static void timers_arm(event_loop *loop)
 {
     if (!loop->timers || loop->timers->key >= loop->armed_for)
         return;
     loop->armed_for = loop->timers->key;
-    struct itimerspec when = {.it_value =
-                                  clock_timespec(loop->armed_for > 0 ? loop->armed_for : 1)};
-    (void)timerfd_settime(loop->timer_fd, TFD_TIMER_ABSTIME, &when, NULL);
+    timerfd_set(loop->timer_fd, loop->armed_for);
 }
 
 void loop_timer_start(event_loop *loop, loop_timer *timer, int64_t when)
@@ -317,26 +320,28 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
 /*
  * Passes the token on, under the lock. An urgent waiter gets it only if it began waiting lately:
  * one that has waited for long would take it from the busy thread at every message.
+ *
+ * With nobody to take it, the keeper's alarm is put off, once a tick. A keeper that woke each tick
+ * to look would preempt the busy thread, for as long as several round trips take.
  */
 static void token_give_up(event_loop *loop)
 {
+    int64_t now = clock_now();
     loop_waiter *next = loop->heir;
     if (!next && !list_empty(&loop->standby)) {
         loop_waiter *newest = CONTAINER_OF(loop->standby.previous, loop_waiter, standby);
-        next = clock_now() - newest->since < KEEPER_TICK ? newest : NULL;
+        next = now - newest->since < KEEPER_TICK ? newest : NULL;
     }
     loop->holder = next;
     loop->heir = NULL;
-    loop->turns++;
     atomic_store_explicit(&loop->yield, false, memory_order_relaxed);
     if (next) {
         next->has_token = true;
         if (state_move(next, WAITER_PARKED, WAITER_AWAKE))
             futex_wake(&next->state, 1);
-    } else if (loop->keeper_asleep) {
-        loop->keeper_asleep = false;
-        atomic_fetch_add(&loop->keeper_signal, 1);
-        futex_wake(&loop->keeper_signal, 1);
+    } else if (loop->alarm_at < now + KEEPER_TICK) {
+        loop->alarm_at = now + 2 * KEEPER_TICK;
+        timerfd_set(loop->alarm_fd, loop->alarm_at);
     }
 }
 
@@ -435,23 +440,18 @@ static void *keeper_run(void *arg)
 {
     event_loop *loop = arg;
     lock_take(&loop->lock);
-    for (uint64_t seen = 0; !loop->stopped;) {
-        bool quiet = loop->turns == seen;
-        if (quiet && !loop->holder) {
+    while (!loop->stopped) {
+        bool takes = !loop->holder; /* also at once, if its heir has withdrawn */
+        if (takes)
             loop->holder = &loop->keeper_waiter;
-            lock_drop(&loop->lock);
-            drive(loop, &loop->keeper_waiter, 0, COVEY_FOREVER);
-            lock_take(&loop->lock);
-            token_give_up(loop);
-            seen = loop->turns - !!loop->holder; /* a request that was withdrawn changes nothing */
-            continue;
-        }
-        seen = loop->turns;
-        loop->keeper_asleep = quiet;
-        uint32_t signal = atomic_load(&loop->keeper_signal);
         lock_drop(&loop->lock);
-        futex_wait(&loop->keeper_signal, signal, quiet ? COVEY_FOREVER : clock_after(KEEPER_TICK));
+        if (takes)
+            drive(loop, &loop->keeper_waiter, 0, COVEY_FOREVER);
+        else
+            (void)eventfd_read(loop->alarm_fd, &(eventfd_t){0});
         lock_take(&loop->lock);
+        if (takes)
+            token_give_up(loop);
     }
     lock_drop(&loop->lock);
     return NULL;
@@ -471,11 +471,10 @@ void loop_stop(event_loop *loop)
         }
     }
     loop->holder = &loop->keeper_waiter;
-    atomic_fetch_add(&loop->keeper_signal, 1);
     lock_drop(&loop->lock);
     if (stopped_before)
         return;
-    futex_wake(&loop->keeper_signal, 1);
+    timerfd_set(loop->alarm_fd, 0);
     pthread_join(loop->keeper, NULL);
 }
 
@@ -501,7 +500,8 @@ static covey_status loop_open(event_loop *loop)
 {
     loop->poke_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     loop->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
-    if (loop->poke_fd < 0 || loop->timer_fd < 0)
+    loop->alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    if (loop->poke_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
         return fail_errno(errno, "cannot make an event loop");
     COVEY_TRY(descriptors_probe(loop->poke_fd));
     loop->base = event_base_new();
@@ -562,5 +562,7 @@ void loop_release(event_loop *loop)
         close(loop->poke_fd);
     if (loop->timer_fd >= 0)
         close(loop->timer_fd);
+    if (loop->alarm_fd >= 0)
+        close(loop->alarm_fd);
     free(loop);
 }
