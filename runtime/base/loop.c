@@ -21,6 +21,7 @@
 #define KEEPER_TICK COVEY_MILLISECONDS(1)
 #define MOST_SKIPPED_SPINS 256
 #define TASK_ROUNDS 8
+#define FAVOURED_READS 7
 #define LONG_SPIN COVEY_MILLISECONDS(1)
 #define LONG_SPIN_CPUS 8
 
@@ -50,6 +51,8 @@ struct event_loop {
     heap_node *timers;
     int64_t armed_for; /* the timerfd is left armed when a timer stops, which saves a system call */
     loop_timer wait_timer;
+    loop_task *favourite; /* the holder's, as is `looks` */
+    unsigned looks;
 
     _Atomic size_t references;
     covey_duration spin;
@@ -225,6 +228,17 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
 
 /* ---- Waiting ---- */
 
+void loop_favour(event_loop *loop, loop_task *reader)
+{
+    loop->favourite = reader;
+}
+
+void loop_disfavour(event_loop *loop, const loop_task *reader)
+{
+    if (loop->favourite == reader)
+        loop->favourite = NULL;
+}
+
 static bool is_woken(loop_waiter *waiter)
 {
     return atomic_load_explicit(&waiter->state, memory_order_relaxed) >= WAITER_WOKEN;
@@ -307,7 +321,12 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
             loop_timer_start(loop, &loop->wait_timer, until);
             timed = true;
         }
-        turn(loop, waiter, !spin_until);
+        if (spin_until && loop->favourite && ++loop->looks % (FAVOURED_READS + 1)) {
+            loop->favourite->run(loop->favourite);
+            tasks_run(loop);
+        } else {
+            turn(loop, waiter, !spin_until);
+        }
     }
     if (spin_until && is_woken(waiter))
         spin_end(true);

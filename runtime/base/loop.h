@@ -45,6 +45,15 @@ void loop_post(event_loop *loop, loop_task *task);
 /* Runs `run` on the loop and waits for it; directly if this thread is on it, or it has stopped. */
 void loop_call(event_loop *loop, void (*run)(void *arg), void *arg);
 
+/*
+ * On the loop: names the reader of the socket that spoke last. A thread that spins calls it between
+ * looks at the other events, and so has a message one system call sooner.
+ */
+void loop_favour(event_loop *loop, loop_task *reader);
+
+/* On the loop, before the reader goes. */
+void loop_disfavour(event_loop *loop, const loop_task *reader);
+
 /* A precise one-shot timer. Zero it and set `fire`, which runs on the loop. */
 typedef struct loop_timer {
     heap_node node;

@@ -44,6 +44,7 @@ struct net_link {
     /* The loop's. */
     const link_events *events;
     void *arg;
+    loop_task poll;
     uint8_t *in;
     size_t in_length;
     blob *assembly;
@@ -383,6 +384,7 @@ static const char *input_read(net_link *link)
             return count && errno != ECONNRESET ? strerrordesc_np(errno)
                                                 : "it closed the connection";
         link->last_heard = clock_now();
+        loop_favour(link->loop, &link->poll);
         atomic_store_explicit(&link->burst, 0, memory_order_relaxed);
         direct = (size_t)count < direct ? (size_t)count : direct;
         link->in_length += (size_t)count - direct;
@@ -408,6 +410,11 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
         link_free(link);
 }
 
+static void on_poll(loop_task *task)
+{
+    on_readable(-1, EV_READ, CONTAINER_OF(task, net_link, poll));
+}
+
 /* ---- The link's life ---- */
 
 covey_status link_open(event_loop *loop, int fd, const link_events *events, void *arg,
@@ -423,6 +430,7 @@ covey_status link_open(event_loop *loop, int fd, const link_events *events, void
     link_rebind(link, events, arg);
     link->last_heard = clock_now();
     link->flush.run = on_flush_task;
+    link->poll.run = on_poll;
     link->bulk_end = &link->bulk;
     link->in = malloc(INPUT_BYTES);
     link->readable = event_new(loop_base(loop), fd, EV_READ | EV_PERSIST, on_readable, link);
@@ -455,6 +463,7 @@ void link_close(net_link *link)
     if (link->writable)
         event_free(link->writable);
     close(link->fd);
+    loop_disfavour(link->loop, &link->poll);
     link->closed = true;
     if (!link->reading && !link->task_posted)
         link_free(link);
