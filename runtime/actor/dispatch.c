@@ -244,6 +244,10 @@ run_result actor_run(covey_ctx *actor)
                 charge += handle_unusual(actor, mail);
             } else {
                 charge += mail->charge;
+                if (UNLIKELY(mail->call)) { /* whoever has the reply must find this room free */
+                    (void)mailbox_release(actor, charge);
+                    charge = 0;
+                }
                 actor_dispatch(actor, mail);
                 letter_free(mail);
             }

@@ -34,7 +34,7 @@ typedef enum {
 
 typedef enum {
     PUSHED,
-    PUSHED_OVER_LIMIT,
+    PUSHED_OVER_LIMIT, /* where a sender of this process would have been refused */
     REFUSED_FULL,
     REFUSED_GONE,
 } push_result;
@@ -112,7 +112,7 @@ static inline push_result mailbox_push(covey_ctx *actor, uint64_t id, letter *ma
     if (how == ADMIT_TASK && gate & GATE_CLOSED)
         mail->flags |= LETTER_LATE;
     inbox_push(actor, mail, gate);
-    return (gate & GATE_CHARGE) + charge >= limit ? PUSHED_OVER_LIMIT : PUSHED;
+    return (gate & GATE_CHARGE) >= limit ? PUSHED_OVER_LIMIT : PUSHED;
 }
 
 /* Makes the actor run and look at its flags. Harmless on a slot that has moved on. */

@@ -31,7 +31,7 @@ typedef struct {
     bool stream;       /* the answer must follow what is sent to `from` */
     bool arrived;      /* from another process, so that a full mailbox cannot refuse it */
     uint32_t index;    /* its place in a cast */
-    bool filled;       /* out: the mailbox is now at its limit */
+    bool filled;       /* out: the mailbox was at its limit already */
 } request;
 
 /* On failure nothing was sent, and the call is still open. */

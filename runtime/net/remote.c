@@ -1,8 +1,10 @@
 /*
  * Back-pressure has two parts. A *window* bounds the bytes on their way to a process; the receiver
- * gives credit as they arrive, whatever its actors are doing. A message that fills a mailbox brings
- * back FULL, ahead of its credit, and the sender then refuses that one actor until it has room. So
- * a mailbox passes its limit by a window at most for each sender, and holds no other actor up.
+ * gives credit as they arrive, whatever its actors are doing. A message that finds a mailbox full
+ * brings back FULL, ahead of any later credit, and the sender then refuses that one actor until it
+ * has room. So for each sender a mailbox passes its limit by little more than a window,
+ * and it holds no other actor up. Credit goes ahead of the reply, so a caller that waits for each
+ * reply is never refused.
  */
 #include "net/remote.h"
 
@@ -339,13 +341,17 @@ static covey_token *request_adopt(net_peer *from, const frame_header *header)
     return call;
 }
 
-static void credit_give(net_peer *from, const frame *content, bool filled)
+static void full_say(net_peer *from, uint64_t actor)
 {
-    if (filled && from->last_full != content->header.target) {
-        from->last_full = content->header.target;
-        net_peer_send(from, &(frame){.header = {.kind = FRAME_FULL, .target = from->last_full}},
-                      ORDER_NONE, false);
-    }
+    if (from->last_full == actor)
+        return;
+    from->last_full = actor;
+    net_peer_send(from, &(frame){.header = {.kind = FRAME_FULL, .target = actor}}, ORDER_NONE,
+                  false);
+}
+
+static void credit_give(net_peer *from, const frame *content)
+{
     uint64_t *owed = from->uncredited;
     owed[is_large(content)] += charge_of(content);
     if (owed[0] + owed[1] < CREDIT_BYTES)
@@ -368,6 +374,8 @@ static void request_receive(net_peer *from, const frame *content)
                      .arrived = true};
     asked.from.actor = header->sender;
     asked.content.type = frame_text(content);
+    if (asked.operation == OPERATION_MESSAGE)
+        credit_give(from, content);
     covey_status status = header->call && !asked.call ? COVEY_OK : request_deliver(runtime, &asked);
     if (status != COVEY_OK && asked.call)
         (void)call_end(asked.call, status, covey_error(), NULL);
@@ -375,8 +383,8 @@ static void request_receive(net_peer *from, const frame *content)
         request_bounce(runtime, asked.from, asked.to, COVEY_NOT_DELIVERED, covey_error(),
                        &asked.content);
     call_release(asked.call);
-    if (asked.operation == OPERATION_MESSAGE)
-        credit_give(from, content, asked.filled);
+    if (asked.operation == OPERATION_MESSAGE && asked.filled)
+        full_say(from, header->target);
 }
 
 static void reply_receive(net_peer *from, const frame *content)

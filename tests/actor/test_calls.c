@@ -33,6 +33,21 @@ Test(calls, get_their_replies_whatever_the_size)
     rig_finish();
 }
 
+Test(calls, made_one_at_a_time_never_find_the_mailbox_full)
+{
+    setenv("COVEY_WINDOW_BYTES", "1MiB", 1);
+    rig_start();
+    covey_ref callee = rig_probe(&probe, 1024);
+    Text text = TEXT__INIT;
+    text.data.data = calloc(1, 1 << 21);
+    for (size_t i = 0; i < 200; i++) {
+        text.data.len = i % 20 ? 4096 : 1 << 21;
+        assert_ok(covey_finish(CALL(callee, &text.base)));
+    }
+    free(text.data.data);
+    rig_finish();
+}
+
 Test(calls, mix_bytes_with_typed_messages)
 {
     BEGIN;
