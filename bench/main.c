@@ -17,7 +17,7 @@
 enum {
     EXIT_USAGE = 2,
     USUAL_REPEATS = 5,
-    MOST_REPEATS = 1000
+    MOST_COUNT = 1000
 };
 
 static bench_workload *workloads; /* sorted by name */
@@ -55,6 +55,7 @@ static void print_help(void)
          "\n"
          "  --json        print one {\"name\", \"value\", \"unit\"} object a line\n"
          "  --repeats N   measure N times after the warm-up (default 5)\n"
+         "  --busy N      compete for the cores with N busy loops\n"
          "  --all         also run the workloads marked \"on request\"\n"
          "  --quick       a small, single run: it tests the code, and its figures mean little\n"
          "  --list        list the workloads\n"
@@ -126,12 +127,31 @@ static int run_every(bool all, const bench_settings *settings)
     return good ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-static bool parse_repeats(const char *text, unsigned *repeats)
+static bool parse_count(const char *text, unsigned *count)
 {
     char *end;
     long value = strtol(text, &end, 10);
-    *repeats = (unsigned)value;
-    return *end == '\0' && value >= 1 && value <= MOST_REPEATS;
+    *count = (unsigned)value;
+    return *end == '\0' && value >= 1 && value <= MOST_COUNT;
+}
+
+/* Processes that spin until this one ends. */
+static bool busy_loops_start(unsigned count)
+{
+    for (pid_t parent = getpid(); count; count--) {
+        pid_t pid = fork();
+        if (pid < 0) {
+            fprintf(stderr, "covey bench: cannot start a busy loop: %s\n", strerror(errno));
+            return false;
+        }
+        if (pid > 0)
+            continue;
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)
+            _exit(EXIT_FAILURE);
+        for (volatile unsigned turns = 0;; turns++) {
+        }
+    }
+    return true;
 }
 
 int bench_main(int argc, char **argv)
@@ -140,16 +160,14 @@ int bench_main(int argc, char **argv)
         return bench_run_entry(argc - 2, argv + 2);
 
     static const struct option options[] = {
-        {"json", no_argument, NULL, 'j'},
-        {"repeats", required_argument, NULL, 'r'},
-        {"all", no_argument, NULL, 'a'},
-        {"quick", no_argument, NULL, 'q'},
-        {"list", no_argument, NULL, 'l'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
+        {"json", no_argument, NULL, 'j'},       {"repeats", required_argument, NULL, 'r'},
+        {"busy", required_argument, NULL, 'b'}, {"all", no_argument, NULL, 'a'},
+        {"quick", no_argument, NULL, 'q'},      {"list", no_argument, NULL, 'l'},
+        {"help", no_argument, NULL, 'h'},       {0},
     };
     bench_settings settings = {0};
     bool all = false;
+    unsigned busy = 0;
     optind = 0;
     for (int option; (option = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
         switch (option) {
@@ -157,8 +175,12 @@ int bench_main(int argc, char **argv)
             settings.json = true;
             break;
         case 'r':
-            if (!parse_repeats(optarg, &settings.repeats))
+            if (!parse_count(optarg, &settings.repeats))
                 return refuse("--repeats takes a number from 1 to 1000, not", optarg);
+            break;
+        case 'b':
+            if (!parse_count(optarg, &busy))
+                return refuse("--busy takes a number from 1 to 1000, not", optarg);
             break;
         case 'a':
             all = true;
@@ -182,6 +204,8 @@ int bench_main(int argc, char **argv)
     }
     if (!settings.repeats)
         settings.repeats = settings.quick ? 1 : USUAL_REPEATS;
+    if (!busy_loops_start(busy))
+        return EXIT_FAILURE;
     if (optind < argc)
         return run_named(argv + optind, argc - optind, &settings);
     return run_every(all, &settings);

@@ -2,10 +2,9 @@
 #include "bench/actors/stage.h"
 
 #include <string.h>
+#include <sys/resource.h>
 
-/* Calls `mesh`, or else `target`, with 64 bytes, and checks every echo. */
-static covey_status echo_call(covey_ctx *ctx, const covey_mesh *mesh, covey_ref target,
-                              uint64_t serial)
+covey_status echo_call(covey_ctx *ctx, const covey_mesh *mesh, covey_ref target, uint64_t serial)
 {
     uint64_t data[8] = {serial};
     Bench__Payload payload = BENCH__PAYLOAD__INIT;
@@ -22,10 +21,18 @@ static covey_status echo_call(covey_ctx *ctx, const covey_mesh *mesh, covey_ref 
     return COVEY_OK;
 }
 
+static long own_sleeps(void)
+{
+    struct rusage usage = {0};
+    (void)getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_nvcsw;
+}
+
 covey_status echoes_measure(bench *run, covey_ctx *ctx, const covey_mesh *mesh, covey_ref target,
                             uint64_t calls)
 {
     while (bench_next(run)) {
+        long sleeps = own_sleeps();
         int64_t start = clock_now();
         for (uint64_t i = 0, before = (uint64_t)start; i < calls; i++) {
             COVEY_TRY(echo_call(ctx, mesh, target, i));
@@ -34,6 +41,8 @@ covey_status echoes_measure(bench *run, covey_ctx *ctx, const covey_mesh *mesh, 
             before = now;
         }
         bench_record(run, bench_ns_each(calls, start));
+        /* A hand-off between threads would show here as a sleep or more for each call. */
+        bench_record_extra(run, "sleeps", (double)(own_sleeps() - sleeps) / (double)calls, "each");
     }
     return COVEY_OK;
 }
@@ -72,6 +81,18 @@ static covey_status mesh_call8(bench *run, covey_ctx *ctx)
 BENCH_WORKLOAD(mesh_call8, "ns", "Call 8 procs and gather")
 {
     return with_runtime(run, true, mesh_call8);
+}
+
+static covey_status mesh_call64(bench *run, covey_ctx *ctx)
+{
+    covey_mesh *mesh;
+    COVEY_TRY(counters_spawn(ctx, bench_scale(run, 64), NULL, &mesh));
+    return echoes_measure(run, ctx, mesh, (covey_ref){0}, bench_scale(run, 250));
+}
+
+BENCH_EXTRA_WORKLOAD(mesh_call64, "ns", "Call 64 procs, however few the cores, and gather")
+{
+    return with_runtime(run, true, mesh_call64);
 }
 
 static covey_status launch(bench *run, covey_ctx *ctx)

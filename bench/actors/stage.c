@@ -47,7 +47,7 @@ COVEY_ACTOR(counter, int64_t, COVEY_ON(Bench__Count, bench__count, on_count),
 
 BENCH_ENTRY(counter_proc)
 {
-    return covey_main(argc, argv, NULL, COVEY_TYPES(&counter));
+    return covey_main(argc, argv, NULL, COVEY_TYPES(&counter, &sink));
 }
 
 covey_status with_runtime(bench *run, bool joined,

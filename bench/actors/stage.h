@@ -11,6 +11,9 @@
 /* Adds up Counts, answers an Ask with the total and starts again, and echoes a Payload. */
 extern const covey_actor_type counter;
 
+/* Answers a Count with a buffer of that size, and checks what is written there or sent to it. */
+extern const covey_actor_type sink;
+
 int64_t own_cpu_time(void);
 
 /* Runs `measure` in a fresh runtime, which has joined a job if `joined`. */
@@ -26,6 +29,9 @@ covey_status count_expect(covey_future *call, int64_t expected);
 /* Floods a counter from this thread, and records the time for each message. */
 covey_status flood_measure(bench *run, covey_ctx *ctx, covey_ref target, uint64_t messages);
 
-/* Records the time of `calls` 64-byte calls to `mesh`, or if that is NULL, to `target`. */
+/* Calls `mesh`, or if that is NULL `target`, with 64 bytes, and checks every echo. */
+covey_status echo_call(covey_ctx *ctx, const covey_mesh *mesh, covey_ref target, uint64_t serial);
+
+/* Records the time of `calls` of those. */
 covey_status echoes_measure(bench *run, covey_ctx *ctx, const covey_mesh *mesh, covey_ref target,
                             uint64_t calls);

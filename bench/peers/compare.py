@@ -1,7 +1,6 @@
 """Runs Covey, the floors and the peers in turn on each workload, and writes the comparison."""
 
 import argparse
-import functools
 import json
 import os
 import platform
@@ -16,9 +15,11 @@ import report
 from targets import PEERS, TARGETS, Result, Target
 
 HERE = Path(__file__).resolve().parent
+SCRIPTS = HERE.parent.parent / "scripts"
 BUILD = Path(os.environ["BUILD_DIR"])
 LOG = BUILD / "peers/log.txt"
-MOST_SECONDS = 180
+MOST_SECONDS = 300
+ROUNDS = 3
 NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 
 
@@ -47,16 +48,25 @@ def run(*command: str | Path, timeout: float | None = MOST_SECONDS) -> str:
     return done.stdout
 
 
-@functools.cache
-def covey_bench(workload: str) -> dict[str, tuple[float, str]]:
-    output = run(HERE / "isolated", BUILD / "launcher/covey", "bench", "--json", workload)
-    figures = map(json.loads, output.splitlines())
-    return {each["name"]: (each["value"], each["unit"]) for each in figures}
+def place(workload: str) -> list[str | Path]:
+    """RoCE devices do not work in a namespace with only loopback, so verbs get a private guest."""
+    if workload == "write_verbs":
+        return [SCRIPTS / "with-softroce", "env", f"BUILD_DIR={BUILD}", "COVEY_VERBS_DEVICES=rxe0"]
+    return [HERE / "isolated"]
 
 
-def measure_covey(target: Target, name: str) -> float:
-    value, unit = covey_bench(target.workload if name.startswith(target.workload) else name)[name]
-    return value if unit == target.unit else value * NANOSECONDS[unit] / NANOSECONDS[target.unit]
+def measure_covey(covey: Path, target: Target) -> dict[str, float]:
+    """Covey's figure and its floor's. They take turns, so that the machine's drift hits both."""
+    names = {target.workload: "covey"} | ({target.floor: target.floor} if target.floor else {})
+    workloads = [name for name in names if not name.startswith(f"{target.workload}_")]
+    rounds = workloads * (ROUNDS if len(workloads) > 1 else 1)
+    samples: dict[str, list[float]] = {}
+    output = run(*place(target.workload), covey, "bench", "--json", *rounds)
+    for figure in map(json.loads, output.splitlines()):
+        if figure["name"] in names:
+            scale = NANOSECONDS.get(figure["unit"], 1) / NANOSECONDS.get(target.unit, 1)
+            samples.setdefault(names[figure["name"]], []).append(figure["value"] * scale)
+    return {contender: statistics.median(values) for contender, values in samples.items()}
 
 
 class Peers:
@@ -76,26 +86,22 @@ class Peers:
     def measure(self, peer: str, workload: str) -> float:
         if peer in self.faults:
             raise NotMeasured(self.faults[peer])
-        output = run(HERE / "isolated", HERE / "peer", "measure", peer, workload)
+        output = run(*place(workload), HERE / "peer", "measure", peer, workload)
         figures = [float(line) for line in re.findall(r"^\d[\d.e+-]*$", output, re.MULTILINE)]
         if not figures or min(figures) <= 0:
             raise NotMeasured("it printed no figure")
         return statistics.median(figures)
 
 
-def measure(target: Target, chosen: list[str], peers: Peers) -> Result:
+def measure(covey: Path, target: Target, chosen: list[str], peers: Peers) -> Result:
     result = Result(target)
-    floor = [target.floor] if target.floor else []
-    for contender in ["covey", *floor, *(peer for peer in target.peers if peer in chosen)]:
+    for contender in ["covey", *(peer for peer in target.peers if peer in chosen)]:
         try:
-            if contender in PEERS:
-                value = peers.measure(contender, target.workload)
+            if contender == "covey":
+                result.figures |= measure_covey(covey, target)
             else:
-                value = measure_covey(
-                    target, target.workload if contender == "covey" else contender
-                )
-            result.figures[contender] = value
-            outcome = f"{report.number(value)} {target.unit}"
+                result.figures[contender] = peers.measure(contender, target.workload)
+            outcome = f"{report.number(result.figures[contender])} {target.unit}"
         except NotMeasured as error:
             outcome = result.reasons[contender] = str(error)
         print(f"{target.workload:16} {contender:24} {outcome}", file=sys.stderr)
@@ -146,6 +152,9 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FOLDER",
         help="where performance.md and performance.svg go (default: build/peers)",
     )
+    parser.add_argument(
+        "--covey", type=Path, metavar="PROGRAM", help="measure this `covey`, and build none"
+    )
     parser.add_argument("--install", action="store_true", help="install the peers, and stop")
     return parser.parse_args()
 
@@ -153,9 +162,9 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     targets = [target for target in TARGETS if target.workload in arguments.workloads]
-    scripts = HERE.parent.parent / "scripts"
+    covey = (arguments.covey or BUILD / "launcher/covey").resolve()
     for step in (["install-packages", "build", "peers"], ["build", "launcher/covey"]):
-        if subprocess.run([scripts / step[0], *step[1:]]).returncode != 0:
+        if not arguments.covey and subprocess.run([SCRIPTS / step[0], *step[1:]]).returncode != 0:
             return 1
     for folder in (LOG.parent, arguments.out):
         folder.mkdir(parents=True, exist_ok=True)
@@ -174,7 +183,7 @@ def main() -> int:
             print(PEERS[peer], outcome)
         return 1 if peers.faults else 0
 
-    results = [measure(target, arguments.peers, peers) for target in targets]
+    results = [measure(covey, target, arguments.peers, peers) for target in targets]
     table = report.markdown(results, machine(), peers.versions)
     (arguments.out / "performance.md").write_text(table)
     (arguments.out / "performance.svg").write_text(report.chart(results))

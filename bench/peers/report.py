@@ -74,7 +74,8 @@ def markdown(results: list[Result], machine: str, versions: dict[str, str]) -> s
     lines += ["", "A ratio is Covey's speed over the other's: above 1, Covey is ahead.", ""]
     lines.append(f"Machine: {machine}.")
     if versions:
-        lines.append(f"Peers: {', '.join(f'{PEERS[p]} {v}' for p, v in versions.items())}.")
+        named = (f"{PEERS[p].removesuffix(' ' + v)} {v}" for p, v in versions.items())
+        lines.append(f"Peers: {', '.join(named)}.")
     missing = [
         f"- `{result.target.workload}`, {label(contender)}: {reason}"
         for result in results

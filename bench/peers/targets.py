@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 PEERS = {
     "erlang": "Erlang/OTP",
+    "erlang29": "Erlang/OTP 29",
     "caf": "CAF",
     "ucx": "UCX",
     "mpi": "Open MPI",
     "ray": "Ray",
     "monarch": "Monarch",
     "nixl": "NIXL",
+    "perftest": "ib_write_bw",
     "torch": "torch.multiprocessing",
 }
 
@@ -39,24 +41,26 @@ class Result:
     reasons: dict[str, str] = field(default_factory=dict)
 
 
-IN_PROCESS = ("erlang", "caf")
+ERLANGS = ("erlang", "erlang29")
+IN_PROCESS = (*ERLANGS, "caf")
 
 TARGETS = [
     Target("pingpong", "ns", IN_PROCESS, 5),
     Target("ring", "ns", IN_PROCESS, 5),
     Target("counting", "ns", IN_PROCESS, 2.5),
     Target("spawntree", "ns", IN_PROCESS, 5),
-    Target("idle", "B", ("erlang",), limit=320),
+    Target("idle", "B", ERLANGS, limit=320),
     Target(
-        "remote_pingpong", "ns", ("erlang", "ucx", "ray", "monarch"), 1 / 1.3, "floor_tcp_polling"
+        "remote_pingpong", "ns", (*ERLANGS, "ucx", "ray", "monarch"), 1 / 1.3, "floor_tcp_polling"
     ),
-    Target("remote_counting", "ns", ("erlang", "ucx", "monarch"), 10),
+    Target("remote_counting", "ns", (*ERLANGS, "ucx", "monarch"), 10),
     Target("mesh_call8", "ns", ("ray", "monarch"), 15),
     Target("launch64", "s", ("mpi", "monarch"), 15),
     Target("write_shm", "GB/s", ("mpi", "ucx", "ray"), 0.9, "floor_memcpy"),
     Target("write_caller", "GB/s", ("mpi", "nixl"), 1.5, "floor_process_vm_writev"),
     Target("write_small", "ns", ("mpi",), 1 / 2),
     Target("write_tcp", "GB/s", ("ucx", "monarch", "nixl"), 1.15, "floor_tcp_stream"),
+    Target("write_verbs", "GB/s", ("perftest",), 0.95),
     Target("gpu_write", "GB/s", (), 0.95, "gpu_write_floor"),
     Target("gpu_pages", "us", limit=80),
     Target("gpu_model", "ms", ("torch",), limit=0.8),

@@ -51,7 +51,7 @@ Test(bench, lists_the_workloads_for_an_unknown_name_and_runs_none)
 
 Test(bench, refuses_bad_options)
 {
-    const char *bad[] = {"--repeats=0", "--repeats=2x", "--repeats", "--jsno", "-xy"};
+    const char *bad[] = {"--repeats=0", "--repeats=2x", "--repeats", "--busy=0", "--jsno", "-xy"};
     for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
         assert_exits(BENCH(bad[i]), 2);
 }
