@@ -79,6 +79,7 @@ static void failure_climb(covey_runtime *runtime, uint64_t id, const covey_failu
                        own.cause, NULL);
     else
         failure_post(runtime, above, &own, NULL);
+    covey_future_release(life);
     covey_future_release(cause);
 }
 

@@ -157,7 +157,7 @@ covey_future *keyed_life(covey_runtime *runtime, uint64_t id)
         return NULL;
     pthread_mutex_lock(&runtime->keys.lock);
     key_entry *entry = entry_find(&runtime->keys, &id);
-    covey_future *life = entry && entry->life ? &entry->life->future : NULL;
+    covey_future *life = entry && entry->life ? &call_retain(entry->life)->future : NULL;
     pthread_mutex_unlock(&runtime->keys.lock);
     return life;
 }

@@ -12,6 +12,9 @@
 
 #define KEY_INCARNATIONS ((uint64_t)1 << 20)
 
+/* How many ended actors a proc remembers, and how many ended procs an agent does. */
+#define ENDINGS_KEPT 1024
+
 typedef struct {
     pthread_mutex_t lock;
     id_map entries;
@@ -28,7 +31,7 @@ covey_status keyed_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id);
 covey_status keyed_claim(covey_runtime *runtime, uint64_t key, covey_ctx **actor,
                          covey_future **life);
 
-/* That future, lent; NULL if `id` is no key that has been claimed. */
+/* A reference to that future; NULL if `id` is no key that has been claimed. */
 covey_future *keyed_life(covey_runtime *runtime, uint64_t id);
 
 /* Abandons the slots that still wait for a spawn, and takes no more keys. */

@@ -46,8 +46,10 @@ static __attribute__((noinline)) covey_status refusal(covey_runtime *runtime, ui
         return fail(COVEY_FULL, "the receiver's mailbox is full: wait for covey_room()");
     covey_future *life = keyed_life(runtime, actor);
     bool failed = life && future_status(life) != COVEY_PENDING && future_status(life) != COVEY_OK;
-    return fail(COVEY_NOT_DELIVERED, "the actor has ended%s%s", failed ? ": " : "",
-                failed ? future_message(life) : "");
+    covey_status status = fail(COVEY_NOT_DELIVERED, "the actor has ended%s%s", failed ? ": " : "",
+                               failed ? future_message(life) : "");
+    covey_future_release(life);
+    return status;
 }
 
 static covey_status message_deliver(covey_runtime *runtime, request *asked, uint64_t id)
@@ -91,6 +93,7 @@ static covey_status end_await(covey_runtime *runtime, const request *asked, uint
         (void)call_end(asked->call, COVEY_OK, NULL, NULL);
     else if (asked->call)
         covey_token_forward(call_retain(asked->call), covey_future_retain(life));
+    covey_future_release(life);
     return COVEY_OK;
 }
 

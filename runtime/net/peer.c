@@ -18,6 +18,12 @@ typedef struct {
     bool ordered;
 } held_frame;
 
+typedef struct {
+    list_node node;
+    uint64_t process;
+    char cause[];
+} departure;
+
 net_peer *net_peer_retain(net_peer *other)
 {
     if (other)
@@ -51,9 +57,9 @@ static void on_doom(loop_task *task)
 /* Under the network's lock. */
 static covey_status peer_add(network *net, const covey_ref *ref, net_peer **added)
 {
-    const char *departure = map_get(&net->departed, ref->process);
-    if (departure || net->closed)
-        return fail(COVEY_NOT_DELIVERED, "%s", departure ? departure : "the runtime is stopping");
+    const departure *gone = map_get(&net->departed, ref->process);
+    if (gone || net->closed)
+        return fail(COVEY_NOT_DELIVERED, "%s", gone ? gone->cause : "the runtime is stopping");
     net_peer *made = calloc(1, sizeof *made);
     if (!made || map_put(&net->peers, ref->process, made) != COVEY_OK) {
         free(made);
@@ -222,6 +228,22 @@ void net_peer_unlink(net_peer *other)
     (void)loop_timer_stop(other->net->loop, &other->timer);
 }
 
+/* Under the network's lock. A proc that is left out is waited for, like one that has yet to start.
+ */
+static void departure_note(network *net, uint64_t process, const char *cause)
+{
+    departure *latest = malloc(sizeof *latest + strlen(cause) + 1);
+    if (!latest || map_put(&net->departed, process, latest) != COVEY_OK) {
+        free(latest);
+        return;
+    }
+    latest->process = process;
+    memcpy(latest->cause, cause, strlen(cause) + 1);
+    list_append(&net->departures, &latest->node);
+    if (net->departed.count > ENDINGS_KEPT)
+        free(map_remove(&net->departed, ((departure *)list_shift(&net->departures))->process));
+}
+
 void net_peer_lose(net_peer *gone, const char *cause)
 {
     if (gone->lost)
@@ -229,11 +251,10 @@ void net_peer_lose(net_peer *gone, const char *cause)
     network *net = gone->net;
     char text[ERROR_MESSAGE_BYTES];
     (void)snprintf(text, sizeof text, "%s", cause);
-    char *departure = gone->is_child ? strdup(text) : NULL;
     lock_take(&net->lock);
     (void)map_remove(&net->peers, gone->root.process);
-    if (departure && map_put(&net->departed, gone->root.process, departure) != COVEY_OK)
-        free(departure);
+    if (gone->is_child)
+        departure_note(net, gone->root.process, text);
     lock_drop(&net->lock);
 
     net_peer_unlink(gone);
@@ -293,6 +314,7 @@ covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
     net->events = *events;
     net->window = (size_t)setting_number(SETTING_WINDOW_BYTES);
     list_init(&net->strangers);
+    list_init(&net->departures);
     memcpy(net->address.host, advertise->host, sizeof net->address.host);
     memcpy(runtime->self.host, advertise->host, sizeof runtime->self.host);
     runtime->network = net;

@@ -79,7 +79,8 @@ struct network {
 
     small_lock lock;
     id_map peers;
-    id_map departed; /* this agent's procs that have gone, with the causes */
+    id_map departed;      /* the last ENDINGS_KEPT of this agent's procs to go */
+    list_node departures; /* the same, oldest first */
     bool closed;
     net_listener *listeners[8];
     size_t listener_count;
