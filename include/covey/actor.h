@@ -29,12 +29,16 @@ typedef struct covey_ref {
     uint32_t port;
 } covey_ref;
 
+/** The reference by which others reach this actor. */
 COVEY_API covey_ref covey_self(const covey_ctx *ctx);
 
 /** Who sent the message being handled; for a stream call, its port. Handler only. */
 COVEY_API covey_ref covey_sender(const covey_ctx *ctx);
 
+/** Whether both name the same life of the same actor. */
 COVEY_API bool covey_ref_equal(covey_ref first, covey_ref second);
+
+/** Fills a `covey.Ref` message, which holds no pointer. */
 COVEY_API void covey_ref_to_message(covey_ref ref, Covey__Ref *message);
 
 /** A NULL message gives the reference that names nothing. */
@@ -91,6 +95,7 @@ typedef struct covey_actor_type {
     bool dedicated; /**< Each actor gets a thread of its own, on which it may block. */
 } covey_actor_type;
 
+/** The type that this actor was spawned with. */
 COVEY_API const covey_actor_type *covey_type(const covey_ctx *ctx);
 
 /* ---- Life ---- */
@@ -146,13 +151,17 @@ covey_call(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message, covey_
 
 /**
  * Reply `index` of a future, as a message of that type, lent until the future is released. NULL,
- * with covey_error() set, if that result failed, has not come or is of another type.
+ * with covey_error() set, if that result failed, has not come or is of another type. `index` is the
+ * rank for covey_mesh_call(), and otherwise 0.
  */
 COVEY_API const void *covey_future_reply(covey_future *future, size_t index,
                                          const ProtobufCMessageDescriptor *descriptor);
 
 #define COVEY_REPLY(future, index, Type, prefix)                                                   \
     ((const Type *)covey_future_reply((future), (index), &prefix##__descriptor))
+
+/** Which rank an ended future from a mesh's next, choose or call-one speaks for; else SIZE_MAX. */
+COVEY_API size_t covey_future_rank(const covey_future *future);
 
 /* ---- Replying ---- */
 
@@ -173,6 +182,7 @@ typedef struct covey_token covey_token;
 /** Takes the token of the call being handled; NULL for a send. Handler only. */
 COVEY_API covey_token *covey_keep(covey_ctx *ctx);
 
+/** Answers the call; NULL is an empty reply. A message that is refused fails the call. */
 COVEY_API covey_status covey_token_reply(covey_token *token, const ProtobufCMessage *message);
 
 /** Fails the call with `status` and covey_error(). */
@@ -184,6 +194,7 @@ COVEY_API void covey_token_forward(covey_token *token, covey_future *future);
 /** Ends the call with COVEY_NO_REPLY. */
 COVEY_API void covey_token_drop(covey_token *token);
 
+/** Whether the call has ended without its answer. The token must still be used up. */
 COVEY_API bool covey_token_cancelled(const covey_token *token);
 
 /* ---- Continuations and timers ---- */
@@ -205,9 +216,10 @@ COVEY_API covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_th
                                   void *arg, const covey_then_options *options);
 
 /**
- * Hands this actor `message` after `delay`, and then every `period` unless that is 0; ticks never
- * pile up. With a NULL message it is a plain sleep. The future ends after the last tick; cancel it
- * to end the timer, which also ends with the actor.
+ * Hands this actor `message` after `delay` (0 is now), and then every `period` unless that is 0;
+ * ticks never pile up. With a NULL message it is a plain sleep. The future ends after the last
+ * tick. Releasing it leaves the timer running; cancelling it ends the timer, as the actor's end
+ * does.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_timer(covey_ctx *ctx, const ProtobufCMessage *message,
                                                    covey_duration delay, covey_duration period);
@@ -235,6 +247,7 @@ typedef struct covey_port_options {
 COVEY_API covey_status covey_port_open(covey_ctx *ctx, const covey_port_options *options,
                                        covey_port **port);
 
+/** The reference at which the port takes mail. */
 COVEY_API covey_ref covey_port_ref(const covey_port *port);
 
 /** A future whose reply is the next message, or that gives COVEY_STOPPED after the last. */

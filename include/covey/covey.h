@@ -1,4 +1,7 @@
-/* Everything that an actor program usually needs. */
+/*
+ * Everything that an actor program usually needs. Include the rest by name: plan.h, tensors.h,
+ * weights.h, channel.h, cuda.h and backend.h.
+ */
 #ifndef COVEY_H
 #define COVEY_H
 

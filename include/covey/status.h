@@ -37,9 +37,10 @@ enum {
     COVEY_UNAVAILABLE = 17,     /**< The device, driver or path does not exist here. */
     COVEY_IO = 18,              /**< A file, socket or device reported an error. */
     COVEY_CORRUPT = 19,         /**< A file or message is malformed. */
-    COVEY_VERSION = 20,         /**< The two sides' versions do not work together. */
-    COVEY_STOPPED = 21,         /**< It was stopped, or has ended, in good order. */
-    COVEY_KILLED = 22,          /**< It was killed on request. */
+    COVEY_INCOMPATIBLE = 20,    /**< The two sides' versions do not work together. */
+    COVEY_VERSION = 20,
+    COVEY_STOPPED = 21, /**< It was stopped, or has ended, in good order. */
+    COVEY_KILLED = 22,  /**< It was killed on request. */
 };
 
 /** The status in words, such as "not delivered". Static text; any thread. */
@@ -78,7 +79,8 @@ typedef int64_t covey_duration;
 
 /**
  * A pointer to an option struct with its size filled in: `COVEY_OPTIONS(type, .field = value)`.
- * A zero field, like a NULL pointer for the whole struct, means the default.
+ * A zero field, like a NULL pointer for the whole struct, means the default. A default that is
+ * named COVEY_SOMETHING is that environment variable. In C++, set `size` yourself.
  */
 #define COVEY_OPTIONS(type, ...) (&(const type){.size = sizeof(type), __VA_ARGS__})
 

@@ -3,7 +3,6 @@
 #include "actor/runtime.h"
 #include "base/clock.h"
 
-#include <covey/mesh.h>
 #include <string.h>
 
 typedef struct opened_reply {

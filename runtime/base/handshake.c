@@ -78,7 +78,7 @@ static covey_status hello_check(const handshake *state)
     if (memcmp(state->in, magic, sizeof magic) != 0)
         return fail(COVEY_DENIED, "the other side is not Covey");
     if (state->in[HELLO_VERSION] != HANDSHAKE_VERSION)
-        return fail(COVEY_VERSION, "the other side speaks wire version %u, and this one %u",
+        return fail(COVEY_INCOMPATIBLE, "the other side speaks wire version %u, and this one %u",
                     state->in[HELLO_VERSION], HANDSHAKE_VERSION);
     if (state->in[HELLO_PURPOSE] != state->out[HELLO_PURPOSE])
         return fail(COVEY_DENIED, "that is a Covey port of another kind");

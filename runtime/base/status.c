@@ -48,7 +48,7 @@ const char *covey_status_name(covey_status status)
         [COVEY_UNAVAILABLE] = "unavailable",
         [COVEY_IO] = "I/O error",
         [COVEY_CORRUPT] = "corrupt",
-        [COVEY_VERSION] = "version mismatch",
+        [COVEY_INCOMPATIBLE] = "version mismatch",
         [COVEY_STOPPED] = "stopped",
         [COVEY_KILLED] = "killed",
     };
@@ -129,7 +129,7 @@ covey_status options_copy(const void *given, size_t size, void *options)
                     given_size);
     for (size_t i = size; i < given_size; i++) {
         if (((const char *)given)[i])
-            return fail(COVEY_VERSION, "an option is set that Covey %s does not have",
+            return fail(COVEY_INCOMPATIBLE, "an option is set that Covey %s does not have",
                         covey_version());
     }
     memcpy(options, given, given_size < size ? given_size : size);

@@ -47,7 +47,7 @@ Test(options, take_older_and_newer_structs)
     } newer = {sizeof newer, 5, 0}, ours;
     assert_ok(options_copy(&newer, 2 * sizeof(size_t), &ours));
     newer.second = 1;
-    assert_status(options_copy(&newer, 2 * sizeof(size_t), &ours), COVEY_VERSION);
+    assert_status(options_copy(&newer, 2 * sizeof(size_t), &ours), COVEY_INCOMPATIBLE);
     newer.size = 2 * sizeof(size_t);
     assert_ok(options_copy(&newer, sizeof ours, &ours));
     cr_assert(ours.first == 5 && ours.second == 0);
