@@ -163,7 +163,8 @@ static covey_status run_plan(covey_ctx *ctx, request *work, const reshard *moves
     covey_status status = covey_then(ctx, covey_future_retain(work->run), on_moved, work, NULL);
     if (status != COVEY_OK) {
         free(owed);
-        return status;
+        request_halt(work);
+        return fail_no_memory();
     }
     *owed = (answer){{.fire = answer_send}, work->token, moves->bytes};
     work->token = NULL;

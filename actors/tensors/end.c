@@ -24,11 +24,17 @@ static void end_release(covey_weights *end)
     free(end);
 }
 
-void end_wake(covey_weights *end)
+/* An actor that has yet to start, or is ending, looks at the handle by itself. */
+covey_status end_wake(covey_weights *end)
 {
     Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
-    if (end->ctx && covey_send(end->ctx, covey_self(end->ctx), &wake.base) == COVEY_FULL)
-        covey_future_release(covey_timer(end->ctx, &wake.base, 0, 0));
+    covey_status status =
+        end->ctx ? covey_send(end->ctx, covey_self(end->ctx), &wake.base) : COVEY_OK;
+    if (status == COVEY_FULL || status == COVEY_NO_MEMORY) {
+        COVEY_AUTO covey_future *timer = covey_timer(end->ctx, &wake.base, 0, 0);
+        status = future_status(timer);
+    }
+    return status == COVEY_NO_MEMORY ? fail_no_memory() : COVEY_OK;
 }
 
 /* ---- Requests, on the program's side ---- */
@@ -78,7 +84,7 @@ static void request_cancel(covey_future *future)
     sync_request *request = (sync_request *)future;
     pthread_mutex_lock(&request->end->lock);
     request->cancelled = true;
-    end_wake(request->end);
+    (void)end_wake(request->end); /* or the request ends in its own time */
     pthread_mutex_unlock(&request->end->lock);
 }
 
@@ -94,9 +100,9 @@ static covey_status request_admit(covey_weights *end, sync_request *request)
         return fail(COVEY_INVALID, "the last version is still on offer: call "
                                    "covey_weights_withdraw() before changing the weights");
     COVEY_TRY(open_gate(end, request));
+    COVEY_TRY(end_wake(end));
     request->id = ++end->requests;
     end->open = request;
-    end_wake(end);
     return COVEY_OK;
 }
 
@@ -110,8 +116,6 @@ covey_future *end_submit(covey_weights *end, const end_role *role, uint64_t vers
     if (!end || end->role != role)
         return future_ended(fail(COVEY_INVALID, "publishing takes a publisher, and updating a "
                                                 "subscriber"));
-    if (options.timeout < 0)
-        return future_ended(fail(COVEY_INVALID, "the timeout is negative"));
     sync_request *request = calloc(1, sizeof *request);
     if (!request)
         return future_ended(fail_no_memory());
@@ -128,6 +132,16 @@ covey_future *end_submit(covey_weights *end, const end_role *role, uint64_t vers
     if (status != COVEY_OK)
         future_settle(&request->future, status);
     return &request->future;
+}
+
+covey_status covey_weights_update_result(covey_future *update, uint64_t *version)
+{
+    COVEY_TRY(covey_wait_for(update, 0));
+    if (update->kind != &request_kind || !((sync_request *)update)->reached || !version)
+        return fail(COVEY_INVALID,
+                    "the future is not an update's, or the place for its version is NULL");
+    *version = ((sync_request *)update)->reached;
+    return COVEY_OK;
 }
 
 /* ---- Requests, on the actor's side ---- */
@@ -167,7 +181,7 @@ static covey_status start_timer(covey_weights *end, covey_duration delay)
 {
     sync_request *request = end->request;
     covey_future_release(request->timer);
-    request->timer = covey_timer(end->ctx, NULL, delay > 0 ? delay : 0, 0);
+    request->timer = covey_timer(end->ctx, NULL, delay, 0);
     return covey_then(end->ctx, covey_future_retain(request->timer), on_deadline,
                       (void *)(uintptr_t)request->id, NULL);
 }
@@ -215,7 +229,8 @@ static covey_status request_take(covey_weights *end, sync_request *request)
     end_report(end);
     if (!end->request || request->deadline == COVEY_FOREVER)
         return COVEY_OK;
-    return start_timer(end, request->deadline - clock_now());
+    int64_t now = clock_now();
+    return start_timer(end, request->deadline > now ? request->deadline - now : 0);
 }
 
 covey_status end_on_wake(covey_ctx *ctx, end_actor *self, const Wire__WeightsWake *wake)
@@ -228,10 +243,10 @@ covey_status end_on_wake(covey_ctx *ctx, end_actor *self, const Wire__WeightsWak
     pthread_mutex_unlock(&end->lock);
     if (closing)
         return covey_exit(ctx, COVEY_OK);
-    if (!open)
-        end_report(end);
-    else if (!end->request)
+    if (open && !end->request)
         COVEY_TRY(request_take(end, open));
+    else
+        end_report(end);
     if (end->request && end->request->cancelled)
         end->role->abandon(end, fail(COVEY_CANCELLED, "the publish or update was cancelled"));
     return COVEY_OK;
@@ -269,8 +284,9 @@ void end_report(covey_weights *end)
     covey_status status = end->role->report(end, !end->joined);
     end->joined |= status == COVEY_OK;
     /* Any other failure means that the hub has gone, which its monitor is about to say. */
-    end->report_waits = status == COVEY_FULL && covey_then(end->ctx, covey_room(end->ctx, end->hub),
-                                                           on_room, NULL, NULL) == COVEY_OK;
+    if (status == COVEY_FULL || status == COVEY_NO_MEMORY)
+        end->report_waits =
+            covey_then(end->ctx, covey_room(end->ctx, end->hub), on_room, NULL, NULL) == COVEY_OK;
 }
 
 static covey_status on_hub_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *arg)
@@ -401,11 +417,12 @@ covey_future *covey_weights_close(covey_weights *end)
 {
     if (!end)
         return future_ended(COVEY_OK);
-    covey_future *closed = covey_future_retain(end->closed);
     pthread_mutex_lock(&end->lock);
     end->closing = true;
-    end_wake(end);
+    covey_status status = end_wake(end);
     pthread_mutex_unlock(&end->lock);
+    covey_future *closed =
+        status == COVEY_OK ? covey_future_retain(end->closed) : future_ended(status);
     end_release(end);
     return closed;
 }

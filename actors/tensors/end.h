@@ -21,6 +21,7 @@ typedef struct {
     covey_future future;
     covey_weights *end;
     uint64_t id, version;
+    uint64_t reached; /* the version that an update gave, once it has succeeded */
     covey_sync_options options;
     int64_t deadline;
     covey_future *gate; /* ends when the GPU work that it follows has */
@@ -89,8 +90,8 @@ covey_status end_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights 
 covey_future *end_submit(covey_weights *end, const end_role *role, uint64_t version,
                          const covey_sync_options *given);
 
-/* With the lock held: has the actor look at the handle. */
-void end_wake(covey_weights *end);
+/* With the lock held: has the actor look at the handle. Fails only if memory has run out. */
+covey_status end_wake(covey_weights *end);
 
 /* ---- For the actor ---- */
 

@@ -105,8 +105,11 @@ static covey_future *move_buckets(fetcher *fetch, uint32_t available)
     if (!fetch->done)
         fetch->writing(fetch);
     fetch->step_started = clock_now();
-    return reshard_run(&fetch->route->moves, fetch->done, fetch->moving_to,
-                       COVEY_OPTIONS(covey_transfer_options, .backend = fetch->backend));
+    /* A relay's steps are short, so one that lasts means that it has stalled. */
+    covey_duration timeout = fetch->relayed ? setting_number(SETTING_WEIGHTS_STALL) : 0;
+    return reshard_run(
+        &fetch->route->moves, fetch->done, fetch->moving_to,
+        COVEY_OPTIONS(covey_transfer_options, .timeout = timeout, .backend = fetch->backend));
 }
 
 static void note_moved(fetcher *fetch, covey_future *run)

@@ -3,7 +3,8 @@
  *
  * Subscribers with one outline form chains: the first reads from the publishers, and each later one
  * from a member that has no reader yet, whole or still filling. So the publishers send each
- * layout's bytes once, and nobody sends more than one copy at a time.
+ * layout's bytes once, and nobody sends more than one copy at a time. A relay on which a read has
+ * failed serves that version again only if nobody else can.
  */
 #include "actors/tensors/hub.h"
 #include "base/log.h"
@@ -93,10 +94,19 @@ static uint64_t relay_ticket(const member *end, uint64_t version, uint32_t *copy
         *copy = end->fill.copy;
         ticket = end->fill.ticket;
     }
-    return ticket == end->suspect || end->absent ? 0 : ticket;
+    return end->silent || end->absent ? 0 : ticket;
 }
 
-void fill_ended(member *end, const Wire__SubscriberState *state)
+/* The fault may be the reader's or the link's, so the relay is asked to show that it is alive. */
+static void suspect_relay(hub *self, member *relay, uint64_t ticket)
+{
+    Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
+    relay->suspect = ticket;
+    relay->silent = true;
+    (void)covey_send(self->ctx, relay->ref, &wake.base); /* or its next update shows it */
+}
+
+void fill_ended(hub *self, member *end, const Wire__SubscriberState *state)
 {
     end->fill.running = false;
     if (state->status == COVEY_OK) {
@@ -104,12 +114,10 @@ void fill_ended(member *end, const Wire__SubscriberState *state)
         return;
     }
     /* A fill that was called off, or whose relay gave up, says nothing about this subscriber. */
-    bool blameless = state->status == COVEY_CANCELLED || end->fill.doomed ||
-                     (state->status == COVEY_STALE && end->upstream);
-    uint32_t copy;
-    if (end->upstream && state->status != COVEY_CANCELLED) {
-        uint64_t ticket = relay_ticket(end->upstream, end->fill.version, &copy);
-        end->upstream->suspect = ticket ? ticket : end->upstream->suspect;
+    bool blameless = state->status == COVEY_CANCELLED || end->fill.doomed;
+    if (end->upstream && !blameless) {
+        blameless = state->status == COVEY_STALE && end->upstream->suspect != end->fill.source;
+        suspect_relay(self, end->upstream, end->fill.source);
     }
     fill_cut(end);
     if (blameless)
@@ -160,11 +168,13 @@ static kin find_kin(const hub *self, const member *end, uint64_t version)
         for (uint32_t i = 0; i < 2; i++)
             if (relay_ticket(other, version_of(other, i), &copy))
                 found.newest = larger(found.newest, version_of(other, i));
-        if (!version || !relay_ticket(other, version, &copy) ||
+        uint64_t ticket = version ? relay_ticket(other, version, &copy) : 0;
+        bool trusted = ticket != other->suspect;
+        if (!ticket || (!trusted && self->on_offer) ||
             (other->reader && other->reader->fill.version == version))
             continue;
-        int score = 2 * (memcmp(other->ref.host, end->ref.host, sizeof end->ref.host) == 0) +
-                    member_holds(other, version);
+        bool near = memcmp(other->ref.host, end->ref.host, sizeof end->ref.host) == 0;
+        int score = 4 * trusted + 2 * near + member_holds(other, version);
         /* Ties go by key, so that each round forms the chains whose plans are kept. */
         if (score > best || (score == best && other->key < found.relay->key)) {
             best = score;
@@ -224,6 +234,8 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     end->fill.copy = order.copy;
     doom_readers(end);
     if (found.relay) {
+        uint32_t copy;
+        end->fill.source = relay_ticket(found.relay, version, &copy);
         doom_readers(found.relay);
         found.relay->reader = end;
         end->upstream = found.relay;

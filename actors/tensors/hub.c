@@ -338,8 +338,9 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
                                  : map_get(&self->members, member_key(covey_sender(ctx)));
     if (!end || (end->busy && state->order != end->order))
         return COVEY_OK;
-    bool others_care = state->joining || end->absent || (end->fill.running && !state->filling);
-    end->busy = end->absent = false;
+    bool others_care =
+        state->joining || end->absent || end->silent || (end->fill.running && !state->filling);
+    end->busy = end->absent = end->silent = false;
     end->outline = state->outline;
     end->copies = (uint32_t)state->n_versions;
     memcpy(end->versions, state->versions, end->copies * sizeof *end->versions);
@@ -350,7 +351,7 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
     end->wanted = state->at_least;
     end->expired = state->expired;
     if (end->fill.running && !state->filling)
-        fill_ended(end, state);
+        fill_ended(self, end, state);
     if (others_care)
         advance_all(self);
     else
@@ -391,7 +392,12 @@ COVEY_ACTOR(weights_hub, hub, COVEY_INIT(Wire__WeightsWake, wire__weights_wake, 
             COVEY_ON(Covey__Undelivered, covey__undelivered, on_undelivered),
             COVEY_CLEANUP(on_end));
 
-covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *ref)
+covey_status covey_weights_hub_spawn(covey_ctx *ctx, covey_ref *ref)
 {
     return covey_spawn(ctx, &weights_hub, NULL, ref);
+}
+
+covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *ref)
+{
+    return covey_weights_hub_spawn(ctx, ref);
 }

@@ -50,10 +50,12 @@ struct member {
     struct {
         bool running, doomed;
         uint64_t version, ticket;
+        uint64_t source; /* its upstream's ticket */
         uint32_t copy;
     } fill;
     member *upstream, *reader;
-    uint64_t suspect; /* a ticket of its own that a reader failed on */
+    uint64_t suspect; /* a ticket of its own that a reader failed on, and so a last resort */
+    bool silent;      /* it has not been heard from since that failure, and so relays nothing */
 
     /* Its fetches of one version that failed. */
     struct {
@@ -85,7 +87,7 @@ bool member_holds(const member *end, uint64_t version);
 /* Why the group cannot get the latest version, in covey_error(); COVEY_OK if it still may. */
 covey_status group_failure(const hub *self, const group *team);
 
-void fill_ended(member *end, const Wire__SubscriberState *state);
+void fill_ended(hub *self, member *end, const Wire__SubscriberState *state);
 
 /* Takes it out of its chain, as if its fill had failed. */
 void fill_cut(member *end);

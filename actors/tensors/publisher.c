@@ -93,7 +93,7 @@ void covey_weights_withdraw(covey_weights *publisher)
     if (publisher->open)
         publisher->open->cancelled = true;
     if (publisher->open || publisher->offered)
-        end_wake(publisher);
+        (void)end_wake(publisher); /* or the hub learns of it from a reader or the next publish */
     publisher->offered = 0;
     pthread_mutex_unlock(&publisher->lock);
 }

@@ -209,7 +209,7 @@ static covey_status flip(subscriber *self, uint64_t version)
     if (!version || self->versions[copy] != version || (filling(self) && self->fetch.copy == copy))
         return fail(COVEY_FAILED, "the hub chose a version that this subscriber does not hold");
     self->serving = copy;
-    self->served = version;
+    self->served = self->end.request->reached = version;
     pthread_mutex_lock(&self->end.lock);
     self->end.current = self->end.sets[copy];
     self->end.current_version = version;
@@ -323,6 +323,8 @@ covey_future *covey_weights_update(covey_weights *end, uint64_t at_least,
 
 covey_tensors *covey_weights_current(covey_weights *end, uint64_t *version)
 {
+    if (version)
+        *version = 0;
     if (!end)
         return NULL;
     pthread_mutex_lock(&end->lock);

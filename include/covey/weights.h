@@ -33,6 +33,9 @@ COVEY_API covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *t
  * Starts the hub at which one model's publishers and subscribers meet. No tensor byte passes
  * through it. Send them its reference, or name it with covey_publish() for other services.
  */
+COVEY_API covey_status covey_weights_hub_spawn(covey_ctx *ctx, covey_ref *hub);
+
+/** Deprecated: use covey_weights_hub_spawn(). */
 COVEY_API covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *hub);
 
 /** One rank's end: a publisher or a subscriber. It has one publish or update open at a time. */
@@ -98,6 +101,9 @@ COVEY_API COVEY_MUST_USE covey_future *covey_weights_update(covey_weights *subsc
                                                             uint64_t at_least,
                                                             const covey_sync_options *options);
 
+/** The version that an update gave, from its future once that has succeeded. */
+COVEY_API covey_status covey_weights_update_result(covey_future *update, uint64_t *version);
+
 /**
  * The set to serve from, lent and unchanging until the next update, and its `version` (may be
  * NULL). NULL and 0 before the first update has succeeded, or after one failed part-way in place.
@@ -105,9 +111,8 @@ COVEY_API COVEY_MUST_USE covey_future *covey_weights_update(covey_weights *subsc
  */
 COVEY_API covey_tensors *covey_weights_current(covey_weights *subscriber, uint64_t *version);
 
-/** What an end did last. Set `size` before asking. */
 typedef struct covey_weights_report {
-    size_t size;
+    size_t size;            /**< Set it to this struct's size before the call. */
     size_t holders, missed; /**< Publisher: subscribers that got its version, and that did not. */
     uint64_t bytes;         /**< Subscriber: what its latest version took to fetch. */
     covey_duration time;
@@ -115,6 +120,7 @@ typedef struct covey_weights_report {
     bool relayed;        /**< It came from another subscriber. */
 } covey_weights_report;
 
+/** What the end's last publish, or its last update that succeeded, did. Zeros before the first. */
 COVEY_API covey_status covey_weights_last(covey_weights *weights, covey_weights_report *report);
 
 #ifdef __cplusplus

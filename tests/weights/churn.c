@@ -7,7 +7,14 @@
 
 #define ROWS 3072 /* several buckets for each rank, so that relays run while they fill */
 
-TestSuite(churn, .init = rig_start, .fini = rig_stop);
+/* Adding a variable is not safe once threads read the environment; changing one is. */
+static void start(void)
+{
+    assert_true(setenv("COVEY_WEIGHTS_STALL", "1m", 1) == 0);
+    rig_start();
+}
+
+TestSuite(churn, .init = start, .fini = rig_stop);
 
 typedef struct {
     rig_address address;
@@ -170,5 +177,37 @@ Test(churn, a_stalled_relay_is_passed_over_and_catches_up_later)
     await_version(&stalled, 2);
     kill_generator(&stalled);
     kill_generator(&other);
+    stop_trainers(&team);
+}
+
+/* On tcp, the bytes stop with the relay. An in-place copy is not served from its first read on. */
+Test(churn, a_relay_that_stalls_during_a_read_is_passed_over)
+{
+    trainers team = start_trainers();
+    test_child relay = start_generator(1, "tcp");
+    covey_tensors *tensors = matrices(ROWS, 1, 0, 1);
+    covey_weights *reader;
+    assert_ok(covey_weights_subscriber(rig.ctx, rig.hub, tensors,
+                                       COVEY_OPTIONS(covey_subscriber_options, .backend = "tcp"),
+                                       &reader));
+    covey_future *published = publish(&team, 1, SYNC(.subscribers = 2));
+    await_version(&relay, 1);
+    assert_ok(covey_finish(covey_weights_update(reader, 1, NULL)));
+    assert_ok(covey_finish(published));
+    published = publish(&team, 2, SYNC(.subscribers = 2));
+    await_version(&relay, 2);
+
+    assert_true(setenv("COVEY_WEIGHTS_STALL", "300ms", 1) == 0);
+    covey_future *updated = covey_weights_update(reader, 2, SYNC(.timeout = PATIENCE));
+    while (covey_weights_current(reader, NULL) && covey_wait_for(updated, 0) == COVEY_PENDING)
+        continue;
+    process_stop(relay.pid);
+    assert_ok(covey_finish(updated));
+    cr_assert(matrices_hold(tensors, 2));
+    covey_future_release(published);
+
+    kill_generator(&relay);
+    assert_ok(covey_finish(covey_weights_close(reader)));
+    covey_tensors_release(tensors);
     stop_trainers(&team);
 }

@@ -236,7 +236,7 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
     covey_ref hub;
     Covey__Ref hub_message;
     Setup setup = SETUP__INIT;
-    COVEY_TRY(covey_weights_hub(ctx, &hub));
+    COVEY_TRY(covey_weights_hub_spawn(ctx, &hub));
     covey_ref_to_message(hub, setup.hub = &hub_message);
     setup.path = argc > 2 ? argv[2] : "";
     if (argc == 3 && strcmp(argv[1], "relay") == 0)

@@ -32,7 +32,7 @@ void rig_start(void)
     uint16_t port;
     (void)snprintf(rig.address.secret_file, sizeof rig.address.secret_file, "%s", make_secret());
     start_runtime();
-    assert_ok(covey_weights_hub(rig.ctx, &rig.hub));
+    assert_ok(covey_weights_hub_spawn(rig.ctx, &rig.hub));
     assert_ok(covey_publish(rig.ctx, "weights", rig.hub));
     assert_ok(covey_listen(rig.ctx, "127.0.0.1:0", &port));
     (void)snprintf(rig.address.address, sizeof rig.address.address, "127.0.0.1:%u", port);

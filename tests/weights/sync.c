@@ -112,7 +112,7 @@ static void sync_at_random(test_random *random, bool large)
     test_random again = *random; /* two groups of one layout, of which one relays */
     model_cut(rig.transport, random, &whole, to, parts + from);
     model_cut(rig.transport, &again, &whole, to, parts + from + to);
-    assert_ok(covey_weights_hub(rig.ctx, &rig.hub));
+    assert_ok(covey_weights_hub_spawn(rig.ctx, &rig.hub));
     size_t count = from + 2 * to;
     for (size_t i = 0; i < count; i++) {
         covey_tensors *tensors = covey_tensors_retain(parts[i].tensors);
@@ -204,6 +204,47 @@ Test(sync, a_latecomer_catches_up_from_a_peer_after_the_trainer_has_moved_on)
     covey_weights *unlike = subscriber_of(matrices(ROWS, 0, 0, 2), NULL, NULL, 0, 0);
     assert_fails(covey_finish(covey_weights_update(unlike, 0, SOON)), COVEY_DEADLINE,
                  "version 7 is no longer on offer");
+}
+
+Test(sync, a_relay_outlasts_a_reader_that_fails_on_it)
+{
+    trainer source = start_trainer(0, 1);
+    (void)start_generator(true, NULL, 0, 1);
+    assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 1))));
+    covey_tensors *tensors = matrices(ROWS, 1, 0, 1);
+    covey_weights *failing;
+    assert_ok(covey_weights_subscriber(
+        rig.ctx, rig.hub, tensors, COVEY_OPTIONS(covey_subscriber_options, .backend = "nonesuch"),
+        &failing));
+    covey_tensors_release(tensors);
+    cr_assert_neq(covey_finish(covey_weights_update(failing, 0, SYNC(.timeout = PATIENCE))),
+                  COVEY_OK);
+    assert_contains(covey_error(), "nonesuch");
+    close_end(failing);
+
+    covey_weights *late = start_generator(false, NULL, 0, 1);
+    cr_assert(update(late, 0) == 1 && last(late).relayed);
+}
+
+Test(sync, an_updates_future_keeps_the_version_that_it_gave)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *generator = start_generator(true, NULL, 0, 1);
+    uint64_t version;
+    COVEY_AUTO covey_future *first = covey_weights_update(generator, 0, NULL);
+    assert_status(covey_weights_update_result(first, &version), COVEY_PENDING);
+    COVEY_AUTO covey_future *published = publish(source, 3, SYNC(.subscribers = 1));
+    assert_ok(covey_wait(published));
+    assert_ok(covey_wait(first));
+    assert_ok(covey_finish(publish(source, 4, NULL)));
+    cr_assert_eq(update(generator, 4), 4);
+    assert_ok(covey_weights_update_result(first, &version));
+    cr_assert_eq(version, 3);
+    assert_fails(covey_weights_update_result(published, &version), COVEY_INVALID, "not an update");
+
+    COVEY_AUTO covey_future *overdue = covey_weights_update(generator, 9, SYNC(.timeout = -1));
+    assert_status(covey_wait(overdue), COVEY_DEADLINE);
+    assert_status(covey_weights_update_result(overdue, &version), COVEY_DEADLINE);
 }
 
 Test(sync, a_kept_version_serves_latecomers_until_it_is_withdrawn)
