@@ -1,6 +1,7 @@
 #include "rdma/tensors/values.h"
 
 #include "base/status.h"
+#include "base/thread.h"
 #include "rdma/tensors/set.h"
 
 #include <inttypes.h>
@@ -11,45 +12,68 @@
 #define PART_BYTES ((uint64_t)8 << 20)
 #define STAGE_PIECES 16384
 
-/* ---- Streams ---- */
+/* ---- Stages ---- */
+
+typedef struct value_stage {
+    struct value_stage *next;
+    void *pinned; /* PART_BYTES, which every GPU reaches */
+    gpu_piece pieces[STAGE_PIECES];
+    uint64_t offsets[STAGE_PIECES];
+} value_stage;
+
+/* Stages are never freed: pinning takes milliseconds, and unpinning waits for running kernels. */
+static struct {
+    small_lock lock;
+    value_stage *first;
+} idle;
 
 static covey_status stage_open(value_stream *stream)
 {
-    if (!stream->pieces)
-        stream->pieces = calloc(STAGE_PIECES, sizeof *stream->pieces);
-    if (!stream->offsets)
-        stream->offsets = calloc(STAGE_PIECES, sizeof *stream->offsets);
-    if (!stream->pieces || !stream->offsets)
+    lock_take(&idle.lock);
+    if ((stream->stage = idle.first))
+        idle.first = stream->stage->next;
+    lock_drop(&idle.lock);
+    if (stream->stage)
+        return COVEY_OK;
+    value_stage *stage = malloc(sizeof *stage);
+    if (!stage)
         return fail_no_memory();
-    void *stage;
-    COVEY_TRY(gpu_pinned_alloc(stream->device, PART_BYTES, &stage));
-    stream->stage = stage;
-    stream->stage_device = stream->device;
-    return COVEY_OK;
+    covey_status status = gpu_pinned_alloc(stream->device, PART_BYTES, &stage->pinned);
+    if (status == COVEY_OK)
+        stream->stage = stage;
+    else
+        free(stage);
+    return status;
 }
 
 void values_close(value_stream *stream)
 {
-    if (stream->stage)
-        gpu_pinned_free(stream->stage_device, stream->stage);
-    free(stream->pieces);
-    free(stream->offsets);
+    if (!stream->stage)
+        return;
+    lock_take(&idle.lock);
+    stream->stage->next = idle.first;
+    idle.first = stream->stage;
+    lock_drop(&idle.lock);
 }
 
 static covey_status stage_flush(value_stream *stream)
 {
+    if (!stream->piece_count)
+        return COVEY_OK;
+    const value_stage *stage = stream->stage;
     gpu_job copy = {.kind = GPU_COPY,
                     .device = stream->device,
-                    .pieces = stream->pieces,
+                    .pieces = stage->pieces,
                     .count = stream->piece_count};
     stream->piece_count = stream->staged = 0;
-    if (copy.count)
-        COVEY_TRY(gpu_job_run(&copy));
+    COVEY_TRY(gpu_job_run(&copy));
     for (size_t i = 0; i < copy.count && !stream->inward; i++)
         COVEY_TRY(
-            stream->row(stream, stream->pieces[i].to, stream->pieces[i].bytes, stream->offsets[i]));
+            stream->row(stream, stage->pieces[i].to, stage->pieces[i].bytes, stage->offsets[i]));
     return COVEY_OK;
 }
+
+/* ---- Streams ---- */
 
 static covey_status stream_part(value_stream *stream, char *data, uint64_t bytes, uint64_t offset)
 {
@@ -59,10 +83,10 @@ static covey_status stream_part(value_stream *stream, char *data, uint64_t bytes
         COVEY_TRY(stage_open(stream));
     if (stream->piece_count == STAGE_PIECES || bytes > PART_BYTES - stream->staged)
         COVEY_TRY(stage_flush(stream));
-    char *slot = stream->stage + stream->staged;
+    char *slot = (char *)stream->stage->pinned + stream->staged;
     stream->staged += bytes;
-    stream->offsets[stream->piece_count] = offset;
-    stream->pieces[stream->piece_count++] = (gpu_piece){
+    stream->stage->offsets[stream->piece_count] = offset;
+    stream->stage->pieces[stream->piece_count++] = (gpu_piece){
         .to = stream->inward ? data : slot, .from = stream->inward ? slot : data, .bytes = bytes};
     return stream->inward ? stream->row(stream, slot, bytes, offset) : COVEY_OK;
 }

@@ -19,11 +19,9 @@ struct value_stream {
     row_pattern pattern; /* of the block in progress; `remote` is the far placement */
 
     /* Rows of GPU memory gather in `stage`, and cross in one job. */
-    covey_device stage_device, device;
-    char *stage;
+    covey_device device;
+    struct value_stage *stage;
     uint64_t staged;
-    gpu_piece *pieces;
-    uint64_t *offsets;
     size_t piece_count;
 };
 

@@ -1,6 +1,7 @@
 /* Whole transfers and final drops of GPU memory, direct and staged. */
 #include "tests/cuda/owner.h"
 
+#include <covey/tensors.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <signal.h>
@@ -251,6 +252,31 @@ PROMISE(a_spinning_kernel_holds_up_only_the_writes_behind_it)
     assert_ok(covey_finish(patient));
     assert_owner_has_value(&owner, &remote, 2);
     owner_finish(&owner);
+}
+
+Test(sets, values_are_copied_while_a_kernel_spins, .init = need_gpu)
+{
+    covey_transport *transport;
+    covey_tensors *tensors;
+    assert_ok(covey_transport_create(NULL, &transport));
+    covey_block blocks[] = {{.name = "free", .layout = {COVEY_U8, 1, {MIB}}},
+                            {.name = "held", .layout = {COVEY_U8, 1, {MIB}}}};
+    assert_ok(covey_tensors_create(transport, blocks, 2,
+                                   COVEY_OPTIONS(covey_tensors_options, .device = GPU), &tensors));
+    uint8_t *put = bytes_of_seed(1, MIB), *got = bytes_of_seed(2, MIB);
+    kernels_load();
+    uint32_t *gate = gate_make();
+    launch_fill(
+        NULL,
+        (fill_job){.data = covey_tensors_block(tensors, 1)->data, .bytes = MIB, .gate = gate});
+    assert_ok(covey_tensors_put(tensors, 0, put, MIB));
+    assert_ok(covey_tensors_get(tensors, 0, got, MIB));
+    gate_open(gate);
+    assert_holds(got, put, MIB);
+    free(put);
+    free(got);
+    assert_ok(covey_finish(covey_tensors_drop(tensors, 0)));
+    covey_transport_destroy(transport);
 }
 
 /* ---- Threads ---- */
