@@ -40,7 +40,7 @@ typedef struct covey_tensors covey_tensors;
 typedef struct covey_tensors_options {
     size_t size;
     covey_device device; /**< Where blocks without `data` go, zeroed and in one allocation. */
-    covey_access access;
+    covey_access access; /**< What peers may do with the memory that the set registers. */
     const char *const *metadata; /**< Key, value, key, value and so on, ending in NULL. Copied. */
     covey_release_fn *release;   /**< Runs once all memory is let go. Not if creation fails. */
     void *release_arg;
@@ -68,6 +68,7 @@ COVEY_API void covey_tensors_release(covey_tensors *tensors);
 COVEY_API COVEY_MUST_USE covey_future *covey_tensors_drop(covey_tensors *tensors,
                                                           covey_duration timeout);
 
+/** How many blocks it has. */
 COVEY_API size_t covey_tensors_count(const covey_tensors *tensors);
 
 /** The size of all its blocks' elements. */
@@ -110,7 +111,7 @@ typedef covey_status covey_select_fn(void *arg, size_t index, covey_block *block
 
 typedef struct covey_load_options {
     size_t size;
-    covey_device device;
+    covey_device device;     /**< Where the blocks go, unless `select` gives them memory. */
     covey_select_fn *select; /**< Default: every tensor, whole. */
     void *select_arg;
     bool shapes_only; /**< Allocate the blocks, and leave them zero. */
@@ -118,7 +119,8 @@ typedef struct covey_load_options {
 
 /**
  * Makes a set from a safetensors file, a Hugging Face index of several, or a directory with either,
- * and keeps the metadata. It reads only the blocks that it takes, with progress on a terminal.
+ * and keeps the metadata. It reads only the blocks that it takes, with progress on a terminal. The
+ * caller owns one reference, as after covey_tensors_create(); peers may read and write the set.
  */
 COVEY_API covey_status covey_tensors_load(covey_transport *transport, const char *path,
                                           const covey_load_options *options,
@@ -129,7 +131,8 @@ COVEY_API covey_status covey_tensors_fill(covey_tensors *tensors, const char *pa
 
 /**
  * Writes a safetensors file with the metadata, and each block as a tensor of its own shape. `path`
- * gets the whole new file, flushed to disk, or stays as it was.
+ * gets the whole new file, flushed to disk, or stays as it was. A file that is replaced passes on
+ * its mode, and its owner and group where the process may set them.
  */
 COVEY_API covey_status covey_tensors_save(const covey_tensors *tensors, const char *path);
 

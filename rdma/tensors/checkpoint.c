@@ -292,6 +292,9 @@ static covey_status read_header(header_reader *header, int fd)
                     " bytes, but it has %" PRIu64,
                     length, size);
     checkpoint *source = header->source;
+    if ((source->header_bytes += length) > HEADER_MOST_BYTES)
+        return fail(COVEY_LIMIT, "a checkpoint's headers have at most %d bytes in all",
+                    HEADER_MOST_BYTES);
     size_t first = source->count;
     header->data_start = sizeof length + length;
     COVEY_TRY(read_json(fd, sizeof length, length, on_header_member, header));
@@ -299,6 +302,8 @@ static covey_status read_header(header_reader *header, int fd)
     COVEY_TRY(check_tiling(source, first, header->data_start, size));
     if (header->metadata && json_object_update_missing(source->metadata, header->metadata) != 0)
         return fail_no_memory();
+    if (json_object_size(source->metadata) > METADATA_MOST)
+        return fail(COVEY_LIMIT, "a checkpoint has at most %d metadata entries", METADATA_MOST);
     return COVEY_OK;
 }
 

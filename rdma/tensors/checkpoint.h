@@ -31,6 +31,7 @@ typedef struct {
     checkpoint_entry *entries; /* in order of name */
     size_t count, capacity;
     json_t *metadata;
+    uint64_t header_bytes; /* of all its files, which may be many links to one */
 } checkpoint;
 
 /* Close it after a failure too. It keeps no file open. */

@@ -3,8 +3,14 @@
 #include "base/status.h"
 #include "rdma/tensors/geometry.h"
 
+#include <errno.h>
+#include <stdlib.h>
+
 #define VALUE_MOST_BYTES ((size_t)64 << 10)
 #define VALUE_MOST_DEPTH 16
+
+/* The most that the lexer holds of a token: a buffer that doubles, the one before, and a copy. */
+#define LEXER_GROWTH 4
 
 int json_peek(json_reader *reader)
 {
@@ -51,15 +57,53 @@ static covey_status check_brackets(const json_reader *reader)
     return COVEY_OK;
 }
 
+/* The bytes between a string's quotes, and whether they stand for themselves. */
+static size_t string_bytes(const json_reader *reader, bool *plain)
+{
+    size_t at = reader->at + 1;
+    for (*plain = true; at < reader->length && reader->text[at] != '"'; at++) {
+        *plain &= reader->text[at] != '\\' && (unsigned char)reader->text[at] >= ' ';
+        at += reader->text[at] == '\\';
+    }
+    *plain &= at < reader->length;
+    return at - reader->at - 1;
+}
+
+/* Jansson's lexer reads past its buffer if that cannot grow, so the room is tried first. */
+static covey_status check_room(size_t token_bytes)
+{
+    void *volatile room = malloc(LEXER_GROWTH * (token_bytes + 2));
+    if (!room)
+        return fail(COVEY_NO_MEMORY, "out of memory for a JSON string of %zu bytes", token_bytes);
+    free(room);
+    return COVEY_OK;
+}
+
 covey_status json_read_value(json_reader *reader, json_t **value)
 {
     int first = json_peek(reader);
-    if (first == '[' || first == '{')
+    size_t most = VALUE_MOST_BYTES, left = reader->length - reader->at;
+    if (first == '"') {
+        bool plain;
+        size_t bytes = string_bytes(reader, &plain);
+        json_t *string = plain ? json_stringn(reader->text + reader->at + 1, bytes) : NULL;
+        if (string) {
+            reader->at += bytes + 2;
+            *value = string;
+            return COVEY_OK;
+        }
+        COVEY_TRY(check_room(bytes));
+        most = bytes + 2;
+    } else if (first == '[' || first == '{') {
         COVEY_TRY(check_brackets(reader));
+    }
     json_error_t error;
+    errno = 0;
     json_t *parsed =
-        json_loadb(reader->text + reader->at, reader->length - reader->at,
+        json_loadb(reader->text + reader->at, most < left ? most : left,
                    JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, &error);
+    if (!parsed && errno == ENOMEM)
+        return fail_no_memory();
     if (!parsed && json_error_code(&error) == json_error_null_character)
         return fail(COVEY_LIMIT, "the JSON has a string with U+0000 in it, before byte %zu",
                     reader->at + (size_t)error.position);

@@ -1,4 +1,5 @@
 /* Writing a set as a safetensors file, all or nothing. */
+#include "base/random.h"
 #include "base/status.h"
 #include "rdma/tensors/checkpoint.h"
 #include "rdma/tensors/set.h"
@@ -12,13 +13,14 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 typedef struct {
     const covey_tensors *tensors;
     const covey_block **blocks; /* in the file's order */
-    char *header;
+    char *header;               /* padded, and after its length */
+    size_t header_bytes;
 } file_contents;
 
 /* ---- The header ---- */
@@ -40,9 +42,11 @@ static covey_status add_member(json_t *object, const char *kind, const char *key
         json_decref(value);
         return fail(COVEY_INVALID, "a file cannot hold the %s \"%s\" twice", kind, NAME_TEXT(key));
     }
-    if (json_object_set_new(object, key, value) != 0)
-        return fail(COVEY_INVALID, "the %s \"%s\" is not UTF-8", kind, NAME_TEXT(key));
-    return COVEY_OK;
+    if (json_object_set_new(object, key, value) == 0)
+        return COVEY_OK;
+    if (errno == ENOMEM)
+        return fail_no_memory();
+    return fail(COVEY_INVALID, "the %s \"%s\" is not UTF-8", kind, NAME_TEXT(key));
 }
 
 static covey_status add_metadata(json_t *header, const char *const *metadata)
@@ -77,22 +81,36 @@ static covey_status add_tensor(json_t *header, const covey_block *block, uint64_
     return add_member(header, "tensor name", block->name, entry);
 }
 
+/* json_dumps() would not notice every failure to grow its buffer. */
+static covey_status encode_header(const json_t *header, file_contents *contents)
+{
+    size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT), padded = (length + 7) / 8 * 8;
+    if (padded > HEADER_MOST_BYTES)
+        return fail(COVEY_LIMIT, "a header has at most %d bytes", HEADER_MOST_BYTES);
+    uint64_t prefix = htole64(padded);
+    contents->header_bytes = sizeof prefix + padded;
+    if (!length || !(contents->header = malloc(contents->header_bytes)))
+        return fail_no_memory();
+    memcpy(contents->header, &prefix, sizeof prefix);
+    char *text = memset(contents->header + sizeof prefix, ' ', padded);
+    return json_dumpb(header, text, length, JSON_COMPACT) == length ? COVEY_OK : fail_no_memory();
+}
+
 static covey_status make_header(file_contents *contents)
 {
     const covey_tensors *tensors = contents->tensors;
     for (size_t i = 0; i < tensors->count; i++)
         contents->blocks[i] = &tensors->blocks[i];
     qsort(contents->blocks, tensors->count, sizeof *contents->blocks, file_order);
+    errno = 0; /* Jansson's only way to tell bad text from a lack of memory */
     json_t *header = json_object();
     covey_status status = header ? add_metadata(header, tensors->metadata) : fail_no_memory();
     uint64_t offset = 0;
     for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++)
         status = add_tensor(header, contents->blocks[i], &offset);
-    if (status == COVEY_OK && !(contents->header = json_dumps(header, JSON_COMPACT)))
-        status = fail_no_memory();
+    if (status == COVEY_OK)
+        status = encode_header(header, contents);
     json_decref(header);
-    if (status == COVEY_OK && strlen(contents->header) > HEADER_MOST_BYTES)
-        return fail(COVEY_LIMIT, "a header has at most %d bytes", HEADER_MOST_BYTES);
     return status;
 }
 
@@ -112,11 +130,7 @@ static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, u
 
 static covey_status write_contents(FILE *file, const file_contents *contents)
 {
-    size_t length = strlen(contents->header), padding = -length % 8;
-    uint64_t prefix = htole64(length + padding);
-    COVEY_TRY(put(file, &prefix, sizeof prefix));
-    COVEY_TRY(put(file, contents->header, length));
-    COVEY_TRY(put(file, "       ", padding));
+    COVEY_TRY(put(file, contents->header, contents->header_bytes));
     value_stream stream = {.row = write_row, .arg = file};
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < contents->tensors->count && status == COVEY_OK; i++) {
@@ -143,6 +157,19 @@ static covey_status write_file(int fd, const file_contents *contents)
     return status;
 }
 
+/*
+ * Gives the new file as much of the old one's owner, group and mode as this process may. The old
+ * group's rights never go to another group.
+ */
+static void inherit_access(int fd, const struct stat *old)
+{
+    mode_t mode = old->st_mode & ACCESSPERMS;
+    if (fchown(fd, (uid_t)-1, old->st_gid) != 0)
+        mode &= ~(mode_t)S_IRWXG | (mode & S_IRWXO) << 3;
+    (void)fchmod(fd, mode); /* some file systems have no modes */
+    (void)!fchown(fd, old->st_uid, (gid_t)-1);
+}
+
 static covey_status replace_in(int directory, const char *name, const file_contents *contents)
 {
     struct stat old;
@@ -150,14 +177,15 @@ static covey_status replace_in(int directory, const char *name, const file_conte
     if (exists && !S_ISREG(old.st_mode))
         return fail(COVEY_INVALID, "it is not a regular file");
     uint64_t chance;
-    if (getrandom(&chance, sizeof chance, 0) != sizeof chance)
-        return fail_errno(errno, "cannot name a temporary file");
+    COVEY_TRY(random_id(&chance));
     char temporary[NAME_MAX + 1];
     (void)snprintf(temporary, sizeof temporary, ".%.200s.%016" PRIx64, name, chance);
-    int fd = openat(directory, temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                    exists ? old.st_mode & 0777 : 0666);
+    int fd =
+        openat(directory, temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, exists ? 0600 : 0666);
     if (fd < 0)
         return fail_errno(errno, "cannot create a file in its directory");
+    if (exists)
+        inherit_access(fd, &old);
     covey_status status = write_file(fd, contents);
     if (status == COVEY_OK && renameat(directory, temporary, directory, name) != 0)
         status = fail_errno(errno, "cannot put the file in place");
@@ -185,12 +213,28 @@ static covey_status replace(const char *path, const file_contents *contents)
     return status;
 }
 
+/* A write past the limit would raise SIGXFSZ, which ends the process. */
+static covey_status check_size_limit(const file_contents *contents)
+{
+    uint64_t bytes = contents->header_bytes + contents->tensors->bytes;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur)
+        return COVEY_OK;
+    return fail(COVEY_LIMIT,
+                "the file takes %" PRIu64 " bytes, and this process may write none above %" PRIu64
+                " (raise the limit with `ulimit -f`)",
+                bytes, (uint64_t)limit.rlim_cur);
+}
+
 covey_status covey_tensors_save(const covey_tensors *tensors, const char *path)
 {
     if (!tensors || !path)
         return fail(COVEY_INVALID, "the set or the path is NULL");
-    file_contents contents = {tensors, calloc(tensors->count + 1, sizeof *contents.blocks), NULL};
+    file_contents contents = {.tensors = tensors,
+                              .blocks = calloc(tensors->count + 1, sizeof *contents.blocks)};
     covey_status status = contents.blocks ? make_header(&contents) : fail_no_memory();
+    if (status == COVEY_OK)
+        status = check_size_limit(&contents);
     if (status == COVEY_OK)
         status = replace(path, &contents);
     free(contents.blocks);

@@ -1,13 +1,10 @@
 #include "tests/tensors/fixture.h"
 #include "tests/tensors/model.h"
 
-#include <dirent.h>
 #include <pty.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 TENSOR_SUITE(checkpoint);
@@ -167,52 +164,4 @@ Test(checkpoint, rewrites_one_line_of_progress_on_a_terminal)
     assert_contains(shown, "model:   0% of 3 MB\rloading ");
     assert_contains(shown, "model: 100% of 3 MB\r\n");
     covey_tensors_release(tensors);
-}
-
-static size_t count_files(const char *directory)
-{
-    size_t count = 0;
-    DIR *listing = opendir(directory);
-    assert_true(listing);
-    while (readdir(listing))
-        count++;
-    closedir(listing);
-    return count - 2;
-}
-
-Test(checkpoint, leaves_the_old_file_and_nothing_else_when_there_is_no_room)
-{
-    const char *directory = test_directory(), *path = test_format("%s/model", directory);
-    covey_tensors *tensors = set_of(BLOCKS({.name = "w", .layout = {COVEY_U8, 1, {1 << 20}}}));
-    test_write_file(path, "old", 3);
-    struct rlimit usual;
-    assert_true(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && getrlimit(RLIMIT_FSIZE, &usual) == 0);
-    assert_true(setrlimit(RLIMIT_FSIZE, &(struct rlimit){1 << 19, usual.rlim_max}) == 0);
-    covey_status status = covey_tensors_save(tensors, path);
-    assert_true(setrlimit(RLIMIT_FSIZE, &usual) == 0);
-    assert_fails(status, COVEY_IO, test_format("%s: cannot write the file", path));
-    cr_assert_str_eq(test_read_file(path, NULL), "old");
-    cr_assert_eq(count_files(directory), 1);
-    covey_tensors_release(tensors);
-}
-
-static void refuse_save(covey_tensors *tensors, const char *path, const char *part)
-{
-    cr_assert_neq(covey_tensors_save(tensors, path), COVEY_OK);
-    assert_contains(covey_error(), part);
-    covey_tensors_release(tensors);
-}
-
-Test(checkpoint, refuses_to_save_what_cannot_be_loaded)
-{
-    const char *directory = test_directory(), *path = test_format("%s/model", directory);
-    covey_layout one = {COVEY_U8, 1, {1}, {0}};
-    refuse_save(set_of(BLOCKS({.name = "\xff"})), path, "\"\\xff\" is not UTF-8");
-    refuse_save(set_of(BLOCKS({.name = "__metadata__"})), path, "for itself");
-    refuse_save(set_of(BLOCKS({.name = "w", .layout = one, .whole = {2}},
-                              {.name = "w", .layout = one, .whole = {2}, .start = {1}})),
-                path, "\"w\" twice");
-    refuse_save(set_of(NULL, 0), directory, "not a regular file");
-    refuse_save(set_of(NULL, 0), test_format("%s/no/such", directory), "cannot open its directory");
-    cr_assert_eq(count_files(directory), 0);
 }

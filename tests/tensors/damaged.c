@@ -1,5 +1,6 @@
 #include "tests/tensors/fixture.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -121,32 +122,112 @@ Test(damaged, any_changed_byte_is_refused_or_harmless)
     }
 }
 
-static long peak_kib(void)
+/* A selection runs between the reads of the header and of the values. */
+static covey_status cut_short(void *path, size_t index, covey_block *block)
 {
-    struct rusage usage;
-    assert_true(getrusage(RUSAGE_SELF, &usage) == 0);
-    return usage.ru_maxrss;
+    (void)index, (void)block;
+    assert_true(truncate(path, 8 + sizeof sound) == 0);
+    return COVEY_OK;
 }
 
-/* Parsed whole, each of these would take a hundred times its size. */
-Test(damaged, huge_values_take_little_memory)
+static covey_status replace(void *path, size_t index, covey_block *block)
+{
+    (void)block;
+    const char *other = test_format("%s.new", (char *)path);
+    if (!index) {
+        write_model(other, sound, 13);
+        assert_true(rename(other, path) == 0);
+    }
+    return COVEY_OK;
+}
+
+static covey_status load_with(const char *path, covey_select_fn *select)
+{
+    covey_tensors *tensors;
+    write_model(path, sound, 13);
+    return covey_tensors_load(
+        transport, path,
+        COVEY_OPTIONS(covey_load_options, .select = select, .select_arg = (void *)path), &tensors);
+}
+
+Test(damaged, a_file_that_changes_during_a_load_gives_an_error)
+{
+    const char *path = test_format("%s/model", test_directory());
+    assert_fails(load_with(path, cut_short), COVEY_CORRUPT, "truncated while it was being read");
+    assert_fails(load_with(path, replace), COVEY_IO, "changed while it was being read");
+}
+
+/* Lets the process grow by `bytes`, and gives the old limit. A sanitizer would abort at the cap. */
+static struct rlimit cap_memory(size_t bytes)
+{
+    struct rlimit usual;
+    assert_true(getrlimit(RLIMIT_AS, &usual) == 0);
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    (void)bytes;
+#else
+    bytes += strtoul(test_read_file("/proc/self/statm", NULL), NULL, 10) * (size_t)getpagesize();
+    assert_true(setrlimit(RLIMIT_AS, &(struct rlimit){bytes, usual.rlim_max}) == 0);
+#endif
+    return usual;
+}
+
+/* Parsed whole, most of these would take a hundred times their size. */
+Test(damaged, huge_values_are_refused_in_little_memory)
 {
     enum {
-        BYTES = 12 << 20
+        BYTES = 3 << 20
     };
-    static const char *const cases[][2] = {{"[[[", "nested too deeply"}, {"{},", "longer than"}};
-    const char *path = test_format("%s/model", test_directory());
-    char *header = calloc(1, BYTES + 16);
-    assert_true(header);
-    long before = peak_kib();
-    for (size_t i = 0; i < 2; i++) {
-        for (char *end = stpcpy(header, "{\"a\":["); end < header + BYTES; end += 3)
-            memcpy(end, cases[i][0], 3);
-        write_model(path, header, 0);
-        refuse(path, cases[i][1]);
+    static const struct {
+        const char *name, *start, *repeated, *end, *fault;
+    } cases[] = {
+        {"model", "{\"a\":[", "[[[", "", "nested too deeply"},
+        {"model", "{\"a\":[", "{},", "", "longer than"},
+        {"model", "{\"a\":", "111", "}", "malformed"},
+        {"model", "{\"", "a\\n", "\":7}", ""}, /* for lack of memory, or else of a dtype */
+        {"model", "{\"__metadata__\":{\"k\":", "[[[", "", "not a string"},
+        {"index.json", "{\"metadata\":", "[[[", "", "nested too deeply"},
+        {"index.json", "{\"metadata\":[", "{},", "", "longer than"},
+        {"index.json", "{\"weight_map\":{\"a\":", "[[[", "", "not a string"},
+    };
+    const char *directory = test_directory();
+    char *text = malloc(BYTES + 64);
+    assert_true(text);
+    struct rlimit usual = cap_memory(BYTES * 5 / 2);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        const char *path = test_format("%s/%s", directory, cases[i].name);
+        char *end = stpcpy(text, cases[i].start);
+        for (; end < text + BYTES; end += 3)
+            memcpy(end, cases[i].repeated, 3);
+        end = stpcpy(end, cases[i].end);
+        if (strchr(cases[i].name, '.'))
+            test_write_file(path, text, (size_t)(end - text));
+        else
+            write_model(path, text, 0);
+        refuse(path, cases[i].fault);
     }
-    cr_assert_lt(peak_kib() - before, 25 * BYTES / 1024); /* sanitizers take most of this */
+    assert_true(setrlimit(RLIMIT_AS, &usual) == 0);
+    free(text);
+}
+
+Test(damaged, an_index_cannot_multiply_a_header_through_links)
+{
+    enum {
+        BYTES = 4 << 20,
+        LINKS = 32
+    };
+    const char *directory = test_directory(), *path = test_format("%s/index.json", directory);
+    char *header = calloc(1, BYTES + 1);
+    assert_true(header);
+    (void)stpcpy((char *)memset(header, ' ', BYTES) + BYTES - 2, "{}");
+    write_model(test_format("%s/part", directory), header, 0);
     free(header);
+    const char *index = "{\"weight_map\":{";
+    for (int i = 0; i < LINKS; i++) {
+        assert_true(symlink("part", test_format("%s/%d", directory, i)) == 0);
+        index = test_format("%s\"%d\":\"%d\"%s", index, i, i, i + 1 < LINKS ? "," : "}}");
+    }
+    test_write_file(path, index, strlen(index));
+    refuse(path, "100000000 bytes in all");
 }
 
 Test(damaged, indexes_name_the_fault)
