@@ -6,8 +6,9 @@
  * drain, one receive and one wait for a signal open at a time; each may be on its own thread.
  * covey/device.cuh gives kernels the same calls.
  *
- * A timeout of 0 means COVEY_TRANSFER_TIMEOUT. An operation that times out having moved part of its
- * bytes aborts the channel, as does a drain; any other leaves it usable.
+ * A timeout of 0 means COVEY_TRANSFER_TIMEOUT, and with a negative one an operation times out where
+ * it would wait. One that times out having moved part of its bytes aborts the channel, as does a
+ * drain; any other leaves it usable.
  */
 #ifndef COVEY_CHANNEL_H
 #define COVEY_CHANNEL_H
@@ -112,6 +113,7 @@ enum {
     COVEY_STEP_DRAINED = 4,    /**< Ends a drain: sources posted before its init may change. */
 };
 
+/** Each init starts the call of the same name. `data` is in use until the operation has ended. */
 COVEY_API covey_status covey_channel_send_init(covey_channel *channel, const void *data,
                                                uint64_t bytes, covey_duration timeout,
                                                covey_channel_op **op);
@@ -126,13 +128,16 @@ COVEY_API covey_status covey_channel_put_init(covey_channel *channel, covey_view
                                               uint64_t offset, uint64_t signal,
                                               covey_duration timeout, covey_channel_op **op);
 
+/** Covers the sends and puts that have been posted so far. */
 COVEY_API covey_status covey_channel_drain_init(covey_channel *channel, covey_duration timeout,
                                                 covey_channel_op **op);
 
+/** `data` is in use until the operation has ended. */
 COVEY_API covey_status covey_channel_receive_init(covey_channel *channel, void *data,
                                                   uint64_t bytes, covey_duration timeout,
                                                   covey_channel_op **op);
 
+/** Ends once this end's signal is at least `signal`. */
 COVEY_API covey_status covey_channel_wait_signal_init(covey_channel *channel, uint64_t signal,
                                                       covey_duration timeout,
                                                       covey_channel_op **op);

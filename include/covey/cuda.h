@@ -99,6 +99,7 @@ typedef struct covey_cuda_pointer_info {
     uint64_t bytes;
 } covey_cuda_pointer_info;
 
+/** Says what kind of memory an address lies in, and in which allocation. */
 COVEY_API covey_status covey_cuda_pointer_describe(const void *data, covey_cuda_pointer_info *info);
 
 /* ---- Virtual memory management ---- */
@@ -149,6 +150,7 @@ typedef struct covey_cuda_ipc_handle {
     uint64_t offset;
 } covey_cuda_ipc_handle;
 
+/** The handle needs no release, and is good until the memory is freed. */
 COVEY_API covey_status covey_cuda_ipc_export(const void *data, covey_cuda_ipc_handle *handle);
 
 /** Maps another process's memory for `device`. Close it before its owner frees it. */

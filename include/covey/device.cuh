@@ -33,7 +33,9 @@ typedef struct covey_device_op {
     uint64_t deadline;
 } covey_device_op;
 
-/* ---- The implementation. The calls follow it. ---- */
+/* ---- Private, up to the resumable forms: these names may change. ---- */
+
+/** @cond */
 
 /* Sixteen bytes that start `skew` past an aligned address. */
 COVEY_DEVICE_FN covey_vector covey_device_gather(const char *aligned, uint32_t skew)
@@ -139,10 +141,10 @@ COVEY_DEVICE_FN bool covey_device_find_source(covey_device_op *op)
 COVEY_DEVICE_FN covey_status covey_device_admit(covey_device_op *op, covey_duration timeout)
 {
     covey_device_channel *channel = op->channel;
-    if (!channel || timeout < 0 || (op->bytes && !op->data))
+    if (!channel || (op->bytes && !op->data))
         return COVEY_INVALID;
     if (channel->size < sizeof *channel)
-        return COVEY_VERSION;
+        return COVEY_INCOMPATIBLE;
     if (op->registered && op->bytes && !covey_device_find_source(op))
         return COVEY_OUT_OF_BOUNDS;
     uint64_t window = channel->peer_window_bytes;
@@ -155,7 +157,8 @@ COVEY_DEVICE_FN covey_status covey_device_admit(covey_device_op *op, covey_durat
         return COVEY_INVALID;
     }
     op->drain_mark = covey_block_load(&channel->cursors.posted);
-    op->deadline = covey_block_now() + (uint64_t)(timeout ? timeout : channel->default_timeout);
+    if (timeout >= 0) /* or it stays 0, which has passed */
+        op->deadline = covey_block_now() + (uint64_t)(timeout ? timeout : channel->default_timeout);
     return COVEY_OK;
 }
 
@@ -310,8 +313,11 @@ COVEY_DEVICE_FN void covey_device_consume(covey_device_channel *channel, uint64_
                             received);
 }
 
+/** @endcond */
+
 /* ---- Resumable forms ---- */
 
+/** Each init starts the call of the same name. `data` is in use until the operation has ended. */
 COVEY_DEVICE_FN covey_status covey_device_send_init(covey_device_channel *channel, const void *data,
                                                     uint64_t bytes, covey_duration timeout,
                                                     covey_device_op *op)
@@ -344,6 +350,7 @@ COVEY_DEVICE_FN covey_status covey_device_put_init(covey_device_channel *channel
     return covey_device_open(op, timeout);
 }
 
+/** Covers the sends and puts that have been posted so far. */
 COVEY_DEVICE_FN covey_status covey_device_drain_init(covey_device_channel *channel,
                                                      covey_duration timeout, covey_device_op *op)
 {
@@ -351,6 +358,7 @@ COVEY_DEVICE_FN covey_status covey_device_drain_init(covey_device_channel *chann
     return covey_device_open(op, timeout);
 }
 
+/** `data` is in use until the operation has ended. */
 COVEY_DEVICE_FN covey_status covey_device_receive_init(covey_device_channel *channel, void *data,
                                                        uint64_t bytes, covey_duration timeout,
                                                        covey_device_op *op)
@@ -359,6 +367,7 @@ COVEY_DEVICE_FN covey_status covey_device_receive_init(covey_device_channel *cha
     return covey_device_open(op, timeout);
 }
 
+/** Ends once this end's signal is at least `signal`. */
 COVEY_DEVICE_FN covey_status covey_device_wait_signal_init(covey_device_channel *channel,
                                                            uint64_t signal, covey_duration timeout,
                                                            covey_device_op *op)
@@ -416,6 +425,7 @@ COVEY_DEVICE_FN covey_status covey_device_finish(covey_device_op *op)
 
 /* ---- Blocking forms ---- */
 
+/** Staged send of any memory that the block reaches, which is free again on return. */
 COVEY_DEVICE_FN covey_status covey_device_send(covey_device_channel *channel, const void *data,
                                                uint64_t bytes, covey_duration timeout)
 {
@@ -424,6 +434,7 @@ COVEY_DEVICE_FN covey_status covey_device_send(covey_device_channel *channel, co
     return covey_device_finish(&op);
 }
 
+/** Waits until the sources of all sends and puts so far are free. */
 COVEY_DEVICE_FN covey_status covey_device_drain(covey_device_channel *channel,
                                                 covey_duration timeout)
 {
@@ -432,9 +443,11 @@ COVEY_DEVICE_FN covey_status covey_device_drain(covey_device_channel *channel,
     return covey_device_finish(&op);
 }
 
+/** @cond */
+
 /*
- * Posts and drains under one deadline. Direct stores have nothing left to drain. The drain is
- * private, so that it cannot be refused once the source is in use.
+ * Private. Posts and drains under one deadline; direct stores have nothing left to drain. The drain
+ * holds no role, so that it cannot be refused once the source is in use.
  */
 COVEY_DEVICE_FN covey_status covey_device_finish_drained(covey_device_op *op)
 {
@@ -450,6 +463,9 @@ COVEY_DEVICE_FN covey_status covey_device_finish_drained(covey_device_op *op)
     return covey_device_finish(&drain);
 }
 
+/** @endcond */
+
+/** Sends straight from one of the lent sources, and drains. */
 COVEY_DEVICE_FN covey_status covey_device_send_registered(covey_device_channel *channel,
                                                           const void *source, uint64_t bytes,
                                                           covey_duration timeout)
@@ -459,6 +475,7 @@ COVEY_DEVICE_FN covey_status covey_device_send_registered(covey_device_channel *
     return covey_device_finish_drained(&op);
 }
 
+/** Writes from a lent source to `offset` in the peer's window, raises its signal, and drains. */
 COVEY_DEVICE_FN covey_status covey_device_put(covey_device_channel *channel, const void *source,
                                               uint64_t bytes, uint64_t offset, uint64_t signal,
                                               covey_duration timeout)
@@ -468,6 +485,7 @@ COVEY_DEVICE_FN covey_status covey_device_put(covey_device_channel *channel, con
     return covey_device_finish_drained(&op);
 }
 
+/** Fills `data` with the stream's next `bytes`. */
 COVEY_DEVICE_FN covey_status covey_device_receive(covey_device_channel *channel, void *data,
                                                   uint64_t bytes, covey_duration timeout)
 {
@@ -476,6 +494,7 @@ COVEY_DEVICE_FN covey_status covey_device_receive(covey_device_channel *channel,
     return covey_device_finish(&op);
 }
 
+/** Waits until the peer's puts have raised this end's signal to at least `signal`. */
 COVEY_DEVICE_FN covey_status covey_device_wait_signal(covey_device_channel *channel,
                                                       uint64_t signal, covey_duration timeout)
 {

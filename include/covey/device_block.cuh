@@ -1,4 +1,5 @@
-/* The GPU instructions that covey/device.cuh is written in. Programs need not include it. */
+/* The GPU instructions that covey/device.cuh is written in. These names are private, and may
+ * change. */
 #ifndef COVEY_DEVICE_BLOCK_CUH
 #define COVEY_DEVICE_BLOCK_CUH
 

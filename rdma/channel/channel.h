@@ -65,5 +65,7 @@ void channel_take_back(covey_channel *channel);
 /* Fails on a thread that others depend on. */
 covey_status channel_may_block(void);
 
-/* Checks a caller's timeout, and puts the default in place of 0. */
-covey_status channel_timeout(const covey_channel *channel, covey_duration *timeout);
+static inline covey_duration channel_timeout(const covey_channel *channel, covey_duration timeout)
+{
+    return timeout ? timeout : channel->default_timeout;
+}

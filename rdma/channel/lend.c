@@ -155,7 +155,7 @@ static covey_status loan_open(channel_loan *loan, covey_lend_options *options)
                     options->source_count, COVEY_CHANNEL_MAX_SOURCES);
     if (options->source_count && !options->sources)
         return fail(COVEY_INVALID, "the sources are NULL");
-    COVEY_TRY(channel_timeout(channel, &options->timeout));
+    options->timeout = channel_timeout(channel, options->timeout);
 
     covey_device_channel *image = &loan->image;
     *image = (covey_device_channel){.size = sizeof *image,

@@ -1,6 +1,7 @@
 /* Creating, connecting and closing a channel end. */
 #include "base/clock.h"
 #include "base/decode.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "rdma/channel/channel.h"
@@ -8,7 +9,6 @@
 #include "wire/channel.pb-c.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,15 +33,6 @@ covey_status channel_enter(covey_channel *channel, channel_state from, channel_s
         (from == to || atomic_compare_exchange_strong(&channel->state, &state, to)))
         return COVEY_OK;
     return fail(COVEY_INVALID, "the channel %s", doing[state]);
-}
-
-covey_status channel_timeout(const covey_channel *channel, covey_duration *timeout)
-{
-    if (*timeout < 0)
-        return fail(COVEY_INVALID, "the timeout is negative");
-    if (!*timeout)
-        *timeout = channel->default_timeout;
-    return COVEY_OK;
 }
 
 /* ---- The futures of a connect and a close ---- */
@@ -179,8 +170,7 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
         channel->ops[role].channel = channel;
         channel->ops[role].waiting = (backoff){.bell = &channel->outlet.bell};
     }
-    while (!channel->id)
-        randombytes_buf(&channel->id, sizeof channel->id);
+    COVEY_TRY(random_id(&channel->id));
     COVEY_TRY(covey_buffer_alloc(transport, channel->ring.bytes, NULL, &channel->staging));
     return covey_buffer_alloc(transport, channel->ring.bytes,
                               COVEY_OPTIONS(covey_buffer_options, .device = options->ring_device),
@@ -261,8 +251,9 @@ static covey_status offer_read(covey_channel *channel, const Wire__ChannelOffer 
     channel_outlet *outlet = &channel->outlet;
     const covey_ring *ring = &channel->ring;
     if (offer->version && offer->version != PROTOCOL_VERSION)
-        return fail(COVEY_VERSION, "the peer's channel speaks version %u, and this one version %u",
-                    offer->version, PROTOCOL_VERSION);
+        return fail(COVEY_INCOMPATIBLE,
+                    "the peer's channel speaks version %u, and this one version %u", offer->version,
+                    PROTOCOL_VERSION);
     outlet->peer_window = (covey_handle){0};
     if (!offer->version || !offer->id ||
         covey_handle_from_bytes(offer->board.data, offer->board.len, &outlet->peer_board) ||
@@ -293,11 +284,10 @@ static covey_channel *step_channel(outlet_flight *step)
 
 static covey_transfer_options step_options(const covey_channel *channel)
 {
-    covey_duration left = channel->connect_deadline;
-    if (left != COVEY_FOREVER)
-        left -= clock_now();
+    int64_t deadline = channel->connect_deadline, now = clock_now();
+    covey_duration left = deadline > now ? deadline - now : 1;
     return (covey_transfer_options){.size = sizeof(covey_transfer_options),
-                                    .timeout = left > 0 ? left : 1};
+                                    .timeout = deadline == COVEY_FOREVER ? deadline : left};
 }
 
 static void step_start(covey_channel *channel, covey_future *future,
@@ -386,7 +376,6 @@ static void transport_reached(outlet_flight *step, covey_future *future)
 static covey_status connect_start(covey_channel *channel, const void *bytes, size_t length,
                                   covey_duration timeout, arena *memory, covey_future **future)
 {
-    COVEY_TRY(channel_timeout(channel, &timeout));
     Wire__ChannelOffer *offer;
     if (!bytes || length > COVEY_CHANNEL_BIND_BYTES ||
         decode_message(&wire__channel_offer__descriptor, bytes, length, memory, &offer))
@@ -395,7 +384,7 @@ static covey_status connect_start(covey_channel *channel, const void *bytes, siz
     *future = channel->connecting = channel_future_create(&channel->outlet);
     if (!*future)
         return fail_no_memory();
-    channel->connect_deadline = clock_after(timeout);
+    channel->connect_deadline = clock_after(channel_timeout(channel, timeout));
     step_start(channel,
                covey_transport_connect(channel->outlet.transport, offer->transport.data,
                                        offer->transport.len, timeout, NULL),
@@ -441,7 +430,7 @@ covey_future *covey_channel_close(covey_channel *channel, covey_duration timeout
     covey_future *closing = channel->closing = channel_future_create(outlet);
     if (!closing)
         outlet_abandon(outlet, fail_no_memory());
-    outlet_close(outlet, timeout > 0 ? timeout : channel->default_timeout);
+    outlet_close(outlet, channel_timeout(channel, timeout));
     outlet_release(outlet);
     return closing ? closing : future_ended(fail_no_memory());
 }

@@ -171,8 +171,6 @@ static covey_status op_open(covey_channel *channel, op_request request, covey_du
                     kinds[request.kind].name);
     covey_status status = channel_enter(channel, CHANNEL_CONNECTED, CHANNEL_CONNECTED);
     if (status == COVEY_OK)
-        status = channel_timeout(channel, &timeout);
-    if (status == COVEY_OK)
         status = request_check(channel, &request);
     if (status != COVEY_OK) {
         op_close(op);
@@ -183,8 +181,8 @@ static covey_status op_open(covey_channel *channel, op_request request, covey_du
     op->request = request;
     op->moved = 0;
     op->waiting.spin = channel->spin * (request.bytes <= SMALL_BYTES ? SPINS_FOR_AN_ANSWER : 1);
-    op->timeout = timeout;
-    op->deadline = clock_after(timeout);
+    op->timeout = channel_timeout(channel, timeout);
+    op->deadline = clock_after(op->timeout);
     *opened = op;
     return COVEY_OK;
 }
@@ -194,7 +192,7 @@ static covey_status op_expire(covey_channel_op *op)
 {
     char message[128];
     (void)snprintf(message, sizeof message, "a channel's %s did not end within %g s",
-                   kinds[op->request.kind].name, clock_seconds(op->timeout));
+                   kinds[op->request.kind].name, op->timeout > 0 ? clock_seconds(op->timeout) : 0);
     if (op->moved || op->request.kind == OP_DRAIN)
         outlet_abort(&op->channel->outlet, fail(COVEY_DEADLINE, "%s", message));
     if (op->request.kind == OP_DRAIN && outlet_reads_sources(&op->channel->outlet))

@@ -48,7 +48,7 @@ static bool has_failed(const channel_outlet *outlet)
 
 /* ---- Futures in flight ---- */
 
-void outlet_retain(channel_outlet *outlet)
+static void outlet_retain(channel_outlet *outlet)
 {
     atomic_fetch_add_explicit(&outlet->references, 1, memory_order_relaxed);
 }

@@ -100,7 +100,6 @@ struct channel_outlet {
  */
 covey_status outlet_init(channel_outlet *outlet, covey_transport *transport,
                          void (*destroy)(channel_outlet *outlet));
-void outlet_retain(channel_outlet *outlet);
 void outlet_release(channel_outlet *outlet);
 
 /* Takes over `future`, which a failure of the outlet cancels, and runs `flight->ended` at its end.

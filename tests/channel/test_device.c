@@ -314,7 +314,7 @@ EACH_PATH(misuse_and_deadlines_return_a_status)
     kernel_end self = kernel_open(&setup, &peer);
     uint8_t *data = self.data;
     LINE(&self, DO_SEND, .bytes = 1, .expected = COVEY_INVALID);
-    LINE(&self, DO_SEND, .data = data, .timeout = -1, .expected = COVEY_INVALID);
+    LINE(&self, DO_WAIT_SIGNAL, .value = 1, .timeout = INT64_MIN, .expected = COVEY_DEADLINE);
     LINE(&self, DO_FINISH, .expected = COVEY_INVALID);
     LINE(&self, DO_POST, .data = data + 1, .bytes = MEMORY, .expected = COVEY_OUT_OF_BOUNDS);
     LINE(&self, DO_PUT, .data = data, .bytes = 2, .offset = WINDOW - 1,

@@ -73,8 +73,8 @@ Test(open, wrong_bytes_are_refused)
     assert_fails(covey_finish(covey_channel_connect(a.channel, "hello", 5, 0)), COVEY_CORRUPT,
                  "covey_channel_bind()");
     bytes[1] = 9; /* the first field is the version */
-    assert_fails(covey_finish(covey_channel_connect(a.channel, bytes, length, 0)), COVEY_VERSION,
-                 "version 9, and this one version 1");
+    assert_fails(covey_finish(covey_channel_connect(a.channel, bytes, length, 0)),
+                 COVEY_INCOMPATIBLE, "version 9, and this one version 1");
     assert_fails(end_connect_to(&a, &a), COVEY_INVALID, "own bytes");
     assert_ok(end_connect_to(&a, &b));
     assert_fails(end_connect_to(&a, &b), COVEY_INVALID, "is connected");
@@ -183,7 +183,7 @@ Test(misuse, is_refused_and_leaves_the_channel_whole)
     covey_view wrapping = {a.memory, UINT64_MAX, 2, 0}, unreadable = {a.memory, 0, 8, COVEY_WRITE};
     assert_fails(covey_channel_send(NULL, "x", 1, 0), COVEY_INVALID, "NULL");
     assert_fails(covey_channel_send(a.channel, NULL, 1, 0), COVEY_INVALID, "NULL");
-    assert_fails(covey_channel_send(a.channel, "x", 1, -1), COVEY_INVALID, "negative");
+    assert_fails(covey_channel_receive(a.channel, a.data, 1, -1), COVEY_DEADLINE, "within 0 s");
     assert_status(covey_channel_send_registered(a.channel, beyond, 0), COVEY_OUT_OF_BOUNDS);
     assert_status(covey_channel_send_registered(a.channel, wrapping, 0), COVEY_OUT_OF_BOUNDS);
     assert_status(covey_channel_send_registered(a.channel, unreadable, 0), COVEY_DENIED);
