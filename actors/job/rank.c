@@ -13,13 +13,16 @@ typedef struct {
     view shape;
 } place;
 
-/* What is left to do for a spawn: to start the actor after a delay, and to kill it on a cancel. */
+/* An actor starts after its delay, and once the one before it has gone: that may hold a GPU. */
 typedef struct {
     future_watcher watcher;
     covey_ctx *actor;
     actor_recipe recipe;
+    covey_future *predecessor;
+    loop_task start;
 } delayed_start;
 
+/* Kills the actor if its spawn is cancelled. */
 typedef struct {
     future_watcher watcher;
     uint64_t slot;
@@ -92,11 +95,30 @@ static covey_status type_find(const covey_runtime *runtime, const char *name,
                 name);
 }
 
+static void on_start(loop_task *task)
+{
+    delayed_start *start = CONTAINER_OF(task, delayed_start, start);
+    (void)actor_start(start->actor, &start->recipe);
+    covey_future_release(start->predecessor);
+    free(start);
+}
+
+/* This runs within the predecessor's last turn, which is no place to run another actor. */
+static void on_predecessor_gone(future_watcher *watcher, covey_future *gone)
+{
+    (void)gone;
+    delayed_start *start = (delayed_start *)watcher;
+    loop_post(start->actor->runtime->loop, &start->start);
+}
+
 static void on_delay_end(future_watcher *watcher, covey_future *delay)
 {
     delayed_start *start = (delayed_start *)watcher;
-    (void)actor_start(start->actor, &start->recipe);
-    free(start);
+    watcher->fire = on_predecessor_gone;
+    if (start->predecessor)
+        future_watch(start->predecessor, watcher);
+    else
+        on_start(&start->start);
     covey_future_release(delay);
 }
 
@@ -121,10 +143,11 @@ static covey_future *delay_begin(covey_ctx *actor, covey_duration delay)
     return &wait->future;
 }
 
-/* On failure the actor is still the caller's. */
-static covey_status actor_prepare(covey_ctx *actor, const Wire__SpawnActors *spawn,
+/* On failure the claim is still the caller's. */
+static covey_status actor_prepare(const key_claim *claim, const Wire__SpawnActors *spawn,
                                   const request *asked)
 {
+    covey_ctx *actor = claim->actor;
     covey_runtime *runtime = actor->runtime;
     actor_recipe recipe = {.owner = runtime->root, .mailbox_bytes = spawn->mailbox_bytes};
     COVEY_TRY(type_find(runtime, spawn->type, &recipe.type));
@@ -142,7 +165,8 @@ static covey_status actor_prepare(covey_ctx *actor, const Wire__SpawnActors *spa
         return fail_no_memory();
     }
     *watch = (owner_watch){{.fire = on_spawn_end}, actor_slot_id(actor)};
-    *start = (delayed_start){{.fire = on_delay_end}, actor, recipe};
+    *start = (delayed_start){
+        {.fire = on_delay_end}, actor, recipe, claim->predecessor, {.run = on_start}};
     future_watch(&asked->call->future, &watch->watcher);
     future_watch(delay_begin(actor, spawn->delay), &start->watcher);
     return COVEY_OK;
@@ -152,17 +176,18 @@ covey_status rank_spawn(covey_runtime *runtime, request *asked)
 {
     arena memory = {0};
     const Wire__SpawnActors *spawn;
-    covey_ctx *actor;
-    covey_future *life;
+    key_claim claim;
     covey_status status = decode_message(&wire__spawn_actors__descriptor, asked->content.data,
                                          asked->content.length, &memory, &spawn);
     if (status == COVEY_OK)
-        status = keyed_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &actor, &life);
+        status = keyed_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &claim);
     if (status == COVEY_OK) {
-        covey_token_forward(call_retain(asked->call), covey_future_retain(life));
-        covey_status prepared = actor_prepare(actor, spawn, asked);
-        if (prepared != COVEY_OK)
-            (void)actor_abandon(actor, prepared);
+        covey_token_forward(call_retain(asked->call), covey_future_retain(claim.life));
+        covey_status prepared = actor_prepare(&claim, spawn, asked);
+        if (prepared != COVEY_OK) {
+            (void)actor_abandon(claim.actor, prepared);
+            covey_future_release(claim.predecessor);
+        }
     }
     arena_clear(&memory);
     return status;

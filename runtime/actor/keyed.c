@@ -7,88 +7,132 @@
 /* A spawn may be held up behind a silent peer, and then behind a silent relay. */
 #define LEASES_TO_SPAWN 4
 
+/* Only the loop frees an entry, and only after its actor has gone. */
 typedef struct key_entry {
     covey_runtime *runtime;
-    uint64_t id;
-    covey_ctx *waiting; /* the reserved actor, until it is claimed or abandoned */
-    covey_token *life;
+    uint64_t key, id;
+    covey_ctx *waiting;        /* the reserved actor, until it is claimed or abandoned */
+    covey_token *life;         /* once it is claimed */
+    covey_token *gone;         /* ends after its cleanup */
+    covey_future *predecessor; /* the same, of the one that it waits for */
     loop_timer expiry;
-    uint64_t latest; /* in the entry of incarnation 1 */
+    future_watcher watcher;
+    loop_task ended;
+    struct key_entry *next_ended;
 } key_entry;
 
-static uint64_t key_first(uint64_t key)
+static uint64_t key_base(uint64_t key)
 {
-    return key - key % KEY_INCARNATIONS + 1;
+    return key - key % KEY_INCARNATIONS;
 }
 
-static key_entry *entry_find(key_table *keys, uint64_t *key)
+/* Under the lock. */
+static covey_ctx *waiting_take(key_entry *entry)
 {
-    if (*key % KEY_INCARNATIONS == 0) {
-        key_entry *first = map_get(&keys->entries, key_first(*key));
-        *key = first && first->latest ? first->latest : key_first(*key);
-    }
-    return map_get(&keys->entries, *key);
+    covey_ctx *actor = entry ? entry->waiting : NULL;
+    if (actor)
+        entry->waiting = NULL;
+    return actor;
 }
 
-static void entry_abandon(key_entry *entry, covey_status status)
+static void entry_free(key_entry *entry)
 {
+    (void)loop_timer_stop(entry->runtime->loop, &entry->expiry);
+    call_release(entry->life);
+    call_release(entry->gone);
+    covey_future_release(entry->predecessor);
+    free(entry);
+}
+
+/* Under the lock: takes the entry that ended first out of the table. */
+static key_entry *oldest_take(key_table *keys)
+{
+    key_entry *oldest = keys->oldest_ended;
+    keys->oldest_ended = oldest->next_ended;
+    keys->ended_count--;
+    if (map_get(&keys->entries, oldest->key) == oldest)
+        (void)map_remove(&keys->entries, oldest->key);
+    if (map_get(&keys->entries, key_base(oldest->key)) == oldest)
+        (void)map_remove(&keys->entries, key_base(oldest->key));
+    return oldest;
+}
+
+static void on_ended(loop_task *task)
+{
+    key_entry *entry = CONTAINER_OF(task, key_entry, ended);
     key_table *keys = &entry->runtime->keys;
     pthread_mutex_lock(&keys->lock);
-    covey_ctx *actor = entry->waiting;
-    entry->waiting = NULL;
+    *(keys->ended_count ? &keys->newest_ended->next_ended : &keys->oldest_ended) = entry;
+    keys->newest_ended = entry;
+    key_entry *forgotten = ++keys->ended_count > ENDINGS_KEPT ? oldest_take(keys) : NULL;
     pthread_mutex_unlock(&keys->lock);
-    if (actor)
-        (void)actor_abandon(actor, status);
+    if (forgotten)
+        entry_free(forgotten);
+}
+
+static void on_gone(future_watcher *watcher, covey_future *gone)
+{
+    (void)gone;
+    key_entry *entry = CONTAINER_OF(watcher, key_entry, watcher);
+    loop_post(entry->runtime->loop, &entry->ended);
 }
 
 static void on_expiry(loop_timer *timer)
 {
-    entry_abandon(CONTAINER_OF(timer, key_entry, expiry),
-                  fail(COVEY_NOT_FOUND, "it was never spawned in this proc"));
+    key_entry *entry = CONTAINER_OF(timer, key_entry, expiry);
+    pthread_mutex_lock(&entry->runtime->keys.lock);
+    covey_ctx *actor = waiting_take(entry);
+    pthread_mutex_unlock(&entry->runtime->keys.lock);
+    if (actor)
+        (void)actor_abandon(
+            actor, fail(COVEY_NOT_FOUND, "it was never spawned in this proc, or ended long ago"));
 }
 
-/* Under the lock, as are the next two. */
-static covey_status entry_add(covey_runtime *runtime, uint64_t key, key_entry **entry)
+/* Under the lock, as is the next. Reserves a slot, in the place of any that the key had. */
+static covey_status entry_add(covey_runtime *runtime, uint64_t key, key_entry **added)
 {
-    if (runtime->keys.closed)
+    key_table *keys = &runtime->keys;
+    if (keys->closed)
         return fail(COVEY_NOT_DELIVERED, "the proc is stopping");
-    *entry = map_get(&runtime->keys.entries, key);
-    if (*entry)
-        return COVEY_OK;
-    key_entry *made = calloc(1, sizeof *made);
-    if (!made || map_put(&runtime->keys.entries, key, made) != COVEY_OK) {
-        free(made);
+    key_entry *entry = malloc(sizeof *entry);
+    if (!entry)
         return fail_no_memory();
+    *entry = (key_entry){.runtime = runtime,
+                         .key = key,
+                         .gone = call_create(runtime, COVEY_FOREVER),
+                         .expiry.fire = on_expiry,
+                         .watcher.fire = on_gone,
+                         .ended.run = on_ended};
+    covey_status status = entry->gone ? map_put(&keys->entries, key, entry) : COVEY_NO_MEMORY;
+    if (status == COVEY_OK && (status = actor_reserve(runtime, &entry->waiting)) != COVEY_OK)
+        (void)map_remove(&keys->entries, key);
+    if (status != COVEY_OK) {
+        entry_free(entry);
+        return status;
     }
-    made->runtime = runtime;
-    made->expiry.fire = on_expiry;
-    *entry = made;
-    return COVEY_OK;
-}
-
-static covey_status entry_reserve(key_entry *entry, uint64_t key)
-{
-    COVEY_TRY(actor_reserve(entry->runtime, &entry->waiting));
-    entry->id = entry->waiting->id;
-    lock_take(&entry->waiting->lock);
-    entry->waiting->id = key;
-    lock_drop(&entry->waiting->lock);
+    covey_ctx *actor = entry->waiting;
+    entry->id = actor->id;
+    entry->gone->shared = true;
+    future_watch(&entry->gone->future, &entry->watcher);
+    lock_take(&actor->lock);
+    actor->id = key;
+    call_park(actor, &actor->parked, entry->gone, PARKED_MONITOR);
+    lock_drop(&actor->lock);
+    loop_timer_start(runtime->loop, &entry->expiry, clock_after(LEASES_TO_SPAWN * runtime->lease));
+    *added = entry;
     return COVEY_OK;
 }
 
 static covey_status resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
 {
-    key_entry *entry = entry_find(&runtime->keys, &key);
-    if (!entry)
+    const id_map *entries = &runtime->keys.entries;
+    key_entry *latest = map_get(entries, key_base(key));
+    if (key == key_base(key))
+        key = latest ? latest->key : key + 1;
+    key_entry *entry = map_get(entries, key);
+    if (!entry && !(latest && latest->key > key))
         COVEY_TRY(entry_add(runtime, key, &entry));
-    key_entry *first = map_get(&runtime->keys.entries, key_first(key));
-    bool superseded = first && first->latest > key;
-    if (!entry->id && !superseded) {
-        COVEY_TRY(entry_reserve(entry, key));
-        loop_timer_start(runtime->loop, &entry->expiry,
-                         clock_after(LEASES_TO_SPAWN * runtime->lease));
-    }
-    *id = entry->id;
+    *id = entry ? entry->id : 0;
     return COVEY_OK;
 }
 
@@ -100,54 +144,59 @@ covey_status keyed_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
     return status;
 }
 
-static covey_status claim(covey_runtime *runtime, uint64_t key, key_entry **entry,
-                          key_entry **replaced)
+/* One that was abandoned has gone without waiting for the one before it. */
+static covey_future *last_to_go(const key_entry *latest)
 {
-    key_entry *first;
-    COVEY_TRY(entry_add(runtime, key_first(key), &first));
-    COVEY_TRY(entry_add(runtime, key, entry));
-    if (first->latest >= key)
+    if (future_status(&latest->gone->future) == COVEY_PENDING)
+        return covey_future_retain(&latest->gone->future);
+    return latest->predecessor ? covey_future_retain(latest->predecessor) : NULL;
+}
+
+/* Under the lock. */
+static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const key_entry *latest,
+                                key_claim *claim)
+{
+    key_table *keys = &runtime->keys;
+    if (latest && latest->key >= key)
         return fail(COVEY_INVALID, "the actor has been spawned already");
+    key_entry *entry = map_get(&keys->entries, key);
+    if (!entry || !entry->waiting)
+        COVEY_TRY(entry_add(runtime, key, &entry));
     covey_token *life = call_create(runtime, COVEY_FOREVER);
-    covey_status status = life ? COVEY_OK : COVEY_NO_MEMORY;
-    if (status == COVEY_OK && !(*entry)->waiting)
-        status = entry_reserve(*entry, key);
-    if (status != COVEY_OK) {
+    if (!life || map_put(&keys->entries, key_base(key), entry) != COVEY_OK) {
         call_release(life);
-        return status;
+        return fail_no_memory();
     }
+    (void)loop_timer_stop(runtime->loop, &entry->expiry);
     life->shared = true;
-    (*entry)->life = life;
-    *replaced = map_get(&runtime->keys.entries, first->latest ? first->latest : key_first(key));
-    first->latest = key;
+    entry->life = life;
+    entry->predecessor = latest ? last_to_go(latest) : NULL;
+    *claim = (key_claim){waiting_take(entry), &life->future,
+                         entry->predecessor ? covey_future_retain(entry->predecessor) : NULL};
+    lock_take(&claim->actor->lock);
+    call_park(claim->actor, &claim->actor->parked, life, PARKED_OWNER);
+    lock_drop(&claim->actor->lock);
     return COVEY_OK;
 }
 
-covey_status keyed_claim(covey_runtime *runtime, uint64_t key, covey_ctx **actor,
-                         covey_future **life)
+covey_status keyed_claim(covey_runtime *runtime, uint64_t key, key_claim *claim)
 {
-    if (!(key & ACTOR_KEYED) || key % KEY_INCARNATIONS == 0)
+    if (!(key & ACTOR_KEYED) || key == key_base(key))
         return fail(COVEY_INVALID, "a spawn needs a key with an incarnation");
-    key_entry *entry = NULL, *replaced = NULL;
-    pthread_mutex_lock(&runtime->keys.lock);
-    covey_status status = claim(runtime, key, &entry, &replaced);
-    if (status == COVEY_OK) {
-        *actor = entry->waiting;
-        entry->waiting = NULL;
-    }
-    uint64_t replaced_id = replaced ? replaced->id : 0;
-    pthread_mutex_unlock(&runtime->keys.lock);
+    key_table *keys = &runtime->keys;
+    pthread_mutex_lock(&keys->lock);
+    const key_entry *latest = map_get(&keys->entries, key_base(key));
+    uint64_t replaced = latest ? latest->id : 0;
+    covey_status status = entry_claim(runtime, key, latest, claim);
+    /* Mail for whichever is the latest has waited for the first, which a new proc never gets. */
+    covey_ctx *unborn =
+        status == COVEY_OK ? waiting_take(map_get(&keys->entries, key_base(key) + 1)) : NULL;
+    pthread_mutex_unlock(&keys->lock);
     COVEY_TRY(status);
-
-    (void)loop_timer_stop(runtime->loop, &entry->expiry);
-    lock_take(&(*actor)->lock);
-    call_park(*actor, &(*actor)->parked, entry->life, PARKED_OWNER);
-    lock_drop(&(*actor)->lock);
-    *life = &entry->life->future;
-    if (replaced && replaced != entry) {
-        entry_abandon(replaced, fail(COVEY_KILLED, "it has been respawned"));
-        (void)actor_halt(runtime, replaced_id, true);
-    }
+    if (unborn)
+        (void)actor_abandon(unborn, fail(COVEY_KILLED, "it has been respawned"));
+    if (replaced)
+        (void)actor_halt(runtime, replaced, true);
     return COVEY_OK;
 }
 
@@ -156,7 +205,7 @@ covey_future *keyed_life(covey_runtime *runtime, uint64_t id)
     if (!(id & ACTOR_KEYED))
         return NULL;
     pthread_mutex_lock(&runtime->keys.lock);
-    key_entry *entry = entry_find(&runtime->keys, &id);
+    key_entry *entry = map_get(&runtime->keys.entries, id);
     covey_future *life = entry && entry->life ? &call_retain(entry->life)->future : NULL;
     pthread_mutex_unlock(&runtime->keys.lock);
     return life;
@@ -164,22 +213,32 @@ covey_future *keyed_life(covey_runtime *runtime, uint64_t id)
 
 void keys_close(covey_runtime *runtime)
 {
-    pthread_mutex_lock(&runtime->keys.lock);
-    runtime->keys.closed = true;
-    pthread_mutex_unlock(&runtime->keys.lock);
-    MAP_FOR_EACH (each, &runtime->keys.entries)
-        entry_abandon(each->value, fail(COVEY_STOPPED, "the proc is stopping"));
+    key_table *keys = &runtime->keys;
+    for (;;) {
+        covey_ctx *actor = NULL;
+        pthread_mutex_lock(&keys->lock);
+        keys->closed = true;
+        MAP_FOR_EACH (each, &keys->entries) {
+            if ((actor = waiting_take(each->value)))
+                break;
+        }
+        pthread_mutex_unlock(&keys->lock);
+        if (!actor)
+            return;
+        (void)actor_abandon(actor, fail(COVEY_STOPPED, "the proc is stopping"));
+    }
 }
 
 void keys_free(covey_runtime *runtime)
 {
-    pthread_mutex_lock(&runtime->keys.lock);
-    MAP_FOR_EACH (each, &runtime->keys.entries) {
-        key_entry *entry = each->value;
-        (void)loop_timer_stop(runtime->loop, &entry->expiry);
-        call_release(entry->life);
-        free(entry);
+    key_table *keys = &runtime->keys;
+    pthread_mutex_lock(&keys->lock);
+    while (keys->ended_count)
+        entry_free(oldest_take(keys));
+    MAP_FOR_EACH (each, &keys->entries) {
+        if (each->key != key_base(each->key))
+            entry_free(each->value);
     }
-    map_clear(&runtime->keys.entries);
-    pthread_mutex_unlock(&runtime->keys.lock);
+    map_clear(&keys->entries);
+    pthread_mutex_unlock(&keys->lock);
 }

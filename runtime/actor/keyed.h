@@ -3,7 +3,8 @@
  *
  * A key is ACTOR_KEYED, random bits that are the mesh's, and in the low bits an incarnation counted
  * from 1; incarnation 0 means whichever is the latest. Mail that overtakes the spawn waits in a
- * reserved slot. A key stays known after its actor has ended, so that later mail fails at once.
+ * reserved slot. A key stays known after its actor has ended, so that later mail fails at once,
+ * until ENDINGS_KEPT others have ended too.
  */
 #pragma once
 
@@ -17,21 +18,25 @@
 
 typedef struct {
     pthread_mutex_t lock;
-    id_map entries;
+    id_map entries; /* under incarnation 0 also: the latest that has been claimed */
+    struct key_entry *oldest_ended, *newest_ended;
+    size_t ended_count;
     bool closed;
 } key_table;
 
 /* The slot for `key`, reserved now if it is new. */
 covey_status keyed_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id);
 
-/*
- * Makes `key` the latest incarnation, kills the one before, and gives the reserved actor, which the
- * caller starts or abandons. `life` is lent, and ends when the actor fails or ends.
- */
-covey_status keyed_claim(covey_runtime *runtime, uint64_t key, covey_ctx **actor,
-                         covey_future **life);
+typedef struct {
+    covey_ctx *actor;          /* reserved: the caller starts or abandons it */
+    covey_future *life;        /* lent until then; it ends when the actor fails or ends */
+    covey_future *predecessor; /* a reference, or NULL; it ends when the one before has gone */
+} key_claim;
 
-/* A reference to that future; NULL if `id` is no key that has been claimed. */
+/* Makes `key` the latest incarnation, and kills the one before. */
+covey_status keyed_claim(covey_runtime *runtime, uint64_t key, key_claim *claim);
+
+/* A reference to its life; NULL if `id` is no key that has been claimed. */
 covey_future *keyed_life(covey_runtime *runtime, uint64_t id);
 
 /* Abandons the slots that still wait for a spawn, and takes no more keys. */

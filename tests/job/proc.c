@@ -1,10 +1,48 @@
 /* The program that the job tests' procs run. As a controller, it plays out a named ending. */
 #include "tests/actor/probe.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+/* Holds the file GATE.held, as one would a GPU, until its cleanup has passed the gate. */
+typedef struct {
+    char gate[1024], held[1040];
+} Holder;
+
+static covey_status holder_init(covey_ctx *ctx, Holder *self, const Text *gate)
+{
+    (void)ctx;
+    (void)snprintf(self->held, sizeof self->held, "%s.held", gate->text);
+    int fd = open(self->held, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return covey_fail(COVEY_FAILED, "another holder has it");
+    close(fd);
+    (void)snprintf(self->gate, sizeof self->gate, "%s", gate->text);
+    return COVEY_OK;
+}
+
+static covey_status holder_answer(covey_ctx *ctx, Holder *self, const Number *number)
+{
+    (void)self;
+    return covey_reply(ctx, &number->base);
+}
+
+static void holder_cleanup(covey_ctx *ctx, Holder *self, covey_status status, const char *cause)
+{
+    (void)ctx, (void)status, (void)cause;
+    if (!*self->gate)
+        return;
+    while (access(self->gate, F_OK) != 0)
+        usleep(2000);
+    unlink(self->held);
+}
+
+COVEY_ACTOR(holder, Holder, COVEY_INIT(Text, text, holder_init),
+            COVEY_ON(Number, number, holder_answer), COVEY_CLEANUP(holder_cleanup),
+            COVEY_DEDICATED);
 
 static covey_status pids_print(covey_ctx *ctx, covey_mesh *mesh)
 {
@@ -50,5 +88,5 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    return covey_main(argc, argv, drive, COVEY_TYPES(&probe, &dedicated_probe, &stormer));
+    return covey_main(argc, argv, drive, COVEY_TYPES(&probe, &dedicated_probe, &stormer, &holder));
 }

@@ -54,6 +54,27 @@ Test(supervision, respawns_a_failed_or_a_living_actor_in_its_proc)
     rig_finish();
 }
 
+Test(supervision, starts_a_respawned_actor_only_after_the_old_ones_cleanup)
+{
+    rig_start();
+    covey_procs *procs = rig_procs(NULL);
+    covey_mesh *holder, *bystander;
+    Text gate = TEXT__INIT;
+    gate.text = (char *)gate_create();
+    assert_ok(covey_mesh_spawn_named(
+        procs, "holder", COVEY_OPTIONS(covey_mesh_options, .init = &gate.base), &holder));
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &bystander));
+    assert_ok(covey_finish(CALL_ALL(holder, NUMBER(1))));
+    assert_ok(covey_mesh_respawn(holder, 0));
+    assert_ok(covey_mesh_respawn(holder, 0)); /* the third waits for the first too */
+    covey_future *call = CALL_ALL(holder, NUMBER(7));
+    assert_ok(covey_finish(CALL_ALL(bystander, NUMBER(1))));
+    assert_status(covey_wait_for(call, COVEY_MILLISECONDS(20)), COVEY_PENDING);
+    gate_open(gate.text);
+    cr_assert_eq(number_of(call), 7);
+    rig_finish();
+}
+
 Test(supervision, restarts_by_policy_up_to_its_limit)
 {
     rig_start();
