@@ -13,16 +13,18 @@ extern "C" {
 typedef covey_status covey_drive_fn(covey_ctx *ctx, int argc, char **argv);
 
 /**
- * The whole of `main`: runs `drive` in the controller, and serves actors of `types` (a list ending
- * in NULL) in a proc. It owns the process: on a failure that nobody handles, or on SIGINT or
- * SIGTERM, it prints the cause once, ends the job and exits. Returns main's exit status.
+ * The whole of `main`: runs `drive` in the controller, and in a proc serves the actors that meshes
+ * spawn there, whose types must be in `types` (a list ending in NULL). Whatever `main` does before
+ * it is done again in every proc. It owns the process: on a failure that nobody handles, or on
+ * SIGINT or SIGTERM, it prints the cause once, ends the job and exits. Returns main's exit status.
  */
 COVEY_API int covey_main(int argc, char **argv, covey_drive_fn *drive,
                          const covey_actor_type *const *types);
 
 /**
- * Gives the root its failure hook, with `arg` as the state. The hook runs on another thread than
- * the controller's. A failure that it does not handle ends covey_main(), and is otherwise logged.
+ * Gives the root its failure hook, with `arg` as the state; call it before the first spawn, from
+ * any thread. The hook runs on the root's own thread, not the controller's. It may wait on futures,
+ * and later failures wait for it. One that it does not handle ends covey_main(), or else is logged.
  */
 COVEY_API covey_status covey_supervise(covey_ctx *root, covey_failure_fn *hook, void *arg);
 
@@ -36,7 +38,7 @@ typedef struct covey_runtime_options {
     uint32_t workers;                     /**< Default: COVEY_WORKERS. */
 } covey_runtime_options;
 
-/** The caller owns the runtime. Until it joins a job it has local actors and no sockets. */
+/** The caller owns it. Until it joins a job it has local actors and no sockets. Any thread. */
 COVEY_API covey_status covey_runtime_create(const covey_runtime_options *options,
                                             covey_runtime **runtime);
 
@@ -55,7 +57,8 @@ typedef struct covey_join_options {
 
 /**
  * Joins the job that started this process, or starts one on this host. Call it once, before any
- * spawn. A proc then waits for covey_runtime_ended() and destroys the runtime.
+ * spawn and while no other thread uses the runtime. A proc then waits for covey_runtime_ended() and
+ * destroys the runtime. `is_proc` may be NULL.
  */
 COVEY_API covey_status covey_runtime_join(covey_runtime *runtime, const covey_join_options *options,
                                           bool *is_proc);
@@ -63,15 +66,22 @@ COVEY_API covey_status covey_runtime_join(covey_runtime *runtime, const covey_jo
 /** Ends when the root has: in a proc, when the job has stopped it or is lost. Any thread. */
 COVEY_API COVEY_MUST_USE covey_future *covey_runtime_ended(covey_runtime *runtime);
 
-/* ---- Tensors ---- */
+/* ---- Tensors. Any thread. ---- */
 
-/** The process's transport, made at first use and lent until the runtime ends. Any thread. */
+/**
+ * The process's transport, made at first use and lent until the runtime ends. Its buffers do not
+ * end with the actor that made them: drop them in its cleanup.
+ */
 COVEY_API covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport);
 
 /** From now until it ends, this actor gets a `covey.Written` for each notification of `tag`. */
 COVEY_API covey_status covey_receive_writes(covey_ctx *ctx, uint64_t tag);
 
-/* ---- Services: jobs started apart, with the same secret file. Any thread. ---- */
+/*
+ * ---- Services: jobs started apart, with the same secret file ----
+ *
+ * Any thread. The caller releases the futures, and a `timeout` of 0 is COVEY_CALL_TIMEOUT.
+ */
 
 /** Also accepts connections at "host:port". `port`, which may be NULL, gets the port in use. */
 COVEY_API covey_status covey_listen(covey_ctx *ctx, const char *address, uint16_t *port);

@@ -3,8 +3,11 @@
  * with named dimensions and ranks numbered from 0 in row-major order.
  *
  * Every handle belongs to an actor, which owns whatever is spawned through it. A handle from a
- * spawn is freed when that actor ends (the root's, with the runtime), unless released sooner; the
- * caller releases all others. Every function may be called from any thread, and none blocks.
+ * spawn is freed when that actor ends (the root's, with the runtime), unless released sooner. The
+ * caller releases a slice, and any other handle that it makes from a handle or a message.
+ *
+ * Every function may be called from any thread, and none blocks. Each copies what it is given, and
+ * the caller releases the futures. A `timeout` of 0 is COVEY_CALL_TIMEOUT.
  */
 #ifndef COVEY_MESH_H
 #define COVEY_MESH_H
@@ -18,10 +21,16 @@ extern "C" {
 /** A mesh whose ranks are procs. */
 typedef covey_mesh covey_procs;
 
-/** The job's hosts, with the dimension "hosts"; in a proc, its own host. Lent until `ctx` ends. */
+/**
+ * The job's hosts, with the dimension "hosts"; in a proc, its own host. Lent until `ctx` ends, so
+ * releasing it does nothing. NULL before the join or without memory, which a spawn then refuses.
+ */
 COVEY_API covey_mesh *covey_hosts(covey_ctx *ctx);
 
-/** Ends once `count` hosts have joined the job. Ask covey_hosts() again to see them. */
+/**
+ * Ends once `count` hosts have joined the job; ask covey_hosts() again to see them. Like a monitor
+ * it has no deadline: to give up, use covey_wait_for() and then cancel it.
+ */
 COVEY_API COVEY_MUST_USE covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count);
 
 /** Frees the handle. Its ranks go on until they are stopped or their owner ends. Accepts NULL. */
@@ -48,13 +57,12 @@ COVEY_API covey_status covey_procs_spawn(const covey_mesh *hosts, const char *pe
 
 typedef struct covey_mesh_options {
     size_t size;
-    const ProtobufCMessage *init;
-    uint64_t mailbox_bytes; /**< Default: COVEY_MAILBOX_BYTES. */
+    const ProtobufCMessage *init; /**< For each rank's init, and again at each respawn. */
+    uint64_t mailbox_bytes;       /**< Default: COVEY_MAILBOX_BYTES. */
 
     /** How often a failed rank is respawned before its owner hears of a failure. Default: never. */
     uint32_t restarts;
-    /** The wait before a first restart, doubled for each later one up to 64 times. Default: 100 ms.
-     */
+    /** The wait before a first restart, doubled for each of the next six. Default: 100 ms. */
     covey_duration backoff;
     /** The dimensions, such as "gpus", along which ranks restart together, in new procs. */
     const char *restart_group;
@@ -69,24 +77,31 @@ COVEY_API covey_status covey_mesh_spawn_named(const covey_procs *procs, const ch
                                               const covey_mesh_options *options, covey_mesh **mesh);
 
 /**
- * Replaces a rank's actor or proc with a new one; an actor's proc too, if that has died. The mesh
- * reaches the new one at once, and references to the old one fail. Only in the owner's process.
+ * Replaces a rank's actor or proc with a new one; an actor's proc too, if that has died. The old
+ * one is killed, and references to it fail. The mesh takes mail for the new one at once, which
+ * starts when the old one has gone. Only in the owner's process.
  */
 COVEY_API covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank);
 
-/** As covey_monitor(), covey_stop() and covey_kill(), for actors or procs, with a result per rank.
- */
+/** Ends when every rank's actor or proc has, with a result per rank as from covey_monitor(). */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_monitor(const covey_mesh *mesh);
+
+/** Stops each actor or proc after its earlier mail; none is restarted. The future is a monitor's.
+ */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_stop(const covey_mesh *mesh);
+
+/** As covey_kill() for actors, and SIGKILL for procs. The future ends when all have gone. */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_kill(const covey_mesh *mesh);
 
 /* ---- Shape ---- */
 
+/** How many ranks it has; 0 for NULL. */
 COVEY_API size_t covey_mesh_size(const covey_mesh *mesh);
 
 /** The name of dimension `index`, lent, and its size; NULL past the last. `size` may be NULL. */
 COVEY_API const char *covey_mesh_dimension(const covey_mesh *mesh, size_t index, size_t *size);
 
+/** Where a rank is along one dimension of this view. */
 COVEY_API covey_status covey_mesh_coordinate(const covey_mesh *mesh, size_t rank,
                                              const char *dimension, size_t *coordinate);
 
@@ -105,21 +120,25 @@ COVEY_API covey_status covey_mesh_split(const covey_mesh *mesh, const char *dime
 COVEY_API covey_status covey_mesh_flatten(const covey_mesh *mesh, const char *name,
                                           covey_mesh **flat);
 
+/** Gives a dimension a new name. */
 COVEY_API covey_status covey_mesh_rename(const covey_mesh *mesh, const char *dimension,
                                          const char *name, covey_mesh **renamed);
 
-/** A rank's present actor, or proc's root; sends to it go direct. Past the end, it names nothing.
- */
+/** A rank's present actor, or proc's root; sends to it go direct. Past the end, it is all zero. */
 COVEY_API covey_ref covey_mesh_ref(const covey_mesh *mesh, size_t rank);
 
 /** Fills a `covey.Mesh` message, which then points into the handle. */
 COVEY_API covey_status covey_mesh_to_message(const covey_mesh *mesh, Covey__Mesh *message);
+
+/** A handle for `ctx` to the mesh in a message, which the caller releases. */
 COVEY_API covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh *message,
                                                covey_mesh **mesh);
 
 /** This actor's place in the mesh that it was spawned in: rank 0 of 1 if there is none. */
 COVEY_API size_t covey_rank(const covey_ctx *ctx);
 COVEY_API size_t covey_rank_count(const covey_ctx *ctx);
+
+/** Where this actor is along one dimension of that mesh. */
 COVEY_API covey_status covey_coordinate(const covey_ctx *ctx, const char *dimension,
                                         size_t *coordinate);
 
@@ -156,12 +175,9 @@ COVEY_API COVEY_MUST_USE covey_future *covey_mesh_reduce(covey_ctx *ctx, const c
 
 /**
  * Streams a mesh future's results in the order that they arrive: each call gives a future for one
- * more of them, and after the last, COVEY_STOPPED.
+ * more of them, whose covey_future_rank() says whose it is, and after the last, COVEY_STOPPED.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_next(covey_future *call);
-
-/** Which rank an ended future from next, choose or call-one speaks for; SIZE_MAX if none. */
-COVEY_API size_t covey_future_rank(const covey_future *future);
 
 #ifdef __cplusplus
 }
