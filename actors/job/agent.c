@@ -1,7 +1,6 @@
 /*
- * A proc's record belongs to the loop, except while it is STARTING: then the starter thread reads
- * its recipe and fills in its process. That thread lasts as long as the agent, because the
- * parent-death signal follows the thread that forked.
+ * A proc's record belongs to the loop, except for its order while it is STARTING. It is kept after
+ * the proc has ended, to answer for it, until that is replaced or ENDINGS_KEPT others have ended.
  *
  * A child's peer is lost only once the child is reaped, so that every call to it can name the
  * cause.
@@ -9,8 +8,8 @@
 #include "actors/job/agent.h"
 
 #include "actor/call.h"
+#include "actors/job/forker.h"
 #include "actors/job/output.h"
-#include "actors/job/process.h"
 #include "base/clock.h"
 #include "base/settings.h"
 
@@ -44,13 +43,11 @@ typedef enum {
 } end_reason;
 
 typedef struct proc {
-    list_node node, start_node;
+    list_node node;
     agent *host;
-    uint64_t procs;
-    uint32_t rank, incarnation;
-    char label[24];
+    fork_order order; /* its recipe is in `memory`, until the end */
     arena memory;
-    const Wire__StartProcs *recipe;
+    uint32_t incarnation;
     net_peer *peer;
     proc_state state;
     end_reason reason;
@@ -58,16 +55,11 @@ typedef struct proc {
     struct proc *predecessor, *successor;
     list_node waiters;
 
-    child_process child;
-    covey_future *started; /* how starting went */
-    loop_task back;
     struct event *exited;
     output_stream *out, *err;
     loop_timer delay, overdue, unlinked, poll;
 
-    covey_status status;
-    char cause[256];
-    Wire__Death death;
+    proc_ending ending;
     char tail[STDERR_TAIL_BYTES];
 } proc;
 
@@ -84,18 +76,14 @@ struct agent {
     job *job;
     job_output_fn *write;
     void *write_arg;
-    output *_Atomic output; /* made with the thread, at the first start */
+    output *_Atomic output; /* made at the first start, as is the forker */
+    forker *forker;
     covey_duration stop_timeout;
-    id_map ranks; /* the present proc of each */
-    list_node procs;
+    id_map ranks;           /* the present proc of each */
+    list_node procs, ended; /* oldest first */
+    size_t ended_count;
     _Atomic uint32_t alive;
     bool halting;
-
-    pthread_t starter;
-    loop_waiter starter_waiter;
-    small_lock lock;
-    list_node to_start;
-    bool closing;
 };
 
 static proc *proc_find(agent *host, uint64_t procs, uint32_t rank)
@@ -117,16 +105,10 @@ covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank)
     return proc_root(within, proc_id(procs, rank, present ? present->incarnation : 0));
 }
 
-const Wire__Death *agent_death(agent *host, uint64_t procs, uint32_t rank)
+const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank)
 {
     const proc *present = proc_find(host, procs, rank);
-    return present && present->state == PROC_ENDED ? &present->death : NULL;
-}
-
-bool agent_has_killed(agent *host, uint64_t procs, uint32_t rank)
-{
-    const proc *present = proc_find(host, procs, rank);
-    return present && present->state == PROC_ENDED && present->status == COVEY_KILLED;
+    return present && present->state == PROC_ENDED ? &present->ending : NULL;
 }
 
 void agent_visit(agent *host, void (*visit)(covey_ref, pid_t, const char *, const char *, void *),
@@ -135,107 +117,9 @@ void agent_visit(agent *host, void (*visit)(covey_ref, pid_t, const char *, cons
     LIST_FOR_EACH (node, &host->procs) {
         const proc *each = CONTAINER_OF(node, proc, node);
         if (each->state == PROC_RUNNING)
-            visit(proc_root(host->job, each->peer->root.process), each->child.pid, each->label,
-                  each->recipe->command[0], arg);
+            visit(proc_root(host->job, each->peer->root.process), each->order.child.pid,
+                  each->order.label, each->order.recipe->command[0], arg);
     }
-}
-
-/* ---- The starter thread ---- */
-
-static covey_status ticket_make(const proc *starting, int *fd)
-{
-    job *within = starting->host->job;
-    Covey__Ref agent_root;
-    covey_ref_to_message(within->runtime->self, &agent_root);
-    Wire__Ticket ticket = WIRE__TICKET__INIT;
-    ticket.secret = (ProtobufCBinaryData){SECRET_BYTES, within->net->secret.bytes};
-    ticket.process = proc_id(starting->procs, starting->rank, starting->recipe->incarnation);
-    ticket.bind_host = (ProtobufCBinaryData){16, within->bind.host};
-    ticket.advertise_host = (ProtobufCBinaryData){16, within->net->address.host};
-    ticket.agent = &agent_root;
-    ticket.agent_pid = (uint32_t)getpid();
-    ticket.procs = starting->procs;
-    ticket.rank = starting->rank;
-    ticket.label = (char *)starting->label;
-    return ticket_write(&ticket, fd);
-}
-
-static covey_status proc_exec(proc *starting)
-{
-    const Wire__StartProcs *recipe = starting->recipe;
-    proc_placement placement;
-    int ticket;
-    COVEY_TRY(placement_plan(recipe, starting->rank % recipe->per_host, &placement));
-    const struct {
-        const char *name;
-        uint32_t value;
-    } numbers[] = {
-        {"RANK", starting->rank},
-        {"ROLE_RANK", starting->rank},
-        {"WORLD_SIZE", recipe->count},
-        {"LOCAL_RANK", starting->rank % recipe->per_host},
-        {"LOCAL_WORLD_SIZE", recipe->per_host},
-        {"GROUP_RANK", starting->rank / recipe->per_host},
-    };
-    enum {
-        NUMBERS = sizeof numbers / sizeof *numbers
-    };
-    char texts[NUMBERS + 1][48];
-    char **env = calloc(NUMBERS + recipe->n_env + 3 + recipe->n_command + 1, sizeof *env);
-    covey_status status = env ? ticket_make(starting, &ticket) : fail_no_memory();
-    if (status != COVEY_OK) {
-        free(env);
-        return status;
-    }
-    size_t count = 0;
-    for (; count < NUMBERS; count++)
-        (void)snprintf(env[count] = texts[count], sizeof *texts, "%s=%u", numbers[count].name,
-                       numbers[count].value);
-    for (size_t i = 0; i < recipe->n_env; i++)
-        env[count++] = recipe->env[i];
-    if (*placement.gpu_env)
-        env[count++] = placement.gpu_env;
-    (void)snprintf(env[count++] = texts[NUMBERS], sizeof *texts, "COVEY_TICKET_FD=%d", ticket);
-    char **command = memcpy(env + count + 1, recipe->command, recipe->n_command * sizeof *command);
-    status = process_start(&(process_recipe){command, recipe->directory, env, ticket, &placement},
-                           &starting->child);
-    close(ticket);
-    free(env);
-    return status;
-}
-
-static void *starter_run(void *arg)
-{
-    agent *host = arg;
-    for (;;) {
-        lock_take(&host->lock);
-        list_node *node = list_shift(&host->to_start);
-        bool closing = host->closing;
-        lock_drop(&host->lock);
-        if (node) {
-            proc *starting = CONTAINER_OF(node, proc, start_node);
-            starting->started = future_ended(proc_exec(starting));
-            loop_post(host->job->loop, &starting->back);
-        } else if (closing) {
-            return NULL;
-        } else {
-            (void)loop_wait(&host->starter_waiter, COVEY_FOREVER);
-        }
-    }
-}
-
-static covey_status threads_start(agent *host)
-{
-    output *writer;
-    if (host->output)
-        return COVEY_OK;
-    COVEY_TRY(output_create(host->job->loop, host->write, host->write_arg, &writer));
-    covey_status status = thread_start("covey-agent", starter_run, host, &host->starter);
-    if (status == COVEY_OK)
-        host->output = writer;
-    else
-        output_destroy(writer);
-    return status;
 }
 
 /* ---- A proc's life, on the loop ---- */
@@ -248,36 +132,52 @@ static void proc_free(proc *ended)
     free(ended);
 }
 
+static void proc_forget(proc *ended)
+{
+    agent *host = ended->host;
+    uint64_t key = proc_id(ended->order.procs, ended->order.rank, 0);
+    if (map_get(&host->ranks, key) == ended)
+        (void)map_remove(&host->ranks, key);
+    host->ended_count--;
+    proc_free(ended);
+}
+
+static void proc_remember(proc *ended)
+{
+    agent *host = ended->host;
+    list_remove(&ended->node);
+    list_append(&host->ended, &ended->node);
+    if (++host->ended_count > ENDINGS_KEPT)
+        proc_forget(CONTAINER_OF(host->ended.next, proc, node));
+}
+
 static void proc_try_start(proc *waiting)
 {
-    agent *host = waiting->host;
     if (waiting->state != PROC_WAITING || waiting->delayed || waiting->predecessor)
         return;
     waiting->state = PROC_STARTING;
-    lock_take(&host->lock);
-    list_append(&host->to_start, &waiting->start_node);
-    lock_drop(&host->lock);
-    loop_wake(&host->starter_waiter);
+    forker_submit(waiting->host->forker, &waiting->order);
 }
 
 static void waiter_answer(const proc *ended, covey_token *call, operation what)
 {
-    (void)call_end(call, what == OPERATION_KILL ? COVEY_OK : ended->status, ended->cause, NULL);
+    (void)call_end(call, what == OPERATION_KILL ? COVEY_OK : ended->ending.status,
+                   ended->ending.cause, NULL);
 }
 
-/* Its status and cause are set. */
+/* Its ending is set. */
 static void proc_end(proc *ended)
 {
     agent *host = ended->host;
     event_loop *loop = host->job->loop;
     ended->state = PROC_ENDED;
-    ended->recipe = NULL;
+    ended->order.recipe = NULL;
     arena_clear(&ended->memory);
     loop_timer *timers[] = {&ended->delay, &ended->overdue, &ended->unlinked, &ended->poll};
     for (size_t i = 0; i < sizeof timers / sizeof *timers; i++)
         (void)loop_timer_stop(loop, timers[i]);
     ended->peer->owner = NULL;
-    net_peer_lose(ended->peer, ended->cause);
+    net_peer_lose(ended->peer, ended->ending.cause);
     for (list_node *node; (node = list_shift(&ended->waiters));) {
         proc_waiter *waiter = CONTAINER_OF(node, proc_waiter, node);
         waiter_answer(ended, waiter->call, waiter->operation);
@@ -291,52 +191,58 @@ static void proc_end(proc *ended)
     ended->predecessor = ended->successor = NULL;
     if (ended->superseded)
         proc_free(ended);
+    else
+        proc_remember(ended);
     if (atomic_fetch_sub(&host->alive, 1) == 1)
         futex_wake(&host->alive, INT32_MAX);
 }
 
 static void end_describe(proc *ended)
 {
-    const Wire__Death *death = &ended->death;
-    char how[128];
-    const char *signal = sigabbrev_np(death->signal);
-    if (death->signal)
-        (void)snprintf(how, sizeof how, "was ended by SIG%s (%s)", signal ? signal : "?",
-                       signal ? sigdescr_np(death->signal) : "a real-time signal");
-    else
-        (void)snprintf(how, sizeof how, "exited with status %d", death->exit_code);
+    proc_ending *ending = &ended->ending;
+    const Wire__Death *death = &ending->death;
     bool clean = !death->signal && !death->exit_code;
-    ended->status = clean ? COVEY_OK : COVEY_FAILED;
+    char how[128];
     if (ended->reason >= END_REPLACED) {
-        ended->status = COVEY_KILLED;
+        ending->status = COVEY_KILLED;
         (void)snprintf(how, sizeof how, "was %s",
                        ended->reason == END_KILL ? "killed" : "replaced");
     } else if (ended->reason == END_AGENT) {
-        ended->status = COVEY_PEER_LOST;
+        ending->status = COVEY_PEER_LOST;
         (void)snprintf(how, sizeof how, "was killed because its host's agent was ended");
-    } else if (ended->reason == END_SILENT || (ended->reason == END_OVERDUE && !clean)) {
-        bool silent = ended->reason == END_SILENT;
-        ended->status = silent ? COVEY_PEER_LOST : COVEY_DEADLINE;
-        (void)snprintf(
-            how, sizeof how, "%s %.3g s (%s), and was killed",
-            silent ? "was silent for" : "had not stopped after",
-            clock_seconds(silent ? ended->host->job->runtime->lease : ended->host->stop_timeout),
-            silent ? "COVEY_LEASE" : "COVEY_STOP_TIMEOUT");
+    } else if (ended->reason == END_SILENT) {
+        ending->status = COVEY_PEER_LOST;
+        (void)snprintf(how, sizeof how, "was silent for %.3g s (COVEY_LEASE), and was killed",
+                       clock_seconds(ended->host->job->runtime->lease));
+    } else if (ended->reason == END_OVERDUE && !clean) {
+        ending->status = COVEY_DEADLINE;
+        (void)snprintf(how, sizeof how,
+                       "had not stopped after %.3g s (COVEY_STOP_TIMEOUT), and was killed",
+                       clock_seconds(ended->host->stop_timeout));
     } else if (ended->reason == END_TERMINATE || (ended->reason == END_STOP && clean)) {
-        ended->status = COVEY_OK;
+        ending->status = COVEY_OK;
         (void)snprintf(how, sizeof how, "was stopped");
+    } else if (death->signal) {
+        const char *name = sigabbrev_np(death->signal);
+        ending->status = COVEY_FAILED;
+        (void)snprintf(how, sizeof how, "was ended by SIG%s (%s)", name ? name : "?",
+                       name ? sigdescr_np(death->signal) : "a real-time signal");
+    } else {
+        ending->status = clean ? COVEY_OK : COVEY_FAILED;
+        (void)snprintf(how, sizeof how, "exited with status %d", death->exit_code);
     }
     char pid[32] = "";
-    if (ended->child.pid)
-        (void)snprintf(pid, sizeof pid, " (pid %d)", ended->child.pid);
-    (void)snprintf(ended->cause, sizeof ended->cause, "its proc%s %s", pid, how);
+    if (ended->order.child.pid)
+        (void)snprintf(pid, sizeof pid, " (pid %d)", ended->order.child.pid);
+    (void)snprintf(ending->cause, sizeof ending->cause, "its proc%s %s", pid, how);
 }
 
 static void proc_check(proc *running)
 {
     if (running->exited)
         (void)event_del(running->exited);
-    if (!process_reap(&running->child, &running->death.exit_code, &running->death.signal)) {
+    if (!process_reap(&running->order.child, &running->ending.death.exit_code,
+                      &running->ending.death.signal)) {
         loop_timer_start(running->host->job->loop, &running->poll, clock_after(POLL_WITHOUT_PIDFD));
         return;
     }
@@ -363,7 +269,7 @@ static void on_poll(loop_timer *timer)
 static void reason_act(proc *running)
 {
     if (running->reason >= END_TERMINATE)
-        process_signal(&running->child, running->reason == END_TERMINATE ? SIGTERM : SIGKILL);
+        process_signal(&running->order.child, running->reason == END_TERMINATE ? SIGTERM : SIGKILL);
 }
 
 static void proc_halt(proc *subject, end_reason reason)
@@ -381,20 +287,22 @@ static void proc_halt(proc *subject, end_reason reason)
 
 static void on_started(loop_task *task)
 {
-    proc *started = CONTAINER_OF(task, proc, back);
+    proc *started = CONTAINER_OF(task, proc, order.done);
     agent *host = started->host;
-    started->status = covey_finish(started->started);
-    if (started->status != COVEY_OK) {
-        (void)snprintf(started->cause, sizeof started->cause, "%s", covey_error());
-        started->death.exit_code = started->status == COVEY_NOT_FOUND ? 127 : 126;
+    started->ending.status = covey_finish(started->order.outcome);
+    if (started->ending.status != COVEY_OK) {
+        (void)snprintf(started->ending.cause, sizeof started->ending.cause, "%s", covey_error());
+        started->ending.death.exit_code = started->ending.status == COVEY_NOT_FOUND ? 127 : 126;
         proc_end(started);
         return;
     }
     started->state = PROC_RUNNING;
-    started->out = output_open(host->output, started->child.out, STDOUT_FILENO, started->label);
-    started->err = output_open(host->output, started->child.err, STDERR_FILENO, started->label);
-    if (started->child.pidfd >= 0)
-        started->exited = event_new(loop_base(host->job->loop), started->child.pidfd, EV_READ,
+    started->out =
+        output_open(host->output, started->order.child.out, STDOUT_FILENO, started->order.label);
+    started->err =
+        output_open(host->output, started->order.child.err, STDERR_FILENO, started->order.label);
+    if (started->order.child.pidfd >= 0)
+        started->exited = event_new(loop_base(host->job->loop), started->order.child.pidfd, EV_READ,
                                     on_exit_event, started);
     reason_act(started);
     if (!started->exited || event_add(started->exited, NULL) != 0)
@@ -448,7 +356,7 @@ static void proc_stop(proc *subject)
                       &(frame){.header = {.kind = FRAME_REQUEST, .operation = OPERATION_STOP}},
                       ORDER_ALL, false);
     if (is_covey)
-        agent_hasten(subject->host, subject->procs, subject->rank);
+        agent_hasten(subject->host, subject->order.procs, subject->order.rank);
     proc_halt(subject, is_covey ? END_STOP : END_TERMINATE);
 }
 
@@ -472,8 +380,8 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank, const p
         return fail_no_memory();
     list_append(&host->procs, &made->node);
     covey_status status = decode_message(&wire__start_procs__descriptor, content->data,
-                                         content->length, &made->memory, &made->recipe);
-    const Wire__StartProcs *recipe = made->recipe;
+                                         content->length, &made->memory, &made->order.recipe);
+    const Wire__StartProcs *recipe = made->order.recipe;
     if (status == COVEY_OK && (!recipe->n_command || !recipe->per_host ||
                                (before && before->incarnation >= recipe->incarnation)))
         status = fail(COVEY_INVALID, "the order to start a proc is incomplete, or a repeat");
@@ -488,27 +396,29 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank, const p
         return status;
     }
     made->host = host;
-    made->procs = procs;
-    made->rank = rank;
+    made->order.procs = procs;
+    made->order.rank = rank;
     made->incarnation = recipe->incarnation;
     made->peer->owner = made;
-    int prefix =
-        recipe->ordinal ? snprintf(made->label, sizeof made->label, "%u.", recipe->ordinal) : 0;
-    (void)snprintf(made->label + prefix, sizeof made->label - (size_t)prefix, "%u", rank);
+    int prefix = recipe->ordinal
+                     ? snprintf(made->order.label, sizeof made->order.label, "%u.", recipe->ordinal)
+                     : 0;
+    (void)snprintf(made->order.label + prefix, sizeof made->order.label - (size_t)prefix, "%u",
+                   rank);
     list_init(&made->waiters);
-    made->back.run = on_started;
+    made->order.done.run = on_started;
     made->delay.fire = on_delay;
     made->overdue.fire = on_overdue;
     made->unlinked.fire = on_unlinked;
     made->poll.fire = on_poll;
-    wire__death__init(&made->death);
-    made->death.stderr_tail = made->tail;
+    wire__death__init(&made->ending.death);
+    made->ending.death.stderr_tail = made->tail;
     host->alive++;
 
     if ((made->delayed = recipe->delay > 0))
         loop_timer_start(host->job->loop, &made->delay, clock_after(recipe->delay));
     if (before && before->state == PROC_ENDED) {
-        proc_free(before);
+        proc_forget(before);
     } else if (before) { /* it may hold a GPU or a port that the new one needs */
         before->superseded = true;
         before->successor = made;
@@ -520,6 +430,17 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank, const p
     return COVEY_OK;
 }
 
+static covey_status threads_start(agent *host)
+{
+    if (!host->forker)
+        COVEY_TRY(forker_create(host->job, &host->forker));
+    output *writer = host->output;
+    if (!writer)
+        COVEY_TRY(output_create(host->job->loop, host->write, host->write_arg, &writer));
+    host->output = writer;
+    return COVEY_OK;
+}
+
 covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *asked)
 {
     operation what = asked->operation;
@@ -527,7 +448,8 @@ covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *as
     if (!host || !asked->call || host->halting)
         return fail(COVEY_NOT_DELIVERED, "the host's agent is stopping");
     if (what != OPERATION_SPAWN && !subject)
-        return fail(COVEY_NOT_DELIVERED, "no such proc has been started on this host");
+        return fail(COVEY_NOT_DELIVERED,
+                    "no such proc was started on this host, or it ended long ago");
     if (what != OPERATION_SPAWN && subject->state == PROC_ENDED) {
         waiter_answer(subject, asked->call, what == OPERATION_STOP ? OPERATION_KILL : what);
         return COVEY_OK;
@@ -563,7 +485,7 @@ covey_status agent_create(job *within, job_output_fn *write, void *write_arg)
                     .write_arg = write_arg,
                     .stop_timeout = setting_number(SETTING_STOP_TIMEOUT)};
     list_init(&host->procs);
-    list_init(&host->to_start);
+    list_init(&host->ended);
     within->agent = host;
     return COVEY_OK;
 }
@@ -572,8 +494,8 @@ static void procs_kill(void *arg)
 {
     agent *host = arg;
     host->halting = true;
-    MAP_FOR_EACH (entry, &host->ranks)
-        proc_halt(entry->value, END_AGENT);
+    LIST_FOR_EACH (node, &host->procs)
+        proc_halt(CONTAINER_OF(node, proc, node), END_AGENT);
 }
 
 void agent_flush(agent *host, int64_t until)
@@ -592,7 +514,7 @@ void agent_halt(agent *host, int64_t until)
 static void procs_free(void *arg)
 {
     agent *host = arg;
-    LIST_FOR_EACH (node, &host->procs)
+    LIST_FOR_EACH (node, &host->ended)
         proc_free(CONTAINER_OF(node, proc, node));
     map_clear(&host->ranks);
     host->job->agent = NULL;
@@ -603,13 +525,7 @@ void agent_destroy(agent *host)
     if (!host)
         return;
     loop_call(host->job->loop, procs_free, host);
-    if (host->output) {
-        lock_take(&host->lock);
-        host->closing = true;
-        lock_drop(&host->lock);
-        loop_wake(&host->starter_waiter);
-        pthread_join(host->starter, NULL);
-        output_destroy(host->output);
-    }
+    forker_destroy(host->forker);
+    output_destroy(host->output);
     free(host);
 }

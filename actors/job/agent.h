@@ -26,11 +26,14 @@ covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank);
 /* Cuts short the back-off of the rank's proc, because something there is to end. */
 void agent_hasten(agent *host, uint64_t procs, uint32_t rank);
 
-/* How the rank's present proc ended; NULL if it has not. */
-const Wire__Death *agent_death(agent *host, uint64_t procs, uint32_t rank);
+typedef struct {
+    covey_status status;
+    char cause[256];
+    Wire__Death death;
+} proc_ending;
 
-/* Whether it ended because it was asked to be killed. */
-bool agent_has_killed(agent *host, uint64_t procs, uint32_t rank);
+/* How the rank's present proc ended; NULL if it has not, or ENDINGS_KEPT others have since. */
+const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank);
 
 void agent_child_unlinked(net_peer *child, bool silent);
 

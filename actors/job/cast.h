@@ -4,8 +4,8 @@
 #include "actor/call.h"
 #include "actors/job/route.h"
 
-/* Hears each rank's result once, on the loop, before the future does. */
-typedef void cast_result_fn(void *arg, uint32_t rank, const Wire__Result *result);
+/* Hears each rank's result once, on the loop, before the future does. NULL is a success. */
+typedef void cast_result_fn(void *arg, uint32_t rank, const Wire__RankFailure *failure);
 
 typedef struct {
     route *way;

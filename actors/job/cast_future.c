@@ -1,6 +1,7 @@
 /* A cast's results, one for each rank. */
 #include "actors/job/cast_state.h"
 
+#include "actors/job/gather.h"
 #include "base/clock.h"
 
 #include <covey/mesh.h>
@@ -22,7 +23,7 @@ static size_t rank_of(const cast *sent, uint32_t index)
 static void cast_destroy(covey_future *future)
 {
     cast *sent = (cast *)future;
-    for (uint32_t i = 0; i < result_count(sent); i++) {
+    for (uint32_t i = 0; sent->results_hold_memory && i < result_count(sent); i++) {
         free(sent->results[i].cause);
         reply_clear(&sent->results[i].reply);
     }
@@ -31,6 +32,7 @@ static void cast_destroy(covey_future *future)
     blob_release(sent->asked.content.shared);
     free(sent->first_cause);
     free(sent->reached);
+    arena_clear(&sent->memory);
     route_release(sent->asked.way);
     free(sent);
 }
@@ -132,6 +134,8 @@ covey_future *covey_mesh_next(covey_future *call)
 
 static void cast_conclude(cast *sent)
 {
+    if (!sent->given_up) /* first, so that whoever is woken finds room */
+        cast_note_queued(sent);
     if (sent->counted) {
         runtime_uncount_call(sent->job->runtime, NULL);
         const tracer *trace = runtime_tracer(sent->job->runtime);
@@ -153,123 +157,176 @@ static void cast_conclude(cast *sent)
         covey_future_release(&sent->future);
 }
 
-static void rank_note(cast *sent, uint32_t rank, const Wire__Result *result)
+/* Follows each batch of results. */
+static void results_publish(cast *sent)
 {
-    members *group = sent->asked.way->group;
-    if (sent->asked.operation != OPERATION_MESSAGE)
+    if (sent->arrived == sent->known)
         return;
-    if (!sent->asked.one_way)
-        atomic_fetch_sub_explicit(&group->ranks[rank].busy, 1, memory_order_relaxed);
-    if (result->status == COVEY_NOT_DELIVERED || result->death)
-        group->ranks[rank].unwell_until = clock_after(COVEY_SECONDS(1));
-    if (!sent->asked.one_way || result->status == COVEY_OK)
-        return;
-    covey_runtime *runtime = sent->job->runtime;
-    request_bounce(runtime, runtime_ref(runtime, sent->asked.sender), members_ref(group, rank),
-                   result->status == COVEY_PEER_LOST ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED,
-                   result->text,
-                   sent->bounced && cast_is_large(&sent->asked) ? NULL : &sent->asked.content);
-    sent->bounced = true;
-}
-
-static void result_take(cast *sent, const Wire__Result *result, const parcel *payload)
-{
-    const route *way = sent->asked.way;
-    uint32_t index = result->index;
-    if (index >= way->count || (!sent->asked.one_way && sent->results[index].known))
-        return;
-    rank_note(sent, way->ranks[index], result);
-    if (sent->asked.one_way)
-        return;
-    rank_result *slot = &sent->results[index];
-    slot->status = result->status;
-    if (result->status != COVEY_OK) {
-        slot->cause = strdup(result->text);
-    } else if (*result->text) {
-        parcel reply =
-            payload ? *payload : (parcel){.data = result->data.data, .length = result->data.len};
-        reply.type = result->text;
-        slot->status =
-            (slot->reply.mail = letter_encoded(&reply, NULL)) ? COVEY_OK : COVEY_NO_MEMORY;
-    }
-    if (slot->status != COVEY_OK && sent->first_status == COVEY_OK) {
-        sent->first_status = slot->status;
-        if (asprintf(&sent->first_cause, "%s rank %zu: %s",
-                     way->group->name ? way->group->name : "host", rank_of(sent, index),
-                     slot->cause ? slot->cause : "out of memory") < 0)
-            sent->first_cause = NULL;
-    }
-    if (sent->asked.on_result)
-        sent->asked.on_result(sent->asked.arg, way->ranks[index], result);
-    atomic_store_explicit(&slot->known, true, memory_order_release);
-
     lock_take(&sent->future.lock);
-    sent->results[sent->arrived++].arrival = index;
+    sent->arrived = sent->known;
     bool awaited = !list_empty(&sent->takers);
     lock_drop(&sent->future.lock);
     if (awaited)
         takers_serve(sent);
-    if (sent->arrived == way->count)
+    if (sent->known == result_count(sent))
         cast_conclude(sent);
 }
 
-void cast_fill_results(cast *sent, covey_status status, const char *cause)
+static bool result_is_due(const cast *sent, uint32_t index)
+{
+    return index < result_count(sent) &&
+           !atomic_load_explicit(&sent->results[index].known, memory_order_relaxed);
+}
+
+/* Once its slot is filled in. */
+static inline void result_note(cast *sent, uint32_t index, const Wire__RankFailure *failure)
+{
+    const route *way = sent->asked.way;
+    if (sent->counted) {
+        _Atomic uint32_t *answered = &way->group->ranks[way->ranks[index]].answered;
+        atomic_store_explicit(answered, atomic_load_explicit(answered, memory_order_relaxed) + 1,
+                              memory_order_relaxed);
+    }
+    if (sent->asked.on_result)
+        sent->asked.on_result(sent->asked.arg, way->ranks[index], failure);
+    atomic_store_explicit(&sent->results[index].known, true, memory_order_release);
+    sent->results[sent->known++].arrival = index;
+}
+
+static void failure_bounce(cast *sent, uint32_t rank, const Wire__RankFailure *failure)
+{
+    covey_runtime *runtime = sent->job->runtime;
+    request_bounce(runtime, runtime_ref(runtime, sent->asked.sender),
+                   members_ref(sent->asked.way->group, rank),
+                   failure->status == COVEY_PEER_LOST ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED,
+                   failure->cause,
+                   sent->bounced && cast_is_large(&sent->asked) ? NULL : &sent->asked.content);
+    sent->bounced = true;
+}
+
+static void failure_take(cast *sent, const Wire__RankFailure *failure)
+{
+    const route *way = sent->asked.way;
+    uint32_t index = failure->index;
+    if (sent->asked.one_way ? index >= way->count : !result_is_due(sent, index))
+        return;
+    if (sent->asked.operation == OPERATION_MESSAGE &&
+        (failure->status == COVEY_NOT_DELIVERED || failure->death))
+        way->group->ranks[way->ranks[index]].unwell_until = clock_after(COVEY_SECONDS(1));
+    if (sent->asked.one_way) {
+        failure_bounce(sent, way->ranks[index], failure);
+        return;
+    }
+    rank_result *slot = &sent->results[index];
+    slot->status =
+        failure->status == COVEY_PENDING ? COVEY_FAILED : status_never_ok(failure->status);
+    slot->cause = strdup(failure->cause);
+    sent->results_hold_memory = true;
+    if (sent->first_status == COVEY_OK) {
+        sent->first_status = slot->status;
+        if (asprintf(&sent->first_cause, "%s rank %zu: %s",
+                     way->group->name ? way->group->name : "host", rank_of(sent, index),
+                     failure->cause) < 0)
+            sent->first_cause = NULL;
+    }
+    result_note(sent, index, failure);
+}
+
+/* For a failure that is found here, and not reported. */
+static void rank_fail(cast *sent, uint32_t index, covey_status status, const char *cause)
 {
     Wire__Death unknown = WIRE__DEATH__INIT;
-    Wire__Result result = WIRE__RESULT__INIT;
-    result.status = status;
-    result.text = (char *)cause;
-    result.death = status == COVEY_PEER_LOST ? &unknown : NULL;
-    for (; sent->arrived < result_count(sent) && result.index < result_count(sent); result.index++)
-        result_take(sent, &result, NULL);
+    Wire__RankFailure failure = WIRE__RANK_FAILURE__INIT;
+    failure.index = index;
+    failure.status = status;
+    failure.cause = (char *)cause;
+    failure.death = status == COVEY_PEER_LOST ? &unknown : NULL;
+    failure_take(sent, &failure);
 }
 
-static void reduced_take(cast *sent, const Wire__Report *report)
+static void reply_take(cast *sent, uint32_t index, const parcel *reply)
 {
-    if (future_status(&sent->future) != COVEY_PENDING)
+    if (!result_is_due(sent, index))
         return;
-    Wire__Result result = WIRE__RESULT__INIT;
-    char cause[ERROR_MESSAGE_BYTES] = "";
-    result.status = values_fold(&sent->total, sent->asked.reduction, report->total);
-    if (result.status != COVEY_OK)
-        (void)snprintf(cause, sizeof cause, "%s", covey_error());
-    result.text = cause;
-    for (size_t i = 0; i < report->n_reduced; i++) {
-        result.index = report->reduced[i];
-        result_take(sent, &result, NULL);
+    sent->results_hold_memory = true;
+    if (*reply->type && !(sent->results[index].reply.mail = letter_encoded(reply, NULL)))
+        rank_fail(sent, index, COVEY_NO_MEMORY, "out of memory");
+    else
+        result_note(sent, index, NULL);
+}
+
+static void total_take(cast *sent, const Wire__Report *report)
+{
+    if (sent->known == result_count(sent))
+        return;
+    covey_status status = values_fold(&sent->total, sent->asked.reduction, report->total);
+    for (size_t at = 0; at + 2 <= report->n_reduced; at += 2) {
+        uint32_t end = report->reduced[at + 1];
+        for (uint32_t index = report->reduced[at]; index < end && index < result_count(sent);
+             index++) {
+            if (status != COVEY_OK)
+                rank_fail(sent, index, status, covey_error());
+            else if (result_is_due(sent, index))
+                result_note(sent, index, NULL);
+        }
     }
 }
 
-void cast_on_report(void *arg, const Wire__Report *report, const parcel *payload)
+static void leg_end(cast_leg *leg)
 {
-    cast *sent = arg;
-    for (size_t i = 0; i < report->n_full; i++) {
-        if (report->full[i] < sent->asked.way->count && sent->header.actor)
-            cast_note_full(sent, report->full[i]);
+    cast *sent = leg->sent;
+    list_remove(&leg->node);
+    for (uint32_t at = 0; at < leg->count && sent->known < result_count(sent); at++) {
+        if (result_is_due(sent, leg_index(leg, at)))
+            rank_fail(sent, leg_index(leg, at), COVEY_PEER_LOST, "its result was lost on the way");
     }
-    if (!sent->asked.one_way) /* first, so that whoever is woken finds room */
-        cast_note_progress(sent, report);
-    for (size_t i = 0; i < report->n_results; i++)
-        result_take(sent, report->results[i], payload);
-    if (report->total)
-        reduced_take(sent, report);
-    if (sent->asked.one_way) /* last, since bounces need the message */
-        cast_note_progress(sent, report);
-    if (!report->done)
+    results_publish(sent);
+    if (--sent->legs_undone)
         return;
-    sent->relay = NULL;
-    cast_fill_results(sent, COVEY_PEER_LOST, "its result was lost on the way");
     if (sent->asked.one_way)
         (void)future_end(&sent->future, COVEY_OK, NULL);
     covey_future_release(&sent->future);
 }
 
+void leg_on_report(void *arg, const Wire__Report *report, const parcel *payload)
+{
+    cast_leg *leg = arg;
+    cast *sent = leg->sent;
+    for (size_t at = 0; sent->header.actor && at + 2 <= report->n_full; at += 2) {
+        for (uint32_t index = report->full[at];
+             index < report->full[at + 1] && index < sent->asked.way->count; index++)
+            cast_note_full(sent, index);
+    }
+    for (size_t i = 0; i < report->n_failures; i++)
+        failure_take(sent, report->failures[i]);
+    uint32_t index;
+    parcel reply;
+    for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
+        reply_take(sent, index, &reply);
+    if (report->total)
+        total_take(sent, report);
+    cast_note_progress(leg, report); /* after the bounces, which need the message */
+    results_publish(sent);
+    if (report->done)
+        leg_end(leg);
+}
+
+void leg_fail(cast_leg *leg, covey_status status, const char *cause)
+{
+    for (uint32_t at = 0; at < leg->count; at++)
+        rank_fail(leg->sent, leg_index(leg, at), status, cause);
+    leg_on_report(leg, &(Wire__Report){.queued = true, .done = true}, &(parcel){0});
+}
+
 static void cast_give_up(cast *sent, covey_status status, const char *cause)
 {
     if (future_status(&sent->future) == COVEY_PENDING) {
-        cast_fill_results(sent, status, cause);
-        if (sent->relay)
-            relay_cancel(sent->relay);
+        sent->given_up = true;
+        for (uint32_t index = 0; index < result_count(sent); index++)
+            rank_fail(sent, index, status, cause);
+        results_publish(sent);
+        LIST_FOR_EACH (node, &sent->under_way)
+            relay_cancel(CONTAINER_OF(node, cast_leg, node)->relay);
     }
     covey_future_release(&sent->future);
 }

@@ -66,9 +66,9 @@ covey_status cast_await_room(route *way, covey_token *call)
     return COVEY_OK;
 }
 
-static void on_room(void *arg, uint32_t rank, const Wire__Result *result)
+static void on_room(void *arg, uint32_t rank, const Wire__RankFailure *failure)
 {
-    (void)result;
+    (void)failure;
     members *group = arg;
     lock_take(&group->job->lock);
     (void)map_remove(&group->full, members_place(group, rank));
@@ -94,19 +94,20 @@ void cast_note_full(cast *sent, uint32_t index)
     route_release(asked.way);
 }
 
-/* Under the job's lock. */
-static void rank_reach(cast *sent, uint32_t index)
+/* Under the job's lock, as is the next. */
+static void ranks_reach(cast *sent, uint32_t first, uint32_t end)
 {
     const route *way = sent->asked.way;
-    if (index >= way->count || sent->reached[index])
-        return;
-    sent->reached[index] = true;
-    if (sent->charge)
-        way->group->ranks[way->ranks[index]].lagging[cast_is_large(&sent->asked)] -= sent->charge;
+    bool large = cast_is_large(&sent->asked);
+    for (uint32_t index = first; index < end && index < way->count; index++) {
+        if (!sent->reached[index] && sent->charge)
+            way->group->ranks[way->ranks[index]].lagging[large] -= sent->charge;
+        sent->reached[index] = true;
+    }
 }
 
-/* Under the job's lock: moves a slow cast's charge from the mesh to the ranks that lag. */
-static void slow_note(cast *sent, const Wire__Report *report)
+/* Moves the cast's charge from the mesh to its ranks. False if there is no memory for that. */
+static bool cast_make_slow(cast *sent)
 {
     const route *way = sent->asked.way;
     bool large = cast_is_large(&sent->asked);
@@ -117,38 +118,57 @@ static void slow_note(cast *sent, const Wire__Report *report)
         for (uint32_t i = 0; i < way->count; i++)
             way->group->ranks[way->ranks[i]].lagging[large] += sent->charge;
     }
-    for (size_t i = 0; sent->reached && i < report->n_reached; i++)
-        rank_reach(sent, report->reached[i]);
-    for (size_t i = 0; sent->reached && i < report->n_results; i++)
-        rank_reach(sent, report->results[i]->index);
+    return sent->reached;
 }
 
-void cast_note_progress(cast *sent, const Wire__Report *report)
+/* Drops the job's lock, and lets go what waited for the cast. */
+static void progress_publish(cast *sent)
 {
-    job *within = sent->job;
     members *group = sent->asked.way->group;
-    lock_take(&within->lock);
-    bool news =
-        !list_empty(&sent->unqueued) && (report->queued || report->slow || report->n_reached);
-    if (news && !report->queued) {
-        slow_note(sent, report);
-    } else if (news) {
-        for (uint32_t i = 0; sent->reached && i < sent->asked.way->count; i++)
-            rank_reach(sent, i);
-        group->slow_casts -= sent->reached && sent->charge;
-        group->unqueued[cast_is_large(&sent->asked)] -= sent->reached ? 0 : sent->charge;
-        list_remove(&sent->unqueued);
-        within->net->casts_open--;
-    }
     bool awaited = !list_empty(&group->rooms);
-    lock_drop(&within->lock);
-    if (!news)
-        return;
-    if (report->queued) {
-        blob_release(sent->asked.content.shared);
-        sent->asked.content = (parcel){0};
-    }
-    net_peers_release_held(within->net);
+    lock_drop(&sent->job->lock);
+    net_peers_release_held(sent->job->net);
     if (awaited)
         rooms_offer(group);
+}
+
+void cast_note_queued(cast *sent)
+{
+    if (sent->queued)
+        return;
+    sent->queued = true;
+    members *group = sent->asked.way->group;
+    lock_take(&sent->job->lock);
+    if (sent->reached) {
+        ranks_reach(sent, 0, UINT32_MAX);
+        group->slow_casts -= sent->charge > 0;
+    } else {
+        group->unqueued[cast_is_large(&sent->asked)] -= sent->charge;
+    }
+    list_remove(&sent->unqueued);
+    sent->job->net->casts_open--;
+    progress_publish(sent);
+    blob_release(sent->asked.content.shared);
+    sent->asked.content = (parcel){0};
+}
+
+void cast_note_progress(cast_leg *leg, const Wire__Report *report)
+{
+    cast *sent = leg->sent;
+    bool leg_arrives = report->queued && !leg->queued;
+    leg->queued |= leg_arrives;
+    if (leg_arrives && --sent->legs_unqueued == 0)
+        cast_note_queued(sent);
+    if (sent->queued || !(leg_arrives || report->slow || report->n_reached || report->n_failures))
+        return;
+    lock_take(&sent->job->lock);
+    if (cast_make_slow(sent)) {
+        for (uint32_t at = 0; leg_arrives && at < leg->count; at++)
+            ranks_reach(sent, leg_index(leg, at), leg_index(leg, at) + 1);
+        for (size_t at = 0; at + 2 <= report->n_reached; at += 2)
+            ranks_reach(sent, report->reached[at], report->reached[at + 1]);
+        for (size_t i = 0; i < report->n_failures; i++)
+            ranks_reach(sent, report->failures[i]->index, report->failures[i]->index + 1);
+    }
+    progress_publish(sent);
 }

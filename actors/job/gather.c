@@ -1,84 +1,150 @@
 #include "actors/job/gather.h"
 
+#include "actors/job/view.h"
+
 #include <string.h>
+
+/* Only a relay that has lost its parent gathers this much, which must still fit in a frame. */
+#define MOST_DATA_BYTES ((size_t)512 << 20)
+
+/* A type is looked for among this many of the latest, and otherwise listed again. */
+#define TYPES_SEARCHED 8
+
+typedef struct {
+    uint32_t first, end;
+} index_range;
 
 static void *arena_copy(arena *memory, const void *bytes, size_t length)
 {
     void *copy = arena_alloc(memory, length);
-    return copy && length ? memcpy(copy, bytes, length) : copy;
+    return copy ? memcpy(copy, bytes, length) : NULL;
 }
 
-/* Makes room for item `count` of an array that doubles in the arena. NULL if there is no memory. */
-static void *array_grown(arena *memory, void *items, size_t count, size_t size)
+static char *text_copy(arena *memory, const char *text)
 {
-    if (count && (count < 8 || count & (count - 1)))
-        return items;
-    void *grown = arena_alloc(memory, (count ? 2 * count : 8) * size);
-    return grown && count ? memcpy(grown, items, count * size) : grown;
+    return arena_copy(memory, text, strlen(text) + 1);
 }
 
-covey_status gather_result(gathered *batch, const Wire__Result *result)
+/* Makes room for `more` items of `size` bytes, and gives the first. NULL if there is no memory. */
+static void *pile_reserve(arena *memory, pile *array, size_t more, size_t size)
+{
+    if (!array->items || more > array->room - array->count) {
+        size_t room = 2 * array->count + more + 64 / size;
+        void *grown = arena_alloc(memory, room * size);
+        if (!grown)
+            return NULL;
+        array->items = array->items ? memcpy(grown, array->items, array->count * size) : grown;
+        array->room = room;
+    }
+    return (char *)array->items + array->count * size;
+}
+
+covey_status gather_failure(gathered *batch, const Wire__RankFailure *failure)
 {
     arena *memory = &batch->memory;
-    Wire__Result **results =
-        array_grown(memory, batch->results, batch->result_count, sizeof *results);
-    Wire__Result *copy = results ? arena_copy(memory, result, sizeof *result) : NULL;
-    if (!copy || !(copy->text = arena_copy(memory, result->text, strlen(result->text) + 1)) ||
-        !(copy->data.data = arena_copy(memory, result->data.data, result->data.len)))
+    Wire__RankFailure **place = pile_reserve(memory, &batch->failures, 1, sizeof *place);
+    Wire__RankFailure *copy = place ? arena_copy(memory, failure, sizeof *failure) : NULL;
+    if (!copy || !(copy->cause = text_copy(memory, failure->cause)))
         return fail_no_memory();
     copy->base.n_unknown_fields = 0;
-    if (result->death) {
-        const char *tail = result->death->stderr_tail;
-        if (!(copy->death = arena_copy(memory, result->death, sizeof *result->death)) ||
-            !(copy->death->stderr_tail = arena_copy(memory, tail, strlen(tail) + 1)))
+    if (failure->death) {
+        if (!(copy->death = arena_copy(memory, failure->death, sizeof *failure->death)) ||
+            !(copy->death->stderr_tail = text_copy(memory, failure->death->stderr_tail)))
             return fail_no_memory();
         copy->death->base.n_unknown_fields = 0;
     }
-    batch->results = results;
-    batch->results[batch->result_count++] = copy;
-    batch->bytes += sizeof *copy + result->data.len;
+    *place = copy;
+    batch->failures.count++;
     return COVEY_OK;
 }
 
-static covey_status index_add(arena *memory, uint32_t **indices, size_t *count, uint32_t index)
+static covey_status type_number(gathered *batch, const char *type, uint32_t *number)
 {
-    uint32_t *grown = array_grown(memory, *indices, *count, sizeof index);
-    if (!grown)
+    char **known = batch->types.items;
+    uint32_t count = (uint32_t)batch->types.count;
+    for (*number = count < TYPES_SEARCHED ? 0 : count - TYPES_SEARCHED; *number < count;
+         ++*number) {
+        if (strcmp(known[*number], type) == 0)
+            return COVEY_OK;
+    }
+    char **place = pile_reserve(&batch->memory, &batch->types, 1, sizeof *place);
+    if (!place || !(*place = text_copy(&batch->memory, type)))
         return fail_no_memory();
-    *indices = grown;
-    grown[(*count)++] = index;
+    batch->types.count++;
     return COVEY_OK;
 }
 
-covey_status gather_full(gathered *batch, uint32_t index)
+covey_status gather_reply(gathered *batch, uint32_t index, const parcel *reply)
 {
-    return index_add(&batch->memory, &batch->full, &batch->full_count, index);
-}
-
-covey_status gather_reached(gathered *batch, uint32_t index)
-{
-    return index_add(&batch->memory, &batch->reached, &batch->reached_count, index);
-}
-
-covey_status gather_reduced(gathered *batch, const uint32_t *indices, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        COVEY_TRY(index_add(&batch->memory, &batch->reduced, &batch->reduced_count, indices[i]));
+    uint32_t *entry = pile_reserve(&batch->memory, &batch->replies, 3, sizeof *entry);
+    uint8_t *data = batch->data.count + reply->length <= MOST_DATA_BYTES
+                        ? pile_reserve(&batch->memory, &batch->data, reply->length, 1)
+                        : NULL;
+    if (!entry || !data)
+        return fail_no_memory();
+    entry[0] = index;
+    COVEY_TRY(type_number(batch, reply->type ? reply->type : "", &entry[1]));
+    entry[2] = (uint32_t)reply->length;
+    parcel_write(reply, data);
+    batch->replies.count += 3;
+    batch->data.count += reply->length;
     return COVEY_OK;
 }
 
-Wire__Report gather_report(gathered *batch)
+covey_status gather_range(gathered *batch, pile *ranges, uint32_t first, uint32_t end)
+{
+    if (first >= end || end > MESH_RANKS)
+        return COVEY_OK;
+    if (!pile_reserve(&batch->memory, ranges, 1, sizeof(index_range)))
+        return fail_no_memory();
+    /* It takes the place of those that it touches, from `at` up to `after`. */
+    index_range *all = ranges->items;
+    size_t after = ranges->count;
+    while (after && all[after - 1].first > end)
+        after--;
+    size_t at = after;
+    while (at && all[at - 1].end >= first)
+        at--;
+    if (at < after) {
+        first = all[at].first < first ? all[at].first : first;
+        end = all[after - 1].end > end ? all[after - 1].end : end;
+    }
+    memmove(all + at + 1, all + after, (ranges->count - after) * sizeof *all);
+    all[at] = (index_range){first, end};
+    ranges->count = ranges->count + 1 - (after - at);
+    return COVEY_OK;
+}
+
+covey_status gather_ranges(gathered *batch, pile *ranges, const uint32_t *pairs, size_t numbers)
+{
+    for (size_t at = 0; at + 2 <= numbers; at += 2)
+        COVEY_TRY(gather_range(batch, ranges, pairs[at], pairs[at + 1]));
+    return COVEY_OK;
+}
+
+bool gather_is_empty(const gathered *batch)
+{
+    return !batch->failures.count && !batch->replies.count && !batch->full.count &&
+           !batch->reduced.count && !batch->reached.count;
+}
+
+Wire__Report gather_report(gathered *batch, parcel *payload)
 {
     Wire__Report report = WIRE__REPORT__INIT;
-    report.results = batch->results;
-    report.n_results = batch->result_count;
-    report.full = batch->full;
-    report.n_full = batch->full_count;
-    report.reduced = batch->reduced;
-    report.n_reduced = batch->reduced_count;
-    report.reached = batch->reached;
-    report.n_reached = batch->reached_count;
+    report.failures = batch->failures.items;
+    report.n_failures = batch->failures.count;
+    report.replies = batch->replies.items;
+    report.n_replies = batch->replies.count;
+    report.types = batch->types.items;
+    report.n_types = batch->types.count;
+    report.full = batch->full.items;
+    report.n_full = 2 * batch->full.count;
+    report.reduced = batch->reduced.items;
+    report.n_reduced = 2 * batch->reduced.count;
+    report.reached = batch->reached.items;
+    report.n_reached = 2 * batch->reached.count;
     report.total = batch->total.started ? &batch->total.values : NULL;
+    *payload = (parcel){.data = batch->data.items, .length = batch->data.count};
     return report;
 }
 
@@ -87,4 +153,46 @@ void gather_clear(gathered *batch)
     values_clear(&batch->total);
     arena_clear(&batch->memory);
     *batch = (gathered){0};
+}
+
+static bool ranges_are_sound(const uint32_t *pairs, size_t numbers)
+{
+    for (size_t at = 0; at < numbers; at++) {
+        if (pairs[at] > MESH_RANKS || (at && pairs[at] <= pairs[at - 1]))
+            return false;
+    }
+    return numbers % 2 == 0;
+}
+
+covey_status report_check(const Wire__Report *report, const parcel *payload)
+{
+    bool sound = report->n_replies % 3 == 0 && ranges_are_sound(report->full, report->n_full) &&
+                 ranges_are_sound(report->reduced, report->n_reduced) &&
+                 ranges_are_sound(report->reached, report->n_reached);
+    uint64_t bytes = 0;
+    for (size_t at = 0; sound && at < report->n_replies; at += 3) {
+        sound = report->replies[at + 1] < report->n_types;
+        bytes += report->replies[at + 2];
+    }
+    for (size_t i = 0; sound && i < report->n_types; i++)
+        sound = strlen(report->types[i]) <= NAME_BYTES;
+    return sound && bytes == payload->length ? COVEY_OK
+                                             : fail(COVEY_CORRUPT, "a cast's report is malformed");
+}
+
+bool reply_next(reply_reader *reader, uint32_t *index, parcel *reply)
+{
+    const Wire__Report *report = reader->report;
+    if (reader->at + 3 > report->n_replies)
+        return false;
+    const uint32_t *entry = report->replies + reader->at;
+    *index = entry[0];
+    *reply = *reader->payload;
+    reply->type = report->types[entry[1]];
+    reply->length = entry[2];
+    if (reader->offset)
+        reply->data += reader->offset;
+    reader->at += 3;
+    reader->offset += entry[2];
+    return true;
 }

@@ -42,10 +42,10 @@ covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
 }
 
 /* Its procs' owners hear of it as their failure. */
-static void on_lease_end(void *arg, uint32_t host, const Wire__Result *result)
+static void on_lease_end(void *arg, uint32_t host, const Wire__RankFailure *failure)
 {
     (void)arg;
-    log_write(COVEY_LOG_INFO, "host %u has left the job: %s", host, result->text);
+    log_write(COVEY_LOG_INFO, "host %u has left the job: %s", host, failure ? failure->cause : "");
 }
 
 static covey_status hosts_lease(members *hosts, uint32_t first)

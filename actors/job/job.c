@@ -103,9 +103,10 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     within->loop = runtime->loop;
     within->bind = *bind;
     within->agent_pid = getpid();
-    list_node *lists[] = {&within->host_waiters, &within->unsent, &within->unqueued,
-                          &within->open,         &within->names,  &within->lookups,
-                          &within->supervisors,  &within->relays};
+    list_node *lists[] = {&within->host_waiters, &within->unsent,         &within->unqueued,
+                          &within->open,         &within->names,          &within->lookups,
+                          &within->supervisors,  &within->relays,         &within->kept_stops,
+                          &within->idle_origins, &within->ended_residents};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
         list_init(lists[i]);
     pthread_mutex_init(&within->supervising, NULL);

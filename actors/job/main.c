@@ -8,6 +8,7 @@
 #include "actors/inspect/inspect.h"
 #include "actors/job/agent.h"
 #include "base/clock.h"
+#include "base/limits.h"
 #include "base/settings.h"
 #include "base/text.h"
 
@@ -17,7 +18,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #define OUTPUT_GRACE COVEY_MILLISECONDS(500)
@@ -138,11 +138,7 @@ static covey_status controller_run(int argc, char **argv, covey_drive_fn *drive)
 
 int covey_main(int argc, char **argv, covey_drive_fn *drive, const covey_actor_type *const *types)
 {
-    struct rlimit files; /* an agent holds six descriptors for each proc */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        (void)setrlimit(RLIMIT_NOFILE, &files);
-    }
+    raise_descriptor_limit(); /* an agent holds six for each proc */
     program.exit_status = 0;
     program.has_ender = false;
     program.runtime = NULL;
@@ -152,8 +148,8 @@ int covey_main(int argc, char **argv, covey_drive_fn *drive, const covey_actor_t
                                                &program.runtime);
     if (status == COVEY_OK) {
         program.runtime->unhandled = on_unhandled;
-        if (setting_number(SETTING_TICKET_FD) >=
-            0) /* a proc's stdout is a pipe, read by the line */
+        /* A proc's stdout is a pipe, which is read by the line. */
+        if (setting_number(SETTING_TICKET_FD) >= 0)
             (void)setvbuf(stdout, NULL, _IOLBF, 0);
         status = covey_runtime_join(program.runtime, NULL, &is_proc);
     }

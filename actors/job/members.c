@@ -104,6 +104,7 @@ void members_release(members *group)
             return;
         members *base = group->base;
         map_clear(&group->full);
+        map_clear(&group->holds);
         free(group->agents);
         free(group->ranks);
         free(group->name);

@@ -20,10 +20,11 @@ typedef enum {
 
 typedef struct {
     _Atomic uint32_t incarnation, proc_incarnation;
-    _Atomic uint32_t busy; /* open calls from this process */
-    _Atomic uint8_t life;  /* known only in the owner's process */
-    size_t lagging[2];     /* bytes of slow casts that it has yet to queue; under the job's lock */
-    bool told;             /* of a proc: its death has been told; under `supervising` */
+    uint32_t calls;            /* from this process; under the job's lock */
+    _Atomic uint32_t answered; /* of those; only the loop writes it */
+    _Atomic uint8_t life;      /* known only in the owner's process */
+    size_t lagging[2]; /* bytes of slow casts that it has yet to queue; under the job's lock */
+    bool told;         /* of a proc: its death has been told; under `supervising` */
     _Atomic int64_t unwell_until;
 } rank_state;
 
@@ -52,6 +53,8 @@ typedef struct members {
     size_t slow_casts;
     id_map full; /* by proc rank */
     list_node rooms;
+
+    id_map holds; /* of procs, by rank: the oldest cast that waits for it; see cast_order.c */
 } members;
 
 /* Hosts: those of `earlier` (may be NULL), whose tree it keeps, and `count` more. */

@@ -12,7 +12,9 @@ static covey_status message_request(covey_ctx *ctx, const covey_mesh *mesh,
     COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to"));
     if (ctx->runtime != mesh->group->job->runtime)
         return fail(COVEY_INVALID, "the mesh is another runtime's: pass it as a covey.Mesh");
-    *asked = (cast_request){.operation = OPERATION_MESSAGE, .sender = ctx->id, .timeout = timeout};
+    *asked = (cast_request){.operation = OPERATION_MESSAGE,
+                            .sender = ctx->id,
+                            .timeout = call_timeout(ctx->runtime, timeout)};
     return parcel_of(message, ctx->runtime->message_bytes, &asked->content);
 }
 
@@ -81,7 +83,8 @@ static covey_status rank_choose(const route *way, uint32_t *chosen)
     for (uint32_t i = 0; i < way->count && least; i++) {
         uint32_t index = (uint32_t)(((uint64_t)start + i) % way->count);
         const rank_state *state = &group->ranks[way->ranks[index]];
-        uint64_t load = state->busy + ((uint64_t)(now < state->unwell_until) << 32) +
+        uint32_t open = state->calls - state->answered;
+        uint64_t load = open + ((uint64_t)(now < state->unwell_until) << 32) +
                         ((uint64_t) !!map_get(&group->full, way->proc_ranks[index]) << 33);
         if (state->life == RANK_RUNNING && load < least) {
             least = load;

@@ -53,8 +53,8 @@ static char **env_merge(char *const *additions)
 }
 
 /* Runs on the parent's memory, so it makes nothing but system calls. */
-static __attribute__((noinline, noreturn, no_sanitize("address", "thread"))) void
-child_exec(const process_recipe *recipe, char **env, int pipes[PIPES][2], pid_t parent)
+static __attribute__((noinline, noreturn)) void child_exec(const process_recipe *recipe, char **env,
+                                                           int pipes[PIPES][2], pid_t parent)
 {
     const proc_placement *placement = recipe->placement;
     unsigned long nodes[16] = {0};

@@ -12,10 +12,7 @@
 
 #include "base/clock.h"
 
-#include <string.h>
-
-/* A cast that is not queued everywhere by then says where it is, so that those procs need not wait.
- */
+/* A cast that is not queued everywhere by then says where it is, so that those procs go on. */
 #define SLOW_TIME COVEY_MILLISECONDS(10)
 
 /* ---- Beginning and cancelling ---- */
@@ -90,16 +87,20 @@ relay *relay_begin(job *within, const relay_origin *origin)
     relay *cast = relay_create(within);
     if (!cast)
         return NULL;
-    cast->header = origin->header;
+    cast->header = arena_alloc(&cast->memory, sizeof *cast->header); /* from its own space */
+    *cast->header = *origin->header;
+    cast->header->sequence = ++within->last_sequence;
+    cast->stops = stops_retain(origin->stops);
+    cast->stops->casts++;
     cast->payload = *origin->payload;
     blob_retain(cast->payload.shared);
     cast->sink = origin->sink;
     cast->sink_arg = origin->arg;
     if (origin->own_filled)
-        (void)gather_full(&cast->batch, origin->own_index);
+        relay_add_full(cast, origin->own_index);
     if (origin->own_call)
         relay_await(cast, origin->own_index, 0, origin->own_call);
-    relay_reach_below(cast, cast->header->stop, false);
+    relay_reach_below(cast, cast->stops->top, false);
     relay_run(cast);
     return cast;
 }
@@ -134,7 +135,7 @@ static void cast_resume(cast_origin *origin, net_peer *from, const frame *conten
     if (!cast || cast->abandoned) {
         Wire__Report report = WIRE__REPORT__INIT;
         report.queued = report.done = true;
-        relay_report_to(from, &content->header, &report, NULL);
+        relay_report_to(from, &content->header, &report, &(parcel){0});
         return;
     }
     if (header->orphaned && from == cast->parent)
@@ -145,25 +146,53 @@ static void cast_resume(cast_origin *origin, net_peer *from, const frame *conten
         parent_take(cast, from, content, header->depth);
         (void)loop_timer_stop(cast->job->loop, &cast->orphan_timer);
         cast->told_queued = false;
-        Wire__Report earlier = gather_report(&cast->endings);
-        relay_report(cast, &earlier, NULL);
+        parcel payload;
+        Wire__Report earlier = gather_report(&cast->endings, &payload);
+        relay_report(cast, &earlier, &payload);
     }
     if (header->cancelled && from == cast->parent)
         relay_cancel(cast);
     relay_review(cast);
 }
 
-static cast_origin *origin_of(job *within, const Wire__Cast *header)
+static covey_status header_read(relay *cast, net_peer *from, const frame *content)
 {
-    uint64_t key = header->sender->process ^ header->tree;
-    cast_origin *origin = map_get(&within->origins, key);
-    if (origin)
-        return origin;
-    origin = calloc(1, sizeof *origin);
-    if (origin && map_put(&within->origins, key, origin) == COVEY_OK)
-        return origin;
-    free(origin);
-    return NULL;
+    COVEY_TRY(decode_message(&wire__cast__descriptor, content->meta.data, content->meta.length,
+                             &cast->memory, &cast->header));
+    Wire__Cast *header = cast->header;
+    if (header->forget)
+        return COVEY_OK;
+    if (!header->sender || ((header->stop || header->stop_name) && !cast->job->agent))
+        return fail(COVEY_CORRUPT, "a cast lacks its sender, or is for an agent");
+    if (header->stop)
+        COVEY_TRY(stop_check(header->stop));
+    if (header->stop_name) {
+        COVEY_TRY(stops_read(cast->job, from, header, &content->meta, &cast->stops));
+        header->stop = (Wire__Stop *)cast->stops->top;
+    }
+    return COVEY_OK;
+}
+
+/* Gives the relay its origin if the frame is a new cast. Otherwise the relay only reads it. */
+static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
+{
+    COVEY_TRY(header_read(cast, from, content));
+    const Wire__Cast *header = cast->header;
+    if (header->forget) {
+        stops_forget(cast->job, from, header->stop_name);
+        return COVEY_OK;
+    }
+    cast_origin *origin = origin_get(cast->job, header->sender->process ^ header->tree);
+    if (!origin)
+        return fail_no_memory();
+    if (header->sequence <= origin->last_sequence) {
+        cast_resume(origin, from, content, header);
+        return COVEY_OK;
+    }
+    COVEY_TRY(parcel_share(&content->payload, &cast->payload));
+    COVEY_TRY(origin_open(origin, header->sequence, cast));
+    cast->origin = origin;
+    return COVEY_OK;
 }
 
 static covey_status cast_receive(job *within, net_peer *from, const frame *content)
@@ -171,24 +200,12 @@ static covey_status cast_receive(job *within, net_peer *from, const frame *conte
     relay *cast = relay_create(within);
     if (!cast)
         return fail_no_memory();
-    covey_status status = decode_message(&wire__cast__descriptor, content->meta.data,
-                                         content->meta.length, &cast->memory, &cast->header);
+    covey_status status = cast_open(cast, from, content);
+    if (!cast->origin) {
+        relay_free(cast);
+        return status;
+    }
     const Wire__Cast *header = cast->header;
-    if (status == COVEY_OK && (!header->sender || (header->stop && !within->agent)))
-        status = fail(COVEY_CORRUPT, "a cast lacks its sender, or is for an agent");
-    cast_origin *origin = status == COVEY_OK ? origin_of(within, header) : NULL;
-    if (origin && header->sequence <= origin->last_sequence) {
-        cast_resume(origin, from, content, header);
-        relay_free(cast);
-        return COVEY_OK;
-    }
-    if (!origin || parcel_share(&content->payload, &cast->payload) != COVEY_OK ||
-        map_put(&origin->open, header->sequence, cast) != COVEY_OK) {
-        relay_free(cast);
-        return status == COVEY_OK ? fail_no_memory() : status;
-    }
-    cast->origin = origin;
-    origin->last_sequence = header->sequence;
     parent_take(cast, from, content, header->depth);
     if (header->stop)
         relay_reach(cast, header->stop, false);
@@ -200,30 +217,39 @@ static covey_status cast_receive(job *within, net_peer *from, const frame *conte
     return COVEY_OK;
 }
 
+static void total_take(relay *cast, const Wire__Report *report)
+{
+    gathered *batch = &cast->batch;
+    covey_status status = values_fold(&batch->total, cast->header->reduction, report->total);
+    if (status == COVEY_OK)
+        (void)gather_ranges(batch, &batch->reduced, report->reduced, report->n_reduced);
+    for (size_t at = 0; status != COVEY_OK && at + 2 <= report->n_reduced; at += 2) {
+        for (uint32_t i = report->reduced[at]; i < report->reduced[at + 1]; i++)
+            relay_add_failure(cast, i, status, covey_error(), NULL);
+    }
+}
+
 static void report_take(relay *cast, const Wire__Report *report, const parcel *payload)
 {
-    for (size_t i = 0; i < report->n_results; i++) {
-        const Wire__Result *result = report->results[i];
-        parcel reply = payload->length
-                           ? *payload
-                           : (parcel){.data = result->data.data, .length = result->data.len};
-        reply.type = result->text;
-        if (result->status == COVEY_OK)
-            relay_add_reply(cast, result->index, &reply);
-        else
-            relay_add_failure(cast, result->index, result->status, result->text, result->death);
-    }
-    for (size_t i = 0; i < report->n_full; i++)
-        (void)gather_full(&cast->batch, report->full[i]);
-    for (size_t i = 0; i < report->n_reached; i++)
-        (void)gather_reached(&cast->batch, report->reached[i]);
-    if (!report->total)
+    if (cast->sink) { /* there is no further hop to gather for */
+        Wire__Report news = *report;
+        news.queued = news.done = false;
+        relay_report(cast, &news, payload);
         return;
-    covey_status status = values_fold(&cast->batch.total, cast->header->reduction, report->total);
-    if (status == COVEY_OK)
-        (void)gather_reduced(&cast->batch, report->reduced, report->n_reduced);
-    for (size_t i = 0; status != COVEY_OK && i < report->n_reduced; i++)
-        relay_add_failure(cast, report->reduced[i], status, covey_error(), NULL);
+    }
+    for (size_t i = 0; i < report->n_failures; i++) {
+        const Wire__RankFailure *failure = report->failures[i];
+        relay_add_failure(cast, failure->index, failure->status, failure->cause, failure->death);
+    }
+    uint32_t index;
+    parcel reply;
+    for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
+        relay_add_reply(cast, index, &reply);
+    gathered *batch = &cast->batch;
+    (void)gather_ranges(batch, &batch->full, report->full, report->n_full);
+    (void)gather_ranges(batch, &batch->reached, report->reached, report->n_reached);
+    if (report->total)
+        total_take(cast, report);
 }
 
 static covey_status report_receive(job *within, net_peer *from, const frame *content)
@@ -237,6 +263,8 @@ static covey_status report_receive(job *within, net_peer *from, const frame *con
     const Wire__Report *report;
     covey_status status = decode_message(&wire__report__descriptor, content->meta.data,
                                          content->meta.length, &memory, &report);
+    if (status == COVEY_OK)
+        status = report_check(report, &content->payload);
     if (status == COVEY_OK) {
         report_take(cast, report, &content->payload);
         branch_advance(way, report->queued, report->done);
@@ -256,13 +284,6 @@ void relays_receive(job *within, net_peer *from, const frame *content)
 }
 
 /* ---- Loss ---- */
-
-static void agent_bury(job *within, uint64_t process, const char *cause)
-{
-    char *copy = map_get(&within->dead_agents, process) ? NULL : strdup(cause);
-    if (copy && map_put(&within->dead_agents, process, copy) != COVEY_OK)
-        free(copy);
-}
 
 void relays_lose(job *within, net_peer *gone)
 {
@@ -289,6 +310,7 @@ void relays_lose(job *within, net_peer *gone)
         if (cast->parent == gone)
             parent_lose(cast);
     }
+    stops_forget_all(within, gone);
 }
 
 void relays_close(job *within)
@@ -302,14 +324,7 @@ void relays_close(job *within)
 
 void relays_free(job *within)
 {
-    MAP_FOR_EACH (entry, &within->origins) {
-        map_clear(&((cast_origin *)entry->value)->open);
-        free(entry->value);
-    }
-    MAP_FOR_EACH (entry, &within->dead_agents)
-        free(entry->value);
-    map_clear(&within->origins);
-    map_clear(&within->dead_agents);
-    map_clear(&within->spawned_in);
+    recall_free(within);
+    map_clear(&within->kept_stops_by_key);
     map_clear(&within->relays_by_id);
 }

@@ -1,16 +1,16 @@
 /* One process's part in a cast: passing it on, and passing its results back. All on the loop. */
 #pragma once
 
-#include "actors/job/state.h"
-#include "wire/job.pb-c.h"
+#include "actors/job/stops.h"
 
 typedef struct relay relay;
 
-/* Hears of a cast where it began. `payload` is the only result's data, if it has any. */
+/* Hears of a cast where it began. */
 typedef void relay_sink_fn(void *arg, const Wire__Report *report, const parcel *payload);
 
 typedef struct {
-    const Wire__Cast *header; /* lent until a report says done; its stop stands for the sender */
+    const Wire__Cast *header; /* copied, but what it points to is lent until a report says done */
+    stop_tree *stops;         /* the top one stands for the sender */
     const parcel *payload;    /* shared */
     relay_sink_fn *sink;
     void *arg;

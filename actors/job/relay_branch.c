@@ -2,7 +2,6 @@
 #include "actors/job/relay_state.h"
 
 #include "actors/job/agent.h"
-#include "actors/job/view.h"
 
 #include <stdio.h>
 
@@ -24,8 +23,8 @@ static branch *branch_add(relay *cast, uint32_t index, uint32_t rank)
 static void stop_reached(relay *cast, const Wire__Stop *stop)
 {
     for (size_t at = 0; at + 4 <= stop->n_runs; at += 4) {
-        for (uint32_t i = 0; i < stop->runs[at + 2] && i < MESH_RANKS; i++)
-            (void)gather_reached(&cast->batch, stop->runs[at + 3] + i);
+        const uint32_t *run = stop->runs + at;
+        (void)gather_range(&cast->batch, &cast->batch.reached, run[3], run[3] + run[2]);
     }
     for (size_t i = 0; i < stop->n_below; i++)
         stop_reached(cast, stop->below[i]);
@@ -33,10 +32,11 @@ static void stop_reached(relay *cast, const Wire__Stop *stop)
 
 static void branch_reached(const branch *way)
 {
+    gathered *batch = &way->cast->batch;
     if (way->stop && !way->bypassed)
         stop_reached(way->cast, way->stop);
     else if (!way->stop)
-        (void)gather_reached(&way->cast->batch, way->index);
+        (void)gather_range(batch, &batch->reached, way->index, way->index + 1);
 }
 
 void relay_on_slow(loop_timer *timer)
@@ -67,13 +67,14 @@ void branch_advance(branch *way, bool queued, bool done)
     list_remove(&way->node);
     net_peer_release(way->next);
     call_release(way->call);
+    resident_ended(cast->job, way->spawned);
 }
 
 void branch_send(branch *way)
 {
     relay *cast = way->cast;
     Wire__Cast header = *cast->header;
-    header.stop = (Wire__Stop *)way->stop;
+    stops_write(cast->stops, way->stop, way->next, &header);
     header.index = way->index;
     header.orphaned = cast->abandoned && way->stop;
     header.cancelled = cast->cancelled && !header.orphaned;
@@ -91,11 +92,11 @@ static void on_delivery_ended(loop_task *task)
     relay *cast = way->cast;
     covey_future *outcome = &way->call->future;
     parcel reply = letter_parcel(way->call->reply.mail);
-    bool for_proc = cast->header->procs && !cast->header->actor;
+    const proc_ending *ending =
+        cast->header->actor ? NULL : agent_ending(cast->job->agent, cast->header->procs, way->rank);
     if (future_status(outcome) != COVEY_OK)
         relay_add_failure(cast, way->index, future_status(outcome), future_message(outcome),
-                          for_proc ? agent_death(cast->job->agent, cast->header->procs, way->rank)
-                                   : NULL);
+                          ending ? &ending->death : NULL);
     else if (!cast->header->one_way)
         relay_add_reply(cast, way->index, &reply);
     branch_advance(way, true, true);
@@ -142,7 +143,7 @@ void relay_deliver(relay *cast, uint32_t index, uint32_t rank)
     else if (status == COVEY_OK)
         status = request_deliver(runtime, &asked);
     if (asked.filled)
-        (void)gather_full(&cast->batch, index);
+        relay_add_full(cast, index);
     if (asked.call)
         relay_await(cast, index, rank, (covey_token *)call_started(asked.call, status));
     else if (status != COVEY_OK)
@@ -152,62 +153,64 @@ void relay_deliver(relay *cast, uint32_t index, uint32_t rank)
 /* Whoever spawned an actor on a proc that has gone hears of it as a loss, or as its own kill. */
 void relay_fail_proc(relay *cast, uint32_t index, uint32_t rank, bool reached, const char *cause)
 {
-    struct agent *host = cast->job->agent;
-    const Wire__Death *death = agent_death(host, cast->header->procs, rank);
+    const proc_ending *ending = agent_ending(cast->job->agent, cast->header->procs, rank);
     covey_status status = reached ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED;
     operation what = cast->header->operation;
-    bool killed = agent_has_killed(host, cast->header->procs, rank);
     if (what == OPERATION_SPAWN || what == OPERATION_MONITOR)
-        status = killed ? COVEY_KILLED : COVEY_PEER_LOST;
+        status = ending && ending->status == COVEY_KILLED ? COVEY_KILLED : COVEY_PEER_LOST;
     if (what == OPERATION_KILL || (what == OPERATION_STOP && !reached))
         relay_add_reply(cast, index, &(parcel){0});
     else
-        relay_add_failure(cast, index, status, cause, death ? death : &unknown_death);
+        relay_add_failure(cast, index, status, cause, ending ? &ending->death : &unknown_death);
 }
 
-/* A new proc knows nothing of its predecessor's actors, and would hold their mail for a spawn. */
-static bool spawn_is_current(relay *cast, uint32_t rank, uint64_t process)
+/* NULL if there is nothing to wait for. */
+static branch *proc_reach(relay *cast, uint32_t index, uint32_t rank, const covey_ref *proc)
 {
-    id_map *spawned_in = &cast->job->spawned_in;
-    uint64_t key = cast->header->actor + rank;
-    if (cast->header->operation == OPERATION_SPAWN) {
-        (void)map_put(spawned_in, key, (void *)(uintptr_t)process);
-        return true;
+    job *within = cast->job;
+    const Wire__Cast *header = cast->header;
+    if (proc->process == header->sender->process)
+        return NULL; /* it has delivered this to itself */
+    const proc_ending *ending = agent_ending(within->agent, header->procs, rank);
+    const char *obstacle = ending ? ending->cause : NULL;
+    net_peer *next = NULL;
+    if (resident_is_elsewhere(within, header->actor + rank, proc->process))
+        obstacle = "it died with its proc, and has not been respawned";
+    else if (!obstacle && net_peer_get(within->net, proc, &next) != COVEY_OK)
+        obstacle = covey_error();
+    if (obstacle) {
+        relay_fail_proc(cast, index, rank, false, obstacle);
+        return NULL;
     }
-    void *known = map_get(spawned_in, key);
-    return !known || known == (void *)(uintptr_t)process;
+    branch *way = branch_add(cast, index, rank);
+    if (!way) {
+        net_peer_release(next);
+        return NULL;
+    }
+    way->next = next;
+    branch_send(way);
+    return way;
 }
 
 static void rank_reach(relay *cast, uint32_t index, uint32_t rank)
 {
+    job *within = cast->job;
     const Wire__Cast *header = cast->header;
     if (!header->actor) {
         relay_deliver(cast, index, rank);
         return;
     }
-    covey_ref proc = agent_proc(cast->job, header->procs, rank);
-    net_peer *next;
+    covey_ref proc = agent_proc(within, header->procs, rank);
     if (header->operation == OPERATION_STOP || header->operation == OPERATION_KILL)
-        agent_hasten(cast->job->agent, header->procs, rank);
-    bool current = spawn_is_current(cast, rank, proc.process);
-    if (proc.process == header->sender->process)
-        return; /* it has delivered this to itself */
-    if (!current) {
-        relay_fail_proc(cast, index, rank, false,
-                        "it died with its proc, and has not been respawned");
-        return;
-    }
-    if (net_peer_get(cast->job->net, &proc, &next) != COVEY_OK) {
-        relay_fail_proc(cast, index, rank, false, covey_error());
-        return;
-    }
-    branch *way = branch_add(cast, index, rank);
-    if (!way) {
-        net_peer_release(next);
-        return;
-    }
-    way->next = next;
-    branch_send(way);
+        agent_hasten(within->agent, header->procs, rank);
+    resident *spawned = header->operation == OPERATION_SPAWN
+                            ? resident_spawned(within, header->actor + rank, proc.process)
+                            : NULL;
+    branch *way = proc_reach(cast, index, rank, &proc);
+    if (way)
+        way->spawned = spawned;
+    else
+        resident_ended(within, spawned);
 }
 
 /* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
@@ -215,7 +218,7 @@ static void ranks_visit(relay *cast, const Wire__Stop *stop, covey_status status
 {
     for (size_t at = 0; at + 4 <= stop->n_runs; at += 4) {
         const uint32_t *run = stop->runs + at;
-        for (uint32_t i = 0; i < run[2] && i < MESH_RANKS; i++) {
+        for (uint32_t i = 0; i < run[2]; i++) {
             if (cause)
                 relay_add_failure(cast, run[3] + i, status, cause, &unknown_death);
             else
@@ -241,7 +244,7 @@ void relay_reach(relay *cast, const Wire__Stop *stop, bool queued)
 {
     job *within = cast->job;
     covey_ref root = covey_ref_from_message(stop->agent);
-    const char *dead = map_get(&within->dead_agents, root.process);
+    const char *dead = agent_burial(within, root.process);
     net_peer *next;
     branch *way;
     if (root.process == within->runtime->self.process) {

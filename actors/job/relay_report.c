@@ -13,12 +13,13 @@ void relay_free(relay *cast)
     list_remove(&cast->node);
     (void)map_remove(&within->relays_by_id, cast->id);
     if (cast->origin)
-        (void)map_remove(&cast->origin->open, cast->header->sequence);
+        origin_close(within, cast->origin, cast->header->sequence);
     (void)loop_timer_stop(within->loop, &cast->flush_timer);
     (void)loop_timer_stop(within->loop, &cast->orphan_timer);
     (void)loop_timer_stop(within->loop, &cast->slow_timer);
     net_peer_release(cast->parent);
     blob_release(cast->payload.shared);
+    stops_release(cast->stops);
     map_clear(&cast->by_number);
     gather_clear(&cast->batch);
     gather_clear(&cast->endings);
@@ -32,7 +33,7 @@ void relay_report_to(net_peer *to, const frame_header *of_cast, const Wire__Repo
     frame content = {
         .header = {.kind = FRAME_REPORT, .target = of_cast->target, .call = of_cast->call},
         .meta = parcel_wrap(&report->base),
-        .payload = payload ? *payload : (parcel){0}};
+        .payload = *payload};
     net_peer_send(to, &content, of_cast->call, false);
 }
 
@@ -48,12 +49,13 @@ void relay_flush(relay *cast)
 {
     if (!cast->sink && !cast->parent && !cast->abandoned)
         return; /* until it has a parent again */
-    Wire__Report report = gather_report(&cast->batch);
+    parcel payload;
+    Wire__Report report = gather_report(&cast->batch, &payload);
     cast->told_queued = !cast->unqueued;
     report.queued = cast->told_queued;
     report.done = !cast->undone;
     report.slow = cast->slow;
-    relay_report(cast, &report, NULL);
+    relay_report(cast, &report, &payload);
     gather_clear(&cast->batch);
     if (report.done)
         relay_free(cast);
@@ -82,9 +84,8 @@ void relay_review(relay *cast)
         cast->payload = (parcel){0};
     }
     const gathered *batch = &cast->batch;
-    bool news = batch->result_count || batch->reduced_count || batch->full_count ||
-                batch->reached_count || (!cast->unqueued && !cast->told_queued);
-    bool urgent = cast->sink || batch->full_count || batch->bytes > GATHER_BYTES ||
+    bool news = !gather_is_empty(batch) || (!cast->unqueued && !cast->told_queued);
+    bool urgent = cast->sink || batch->full.count || batch->data.count > GATHER_BYTES ||
                   cast->header->operation != OPERATION_MESSAGE;
     if (cast->flush_posted) {
         return;
@@ -97,44 +98,55 @@ void relay_review(relay *cast)
     }
 }
 
+void relay_add_full(relay *cast, uint32_t index)
+{
+    (void)gather_range(&cast->batch, &cast->batch.full, index, index + 1);
+}
+
+static bool keeps_endings(const relay *cast)
+{
+    return cast->header->operation == OPERATION_SPAWN && !cast->sink;
+}
+
 void relay_add_failure(relay *cast, uint32_t index, covey_status status, const char *cause,
                        const Wire__Death *death)
 {
-    Wire__Result result = WIRE__RESULT__INIT;
-    result.index = index;
-    result.status = status;
-    result.text = (char *)cause;
-    result.death = (Wire__Death *)death;
-    (void)gather_result(&cast->batch, &result);
-    if (cast->header->operation == OPERATION_SPAWN && !cast->sink)
-        (void)gather_result(&cast->endings, &result);
+    Wire__RankFailure failure = WIRE__RANK_FAILURE__INIT;
+    failure.index = index;
+    failure.status = status;
+    failure.cause = (char *)cause;
+    failure.death = (Wire__Death *)death;
+    (void)gather_failure(&cast->batch, &failure);
+    if (keeps_endings(cast))
+        (void)gather_failure(&cast->endings, &failure);
+}
+
+/* A large reply goes in a report of its own, which spares a copy. */
+static void reply_pass(relay *cast, uint32_t index, const parcel *reply)
+{
+    uint32_t entry[] = {index, 0, (uint32_t)reply->length};
+    Wire__Report report = WIRE__REPORT__INIT;
+    report.replies = entry;
+    report.n_replies = 3;
+    report.types = (char **)&reply->type;
+    report.n_types = 1;
+    relay_report(cast, &report, reply);
 }
 
 void relay_add_reply(relay *cast, uint32_t index, const parcel *reply)
 {
+    gathered *batch = &cast->batch;
     if (cast->header->reduction) {
-        covey_status status =
-            values_fold_parcel(&cast->batch.total, cast->header->reduction, reply);
+        covey_status status = values_fold_parcel(&batch->total, cast->header->reduction, reply);
         if (status == COVEY_OK)
-            (void)gather_reduced(&cast->batch, &index, 1);
+            (void)gather_range(batch, &batch->reduced, index, index + 1);
         else
             relay_add_failure(cast, index, status, covey_error(), NULL);
-        return;
+    } else if (reply->length > SMALL_MESSAGE_BYTES && (cast->sink || cast->parent)) {
+        reply_pass(cast, index, reply);
+    } else {
+        (void)gather_reply(batch, index, reply);
+        if (keeps_endings(cast))
+            (void)gather_reply(&cast->endings, index, reply);
     }
-    Wire__Result result = WIRE__RESULT__INIT, *only = &result;
-    result.index = index;
-    result.text = (char *)(reply->type ? reply->type : "");
-    if (reply->length > SMALL_MESSAGE_BYTES) {
-        Wire__Report report = WIRE__REPORT__INIT;
-        report.n_results = 1;
-        report.results = &only;
-        relay_report(cast, &report, reply);
-        return;
-    }
-    uint8_t encoded[SMALL_MESSAGE_BYTES];
-    parcel_write(reply, encoded);
-    result.data = (ProtobufCBinaryData){reply->length, encoded};
-    (void)gather_result(&cast->batch, &result);
-    if (cast->header->operation == OPERATION_SPAWN && !cast->sink)
-        (void)gather_result(&cast->endings, &result);
 }

@@ -3,13 +3,8 @@
 
 #include "actor/call.h"
 #include "actors/job/gather.h"
+#include "actors/job/recall.h"
 #include "actors/job/relay.h"
-
-/* The casts of one process over one tree. */
-typedef struct {
-    uint64_t last_sequence;
-    id_map open;
-} cast_origin;
 
 typedef struct {
     list_node node;
@@ -20,6 +15,7 @@ typedef struct {
     const Wire__Stop *stop; /* of an agent */
     uint32_t index, rank;   /* of a proc or a delivery */
     covey_token *call;      /* of a delivery */
+    resident *spawned;      /* of a spawn in a proc */
     future_watcher watcher;
     loop_task ended;
 } branch;
@@ -28,8 +24,9 @@ struct relay {
     list_node node;
     job *job;
     uint64_t id;
-    const Wire__Cast *header;
-    parcel payload; /* until every branch is queued */
+    Wire__Cast *header;
+    stop_tree *stops; /* holds the header's stop, unless that is in `memory` */
+    parcel payload;   /* until every branch is queued */
     arena memory;
     list_node branches;
     id_map by_number;
@@ -58,6 +55,7 @@ void relay_flush(relay *cast);
 void relay_on_flush_task(loop_task *task);
 void relay_on_flush_timer(loop_timer *timer);
 void relay_review(relay *cast);
+void relay_add_full(relay *cast, uint32_t index);
 void relay_add_failure(relay *cast, uint32_t index, covey_status status, const char *cause,
                        const Wire__Death *death);
 void relay_add_reply(relay *cast, uint32_t index, const parcel *reply);

@@ -6,30 +6,32 @@
 #pragma once
 
 #include "actors/job/members.h"
+#include "actors/job/stops.h"
 
 /* It does not change once it is built. */
 typedef struct {
     _Atomic size_t references;
     members *group;
-    const members *procs; /* NULL for hosts */
+    members *procs; /* NULL for hosts */
     uint64_t tree;
     uint32_t count;
     uint32_t *ranks;      /* in `group`, for each result index */
     uint32_t *proc_ranks; /* rising */
-    Wire__Stop top;       /* stands for the sender */
-    arena memory;
+    stop_tree *stops;     /* the top one stands for the sender */
 } route;
 
 covey_status route_to_view(members *group, const view *shape, route **built);
 covey_status route_to_rank(members *group, uint32_t rank, route **built);
+
+/* The stops for `count` rising result indices of the route; NULL is all of them. */
+covey_status route_stops(const route *way, const uint32_t *indices, uint32_t count,
+                         stop_tree **built);
 
 route *route_retain(route *way);
 void route_release(route *way);
 
 /* The result index of a proc rank, if the route has it. */
 bool route_find(const route *way, uint32_t proc, uint32_t *index);
-
-bool routes_overlap(const route *first, const route *second);
 
 /* The result index of the proc that is that process, if the route has it. */
 bool route_find_process(const route *way, uint64_t process, uint32_t *index);

@@ -90,6 +90,8 @@ covey_status covey_procs_spawn(const covey_mesh *hosts, const char *per_host,
     COVEY_TRY(options_copy(given, sizeof options, &options));
     COVEY_TRY(mesh_check(hosts, 1U << MEMBERS_HOSTS, "spawn procs on"));
     COVEY_TRY(view_make(&hosts->shape, per_host, &shape));
+    if (view_size(&shape) / view_size(&hosts->shape) > PROCS_PER_HOST)
+        return fail(COVEY_LIMIT, "a mesh may have %d procs on each host at most", PROCS_PER_HOST);
     arena memory = {0};
     covey_status status = procs_spawn(hosts, &shape, &options, &memory, procs);
     arena_clear(&memory);

@@ -7,6 +7,8 @@
 
 #include "net/peer.h"
 
+#define PROCS_PER_HOST 4096
+
 typedef struct job {
     covey_runtime *runtime;
     network *net;
@@ -41,12 +43,11 @@ typedef struct job {
     covey_transport *transport;
     bool transport_closed;
 
-    /* The loop's; see relay.c. */
-    list_node relays;
-    id_map relays_by_id, origins, dead_agents;
-    id_map spawned_in; /* by key plus rank: the process that an actor was last spawned in */
+    /* The loop's; see relay.c, stops.h and recall.h. */
+    list_node relays, kept_stops, idle_origins, ended_residents;
+    id_map relays_by_id, kept_stops_by_key, origins, residents, dead_agents;
+    size_t ended_resident_count;
     uint64_t last_relay, last_sequence;
-    size_t overtaken; /* casts that are ready, but behind one that is not */
 } job;
 
 /* Fails if the runtime has not joined a job. */

@@ -222,18 +222,18 @@ static bool told_by_actors(const supervisor *self, uint32_t proc)
     return self->group->ranks[proc].told;
 }
 
-static void rank_end(supervisor *self, uint32_t rank, const Wire__Result *result)
+static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *result)
 {
     members *group = self->group;
     bool of_actors = group->kind == MEMBERS_ACTORS;
     rank_state *of_proc = of_actors ? &group->base->ranks[members_place(group, rank)] : NULL;
-    group->ranks[rank].life = result->death ? RANK_DIED : RANK_ENDED;
+    group->ranks[rank].life = result && result->death ? RANK_DIED : RANK_ENDED;
     self->running--;
     const supervisor *of_procs = of_actors ? group->base->supervisor : NULL;
     self->ranks[rank].ending |=
         of_procs && (of_procs->stopping || of_procs->ranks[members_place(group, rank)].ending);
     bool expected = self->stopping || self->ranks[rank].ending;
-    if (result->status == COVEY_OK || result->status == COVEY_KILLED ||
+    if (!result || result->status == COVEY_KILLED ||
         (expected && failure_is_of_stopping(result->status, result->death)) ||
         (!of_actors && told_by_actors(self, rank)))
         return;
@@ -244,7 +244,7 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__Result *result
                              .mesh = self->mesh,
                              .rank = rank,
                              .status = result->status,
-                             .cause = result->text};
+                             .cause = result->cause};
     if (result->death) {
         failure.stderr_tail = result->death->stderr_tail;
         failure.exit_code = result->death->exit_code;
@@ -256,7 +256,7 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__Result *result
     failure_post(group->job->runtime, self->mesh->owner, &failure, mesh_drop);
 }
 
-static void on_rank_end(void *arg, uint32_t rank, const Wire__Result *result)
+static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *result)
 {
     watch *open = arg;
     supervisor *self = open->owner;

@@ -37,7 +37,10 @@ bool view_find(const view *shape, uint32_t target, uint32_t *rank)
         uint32_t found = view_resolve(shape, *rank);
         if (found == target)
             return true;
-        *(found < target ? &low : &high) = *rank + (found < target);
+        if (found < target)
+            low = *rank + 1;
+        else
+            high = *rank;
     }
     return false;
 }

@@ -1,16 +1,15 @@
 #include "tests/job/rig.h"
 
 #include "actors/job/job.h"
+#include "base/limits.h"
 
 #include <stdlib.h>
-#include <sys/resource.h>
+
+#define MOST_HOSTS 64
 
 covey_procs *rig_procs(const char *per_host)
 {
-    struct rlimit files;
-    assert_true(getrlimit(RLIMIT_NOFILE, &files) == 0);
-    files.rlim_cur = files.rlim_max;
-    assert_true(setrlimit(RLIMIT_NOFILE, &files) == 0);
+    raise_descriptor_limit();
     if (!covey_hosts(root))
         assert_ok(covey_runtime_join(runtime, NULL, NULL));
     covey_procs *procs;
@@ -36,35 +35,32 @@ covey_ref rig_probe(const covey_actor_type *type, uint64_t mailbox_bytes)
     return covey_mesh_ref(mesh, 0);
 }
 
-static void agent_run(test_child *parent, void *secret)
+static covey_runtime *agent_start(const shared_secret *secret)
 {
     covey_runtime *own;
     assert_ok(covey_runtime_create(NULL, &own));
-    agent_options options = {.secret = *(shared_secret *)secret,
-                             .bind = address_loopback(),
-                             .advertise = address_loopback()};
+    agent_options options = {
+        .secret = *secret, .bind = address_loopback(), .advertise = address_loopback()};
     assert_ok(job_join_as_agent(own, &options));
+    return own;
+}
+
+static void agent_run(test_child *parent, void *secret)
+{
+    covey_runtime *own = agent_start(secret);
     covey_ref self = covey_self(covey_runtime_root(own));
     child_send(parent, &self, sizeof self);
     assert_ok(covey_finish(covey_runtime_ended(own)));
     covey_runtime_destroy(own);
 }
 
-void rig_start_hosts(test_child *agents, size_t count)
+static void controller_start(shared_secret *secret, const covey_ref *agents, size_t count)
 {
-    shared_secret secret;
-    Covey__Ref refs[64], *hosts[64];
-    assert_true(count <= 64);
-    assert_ok(secret_generate(&secret));
+    Covey__Ref refs[MOST_HOSTS], *hosts[MOST_HOSTS];
     for (size_t i = 0; i < count; i++)
-        agents[i] = child_start(agent_run, &secret, sizeof secret);
-    for (size_t i = 0; i < count; i++) {
-        covey_ref ref;
-        child_receive(&agents[i], &ref, sizeof ref);
-        hosts[i] = ref_message(ref, &refs[i]);
-    }
+        hosts[i] = ref_message(agents[i], &refs[i]);
     Wire__Ticket ticket = WIRE__TICKET__INIT;
-    ticket.secret = (ProtobufCBinaryData){SECRET_BYTES, secret.bytes};
+    ticket.secret = (ProtobufCBinaryData){SECRET_BYTES, secret->bytes};
     ticket.hosts = hosts;
     ticket.n_hosts = count;
     int fd;
@@ -72,6 +68,30 @@ void rig_start_hosts(test_child *agents, size_t count)
     assert_true(setenv("COVEY_TICKET_FD", test_format("%d", fd), 1) == 0);
     rig_start();
     assert_ok(covey_runtime_join(runtime, NULL, NULL));
+}
+
+void rig_start_hosts(test_child *agents, size_t count)
+{
+    shared_secret secret;
+    covey_ref roots[MOST_HOSTS];
+    assert_true(count <= MOST_HOSTS);
+    assert_ok(secret_generate(&secret));
+    for (size_t i = 0; i < count; i++)
+        agents[i] = child_start(agent_run, &secret, sizeof secret);
+    for (size_t i = 0; i < count; i++)
+        child_receive(&agents[i], &roots[i], sizeof *roots);
+    controller_start(&secret, roots, count);
+}
+
+void rig_start_hosts_within(covey_runtime **agents, size_t count)
+{
+    shared_secret secret;
+    covey_ref roots[MOST_HOSTS];
+    assert_true(count <= MOST_HOSTS);
+    assert_ok(secret_generate(&secret));
+    for (size_t i = 0; i < count; i++)
+        roots[i] = covey_self(covey_runtime_root(agents[i] = agent_start(&secret)));
+    controller_start(&secret, roots, count);
 }
 
 covey_mesh *slice_of(const covey_mesh *mesh, const char *selection)

@@ -15,6 +15,9 @@ covey_mesh *rig_mesh(const char *per_host, const covey_mesh_options *options);
 /* rig_start(), in a job of `count` agents that are processes of their own on loopback. */
 void rig_start_hosts(test_child *agents, size_t count);
 
+/* The same with agents in this process, which the caller destroys. */
+void rig_start_hosts_within(covey_runtime **agents, size_t count);
+
 /* A slice, which the caller releases. */
 covey_mesh *slice_of(const covey_mesh *mesh, const char *selection);
 

@@ -183,6 +183,48 @@ Test(mesh, is_full_only_for_slices_that_have_the_slow_rank)
     rig_finish();
 }
 
+Test(mesh, is_never_full_for_calls_that_are_made_one_at_a_time)
+{
+    setenv("COVEY_WINDOW_BYTES", "1MiB", 1);
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=2", COVEY_OPTIONS(covey_mesh_options, .mailbox_bytes = 1024));
+    static uint8_t data[2 << 20];
+    Text text = TEXT__INIT;
+    text.data = (ProtobufCBinaryData){sizeof data, data};
+    for (int i = 0; i < 20; i++)
+        assert_ok(covey_finish(CALL_ALL(mesh, &text.base)));
+    rig_finish();
+}
+
+Test(mesh, takes_a_timeout_of_zero_for_the_default_and_a_negative_one_for_past)
+{
+    setenv("COVEY_CALL_TIMEOUT", "30ms", 1);
+    rig_start();
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    const char *gate = gate_create();
+    assert_ok(covey_mesh_send(root, mesh, BLOCK_AT(gate)));
+    covey_future *calls[] = {covey_mesh_call(root, mesh, NUMBER(1), 0),
+                             covey_mesh_call_one(root, mesh, 0, NUMBER(1), 0),
+                             covey_mesh_choose(root, mesh, NUMBER(1), 0),
+                             covey_mesh_reduce(root, mesh, NUMBER(1), COVEY_SUM, 0),
+                             covey_lookup(root, covey_self(root), "nobody", 0)};
+    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
+        assert_fails(covey_finish(calls[i]), COVEY_DEADLINE, "within 0.03 s");
+    assert_status(covey_finish(covey_mesh_call(root, mesh, NUMBER(1), INT64_MIN)), COVEY_DEADLINE);
+    gate_open(gate);
+    rig_finish();
+}
+
+Test(procs, are_limited_on_each_host)
+{
+    rig_start();
+    assert_ok(covey_runtime_join(runtime, NULL, NULL));
+    covey_procs *procs;
+    assert_fails(covey_procs_spawn(covey_hosts(root), "a=17,b=241", PROC_OPTIONS, &procs),
+                 COVEY_LIMIT, "4096 procs on each host");
+    rig_finish();
+}
+
 Test(procs, run_any_command_with_its_rank_and_report_how_it_ended)
 {
     rig_start();

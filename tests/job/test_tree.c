@@ -76,6 +76,61 @@ Test(order, holds_for_sends_and_casts_with_full_mailboxes_through_relays)
     agents_finish(agents, 4);
 }
 
+/* The last host's second proc starts only when the gate opens. */
+static void laggard_check(size_t hosts)
+{
+    const char *gate = gate_create();
+    const char *script =
+        "[ $RANK = $((WORLD_SIZE - 1)) ] && until [ -e \"$1\" ]; do sleep 0.02; done;"
+        "exec \"$0\"";
+    covey_procs *procs;
+    covey_mesh *mesh;
+    assert_ok(covey_procs_spawn(
+        covey_hosts(root), "gpus=2",
+        COVEY_OPTIONS(covey_procs_options, .command = ARGS("sh", "-c", script, PROC_PROGRAM, gate)),
+        &procs));
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+    size_t late = 2 * hosts - 1;
+    Numbered message = NUMBERED__INIT;
+    for (int round = 0; round < 20; round++) {
+        message.sequence++;
+        for (size_t rank = 0; rank <= late; rank++)
+            assert_ok(covey_send(root, covey_mesh_ref(mesh, rank), &message.base));
+        message.sequence++;
+        assert_ok(covey_mesh_send(root, mesh, &message.base));
+    }
+    COVEY_AUTO covey_future *tallies = CALL_ALL(mesh, ORDER(.verb = VERB__TALLY));
+    for (size_t rank = 0; rank < late; rank++) {
+        assert_ok(covey_finish(covey_mesh_next(tallies)));
+        cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 0), 40);
+        cr_assert_eq(number_of(CALL(covey_mesh_ref(mesh, rank), NUMBER(1))), 2);
+    }
+    assert_status(covey_future_result(tallies, late), COVEY_PENDING);
+    gate_open(gate);
+    assert_ok(covey_wait(tallies));
+    for (size_t rank = 0; rank <= late; rank++) {
+        const int64_t *tally = COVEY_REPLY(tallies, rank, Covey__Values, covey__values)->integers;
+        cr_assert(tally[0] == 40 && tally[2 * PROBE_SENDERS] == 0, "rank %zu", rank);
+    }
+}
+
+Test(order, keeps_no_rank_waiting_for_one_with_direct_mail_on_one_host)
+{
+    rig_start();
+    assert_ok(covey_runtime_join(runtime, NULL, NULL));
+    laggard_check(1);
+    rig_finish();
+}
+
+Test(order, keeps_no_rank_waiting_for_one_with_direct_mail_through_relays)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[4];
+    rig_start_hosts(agents, 4);
+    laggard_check(4);
+    agents_finish(agents, 4);
+}
+
 Test(tree, reduces_and_gathers_on_the_way_up_over_few_connections)
 {
     setenv("COVEY_FAN_OUT", "2", 1);

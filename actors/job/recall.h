@@ -1,0 +1,50 @@
+/*
+ * What a process recalls from one cast to the next, and for how long. All on the loop.
+ */
+#pragma once
+
+#include "actors/job/state.h"
+
+/* A cast is sent again within three leases for each relay above, and no tree is 21 deep. */
+#define ORIGIN_LEASES 64
+#define RESIDENTS_KEPT ((size_t)16 * ENDINGS_KEPT)
+
+/* The casts of one process over one tree. */
+typedef struct {
+    list_node idle;
+    uint64_t key, last_sequence;
+    int64_t idle_since;
+    id_map open; /* relays, by sequence */
+} cast_origin;
+
+/*
+ * Finds it or makes it; NULL if there is no memory. Beyond ENDINGS_KEPT, those are forgotten that
+ * have had no cast open for ORIGIN_LEASES.
+ */
+cast_origin *origin_get(job *within, uint64_t key);
+
+covey_status origin_open(cast_origin *origin, uint64_t sequence, void *cast);
+void origin_close(job *within, cast_origin *origin, uint64_t sequence);
+
+/*
+ * An agent's note of the process that a mesh's rank was last spawned in. A new proc knows nothing
+ * of its predecessor's actors, and would hold their mail for a spawn that never comes.
+ */
+typedef struct resident resident;
+
+/* NULL if there is no memory. */
+resident *resident_spawned(job *within, uint64_t key, uint64_t process);
+
+/* That spawn has ended. The last RESIDENTS_KEPT to end are recalled. Accepts NULL. */
+void resident_ended(job *within, resident *actor);
+
+/* Whether it is known to have been in another process than this one. */
+bool resident_is_elsewhere(job *within, uint64_t key, uint64_t process);
+
+/* A lost agent stays lost, since its casts have taken another way. */
+void agent_bury(job *within, uint64_t process, const char *cause);
+
+/* Why it was lost; NULL if it has not been. */
+const char *agent_burial(job *within, uint64_t process);
+
+void recall_free(job *within);

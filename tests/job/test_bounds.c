@@ -1,0 +1,154 @@
+/* What a long job's processes remember is bounded by what is alive, or by a limit. */
+#include "actor/call.h"
+#include "actors/job/recall.h"
+#include "tests/job/rig.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    const id_map *map;
+    size_t count;
+} census;
+
+static void census_take(void *arg)
+{
+    census *taken = arg;
+    taken->count = taken->map->count;
+}
+
+/* Of a map that only that runtime's loop changes. */
+static size_t count_of(covey_runtime *owner, const id_map *map)
+{
+    census taken = {map, 0};
+    loop_call(owner->loop, census_take, &taken);
+    return taken.count;
+}
+
+Test(bounds, an_agent_remembers_only_the_latest_procs_to_end)
+{
+    rig_start();
+    assert_ok(covey_runtime_join(runtime, NULL, NULL));
+    const covey_procs_options *options =
+        COVEY_OPTIONS(covey_procs_options, .command = ARGS("/bin/true"));
+    covey_procs *first, *latest = NULL;
+    assert_ok(covey_procs_spawn(covey_hosts(root), NULL, options, &first));
+    assert_ok(covey_finish(covey_mesh_monitor(first)));
+    for (int ended = 0; ended < ENDINGS_KEPT; ended += 32) {
+        assert_ok(covey_finish(covey_mesh_monitor(first)));
+        covey_mesh_release(latest);
+        assert_ok(covey_procs_spawn(covey_hosts(root), "n=32", options, &latest));
+        assert_ok(covey_finish(covey_mesh_monitor(latest)));
+    }
+    assert_fails(covey_finish(covey_mesh_monitor(first)), COVEY_NOT_DELIVERED, "ended long ago");
+    assert_ok(covey_finish(covey_mesh_monitor(latest)));
+    cr_assert_eq(count_of(runtime, &runtime->job->net->departed), ENDINGS_KEPT);
+    assert_ok(covey_mesh_respawn(first, 0));
+    assert_ok(covey_finish(covey_mesh_monitor(first)));
+    rig_finish();
+}
+
+static uint64_t key_of(uint64_t mesh, uint64_t incarnation)
+{
+    return ACTOR_KEYED | (mesh * KEY_INCARNATIONS + incarnation);
+}
+
+static void key_live(uint64_t key, bool fails)
+{
+    key_claim claim;
+    assert_ok(keyed_claim(runtime, key, &claim));
+    covey_future_release(claim.predecessor);
+    if (fails)
+        (void)actor_abandon(claim.actor, covey_fail(COVEY_FAILED, "its own cause"));
+    else
+        assert_ok(actor_start(claim.actor, &(actor_recipe){.owner = root, .type = &probe}));
+}
+
+Test(bounds, a_proc_remembers_only_the_latest_actors_to_end)
+{
+    enum {
+        MANY = 2 * ENDINGS_KEPT
+    };
+    rig_start();
+    key_live(key_of(0, 1), false);
+    for (uint64_t i = 1; i <= MANY; i++) {
+        key_live(key_of(i, 1), true);
+        key_live(key_of(MANY + 1, i), true);
+    }
+    /* Each mesh is there under its latest incarnation too. */
+    cr_assert_eq(count_of(runtime, &runtime->keys.entries),
+                 2 + ENDINGS_KEPT + ENDINGS_KEPT / 2 + 1);
+    cr_assert_eq(number_of(CALL(runtime_ref(runtime, key_of(0, 0)), NUMBER(1))), 2);
+    assert_fails(covey_finish(CALL(runtime_ref(runtime, key_of(MANY, 0)), NUMBER(1))),
+                 COVEY_NOT_DELIVERED, "its own cause");
+    assert_status(covey_finish(CALL(runtime_ref(runtime, key_of(MANY + 1, 1)), NUMBER(1))),
+                  COVEY_NOT_DELIVERED);
+    rig_finish();
+}
+
+static job *job_alone(void)
+{
+    static covey_runtime of_job = {0};
+    static job within = {.runtime = &of_job};
+    list_init(&within.idle_origins);
+    list_init(&within.ended_residents);
+    return &within;
+}
+
+Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
+{
+    job *within = job_alone();
+    within->runtime->lease = COVEY_SECONDS(3600);
+    assert_ok(origin_open(origin_get(within, 0), 5, within));
+    for (uint64_t key = 1; key < 3 * (uint64_t)ENDINGS_KEPT; key++) {
+        assert_ok(origin_open(origin_get(within, key), 9, within));
+        origin_close(within, origin_get(within, key), 9);
+    }
+    cr_assert_eq(origin_get(within, 1)->last_sequence, 9);
+    within->runtime->lease = 0;
+    cr_assert_eq(origin_get(within, UINT64_MAX)->last_sequence, 0);
+    cr_assert_eq(within->origins.count, ENDINGS_KEPT);
+    cr_assert_eq(origin_get(within, 0)->last_sequence, 5, "it has a cast open");
+    recall_free(within);
+}
+
+Test(bounds, an_agent_recalls_where_living_actors_and_the_latest_to_end_were)
+{
+    job *within = job_alone();
+    resident *replaced = resident_spawned(within, 0, 100);
+    cr_assert_not_null(resident_spawned(within, 0, 101));
+    resident_ended(within, replaced);
+    for (uint64_t key = 1; key <= 2 * RESIDENTS_KEPT; key++)
+        resident_ended(within, resident_spawned(within, key, 100));
+    cr_assert_eq(within->residents.count, 1 + RESIDENTS_KEPT);
+    cr_assert(resident_is_elsewhere(within, 0, 102) && !resident_is_elsewhere(within, 0, 101));
+    cr_assert(resident_is_elsewhere(within, 2 * RESIDENTS_KEPT, 101));
+    recall_free(within);
+}
+
+static size_t stops_kept(covey_runtime *agent)
+{
+    return count_of(agent, &agent->job->kept_stops_by_key);
+}
+
+/* Host 0 relays to 2 and 3, host 1 to 4 and 5, and host 2 to 6. */
+Test(bounds, relays_keep_a_route_from_its_second_use_until_its_handle_is_released)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    covey_runtime *agents[7];
+    rig_start_hosts_within(agents, 7);
+    covey_mesh *mesh = rig_mesh(NULL, NULL), *even = slice_of(mesh, "hosts=::2");
+    for (int uses = 1; uses <= 4; uses++) {
+        cr_assert_eq(
+            value_of(covey_mesh_reduce(root, even, ORDER(.verb = VERB__RANK), COVEY_SUM, PATIENCE),
+                     0),
+            0 + 2 + 4 + 6);
+        for (size_t host = 0; host < 7; host++)
+            cr_assert_eq(stops_kept(agents[host]), uses > 1 && host < 3);
+    }
+    covey_mesh_release(even);
+    for (size_t host = 0; host < 3; host++)
+        assert_eventually(stops_kept(agents[host]) == 0);
+    rig_finish();
+    for (size_t host = 0; host < 7; host++)
+        covey_runtime_destroy(agents[host]);
+}

@@ -1,0 +1,87 @@
+/* What relays gather, and what they refuse from the wire. */
+#include "actors/job/gather.h"
+#include "actors/job/stops.h"
+#include "actors/job/view.h"
+#include "tests/support/support.h"
+
+#include <string.h>
+
+Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
+{
+    test_random random = random_start();
+    for (int round = 0; round < 200; round++) {
+        gathered batch = {0};
+        bool added[260] = {0}, listed[260] = {0};
+        for (uint64_t left = random_below(&random, 120); left; left--) {
+            uint32_t first = (uint32_t)random_below(&random, 250);
+            uint32_t count = (uint32_t)random_below(&random, 8);
+            assert_ok(gather_range(&batch, &batch.reduced, first, first + count));
+            memset(added + first, true, count);
+        }
+        parcel payload;
+        Wire__Report report = gather_report(&batch, &payload);
+        assert_ok(report_check(&report, &payload));
+        for (size_t at = 0; at < report.n_reduced; at += 2)
+            memset(listed + report.reduced[at], true, report.reduced[at + 1] - report.reduced[at]);
+        cr_assert_arr_eq(listed, added, sizeof added);
+        gather_clear(&batch);
+    }
+}
+
+Test(report, gives_back_replies_of_mixed_types_and_lengths)
+{
+    static const uint8_t bytes[] = "abcdefghijklmnopqrstuvwxyz0123456789";
+    gathered batch = {0};
+    for (uint32_t i = 0; i < 30; i++)
+        assert_ok(gather_reply(
+            &batch, 100 - i,
+            &(parcel){.type = test_format("T%u", i * i % 23), .data = bytes + i, .length = i % 5}));
+    parcel payload, reply;
+    Wire__Report report = gather_report(&batch, &payload);
+    assert_ok(report_check(&report, &payload));
+    reply_reader reader = {&report, &payload, 0, 0};
+    uint32_t index;
+    for (uint32_t i = 0; i < 30; i++) {
+        cr_assert(reply_next(&reader, &index, &reply));
+        cr_assert_str_eq(reply.type, test_format("T%u", i * i % 23));
+        cr_assert(index == 100 - i && reply.length == i % 5);
+        cr_assert_eq(memcmp(reply.data, bytes + i, reply.length), 0);
+    }
+    cr_assert_not(reply_next(&reader, &index, &reply));
+
+    payload.length--;
+    assert_status(report_check(&report, &payload), COVEY_CORRUPT);
+    payload.length++;
+    report.n_types--;
+    assert_status(report_check(&report, &payload), COVEY_CORRUPT);
+    gather_clear(&batch);
+}
+
+Test(report, is_refused_if_its_ranges_repeat_or_pass_the_largest_mesh)
+{
+    uint32_t ranges[][4] = {{0, 9, 0, 9}, {5, 4, 6, 7}, {0, 1, 2, MESH_RANKS + 1}};
+    for (size_t i = 0; i < 3; i++) {
+        Wire__Report report = WIRE__REPORT__INIT;
+        report.reduced = ranges[i];
+        report.n_reduced = 4;
+        assert_status(report_check(&report, &(parcel){0}), COVEY_CORRUPT);
+    }
+}
+
+Test(stop, is_refused_with_more_ranks_than_a_host_or_a_mesh_can_have)
+{
+    Covey__Ref agent = COVEY__REF__INIT;
+    uint32_t run[] = {0, 1, PROCS_PER_HOST, 0};
+    Wire__Stop top = WIRE__STOP__INIT, leaf = WIRE__STOP__INIT,
+               *below[MESH_RANKS / PROCS_PER_HOST + 1];
+    top.agent = leaf.agent = &agent;
+    leaf.runs = run;
+    leaf.n_runs = 4;
+    for (top.below = below; top.n_below < MESH_RANKS / PROCS_PER_HOST;)
+        below[top.n_below++] = &leaf;
+    assert_ok(stop_check(&top));
+    below[top.n_below++] = &leaf;
+    assert_status(stop_check(&top), COVEY_CORRUPT);
+    run[2]++;
+    assert_status(stop_check(&leaf), COVEY_CORRUPT);
+}
