@@ -6,6 +6,7 @@ protoc_generator = generator(
 )
 
 subdir('hello')
+subdir('tutorial')
 subdir('param_server')
 subdir('worker_pool')
 subdir('backend')
