@@ -1,0 +1,147 @@
+/*
+ * Promises 4 and 5, from outside. A rank that was harmed must come back whole, which takes its
+ * owner's hearing of every actor that died. A host must come back, or else be reported lost for
+ * every actor and leave no process. Nothing else may die.
+ */
+#include "tests/chaos/director/stage.h"
+
+#define HOST_RANKS(rank, host)                                                                     \
+    for (uint32_t rank = (host)*PROCS_PER_HOST; rank < ((host) + 1) * PROCS_PER_HOST; rank++)
+
+void rank_harm(uint32_t rank, bool may_fail)
+{
+    board->ranks[rank].harmed_until = COVEY_FOREVER;
+    if (may_fail)
+        board->ranks[rank].may_fail = true;
+    stage.ranks[rank].harm.open = true;
+    stage.ranks[rank].harm.since = steady_now();
+}
+
+void host_harm(uint32_t host)
+{
+    board->relays_harmed_until = COVEY_FOREVER;
+    stage.hosts[host].harm.open = true;
+    stage.hosts[host].harm.since = steady_now();
+    HOST_RANKS(rank, host)
+    rank_harm(rank, true);
+}
+
+/* The first role that has no actor fit for work; ROLES if all have. */
+static role role_missing(uint32_t rank)
+{
+    const rank_state *state = &stage.ranks[rank];
+    role what = 0;
+    for (; what < ROLES; what++) {
+        uint32_t number = board->ranks[rank].lives[what];
+        if (!number || number == state->doomed_life || board->lives[number].pid != state->proc.pid)
+            break;
+    }
+    return what;
+}
+
+bool rank_is_whole(uint32_t rank)
+{
+    const rank_state *state = &stage.ranks[rank];
+    return process_lives(state->proc) && state->proc.pid != state->doomed_pid &&
+           role_missing(rank) == ROLES && !board->ranks[rank].lost_roles;
+}
+
+static void rank_follow(uint32_t rank)
+{
+    rank_state *state = &stage.ranks[rank];
+    pid_t pid = board->ranks[rank].pid;
+    if (pid == state->proc.pid)
+        return;
+    if (process_lives(state->proc))
+        breach("promise 4: rank %u has a new proc, while pid %d still lives", rank,
+               state->proc.pid);
+    process_forget(&state->proc);
+    state->proc = process_find(pid, stage.board_path);
+    state->harm.earliest = 0;
+    state->harm.held = false;
+    host_state *host = rank == CONTROLLER ? NULL : &stage.hosts[rank / PROCS_PER_HOST];
+    if (host && !host->agent.pid && state->proc.pid)
+        host->agent = process_find(board->ranks[rank].parent, "agent");
+}
+
+static bool harm_is_past(const harm *done)
+{
+    return !done->held && steady_now() >= done->earliest;
+}
+
+static void rank_review(uint32_t rank)
+{
+    rank_state *state = &stage.ranks[rank];
+    covey_duration age = steady_now() - state->harm.since;
+    if (!state->harm.open) {
+        if (!process_lives(state->proc))
+            doubt("promise 5: the proc of rank %u has ended, which no fault explains", rank);
+    } else if (harm_is_past(&state->harm) && rank_is_whole(rank)) {
+        state->harm.open = false;
+        board->ranks[rank].may_fail = false;
+        board->ranks[rank].harmed_until = time_now();
+        event("rank %u is whole, as pid %d", rank, state->proc.pid);
+    } else if (state->proc.pid == state->doomed_pid && process_lives(state->proc) &&
+               age > 2 * board->lease) {
+        doubt("promise 4: the proc of rank %u lives on after two leases of silence", rank);
+    } else if (age > PATIENCE) {
+        role missing = role_missing(rank);
+        breach("promise 4: rank %u has not got its %s back", rank,
+               missing < ROLES ? role_names[missing] : "proc");
+    }
+}
+
+static void host_review(uint32_t host)
+{
+    host_state *state = &stage.hosts[host];
+    bool told = true, gone = !process_lives(state->agent), whole = !gone && !state->doomed;
+    if (!state->harm.open) {
+        if (gone && state->agent.pid)
+            doubt("promise 5: the agent of host %u has ended, which no fault explains", host);
+        HOST_RANKS(rank, host)
+        rank_review(rank);
+        return;
+    }
+    HOST_RANKS(rank, host)
+    {
+        told &= board->ranks[rank].lost_roles == (1U << ROLES) - 1;
+        gone &= !process_lives(stage.ranks[rank].proc);
+        whole &= rank_is_whole(rank);
+    }
+    if ((told && gone) || (whole && harm_is_past(&state->harm))) {
+        state->harm.open = false;
+        state->lost = gone;
+        HOST_RANKS(rank, host)
+        stage.ranks[rank].harm.since = steady_now();
+        event("host %u %s", host, gone ? "is lost" : "has survived");
+    } else if (steady_now() - state->harm.since > PATIENCE) {
+        breach("promise 4: host %u has not come back, but %s", host,
+               told ? "its processes live on" : "not all of its actors are reported lost");
+    }
+}
+
+bool harms_review(void)
+{
+    bool hosts_open = false, ranks_open = false;
+    rank_follow(CONTROLLER);
+    for (uint32_t rank = 0; rank < rank_count(); rank++)
+        rank_follow(rank);
+    if (board->ending)
+        return true;
+    for (uint32_t host = 0; host < board->hosts; host++) {
+        if (stage.hosts[host].lost)
+            continue;
+        host_review(host);
+        hosts_open |= stage.hosts[host].harm.open;
+        HOST_RANKS(rank, host)
+        ranks_open |= stage.ranks[rank].harm.open;
+    }
+    /* A sender finds a lost relay silent up to a lease after the controller has. */
+    if (!hosts_open && board->relays_harmed_until == COVEY_FOREVER)
+        board->relays_harmed_until = time_now() + board->lease;
+    if (stage.fabric.open && harm_is_past(&stage.fabric)) {
+        stage.fabric.open = false;
+        board->fabric_harmed_until = time_now();
+    }
+    return !hosts_open && !ranks_open && !stage.fabric.open;
+}
