@@ -36,3 +36,11 @@ make_venv() {
     python3 -m venv --clear "$venv" && quietly "$venv/bin/pip" install "$@" &&
         echo "$*" >"$venv/made"
 }
+
+project_version() { sed -n "s/^  version: '\(.*\)',$/\1/p" "$root/meson.build"; }
+
+# build_tests [TARGET...]: scripts/build, with the tests turned on if they are not.
+build_tests() {
+    grep -qs '^build tests/' "$build/build.ninja" || set -- -Dtests=enabled "$@"
+    "$root/scripts/build" "$@"
+}
