@@ -1,5 +1,5 @@
-# A sanitized library does not link into an ordinary program.
-if get_option('b_sanitize') != 'none'
+# An instrumented library does not link into an ordinary program.
+if get_option('b_sanitize') != 'none' or get_option('b_coverage')
   subdir_done()
 endif
 
