@@ -6,7 +6,7 @@
 
 typedef struct {
     covey_batch work;
-    part *piece;
+    part *share;
     peer_link *link;
     list_node node;   /* in the part */
     list_node failed; /* in the link, after its lane failed */
@@ -21,11 +21,11 @@ typedef struct {
 
 /* ---- Cutting ---- */
 
-static covey_piece item_at(const part *piece, size_t item)
+static covey_piece item_at(const part *share, size_t item)
 {
-    const leg_pick *pick = &piece->run->picks[piece->leg];
+    const leg_pick *pick = &share->run->picks[share->leg];
     const covey_selection *selection = &pick->selection;
-    const covey_piece *pieces = piece->way->all.pieces;
+    const covey_piece *pieces = share->way->all.pieces;
     if (!selection->local_rows)
         return pieces[pick->whole ? item : selection->indices[item]];
     covey_piece page = pieces[item / selection->count];
@@ -67,19 +67,19 @@ static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t by
     return next;
 }
 
-size_t part_cut_size(const part *piece, const covey_link_limits *limits)
+size_t part_cut_size(const part *share, const covey_link_limits *limits)
 {
-    size_t left = piece->cursor.items - piece->cursor.item + 2;
+    size_t left = share->cursor.items - share->cursor.item + 2;
     return left < limits->batch_pieces ? left : limits->batch_pieces;
 }
 
-size_t part_cut(part *piece, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes)
+size_t part_cut(part *share, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes)
 {
-    cut_cursor *cursor = &piece->cursor;
-    size_t count = 0, most = part_cut_size(piece, limits);
+    cut_cursor *cursor = &share->cursor;
+    size_t count = 0, most = part_cut_size(share, limits);
     uint64_t bytes_left = limits->batch_bytes, rows_left = limits->batch_rows;
     while (count < most && cursor->item < cursor->items && bytes_left && rows_left) {
-        covey_piece next = item_at(piece, cursor->item);
+        covey_piece next = item_at(share, cursor->item);
         if (count && next.bytes > bytes_left && next.bytes <= limits->batch_bytes)
             break;
         next = cursor_take(cursor, next, bytes_left, rows_left);
@@ -100,15 +100,15 @@ static void batch_free(batch *sent)
 {
     list_remove(&sent->node);
     list_remove(&sent->failed);
-    if (list_empty(&sent->piece->in_flight))
-        part_wake(sent->piece);
+    if (list_empty(&sent->share->in_flight))
+        part_wake(sent->share);
     free(sent);
 }
 
 static void batch_fail(batch *sent, covey_status status)
 {
-    const failure *broken = &sent->piece->way->broken;
-    part_fail(sent->piece, broken->status != COVEY_OK
+    const failure *broken = &sent->share->way->broken;
+    part_fail(sent->share, broken->status != COVEY_OK
                                ? failure_raise(broken)
                                : fail(status, "%s to %s: %s", sent->link->table->name,
                                       sent->link->remote->name, error_for(status)));
@@ -116,10 +116,10 @@ static void batch_fail(batch *sent, covey_status status)
 
 static void batch_return(batch *sent, covey_status status)
 {
-    part *piece = sent->piece;
+    part *share = sent->share;
     peer_link *link = sent->link;
     link_lane *lane = &link->lanes[sent->lane];
-    bool is_atomic = transfer_is_atomic(piece->run);
+    bool is_atomic = transfer_is_atomic(share->run);
     lane->batches--;
     lane->bytes -= sent->work.bytes;
     step_schedule(link->remote->transport, &link->pump);
@@ -134,12 +134,12 @@ static void batch_return(batch *sent, covey_status status)
     }
     if (status == COVEY_OK) {
         lane->faults = 0;
-        piece->bytes_done += sent->work.bytes;
-        *(piece->way->writes ? &link->bytes_written : &link->bytes_read) += sent->work.bytes;
-        piece->run->previous = sent->work.previous;
-    } else if (status == COVEY_NOT_IMPLEMENTED && is_atomic && piece->result.status == COVEY_OK &&
+        share->bytes_done += sent->work.bytes;
+        *(share->way->writes ? &link->bytes_written : &link->bytes_read) += sent->work.bytes;
+        share->run->previous = sent->work.previous;
+    } else if (status == COVEY_NOT_IMPLEMENTED && is_atomic && share->result.status == COVEY_OK &&
                (link->table->flags & COVEY_BACKEND_OWNER_ATOMICS)) {
-        part_fail(piece, part_ask_owner(piece));
+        part_fail(share, part_ask_owner(share));
     } else {
         batch_fail(sent, status);
     }
@@ -160,12 +160,12 @@ static void on_batch_done(covey_batch *work, covey_status status)
 static covey_status backend_submit(batch *sent)
 {
     const covey_backend *table = sent->link->table;
-    const route *way = sent->piece->way;
+    const route *way = sent->share->way;
     void *link = sent->link->object;
     error_clear();
     if (way->is_prepared)
         return table->run(link, way->prepared, sent->selection, &sent->work);
-    if (transfer_is_atomic(sent->piece->run))
+    if (transfer_is_atomic(sent->share->run))
         return table->atomic(link, sent->lane_object, &sent->work);
     return (way->writes ? table->write : table->read)(link, sent->lane_object, &sent->work);
 }
@@ -186,16 +186,16 @@ static void batch_submit(job *work)
     transport_unlock(transport);
 }
 
-static bool part_is_small(const part *piece)
+static bool part_is_small(const part *share)
 {
-    return piece->bytes <= INLINE_BYTES;
+    return share->bytes <= INLINE_BYTES;
 }
 
 static covey_status batch_send(batch *sent, int index)
 {
     peer_link *link = sent->link;
     covey_transport *transport = link->remote->transport;
-    bool long_copy = (link->table->flags & COVEY_BACKEND_COPIES) && !part_is_small(sent->piece);
+    bool long_copy = (link->table->flags & COVEY_BACKEND_COPIES) && !part_is_small(sent->share);
     bool elsewhere = long_copy || loop_is_current(transport->loop);
     if (elsewhere)
         COVEY_TRY(work_ensure(&transport->copiers));
@@ -216,7 +216,7 @@ static covey_status batch_send(batch *sent, int index)
 
 static bool is_batch_of(job *work, void *run)
 {
-    return CONTAINER_OF(work, batch, submission)->piece->run == run;
+    return CONTAINER_OF(work, batch, submission)->share->run == run;
 }
 
 bool batch_steal(transfer *run)
@@ -227,16 +227,16 @@ bool batch_steal(transfer *run)
     return work != NULL;
 }
 
-static covey_status batch_cut(part *piece, int lane)
+static covey_status batch_cut(part *share, int lane)
 {
-    const route *way = piece->way;
-    const transfer *run = piece->run;
-    const leg_pick *pick = &run->picks[piece->leg];
-    size_t most = way->is_prepared ? 0 : part_cut_size(piece, &way->link->limits);
+    const route *way = share->way;
+    const transfer *run = share->run;
+    const leg_pick *pick = &run->picks[share->leg];
+    size_t most = way->is_prepared ? 0 : part_cut_size(share, &way->link->limits);
     batch *sent = malloc(sizeof *sent + most * sizeof(covey_piece));
     if (!sent)
         return fail_no_memory();
-    *sent = (batch){.work = way->all, .piece = piece, .link = way->link};
+    *sent = (batch){.work = way->all, .share = share, .link = way->link};
     covey_batch *work = &sent->work;
     work->bytes = work->transfer_bytes = pick->bytes;
     work->atomic = run->atomic;
@@ -245,13 +245,13 @@ static covey_status batch_cut(part *piece, int lane)
     work->done = on_batch_done;
     if (way->is_prepared) {
         sent->selection = pick->whole ? NULL : &pick->selection;
-        piece->cursor.item = piece->cursor.items;
+        share->cursor.item = share->cursor.items;
     } else {
         work->pieces = sent->pieces;
-        work->count = part_cut(piece, &way->link->limits, sent->pieces, &work->bytes);
+        work->count = part_cut(share, &way->link->limits, sent->pieces, &work->bytes);
     }
     list_init(&sent->failed);
-    list_append(&piece->in_flight, &sent->node);
+    list_append(&share->in_flight, &sent->node);
     covey_status status = batch_send(sent, lane);
     if (status != COVEY_OK)
         batch_free(sent);
@@ -259,15 +259,15 @@ static covey_status batch_cut(part *piece, int lane)
 }
 
 /* Bulk leaves a place on each lane for small transfers, and those that are copied need none. */
-static covey_status part_choose_lane(const part *piece, int *lane)
+static covey_status part_choose_lane(const part *share, int *lane)
 {
-    peer_link *link = piece->way->link;
+    peer_link *link = share->way->link;
     uint32_t depth = link->limits.depth;
-    if (part_is_small(piece) && (link->table->flags & COVEY_BACKEND_COPIES))
+    if (part_is_small(share) && (link->table->flags & COVEY_BACKEND_COPIES))
         depth = UINT32_MAX;
-    else if (!part_is_small(piece) && depth > 2)
+    else if (!part_is_small(share) && depth > 2)
         depth--;
-    covey_status status = lane_choose(link, piece->way->best_lanes, depth, lane);
+    covey_status status = lane_choose(link, share->way->best_lanes, depth, lane);
     if (status == COVEY_OK || status == COVEY_PENDING)
         return status;
     return fail(status, "%s to %s: %s", link->table->name, link->remote->name, covey_error());
@@ -277,46 +277,46 @@ static covey_status part_choose_lane(const part *piece, int *lane)
 static void queue_pump(list_node *queue)
 {
     while (!list_empty(queue)) {
-        part *piece = CONTAINER_OF(queue->next, part, queued);
+        part *share = CONTAINER_OF(queue->next, part, queued);
         int lane;
-        covey_status status = piece->result.status;
+        covey_status status = share->result.status;
         if (status == COVEY_OK)
-            status = failure_raise(&piece->way->broken);
+            status = failure_raise(&share->way->broken);
         if (status == COVEY_OK)
-            status = part_choose_lane(piece, &lane);
+            status = part_choose_lane(share, &lane);
         if (status == COVEY_PENDING)
             return;
         if (status == COVEY_OK)
-            status = batch_cut(piece, lane);
-        list_remove(&piece->queued);
+            status = batch_cut(share, lane);
+        list_remove(&share->queued);
         if (status != COVEY_OK)
-            part_fail(piece, status);
-        else if (piece->cursor.item < piece->cursor.items)
-            list_append(queue, &piece->queued);
+            part_fail(share, status);
+        else if (share->cursor.item < share->cursor.items)
+            list_append(queue, &share->queued);
     }
 }
 
 /* Gives a batch up once this end of its lane is closed, and sends it again once both are. */
 static void batch_recover(batch *sent)
 {
-    part *piece = sent->piece;
+    part *share = sent->share;
     const link_lane *old = &sent->link->lanes[sent->lane];
-    if (piece->way->broken.status != COVEY_OK && piece->result.status == COVEY_OK)
-        part_fail(piece, failure_raise(&piece->way->broken));
+    if (share->way->broken.status != COVEY_OK && share->result.status == COVEY_OK)
+        part_fail(share, failure_raise(&share->way->broken));
     if (old->epoch == sent->epoch)
         return;
-    if (piece->result.status == COVEY_OK) {
+    if (share->result.status == COVEY_OK) {
         int lane;
         covey_status status =
-            old->peer_epoch > sent->epoch ? part_choose_lane(piece, &lane) : COVEY_PENDING;
+            old->peer_epoch > sent->epoch ? part_choose_lane(share, &lane) : COVEY_PENDING;
         if (status == COVEY_OK)
             status = batch_send(sent, lane);
         if (status == COVEY_OK)
             list_remove(&sent->failed);
         else if (status != COVEY_PENDING)
-            part_fail(piece, status);
+            part_fail(share, status);
     }
-    if (piece->result.status != COVEY_OK)
+    if (share->result.status != COVEY_OK)
         batch_free(sent);
 }
 
@@ -330,20 +330,20 @@ void link_pump(step *work)
     queue_pump(&link->bulk);
 }
 
-void batches_start(part *piece)
+void batches_start(part *share)
 {
-    peer_link *link = piece->way->link;
-    list_append(part_is_small(piece) ? &link->small : &link->bulk, &piece->queued);
+    peer_link *link = share->way->link;
+    list_append(part_is_small(share) ? &link->small : &link->bulk, &share->queued);
     step_schedule(link->remote->transport, &link->pump);
 }
 
-void batches_abort(part *piece)
+void batches_abort(part *share)
 {
-    peer_link *link = piece->way->link;
-    LIST_FOR_EACH (node, &piece->in_flight) {
+    peer_link *link = share->way->link;
+    LIST_FOR_EACH (node, &share->in_flight) {
         batch *sent = CONTAINER_OF(node, batch, node);
         __atomic_store_n(&sent->work.aborted, true, __ATOMIC_RELAXED);
-        if (piece->impatient && link->lanes[sent->lane].epoch == sent->epoch)
+        if (share->impatient && link->lanes[sent->lane].epoch == sent->epoch)
             lane_break(link, sent->lane, NULL);
     }
     step_schedule(link->remote->transport, &link->pump);

@@ -7,16 +7,16 @@
 #define INLINE_BYTES ((uint64_t)128 << 10)
 
 /* Cuts the part's next pieces, within the limits' bytes, pieces and rows. Returns how many. */
-size_t part_cut(part *piece, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes);
+size_t part_cut(part *share, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes);
 
 /* The most that the next cut can give. */
-size_t part_cut_size(const part *piece, const covey_link_limits *limits);
+size_t part_cut_size(const part *share, const covey_link_limits *limits);
 
 /* Queues the part on its link. */
-void batches_start(part *piece);
+void batches_start(part *share);
 
 /* For a part that has failed. */
-void batches_abort(part *piece);
+void batches_abort(part *share);
 
 /* A link's step. */
 void link_pump(step *work);

@@ -69,6 +69,20 @@ covey_status link_get(peer *remote, int backend, peer_link **found);
 /* COVEY_OK once batches can go, COVEY_PENDING until then, or why they never will. */
 covey_status link_ready(peer_link *link, uint64_t best_lanes);
 
+/* The link of the backend that a peer names, or NULL. */
+peer_link *link_named(peer *remote, const char *name);
+
+/* Wakes what waits for the link or for one of its lanes. */
+void link_changed(peer_link *link);
+
+/* Has the setup thread greet the peer, if it has not, and call lanes_tend(). */
+void link_tend(peer_link *link);
+
+/* Without the lock. */
+void links_free(peer *remote);
+
+/* ---- lane.c ---- */
+
 /*
  * The least loaded lane that is up and has fewer than `depth` batches, among the best that are
  * healthy. Opens lanes as needed. COVEY_PENDING if none has room yet; fails if all keep failing.
@@ -82,7 +96,7 @@ void lane_break(peer_link *link, int index, const char *fault);
 void link_cut(peer_link *link);
 void links_cut(peer *remote);
 
-/* Without the lock. */
-void links_free(peer *remote);
+/* Likewise. Closes the lanes that are broken, and opens those that are wanted. */
+void lanes_tend(peer_link *link);
 
 inbound_fn link_on_greeting, link_on_lane;

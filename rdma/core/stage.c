@@ -20,7 +20,7 @@ typedef enum {
 typedef struct {
     struct staging *area;
     bool used;
-    part *piece; /* NULL once it has ended without waiting for the peer's answer */
+    part *share; /* NULL once it has ended without waiting for the peer's answer */
     list_node node;
     step step;
     unsigned hops_done;
@@ -197,14 +197,14 @@ static void on_copied(gpu_job *copy, covey_status status)
     transport_lock(transport);
     place->copying = false;
     lendable_unbusy(place->kept);
-    part_fail(place->piece, status);
+    part_fail(place->share, status);
     step_schedule(transport, &place->step);
     transport_unlock(transport);
 }
 
 static covey_status hop_local(slot *place)
 {
-    const route *way = place->piece->way;
+    const route *way = place->share->way;
     covey_buffer *buffer = place->area->buffer;
     if (way->all.local_device == COVEY_HOST || !place->count)
         return COVEY_OK;
@@ -231,9 +231,9 @@ static covey_status hop_local(slot *place)
 static void range_describe(const slot *place, const covey_piece *from, uint64_t at,
                            covey_range *range, covey_handle *handle, covey_stride *stride)
 {
-    const route *way = place->piece->way;
+    const route *way = place->share->way;
     const plan_peer *owner =
-        PLAN_ITEM(way->plan->peers, plan_peer, place->piece - place->piece->run->parts);
+        PLAN_ITEM(way->plan->peers, plan_peer, place->share - place->share->run->parts);
     const plan_remote *named = &((const route_remote *)from->remote)->named;
     covey_buffer *local = from->region;
     *handle = (covey_handle){.owner = owner->id,
@@ -273,7 +273,7 @@ static covey_piece empty_piece(const route *way)
 
 static covey_status across_plan(const slot *place, covey_plan **plan)
 {
-    const route *way = place->piece->way;
+    const route *way = place->share->way;
     size_t count = place->count ? place->count : 1;
     covey_range *ranges =
         malloc(count * (sizeof *ranges + sizeof(covey_handle) + sizeof(covey_stride)));
@@ -296,7 +296,7 @@ static covey_status hop_across(slot *place)
 {
     covey_plan *plan;
     COVEY_TRY(across_plan(place, &plan));
-    covey_status status = transfer_create(plan, place->piece->run->required, &place->across);
+    covey_status status = transfer_create(plan, place->share->run->required, &place->across);
     if (status == COVEY_OK) {
         place->across->parent = &place->step;
         transfer_begin(place->across, COVEY_FOREVER);
@@ -309,9 +309,9 @@ static void across_collect(slot *place)
 {
     transfer *across = place->across;
     if (across->parts[0].backend)
-        place->piece->backend = across->parts[0].backend;
+        place->share->backend = across->parts[0].backend;
     place->tainted = across->op.result.status != COVEY_OK;
-    part_fail(place->piece, failure_raise(&across->op.result));
+    part_fail(place->share, failure_raise(&across->op.result));
     place->across = NULL;
     covey_future_release(&across->op.future);
 }
@@ -320,14 +320,14 @@ static void on_answer(request *asked, const failure *fault, uint64_t value)
 {
     (void)value;
     slot *place = CONTAINER_OF(asked, slot, asked);
-    if (place->piece)
-        part_fail(place->piece, failure_raise(fault));
+    if (place->share)
+        part_fail(place->share, failure_raise(fault));
     step_schedule(place->area->remote->transport, &place->step);
 }
 
 static covey_status hop_remote(slot *place)
 {
-    const route *way = place->piece->way;
+    const route *way = place->share->way;
     if (way->all.remote_device == COVEY_HOST)
         return COVEY_OK;
     size_t count = place->count ? place->count : 1;
@@ -355,8 +355,8 @@ static covey_status hop_remote(slot *place)
 static void slot_detach(slot *place)
 {
     list_remove(&place->node);
-    part_wake(place->piece);
-    place->piece = NULL;
+    part_wake(place->share);
+    place->share = NULL;
 }
 
 static bool slot_is_waiting(const slot *place)
@@ -367,19 +367,19 @@ static bool slot_is_waiting(const slot *place)
 static void slot_advance(slot *place)
 {
     static covey_status (*const hops[])(slot *) = {hop_local, hop_across, hop_remote};
-    part *piece = place->piece;
-    while (place->hops_done < HOP_END && piece->result.status == COVEY_OK &&
+    part *share = place->share;
+    while (place->hops_done < HOP_END && share->result.status == COVEY_OK &&
            !slot_is_waiting(place)) {
         unsigned next = place->hops_done++;
-        covey_status status = failure_raise(&piece->way->broken);
-        part_fail(piece, status != COVEY_OK
+        covey_status status = failure_raise(&share->way->broken);
+        part_fail(share, status != COVEY_OK
                              ? status
-                             : hops[piece->way->writes ? next : HOP_REMOTE - next](place));
+                             : hops[share->way->writes ? next : HOP_REMOTE - next](place));
     }
     if (slot_is_waiting(place))
         return;
-    if (piece->result.status == COVEY_OK)
-        piece->bytes_done += place->bytes;
+    if (share->result.status == COVEY_OK)
+        share->bytes_done += place->bytes;
     slot_detach(place);
 }
 
@@ -389,7 +389,7 @@ static void slot_step(step *work)
     peer *remote = place->area->remote;
     if (place->across && place->across->op.ended)
         across_collect(place);
-    if (place->piece)
+    if (place->share)
         slot_advance(place);
     /* The answer comes from the peer's setup thread, so it has closed the failed lanes by then. */
     if (place->tainted) {
@@ -397,7 +397,7 @@ static void slot_step(step *work)
         place->tainted = false;
         (void)request_send(remote, &place->asked, &barrier);
     }
-    if (place->piece || slot_is_waiting(place) || !place->used)
+    if (place->share || slot_is_waiting(place) || !place->used)
         return;
     place->used = false;
     step_schedule(remote->transport, &place->area->pump);
@@ -406,18 +406,18 @@ static void slot_step(step *work)
 
 /* ---- Giving out slots ---- */
 
-static void slot_fill(slot *place, part *piece)
+static void slot_fill(slot *place, part *share)
 {
     covey_transport *transport = place->area->remote->transport;
     covey_link_limits limits = {.batch_bytes = transport->staging_bytes / SLOTS,
                                 .batch_pieces = SLOT_PIECES,
                                 .batch_rows = UINT64_MAX};
     place->at = (uint64_t)(place - place->area->slots) * limits.batch_bytes;
-    place->count = part_cut(piece, &limits, place->pieces, &place->bytes);
+    place->count = part_cut(share, &limits, place->pieces, &place->bytes);
     place->used = true;
-    place->piece = piece;
+    place->share = share;
     place->hops_done = 0;
-    list_append(&piece->in_flight, &place->node);
+    list_append(&share->in_flight, &place->node);
     peer_hold(place->area->remote);
     step_schedule(transport, &place->step);
 }
@@ -430,30 +430,30 @@ static void staging_pump(step *work)
             place++;
             continue;
         }
-        part *piece = CONTAINER_OF(area->waiting.next, part, queued);
-        covey_status status = piece->result.status;
+        part *share = CONTAINER_OF(area->waiting.next, part, queued);
+        covey_status status = share->result.status;
         if (status == COVEY_OK)
-            status = failure_raise(&piece->way->broken);
+            status = failure_raise(&share->way->broken);
         if (status == COVEY_OK)
-            status = buffers_ready(area, piece->way);
+            status = buffers_ready(area, share->way);
         if (status == COVEY_PENDING)
             return;
-        list_remove(&piece->queued);
+        list_remove(&share->queued);
         if (status != COVEY_OK) {
-            part_fail(piece, status);
+            part_fail(share, status);
             continue;
         }
-        slot_fill(place, piece);
-        if (piece->cursor.item < piece->cursor.items)
-            list_append(&area->waiting, &piece->queued);
+        slot_fill(place, share);
+        if (share->cursor.item < share->cursor.items)
+            list_append(&area->waiting, &share->queued);
     }
     if (list_empty(&area->waiting))
         failure_clear(&area->refusal);
 }
 
-covey_status stage_start(part *piece)
+covey_status stage_start(part *share)
 {
-    peer *remote = piece->way->remote;
+    peer *remote = share->way->remote;
     staging *area = remote->staging;
     if (!area) {
         if (!(area = remote->staging = calloc(1, sizeof *area)))
@@ -468,14 +468,14 @@ covey_status stage_start(part *piece)
             step_init(&place->step, slot_step);
         }
     }
-    list_append(&area->waiting, &piece->queued);
+    list_append(&area->waiting, &share->queued);
     step_schedule(remote->transport, &area->pump);
     return COVEY_OK;
 }
 
-void stage_abort(part *piece)
+void stage_abort(part *share)
 {
-    LIST_FOR_EACH (node, &piece->in_flight) {
+    LIST_FOR_EACH (node, &share->in_flight) {
         slot *place = CONTAINER_OF(node, slot, node);
         if (place->across && !place->across->op.ended)
             transfer_abort(&place->across->op, COVEY_CANCELLED);

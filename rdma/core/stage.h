@@ -10,10 +10,10 @@
 #include "rdma/core/transfer.h"
 
 /* Queues the part for slots. */
-covey_status stage_start(part *piece);
+covey_status stage_start(part *share);
 
 /* For a part that has failed. */
-void stage_abort(part *piece);
+void stage_abort(part *share);
 
 /* The peer is lost. */
 void staging_close(peer *remote);

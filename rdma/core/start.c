@@ -363,16 +363,16 @@ static const part *ended_part(const covey_future *future, size_t index)
 
 const char *covey_transfer_backend(const covey_future *future, size_t index)
 {
-    const part *piece = ended_part(future, index);
-    if (piece)
-        return piece->backend;
+    const part *share = ended_part(future, index);
+    if (share)
+        return share->backend;
     return future && !index ? backend_of_done(future) : NULL;
 }
 
 const char *covey_transfer_path(const covey_future *future, size_t index)
 {
-    const part *piece = ended_part(future, index);
-    if (piece && piece->path)
-        return piece->path;
+    const part *share = ended_part(future, index);
+    if (share && share->path)
+        return share->path;
     return covey_transfer_backend(future, index) ? "direct" : NULL;
 }

@@ -56,14 +56,12 @@ covey_status stream_open(const covey_pair *pair, uint64_t token, stream_ready_fn
         return fail_no_memory();
     *made = (pair_stream){.remote = peer_of_pair(pair), .token = token, .ready = ready, .arg = arg};
     loop_call(made->remote->transport->loop, open_on_loop, made);
-    covey_status status = failure_raise(&made->refusal);
-    if (status != COVEY_OK) {
-        failure_clear(&made->refusal);
+    covey_status status = failure_hand_over(&made->refusal);
+    if (status == COVEY_OK)
+        *stream = made;
+    else
         free(made);
-        return status;
-    }
-    *stream = made;
-    return COVEY_OK;
+    return status;
 }
 
 static void close_on_loop(void *arg)

@@ -96,20 +96,30 @@ void transfer_gate(transfer *run, void *stream, void *event);
 
 void transfer_abort(operation *op, covey_status status);
 
+/* Follows the end of its last part. */
+void transfer_end(transfer *run);
+
 /* The transfer that `future` is, or NULL. */
 transfer *transfer_of(const covey_future *future);
 
-/* Fails the part with `status` and this thread's message, unless it has failed. */
-void part_fail(part *piece, covey_status status);
+/* ---- part.c ---- */
 
-static inline void part_wake(part *piece)
+void part_begin(transfer *run, size_t index);
+
+/* For a cancel, a deadline or the transport's end. */
+void part_interrupt(part *share, covey_status status);
+
+/* Fails the part with `status` and this thread's message, unless it has failed. */
+void part_fail(part *share, covey_status status);
+
+static inline void part_wake(part *share)
 {
-    step_schedule(piece->run->op.transport, &piece->rider.step);
+    step_schedule(share->run->op.transport, &share->rider.step);
 }
 
 /* Asks the owner to do the part's atomic. */
-covey_status part_ask_owner(part *piece);
+covey_status part_ask_owner(part *share);
 
 void parts_take_credit(peer *target);
 
-transfer_report part_report(const part *piece);
+transfer_report part_report(const part *share);
