@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-/** A minor version only appends to structs. Another major version is refused. */
+/** A minor version only appends to structs that start with their size. Another major is refused. */
 #define COVEY_BACKEND_MAJOR 1
 #define COVEY_BACKEND_MINOR 0
 
@@ -70,6 +70,7 @@ typedef struct covey_region {
     covey_device device;
     covey_access access; /**< For peers. Without COVEY_WRITE the memory may be mapped read-only. */
     int fd;              /**< The memfd that starts at `data`, if Covey allocated it; else -1. */
+    uint32_t reserved;
 } covey_region;
 
 /** Reports a lane as broken, between its open and its close. Sets off a rebuild. Any thread. */
@@ -92,8 +93,7 @@ typedef struct covey_piece {
 typedef struct covey_selection {
     size_t count;
     const uint32_t *indices; /**< Moves `count` pieces by number; or NULL. */
-    /** Or, for each piece and each i below `count`, moves one row: local_rows[i], remote_rows[i].
-     */
+    /** Or, in every piece, moves row local_rows[i] with remote_rows[i], for i below `count`. */
     const uint32_t *local_rows, *remote_rows;
 } covey_selection;
 

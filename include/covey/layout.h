@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-/** Host memory, or a GPU by this process's CUDA ordinal. */
+/** COVEY_HOST, or COVEY_GPU() of this process's CUDA ordinal. Never a bare ordinal: 0 is host. */
 typedef int32_t covey_device;
 
 #define COVEY_HOST 0

@@ -42,13 +42,13 @@ typedef struct covey_pages {
 
 /**
  * `direction` is COVEY_WRITE (local to remote) or COVEY_READ. Everything is copied, and no peer is
- * asked yet. The caller owns the plan.
+ * asked yet. The caller owns the plan, which may outlive its buffers and its transport.
  */
 COVEY_API covey_status covey_plan_create(covey_transport *transport, covey_access direction,
                                          const covey_range *ranges, size_t count,
                                          covey_plan **plan);
 
-/** A plan for covey_plan_run_pages(). With a grant's handle, each run is checked against it. */
+/** The same, for covey_plan_run_pages(). With a grant's handle, each run is checked against it. */
 COVEY_API covey_status covey_plan_create_paged(covey_transport *transport, covey_access direction,
                                                const covey_pages *arrays, size_t count,
                                                covey_plan **plan);

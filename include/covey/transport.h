@@ -3,8 +3,9 @@
  *
  * It needs no actors. Inside a job, covey_transport_of() gives the process's transport and every
  * handle of the job works at once; outside one, the two sides exchange covey_transport_bind()'s
- * bytes first. Every function may be called from any thread, and none but create and destroy waits
- * for a peer.
+ * bytes first. Every function may be called from any thread, and only covey_transport_destroy()
+ * waits for a peer. The caller owns each future. A `timeout` of 0 means COVEY_TRANSFER_TIMEOUT, or
+ * COVEY_LEASE for a drop or a revoke; a negative one has already passed.
  */
 #ifndef COVEY_TRANSPORT_H
 #define COVEY_TRANSPORT_H
@@ -34,25 +35,32 @@ typedef struct covey_transport_options {
     const char *backend;   /**< Use only this backend. Default: the best that works, per pair. */
     /** Lets this process and its descendants write to registered memory where Yama forbids it. */
     int32_t ptracer;
+    uint32_t reserved; /**< 0. */
 } covey_transport_options;
 
-/** The caller owns the transport. */
+/** The caller owns the transport, which listens from now on. */
 COVEY_API covey_status covey_transport_create(const covey_transport_options *options,
                                               covey_transport **transport);
 
 /**
- * Aborts its transfers, frees its buffers, grants and subscriptions, and ends its threads. Gives
- * slow peers 2 s to let go of memory and to take queued notifications. Blocks. Accepts NULL.
+ * Aborts its transfers, frees its buffers, grants and subscriptions, and ends its threads. Its
+ * futures and plans stay the caller's. Gives slow peers 2 s to let go of memory. Blocks, so it is
+ * not for a callback of the transport. Accepts NULL.
  */
 COVEY_API void covey_transport_destroy(covey_transport *transport);
 
+/** The name by which peers, grants and notifications know this transport. */
 COVEY_API covey_peer covey_transport_id(const covey_transport *transport);
 
-/** Writes the bytes that a peer needs for covey_transport_connect(). They hold the secret. */
+/** Only writes out what a peer needs for covey_transport_connect(): the address and the secret. */
 COVEY_API covey_status covey_transport_bind(covey_transport *transport,
                                             uint8_t bytes[COVEY_BIND_BYTES], size_t *length);
 
-/** Connects to the transport that made `bytes`, and names it in `peer` (may be NULL) at once. */
+/**
+ * Connects to the transport that made `bytes`, and names it in `peer` (may be NULL) at once. The
+ * connection serves both sides. If it is lost, this side's next transfer dials again. The other
+ * side's can do so only with this one's secret: give both one `secret`, or connect both ways.
+ */
 COVEY_API COVEY_MUST_USE covey_future *covey_transport_connect(covey_transport *transport,
                                                                const void *bytes, size_t length,
                                                                covey_duration timeout,
@@ -105,12 +113,15 @@ typedef struct covey_handle {
     covey_layout layout;
 } covey_handle;
 
-/** Allocates zeroed memory that peers reach fastest. Dropping the buffer frees it. */
+/**
+ * Allocates zeroed memory that peers reach fastest. The caller owns the buffer until it drops it or
+ * the transport ends, either of which frees the memory. An actor's end does not drop its buffers.
+ */
 COVEY_API covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
                                           const covey_buffer_options *options,
                                           covey_buffer **buffer);
 
-/** Registers the caller's host or GPU memory, which must stay valid until it is released. */
+/** The same for the caller's host or GPU memory, which must stay valid until it is released. */
 COVEY_API covey_status covey_buffer_register(covey_transport *transport, void *data, uint64_t bytes,
                                              const covey_buffer_options *options,
                                              covey_buffer **buffer);
@@ -118,21 +129,26 @@ COVEY_API covey_status covey_buffer_register(covey_transport *transport, void *d
 /** The buffer's first byte; a device address for GPU memory. */
 COVEY_API void *covey_buffer_data(const covey_buffer *buffer);
 
-/** The buffer's handle, lent until the buffer is dropped. */
+/** The buffer's handle, whose `bytes` is its size. Lent until the buffer is dropped. */
 COVEY_API const covey_handle *covey_buffer_handle(const covey_buffer *buffer);
 
 /**
  * Gives up the buffer. Once the future succeeds no byte lands, and its handles give COVEY_STALE.
  * If a stalled peer prevents that within `timeout`, it fails and names the peer; the memory then
- * stays registered until the release callback runs. Accepts NULL.
+ * stays registered until the release callback runs. It cannot be cancelled. Accepts NULL.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_buffer_drop(covey_buffer *buffer,
                                                          covey_duration timeout);
 
 typedef struct Covey__Handle Covey__Handle;
 
-/** Fills a `covey.Handle` message (covey/transport.proto), which then points into `handle`. */
+/**
+ * Initialises and fills a `covey.Handle` message (covey/transport.pb-c.h), which then points into
+ * `handle`. A NULL handle gives an empty message.
+ */
 COVEY_API void covey_handle_to_message(const covey_handle *handle, Covey__Handle *message);
+
+/** Copies the handle out. COVEY_INVALID for a NULL message, COVEY_CORRUPT for a malformed one. */
 COVEY_API covey_status covey_handle_from_message(const Covey__Handle *message,
                                                  covey_handle *handle);
 
@@ -141,6 +157,8 @@ COVEY_API covey_status covey_handle_from_message(const Covey__Handle *message,
 /** The handle as an encoded `covey.Handle`, for carriers that know nothing of protobuf. */
 COVEY_API covey_status covey_handle_to_bytes(const covey_handle *handle,
                                              uint8_t bytes[COVEY_HANDLE_BYTES], size_t *length);
+
+/** The reverse. COVEY_CORRUPT if the bytes are not a handle. */
 COVEY_API covey_status covey_handle_from_bytes(const void *bytes, size_t length,
                                                covey_handle *handle);
 
@@ -187,7 +205,7 @@ COVEY_API const covey_handle *covey_grant_handle(const covey_grant *grant);
 /**
  * Gives up the grant. Once the future succeeds no byte lands through it. If a stalled peer prevents
  * that within `timeout`, it fails and names the peer, and the spans are not safe to reuse; with
- * COVEY_FOREVER it ends when they are. Accepts NULL.
+ * COVEY_FOREVER it ends when they are. It cannot be cancelled. Accepts NULL.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_grant_revoke(covey_grant *grant,
                                                           covey_duration timeout);
@@ -224,9 +242,8 @@ typedef struct covey_transfer_options {
     covey_duration timeout;           /**< Default: COVEY_TRANSFER_TIMEOUT. */
     const char *backend;              /**< Fail rather than use another backend. */
     const covey_notification *notify; /**< Writes only; copied. Goes to each peer written. */
-    void
-        *after_stream; /**< A CUstream whose work so far must end first; see cuda.h for stream 0. */
-    void *after_event; /**< A CUevent that must end first. */
+    void *after_stream; /**< A CUstream whose work so far must end first; see cuda.h. */
+    void *after_event;  /**< A CUevent that must end first. */
 } covey_transfer_options;
 
 /**
@@ -276,9 +293,10 @@ COVEY_API covey_status covey_atomic_result(covey_future *atomic, uint64_t *previ
 /* ---- Notifications ---- */
 
 /**
- * Claims `count` notifications of `tag`, those that have already come first. With `writers`, which
- * are copied, only theirs count, and the wait fails if one is lost before it has sent its share:
- * `count / writer_count`, rounded up. A wait that fails puts back what it had claimed.
+ * Returns at once, with a future that claims `count` notifications of `tag`, those that have
+ * already come first. `writers` is copied, and may be NULL for anybody. Otherwise only theirs
+ * count, and the wait fails if one is lost before it has sent its share: `count / writer_count`,
+ * rounded up. A wait that fails puts back what it had claimed.
  *
  * Unclaimed notifications queue. When a sender has COVEY_NOTIFICATIONS of them here, its next
  * notifying write waits for room.
@@ -288,6 +306,8 @@ covey_wait_for_write(covey_transport *transport, uint64_t tag, size_t count,
                      const covey_peer *writers, size_t writer_count, covey_duration timeout);
 
 /** Notification `index` of a wait that has succeeded, in order of arrival, or NULL. Lent. */
+COVEY_API const covey_notification *covey_future_notification(const covey_future *wait,
+                                                              size_t index);
 COVEY_API const covey_notification *covey_wait_notification(const covey_future *wait, size_t index);
 
 typedef struct covey_subscription covey_subscription;
@@ -298,11 +318,15 @@ typedef struct covey_subscription covey_subscription;
  */
 typedef covey_status covey_notified_fn(void *arg, const covey_notification *notification);
 
-/** Gives `notified` each notification of `tag` that no wait claims. A tag has one subscription. */
+/**
+ * Gives `notified` each notification of `tag` that no wait claims. A tag has one subscription,
+ * which the caller owns.
+ */
 COVEY_API covey_status covey_subscribe(covey_transport *transport, uint64_t tag,
                                        covey_notified_fn *notified, void *arg,
                                        covey_subscription **subscription);
 
+/** Offers again what `notified` refused with COVEY_FULL. Harmless if it is not paused. */
 COVEY_API void covey_subscription_resume(covey_subscription *subscription);
 
 /** Frees it. Waits for a call in progress on another thread; none follows. Accepts NULL. */

@@ -221,8 +221,7 @@ covey_future *covey_transport_connect(covey_transport *transport, const void *by
     if (memcmp(bound.magic, bind_magic, sizeof bind_magic) != 0 || !bound.id)
         return future_ended(fail(
             COVEY_INVALID, "these %zu bytes did not come from covey_transport_bind()", length));
-    if (timeout_resolve(&timeout, transport->transfer_timeout) != COVEY_OK)
-        return future_ended(COVEY_INVALID);
+    timeout = timeout ? timeout : transport->transfer_timeout;
     if (id)
         *id = le64toh(bound.id);
     contact_wait *wait = NULL;

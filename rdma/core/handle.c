@@ -8,7 +8,11 @@
 
 void covey_handle_to_message(const covey_handle *handle, Covey__Handle *message)
 {
+    if (!message)
+        return;
     covey__handle__init(message);
+    if (!handle)
+        return;
     message->owner = handle->owner;
     message->host = (ProtobufCBinaryData){sizeof handle->host, (uint8_t *)handle->host};
     message->port = handle->port;

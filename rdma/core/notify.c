@@ -320,9 +320,8 @@ covey_future *covey_wait_for_write(covey_transport *transport, uint64_t tag, siz
     write_wait *wait = calloc(1, sizeof *wait);
     if (!wait)
         return future_ended(fail_no_memory());
-    covey_status status = timeout_resolve(&timeout, transport->transfer_timeout);
-    if (status == COVEY_OK)
-        status = wait_describe(wait, count, writers, writer_total);
+    timeout = timeout ? timeout : transport->transfer_timeout;
+    covey_status status = wait_describe(wait, count, writers, writer_total);
     if (status == COVEY_OK) {
         transport_lock(transport);
         status = transport_unlock_with(transport, wait_begin(transport, wait, tag, timeout));
@@ -334,12 +333,17 @@ covey_future *covey_wait_for_write(covey_transport *transport, uint64_t tag, siz
     return future_ended(status);
 }
 
-const covey_notification *covey_wait_notification(const covey_future *future, size_t index)
+const covey_notification *covey_future_notification(const covey_future *future, size_t index)
 {
     if (!future || future->kind != &wait_kind.future || future_status(future) != COVEY_OK)
         return NULL;
     const write_wait *wait = CONTAINER_OF(future, const write_wait, op.future);
     return index < wait->count ? &wait->claimed[index]->content : NULL;
+}
+
+const covey_notification *covey_wait_notification(const covey_future *future, size_t index)
+{
+    return covey_future_notification(future, index);
 }
 
 /* ---- Subscriptions ---- */

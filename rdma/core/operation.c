@@ -75,12 +75,3 @@ const char *abort_words(covey_status status)
         return "timed out";
     return status == COVEY_CANCELLED ? "was cancelled" : "ended with its transport";
 }
-
-covey_status timeout_resolve(covey_duration *timeout, covey_duration fallback)
-{
-    if (*timeout < 0)
-        return fail(COVEY_INVALID, "the timeout is negative");
-    if (!*timeout)
-        *timeout = fallback;
-    return COVEY_OK;
-}

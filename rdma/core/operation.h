@@ -50,6 +50,3 @@ void operation_end(operation *op);
 
 /* What to say of an operation that was aborted with `status`: "timed out", and so on. */
 const char *abort_words(covey_status status);
-
-/* Refuses a negative timeout, and puts `fallback` in place of 0. Needs no lock. */
-covey_status timeout_resolve(covey_duration *timeout, covey_duration fallback);

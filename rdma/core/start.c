@@ -26,7 +26,10 @@ static covey_status options_read(const covey_transport *transport,
     if (notify && notify->length > COVEY_PAYLOAD_BYTES)
         return fail(COVEY_LIMIT, "a notification's payload has at most %d bytes, not %" PRIu32,
                     COVEY_PAYLOAD_BYTES, notify->length);
-    COVEY_TRY(timeout_resolve(&options->given.timeout, transport->transfer_timeout));
+    if (options->given.timeout < 0)
+        return fail(COVEY_DEADLINE, "the transfer timed out before it began");
+    if (!options->given.timeout)
+        options->given.timeout = transport->transfer_timeout;
     return backend_require(transport, options->given.backend, &options->required);
 }
 

@@ -1,5 +1,6 @@
 /* Connecting, the choice of backend, and what the ports do with strangers. */
 #include "base/handshake.h"
+#include "rdma/core/peer.h"
 #include "tests/transport/rig.h"
 
 #include <covey/backend.h>
@@ -65,6 +66,39 @@ Test(endpoints, one_connect_serves_both_ways_and_connected_tells_the_truth)
     assert_fails(covey_wait(watch), COVEY_PEER_LOST, "destroyed");
     cr_assert_not(covey_transport_connected(a.transport, id));
     assert_fails(write_by(&a, &b, NULL), COVEY_PEER_LOST, "cannot reach");
+    covey_transport_destroy(a.transport);
+}
+
+static void connection_break(const endpoint *a, const endpoint *b)
+{
+    COVEY_AUTO covey_future *watch = covey_transport_watch(b->transport, a->handle.owner);
+    transport_lock(a->transport);
+    peer_lose(map_get(&a->transport->peers, b->handle.owner), COVEY_PEER_LOST);
+    transport_unlock(a->transport);
+    assert_status(covey_wait(watch), COVEY_PEER_LOST);
+}
+
+Test(endpoints, a_side_dials_again_if_it_has_the_secret_and_is_told_the_remedy_if_not)
+{
+    endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
+    assert_ok(covey_finish(connect_to(&a, &b)));
+    connection_break(&a, &b);
+    assert_fails(write_by(&b, &a, NULL), COVEY_DENIED, "covey_transport_connect()");
+    assert_ok(write_by(&a, &b, NULL));
+    assert_ok(covey_finish(connect_to(&b, &a)));
+    connection_break(&a, &b);
+    assert_ok(write_by(&b, &a, "tcp"));
+    both_destroy(&a, &b);
+}
+
+Test(endpoints, a_negative_timeout_has_passed)
+{
+    endpoint a = endpoint_open(NULL, 1);
+    assert_status(covey_finish(covey_write(covey_buffer_view(a.buffer), &a.handle, 0,
+                                           COVEY_OPTIONS(covey_transfer_options, .timeout = -1))),
+                  COVEY_DEADLINE);
+    assert_status(covey_finish(covey_wait_for_write(a.transport, 1, 1, NULL, 0, INT64_MIN)),
+                  COVEY_DEADLINE);
     covey_transport_destroy(a.transport);
 }
 

@@ -61,10 +61,10 @@ Test(notify, comes_with_its_sender_and_payload_whenever_the_wait_starts)
     COVEY_AUTO covey_future *late =
         covey_wait_for_write(here.transport, 8, 1, &far.id, 1, PATIENCE);
     assert_ok(covey_wait_for(late, 0));
-    const covey_notification *note = covey_wait_notification(late, 0);
+    const covey_notification *note = covey_future_notification(late, 0);
     cr_assert(note->tag == 8 && note->sender == far.id && note->length == 1 &&
               note->payload[0] == 2);
-    cr_assert_null(covey_wait_notification(late, 1));
+    cr_assert_null(covey_future_notification(late, 1));
 }
 
 Test(notify, counts_only_the_named_writers_and_puts_back_after_a_failure)
@@ -93,7 +93,7 @@ Test(notify, a_full_queue_holds_the_sender_back_and_loses_nothing)
         COVEY_AUTO covey_future *wait =
             covey_wait_for_write(here.transport, 3, 1, NULL, 0, PATIENCE);
         assert_ok(covey_wait(wait));
-        seen |= 1U << covey_wait_notification(wait, 0)->payload[0];
+        seen |= 1U << covey_future_notification(wait, 0)->payload[0];
     }
     cr_assert_eq(seen, (1U << 5 * ROOM) - 1);
 }
