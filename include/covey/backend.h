@@ -6,8 +6,11 @@
  *
  * An entry that fails sets a message with covey_fail(). Entries are called from several threads at
  * once, never from the event loop, and nothing is closed or released while a call or a batch uses
- * it. `write`, `read`, `atomic`, `run`, `pointer` and `best_lanes` may be called on the user's
- * thread and must not wait for a peer; the others run on the transport's own and may block briefly.
+ * it. `write`, `read`, `atomic`, `run`, `pointer` and `poll` may be called on the user's thread and
+ * must not wait for a peer; the others run on the transport's own and may block briefly. But
+ * `serves`, `usable_lanes`, `best_lanes` and `region_path` run anywhere, with the transport locked:
+ * they must only compute.
+ *
  * Every entry may be NULL. A missing operation answers COVEY_NOT_IMPLEMENTED; a missing set-up
  * entry succeeds with a NULL object.
  */
@@ -150,7 +153,7 @@ typedef struct covey_backend {
     int32_t rank; /**< Highest first: cuda 400, shm 300, verbs 200, tcp 100. */
     uint32_t flags;
 
-    /** Whether to try at all. Opens nothing, and may run anywhere. Default: host memory only. */
+    /** Whether to try at all. Opens nothing. Default: host memory only. */
     covey_status (*serves)(const covey_pair *pair, covey_device local, covey_device remote);
 
     /** Once for each transport, at first need. `greeting` goes to every peer. */
@@ -174,9 +177,12 @@ typedef struct covey_backend {
     void (*lane_close)(void *lane);
 
     /**
-     * A bit for each lane that is close to both buffers; the others serve when those are down.
-     * `region` is NULL for an atomic. It may run anywhere, and must only compute.
+     * A bit for each lane that reaches both buffers; no batch goes on another. If a transfer's
+     * buffers have none in common, the backend is passed over. `region` is NULL for an atomic.
      */
+    uint64_t (*usable_lanes)(void *link, void *region, void *remote);
+
+    /** The same for the lanes that are closest. The other usable ones serve when those are down. */
     uint64_t (*best_lanes)(void *link, void *region, void *remote);
 
     /** Once for each local buffer, at its first use by this side or a peer. */

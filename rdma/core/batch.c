@@ -267,7 +267,7 @@ static covey_status part_choose_lane(const part *share, int *lane)
         depth = UINT32_MAX;
     else if (!part_is_small(share) && depth > 2)
         depth--;
-    covey_status status = lane_choose(link, share->way->best_lanes, depth, lane);
+    covey_status status = lane_choose(link, share->way->lanes, depth, lane);
     if (status == COVEY_OK || status == COVEY_PENDING)
         return status;
     return fail(status, "%s to %s: %s", link->table->name, link->remote->name, covey_error());

@@ -226,7 +226,7 @@ static bool lane_is_among(const link_lane *lane, lane_tier tier, bool best, int6
     }
 }
 
-covey_status lane_choose(peer_link *link, uint64_t best_lanes, uint32_t depth, int *index)
+covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index)
 {
     int64_t now = link->last_fault.status == COVEY_OK ? 0 : clock_now();
     for (lane_tier tier = AMONG_BEST; tier < AMONG_NONE; tier++) {
@@ -234,7 +234,7 @@ covey_status lane_choose(peer_link *link, uint64_t best_lanes, uint32_t depth, i
         link_lane *chosen = NULL;
         for (uint32_t i = 0; i < link->limits.lanes; i++) {
             link_lane *lane = &link->lanes[i];
-            if (!lane_is_among(lane, tier, best_lanes >> i & 1, now))
+            if (!(lanes.usable >> i & 1) || !lane_is_among(lane, tier, lanes.best >> i & 1, now))
                 continue;
             any = true;
             if (lane->state == LANE_CLOSED) {

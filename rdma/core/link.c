@@ -182,12 +182,12 @@ covey_status link_get(peer *remote, int backend, peer_link **found)
     return COVEY_OK;
 }
 
-covey_status link_ready(peer_link *link, uint64_t best_lanes)
+covey_status link_ready(peer_link *link, lane_set lanes)
 {
     if (link->state != LINK_OPEN)
         return link->state == LINK_GREETING ? COVEY_PENDING : failure_raise(&link->refusal);
     int lane;
-    return link->worked ? COVEY_OK : lane_choose(link, best_lanes, UINT32_MAX, &lane);
+    return link->worked ? COVEY_OK : lane_choose(link, lanes, UINT32_MAX, &lane);
 }
 
 void links_free(peer *remote)

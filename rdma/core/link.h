@@ -28,6 +28,11 @@ typedef struct {
     int64_t rest_until;
 } link_lane;
 
+/* The lanes that a route may take and those that it prefers, a bit for each. */
+typedef struct {
+    uint64_t usable, best;
+} lane_set;
+
 typedef enum {
     LINK_GREETING,
     LINK_OPEN,
@@ -67,7 +72,7 @@ static inline bool link_has_lanes(const peer_link *link)
 covey_status link_get(peer *remote, int backend, peer_link **found);
 
 /* COVEY_OK once batches can go, COVEY_PENDING until then, or why they never will. */
-covey_status link_ready(peer_link *link, uint64_t best_lanes);
+covey_status link_ready(peer_link *link, lane_set lanes);
 
 /* The link of the backend that a peer names, or NULL. */
 peer_link *link_named(peer *remote, const char *name);
@@ -84,10 +89,10 @@ void links_free(peer *remote);
 /* ---- lane.c ---- */
 
 /*
- * The least loaded lane that is up and has fewer than `depth` batches, among the best that are
+ * The least loaded usable lane that is up and has under `depth` batches, among the best that are
  * healthy. Opens lanes as needed. COVEY_PENDING if none has room yet; fails if all keep failing.
  */
-covey_status lane_choose(peer_link *link, uint64_t best_lanes, uint32_t depth, int *index);
+covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index);
 
 /* Has the lane closed, for a fault or (NULL) deliberately. */
 void lane_break(peer_link *link, int index, const char *fault);

@@ -123,6 +123,23 @@ static void pieces_fill(route *way, const peer_link *link)
     }
 }
 
+static covey_status lanes_find(route *way, const peer_link *link)
+{
+    const covey_backend *table = link->table;
+    const covey_piece *pieces = way->all.pieces;
+    lane_set lanes = {UINT64_MAX >> (COVEY_BACKEND_LANES - link->limits.lanes), UINT64_MAX};
+    for (size_t i = 0; table->usable_lanes && i < way->all.count; i++)
+        if (!i || pieces[i].region != pieces[i - 1].region ||
+            pieces[i].remote != pieces[i - 1].remote)
+            lanes.usable &= table->usable_lanes(link->object, pieces[i].region, pieces[i].remote);
+    if (!lanes.usable)
+        return fail(COVEY_UNAVAILABLE, "no lane reaches all the buffers; see `covey doctor`");
+    if (table->best_lanes && way->all.count)
+        lanes.best = table->best_lanes(link->object, pieces->region, pieces->remote);
+    way->lanes = lanes;
+    return COVEY_OK;
+}
+
 static covey_status backend_try(route *way, int backend)
 {
     const covey_backend *table = backend_table(way->remote->transport, backend);
@@ -131,7 +148,7 @@ static covey_status backend_try(route *way, int backend)
     COVEY_TRY(backend_suits(way, table));
     COVEY_TRY(link_get(way->remote, backend, &link));
     if (link->state != LINK_OPEN)
-        return link_ready(link, 0);
+        return link_ready(link, way->lanes);
     if (way->trying != backend) {
         way->trying = backend;
         way->settled = 0;
@@ -141,11 +158,8 @@ static covey_status backend_try(route *way, int backend)
     for (; way->settled < ends; way->settled++)
         COVEY_TRY(end_ready(way, link, way->settled));
     pieces_fill(way, link);
-    const covey_piece *first = way->all.pieces;
-    way->best_lanes = table->best_lanes && way->all.count
-                          ? table->best_lanes(link->object, first->region, first->remote)
-                          : UINT64_MAX;
-    COVEY_TRY(link_ready(link, way->best_lanes));
+    COVEY_TRY(lanes_find(way, link));
+    COVEY_TRY(link_ready(link, way->lanes));
     way->link = link;
     return COVEY_OK;
 }

@@ -9,8 +9,7 @@
 
 #include "rdma/core/plan.h"
 
-/* Something that travels a route or waits for it. Its step runs when the route is ready or broken.
- */
+/* What travels a route or waits for it. Its step runs when the route is ready or broken. */
 typedef struct {
     list_node node;
     step step;
@@ -47,10 +46,9 @@ typedef struct route {
     covey_status refusal; /* the last backend's */
     char *reasons;
 
-    /* Once it is ready. A staged route has no link, and its pieces name buffers and route_remotes.
-     */
+    /* Once it is ready. A staged route has no link; its pieces name buffers and route_remotes. */
     peer_link *link;
-    uint64_t best_lanes;
+    lane_set lanes;
     covey_batch all;
     bool writes, is_prepared;
     void *prepared;

@@ -125,18 +125,32 @@ static void verbs_lane_close(void *opened)
 }
 
 /* An atomic has no region. */
-static uint64_t verbs_best_lanes(void *link, void *local, void *remote)
+static const uint32_t *distances_of(const region *local)
 {
     static const uint32_t anywhere[NIC_MAX];
-    const verbs_link *self = link;
+    return local ? local->local.distances : anywhere;
+}
+
+static uint64_t verbs_usable_lanes(void *link, void *local, void *remote)
+{
+    const pairing *plan = &((const verbs_link *)link)->plan;
     const remote_keys *keys = remote;
-    uint64_t able = 0;
-    for (size_t i = 0; i < self->plan.count; i++) {
-        if (local || !keys->atomic_nics || keys->atomic_nics >> self->plan.pairs[i].theirs & 1)
-            able |= UINT64_C(1) << i;
+    uint32_t able = local || !keys->atomic_nics ? UINT32_MAX : keys->atomic_nics;
+    uint64_t usable = 0;
+    for (size_t i = 0; i < plan->count; i++) {
+        nic_pair pair = plan->pairs[i];
+        if (distances_of(local)[pair.ours] != DISTANCE_UNREACHABLE &&
+            keys->table.distances[pair.theirs] != DISTANCE_UNREACHABLE && able >> pair.theirs & 1)
+            usable |= UINT64_C(1) << i;
     }
-    const uint32_t *ours = local ? ((const region *)local)->local.distances : anywhere;
-    return pairing_nearest(&self->plan, able, ours, keys->table.distances);
+    return usable;
+}
+
+static uint64_t verbs_best_lanes(void *link, void *local, void *remote)
+{
+    return pairing_nearest(&((const verbs_link *)link)->plan,
+                           verbs_usable_lanes(link, local, remote), distances_of(local),
+                           ((const remote_keys *)remote)->table.distances);
 }
 
 static covey_status verbs_region_open(void *backend, const covey_region *memory, void **opened)
@@ -224,6 +238,7 @@ const covey_backend verbs_backend = {
     .lane_open = verbs_lane_open,
     .lane_connect = verbs_lane_connect,
     .lane_close = verbs_lane_close,
+    .usable_lanes = verbs_usable_lanes,
     .best_lanes = verbs_best_lanes,
     .region_open = verbs_region_open,
     .region_close = verbs_region_close,

@@ -153,28 +153,13 @@ static bool post_waiting(lane *self)
     return false;
 }
 
-/* Refuses here what the NIC would refuse by flushing everybody's work. */
-static covey_status batch_check(const lane *self, lane_operation operation,
-                                const covey_batch *batch)
-{
-    for (const covey_piece *piece = batch->pieces; piece < batch->pieces + batch->count; piece++) {
-        const region *local = operation == LANE_ATOMIC ? NULL : piece->region;
-        const remote_keys *remote = piece->remote;
-        if (operation == LANE_READ && !local->writable)
-            return fail(COVEY_DENIED, "cannot read into memory that is mapped read-only");
-        if ((local && local->local.distances[self->nics.ours] == DISTANCE_UNREACHABLE) ||
-            remote->table.distances[self->nics.theirs] == DISTANCE_UNREACHABLE ||
-            (!local && !(remote->atomic_nics >> self->nics.theirs & 1)))
-            return fail(COVEY_UNAVAILABLE,
-                        "no lane is up between NICs that can reach these buffers; see `covey "
-                        "doctor`, and leave out with COVEY_VERBS_DEVICES those that cannot");
-    }
-    return COVEY_OK;
-}
-
 covey_status lane_submit(lane *self, lane_operation operation, covey_batch *batch)
 {
-    COVEY_TRY(batch_check(self, operation, batch));
+    /* The NIC would refuse it by flushing everybody's work. */
+    for (size_t i = 0; operation == LANE_READ && i < batch->count; i++) {
+        if (!((const region *)batch->pieces[i].region)->writable)
+            return fail(COVEY_DENIED, "cannot read into memory that is mapped read-only");
+    }
     work *item = (work *)batch->scratch;
     *item = (work){.operation = operation};
 

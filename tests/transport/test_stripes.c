@@ -19,6 +19,8 @@ static struct {
     covey_batch *batch;
     _Atomic(void *) broken_lane;
     _Atomic bool all_broken;
+    uint64_t unusable;
+    _Atomic(void *) lanes[COVEY_BACKEND_LANES];
 } faults;
 
 static covey_status small_batches(void *backend, const covey_pair *pair,
@@ -31,9 +33,23 @@ static covey_status small_batches(void *backend, const covey_pair *pair,
     return COVEY_OK;
 }
 
+static uint64_t faulty_usable(void *link, void *region, void *remote)
+{
+    (void)link, (void)region, (void)remote;
+    return ~faults.unusable;
+}
+
+static covey_status faulty_open(void *link, uint32_t index, covey_parcel *offer, void **lane)
+{
+    COVEY_TRY(real->lane_open(link, index, offer, lane));
+    faults.lanes[index] = *lane;
+    return COVEY_OK;
+}
+
 static covey_status faulty_write(void *link, void *lane, covey_batch *batch)
 {
     int number = ++faults.writes;
+    assert_true(!faults.unusable || lane == faults.lanes[0]);
     if (number == faults.hold_at) {
         faults.link = link;
         faults.lane = lane;
@@ -70,6 +86,8 @@ static void faulty_add(side *owner, test_child *parent, const void *arg)
     table.name = "faulty";
     table.link_open = small_batches;
     table.write = faulty_write;
+    table.usable_lanes = faulty_usable;
+    table.lane_open = real->lane_open ? faulty_open : NULL;
     table.lane_close = real->lane_close ? faulty_close : NULL;
     assert_ok(covey_backend_add(owner->transport, &table));
 }
@@ -163,6 +181,16 @@ Test(stripes, one_that_is_lost_goes_again_if_there_are_lanes)
         assert_fails(status, COVEY_IO, "the cable is out");
     cr_assert_eq(far_was_notified(), status == COVEY_OK);
     cr_assert(status != COVEY_OK || far_holds(&far, &target, 0, BYTES, 1, 0));
+}
+
+Test(stripes, one_that_is_lost_goes_again_only_on_a_lane_that_reaches_the_buffers)
+{
+    faults.unusable = UINT64_MAX;
+    assert_fails(covey_finish(faulty_transfer()), COVEY_UNAVAILABLE, "no lane reaches");
+    faults.unusable = ~(uint64_t)1;
+    faults.break_at = real->lane_open ? 5 : 0;
+    assert_ok(covey_finish(faulty_transfer()));
+    cr_assert(far_holds(&far, &target, 0, BYTES, 1, 0));
 }
 
 Test(stripes, lanes_that_all_keep_failing_are_given_up_and_later_tried_again)

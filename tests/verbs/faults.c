@@ -1,7 +1,7 @@
 /* Transfers between processes, through the public API, while links and peers misbehave. */
 #include "tests/verbs/rig.h"
 
-#include <covey/transport.h>
+#include <covey/plan.h>
 #include <glob.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -217,6 +217,40 @@ Test(faults, a_path_that_loses_every_packet_is_not_tried_by_every_transfer)
     cr_assert_gt(rig.lanes_failed, 0);
     cr_assert_leq(rig.queues_made - made, transfers / 2, "%u rebuilds", rig.queues_made - made);
     owner_finish();
+}
+
+static covey_buffer *buffer_refused_by(int device, uint64_t bytes)
+{
+    covey_buffer *buffer = buffer_new(bytes);
+    rig.refused[device] = covey_buffer_data(buffer);
+    return buffer;
+}
+
+static covey_status write_both(covey_buffer *first, covey_buffer *second, covey_buffer *target)
+{
+    covey_range ranges[] = {{covey_buffer_view(first), covey_buffer_handle(target), 0, NULL, 0},
+                            {covey_buffer_view(second), covey_buffer_handle(target), MIB, NULL, 0}};
+    covey_plan *plan;
+    assert_ok(covey_plan_create(transport, COVEY_WRITE, ranges, 2, &plan));
+    covey_future *run = covey_plan_run(plan, NULL);
+    covey_plan_destroy(plan);
+    return covey_finish(run);
+}
+
+Test(faults, a_nic_that_cannot_register_a_buffer_never_carries_it)
+{
+    transport_start("rxe0,rxe1");
+    covey_buffer *anywhere = buffer_new(MIB), *target = buffer_new(2 * MIB);
+    covey_buffer *only[] = {buffer_refused_by(1, MIB), buffer_refused_by(0, MIB)};
+    const uint8_t *landed = covey_buffer_data(target);
+    pattern_fill(covey_buffer_data(only[0]), MIB, 1);
+    pattern_fill(covey_buffer_data(only[1]), MIB, 2);
+    for (uint64_t i = 0; i < 2; i++) {
+        assert_ok(write_both(anywhere, only[i], target));
+        cr_assert(pattern_holds(landed + MIB, MIB, 1 + i));
+    }
+    assert_fails(write_both(only[0], only[1], target), COVEY_UNAVAILABLE, "no lane reaches");
+    covey_transport_destroy(transport);
 }
 
 Test(faults, a_dead_handle_fails_alone_and_rebuilds_nothing)

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -117,7 +118,8 @@ WRAP(struct ibv_mr *, ibv_reg_mr_iova2, struct ibv_pd *domain, void *data, size_
 {
     assert_true(!rig.max_mr_size || bytes <= rig.max_mr_size);
     errno = EFAULT;
-    if (on_gpu(data) && !rig.peermem)
+    bool second = strcmp(domain->context->device->name, "rxe1") == 0;
+    if ((on_gpu(data) && !rig.peermem) || data == rig.refused[second])
         return NULL;
     return real_ibv_reg_mr_iova2(domain, data, bytes, address, access);
 }

@@ -36,6 +36,9 @@ extern struct rig {
 
     uint64_t max_mr_size; /* if not 0, what every NIC claims */
 
+    /* Memory that starts at refused[i] cannot be registered with device rxe<i>. */
+    const void *refused[2];
+
     /* Host memory that passes for one allocation of GPU 0, and the ways to it that work. */
     uint8_t *gpu;
     uint64_t gpu_bytes;
