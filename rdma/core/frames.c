@@ -71,6 +71,7 @@ covey_status frames_add(frame_queue *queue, const ProtobufCMessage *message, con
     memcpy(queue->bytes + queue->end, &head, sizeof head);
     queue->end += sizeof head;
     queue->end += protobuf_c_message_pack(message, queue->bytes + queue->end);
+    queue->added += sizeof head + length;
     return COVEY_OK;
 }
 
@@ -96,6 +97,7 @@ int frames_send(frame_queue *queue, int socket)
         if (sent < 0)
             return errno;
         queue->start += (size_t)sent;
+        queue->sent += (size_t)sent;
         if (with_fd)
             close(queue->fds[queue->fd_start++].fd);
     }

@@ -18,6 +18,7 @@ typedef struct {
     size_t start, end, capacity;
     frame_fd *fds;
     size_t fd_start, fd_end, fd_capacity;
+    uint64_t added, sent; /* outgoing: all bytes so far */
 } frame_queue;
 
 void frames_clear(frame_queue *queue);

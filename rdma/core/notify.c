@@ -58,7 +58,7 @@ void note_send(peer *target, const covey_notification *notification)
 void notify_on_credit(inbound *in)
 {
     in->from->credit += in->message->credit;
-    parts_take_credit(in->from);
+    notifier_wake(in->from);
 }
 
 /* In batches, but at once if the sender has none left. */

@@ -28,6 +28,7 @@ static const char *state_name(const part *share)
                                         [PART_MOVING] = "moving",
                                         [PART_FLUSHING] = "flushing",
                                         [PART_NOTIFYING] = "waiting for room to notify",
+                                        [PART_TELLING] = "waiting for the target to read",
                                         [PART_ENDED] = "ended"};
     if (share->state == PART_ROUTING && share->way->remote->state == PEER_DIALING)
         return "connecting";
@@ -284,20 +285,32 @@ static covey_status part_notify(part *share)
     COVEY_TRY(failure_raise(&share->way->broken));
     COVEY_TRY(alive_check(target));
     if (list_empty(&share->queued))
-        list_append(&target->credit_queue, &share->queued);
-    if (!target->credit || target->credit_queue.next != &share->queued)
+        list_append(&target->notifiers, &share->queued);
+    if (!target->credit || target->notifiers.next != &share->queued)
         return COVEY_PENDING;
-    list_remove(&share->queued);
     note_send(target, &share->run->notification);
-    parts_take_credit(target);
-    share->state = PART_ENDED;
-    return failure_raise(&target->anchor.closed);
+    /* A connection that takes no more is about to be lost, which breaks the route. */
+    share->note_end = target->broken ? UINT64_MAX : target->out.added;
+    share->state = PART_TELLING;
+    return COVEY_OK;
 }
 
-void parts_take_credit(peer *target)
+/* What the kernel has taken is delivered even if this process exits at once. */
+static covey_status part_tell(part *share)
 {
-    if (target->credit && !list_empty(&target->credit_queue))
-        part_wake(CONTAINER_OF(target->credit_queue.next, part, queued));
+    peer *target = share->way->remote;
+    if (target->out.sent < share->note_end)
+        return COVEY_PENDING;
+    list_remove(&share->queued);
+    notifier_wake(target);
+    share->state = PART_ENDED;
+    return COVEY_OK;
+}
+
+void notifier_wake(peer *target)
+{
+    if (!list_empty(&target->notifiers))
+        part_wake(CONTAINER_OF(target->notifiers.next, part, queued));
 }
 
 /*
@@ -318,11 +331,9 @@ static void part_heed_route(part *share)
 
 static void part_step(step *work)
 {
-    static covey_status (*const advance[])(part *) = {[PART_BOARDING] = part_board,
-                                                      [PART_ROUTING] = part_set_off,
-                                                      [PART_MOVING] = part_arrive,
-                                                      [PART_FLUSHING] = part_go_on,
-                                                      [PART_NOTIFYING] = part_notify};
+    static covey_status (*const advance[])(part *) = {
+        [PART_BOARDING] = part_board, [PART_ROUTING] = part_set_off,  [PART_MOVING] = part_arrive,
+        [PART_FLUSHING] = part_go_on, [PART_NOTIFYING] = part_notify, [PART_TELLING] = part_tell};
     part *share = CONTAINER_OF(work, part, rider.step);
     part_heed_route(share);
     covey_status status = COVEY_OK;
@@ -331,10 +342,10 @@ static void part_step(step *work)
     if (status != COVEY_PENDING)
         failure_catch(&share->result, status);
     if (share->result.status != COVEY_OK) {
-        peer *target = share->state == PART_NOTIFYING ? share->way->remote : NULL;
+        peer *target = share->state >= PART_NOTIFYING && share->way ? share->way->remote : NULL;
         part_abort(share);
         if (target)
-            parts_take_credit(target);
+            notifier_wake(target);
     } else if (share->state == PART_ENDED) {
         part_end(share);
     }

@@ -13,6 +13,7 @@
 #include "rdma/core/parcel.h"
 #include "rdma/core/request.h"
 #include "rdma/core/stage.h"
+#include "rdma/core/transfer.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -38,6 +39,7 @@ static void flush_step(step *work)
         error = event_add(remote->writable, NULL) == 0 ? 0 : ENOMEM;
     }
     remote->broken = error != 0;
+    notifier_wake(remote);
     /* A closed socket is left to the reader, which may have messages to take from it first. */
     if (error && error != EPIPE && error != ECONNRESET)
         peer_lose(remote, (fail_errno(error, "cannot send to it"), COVEY_PEER_LOST));
@@ -116,7 +118,7 @@ static void close_on_cleanup(job *work)
     loop_post(remote->transport->loop, &remote->task);
 }
 
-/* A slow peer is still owed the notifications of writes that have succeeded, and `drained`. */
+/* A slow peer is still owed `drained`. */
 static bool has_unsent(const peer *remote)
 {
     return remote->writable && !remote->broken && !frames_empty(&remote->out);
@@ -299,7 +301,7 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
                      .pidfd = -1};
     anchor_init(&remote->anchor, peer_step);
     step_init(&remote->flush, flush_step);
-    list_init(&remote->credit_queue);
+    list_init(&remote->notifiers);
     (void)snprintf(remote->name, sizeof remote->name, "peer %016" PRIx64, id);
     covey_status status = map_put(&transport->connections, remote->serial, remote);
     if (status != COVEY_OK) {

@@ -63,8 +63,8 @@ struct peer {
     struct staging *staging;
     covey_buffer *landing; /* the staging buffer that the peer uses here */
 
-    uint32_t credit;                 /* notifications that it has room for */
-    list_node credit_queue;          /* parts that wait for some */
+    uint32_t credit;     /* notifications that it has room for */
+    list_node notifiers; /* parts in line to notify; the first waits for credit or the socket */
     uint32_t unclaimed, credit_owed; /* of its notifications here */
 };
 
@@ -108,8 +108,7 @@ static inline void peer_hold(peer *remote)
 
 void peer_unhold(peer *remote);
 
-/* Queues a message, or loses the peer. Takes over the descriptors of `parcel`, which may be NULL.
- */
+/* Queues a message, or loses the peer. Takes over the descriptors of `parcel`, if there is one. */
 void peer_send(peer *remote, wire_message *message, covey_parcel *parcel);
 
 /* A message that has come. */
