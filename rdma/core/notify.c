@@ -20,6 +20,7 @@ typedef struct {
     covey_transport *transport;
     uint64_t tag;
     list_node notes, waits;
+    list_node failed; /* waits whose claims the step is to put back */
     covey_subscription *subscription;
     step step;
 } tag_queue;
@@ -108,19 +109,18 @@ static bool wait_offer(write_wait *wait, note *offered)
     size_t count = writer_count(wait, sender);
     if (wait->writers.count && (!count || writer_count_set(wait, sender, count + 1) != COVEY_OK))
         return false;
-    note_claim(wait->op.transport, offered);
     wait->claimed[wait->claimed_count++] = offered;
     if (wait->claimed_count == wait->count)
         wait_end(wait);
+    /* Last, since returning credit may lose the sender, and so fail the waits that are open. */
+    note_claim(wait->op.transport, offered);
     return true;
 }
 
 static void queue_offer(tag_queue *queue, note *offered)
 {
     LIST_FOR_EACH (node, &queue->waits) {
-        write_wait *wait = CONTAINER_OF(node, write_wait, node);
-        /* One that has failed only keeps its place until its step. */
-        if (wait->op.result.status == COVEY_OK && wait_offer(wait, offered))
+        if (wait_offer(CONTAINER_OF(node, write_wait, node), offered))
             return;
     }
 }
@@ -132,7 +132,6 @@ static void wait_give_up(write_wait *wait)
     list_node later;
     list_init(&later);
     list_splice(&later, &queue->notes);
-    list_remove(&wait->node);
     for (size_t i = 0; i < wait->claimed_count; i++) {
         list_append(&queue->notes, &wait->claimed[i]->node);
         queue_offer(queue, wait->claimed[i]);
@@ -144,6 +143,8 @@ static void wait_give_up(write_wait *wait)
 
 static void wait_fail_soon(write_wait *wait)
 {
+    list_remove(&wait->node);
+    list_append(&wait->queue->failed, &wait->node);
     step_schedule(wait->op.transport, &wait->queue->step);
 }
 
@@ -192,12 +193,8 @@ static void deliver_on_callbacks(job *work);
 static void queue_step(step *work)
 {
     tag_queue *queue = CONTAINER_OF(work, tag_queue, step);
-    for (list_node *node = queue->waits.next; node != &queue->waits;) {
-        write_wait *wait = CONTAINER_OF(node, write_wait, node);
-        if (wait->op.result.status != COVEY_OK)
-            wait_give_up(wait);
-        node = wait->op.ended ? queue->waits.next : node->next;
-    }
+    for (list_node *node; (node = list_shift(&queue->failed));)
+        wait_give_up(CONTAINER_OF(node, write_wait, node));
     covey_subscription *subscription = queue->subscription;
     if (subscription && !subscription->due && !subscription->stopping && !subscription->paused &&
         !list_empty(&queue->notes) && !queue->transport->closing) {
@@ -220,6 +217,7 @@ static covey_status queue_get(covey_transport *transport, uint64_t tag, tag_queu
         *queue = (tag_queue){.transport = transport, .tag = tag};
         list_init(&queue->notes);
         list_init(&queue->waits);
+        list_init(&queue->failed);
         step_init(&queue->step, queue_step);
         if (map_put(&transport->tags, tag, queue) != COVEY_OK) {
             free(queue);
@@ -280,9 +278,9 @@ static covey_status wait_begin(covey_transport *transport, write_wait *wait, uin
     list_append(&wait->queue->waits, &wait->node);
     if (!wait->count)
         wait_end(wait);
-    list_node *notes = &wait->queue->notes;
-    for (list_node *node = notes->next, *next; node != notes && !wait->op.ended; node = next) {
-        next = node->next;
+    LIST_FOR_EACH (node, &wait->queue->notes) {
+        if (wait->op.ended || wait->op.result.status != COVEY_OK)
+            break;
         (void)wait_offer(wait, CONTAINER_OF(node, note, node));
     }
     MAP_FOR_EACH (entry, &wait->writers) {
