@@ -1,1 +1,1 @@
-bench_sources += files('writes.c')
+bench_sources += files('growth.c', 'writes.c')

@@ -48,6 +48,10 @@ static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t by
                                uint64_t rows_left)
 {
     uint64_t rows = next.rows, row_bytes = next.bytes;
+    if (!cursor->row && !cursor->within && rows <= rows_left && rows * row_bytes <= bytes_left) {
+        cursor->item++;
+        return next;
+    }
     if (next.local)
         next.local = (char *)next.local + cursor->row * next.local_stride + cursor->within;
     next.offset += cursor->row * next.remote_stride + cursor->within;
