@@ -1,6 +1,7 @@
 #include "rdma/core/buffer.h"
 
 #include "rdma/core/backends.h"
+#include "rdma/core/shared.h"
 #include "rdma/cuda/memory.h"
 
 #include <errno.h>
@@ -8,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 void buffer_retain(covey_buffer *buffer)
@@ -84,29 +84,6 @@ covey_status region_ready(covey_buffer *buffer, int backend)
 }
 
 /* ---- Memory ---- */
-
-static covey_status host_alloc(covey_region *memory)
-{
-    /* Shared memory is never refused: touching too much of it would only get the process killed. */
-    struct sysinfo system;
-    if (sysinfo(&system) == 0 &&
-        memory->bytes / system.mem_unit > system.totalram + system.totalswap)
-        return fail(COVEY_NO_MEMORY, "cannot allocate %" PRIu64 " bytes: this host has fewer",
-                    memory->bytes);
-    memory->fd = memfd_create("covey-buffer", MFD_CLOEXEC);
-    void *data = MAP_FAILED;
-    if (memory->fd >= 0 && ftruncate(memory->fd, (off_t)memory->bytes) == 0)
-        data = mmap(NULL, memory->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
-                    memory->fd, 0);
-    if (data != MAP_FAILED) {
-        memory->data = data;
-        return COVEY_OK;
-    }
-    int error = errno;
-    if (memory->fd >= 0)
-        close(memory->fd);
-    return fail_errno(error, "cannot allocate %" PRIu64 " bytes of shared memory", memory->bytes);
-}
 
 static void memory_free(const covey_region *memory)
 {
@@ -235,7 +212,7 @@ covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
     COVEY_TRY(handle_describe(&options, bytes, &model.base.handle));
     if (bytes)
         COVEY_TRY(options.device == COVEY_HOST
-                      ? host_alloc(&model.memory)
+                      ? shared_make("covey-buffer", bytes, &model.memory.fd, &model.memory.data)
                       : gpu_alloc(options.device, bytes, &model.memory.data));
     covey_status status = buffer_create(transport, &model, &options, buffer);
     if (status != COVEY_OK)

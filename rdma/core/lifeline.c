@@ -1,10 +1,11 @@
 #include "rdma/core/lifeline.h"
 
+#include "base/random.h"
 #include "base/status.h"
+#include "rdma/core/shared.h"
 
 #include <errno.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -35,8 +36,7 @@ static void *holder_run(void *arg)
 static covey_status guard_map(void **guard)
 {
     uint32_t random;
-    if (getentropy(&random, sizeof random) != 0)
-        return fail_errno(errno, "cannot get random bytes");
+    COVEY_TRY(random_bytes(&random, sizeof random));
     uintptr_t hint = ((uintptr_t)1 << 45) + ((uintptr_t)random << 12);
     void *page = mmap((void *)hint, 1, PROT_READ | PROT_WRITE, /* NOLINT(*-no-int-to-ptr) */
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -59,12 +59,9 @@ static void pages_free(lifeline *line)
 
 static covey_status pages_make(lifeline *line)
 {
-    line->fd = memfd_create("covey-lifeline", MFD_CLOEXEC);
-    if (line->fd < 0 || ftruncate(line->fd, sizeof *line->page) != 0)
-        return fail_errno(errno, "cannot make a shared page");
-    void *page = mmap(NULL, sizeof *line->page, PROT_READ | PROT_WRITE, MAP_SHARED, line->fd, 0);
-    if (page == MAP_FAILED)
-        return fail_errno(errno, "cannot map a shared page");
+    void *page;
+    line->fd = -1;
+    COVEY_TRY(shared_make("covey-lifeline", sizeof *line->page, &line->fd, &page));
     line->page = page;
     COVEY_TRY(guard_map(&line->guard));
     line->page->guard = (uintptr_t)line->guard;

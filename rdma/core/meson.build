@@ -25,6 +25,7 @@ sources += files(
   'receive.c',
   'request.c',
   'route.c',
+  'shared.c',
   'snapshot.c',
   'spans.c',
   'stage.c',

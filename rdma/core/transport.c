@@ -1,6 +1,7 @@
 #include "rdma/core/transport.h"
 
 #include "base/clock.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "rdma/core/backends.h"
 #include "rdma/core/contact.h"
@@ -16,7 +17,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 
 /* How long a transport that is being destroyed waits for its peers to let go of its memory. */
@@ -68,9 +68,7 @@ static void machine_describe(char text[MACHINE_TEXT_BYTES])
 static covey_status identity_make(covey_transport *transport,
                                   const covey_transport_options *options)
 {
-    while (!transport->id)
-        if (getentropy(&transport->id, sizeof transport->id) != 0)
-            return fail_errno(errno, "cannot get random bytes");
+    COVEY_TRY(random_id(&transport->id));
     machine_describe(transport->machine);
     transport->secret_given = options->secret != NULL;
     if (!options->secret)

@@ -1,12 +1,11 @@
 /* Host memory anywhere, over a few TCP connections for each peer. */
+#include "base/random.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "rdma/core/work.h"
 #include "rdma/tcp/lane.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <sys/random.h>
 
 #define LANE_DEPTH 8
 #define BATCH_BYTES ((uint64_t)1 << 20)
@@ -81,9 +80,8 @@ static covey_status tcp_lane_open(void *opened, uint32_t index, covey_parcel *of
     if (!*thread)
         COVEY_TRY(poller_start(thread));
     uint64_t token = 0;
-    while (!link->pair->first && !token)
-        if (getentropy(&token, sizeof token) != 0)
-            return fail_errno(errno, "cannot get random bytes");
+    if (!link->pair->first)
+        COVEY_TRY(random_id(&token));
     COVEY_TRY(covey_parcel_add(offer, &token, sizeof token));
     tcp_lane *lane;
     COVEY_TRY(tcp_lane_create(link, index, *thread, &lane));

@@ -1,11 +1,11 @@
 #include "rdma/verbs/lane.h"
 
 #include "base/log.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "base/status.h"
 
 #include <errno.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -98,7 +98,8 @@ static covey_status prepare(lane *self)
         return fail_errno(error, "%s cannot set up a queue pair", card->name);
     self->offer.queue_number = self->queue->qp_num;
     /* Queue numbers are reused, and a packet of the last epoch must not fit this one. */
-    self->offer.first_packet = randombytes_random() & PACKET_NUMBER_MASK;
+    COVEY_TRY(random_bytes(&self->offer.first_packet, sizeof self->offer.first_packet));
+    self->offer.first_packet &= PACKET_NUMBER_MASK;
     return COVEY_OK;
 }
 

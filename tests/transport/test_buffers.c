@@ -5,6 +5,7 @@
 #include <semaphore.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 static void alone_start(void)
 {
@@ -74,6 +75,17 @@ Test(buffers, views_are_sliced_within_bounds)
     cr_assert(inner.offset == 50 && inner.bytes == 10 && inner.access == COVEY_READ);
     assert_status(covey_view_slice(part, 40, 11, &inner), COVEY_OUT_OF_BOUNDS);
     assert_status(covey_view_slice(part, UINT64_MAX, 2, &inner), COVEY_OUT_OF_BOUNDS);
+}
+
+Test(buffers, one_beyond_the_file_size_limit_is_refused_without_a_signal)
+{
+    struct rlimit before;
+    covey_buffer *buffer;
+    cr_assert_eq(getrlimit(RLIMIT_FSIZE, &before), 0);
+    cr_assert_eq(setrlimit(RLIMIT_FSIZE, &(struct rlimit){MIB, before.rlim_max}), 0);
+    covey_status status = covey_buffer_alloc(here.transport, MIB + 1, NULL, &buffer);
+    cr_assert_eq(setrlimit(RLIMIT_FSIZE, &before), 0);
+    assert_fails(status, COVEY_NO_MEMORY, "ulimit -f");
 }
 
 Test(buffers, bad_memory_is_refused)
