@@ -216,6 +216,16 @@ covey_status attachment_keys(attachment *remote, peer_link *link)
     return keys->state >= KEYS_IMPORTED ? failure_raise(&keys->refusal) : COVEY_PENDING;
 }
 
+void attachment_forget_refusals(attachment *remote)
+{
+    for (attached_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
+        if (keys->state != KEYS_REFUSED)
+            continue;
+        failure_clear(&keys->refusal);
+        keys->state = KEYS_UNASKED;
+    }
+}
+
 /* ---- The owner's answers ---- */
 
 /* Without the lock. */

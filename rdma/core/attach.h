@@ -64,6 +64,9 @@ void attachment_put(attachment *remote);
 /* COVEY_OK once the keys are imported, COVEY_PENDING until then (it asks), or the refusal. */
 covey_status attachment_keys(attachment *remote, peer_link *link);
 
+/* attachment_keys() asks for those again. */
+void attachment_forget_refusals(attachment *remote);
+
 /* The peer is lost. */
 void imports_close(peer *owner);
 

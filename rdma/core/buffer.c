@@ -40,13 +40,14 @@ covey_status region_open_now(covey_buffer *buffer, int backend)
     covey_transport *transport = buffer->base.transport;
     const backend_slot *slot = &transport->backends[backend];
     buffer_region *region = &buffer->regions[backend];
-    if (region->state != REGION_TRIED) {
+    if (region->state != REGION_TRIED || region->refusal.status != COVEY_OK) {
         buffer_region tried = {.state = REGION_TRIED};
         transport_unlock(transport);
         if (slot->table.region_open)
             failure_catch(&tried.refusal,
                           slot->table.region_open(slot->state, &buffer->memory, &tried.object));
         transport_lock(transport);
+        failure_clear(&region->refusal);
         *region = tried;
         anchor_changed(transport, &buffer->base.anchor);
     }
@@ -81,6 +82,17 @@ covey_status region_ready(covey_buffer *buffer, int backend)
         work_post(&transport->setup, &buffer->opening, open_on_setup);
     }
     return COVEY_PENDING;
+}
+
+void regions_forget_refusals(covey_buffer *buffer)
+{
+    for (buffer_region *region = buffer->regions; region < buffer->regions + MOST_BACKENDS;
+         region++) {
+        if (region->refusal.status == COVEY_OK)
+            continue;
+        failure_clear(&region->refusal);
+        region->state = REGION_UNTRIED;
+    }
 }
 
 /* ---- Memory ---- */

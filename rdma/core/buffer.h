@@ -48,8 +48,11 @@ covey_status buffer_register(covey_transport *transport, void *data, uint64_t by
 /* COVEY_OK once the backend has the buffer, COVEY_PENDING until then (it asks), or the refusal. */
 covey_status region_ready(covey_buffer *buffer, int backend);
 
-/* The same on the setup thread, which drops the lock to do it. The buffer must be kept in use. */
+/* Tries now, again if it was refused. On the setup thread, which drops the lock; keep it in use. */
 covey_status region_open_now(covey_buffer *buffer, int backend);
+
+/* region_ready() asks those backends again. */
+void regions_forget_refusals(covey_buffer *buffer);
 
 /* 0 as both, or an error. Needs no lock. */
 covey_status access_resolve(covey_access given, covey_access *access);

@@ -218,6 +218,19 @@ static bool route_can_stage(const route *way)
            table->serves(&way->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
 }
 
+/* A refusal may have been for want of descriptors or lockable memory, so the next route asks anew.
+ */
+static covey_status route_give_up(route *way)
+{
+    for (size_t i = 0; i < way->local_count; i++)
+        regions_forget_refusals(route_local(way, i));
+    for (size_t i = 0; i < way->remote_count; i++)
+        attachment_forget_refusals(route_attachment(way, i));
+    return fail(way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
+                "no backend reaches the buffer of %s: %s", way->remote->name,
+                way->reasons ? way->reasons : "out of memory");
+}
+
 static covey_status route_choose(route *way)
 {
     if (way->remote->state != PEER_UP)
@@ -233,9 +246,7 @@ static covey_status route_choose(route *way)
         backend_pass_over(way, backend, status);
     }
     if (!route_can_stage(way))
-        return fail(way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
-                    "no backend reaches the buffer of %s: %s", way->remote->name,
-                    way->reasons ? way->reasons : "out of memory");
+        return route_give_up(way);
     pieces_fill(way, NULL);
     return COVEY_OK;
 }

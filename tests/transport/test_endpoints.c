@@ -1,5 +1,6 @@
 /* Connecting, the choice of backend, and what the ports do with strangers. */
 #include "base/handshake.h"
+#include "rdma/core/builtin.h"
 #include "rdma/core/peer.h"
 #include "tests/transport/rig.h"
 
@@ -296,6 +297,55 @@ Test(table, an_older_one_loads_and_what_it_lacks_is_not_implemented)
                   COVEY_NOT_IMPLEMENTED);
     assert_fails(covey_backend_add(a.transport, &table), COVEY_INVALID, "already");
     covey_transport_destroy(a.transport);
+}
+
+static struct {
+    _Atomic int regions, exports, imports;
+} refusals;
+
+static covey_status refuse(_Atomic int *left)
+{
+    return (*left)-- > 0 ? covey_fail(COVEY_NO_MEMORY, "none to spare") : COVEY_OK;
+}
+
+static covey_status scarce_region(void *backend, const covey_region *memory, void **region)
+{
+    (void)backend, (void)memory, (void)region;
+    return refuse(&refusals.regions);
+}
+
+static covey_status scarce_export(void *link, const covey_region *memory, void *region,
+                                  covey_parcel *keys, void **exported)
+{
+    COVEY_TRY(refuse(&refusals.exports));
+    return shm_backend.keys_export(link, memory, region, keys, exported);
+}
+
+static covey_status scarce_import(void *link, const covey_handle *handle, const covey_parcel *keys,
+                                  void **remote)
+{
+    COVEY_TRY(refuse(&refusals.imports));
+    return shm_backend.keys_import(link, handle, keys, remote);
+}
+
+Test(table, a_buffer_that_was_refused_is_tried_again_by_a_later_transfer)
+{
+    covey_backend table = shm_backend;
+    table.name = "scarce";
+    table.region_open = scarce_region;
+    table.keys_export = scarce_export;
+    table.keys_import = scarce_import;
+    refusals.regions = 4;
+    refusals.exports = refusals.imports = 1;
+    endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
+    assert_ok(covey_backend_add(a.transport, &table));
+    assert_ok(covey_backend_add(b.transport, &table));
+    assert_ok(covey_finish(connect_to(&a, &b)));
+    assert_fails(write_by(&a, &b, "scarce"), COVEY_NO_MEMORY, "none to spare");
+    assert_eventually(write_by(&a, &b, "scarce") == COVEY_OK);
+    cr_assert(buffer_holds(b.buffer, 0, KIB, 1, 0));
+    assert_ok(covey_finish(covey_buffer_drop(b.buffer, PATIENCE)));
+    both_destroy(&a, &b);
 }
 
 Test(table, another_major_version_or_a_wrong_file_is_refused)
