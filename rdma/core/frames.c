@@ -155,5 +155,5 @@ covey_status frames_next(frame_queue *queue, const uint8_t **body, size_t *lengt
 
 int frames_next_fd(frame_queue *queue)
 {
-    return queue->fd_start < queue->fd_end ? queue->fds[queue->fd_start++].fd : -1;
+    return queue->fds[queue->fd_start++].fd;
 }

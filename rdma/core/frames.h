@@ -44,5 +44,10 @@ size_t frames_missing(const frame_queue *queue);
 /* Takes the next frame, lent until the next read; or COVEY_PENDING. */
 covey_status frames_next(frame_queue *queue, const uint8_t **body, size_t *length);
 
-/* The next descriptor received, which the caller closes; -1 if this process had no room for it. */
+static inline size_t frames_fd_count(const frame_queue *queue)
+{
+    return queue->fd_end - queue->fd_start;
+}
+
+/* The next of those descriptors, which the caller closes; -1 if this process had no room for it. */
 int frames_next_fd(frame_queue *queue);

@@ -134,6 +134,8 @@ static covey_status envelope_fill(envelope *letter, const uint8_t *body, size_t 
     size_t count = in->message->descriptors.len;
     if (!count)
         return COVEY_OK;
+    if (count > frames_fd_count(&in->from->in))
+        return fail(COVEY_CORRUPT, "it announced descriptors that it did not send");
     int *fds = malloc(count * sizeof *fds);
     if (!fds)
         return fail_no_memory();

@@ -1,5 +1,6 @@
 /* Connecting, the choice of backend, and what the ports do with strangers. */
 #include "base/handshake.h"
+#include "base/limits.h"
 #include "rdma/core/builtin.h"
 #include "rdma/core/peer.h"
 #include "tests/transport/rig.h"
@@ -13,7 +14,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -487,15 +487,27 @@ Test(strangers, and_friends_that_talk_nonsense_do_no_harm)
     check_still_serves(&served);
 }
 
+Test(strangers, and_friends_that_announce_descriptors_must_send_them)
+{
+    endpoint served =
+        endpoint_open(COVEY_OPTIONS(covey_transport_options, .secret = known_secret), 1);
+    /* A hello from peer 1, then a ping with one descriptor. */
+    uint8_t bytes[] = {18, 0, 0,    0, 0x09, 1, [13] = 0x11, [22] = 6, 0,
+                       0,  0, 0x08, 1, 0x82, 2, 1,           0};
+    memcpy(bytes + 14, &served.handle.owner, 8);
+    COVEY_AUTO covey_future *watch = covey_transport_watch(served.transport, 1);
+    handshake state;
+    (void)port_answers(port_enter(&served, false, &state), bytes, sizeof bytes);
+    assert_fails(covey_wait(watch), COVEY_PEER_LOST, "did not send");
+    check_still_serves(&served);
+}
+
 Test(strangers, a_thousand_silent_ones_keep_nobody_out)
 {
     enum {
         SILENT = 1000
     };
-    struct rlimit files;
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+    raise_descriptor_limit();
     endpoint served = endpoint_open(NULL, 1);
     int silent[SILENT];
     for (int i = 0; i < SILENT; i++)
