@@ -84,7 +84,7 @@ static covey_status table_copy(const covey_backend *given, covey_backend *table)
     if (given->size < offsetof(covey_backend, serves))
         return fail(COVEY_INVALID, "the backend's table must start with COVEY_BACKEND_HEAD");
     if (given->major != COVEY_BACKEND_MAJOR)
-        return fail(COVEY_VERSION,
+        return fail(COVEY_INCOMPATIBLE,
                     "the backend has ABI version %" PRIu32 ".%" PRIu32
                     ", and this Covey %d.%d: rebuild it",
                     given->major, given->minor, COVEY_BACKEND_MAJOR, COVEY_BACKEND_MINOR);

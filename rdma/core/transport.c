@@ -123,7 +123,8 @@ covey_status covey_transport_create(const covey_transport_options *given,
     if (!transport)
         return fail(COVEY_INVALID, "the place for the transport is NULL");
     if (options.reserved)
-        return fail(COVEY_VERSION, "an option is set that Covey %s does not have", covey_version());
+        return fail(COVEY_INCOMPATIBLE, "an option is set that Covey %s does not have",
+                    covey_version());
     covey_transport *made = malloc(sizeof *made);
     if (!made)
         return fail_no_memory();

@@ -353,7 +353,7 @@ Test(table, another_major_version_or_a_wrong_file_is_refused)
     endpoint a = endpoint_open(NULL, 1);
     covey_backend table = {.size = sizeof table, .major = 7, .minor = 2, .name = "future"};
     assert_fails(
-        covey_backend_add(a.transport, &table), COVEY_VERSION,
+        covey_backend_add(a.transport, &table), COVEY_INCOMPATIBLE,
         test_format("7.2, and this Covey %d.%d", COVEY_BACKEND_MAJOR, COVEY_BACKEND_MINOR));
     assert_fails(covey_backend_load(a.transport, test_format("%s/none.so", test_directory())),
                  COVEY_NOT_FOUND, "none.so");
