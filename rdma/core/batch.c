@@ -71,7 +71,8 @@ static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t by
     return next;
 }
 
-size_t part_cut_size(const part *share, const covey_link_limits *limits)
+/* The most that the next cut can give. */
+static size_t part_cut_size(const part *share, const covey_link_limits *limits)
 {
     size_t left = share->cursor.items - share->cursor.item + 2;
     return left < limits->batch_pieces ? left : limits->batch_pieces;

@@ -9,9 +9,6 @@
 /* Cuts the part's next pieces, within the limits' bytes, pieces and rows. Returns how many. */
 size_t part_cut(part *share, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes);
 
-/* The most that the next cut can give. */
-size_t part_cut_size(const part *share, const covey_link_limits *limits);
-
 /* Queues the part on its link. */
 void batches_start(part *share);
 

@@ -24,7 +24,7 @@ void buffer_release(covey_buffer *buffer)
     free(buffer);
 }
 
-covey_status access_resolve(covey_access given, covey_access *access)
+static covey_status access_resolve(covey_access given, covey_access *access)
 {
     if (given & ~(covey_access)(COVEY_READ | COVEY_WRITE))
         return fail(COVEY_INVALID, "the access %" PRIu32 " is not COVEY_READ, COVEY_WRITE or both",

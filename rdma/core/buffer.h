@@ -53,6 +53,3 @@ covey_status region_open_now(covey_buffer *buffer, int backend);
 
 /* region_ready() asks those backends again. */
 void regions_forget_refusals(covey_buffer *buffer);
-
-/* 0 as both, or an error. Needs no lock. */
-covey_status access_resolve(covey_access given, covey_access *access);

@@ -34,14 +34,6 @@ static void on_deadline(loop_timer *timer)
     covey_future_release(&op->future);
 }
 
-/* A running timer holds a reference. */
-void operation_expire_after(operation *op, covey_duration timeout)
-{
-    if (!loop_timer_stop(op->transport->loop, &op->timer))
-        (void)covey_future_retain(&op->future);
-    loop_timer_start(op->transport->loop, &op->timer, clock_after(timeout));
-}
-
 void operation_begin(operation *op, covey_transport *transport, const operation_kind *kind,
                      covey_duration timeout)
 {
@@ -49,8 +41,11 @@ void operation_begin(operation *op, covey_transport *transport, const operation_
     op->transport = transport_retain(transport);
     op->timer.fire = on_deadline;
     list_append(&transport->operations, &op->node);
-    if (timeout != COVEY_FOREVER)
-        operation_expire_after(op, timeout);
+    if (timeout == COVEY_FOREVER)
+        return;
+    /* A running timer holds a reference. */
+    (void)covey_future_retain(&op->future);
+    loop_timer_start(transport->loop, &op->timer, clock_after(timeout));
 }
 
 static void ending_run(job *work)

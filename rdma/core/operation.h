@@ -42,9 +42,6 @@ static inline const operation_kind *operation_kind_of(const operation *op)
 void operation_begin(operation *op, covey_transport *transport, const operation_kind *kind,
                      covey_duration timeout);
 
-/* Moves the deadline. */
-void operation_expire_after(operation *op, covey_duration timeout);
-
 /* Ends the future with `result`, once the lock is dropped. */
 void operation_end(operation *op);
 

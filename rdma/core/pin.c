@@ -114,11 +114,6 @@ void *remote_pin_address(const remote_pin *pin)
     return pin->address;
 }
 
-const char *remote_pin_backend(const remote_pin *pin)
-{
-    return pin->way->link->table->name;
-}
-
 void remote_unpin(remote_pin *pin)
 {
     if (!pin)

@@ -29,7 +29,6 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
                                void *arg, remote_pin **made);
 
 void *remote_pin_address(const remote_pin *pin);
-const char *remote_pin_backend(const remote_pin *pin);
 
 /* Waits for a `recalled` in progress on another thread; none follows. Accepts NULL. */
 void remote_unpin(remote_pin *pin);

@@ -199,6 +199,7 @@ Test(death, of_one_peer_in_three_does_not_hold_up_the_others)
     far_kill();
     assert_status(covey_wait(run), COVEY_PEER_LOST);
     assert_ok(covey_future_result(run, 2));
+    cr_assert_eq(covey_plan_peer_count(plan), 3);
     cr_assert_eq(covey_plan_peer(plan, 0), far.id);
     covey_plan_destroy(plan);
     far_finish(&others[0]);
