@@ -1,6 +1,6 @@
 /* `covey bench` with a host option: the workload `hosts`, as the controller of a launched job. */
 #include "base/status.h"
-#include "bench/bench.h"
+#include "bench/actors/stage.h"
 #include "launcher/cli.h"
 #include "launcher/launch.h"
 #include "launcher/probe.h"
@@ -67,16 +67,7 @@ static covey_status measure(bench *run, covey_ctx *ctx)
 
 BENCH_EXTRA_WORKLOAD(hosts, "ns", "a call, and 256 MiB writes, between two --hosts")
 {
-    covey_runtime *runtime;
-    bool is_proc;
-    COVEY_TRY(covey_runtime_create(NULL, &runtime));
-    covey_status status = covey_runtime_join(runtime, NULL, &is_proc);
-    if (status == COVEY_OK)
-        status = measure(run, covey_runtime_root(runtime));
-    char cause[ERROR_MESSAGE_BYTES];
-    snprintf(cause, sizeof cause, "%s", covey_error());
-    covey_runtime_destroy(runtime);
-    return status == COVEY_OK ? COVEY_OK : fail(status, "%s", cause);
+    return with_runtime(run, true, measure);
 }
 
 enum {

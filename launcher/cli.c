@@ -10,7 +10,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 void complain(const char *format, ...)
@@ -44,7 +43,7 @@ int usage_error(const char *command, const char *format, ...)
     return EXIT_USAGE;
 }
 
-int option_error(int option, char **argv)
+static int option_error(int option, char **argv)
 {
     const char *word = argv[optind - 1];
     if (option == ':')
@@ -52,6 +51,43 @@ int option_error(int option, char **argv)
     if (optopt > 0 && optopt <= CHAR_MAX && strncmp(word, "--", 2) != 0)
         return usage_error(argv[0], "unknown option '-%c'", optopt);
     return usage_error(argv[0], "unknown option '%s'", word);
+}
+
+struct option *options_append(struct option *end, const struct option *more)
+{
+    while (more && more->name)
+        *end++ = *more++;
+    return end;
+}
+
+static int help_print(const command_syntax *syntax)
+{
+    for (size_t i = 0; i < sizeof syntax->help / sizeof *syntax->help && syntax->help[i]; i++)
+        fputs(syntax->help[i], stdout);
+    return exit_status_of(COVEY_OK);
+}
+
+int command_parse(const command_syntax *syntax, int argc, char **argv)
+{
+    struct option table[MOST_OPTIONS + 1] = {{"help", no_argument, NULL, 'h'}};
+    options_append(table + 1, syntax->options);
+    bool takes_command = syntax->most_operands == ANY_COMMAND;
+    char letters[2 * MOST_OPTIONS];
+    snprintf(letters, sizeof letters, "%s:h%s", takes_command ? "+" : "",
+             syntax->letters ? syntax->letters : "");
+    optind = 0;
+    for (int option; (option = getopt_long(argc, argv, letters, table, NULL)) != -1;) {
+        if (option == 'h')
+            return help_print(syntax);
+        if (option == '?' || option == ':')
+            return option_error(option, argv);
+        if (syntax->take(syntax->arg, option, optarg) != COVEY_OK)
+            return usage_error(argv[0], "%s", covey_error());
+    }
+    if (!takes_command && argc - optind > syntax->most_operands)
+        return usage_error(argv[0], "unexpected argument '%s'",
+                           argv[optind + syntax->most_operands]);
+    return KEEP_GOING;
 }
 
 covey_status count_parse(const char *name, const char *text, uint32_t most, uint32_t *count)
@@ -93,15 +129,6 @@ const char *own_path(void)
 const char *remote_path(void)
 {
     return *setting_text(SETTING_REMOTE_PATH) ? setting_text(SETTING_REMOTE_PATH) : own_path();
-}
-
-void descriptors_raise_limit(void)
-{
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
 }
 
 json_t *json_text(const char *text)

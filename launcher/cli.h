@@ -39,8 +39,27 @@ int exit_status_of(covey_status status);
 /* Complains, points to the subcommand's help, and returns EXIT_USAGE. */
 int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* The same for the ':' or '?' that getopt_long() has just returned. */
-int option_error(int option, char **argv);
+typedef struct {
+    const char *help[3];          /* printed one after another; later ones may be NULL */
+    const char *letters;          /* as for getopt(), without h; may be NULL */
+    const struct option *options; /* ends in zeroes; --help is added */
+    covey_status (*take)(void *arg, int option, const char *value);
+    void *arg;
+    int most_operands; /* or ANY_COMMAND: the first operand starts a command, with its options */
+} command_syntax;
+
+#define ANY_COMMAND (-1)
+#define MOST_OPTIONS 24
+#define KEEP_GOING (-1)
+
+/*
+ * Reads a subcommand's options, and leaves `optind` at its first operand. Returns KEEP_GOING, or
+ * else the exit status, after help or a fault has been printed.
+ */
+int command_parse(const command_syntax *syntax, int argc, char **argv);
+
+/* Copies a table of options, which may be NULL, without its zeroes. Returns the new end. */
+struct option *options_append(struct option *end, const struct option *more);
 
 /* Read the value of the option `name`: a whole number from 1 to `most`, or a positive duration. */
 covey_status count_parse(const char *name, const char *text, uint32_t most, uint32_t *count);
@@ -61,9 +80,6 @@ const char *paint(FILE *stream, colour which);
 /* This executable, here and on other hosts. Static text. */
 const char *own_path(void);
 const char *remote_path(void);
-
-/* Raises the soft limit on open files to the hard one. */
-void descriptors_raise_limit(void);
 
 /* A JSON string, in which bytes that are not UTF-8 are written as \xNN. */
 json_t *json_text(const char *text);

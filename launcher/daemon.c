@@ -30,9 +30,8 @@ static const char help[] =
     "  --bind ADDRESS       listen at HOST, HOST:PORT or [IPV6]:PORT (default: every address,\n"
     "                       port 7600); jobs listen at that host too, on ports of their own\n"
     "  --advertise HOST     the address that other hosts dial (default: the one a job came to)\n"
-    "  --join ADDRESS       also offer this host to the job that listens at HOST:PORT, and to "
-    "each\n"
-    "                       later one there; its ranks' output is printed here\n"
+    "  --join ADDRESS       also offer this host to the job that listens at HOST:PORT, and to\n"
+    "                       each later one there; its ranks' output is printed here\n"
     "  --once               serve one job, then exit\n";
 
 typedef struct {
@@ -232,44 +231,37 @@ static covey_status daemon_open(daemon_state *self)
     return COVEY_OK;
 }
 
+static covey_status take_option(void *arg, int option, const char *value)
+{
+    daemon_state *self = arg;
+    if (option == 's')
+        self->secret_file = value;
+    else if (option == 'b')
+        self->bind_text = value;
+    else if (option == 'a')
+        self->advertise_text = value;
+    else if (option == 'j')
+        self->join = value;
+    else
+        self->once = true;
+    return COVEY_OK;
+}
+
 int daemon_main(int argc, char **argv)
 {
-    static const struct option options[] = {
+    static const struct option table[] = {
         {"secret-file", required_argument, NULL, 's'},
         {"bind", required_argument, NULL, 'b'},
         {"advertise", required_argument, NULL, 'a'},
         {"join", required_argument, NULL, 'j'},
         {"once", no_argument, NULL, 'o'},
-        {"help", no_argument, NULL, 'h'},
         {0},
     };
     daemon_state self = {.secret_file = setting_text(SETTING_SECRET_FILE)};
-    for (int option; (option = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
-        switch (option) {
-        case 's':
-            self.secret_file = optarg;
-            break;
-        case 'b':
-            self.bind_text = optarg;
-            break;
-        case 'a':
-            self.advertise_text = optarg;
-            break;
-        case 'j':
-            self.join = optarg;
-            break;
-        case 'o':
-            self.once = true;
-            break;
-        case 'h':
-            fputs(help, stdout);
-            return EXIT_SUCCESS;
-        default:
-            return option_error(option, argv);
-        }
-    }
-    if (optind < argc)
-        return usage_error(argv[0], "unexpected argument '%s'", argv[optind]);
+    int result =
+        command_parse(&(command_syntax){{help}, NULL, table, take_option, &self, 0}, argc, argv);
+    if (result != KEEP_GOING)
+        return result;
     if (!*self.secret_file)
         return usage_error(argv[0], "give a --secret-file; make one with "
                                     "`(umask 077; head -c 32 /dev/urandom | base64 >FILE)`");

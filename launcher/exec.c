@@ -121,19 +121,10 @@ typedef struct {
     (snprintf((set)->text[(set)->count], sizeof *(set)->text, __VA_ARGS__),                        \
      (set)->list[(set)->count] = (set)->text[(set)->count], (set)->count++)
 
-/* The product of a shape's sizes. */
-static size_t shape_size(const char *shape)
-{
-    size_t size = 1;
-    while ((shape = strchr(shape, '=')))
-        size *= strtoul(++shape, NULL, 10);
-    return size;
-}
-
 /* Covey itself gives each proc the variables that differ by rank. */
-static void torchrun_variables(covey_ctx *ctx, char **argv, variables *set)
+static void torchrun_variables(covey_ctx *ctx, char **argv, size_t per_host, variables *set)
 {
-    size_t hosts = covey_mesh_size(covey_hosts(ctx)), per_host = shape_size(argv[ARGUMENT_SHAPE]);
+    size_t hosts = covey_mesh_size(covey_hosts(ctx));
     covey_ref first = covey_mesh_ref(covey_hosts(ctx), 0);
     struct in6_addr master;
     memcpy(&master, first.host, sizeof master);
@@ -184,7 +175,9 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 {
     (void)argc;
     variables set = {0};
-    torchrun_variables(ctx, argv, &set);
+    view per_host;
+    COVEY_TRY(view_make(NULL, argv[ARGUMENT_SHAPE], &per_host));
+    torchrun_variables(ctx, argv, view_size(&per_host), &set);
     COVEY_TRY(covey_supervise(ctx, on_failure, NULL));
     covey_procs *ranks;
     COVEY_TRY(covey_procs_spawn(

@@ -13,7 +13,7 @@
 
 #define BLANKS " \t\r\n\v\f"
 #define DIGITS "0123456789"
-#define MENTIONS_PER_HOST 256 /* a file may repeat a host for each of its slots */
+#define REPEATS_PER_HOST 2 /* by ranges, which a few bytes could otherwise keep going */
 
 static bool is_number(const char *text)
 {
@@ -55,8 +55,10 @@ static covey_status add_one(host_list *list, const listed_host *host)
     for (char *at = key; *at; at++)
         *at = (char)tolower((unsigned char)*at);
     bool repeat = json_object_get(list->seen, key);
-    if ((!repeat && list->count == most) || ++list->mentions > most * MENTIONS_PER_HOST)
+    if (!repeat && list->count == most)
         return fail(COVEY_LIMIT, "too many hosts are listed; the limit is %zu", most);
+    if (++list->mentions > list->words + most * (1 + REPEATS_PER_HOST))
+        return fail(COVEY_LIMIT, "the ranges name the same hosts too often: list each once");
     if (repeat)
         return COVEY_OK;
     if (list->count == list->capacity) {
@@ -150,6 +152,7 @@ static covey_status add_words(host_list *list, const char *text, const listed_ho
              length++)
             inside = text[length] == '[' || (inside && text[length] != ']');
         char *word = strndup(text, length);
+        list->words++;
         covey_status status = word ? add_word(list, word, *model) : fail_no_memory();
         free(word);
         COVEY_TRY(status);

@@ -18,7 +18,7 @@ typedef struct {
     bool colon_is_port;
 
     struct json_t *seen;
-    size_t capacity, mentions;
+    size_t capacity, words, mentions;
 } host_list;
 
 /* Adds "a,b user@c node[01-04,7] [::1]:2". Slots are read and ignored: meshes give the shape. */

@@ -6,6 +6,7 @@
 #include "actors/job/job.h"
 #include "base/clock.h"
 #include "base/connect.h"
+#include "base/limits.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "launcher/child.h"
@@ -338,7 +339,7 @@ int job_agent_main(int argc, char **argv)
 {
     (void)argc, (void)argv;
     job_agent agent = {.session = -1, .sending = PTHREAD_MUTEX_INITIALIZER};
-    descriptors_raise_limit();
+    raise_descriptor_limit();
     covey_status status = join(&agent);
     if (status == COVEY_OK) {
         COVEY_AUTO covey_future *ended = covey_runtime_ended(agent.runtime);

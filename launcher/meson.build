@@ -1,11 +1,7 @@
-# The tests link these too.
-launcher_parsers = files('hostlist.c')
-
-covey_command = executable(
-  'covey',
-  launcher_parsers,
+# The tests link this too.
+launcher_parts = static_library(
+  'launcher-parts',
   files(
-    'bench_hosts.c',
     'child.c',
     'cli.c',
     'daemon.c',
@@ -13,9 +9,10 @@ covey_command = executable(
     'exec.c',
     'export.c',
     'fleet.c',
+    'fleet_starters.c',
+    'hostlist.c',
     'job_agent.c',
     'launch.c',
-    'main.c',
     'options.c',
     'output.c',
     'probe.c',
@@ -30,7 +27,14 @@ covey_command = executable(
     'top.c',
     'tree.c',
   ),
+  dependencies: covey_internal_dep.partial_dependency(compile_args: true, includes: true, sources: true),
+)
+
+covey_command = executable(
+  'covey',
+  files('bench_hosts.c', 'main.c'),
   bench_sources,
+  link_with: launcher_parts,
   dependencies: [covey_internal_dep, bench_libraries],
   install: true,
 )

@@ -2,13 +2,10 @@
 
 #include "base/settings.h"
 #include "base/status.h"
-#include "launcher/cli.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define MOST_OPTIONS 24
 
 enum {
     OPTION_HOSTS = 256,
@@ -111,34 +108,57 @@ static covey_status list_hosts(launch_options *options, int option, const char *
     return option == OPTION_AGENTS ? choose_source(options, HOSTS_BY_DAEMONS) : COVEY_OK;
 }
 
-static covey_status take(const launch_syntax *syntax, int option, launch_options *options)
+typedef struct {
+    const launch_syntax *syntax;
+    launch_options *options;
+} parsing;
+
+static covey_status take(void *arg, int option, const char *value)
 {
+    const launch_syntax *syntax = ((parsing *)arg)->syntax;
+    launch_options *options = ((parsing *)arg)->options;
     switch (option) {
     case OPTION_HOSTS:
     case OPTION_HOSTFILE:
     case OPTION_AGENTS:
-        return list_hosts(options, option, optarg);
+        return list_hosts(options, option, value);
     case OPTION_SLURM:
     case OPTION_MPI:
-        options->starter_options = optarg;
+        options->starter_options = value;
         return choose_source(options, option == OPTION_MPI ? HOSTS_BY_MPI : HOSTS_BY_SLURM);
     case 'N':
-        return count_parse("--nodes", optarg, (uint32_t)setting_number(SETTING_LAUNCH_HOSTS),
+        return count_parse("--nodes", value, (uint32_t)setting_number(SETTING_LAUNCH_HOSTS),
                            &options->nodes);
     case 'x':
-        return share_variable(options, optarg);
+        return share_variable(options, value);
     case OPTION_SECRET_FILE:
-        options->secret_file = optarg;
+        options->secret_file = value;
         return COVEY_OK;
     case OPTION_OUTPUT:
-        options->output_directory = optarg;
+        options->output_directory = value;
         return COVEY_OK;
     case OPTION_TRACE:
-        options->trace_file = optarg;
+        options->trace_file = value;
         return COVEY_OK;
     default:
-        return syntax->take(syntax->arg, option, optarg);
+        return syntax->take(syntax->arg, option, value);
     }
+}
+
+/* Only ssh can log in as another user, or at another port. */
+static covey_status logins_check(const launch_options *options)
+{
+    bool daemons = options->source == HOSTS_BY_DAEMONS;
+    for (size_t i = 0; options->source != HOSTS_BY_SSH && i < options->hosts.count; i++) {
+        const listed_host *host = &options->hosts.hosts[i];
+        if (*host->user || (host->port && !daemons))
+            return fail(COVEY_INVALID, "%s is listed with a %s, which is for ssh: %s takes none",
+                        host->name, *host->user ? "user" : "port",
+                        daemons                           ? "--agents"
+                        : options->source == HOSTS_BY_MPI ? "--mpi"
+                                                          : "--slurm");
+    }
+    return COVEY_OK;
 }
 
 static covey_status settle(launch_options *options)
@@ -151,40 +171,26 @@ static covey_status settle(launch_options *options)
         return fail(COVEY_INVALID, "--nodes goes with --slurm or --mpi");
     if (options->source == HOSTS_BY_DAEMONS && !options->secret_file)
         return fail(COVEY_INVALID, "--agents needs the --secret-file that the agents were given");
-    return COVEY_OK;
-}
-
-static struct option *append(struct option *end, const struct option *more)
-{
-    while (more && more->name)
-        *end++ = *more++;
-    return end;
-}
-
-static int parse(const launch_syntax *syntax, int argc, char **argv, launch_options *options)
-{
-    struct option table[MOST_OPTIONS] = {{"help", no_argument, NULL, 'h'}};
-    append(append(append(table + 1, host_options), syntax->own),
-           syntax->runs_ranks ? rank_options : NULL);
-    optind = 0;
-    for (int option; (option = getopt_long(argc, argv, "+:hN:x:", table, NULL)) != -1;) {
-        if (option == 'h') {
-            printf("%s%s%s", syntax->help, host_help, syntax->runs_ranks ? rank_help : "");
-            return EXIT_SUCCESS;
-        }
-        if (option == '?' || option == ':')
-            return option_error(option, argv);
-        if (take(syntax, option, options) != COVEY_OK)
-            return usage_error(argv[0], "%s", covey_error());
-    }
-    return settle(options) == COVEY_OK ? KEEP_GOING : usage_error(argv[0], "%s", covey_error());
+    return logins_check(options);
 }
 
 int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
                          launch_options *options)
 {
     *options = (launch_options){0};
-    int result = parse(syntax, argc, argv, options);
+    struct option table[MOST_OPTIONS] = {0};
+    options_append(options_append(options_append(table, host_options), syntax->own),
+                   syntax->runs_ranks ? rank_options : NULL);
+    command_syntax whole = {
+        .help = {syntax->help, host_help, syntax->runs_ranks ? rank_help : NULL},
+        .letters = "N:x:",
+        .options = table,
+        .take = take,
+        .arg = &(parsing){syntax, options},
+        .most_operands = ANY_COMMAND};
+    int result = command_parse(&whole, argc, argv);
+    if (result == KEEP_GOING && settle(options) != COVEY_OK)
+        result = usage_error(argv[0], "%s", covey_error());
     if (result != KEEP_GOING)
         launch_options_clear(options);
     return result;

@@ -1,9 +1,8 @@
 /* The options of every subcommand that starts a job. */
 #pragma once
 
+#include "launcher/cli.h"
 #include "launcher/hostlist.h"
-
-#include <getopt.h>
 
 typedef enum {
     HOSTS_HERE,
@@ -36,12 +35,7 @@ typedef struct {
     void *arg;
 } launch_syntax;
 
-#define KEEP_GOING (-1)
-
-/*
- * Reads options up to the first operand, where it leaves `optind`. Returns KEEP_GOING, and the
- * caller then clears `options`; or else the exit status, after help or a fault has been printed.
- */
+/* As command_parse(). After KEEP_GOING, the caller clears `options`. */
 int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
                          launch_options *options);
 

@@ -10,6 +10,7 @@ static const char help[] =
     "\n"
     "Shows the hosts, procs and actors of your jobs whose controllers run on this machine: what\n"
     "runs and for how long, who waits for whom, and transfers. JOB is a controller's pid or name.\n"
+    "MAILBOX is the bytes that an actor's unfinished mail takes, not a count of messages.\n"
     "\n"
     "  -a, --all            leave out no idle actor, call or transfer\n"
     "  --json               print one JSON object a job, each on a line\n"
@@ -70,37 +71,31 @@ static covey_status show(const ps_options *options, const char *wanted)
     return status;
 }
 
+static covey_status take_option(void *arg, int option, const char *value)
+{
+    ps_options *options = arg;
+    if (option == 't')
+        return duration_parse("--timeout", value, &options->timeout);
+    if (option == 'a')
+        options->all = true;
+    else if (options->format && options->format != option)
+        return fail(COVEY_INVALID, "give only one of --json and --prometheus");
+    else
+        options->format = option;
+    return COVEY_OK;
+}
+
 int ps_main(int argc, char **argv)
 {
     static const struct option table[] = {
-        {"all", no_argument, NULL, 'a'},        {"json", no_argument, NULL, 'j'},
-        {"prometheus", no_argument, NULL, 'p'}, {"timeout", required_argument, NULL, 't'},
-        {"help", no_argument, NULL, 'h'},       {0},
+        {"all", no_argument, NULL, 'a'},
+        {"json", no_argument, NULL, 'j'},
+        {"prometheus", no_argument, NULL, 'p'},
+        {"timeout", required_argument, NULL, 't'},
+        {0},
     };
     ps_options options = {.timeout = COVEY_SECONDS(2)};
-    for (int option; (option = getopt_long(argc, argv, ":ah", table, NULL)) != -1;) {
-        switch (option) {
-        case 'a':
-            options.all = true;
-            break;
-        case 'j':
-        case 'p':
-            if (options.format && options.format != option)
-                return usage_error(argv[0], "give only one of --json and --prometheus");
-            options.format = option;
-            break;
-        case 't':
-            if (duration_parse("--timeout", optarg, &options.timeout) != COVEY_OK)
-                return usage_error(argv[0], "%s", covey_error());
-            break;
-        case 'h':
-            fputs(help, stdout);
-            return EXIT_SUCCESS;
-        default:
-            return option_error(option, argv);
-        }
-    }
-    if (optind + 1 < argc)
-        return usage_error(argv[0], "unexpected argument '%s'", argv[optind + 1]);
-    return exit_status_of(show(&options, argv[optind]));
+    int result =
+        command_parse(&(command_syntax){{help}, "a", table, take_option, &options, 1}, argc, argv);
+    return result == KEEP_GOING ? exit_status_of(show(&options, argv[optind])) : result;
 }

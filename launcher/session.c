@@ -14,6 +14,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -22,6 +23,14 @@
 #define LONGEST_LINE 4096
 #define READ_BYTES (64 << 10)
 #define LEAST_PATIENCE COVEY_SECONDS(5)
+
+bool announcement_parse(const char *text, announcement *said)
+{
+    char *rest;
+    said->index = strtoul(text, &rest, 10);
+    said->count = strtoul(rest, &rest, 10);
+    return sscanf(rest, "%255s %55s", said->host, said->address) == 2 && said->index < said->count;
+}
 
 covey_status setup_pipe(const Wire__AgentSetup *setup, int ends[2])
 {

@@ -20,6 +20,14 @@
 #define ANNOUNCEMENT "covey-agent "
 #define FAILURE_ANNOUNCEMENT "covey-agent-failed "
 
+typedef struct {
+    size_t index, count;
+    char host[256], address[ADDRESS_TEXT_BYTES];
+} announcement;
+
+/* Reads what follows ANNOUNCEMENT. */
+bool announcement_parse(const char *text, announcement *said);
+
 #define DAEMON_PORT 7600
 
 /* A pipe that holds the setup's line. The agent ends when `ends[1]` is closed. */

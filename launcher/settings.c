@@ -108,20 +108,24 @@ static void print_present(void)
     }
 }
 
+static covey_status take_markdown(void *markdown, int option, const char *value)
+{
+    (void)option, (void)value;
+    *(bool *)markdown = true;
+    return COVEY_OK;
+}
+
 int settings_main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"markdown", no_argument, NULL, 'm'}, {"help", no_argument, NULL, 'h'}, {0}};
-    int option = getopt_long(argc, argv, ":h", options, NULL);
-    if (option == '?')
-        return option_error(option, argv);
-    if (option != 'h' && optind < argc)
-        return usage_error(argv[0], "unexpected argument '%s'", argv[optind]);
-    if (option == 'h')
-        fputs(help, stdout);
-    else if (option == 'm')
+    static const struct option table[] = {{"markdown", no_argument, NULL, 'm'}, {0}};
+    bool markdown = false;
+    int result = command_parse(&(command_syntax){{help}, NULL, table, take_markdown, &markdown, 0},
+                               argc, argv);
+    if (result != KEEP_GOING)
+        return result;
+    if (markdown)
         print_markdown();
     else
         print_present();
-    return exit_status_of(option == -1 ? settings_check() : COVEY_OK);
+    return exit_status_of(markdown ? COVEY_OK : settings_check());
 }

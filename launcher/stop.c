@@ -12,9 +12,8 @@
 static const char help[] =
     "Usage: covey stop [OPTION...] [JOB]\n"
     "\n"
-    "Sends a job's controller SIGTERM, and waits for it to end. JOB is its pid or name, and may "
-    "be\n"
-    "left out if you have only one job on this machine.\n"
+    "Sends a job's controller SIGTERM, and waits for it to end. JOB is its pid or name, and may\n"
+    "be left out if you have only one job on this machine.\n"
     "\n"
     "  --kill               send SIGKILL; the job's other processes still end\n"
     "  --timeout DURATION   how long to wait (default 60s)\n";
@@ -36,27 +35,28 @@ static covey_status stop(const char *wanted, int signal, covey_duration timeout)
     return COVEY_OK;
 }
 
+typedef struct {
+    int signal;
+    covey_duration timeout;
+} stop_options;
+
+static covey_status take_option(void *arg, int option, const char *value)
+{
+    stop_options *options = arg;
+    if (option == 't')
+        return duration_parse("--timeout", value, &options->timeout);
+    options->signal = SIGKILL;
+    return COVEY_OK;
+}
+
 int stop_main(int argc, char **argv)
 {
-    static const struct option table[] = {{"kill", no_argument, NULL, 'k'},
-                                          {"timeout", required_argument, NULL, 't'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
-    int signal = SIGTERM;
-    covey_duration timeout = COVEY_SECONDS(60);
-    for (int option; (option = getopt_long(argc, argv, ":h", table, NULL)) != -1;) {
-        if (option == 'h') {
-            fputs(help, stdout);
-            return EXIT_SUCCESS;
-        }
-        if (option == 'k')
-            signal = SIGKILL;
-        else if (option != 't')
-            return option_error(option, argv);
-        else if (duration_parse("--timeout", optarg, &timeout) != COVEY_OK)
-            return usage_error(argv[0], "%s", covey_error());
-    }
-    if (optind + 1 < argc)
-        return usage_error(argv[0], "unexpected argument '%s'", argv[optind + 1]);
-    return exit_status_of(stop(argv[optind], signal, timeout));
+    static const struct option table[] = {
+        {"kill", no_argument, NULL, 'k'}, {"timeout", required_argument, NULL, 't'}, {0}};
+    stop_options options = {SIGTERM, COVEY_SECONDS(60)};
+    int result =
+        command_parse(&(command_syntax){{help}, NULL, table, take_option, &options, 1}, argc, argv);
+    if (result != KEEP_GOING)
+        return result;
+    return exit_status_of(stop(argv[optind], options.signal, options.timeout));
 }

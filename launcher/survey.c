@@ -3,6 +3,7 @@
 #include "actor/request.h"
 #include "actors/job/job.h"
 #include "base/future.h"
+#include "base/limits.h"
 #include "base/status.h"
 #include "launcher/cli.h"
 
@@ -58,7 +59,7 @@ bool job_is_running(const running_job *job)
 
 covey_status visitor_create(const running_job *job, covey_runtime **visitor)
 {
-    descriptors_raise_limit();
+    raise_descriptor_limit();
     COVEY_TRY(covey_runtime_create(COVEY_OPTIONS(covey_runtime_options, .workers = 1), visitor));
     covey_status status = job_join_as_visitor(*visitor, &job->secret);
     if (status != COVEY_OK) {

@@ -4,6 +4,7 @@
 #include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/connect.h"
+#include "base/limits.h"
 #include "base/status.h"
 #include "launcher/cli.h"
 #include "launcher/session.h"
@@ -56,7 +57,7 @@ static double microseconds(covey_duration duration)
 static void span_write(const source *from, const Wire__TraceBatch__Span *span)
 {
     timeline *self = from->owner;
-    double began = microseconds(span->began - self->began);
+    double began = microseconds((covey_duration)((uint64_t)span->began - self->began));
     if (span->kind == WIRE__TRACE_BATCH__SPAN__KIND__HANDLER) {
         event_write(self,
                     json_pack("{ss ss so si si sf sf}", "ph", "X", "cat", "handler", "name",
@@ -147,7 +148,7 @@ covey_status timeline_listen(timeline *self, event_loop *loop, const shared_secr
 {
     int fd;
     bind.port = 0;
-    descriptors_raise_limit();
+    raise_descriptor_limit();
     COVEY_TRY(listen_socket_open(&bind, &fd));
     self->loop = loop;
     connect_options options = {loop, secret, PURPOSE_TRACE, on_connected, self};

@@ -184,23 +184,20 @@ static int show(top_state *self, const char *wanted)
     return result;
 }
 
+static covey_status take_interval(void *interval, int option, const char *value)
+{
+    (void)option;
+    return duration_parse("--interval", value, interval);
+}
+
 int top_main(int argc, char **argv)
 {
-    static const struct option table[] = {
-        {"interval", required_argument, NULL, 'i'}, {"help", no_argument, NULL, 'h'}, {0}};
+    static const struct option table[] = {{"interval", required_argument, NULL, 'i'}, {0}};
     top_state self = {.interval = COVEY_SECONDS(1)};
-    for (int option; (option = getopt_long(argc, argv, ":h", table, NULL)) != -1;) {
-        if (option == 'h') {
-            fputs(help, stdout);
-            return EXIT_SUCCESS;
-        }
-        if (option != 'i')
-            return option_error(option, argv);
-        if (duration_parse("--interval", optarg, &self.interval) != COVEY_OK)
-            return usage_error(argv[0], "%s", covey_error());
-    }
-    if (optind + 1 < argc)
-        return usage_error(argv[0], "unexpected argument '%s'", argv[optind + 1]);
+    int result = command_parse(
+        &(command_syntax){{help}, NULL, table, take_interval, &self.interval, 1}, argc, argv);
+    if (result != KEEP_GOING)
+        return result;
     if (!isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO))
         return usage_error(argv[0], "top needs a terminal; `covey ps` prints the same once");
     return show(&self, argv[optind]);

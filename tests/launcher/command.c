@@ -43,6 +43,16 @@ Test(command, refuses_bad_usage_with_2)
     assert_refused(ARGS(COVEY, "run", "--slurm", "--mpi"), 2, "only one of");
     assert_refused(ARGS(COVEY, "run", "-N", "2", "true"), 2, "--nodes goes with");
     assert_refused(ARGS(COVEY, "run", "--agents", "127.0.0.1"), 2, "needs the --secret-file");
+    assert_refused(ARGS(COVEY, "run", "--slurm", "--hosts", "me@localhost", "true"), 2,
+                   "localhost is listed with a user, which is for ssh: --slurm takes none");
+    assert_refused(ARGS(COVEY, "run", "--agents", "me@127.0.0.1", "--secret-file", "none", "true"),
+                   2, "--agents takes none");
+    const char *hosts = test_format("%s/hosts", test_directory());
+    test_write_file(hosts, "localhost port=2222", 19);
+    assert_refused(ARGS(COVEY, "run", "--mpi", "--hostfile", hosts, "true"), 2,
+                   "a port, which is for ssh: --mpi takes none");
+    assert_refused(ARGS(COVEY, "ps", "one", "two"), 2, "unexpected argument 'two'");
+    assert_refused(ARGS(COVEY, "settings", "--markdown", "--no"), 2, "unknown option '--no'");
     assert_refused(ARGS(COVEY, "run", "-x", "NOT_SET_HERE", "true"), 2, "is not set here");
     assert_refused(ARGS(COVEY, "exec", "--gpus-per-rank", "0", "true"), 2, "takes a number");
     assert_refused(ARGS(COVEY, "exec", "--mesh", "8", "true"), 2, "such as gpus=8");

@@ -82,6 +82,22 @@ Test(hostlist, refuses_what_is_no_host)
     host_list_clear(&list);
 }
 
+Test(hostlist, does_little_work_for_a_short_list)
+{
+    host_list list = {0};
+    const char *pattern = "n";
+    for (int i = 0; i < 40; i++)
+        pattern = test_format("%s[1,1]", pattern);
+    assert_fails(host_list_add(&list, pattern), COVEY_LIMIT, "the same hosts too often");
+    cr_assert_lt(list.mentions, 50000);
+    host_list_clear(&list);
+
+    /* As a batch system writes a host once for each of its slots. */
+    for (int i = 0; i < 60000; i++)
+        assert_ok(host_list_add(&list, "a"));
+    cr_assert_str_eq(spelled(&list), "a");
+}
+
 Test(hostlist, reads_files_as_written_for_mpi)
 {
     assert_file_reads("# rack 1\na slots=8 max_slots=8\n\n  b\tslots = 4 # new\nc:4\nd 8\n",

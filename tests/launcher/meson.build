@@ -20,7 +20,7 @@ launcher_tests = executable(
     'run.c',
     'strangers.c',
   ),
-  launcher_parsers,
+  link_with: launcher_parts,
   c_args: launcher_test_args,
   dependencies: [covey_internal_dep, test_support_dep],
 )
