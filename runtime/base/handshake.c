@@ -3,7 +3,6 @@
 #include "base/random.h"
 #include "base/status.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -39,17 +38,17 @@ covey_status secret_load(const char *path, shared_secret *secret)
     if (end > LONGEST_SECRET)
         return fail(COVEY_LIMIT, "the secret file %s is over %d bytes", path, LONGEST_SECRET);
 
-    size_t start = end >= 3 && memcmp(content, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    while (start < end && isspace(content[start]))
-        start++;
-    while (start < end && isspace(content[end - 1]))
-        end--;
-    if (end - start < SHORTEST_SECRET)
+    size_t length = 0;
+    for (size_t at = end >= 3 && memcmp(content, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; at < end; at++) {
+        if (!content[at] || !strchr(" \t\n\v\f\r", content[at]))
+            content[length++] = content[at];
+    }
+    if (length < SHORTEST_SECRET)
         return fail(COVEY_INVALID,
                     "the secret file %s holds under %d bytes; make one with "
                     "`head -c 32 /dev/urandom | base64`",
                     path, SHORTEST_SECRET);
-    crypto_hash_sha256(secret->bytes, content + start, end - start);
+    crypto_hash_sha256(secret->bytes, content, length);
     sodium_memzero(content, sizeof content);
     return COVEY_OK;
 }

@@ -20,7 +20,7 @@ typedef struct {
 
 covey_status secret_generate(shared_secret *secret);
 
-/* The hash of a file's content, less a byte-order mark and the blanks around it. */
+/* The hash of a file's content, less a byte-order mark and all blanks and line ends. */
 covey_status secret_load(const char *path, shared_secret *secret);
 
 /* What a port is for. A connection for one purpose is refused by a port for another. */

@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -42,9 +43,10 @@ static const struct {
     {SETTING_IS_DURATION, "h", COVEY_SECONDS(3600)},
 };
 
-/* Skips the blanks at both ends, and gives the length of what is left. */
+/* Skips a byte-order mark and the blanks at both ends, and gives the length of what is left. */
 static const char *trim(const char *text, size_t *length)
 {
+    text += strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     text += strspn(text, " \t\r\n");
     *length = strlen(text);
     while (*length && isspace((unsigned char)text[*length - 1]))
@@ -87,11 +89,34 @@ covey_status setting_parse(setting_kind kind, const char *text, int64_t *value)
                                             : "a whole number");
 }
 
+/* Callers keep the text, so a copy is never freed. NULL if memory has run out. */
+static const char *lasting_copy(setting_id id, const char *text, size_t length)
+{
+    static struct copy {
+        struct copy *earlier;
+        char text[];
+    } * _Atomic latest[SETTING_TOTAL];
+    struct copy *kept = latest[id];
+    if (kept && strncmp(kept->text, text, length) == 0 && !kept->text[length])
+        return kept->text;
+    if (!(kept = calloc(1, sizeof *kept + length + 1)))
+        return NULL;
+    memcpy(kept->text, text, length);
+    kept->earlier = atomic_exchange(&latest[id], kept);
+    return kept->text;
+}
+
 const char *setting_text(setting_id id)
 {
     const setting_row *row = &setting_rows[id];
     const char *text = row->kind == SETTING_IS_LIMIT ? NULL : getenv(row->variable);
-    return text && *text ? text : row->fallback;
+    size_t length = 0;
+    if (text)
+        text = trim(text, &length);
+    if (!length)
+        return row->fallback;
+    const char *copy = text[length] ? lasting_copy(id, text, length) : NULL;
+    return copy ? copy : text;
 }
 
 static covey_status number_read(setting_id id, int64_t *value)

@@ -33,7 +33,7 @@ extern const setting_row setting_rows[SETTING_TOTAL];
  */
 covey_status settings_check(void);
 
-/* The variable's text, or the default if it is unset or empty. */
+/* The variable's text without the blanks around it, or the default if that leaves nothing. */
 const char *setting_text(setting_id id);
 
 /* A count, bytes or nanoseconds. The default stands in for a value that settings_check() refuses.

@@ -1,6 +1,7 @@
 /* Settings, addresses, messages and text that come from outside. */
 #include "base/address.h"
 #include "base/decode.h"
+#include "base/handshake.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -38,6 +39,37 @@ Test(settings, read_numbers_as_people_type_them)
     assert_fails(settings_check(), COVEY_INVALID,
                  "COVEY_FAN_OUT: 1 is outside the range 2 to 1024");
     cr_assert_eq(setting_number(SETTING_FAN_OUT), 16);
+}
+
+Test(settings, read_the_same_from_a_file_that_windows_saved)
+{
+    setenv("COVEY_LOG", "info\r", 1);
+    setenv("COVEY_SECRET_FILE", " /a b/secret \r\n", 1);
+    setenv("COVEY_FAN_OUT", "\xef\xbb\xbf 4\r", 1);
+    setenv("COVEY_LEASE", "\r", 1);
+    assert_ok(settings_check());
+    cr_assert_str_eq(setting_text(SETTING_LOG), "info");
+    cr_assert_str_eq(setting_text(SETTING_SECRET_FILE), "/a b/secret");
+    cr_assert_eq(setting_number(SETTING_FAN_OUT), 4);
+    cr_assert_eq(setting_number(SETTING_LEASE), COVEY_SECONDS(10));
+}
+
+static shared_secret secret_of(const char *text)
+{
+    const char *path = test_format("%s/secret", test_directory());
+    test_write_file(path, text, strlen(text));
+    shared_secret secret;
+    assert_ok(secret_load(path, &secret));
+    return secret;
+}
+
+Test(secret, is_the_same_however_an_editor_saves_it)
+{
+    shared_secret clean = secret_of("0123456789\nabcdefgh\n");
+    shared_secret saved = secret_of("\xef\xbb\xbf 0123456789 \r\n\r\n\tabcdefgh\r\n");
+    shared_secret other = secret_of("0123456789\nabcdefgH\n");
+    cr_assert_arr_eq(&clean, &saved, sizeof clean);
+    cr_assert_arr_neq(&clean, &other, sizeof clean);
 }
 
 Test(options, take_older_and_newer_structs)
