@@ -1,5 +1,5 @@
 /* A controller asks one proc's buffer actor to write a model's tensors into another proc's GPU. */
-#include "bench/bench.h"
+#include "bench/actors/stage.h"
 
 #include "base/status.h"
 #include "bench/gpu/pattern.h"
@@ -165,15 +165,6 @@ static covey_status measure(bench *run, covey_ctx *ctx)
 BENCH_WORKLOAD(gpu_model, "ms", "308 GPU tensors, 881 MB, requested by a third process")
 {
     int32_t count;
-    covey_runtime *runtime;
-    bool is_proc;
     COVEY_TRY(covey_cuda_device_count(&count));
-    COVEY_TRY(covey_runtime_create(NULL, &runtime));
-    covey_status status = covey_runtime_join(runtime, NULL, &is_proc);
-    if (status == COVEY_OK)
-        status = measure(run, covey_runtime_root(runtime));
-    char cause[ERROR_MESSAGE_BYTES];
-    snprintf(cause, sizeof cause, "%s", covey_error());
-    covey_runtime_destroy(runtime);
-    return status == COVEY_OK ? COVEY_OK : fail(status, "%s", cause);
+    return with_runtime(run, true, measure);
 }

@@ -19,7 +19,6 @@ SCRIPTS = HERE.parent.parent / "scripts"
 BUILD = Path(os.environ["BUILD_DIR"])
 LOG = BUILD / "peers/log.txt"
 MOST_SECONDS = 300
-ROUNDS = 3
 NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 
 
@@ -56,17 +55,16 @@ def place(workload: str) -> list[str | Path]:
 
 
 def measure_covey(covey: Path, target: Target) -> dict[str, float]:
-    """Covey's figure and its floor's. They take turns, so that the machine's drift hits both."""
+    """Covey's figure and its floor's."""
     names = {target.workload: "covey"} | ({target.floor: target.floor} if target.floor else {})
     workloads = [name for name in names if not name.startswith(f"{target.workload}_")]
-    rounds = workloads * (ROUNDS if len(workloads) > 1 else 1)
-    samples: dict[str, list[float]] = {}
-    output = run(*place(target.workload), covey, "bench", "--json", *rounds)
+    figures = {}
+    output = run(*place(target.workload), covey, "bench", "--json", *workloads)
     for figure in map(json.loads, output.splitlines()):
         if figure["name"] in names:
             scale = NANOSECONDS.get(figure["unit"], 1) / NANOSECONDS.get(target.unit, 1)
-            samples.setdefault(names[figure["name"]], []).append(figure["value"] * scale)
-    return {contender: statistics.median(values) for contender, values in samples.items()}
+            figures[names[figure["name"]]] = figure["value"] * scale
+    return figures
 
 
 class Peers:
@@ -94,17 +92,24 @@ class Peers:
 
 
 def measure(covey: Path, target: Target, chosen: list[str], peers: Peers) -> Result:
+    """Those who decide the target take turns, so that the machine's drift hits them alike."""
     result = Result(target)
-    for contender in ["covey", *(peer for peer in target.peers if peer in chosen)]:
+    everybody = ["covey", *(peer for peer in target.peers if peer in chosen)]
+    deciders = ["covey"] if target.floor else everybody
+    samples: dict[str, list[float]] = {}
+    for contender in everybody + deciders * (target.rounds - 1):
         try:
             if contender == "covey":
-                result.figures |= measure_covey(covey, target)
+                figures = measure_covey(covey, target)
             else:
-                result.figures[contender] = peers.measure(contender, target.workload)
-            outcome = f"{report.number(result.figures[contender])} {target.unit}"
+                figures = {contender: peers.measure(contender, target.workload)}
+            for name, figure in figures.items():
+                samples.setdefault(name, []).append(figure)
+            outcome = f"{report.number(figures[contender])} {target.unit}"
         except NotMeasured as error:
             outcome = result.reasons[contender] = str(error)
         print(f"{target.workload:16} {contender:24} {outcome}", file=sys.stderr)
+    result.figures = {name: statistics.median(values) for name, values in samples.items()}
     return result
 
 

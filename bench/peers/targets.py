@@ -21,7 +21,7 @@ class Target:
     """Covey must be `factor` times as good as the floor, or without one the best peer.
 
     With `limit` instead, its figure must be at most that. A floor is another workload of
-    `covey bench`, or a further figure of this one.
+    `covey bench`, or a further figure of this one. Quick workloads run for several `rounds`.
     """
 
     workload: str
@@ -30,6 +30,7 @@ class Target:
     factor: float = 1
     floor: str | None = None
     limit: float | None = None
+    rounds: int = 1
 
 
 @dataclass
@@ -45,21 +46,21 @@ ERLANGS = ("erlang", "erlang29")
 IN_PROCESS = (*ERLANGS, "caf")
 
 TARGETS = [
-    Target("pingpong", "ns", IN_PROCESS, 5),
-    Target("ring", "ns", IN_PROCESS, 5),
+    Target("pingpong", "ns", IN_PROCESS, 5, rounds=3),
+    Target("ring", "ns", IN_PROCESS, 5, rounds=3),
     Target("counting", "ns", IN_PROCESS, 2.5),
     Target("spawntree", "ns", IN_PROCESS, 5),
     Target("idle", "B", ERLANGS, limit=320),
     Target(
-        "remote_pingpong", "ns", (*ERLANGS, "ucx", "ray", "monarch"), 1 / 1.3, "floor_tcp_polling"
+        "remote_pingpong", "ns", (*ERLANGS, "ucx", "ray", "monarch"), 1 / 1.3, "floor_tcp_polling", rounds=3
     ),
     Target("remote_counting", "ns", (*ERLANGS, "ucx", "monarch"), 10),
     Target("mesh_call8", "ns", ("ray", "monarch"), 15),
     Target("launch64", "s", ("mpi", "monarch"), 15),
-    Target("write_shm", "GB/s", ("mpi", "ucx", "ray"), 0.9, "floor_memcpy"),
-    Target("write_caller", "GB/s", ("mpi", "nixl"), 1.5, "floor_process_vm_writev"),
+    Target("write_shm", "GB/s", ("mpi", "ucx", "ray"), 0.9, "floor_memcpy", rounds=3),
+    Target("write_caller", "GB/s", ("mpi", "nixl"), 1.5, "floor_process_vm_writev", rounds=3),
     Target("write_small", "ns", ("mpi",), 1 / 2),
-    Target("write_tcp", "GB/s", ("ucx", "monarch", "nixl"), 1.15, "floor_tcp_stream"),
+    Target("write_tcp", "GB/s", ("ucx", "monarch", "nixl"), 1.15, "floor_tcp_stream", rounds=3),
     Target("write_verbs", "GB/s", ("perftest",), 0.95),
     Target("gpu_write", "GB/s", (), 0.95, "gpu_write_floor"),
     Target("gpu_pages", "us", limit=80),

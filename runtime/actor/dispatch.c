@@ -114,26 +114,37 @@ static void call_conclude(covey_ctx *actor, const covey_handler *handler, covey_
     call_settle(call, status_once_handled(status), error_for(status));
 }
 
+/* After a handler that failed or left its call open. False if it declines the message. */
+static __attribute__((noinline)) bool handler_conclude(covey_ctx *actor,
+                                                       const covey_handler *handler,
+                                                       const covey_token *call, covey_status status)
+{
+    const letter *mail = actor->current;
+    if (status == COVEY_NOT_IMPLEMENTED && handler->descriptor == &covey__raw__descriptor &&
+        !(mail->flags & LETTER_INIT) && !actor->exiting && mail->call == call)
+        return false;
+    if (mail->call)
+        call_conclude(actor, handler, status);
+    else
+        actor_fail(actor, status);
+    if (status != COVEY_OK && mail->flags & LETTER_INIT)
+        (void)covey_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
+    return true;
+}
+
 /* Returns false if a handler for any message declines this one. */
-static inline bool handler_run(covey_ctx *actor, letter *mail, const covey_handler *handler,
-                               const void *message)
+static ALWAYS_INLINE bool handler_run(covey_ctx *actor, letter *mail, const covey_handler *handler,
+                                      const void *message)
 {
     const covey_token *call = mail->call;
     actor->current = mail;
     int64_t began = actor_enter(actor, handler->name);
     covey_status status = handler->run(actor, actor->state, message);
     actor_leave(actor, began);
-    bool declined = UNLIKELY(status == COVEY_NOT_IMPLEMENTED) &&
-                    handler->descriptor == &covey__raw__descriptor &&
-                    !(mail->flags & LETTER_INIT) && !actor->exiting && mail->call == call;
-    if (mail->call && !declined)
-        call_conclude(actor, handler, status);
-    else if (UNLIKELY(status != COVEY_OK) && !declined)
-        actor_fail(actor, status);
-    if (UNLIKELY(status != COVEY_OK) && mail->flags & LETTER_INIT)
-        (void)covey_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
+    bool taken =
+        LIKELY(status == COVEY_OK && !mail->call) || handler_conclude(actor, handler, call, status);
     actor->current = NULL;
-    return !declined;
+    return taken;
 }
 
 static void bounce_log(covey_ctx *actor, const letter *mail, arena *memory)
@@ -173,7 +184,7 @@ static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, letter 
     arena_clear(&memory);
 }
 
-inline void actor_dispatch(covey_ctx *actor, letter *mail)
+ALWAYS_INLINE void actor_dispatch(covey_ctx *actor, letter *mail)
 {
     if (LIKELY(mail->kind == LETTER_FLAT)) {
         const ProtobufCMessage *message = (const ProtobufCMessage *)(mail + 1);
@@ -251,8 +262,7 @@ run_result actor_run(covey_ctx *actor)
                 actor_dispatch(actor, mail);
                 letter_free(mail);
             }
-            /* A turn lasts a tick of the coarse clock, so that slow handlers share the worker too.
-             */
+            /* A turn lasts a tick of the coarse clock, so slow handlers share the worker too. */
             int64_t since = atomic_load_explicit(&actor->since, memory_order_relaxed);
             turn_began = handled++ ? turn_began : since;
             turn_over = handled >= TURN_LETTERS || since != turn_began;

@@ -173,6 +173,16 @@ static __attribute__((noinline)) covey_status send_any(covey_ctx *ctx, const cov
     return request_route(ctx->runtime, &asked);
 }
 
+static __attribute__((noinline)) covey_status send_queued(covey_runtime *runtime, covey_ctx *actor,
+                                                          uint64_t id, letter *mail)
+{
+    push_result result = mailbox_push(actor, id, mail, ADMIT_WITHIN_LIMIT);
+    if (LIKELY(result == PUSHED || result == PUSHED_OVER_LIMIT))
+        return COVEY_OK;
+    letter_free(mail);
+    return refusal(runtime, id, result);
+}
+
 covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message)
 {
     covey_runtime *runtime = ctx->runtime;
@@ -183,13 +193,8 @@ covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *me
     if (UNLIKELY(!mail))
         return fail_no_memory();
     covey_ctx *actor = slot_of(&runtime->slots, to.actor);
-    if (mailbox_hand_over(actor, to.actor, mail))
-        return COVEY_OK;
-    push_result result = mailbox_push(actor, to.actor, mail, ADMIT_WITHIN_LIMIT);
-    if (LIKELY(result == PUSHED || result == PUSHED_OVER_LIMIT))
-        return COVEY_OK;
-    letter_free(mail);
-    return refusal(runtime, to.actor, result);
+    return mailbox_hand_over(actor, to.actor, mail) ? COVEY_OK
+                                                    : send_queued(runtime, actor, to.actor, mail);
 }
 
 covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,

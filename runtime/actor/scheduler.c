@@ -106,7 +106,7 @@ static covey_ctx *next_take(worker *from)
     return atomic_exchange_explicit(&from->next, NULL, memory_order_acquire);
 }
 
-void scheduler_wake(covey_ctx *actor)
+void scheduler_wake_any(covey_ctx *actor)
 {
     if (UNLIKELY(actor->executor)) {
         actor->executor->schedule(actor->executor, actor);
@@ -308,6 +308,7 @@ covey_status scheduler_start(scheduler *pool, event_loop *loop, unsigned capacit
     for (unsigned i = 0; i < capacity; i++) {
         worker *each = &pool->workers[i];
         each->pool = pool;
+        each->runtime = CONTAINER_OF(pool, covey_runtime, pool);
         each->waiter.loop = loop;
         list_init(&each->idle);
         queue_init(&each->queue);

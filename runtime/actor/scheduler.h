@@ -18,6 +18,7 @@ typedef struct {
     _Atomic uint32_t picks;
     bool searching; /* in loop_wait(), where it may be the one that delivers a message */
     scheduler *pool;
+    covey_runtime *runtime;
     slot_cache slots;
 
     _Alignas(64) run_queue queue;
@@ -50,8 +51,19 @@ covey_status scheduler_start(scheduler *pool, event_loop *loop, unsigned capacit
 /* Once no actor is left. */
 void scheduler_stop(scheduler *pool);
 
-/* Hands over an actor that the caller has just made scheduled. */
-void scheduler_wake(covey_ctx *actor);
+void scheduler_wake_any(covey_ctx *actor);
+
+/* Hands over an actor that the caller has just made scheduled. The usual case is here. */
+static inline void scheduler_wake(covey_ctx *actor)
+{
+    worker *self = current_worker;
+    if (LIKELY(self && self->runtime == actor->runtime && !actor->executor && !self->searching &&
+               !atomic_load_explicit(&self->next, memory_order_relaxed) &&
+               atomic_load_explicit(&self->pool->watcher, memory_order_relaxed)))
+        atomic_store_explicit(&self->next, actor, memory_order_release); /* to next_take() */
+    else
+        scheduler_wake_any(actor);
+}
 
 /* The same for an actor's first run. */
 void scheduler_admit(covey_ctx *actor);

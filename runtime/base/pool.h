@@ -31,7 +31,7 @@ typedef struct pool_block {
 } pool_block;
 
 typedef struct {
-    pool_block *free;
+    _Alignas(32) pool_block *free;
     pool_block *spare; /* a full batch, so that a thread at the boundary does not trade each time */
     size_t room;       /* how many more blocks `free` takes; 0 also before the first use */
 } pool_cache;

@@ -7,6 +7,7 @@
 
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 
 /* Returns its status where analysers can see it, which keeps them off impossible paths. */
 #define fail(status, ...) ((void)covey_fail((status), __VA_ARGS__), (covey_status)(status))
