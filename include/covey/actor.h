@@ -165,7 +165,9 @@ COVEY_API size_t covey_future_rank(const covey_future *future);
 
 /* ---- Replying ---- */
 
-/** Answers the call being handled; NULL is an empty reply. Does nothing for a send. Handler only.
+/**
+ * Answers the call being handled; NULL is an empty reply. Does nothing for a send. Only in the
+ * message's own handler: a continuation answers through a token.
  */
 COVEY_API covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message);
 

@@ -40,6 +40,13 @@ inline void actor_leave(covey_ctx *actor, int64_t began)
     atomic_store_explicit(&actor->running, NULL, memory_order_relaxed);
 }
 
+void actor_explain_status(const covey_ctx *actor, const char *name, covey_status status)
+{
+    if (status != COVEY_OK && status != error_status)
+        (void)fail(status, "%s's %s returned %d (%s) with no message; covey_fail() gives one",
+                   actor->type->name, name, status, covey_status_name(status));
+}
+
 /* A table from a newer header has longer rows. */
 static const covey_handler *handler_after(const covey_handler *handler)
 {
@@ -123,6 +130,7 @@ static __attribute__((noinline)) bool handler_conclude(covey_ctx *actor,
     if (status == COVEY_NOT_IMPLEMENTED && handler->descriptor == &covey__raw__descriptor &&
         !(mail->flags & LETTER_INIT) && !actor->exiting && mail->call == call)
         return false;
+    actor_explain_status(actor, handler->name, status);
     if (mail->call)
         call_conclude(actor, handler, status);
     else

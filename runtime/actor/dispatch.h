@@ -29,3 +29,6 @@ void actor_release_hold(covey_ctx *actor);
 
 /* Fails the letter's call, or sends its message back, and frees it. */
 void letter_return(covey_ctx *actor, letter *mail, const char *reason);
+
+/* Gives covey_error() a cause, if the function `name` returned a failure without one. */
+void actor_explain_status(const covey_ctx *actor, const char *name, covey_status status);

@@ -43,6 +43,7 @@ static void continuation_run(actor_task *task, covey_ctx *actor)
         int64_t began = actor_enter(actor, "continuation");
         covey_status status = next->then(actor, actor->state, next->future, next->arg);
         actor_leave(actor, began);
+        actor_explain_status(actor, "continuation", status);
         if (status != COVEY_OK)
             actor_fail(actor, status);
     } else if (next->discard) {

@@ -52,6 +52,34 @@ parcel parcel_wrap(const ProtobufCMessage *message)
                     .length = protobuf_c_message_get_packed_size(message)};
 }
 
+/* protobuf-c crashes on a nested message that is not set up, and on a cycle. */
+// NOLINTNEXTLINE(misc-no-recursion): bounded by DECODE_MAX_DEPTH
+static covey_status nested_check(const ProtobufCMessage *message, unsigned depth)
+{
+    const ProtobufCMessageDescriptor *descriptor = message->descriptor;
+    if (depth > DECODE_MAX_DEPTH)
+        return fail(COVEY_LIMIT, "a %s is nested more than %d deep", descriptor->name,
+                    DECODE_MAX_DEPTH);
+    for (unsigned i = 0; i < descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &descriptor->fields[i];
+        const void *member = (const char *)message + field->offset;
+        const void *quantifier = (const char *)message + field->quantifier_offset;
+        if (field->type != PROTOBUF_C_TYPE_MESSAGE || (field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF &&
+                                                       *(const uint32_t *)quantifier != field->id))
+            continue;
+        bool repeated = field->label == PROTOBUF_C_LABEL_REPEATED;
+        const ProtobufCMessage *const *nested = repeated ? *(const void *const *)member : member;
+        size_t count = repeated ? *(const size_t *)quantifier : *nested != NULL;
+        for (size_t at = 0; at < count; at++) {
+            if (!nested || !nested[at] || nested[at]->descriptor != field->descriptor)
+                return fail(COVEY_INVALID, "the field `%s` of a %s was not set up by its __INIT",
+                            field->name, descriptor->name);
+            COVEY_TRY(nested_check(nested[at], depth + 1));
+        }
+    }
+    return COVEY_OK;
+}
+
 covey_status parcel_of(const ProtobufCMessage *message, size_t limit, parcel *content)
 {
     if (!message || !message->descriptor)
@@ -60,6 +88,7 @@ covey_status parcel_of(const ProtobufCMessage *message, size_t limit, parcel *co
         const Covey__Raw *raw = (const Covey__Raw *)message;
         *content = (parcel){.type = raw->type, .data = raw->data.data, .length = raw->data.len};
     } else {
+        COVEY_TRY(nested_check(message, 1));
         *content = parcel_wrap(message);
     }
     if (!content->type || !*content->type)

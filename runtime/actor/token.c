@@ -15,7 +15,10 @@ covey_status covey_token_reply(covey_token *token, const ProtobufCMessage *messa
 
 covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message)
 {
-    covey_token *call = ctx->current ? ctx->current->call : NULL;
+    if (!ctx->current)
+        return fail(COVEY_INVALID, "covey_reply() answers only from the call's own handler; to "
+                                   "answer later, take covey_keep()'s token there");
+    covey_token *call = ctx->current->call;
     if (!call)
         return COVEY_OK;
     letter *reply = NULL;

@@ -25,6 +25,7 @@ test(
     probe_tests,
     'test_local.c',
     'test_macros.c',
+    'test_mistakes.c',
     c_args: [
       '-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
       '-DBUILD_ROOT="@0@"'.format(meson.project_build_root()),

@@ -1,0 +1,66 @@
+/* What a newcomer gets wrong is told apart, by name. */
+#include "tests/actor/rig.h"
+
+#include <covey/log.h>
+#include <stdatomic.h>
+#include <string.h>
+
+static covey_status on_bare(covey_ctx *ctx, char *self, const Number *number)
+{
+    (void)ctx, (void)self;
+    return (covey_status)number->value;
+}
+
+COVEY_ACTOR(terse, char, COVEY_ON(Number, number, on_bare));
+
+Test(mistakes, a_bare_status_names_its_handler)
+{
+    rig_start();
+    covey_ref actor = rig_probe(&terse, 0);
+    assert_fails(covey_finish(CALL(actor, NUMBER(-1))), -1, "terse's on_bare returned -1");
+    assert_ok(covey_send(root, actor, NUMBER(COVEY_FAILED)));
+    assert_contains(rig_failure()->cause, "on_bare returned 1 (failed) with no message");
+    rig_finish();
+}
+
+Test(mistakes, a_nested_message_without_its_init_is_refused)
+{
+    rig_start();
+    covey_ref actor = rig_probe(&probe, 0);
+    assert_fails(covey_send(root, actor, ORDER(.to = &(Covey__Ref){.port = 1})), COVEY_INVALID,
+                 "the field `to` of a Order was not set up");
+    rig_finish();
+}
+
+Test(mistakes, a_reply_outside_a_handler_is_refused)
+{
+    rig_start();
+    assert_fails(covey_reply(root, NUMBER(1)), COVEY_INVALID, "covey_keep()");
+    rig_finish();
+}
+
+Test(mistakes, a_timeout_in_seconds_is_pointed_out)
+{
+    rig_start();
+    assert_fails(
+        covey_finish(covey_call(root, rig_probe(&probe, 0), ORDER(.verb = VERB__KEEP), 30)),
+        COVEY_DEADLINE, "COVEY_SECONDS");
+    rig_finish();
+}
+
+static void log_count(void *count, covey_log_level level, const char *message)
+{
+    *(atomic_int *)count += level == COVEY_LOG_WARNING && strstr(message, "no handler for Text");
+}
+
+Test(mistakes, a_send_that_nothing_handles_reaches_the_programs_log)
+{
+    atomic_int warnings = 0;
+    covey_log_set(log_count, &warnings);
+    rig_start();
+    assert_ok(covey_send(root, rig_probe(&terse, 0), &((Text)TEXT__INIT).base));
+    assert_eventually(warnings);
+    rig_finish();
+    covey_log_set(NULL, NULL);
+    cr_assert_eq(warnings, 1);
+}
