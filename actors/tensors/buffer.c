@@ -17,22 +17,28 @@
 
 #define PLANS_KEPT 64
 
+/* What a plan is for. */
+typedef struct {
+    covey_access direction;
+    covey_ref actor; /* all zero for a set that came with its request, whose plan is not kept */
+    char **names;
+    size_t name_count;
+} plan_key;
+
 typedef struct {
     list_node node;
-    uint64_t key;
+    plan_key key;
     reshard moves;
+    arena memory;
 } kept_plan;
 
 /* A WriteTo or ReadFrom in progress. */
 typedef struct {
     list_node node;
     covey_token *token;
-    covey_access direction;
-    uint64_t key;      /* of its plan; 0 if that is not to be kept */
+    plan_key key;
     covey_future *run; /* NULL until bytes move */
     covey_transfer_options options;
-    char **names;
-    size_t name_count;
     arena memory;
 } request;
 
@@ -50,19 +56,32 @@ static covey_status check_not_dropped(const buffer_actor *self)
 
 /* ---- Plans ---- */
 
-static uint64_t plan_key(covey_access direction, const Covey__Transfer *transfer)
+static covey_status key_copy(const plan_key *key, arena *memory, plan_key *copy)
 {
-    uint64_t key =
-        hash_mix(hash_mix(transfer->actor->process + direction) ^ transfer->actor->actor);
-    for (size_t i = 0; i < transfer->n_names; i++)
-        key = hash_mix(key ^ name_hash(transfer->names[i]));
-    return key | 1;
+    *copy = *key;
+    if (!(copy->names = arena_array(memory, key->name_count, sizeof *key->names)))
+        return fail_no_memory();
+    for (size_t i = 0; i < key->name_count; i++)
+        if (!(copy->names[i] = arena_text(memory, key->names[i])))
+            return fail_no_memory();
+    return COVEY_OK;
 }
 
-static kept_plan *plan_find(buffer_actor *self, uint64_t key)
+static bool key_equal(const plan_key *first, const plan_key *second)
+{
+    if (first->direction != second->direction || !covey_ref_equal(first->actor, second->actor) ||
+        first->name_count != second->name_count)
+        return false;
+    for (size_t i = 0; i < first->name_count; i++)
+        if (strcmp(first->names[i], second->names[i]) != 0)
+            return false;
+    return true;
+}
+
+static kept_plan *plan_find(buffer_actor *self, const plan_key *key)
 {
     LIST_FOR_EACH (node, &self->plans)
-        if (CONTAINER_OF(node, kept_plan, node)->key == key)
+        if (key_equal(&CONTAINER_OF(node, kept_plan, node)->key, key))
             return CONTAINER_OF(node, kept_plan, node);
     return NULL;
 }
@@ -74,20 +93,24 @@ static void plan_forget(buffer_actor *self, kept_plan *plan)
     list_remove(&plan->node);
     self->plan_count--;
     reshard_clear(&plan->moves);
+    arena_clear(&plan->memory);
     free(plan);
 }
 
 /* Takes `moves`. */
-static void plan_keep(buffer_actor *self, uint64_t key, reshard *moves)
+static void plan_keep(buffer_actor *self, const plan_key *key, reshard *moves)
 {
-    kept_plan *plan = key && !plan_find(self, key) ? malloc(sizeof *plan) : NULL;
+    kept_plan *plan = key->actor.process && !plan_find(self, key) ? malloc(sizeof *plan) : NULL;
     if (!plan) {
         reshard_clear(moves);
         return;
     }
-    *plan = (kept_plan){.key = key, .moves = *moves};
+    *plan = (kept_plan){.moves = *moves};
     list_append(&self->plans, &plan->node);
-    if (++self->plan_count > PLANS_KEPT)
+    self->plan_count++;
+    if (key_copy(key, &plan->memory, &plan->key) != COVEY_OK)
+        plan_forget(self, plan);
+    else if (self->plan_count > PLANS_KEPT)
         plan_forget(self, CONTAINER_OF(self->plans.next, kept_plan, node));
 }
 
@@ -126,7 +149,7 @@ static covey_status on_moved(covey_ctx *ctx, void *state, covey_future *run, voi
     (void)ctx;
     request *work = arg;
     if (future_status(run) != COVEY_OK)
-        plan_forget(state, plan_find(state, work->key));
+        plan_forget(state, plan_find(state, &work->key));
     request_free(work);
     return COVEY_OK;
 }
@@ -177,18 +200,18 @@ static covey_status plan_and_run(covey_ctx *ctx, buffer_actor *self, request *wo
 {
     COVEY_TRY(check_not_dropped(self));
     reshard moves;
-    COVEY_TRY(
-        reshard_create(self->tensors,
-                       &(reshard_request){.direction = work->direction,
-                                          .others = &other,
-                                          .other_count = 1,
-                                          .where = work->direction == COVEY_WRITE ? "at the target"
-                                                                                  : "at the source",
-                                          .names = work->names,
-                                          .name_count = work->name_count},
-                       &moves));
+    COVEY_TRY(reshard_create(self->tensors,
+                             &(reshard_request){.direction = work->key.direction,
+                                                .others = &other,
+                                                .other_count = 1,
+                                                .where = work->key.direction == COVEY_WRITE
+                                                             ? "at the target"
+                                                             : "at the source",
+                                                .names = work->key.names,
+                                                .name_count = work->key.name_count},
+                             &moves));
     covey_status status = run_plan(ctx, work, &moves);
-    plan_keep(self, work->key, &moves);
+    plan_keep(self, &work->key, &moves);
     return status;
 }
 
@@ -208,34 +231,29 @@ static covey_status on_described(covey_ctx *ctx, void *state, covey_future *call
 }
 
 static covey_status request_start(covey_ctx *ctx, buffer_actor *self, request *work,
-                                  const Covey__Transfer *transfer)
+                                  covey_access direction, const Covey__Transfer *transfer)
 {
     work->options =
         (covey_transfer_options){.size = sizeof work->options, .timeout = transfer->timeout};
     if (*transfer->backend &&
         !(work->options.backend = arena_text(&work->memory, transfer->backend)))
         return fail_no_memory();
-    work->key = transfer->actor ? plan_key(work->direction, transfer) : 0;
-    kept_plan *plan = plan_find(self, work->key);
+    plan_key key = {direction, covey_ref_from_message(transfer->actor), transfer->names,
+                    transfer->n_names};
+    COVEY_TRY(key_copy(&key, &work->memory, &work->key));
+    kept_plan *plan = plan_find(self, &key);
     if (plan) {
         list_remove(&plan->node);
         list_append(&self->plans, &plan->node);
         return run_plan(ctx, work, &plan->moves);
     }
-    if (!(work->names = arena_array(&work->memory, transfer->n_names, sizeof *work->names)))
-        return fail_no_memory();
-    for (; work->name_count < transfer->n_names; work->name_count++)
-        if (!(work->names[work->name_count] =
-                  arena_text(&work->memory, transfer->names[work->name_count])))
-            return fail_no_memory();
     if (transfer->tensors)
         return plan_and_run(ctx, self, work, transfer->tensors);
     Covey__Describe describe = COVEY__DESCRIBE__INIT;
     covey_duration timeout =
         transfer->timeout ? transfer->timeout : setting_number(SETTING_TRANSFER_TIMEOUT);
-    return covey_then(
-        ctx, covey_call(ctx, covey_ref_from_message(transfer->actor), &describe.base, timeout),
-        on_described, work, NULL);
+    return covey_then(ctx, covey_call(ctx, key.actor, &describe.base, timeout), on_described, work,
+                      NULL);
 }
 
 static covey_status on_transfer(covey_ctx *ctx, buffer_actor *self, covey_access direction,
@@ -248,9 +266,8 @@ static covey_status on_transfer(covey_ctx *ctx, buffer_actor *self, covey_access
     if (!work)
         return fail_no_memory();
     work->token = covey_keep(ctx);
-    work->direction = direction;
     list_append(&self->requests, &work->node);
-    covey_status status = request_start(ctx, self, work, transfer);
+    covey_status status = request_start(ctx, self, work, direction, transfer);
     if (status != COVEY_OK)
         request_fail(work, status);
     return COVEY_OK;

@@ -4,7 +4,6 @@
 #include "base/future.h"
 #include "base/join.h"
 #include "base/settings.h"
-#include "rdma/tensors/set.h"
 
 #include <stdlib.h>
 
@@ -13,30 +12,32 @@
 
 /* ---- Routes ---- */
 
-static uint64_t route_key(const fetcher *fetch)
+bool route_serves(const route *way, const Wire__FetchWeights *order)
 {
-    uint64_t key = fetch->copy + 1;
-    for (size_t i = 0; i < fetch->source_count; i++) {
-        const fetch_source *source = &fetch->sources[i];
-        key = hash_mix(hash_mix(hash_mix(key ^ source->actor.process) ^ source->actor.actor) ^
-                       source->copy);
+    if (way->copy != order->copy || way->source_count != order->n_sources)
+        return false;
+    for (size_t i = 0; i < way->source_count; i++) {
+        const Wire__WeightSource *source = order->sources[i];
+        if (way->sources[i].copy != source->copy ||
+            !covey_ref_equal(way->sources[i].actor, covey_ref_from_message(source->actor)))
+            return false;
     }
-    return key | 1;
+    return true;
 }
 
 static void route_clear(route *way)
 {
     reshard_clear(&way->moves);
+    free(way->sources);
     *way = (route){0};
 }
 
-/* The route for this fetch, or else an emptied one. */
-static route *route_choose(fetcher *fetch)
+/* The route for this order, or else an emptied one. */
+static route *route_choose(fetcher *fetch, const Wire__FetchWeights *order)
 {
-    uint64_t key = route_key(fetch);
     route *oldest = fetch->routes;
     for (route *way = fetch->routes; way < fetch->routes + ROUTES_KEPT; way++) {
-        if (way->key == key)
+        if (route_serves(way, order))
             return way;
         oldest = way->last_used < oldest->last_used ? way : oldest;
     }
@@ -46,11 +47,11 @@ static route *route_choose(fetcher *fetch)
 
 static covey_status route_plan(fetcher *fetch, covey_future *answers)
 {
-    const Covey__Tensors **sets = calloc(fetch->source_count, sizeof *sets);
+    const Covey__Tensors **sets = calloc(fetch->route->source_count, sizeof *sets);
     if (!sets)
         return fail_no_memory();
     covey_status status = COVEY_OK;
-    for (size_t i = 0; i < fetch->source_count && status == COVEY_OK; i++)
+    for (size_t i = 0; i < fetch->route->source_count && status == COVEY_OK; i++)
         if (!(sets[i] = COVEY_REPLY(join_member(answers, i), 0, Covey__Tensors, covey__tensors)))
             status = fail(COVEY_CORRUPT, "a source did not describe itself: %s", covey_error());
     if (status == COVEY_OK) {
@@ -58,14 +59,13 @@ static covey_status route_plan(fetcher *fetch, covey_future *answers)
             fetch->target,
             &(reshard_request){.direction = COVEY_READ,
                                .others = sets,
-                               .other_count = fetch->source_count,
+                               .other_count = fetch->route->source_count,
                                .where = fetch->relayed ? "at a relay" : "at the publishers",
                                .all = true},
             &fetch->route->moves);
         fetch->refused = status != COVEY_OK && status != COVEY_NO_MEMORY && !fetch->relayed;
     }
     free(sets);
-    fetch->route->key = route_key(fetch);
     fetch->route->pace = 1;
     return status;
 }
@@ -85,14 +85,14 @@ static covey_future *call_source(fetcher *fetch, const fetch_source *source, cov
 
 static covey_future *call_sources(fetcher *fetch)
 {
-    covey_future **calls = calloc(fetch->source_count, sizeof *calls);
+    covey_future **calls = calloc(fetch->route->source_count, sizeof *calls);
     if (!calls)
         return future_ended(fail_no_memory());
     covey_duration timeout = setting_number(SETTING_WEIGHTS_STALL);
-    for (size_t i = 0; i < fetch->source_count; i++)
-        calls[i] = call_source(fetch, &fetch->sources[i], timeout);
-    covey_future *answers = covey_future_join(calls, fetch->source_count);
-    for (size_t i = 0; i < fetch->source_count; i++)
+    for (size_t i = 0; i < fetch->route->source_count; i++)
+        calls[i] = call_source(fetch, &fetch->route->sources[i], timeout);
+    covey_future *answers = covey_future_join(calls, fetch->route->source_count);
+    for (size_t i = 0; i < fetch->route->source_count; i++)
         covey_future_release(calls[i]);
     free(calls);
     return answers;
@@ -139,8 +139,6 @@ static covey_status note_answer(fetcher *fetch, covey_future *answers)
 static void fetch_end(fetcher *fetch, covey_status status)
 {
     fetch->phase = FETCH_IDLE;
-    free(fetch->sources);
-    fetch->sources = NULL;
     route *way = fetch->route;
     fetch->ended(fetch, status);
     if (status != COVEY_OK && way)
@@ -154,7 +152,7 @@ static covey_status next_step(fetcher *fetch)
     const reshard *moves = &fetch->route->moves;
     uint32_t available =
         fetch->available < moves->bucket_count ? fetch->available : moves->bucket_count;
-    fetch->phase = !fetch->route->key        ? FETCH_DESCRIBING
+    fetch->phase = !fetch->route->pace       ? FETCH_DESCRIBING
                    : fetch->done < available ? FETCH_MOVING
                                              : FETCH_ASKING;
     fetch->step =
@@ -203,14 +201,15 @@ static covey_status take_order(fetcher *fetch, const Wire__FetchWeights *order)
 {
     if (!order->n_sources)
         return fail(COVEY_CORRUPT, "the hub's order names no source");
-    if (!(fetch->sources = calloc(order->n_sources, sizeof *fetch->sources)))
+    route *way = fetch->route = route_choose(fetch, order);
+    if (!way->sources && !(way->sources = calloc(order->n_sources, sizeof *way->sources)))
         return fail_no_memory();
-    fetch->source_count = order->n_sources;
+    way->copy = order->copy;
+    way->source_count = order->n_sources;
+    way->last_used = order->order;
     for (size_t i = 0; i < order->n_sources; i++)
-        fetch->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
-                                           order->sources[i]->ticket, order->sources[i]->copy};
-    fetch->route = route_choose(fetch);
-    fetch->route->last_used = order->order;
+        way->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
+                                         order->sources[i]->copy, order->sources[i]->ticket};
     return next_step(fetch);
 }
 
@@ -248,7 +247,6 @@ void fetch_close(fetcher *fetch)
         (void)covey_wait(fetch->step);
     covey_future_release(fetch->step);
     fetch->phase = FETCH_IDLE;
-    free(fetch->sources);
     for (size_t i = 0; i < ROUTES_KEPT; i++)
         route_clear(&fetch->routes[i]);
 }

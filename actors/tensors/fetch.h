@@ -11,18 +11,24 @@
 /* Both local copies from both of a relay's, from the publishers, and one other relay's worth. */
 #define ROUTES_KEPT 10
 
-/* A plan for one local copy and one list of sources. */
-typedef struct {
-    uint64_t key, last_used;
-    reshard moves;
-    uint32_t pace; /* buckets in a step */
-} route;
-
 typedef struct {
     covey_ref actor;
-    uint64_t ticket;
     uint32_t copy;
+    uint64_t ticket; /* of the latest fetch */
 } fetch_source;
+
+/* A plan for one local copy and one list of sources. All zero is unused. */
+typedef struct {
+    uint32_t copy;
+    fetch_source *sources;
+    size_t source_count;
+    uint64_t last_used;
+    reshard moves;
+    uint32_t pace; /* buckets in a step; 0 until it is planned */
+} route;
+
+/* Whether the order is for the route's copy, from its sources. */
+bool route_serves(const route *way, const Wire__FetchWeights *order);
 
 typedef enum {
     FETCH_IDLE,
@@ -46,9 +52,7 @@ struct fetcher {
     uint64_t ticket, version;
     uint32_t copy;
     bool relayed, paced, aborted;
-    bool refused; /* it ended because the layouts do not fit */
-    fetch_source *sources;
-    size_t source_count;
+    bool refused;       /* it ended because the layouts do not fit */
     covey_future *step; /* what the phase waits for */
     int64_t started, step_started;
     uint32_t done, moving_to, available; /* buckets */

@@ -137,8 +137,10 @@ EACH_BACKEND(a_signal_follows_all_earlier_puts)
         covey_channel_op *op;
         assert_ok(covey_channel_put_init(end.channel, most, 0, round - 1, PATIENCE, &op));
         assert_true(progress_far(op) == COVEY_STEP_POSTED);
+        assert_ok(covey_channel_wait_signal_init(end.channel, round, PATIENCE, &op));
+        assert_true(progress_far(op) == COVEY_STEP_WAITING);
         assert_ok(covey_channel_put(end.channel, rest, rest.offset, round, PATIENCE));
-        assert_ok(covey_channel_wait_signal(end.channel, round, PATIENCE));
+        assert_ok(covey_channel_finish(op));
     }
     close_and_finish(&end, &peer);
 }

@@ -50,6 +50,20 @@ static covey_status hash_at(covey_ctx *ctx, const char *path, covey_ref holder, 
     return status;
 }
 
+/* Ranks have neighbouring process ids, and the plan for one must not be taken for another's. */
+static covey_status fill_from_neighbour(covey_ctx *ctx, covey_mesh *mesh, size_t rank)
+{
+    Covey__Ref ref;
+    Covey__Transfer other = COVEY__TRANSFER__INIT;
+    Covey__WriteTo write = COVEY__WRITE_TO__INIT;
+    Covey__ReadFrom read = COVEY__READ_FROM__INIT;
+    write.target = read.source = &other;
+    covey_ref_to_message(covey_mesh_ref(mesh, rank - 2), other.actor = &ref);
+    COVEY_TRY(covey_finish(covey_call(ctx, covey_mesh_ref(mesh, rank), &write.base, PATIENCE)));
+    covey_ref_to_message(covey_mesh_ref(mesh, rank - 1), &ref);
+    return covey_finish(covey_call(ctx, covey_mesh_ref(mesh, rank), &read.base, PATIENCE));
+}
+
 static covey_status run_buffers(covey_ctx *ctx, char *path)
 {
     Covey__LoadTensors share = COVEY__LOAD_TENSORS__INIT, empty = COVEY__LOAD_TENSORS__INIT;
@@ -57,7 +71,7 @@ static covey_status run_buffers(covey_ctx *ctx, char *path)
     share.shared_out = empty.shapes_only = true;
     covey_mesh *trainers, *generators;
     COVEY_TRY(spawn_buffers(ctx, "trainers=3", &share, &trainers));
-    COVEY_TRY(spawn_buffers(ctx, "generators=2", &empty, &generators));
+    COVEY_TRY(spawn_buffers(ctx, "generators=3", &empty, &generators));
     Covey__Describe describe = COVEY__DESCRIBE__INIT;
     COVEY_TRY(covey_finish(covey_mesh_call(ctx, generators, &describe.base, PATIENCE)));
     uint64_t expected, held;
@@ -68,7 +82,8 @@ static covey_status run_buffers(covey_ctx *ctx, char *path)
         Covey__WriteTo write = COVEY__WRITE_TO__INIT;
         covey_ref_to_message(covey_mesh_ref(generators, rank), target.actor = &ref);
         write.target = &target;
-        COVEY_TRY(covey_finish(covey_mesh_call(ctx, trainers, &write.base, PATIENCE)));
+        COVEY_TRY(rank < 2 ? covey_finish(covey_mesh_call(ctx, trainers, &write.base, PATIENCE))
+                           : fill_from_neighbour(ctx, generators, rank));
         COVEY_TRY(hash_at(ctx, path, covey_mesh_ref(generators, rank), &held));
         if (held != expected)
             return covey_fail(COVEY_CORRUPT, "generator %zu differs from the file", rank);
