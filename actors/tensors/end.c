@@ -182,6 +182,8 @@ static covey_status start_timer(covey_weights *end, covey_duration delay)
     sync_request *request = end->request;
     covey_future_release(request->timer);
     request->timer = covey_timer(end->ctx, NULL, delay, 0);
+    if (future_status(request->timer) == COVEY_NO_MEMORY)
+        return fail_no_memory();
     return covey_then(end->ctx, covey_future_retain(request->timer), on_deadline,
                       (void *)(uintptr_t)request->id, NULL);
 }
@@ -284,9 +286,12 @@ void end_report(covey_weights *end)
     covey_status status = end->role->report(end, !end->joined);
     end->joined |= status == COVEY_OK;
     /* Any other failure means that the hub has gone, which its monitor is about to say. */
-    if (status == COVEY_FULL || status == COVEY_NO_MEMORY)
-        end->report_waits =
-            covey_then(end->ctx, covey_room(end->ctx, end->hub), on_room, NULL, NULL) == COVEY_OK;
+    if (status != COVEY_FULL && status != COVEY_NO_MEMORY)
+        return;
+    status = covey_then(end->ctx, covey_room(end->ctx, end->hub), on_room, NULL, NULL);
+    end->report_waits = status == COVEY_OK;
+    if (status != COVEY_OK && end->request) /* the hub would never hear of it */
+        end->role->abandon(end, status);
 }
 
 static covey_status on_hub_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *arg)
@@ -340,12 +345,14 @@ covey_status end_on_start(covey_ctx *ctx, end_actor *self, const Wire__WeightsWa
 
 void end_on_cleanup(covey_ctx *ctx, end_actor *self, covey_status status, const char *cause)
 {
-    (void)ctx, (void)status, (void)cause;
+    (void)ctx;
     covey_weights *end = self->end;
     if (end->role->stop)
         end->role->stop(end);
-    end_lose(end,
-             fail(COVEY_STOPPED, "this end of the weights was closed, or its owner has ended"));
+    end_lose(end, status == COVEY_NO_MEMORY
+                      ? fail(status, "%s", cause)
+                      : fail(COVEY_STOPPED,
+                             "this end of the weights was closed, or its owner has ended"));
     pthread_mutex_lock(&end->lock);
     end->ctx = NULL;
     end->offered = end->current_version = 0;

@@ -223,7 +223,7 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     order.relayed = found.relay != NULL;
     order.paced = found.any;
     order.update = end->request;
-    if (send_fetch(self, end, found.relay, &order) != COVEY_OK)
+    if (hub_check_sent(self, send_fetch(self, end, found.relay, &order)) != COVEY_OK)
         return;
     self->used = larger(self->used, version);
     end->group->skipped |= end->copies == 2 && end->versions[order.copy] > end->served;

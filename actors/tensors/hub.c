@@ -13,11 +13,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+covey_status hub_check_sent(hub *self, covey_status status)
+{
+    return status == COVEY_NO_MEMORY ? covey_exit(self->ctx, status) : status;
+}
+
 void member_verdict(hub *self, member *end, Wire__WeightsVerdict *verdict)
 {
     verdict->request = end->request;
     end->request = 0;
-    if (covey_send(self->ctx, end->ref, &verdict->base) != COVEY_OK)
+    if (hub_check_sent(self, covey_send(self->ctx, end->ref, &verdict->base)) != COVEY_OK)
         end->busy = false; /* it has gone, or will time out */
 }
 
@@ -226,14 +231,14 @@ static covey_status on_member_gone(covey_ctx *ctx, void *state, covey_future *mo
     return COVEY_OK;
 }
 
-static void dismiss(covey_ctx *ctx, covey_ref ref, covey_status status)
+static void dismiss(hub *self, covey_ref ref, covey_status status)
 {
     char cause[ERROR_MESSAGE_BYTES];
     (void)stpcpy(cause, covey_error());
     Wire__WeightsDismissal dismissal = WIRE__WEIGHTS_DISMISSAL__INIT;
     dismissal.status = status;
     dismissal.cause = cause;
-    (void)covey_send(ctx, ref, &dismissal.base);
+    (void)hub_check_sent(self, covey_send(self->ctx, ref, &dismissal.base));
 }
 
 static covey_status fail_replaced(uint32_t rank)
@@ -256,7 +261,7 @@ static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t r
     if (holder && holder->ref.process == ref.process && holder->opened > opened)
         return fail_replaced(rank);
     if (holder) {
-        dismiss(self->ctx, holder->ref, fail_replaced(rank));
+        dismiss(self, holder->ref, fail_replaced(rank));
         member_remove(self, holder, "was replaced");
     }
     member *end = calloc(1, sizeof *end);
@@ -269,8 +274,10 @@ static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t r
     team->ranks[rank] = end;
     team->present++;
     end->monitor = covey_monitor(self->ctx, ref);
-    covey_status status = covey_then(self->ctx, covey_future_retain(end->monitor), on_member_gone,
-                                     (void *)(uintptr_t)end->key, NULL);
+    covey_status status = covey_wait_for(end->monitor, 0) == COVEY_NO_MEMORY
+                              ? COVEY_NO_MEMORY
+                              : covey_then(self->ctx, covey_future_retain(end->monitor),
+                                           on_member_gone, (void *)(uintptr_t)end->key, NULL);
     if (status == COVEY_OK)
         *added = end;
     else
@@ -300,7 +307,7 @@ static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint3
     covey_status status =
         team ? member_add(self, team, rank, ranks, opened, &end) : fail_no_memory();
     if (status != COVEY_OK)
-        dismiss(ctx, covey_sender(ctx), status);
+        dismiss(self, covey_sender(ctx), status);
     if (team)
         group_clear_if_empty(self, team);
     return end;

@@ -79,6 +79,9 @@ typedef struct {
     bool in_round;    /* and they wait for their verdict */
 } hub;
 
+/* Returns a send's status. With no memory the hub fails, or the end would wait for its deadline. */
+covey_status hub_check_sent(hub *self, covey_status status);
+
 /* Ends the member's request. */
 void member_verdict(hub *self, member *end, Wire__WeightsVerdict *verdict);
 

@@ -172,9 +172,12 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
     }
     COVEY_TRY(random_id(&channel->id));
     COVEY_TRY(covey_buffer_alloc(transport, channel->ring.bytes, NULL, &channel->staging));
-    return covey_buffer_alloc(transport, channel->ring.bytes,
-                              COVEY_OPTIONS(covey_buffer_options, .device = options->ring_device),
-                              &channel->incoming);
+    COVEY_TRY(covey_buffer_alloc(
+        transport, channel->ring.bytes,
+        COVEY_OPTIONS(covey_buffer_options, .device = options->ring_device), &channel->incoming));
+    /* A close cannot go without: only its end says that the sources and the transport are free. */
+    channel->closing = channel_future_create(&channel->outlet);
+    return channel->closing ? COVEY_OK : fail_no_memory();
 }
 
 covey_status covey_channel_create(covey_transport *transport, const covey_channel_options *options,
@@ -427,10 +430,8 @@ covey_future *covey_channel_close(covey_channel *channel, covey_duration timeout
                                   state == CHANNEL_LENT ? "lent to kernels" : "connecting"));
     if (state == CHANNEL_LENT)
         channel_take_back(channel);
-    covey_future *closing = channel->closing = channel_future_create(outlet);
-    if (!closing)
-        outlet_abandon(outlet, fail_no_memory());
+    covey_future *closing = channel->closing;
     outlet_close(outlet, channel_timeout(channel, timeout));
     outlet_release(outlet);
-    return closing ? closing : future_ended(fail_no_memory());
+    return closing;
 }

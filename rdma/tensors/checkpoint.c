@@ -300,8 +300,14 @@ static covey_status read_header(header_reader *header, int fd)
     COVEY_TRY(read_json(fd, sizeof length, length, on_header_member, header));
     COVEY_TRY(check_names(source, first));
     COVEY_TRY(check_tiling(source, first, header->data_start, size));
-    if (header->metadata && json_object_update_missing(source->metadata, header->metadata) != 0)
-        return fail_no_memory();
+    const char *key;
+    json_t *value; /* json_object_update_missing() would pass over what it has no memory for */
+    json_object_foreach(header->metadata, key, value)
+    {
+        if (!json_object_get(source->metadata, key) &&
+            json_object_set(source->metadata, key, value) != 0)
+            return fail_no_memory();
+    }
     if (json_object_size(source->metadata) > METADATA_MOST)
         return fail(COVEY_LIMIT, "a checkpoint has at most %d metadata entries", METADATA_MOST);
     return COVEY_OK;

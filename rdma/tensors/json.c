@@ -79,6 +79,23 @@ static covey_status check_room(size_t token_bytes)
     return COVEY_OK;
 }
 
+/*
+ * Jansson drops the characters that it has no memory for, and only errno tells. A malloc() that
+ * succeeds by its second way of growing the heap sets that too, so once is not proof.
+ */
+static covey_status parse(const char *text, size_t length, json_error_t *error, json_t **parsed)
+{
+    for (int attempt = 0; attempt < 2; attempt++) {
+        errno = 0;
+        *parsed = json_loadb(
+            text, length, JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, error);
+        if (errno != ENOMEM)
+            return COVEY_OK;
+        json_decref(*parsed);
+    }
+    return fail_no_memory();
+}
+
 covey_status json_read_value(json_reader *reader, json_t **value)
 {
     int first = json_peek(reader);
@@ -98,12 +115,8 @@ covey_status json_read_value(json_reader *reader, json_t **value)
         COVEY_TRY(check_brackets(reader));
     }
     json_error_t error;
-    errno = 0;
-    json_t *parsed =
-        json_loadb(reader->text + reader->at, most < left ? most : left,
-                   JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, &error);
-    if (!parsed && errno == ENOMEM)
-        return fail_no_memory();
+    json_t *parsed;
+    COVEY_TRY(parse(reader->text + reader->at, most < left ? most : left, &error, &parsed));
     if (!parsed && json_error_code(&error) == json_error_null_character)
         return fail(COVEY_LIMIT, "the JSON has a string with U+0000 in it, before byte %zu",
                     reader->at + (size_t)error.position);

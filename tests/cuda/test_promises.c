@@ -187,7 +187,7 @@ PROMISE(a_kernel_launched_on_a_notification_sees_every_byte)
         child_meet(&writer);
         assert_ok(covey_wait(wait));
         uint64_t report[2];
-        memcpy(report, covey_wait_notification(wait, 0)->payload, sizeof report);
+        memcpy(report, covey_future_notification(wait, 0)->payload, sizeof report);
         launch_checksum(stream, (checksum_job){target.data, report[0], sum});
         assert_ok(covey_cuda_stream_wait(GPU, stream));
         assert_holds(sum, (const uint8_t *)&report[1], sizeof *sum);
