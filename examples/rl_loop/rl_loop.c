@@ -249,7 +249,7 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
     if (argc > 1)
         return covey_fail(COVEY_INVALID, "unexpected argument \"%s\"\nusage: rl_loop", argv[1]);
     covey_ref hub, buffer;
-    COVEY_TRY(covey_weights_hub(ctx, &hub));
+    COVEY_TRY(covey_weights_hub_spawn(ctx, &hub));
     COVEY_TRY(covey_spawn(ctx, &replay, NULL, &buffer));
     Covey__Ref refs[2];
     Setup setup = SETUP__INIT;

@@ -300,7 +300,7 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
     }
     covey_ref hub;
     Covey__Ref hub_message;
-    COVEY_TRY(covey_weights_hub(ctx, &hub));
+    COVEY_TRY(covey_weights_hub_spawn(ctx, &hub));
     covey_ref_to_message(hub, flags.setup.hub = &hub_message);
 
     covey_mesh *trainers, *generators;
