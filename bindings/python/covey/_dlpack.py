@@ -78,7 +78,7 @@ class Loan:
             raise Error(Status.INVALID, f"__dlpack__ gave a capsule named {name!r}, not a tensor")
         versioned = _Versioned.from_address(address)
         if versioned.major != 1:
-            raise Error(Status.VERSION, f"the tensor is of DLPack {versioned.major}, not 1")
+            raise Error(Status.INCOMPATIBLE, f"the tensor is of DLPack {versioned.major}, not 1")
         if versioned.flags & _COPIED:
             raise Error(Status.INVALID, "__dlpack__ gave a copy, so writes would miss the tensor")
         self.read_only = bool(versioned.flags & _READ_ONLY)

@@ -26,7 +26,7 @@ class Status(enum.IntEnum):
     UNAVAILABLE = 17
     IO = 18
     CORRUPT = 19
-    VERSION = 20
+    INCOMPATIBLE = 20
     STOPPED = 21
     KILLED = 22
 

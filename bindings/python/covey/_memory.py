@@ -29,7 +29,7 @@ class RemoteBuffer:
 
     def __init__(self, encoded: bytes) -> None:
         """Takes what `bytes(remote)` or covey_handle_to_bytes() gave."""
-        encoded = bytes(memoryview(encoded))
+        encoded = c.binary(encoded, "the encoding")
         self._handle = c.Handle()
         c.check(lib.covey_handle_from_bytes(encoded, len(encoded), ctypes.byref(self._handle)))
 
@@ -189,7 +189,7 @@ class View:
         return self._view
 
 
-def check_ends(local: object, remote: object) -> None:
+def check_ends(local: object, remote: object, *, reading: bool) -> None:
     if not isinstance(local, View):
         raise TypeError(
             f"the local end is a {type(local).__name__}, not a View: "
@@ -200,6 +200,8 @@ def check_ends(local: object, remote: object) -> None:
             f"the remote end is a {type(remote).__name__}, not a RemoteBuffer: "
             "use the owner's to_remote_buffer()"
         )
+    if reading and local._view.access == c.READ:
+        raise Error(Status.DENIED, "a read fills its view: use to_mutable_view(), not to_view()")
 
 
 class Grant(Resource):
@@ -210,20 +212,22 @@ class Grant(Resource):
         with lock:
             return RemoteBuffer._at(lib.covey_grant_handle(self._live()))
 
-    def revoke_async(self, *, timeout: float | None = None) -> Future[None]:
-        """Once this has succeeded, no byte lands through the grant."""
+    def _revoke(self, timeout: float | None) -> Future[None]:
         duration = c.nanoseconds(timeout)
         with lock:
-            self._live()
             return Future(lib.covey_grant_revoke(self._take(), duration), nothing)
+
+    def revoke_async(self, *, timeout: float | None = None) -> Future[None]:
+        """Once this has succeeded, no byte lands through the grant."""
+        with lock:
+            self._live()
+            return self._revoke(timeout)
 
     revoke = blocking(revoke_async)
 
     def _discard(self) -> None:
-        lib.covey_future_release(lib.covey_grant_revoke(self._take(), 0))
+        self._revoke(None)
 
     def close(self) -> None:
         """Revokes the grant, if it still stands."""
-        with lock:
-            revoked = Future(lib.covey_grant_revoke(self._take(), 0), nothing)
-        revoked.wait()
+        self._revoke(None).wait()

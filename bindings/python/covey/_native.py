@@ -1,6 +1,7 @@
 """The C library's structs and functions. tests/test_package.py holds them to the headers."""
 
 import ctypes
+import numbers
 import operator
 import os
 import sys
@@ -168,7 +169,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_transfer_backend": (text, pointer, c_size_t),
     "covey_transfer_path": (text, pointer, c_size_t),
     "covey_wait_for_write": (pointer, pointer, c_uint64, c_size_t, pointer, c_size_t, duration),
-    "covey_wait_notification": (pointer, pointer, c_size_t),
+    "covey_future_notification": (pointer, pointer, c_size_t),
     "covey_plan_create": (status, pointer, c_uint32, pointer, c_size_t, pointer),
     "covey_plan_create_paged": (status, pointer, c_uint32, pointer, c_size_t, pointer),
     "covey_plan_destroy": (None, pointer),
@@ -191,13 +192,14 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_ref_from_message": (Ref, pointer),
     "covey_tensors_create": (status, pointer, pointer, c_size_t, pointer, pointer),
     "covey_tensors_release": (None, pointer),
-    "covey_weights_hub": (status, pointer, pointer),
+    "covey_weights_hub_spawn": (status, pointer, pointer),
     "covey_weights_publisher": (status, pointer, Ref, pointer, pointer, pointer),
     "covey_weights_subscriber": (status, pointer, Ref, pointer, pointer, pointer),
     "covey_weights_close": (pointer, pointer),
     "covey_weights_publish": (pointer, pointer, c_uint64, pointer),
     "covey_weights_withdraw": (None, pointer),
     "covey_weights_update": (pointer, pointer, c_uint64, pointer),
+    "covey_weights_update_result": (status, pointer, pointer),
     "covey_weights_current": (pointer, pointer, pointer),
     "covey_weights_last": (status, pointer, pointer),
 }
@@ -251,18 +253,29 @@ def copy(struct: Any, address: int) -> Any:
 
 def unsigned(value: int, name: str, bits: int = 64) -> int:
     """ctypes would silently wrap a number that does not fit."""
-    number = operator.index(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is a {type(value).__name__}, not an integer") from None
     if not 0 <= number < 1 << bits:
         raise Error(Status.INVALID, f"{name} is {number}; it must be from 0 to 2**{bits} - 1")
     return number
 
 
+def binary(value: bytes, name: str) -> bytes:
+    """bytes() alone would take a number as a length."""
+    try:
+        return bytes(memoryview(value))
+    except TypeError:
+        raise TypeError(f"{name} is a {type(value).__name__}, not bytes") from None
+
+
 def nanoseconds(timeout: float | None) -> int:
-    """None is the library's default, which it spells 0."""
+    """None is the library's default, which it spells 0; so no other timeout may become 0."""
     if timeout is None:
         return 0
-    if not timeout >= 0:
-        raise Error(Status.INVALID, f"the timeout is {timeout}; give seconds, math.inf or None")
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise Error(Status.INVALID, f"the timeout is {timeout!r}; give seconds, math.inf or None")
     return max(1, int(min(timeout * 1e9, FOREVER)))
 
 

@@ -34,7 +34,7 @@ def transfer_options(
     notify: int | None = None,
     payload: bytes = b"",
 ) -> Any:
-    payload = bytes(memoryview(payload))
+    payload = c.binary(payload, "the payload")
     if len(payload) > c.PAYLOAD_BYTES:
         raise Error(Status.LIMIT, f"a payload is at most {c.PAYLOAD_BYTES} bytes")
     if isinstance(notify, bool) or (payload and notify is None):

@@ -26,7 +26,7 @@ class Notification(NamedTuple):
 
 
 def _notification(wait: int, index: int) -> Notification:
-    note = c.copy(c.Notification, lib.covey_wait_notification(wait, index))
+    note = c.copy(c.Notification, lib.covey_future_notification(wait, index))
     return Notification(note.tag, note.sender, bytes(note.payload)[: note.length])
 
 
@@ -43,6 +43,7 @@ class Transport(Resource):
         ptracer: int = 0,
     ) -> None:
         """The options are those of covey_transport_options. It listens on loopback by default."""
+        secret = None if secret is None else c.binary(secret, "the secret")
         if secret is not None and len(secret) != c.SECRET_BYTES:
             raise Error(Status.INVALID, f"a secret is {c.SECRET_BYTES} bytes, not {len(secret)}")
         options = c.options(
@@ -73,7 +74,7 @@ class Transport(Resource):
 
     def connect_async(self, bound: bytes, *, timeout: float | None = None) -> Future[int]:
         """Connects both ways to the transport whose bind() gave `bound`, and gives its id."""
-        bound, peer = bytes(memoryview(bound)), ctypes.c_uint64()
+        bound, peer = c.binary(bound, "what the peer's bind() gave"), ctypes.c_uint64()
         with lock:
             future = lib.covey_transport_connect(
                 self._live(), bound, len(bound), c.nanoseconds(timeout), ctypes.byref(peer)
@@ -149,7 +150,7 @@ class Transport(Resource):
         stream: Stream = None,
     ) -> Future[Route]:
         """Writes `local` to `offset` in `remote`, then sends the tag `notify` with `payload`."""
-        check_ends(local, remote)
+        check_ends(local, remote, reading=False)
         options = transfer_options(local.memory._gpus, stream, timeout, backend, notify, payload)
         return self._move(lib.covey_write, local, remote, offset, options)
 
@@ -164,7 +165,7 @@ class Transport(Resource):
         stream: Stream = None,
     ) -> Future[Route]:
         """Fills `local`, a mutable view, from `offset` in `remote`."""
-        check_ends(local, remote)
+        check_ends(local, remote, reading=True)
         options = transfer_options(local.memory._gpus, stream, timeout, backend)
         return self._move(lib.covey_read, local, remote, offset, options)
 
@@ -197,7 +198,7 @@ class Transport(Resource):
         if direction not in ("write", "read"):
             raise Error(Status.INVALID, f"the direction is {direction!r}, not 'write' or 'read'")
         for part in parts:
-            check_ends(part.local, part.remote)
+            check_ends(part.local, part.remote, reading=direction == "read")
         access = c.WRITE if direction == "write" else c.READ
         gpus = {gpu for part in parts for gpu in part.local.memory._gpus}
         with lock:

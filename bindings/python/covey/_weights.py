@@ -61,6 +61,8 @@ class _Set(Resource):
 
     def __init__(self, hub: "Hub", state: StateDict, access: Access) -> None:
         """Needs the lock."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a {type(state).__name__} is no state_dict: give model.state_dict()")
         super().__init__(hub, 0)
         self.state = state
         self.gpus: set[Gpu] = set()
@@ -156,6 +158,12 @@ class Publisher(_End):
             lib.covey_weights_withdraw(self._live())
 
 
+def _version(update: int) -> int:
+    version = ctypes.c_uint64()
+    c.check(lib.covey_weights_update_result(update, ctypes.byref(version)))
+    return version.value
+
+
 class Subscriber(_End):
     """One generator rank, from Hub.subscriber()."""
 
@@ -172,7 +180,7 @@ class Subscriber(_End):
         at_least = c.unsigned(at_least, "at_least")
         with lock:
             future = lib.covey_weights_update(self._live(), at_least, options)
-        return Future(future, lambda _: self.version)
+        return Future(future, _version)
 
     update = blocking(update_async)
 
@@ -212,9 +220,11 @@ class Hub(Resource):
         name: str = "weights",
         secret_file: str | os.PathLike[str] | None = None,
         advertise: str | None = None,
-        timeout: float = 300,
+        timeout: float | None = None,
     ) -> None:
         """Starts the hub at "host:port" if `listen`, and otherwise waits for it there."""
+        if not address.rpartition(":")[2].isdigit():
+            raise Error(Status.INVALID, f"the address is {address!r}, not 'host:port'")
         join = c.options(
             c.JoinOptions, address=c.encode(advertise), secret_file=c.encode(secret_file)
         )
@@ -237,7 +247,7 @@ class Hub(Resource):
 
     def _listen(self, name: str) -> None:
         port = ctypes.c_uint16()
-        c.check(lib.covey_weights_hub(self._root(), ctypes.byref(self._ref)))
+        c.check(lib.covey_weights_hub_spawn(self._root(), ctypes.byref(self._ref)))
         c.check(lib.covey_publish(self._root(), c.encode(name), self._ref))
         c.check(lib.covey_listen(self._root(), c.encode(self.address), ctypes.byref(port)))
         if self.address.endswith(":0"):

@@ -110,6 +110,20 @@ def test_bad_input_is_refused(transport: Transport, other: Transport) -> None:
     assert not there.any()
 
 
+def test_a_wrong_type_is_named(transport: Transport) -> None:
+    wrong: Any = "text"
+    memory = transport.register_tensor(np.zeros(1))
+    view, remote = memory.to_view(), memory.to_remote_buffer()
+    with pytest.raises(TypeError, match=r"bind\(\) gave is a str, not bytes"):
+        transport.connect(wrong)
+    with pytest.raises(TypeError, match="the tag is a str, not an integer"):
+        transport.write(view, remote, notify=wrong)
+    with fails(Status.INVALID, "give seconds"):
+        transport.write(view, remote, timeout=wrong)
+    with fails(Status.DENIED, "to_mutable_view"):
+        transport.read(view, remote)
+
+
 def test_a_plan_follows_strides_and_runs_in_part(transport: Transport, other: Transport) -> None:
     matrix = np.arange(48, dtype=np.int32).reshape(6, 8)
     halves = np.zeros((2, 6, 4), np.int32)

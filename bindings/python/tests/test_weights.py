@@ -89,11 +89,35 @@ def test_a_spare_fills_while_the_other_copy_serves(hub: covey.Hub) -> None:
         assert same(subscriber.current, {"w": weights})
 
 
+def test_an_update_keeps_its_own_version(hub: covey.Hub) -> None:
+    publisher, subscriber = hub.publisher({"w": np.ones(4)}), hub.subscriber({"w": np.zeros(4)})
+    updates = []
+    for version in (1, 2):
+        updates.append(subscriber.update_async(version))
+        publisher.publish(version, subscribers=1, timeout=PATIENCE)
+        updates[-1].wait(PATIENCE)
+    assert [update.wait() for update in updates] == [1, 2]
+
+
+def test_a_hub_needs_a_port(secret: Path) -> None:
+    with fails(Status.INVALID, "host:port"):
+        covey.Hub("127.0.0.1", listen=True, secret_file=secret)
+
+
+def test_a_timeout_of_zero_is_not_the_default(hub: covey.Hub, secret: Path) -> None:
+    with fails(Status.DEADLINE):
+        hub.subscriber({"w": np.zeros(1)}).update_async(timeout=0).wait(PATIENCE)
+    with fails(Status.DEADLINE):
+        covey.Hub(hub.address, name="absent", secret_file=secret, timeout=0)
+
+
 def test_a_mismatch_names_the_tensor(hub: covey.Hub) -> None:
     with fails(Status.DENIED, "'frozen'"):
         hub.subscriber({"fine": np.zeros(1), "frozen": np.frombuffer(b"12345678")})
     with fails(Status.INVALID, "'extra'"):
         hub.publisher({"extra": 3})  # type: ignore[dict-item]
+    with pytest.raises(TypeError, match=r"a list is no state_dict"):
+        hub.publisher([np.ones(1)])  # type: ignore[arg-type]
     publisher = hub.publisher({"bias": np.ones(4)})
     publisher.publish(1, keep=True)
     with pytest.raises(covey.Error, match="bias"):
