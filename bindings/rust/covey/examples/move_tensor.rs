@@ -31,7 +31,7 @@ fn get(pipe: &mut impl Read) -> Result<Vec<u8>> {
 
 fn send(transport: &Transport) -> Result<()> {
     put(&mut std::io::stdout(), &transport.bind()?)?;
-    let handle = Handle::decode(&get(&mut std::io::stdin())?[..]).expect("a handle");
+    let handle = Handle::decode(&get(&mut std::io::stdin())?[..])?;
 
     let source = transport.register(weights(), &SHAPE)?;
     let notify = TransferOptions::new().notify(TAG, b"");

@@ -8,7 +8,7 @@
 use crate::error::check;
 use crate::ffi::{self, options, AnyThread};
 use crate::pending::RawFuture;
-use crate::{sys, Access, Error, Handle, Peer, Pending, Result, Status, Transport};
+use crate::{sys, Access, Device, Error, Handle, Peer, Pending, Result, Status, Transport};
 use std::marker::PhantomData;
 use std::mem::{size_of, size_of_val};
 use std::ops::{Bound, Range, RangeBounds};
@@ -126,7 +126,7 @@ pub struct Buffer<T, Mode = Private> {
 }
 
 /// The layout of a dense tensor, and its size in bytes.
-fn layout_of<T: Element>(shape: &[usize]) -> Result<(sys::covey_layout, u64)> {
+pub(crate) fn layout_of<T: Element>(shape: &[usize]) -> Result<(sys::covey_layout, u64)> {
     let mut layout = sys::covey_layout {
         dtype: T::DTYPE,
         dims: shape.len().try_into().unwrap_or(u32::MAX),
@@ -156,12 +156,12 @@ impl Transport {
 
     fn alloc_on<T: Element, Mode>(
         &self,
-        device: sys::covey_device,
+        device: Device,
         shape: &[usize],
     ) -> Result<Buffer<T, Mode>> {
         let (layout, bytes) = layout_of::<T>(shape)?;
         let options = options!(covey_buffer_options {
-            device,
+            device: device.to_raw(),
             layout: &layout
         });
         let raw = ffi::output(|made| unsafe {
@@ -172,7 +172,7 @@ impl Transport {
 
     /// Allocates zeroed host memory, which peers reach fastest.
     pub fn alloc<T: Element>(&self, shape: &[usize]) -> Result<Buffer<T>> {
-        self.alloc_on(sys::COVEY_HOST as _, shape)
+        self.alloc_on(Device::Host, shape)
     }
 
     /// Allocates zeroed memory on the GPU with this CUDA ordinal.
@@ -181,7 +181,7 @@ impl Transport {
         ordinal: u16,
         shape: &[usize],
     ) -> Result<Buffer<T, Shared>> {
-        self.alloc_on(i32::from(ordinal) + 1, shape)
+        self.alloc_on(Device::Gpu(ordinal), shape)
     }
 
     /// Registers a vector where it lies. `shape` must account for all of it.
@@ -261,7 +261,17 @@ impl<T: Element, Mode> Buffer<T, Mode> {
         self.region.begin_drop(timeout).uncancelled()
     }
 
-    pub(crate) fn bounded(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {
+    pub(crate) fn view(&self, range: impl RangeBounds<usize>) -> Result<sys::covey_view> {
+        let range = self.bounded(range)?;
+        Ok(sys::covey_view {
+            buffer: self.as_raw(),
+            offset: (range.start * size_of::<T>()) as u64,
+            bytes: (range.len() * size_of::<T>()) as u64,
+            access: 0,
+        })
+    }
+
+    fn bounded(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&before) => before.saturating_add(1),

@@ -9,8 +9,6 @@ use std::time::Duration;
 
 /// The actor as which a program sends, calls and spawns: [`Runtime::root`](crate::Runtime::root),
 /// or the one whose handler is running. It owns what it spawns.
-///
-/// In every timeout, `Duration::MAX` means none.
 // It is only ever lent, for no longer than its `covey_ctx` is valid. That is all the calls need.
 pub struct Context {
     raw: AnyThread<sys::covey_ctx>,

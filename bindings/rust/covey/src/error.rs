@@ -36,7 +36,7 @@ statuses! {
     UNAVAILABLE = COVEY_UNAVAILABLE,
     IO = COVEY_IO,
     CORRUPT = COVEY_CORRUPT,
-    VERSION = COVEY_VERSION,
+    INCOMPATIBLE = COVEY_INCOMPATIBLE,
     STOPPED = COVEY_STOPPED,
     KILLED = COVEY_KILLED,
 }
@@ -99,6 +99,12 @@ impl std::error::Error for Error {}
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Self::new(Status::IO, error)
+    }
+}
+
+impl From<prost::DecodeError> for Error {
+    fn from(error: prost::DecodeError) -> Self {
+        Self::new(Status::CORRUPT, error)
     }
 }
 

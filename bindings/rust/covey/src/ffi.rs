@@ -37,6 +37,12 @@ pub fn duration(time: Duration) -> sys::covey_duration {
     time.as_nanos().clamp(1, sys::COVEY_FOREVER as u128) as _
 }
 
+/// An `after_stream` option, in which NULL would mean none and not stream 0.
+pub fn stream(stream: *mut std::ffi::c_void) -> usize {
+    const LEGACY_STREAM: usize = 1;
+    (stream as usize).max(LEGACY_STREAM)
+}
+
 pub fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Error::new(Status::INVALID, format!("{text:?} holds a NUL")))
 }

@@ -187,6 +187,14 @@ impl<K> Mesh<K> {
         })
     }
 
+    /// Gives a dimension another name.
+    pub fn rename(&self, dimension: &str, name: &str) -> Result<Self> {
+        let (dimension, name) = (c_string(dimension)?, c_string(name)?);
+        Self::new(self.owner, |made| unsafe {
+            sys::covey_mesh_rename(self.as_raw(), dimension.as_ptr(), name.as_ptr(), made)
+        })
+    }
+
     /// A rank's present actor, or a proc's root.
     pub fn actor_ref(&self, rank: usize) -> Option<ActorRef> {
         (rank < self.size()).then(|| unsafe { sys::covey_mesh_ref(self.as_raw(), rank) }.into())
@@ -267,10 +275,20 @@ impl Mesh<Hosts> {
 impl Mesh<Procs> {
     /// Starts an `A` on each proc, whose program must have listed it. `ctx` owns the actors.
     pub fn spawn<A: Actor>(&self, ctx: &Context, init: &A::Init) -> Result<Mesh> {
-        self.spawn_named(ctx, A::NAME, init, &MeshOptions::default())
+        self.spawn_with::<A>(ctx, init, &MeshOptions::default())
     }
 
-    /// The same by name, for a type in any language, and with options.
+    /// The same, with options.
+    pub fn spawn_with<A: Actor>(
+        &self,
+        ctx: &Context,
+        init: &A::Init,
+        options: &MeshOptions,
+    ) -> Result<Mesh> {
+        self.spawn_named(ctx, A::NAME, init, options)
+    }
+
+    /// The same by name, for a type in any language.
     pub fn spawn_named<M: Message>(
         &self,
         ctx: &Context,

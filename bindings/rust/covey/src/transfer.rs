@@ -49,12 +49,7 @@ impl<'a> TransferOptions<'a> {
     /// # Safety
     /// The stream is valid whenever these options are used.
     pub unsafe fn after_stream(mut self, stream: *mut c_void) -> Self {
-        const LEGACY_STREAM: usize = 1;
-        self.stream = if stream.is_null() {
-            LEGACY_STREAM
-        } else {
-            stream as usize
-        };
+        self.stream = ffi::stream(stream);
         self
     }
 
@@ -74,6 +69,20 @@ impl<'a> TransferOptions<'a> {
         })?;
         room.copy_from_slice(payload);
         Ok(Some(raw))
+    }
+
+    /// Lends them to a C function.
+    pub(crate) fn lend<R>(
+        &self,
+        call: impl FnOnce(&sys::covey_transfer_options) -> R,
+    ) -> Result<R> {
+        let (backend, notification) = (OptionalText::new(self.backend)?, self.notification()?);
+        Ok(call(&options!(covey_transfer_options {
+            timeout: self.timeout.map_or(0, ffi::duration),
+            backend: backend.as_ptr(),
+            notify: notification.as_ref().map_or(std::ptr::null(), |raw| raw),
+            after_stream: self.stream as *mut c_void,
+        })))
     }
 }
 
@@ -157,29 +166,16 @@ impl<T: Element, Mode> Buffer<T, Mode> {
         offset: usize,
         options: TransferOptions,
     ) -> Result<RawFuture> {
-        let bytes = |elements: usize| elements.saturating_mul(size_of::<T>()) as u64;
-        let range = self.bounded(range)?;
-        let view = sys::covey_view {
-            buffer: self.as_raw(),
-            offset: bytes(range.start),
-            bytes: bytes(range.len()),
-            access: 0,
-        };
-        let (remote, notification) = (remote.to_raw()?, options.notification()?);
-        let backend = OptionalText::new(options.backend)?;
-        let options = options!(covey_transfer_options {
-            timeout: options.timeout.map_or(0, ffi::duration),
-            backend: backend.as_ptr(),
-            notify: notification.as_ref().map_or(std::ptr::null(), |raw| raw),
-            after_stream: options.stream as *mut c_void,
-        });
+        let (view, remote) = (self.view(range)?, remote.to_raw()?);
+        let offset = offset.saturating_mul(size_of::<T>()) as u64;
         self.region.check_free(fill)?;
         let begin = if fill {
             sys::covey_read
         } else {
             sys::covey_write
         };
-        let future = unsafe { RawFuture::new(begin(view, &remote, bytes(offset), &options)) };
+        let future =
+            options.lend(|raw| unsafe { RawFuture::new(begin(view, &remote, offset, raw)) })?;
         self.region.record(&future, fill);
         Ok(future)
     }

@@ -19,11 +19,14 @@ pub struct TransportOptions<'a> {
     pub secret: Option<&'a [u8; sys::COVEY_SECRET_BYTES as usize]>,
     /// Use only this backend. Default: the best that works, for each pair.
     pub backend: Option<&'a str>,
+    /// Lets this process and its descendants write to registered memory where Yama forbids it.
+    pub ptracer: Option<i32>,
 }
 
 /// Tells a target that a write is whole.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Notification {
     pub sender: Peer,
     pub payload: Vec<u8>,
@@ -60,6 +63,7 @@ impl Transport {
                 .secret
                 .map_or(std::ptr::null(), |secret| secret.as_ptr()),
             backend: backend.as_ptr(),
+            ptracer: options.ptracer.unwrap_or(0),
         });
         let raw = ffi::output(|made| unsafe { sys::covey_transport_create(&options, made) })?;
         Ok(unsafe { Self::owned_by(raw, Arc::new(Standalone(AnyThread::new(raw)))) })
@@ -139,7 +143,7 @@ impl Transport {
         Pending::new(Ok(future), |future| {
             future.outcome()?;
             let claimed = (0..).map_while(|index| unsafe {
-                sys::covey_wait_notification(future.get(), index).as_ref()
+                sys::covey_future_notification(future.get(), index).as_ref()
             });
             let copy = |raw: &sys::covey_notification| Notification {
                 sender: raw.sender,

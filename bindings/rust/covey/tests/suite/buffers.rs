@@ -10,7 +10,7 @@ use std::time::Duration;
 
 const COUNT: usize = 1 << 20;
 
-fn pair(backend: &str) -> (Transport, Transport) {
+pub fn pair(backend: &str) -> (Transport, Transport) {
     let options = TransportOptions {
         backend: Some(backend),
         ..Default::default()
@@ -25,7 +25,7 @@ fn counting() -> Vec<u32> {
     (0..COUNT as u32).collect()
 }
 
-fn contents(buffer: &Buffer<u32, Shared>) -> Vec<u32> {
+pub fn contents(buffer: &Buffer<u32, Shared>) -> Vec<u32> {
     let mut values = vec![0; buffer.len()];
     buffer.copy_to(0, &mut values).unwrap();
     values

@@ -3,7 +3,9 @@
 mod actors;
 mod buffers;
 mod meshes;
+mod plans;
 mod probe;
+mod weights;
 
 use std::future::Future;
 use std::sync::Arc;

@@ -45,7 +45,9 @@ fn slices_cast_call_and_reduce() {
     let grid = probes
         .flatten("all")
         .unwrap()
-        .split("all", "dp=2,tp=2")
+        .split("all", "dp=2,gpus=2")
+        .unwrap()
+        .rename("gpus", "tp")
         .unwrap();
     assert_eq!(grid.dimensions(), [("dp".into(), 2), ("tp".into(), 2)]);
     grid.slice("tp=1")

@@ -1,0 +1,204 @@
+//! Weight sync. An end owns its sets, and they keep the runtime alive until it has been closed.
+
+use crate::error::check;
+use crate::ffi::{self, options, AnyThread, OptionalText};
+use crate::pending::RawFuture;
+use crate::{sys, ActorRef, Context, Pending, Result, Tensors};
+use std::ffi::c_void;
+use std::ptr;
+use std::time::Duration;
+
+impl Context {
+    /// Starts the hub at which one model's publishers and subscribers meet, as a child of this actor.
+    pub fn spawn_weights_hub(&self) -> Result<ActorRef> {
+        let mut hub = Default::default();
+        check(unsafe { sys::covey_weights_hub_spawn(self.as_raw(), &mut hub) })?;
+        Ok(hub.into())
+    }
+}
+
+/// A publisher's settings.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PublisherOptions {
+    /// Its rank, and how many there are. Default: the actor's place in its mesh.
+    pub place: Option<(usize, usize)>,
+}
+
+/// A subscriber's settings. `None` means the default.
+#[derive(Default)]
+pub struct SubscriberOptions<'a> {
+    /// Ranks with this name switch versions together. Default: alone.
+    pub group: Option<&'a str>,
+    /// Its rank in the group, and how many there are. Default: the actor's place in its mesh.
+    pub place: Option<(usize, usize)>,
+    /// A second set of the same blocks, filled in the background. Default: update in place.
+    pub spare: Option<Tensors>,
+    /// Fail rather than use another backend.
+    pub backend: Option<&'a str>,
+}
+
+/// The settings of one publish or update.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct SyncOptions {
+    timeout: Option<Duration>,
+    stream: usize,
+    subscribers: usize,
+    keep: bool,
+}
+
+impl SyncOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Default: `COVEY_WEIGHTS_TIMEOUT`.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Has a publish wait for at least so many ranks to hold its version.
+    pub fn subscribers(mut self, subscribers: usize) -> Self {
+        self.subscribers = subscribers;
+        self
+    }
+
+    /// Keeps a publish on offer to latecomers until [`Publisher::withdraw`].
+    pub fn keep(mut self) -> Self {
+        self.keep = true;
+        self
+    }
+
+    /// Waits first for the work that is in a CUDA stream; NULL is stream 0.
+    ///
+    /// # Safety
+    /// The stream is valid whenever these options are used.
+    pub unsafe fn after_stream(mut self, stream: *mut c_void) -> Self {
+        self.stream = ffi::stream(stream);
+        self
+    }
+
+    fn to_raw(self) -> sys::covey_sync_options {
+        options!(covey_sync_options {
+            timeout: self.timeout.map_or(0, ffi::duration),
+            after_stream: self.stream as *mut c_void,
+            subscribers: self.subscribers,
+            keep: self.keep,
+        })
+    }
+}
+
+struct End(AnyThread<sys::covey_weights>);
+
+impl Drop for End {
+    fn drop(&mut self) {
+        unsafe { sys::covey_future_release(sys::covey_weights_close(self.0.get())) }
+    }
+}
+
+/// One trainer rank's end of a weight sync. It ends with the actor that made it, or when dropped.
+pub struct Publisher {
+    end: End,
+    tensors: Tensors,
+}
+
+impl Publisher {
+    /// `tensors` must be of [`Context::transport`].
+    pub fn new(
+        ctx: &Context,
+        hub: ActorRef,
+        tensors: Tensors,
+        options: PublisherOptions,
+    ) -> Result<Self> {
+        let (rank, ranks) = options.place.unwrap_or_default();
+        let options = options!(covey_publisher_options { rank, ranks });
+        let raw = ffi::output(|made| unsafe {
+            sys::covey_weights_publisher(ctx.as_raw(), hub.into(), tensors.as_raw(), &options, made)
+        })?;
+        let end = End(AnyThread::new(raw));
+        Ok(Self { end, tensors })
+    }
+
+    /// Its set.
+    pub fn tensors(&self) -> &Tensors {
+        &self.tensors
+    }
+
+    /// Its set, to change between publishes. This [withdraws](Self::withdraw) first, so that no
+    /// subscriber gets a mix of two versions.
+    pub fn tensors_mut(&mut self) -> &mut Tensors {
+        self.withdraw();
+        &mut self.tensors
+    }
+
+    /// Offers the values as `version`, which is above every earlier one; each rank calls it. It ends
+    /// when every subscriber holds the version, has died, or has let the timeout pass.
+    pub fn publish(&mut self, version: u64, options: SyncOptions) -> Pending<()> {
+        let (end, options) = (self.end.0.get(), options.to_raw());
+        unsafe { Pending::done(sys::covey_weights_publish(end, version, &options)) }
+    }
+
+    /// Ends an offer that was kept, or is still open.
+    pub fn withdraw(&mut self) {
+        unsafe { sys::covey_weights_withdraw(self.end.0.get()) }
+    }
+}
+
+/// One generator rank's end of a weight sync. It ends with the actor that made it, or when dropped.
+pub struct Subscriber {
+    end: End,
+    sets: Vec<Tensors>,
+}
+
+impl Subscriber {
+    /// `tensors`, and any spare, must be of [`Context::transport`].
+    pub fn new(
+        ctx: &Context,
+        hub: ActorRef,
+        tensors: Tensors,
+        options: SubscriberOptions,
+    ) -> Result<Self> {
+        let group = OptionalText::new(options.group)?;
+        let backend = OptionalText::new(options.backend)?;
+        let ((rank, ranks), spare) = (options.place.unwrap_or_default(), options.spare);
+        let options = options!(covey_subscriber_options {
+            group: group.as_ptr(),
+            rank,
+            ranks,
+            spare: spare.as_ref().map_or(ptr::null_mut(), Tensors::as_raw),
+            backend: backend.as_ptr(),
+        });
+        let (ctx, hub) = (ctx.as_raw(), hub.into());
+        let raw = ffi::output(|made| unsafe {
+            sys::covey_weights_subscriber(ctx, hub, tensors.as_raw(), &options, made)
+        })?;
+        Ok(Self {
+            end: End(AnyThread::new(raw)),
+            sets: [tensors].into_iter().chain(spare).collect(),
+        })
+    }
+
+    /// Moves to the newest version that the whole group can have, and gives it. It waits if there
+    /// is none, or that is below `at_least`. Do not use the weights until it has ended.
+    pub fn update(&mut self, at_least: u64, options: SyncOptions) -> Pending<u64> {
+        let (end, options) = (self.end.0.get(), options.to_raw());
+        let future = unsafe { RawFuture::new(sys::covey_weights_update(end, at_least, &options)) };
+        Pending::new(Ok(future), |future| {
+            future.outcome()?;
+            let mut version = 0;
+            check(unsafe { sys::covey_weights_update_result(future.get(), &mut version) })?;
+            Ok(version)
+        })
+    }
+
+    /// The version to serve, and its set. `None` before the first update, after one has failed
+    /// part-way in place, and once its actor has ended.
+    pub fn current(&self) -> Option<(u64, &Tensors)> {
+        let mut version = 0;
+        let served = unsafe { sys::covey_weights_current(self.end.0.get(), &mut version) };
+        let set = self.sets.iter().find(|set| set.as_raw() == served)?;
+        Some((version, set))
+    }
+}

@@ -1,0 +1,98 @@
+use crate::{assert_fails, block_on};
+use covey::{Block, Device, Publisher, PublisherOptions, Runtime, Status, Subscriber};
+use covey::{SubscriberOptions, SyncOptions, Tensors, Transport};
+use std::time::Duration;
+
+/// One of `ranks` parts of a 2 x 4 tensor.
+fn part(transport: &Transport, dimension: u32, rank: usize, ranks: usize) -> Tensors {
+    let whole = Block::new::<i32>("w", &[2, 4]).unwrap();
+    let block = whole.shard(dimension, rank, ranks).unwrap();
+    Tensors::new(transport, &[block], Device::Host).unwrap()
+}
+
+fn four(tensors: &Tensors) -> [i32; 4] {
+    let mut values = [0; 4];
+    tensors.copy_to(0, &mut values).unwrap();
+    values
+}
+
+#[test]
+fn a_checkpoint_comes_back_whole_or_in_shards() {
+    let transport = Transport::new(&Default::default()).unwrap();
+    let path = format!(
+        "{}/{}.safetensors",
+        env!("CARGO_TARGET_TMPDIR"),
+        std::process::id()
+    );
+    let mut model = part(&transport, 0, 0, 1);
+    model.copy_from(0, &[0, 1, 2, 3, 4, 5, 6, 7]).unwrap();
+    model.save(&path).unwrap();
+
+    let loaded = Tensors::load(&transport, &path, Device::Host).unwrap();
+    assert_eq!((loaded.count(), loaded.find("w").unwrap()), (1, 0));
+    assert_eq!(loaded.shape(0).unwrap(), [2, 4]);
+    assert_eq!(loaded.hash().unwrap(), model.hash().unwrap());
+    let mut columns = part(&transport, 1, 1, 2);
+    columns.fill(&path).unwrap();
+    assert_eq!(four(&columns), [2, 3, 6, 7]);
+    std::fs::remove_file(&path).unwrap();
+
+    columns.copy_to(0, &mut [0u8; 16]).unwrap();
+    assert_fails(
+        columns.copy_to(0, &mut [0f32; 4]),
+        Status::INVALID,
+        "\"w\" is I32, not f32",
+    );
+    assert_fails(
+        columns.copy_from(1, &[0]),
+        Status::OUT_OF_BOUNDS,
+        "no block 1",
+    );
+    assert!(columns.copy_to(0, &mut [0; 3]).is_err());
+}
+
+#[test]
+fn rows_reach_a_subscriber_as_columns() {
+    let runtime = Runtime::builder().join().unwrap();
+    let (ctx, plain) = (runtime.root(), SyncOptions::new());
+    let (transport, hub) = (ctx.transport().unwrap(), ctx.spawn_weights_hub().unwrap());
+    let mut publishers = [0, 1].map(|rank| {
+        let place = Some((rank, 2));
+        Publisher::new(
+            ctx,
+            hub,
+            part(&transport, 0, rank, 2),
+            PublisherOptions { place },
+        )
+        .unwrap()
+    });
+    let options = SubscriberOptions {
+        spare: Some(part(&transport, 1, 1, 2)),
+        ..Default::default()
+    };
+    let mut subscriber = Subscriber::new(ctx, hub, part(&transport, 1, 1, 2), options).unwrap();
+    let hasty = subscriber.update(0, plain.timeout(Duration::ZERO));
+    assert_fails(hasty.wait(), Status::DEADLINE, "");
+    assert!(subscriber.current().is_none());
+
+    for version in 1..=2 {
+        let mut publishing = Vec::new();
+        for (publisher, first) in publishers.iter_mut().zip([0, 4]) {
+            let row = [0, 1, 2, 3].map(|column| version * (first + column));
+            publisher.tensors_mut().copy_from(0, &row).unwrap();
+            publishing.push(publisher.publish(version as u64, plain.subscribers(1)));
+        }
+        publishing
+            .into_iter()
+            .for_each(|publish| publish.wait().unwrap());
+        assert_eq!(block_on(subscriber.update(0, plain)), Ok(version as u64));
+        let (served, set) = subscriber.current().unwrap();
+        assert_eq!(served, version as u64);
+        assert_eq!(four(set), [2, 3, 6, 7].map(|value| version * value));
+    }
+
+    drop((runtime, transport));
+    assert!(publishers[0].publish(3, plain).wait().is_err());
+    assert!(subscriber.current().is_none());
+    assert_eq!(four(publishers[1].tensors()), [8, 10, 12, 14]);
+}
