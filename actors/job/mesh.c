@@ -5,9 +5,15 @@
 
 #include <stdio.h>
 
+covey_status output_check(const void *place, const char *what)
+{
+    return place ? COVEY_OK : fail(COVEY_INVALID, "the place for %s is NULL", what);
+}
+
 covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
                          covey_mesh **mesh)
 {
+    COVEY_TRY(output_check(mesh, "the new handle"));
     covey_mesh *made = malloc(sizeof *made);
     if (!made)
         return fail_no_memory();
@@ -156,6 +162,7 @@ covey_status covey_mesh_coordinate(const covey_mesh *mesh, size_t rank, const ch
                                    size_t *coordinate)
 {
     uint32_t dimension;
+    COVEY_TRY(output_check(coordinate, "the coordinate"));
     COVEY_TRY(mesh_check_rank(mesh, rank));
     COVEY_TRY(view_dimension(&mesh->shape, name, &dimension));
     *coordinate = view_coordinate(&mesh->shape, (uint32_t)rank, dimension);

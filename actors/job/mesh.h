@@ -16,6 +16,8 @@ struct covey_mesh {
     struct mesh_encoding *_Atomic encodings;
 };
 
+covey_status output_check(const void *place, const char *what);
+
 /* A handle for the same actor as `like`. */
 covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
                          covey_mesh **mesh);

@@ -66,6 +66,7 @@ static covey_status mesh_encode(const covey_mesh *mesh, arena *memory, mesh_enco
 covey_status covey_mesh_to_message(const covey_mesh *shared, Covey__Mesh *message)
 {
     COVEY_TRY(mesh_check(shared, ~0U, "encode"));
+    COVEY_TRY(output_check(message, "the covey.Mesh"));
     covey_mesh *mesh = (covey_mesh *)shared;
     uint32_t respawns = mesh->group->respawns;
     mesh_encoding *encoding = mesh->encodings;

@@ -53,8 +53,8 @@ static covey_status gpus_choose(const placement_host *host, const Wire__StartPro
     uint64_t have = list ? gpus_listed(list) : gpus_installed(host);
     if (have < (uint64_t)request->gpus * request->per_host)
         return fail(COVEY_UNAVAILABLE,
-                    "too few GPUs for %u procs with %u each: %s %lu; ask for fewer, or %s",
-                    request->per_host, request->gpus,
+                    "too few GPUs for %u proc%s with %u each: %s %lu; ask for fewer, or %s",
+                    request->per_host, request->per_host == 1 ? "" : "s", request->gpus,
                     list ? "CUDA_VISIBLE_DEVICES lists" : "this host has", (unsigned long)have,
                     list ? "list more" : "list them in CUDA_VISIBLE_DEVICES if there are more");
 
@@ -135,9 +135,9 @@ static covey_status cpus_share(const placement_host *host, const cpu_set_t *pool
 {
     if ((uint64_t)CPU_COUNT(pool) < procs * each)
         return fail(COVEY_UNAVAILABLE,
-                    "too few CPUs for %lu procs with %u each: the job may use %d on %s; ask for "
+                    "too few CPUs for %lu proc%s with %u each: the job may use %d on %s; ask for "
                     "fewer, or allocate more",
-                    (unsigned long)procs, each, CPU_COUNT(pool), where);
+                    (unsigned long)procs, procs == 1 ? "" : "s", each, CPU_COUNT(pool), where);
     if (index < procs) {
         plan->has_cpus = true;
         plan->cpus = each ? cpus_take(host, *pool, index * each, each) : *pool;

@@ -1,7 +1,7 @@
 #include "actors/job/rank.h"
 
 #include "actor/call.h"
-#include "actors/job/view.h"
+#include "actors/job/mesh.h"
 
 #include <covey/mesh.h>
 #include <stdio.h>
@@ -57,6 +57,7 @@ covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *co
 {
     const place *own = place_of(ctx);
     uint32_t dimension;
+    COVEY_TRY(output_check(coordinate, "the coordinate"));
     COVEY_TRY(view_dimension(&own->shape, name, &dimension));
     *coordinate = view_coordinate(&own->shape, own->rank, dimension);
     return COVEY_OK;

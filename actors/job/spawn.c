@@ -49,7 +49,8 @@ static covey_status mesh_begin(const covey_mesh *on, const view *shape, uint64_t
     members_release(group);
     COVEY_TRY(status);
     COVEY_TRY(supervisor_start(mesh, recipe, policy));
-    *begun = mesh;
+    if (begun)
+        *begun = mesh;
     return COVEY_OK;
 }
 

@@ -101,7 +101,7 @@ static covey_status scan_name(scanner *text, char name[DIMENSION_NAME_BYTES])
     size_t length =
         strspn(text->at, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
     if (!length || isdigit((unsigned char)*text->at))
-        return scan_fault(text, "a dimension's name");
+        return scan_fault(text, "a dimension's name (such as gpus)");
     if (length >= DIMENSION_NAME_BYTES)
         return fail(COVEY_LIMIT, "in \"%.200s\": a dimension's name may have %d characters at most",
                     text->whole, DIMENSION_NAME_BYTES - 1);

@@ -167,8 +167,8 @@ static covey_status casts_measure(bench *run, covey_ctx *ctx)
 {
     static const cast_way ways[] = {
         {sends_make, 62, NULL, "send_out", "send_in"},
-        {calls_make, 14, "call", "call_out", "call_in"},
-        {reduces_make, 14, "reduce", "reduce_out", "reduce_in"},
+        {calls_make, 6, "call", "call_out", "call_in"},
+        {reduces_make, 6, "reduce", "reduce_out", "reduce_in"},
     };
     trial on = {.ctx = ctx};
     covey_procs *procs;

@@ -36,7 +36,7 @@ COVEY_API COVEY_MUST_USE covey_future *covey_hosts_wait(covey_ctx *ctx, size_t c
 /** Frees the handle. Its ranks go on until they are stopped or their owner ends. Accepts NULL. */
 COVEY_API void covey_mesh_release(covey_mesh *mesh);
 
-/* ---- Spawning ---- */
+/* ---- Spawning. Pass NULL for the new mesh if you need no handle to it. ---- */
 
 typedef struct covey_procs_options {
     size_t size;

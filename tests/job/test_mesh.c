@@ -215,6 +215,20 @@ Test(mesh, takes_a_timeout_of_zero_for_the_default_and_a_negative_one_for_past)
     rig_finish();
 }
 
+Test(mesh, is_spawned_without_a_handle_and_refuses_other_null_outputs)
+{
+    rig_start();
+    covey_procs *procs = rig_procs("gpus=1");
+    assert_ok(covey_mesh_spawn(procs, &probe, COVEY_OPTIONS(covey_mesh_options, .init = NUMBER(-1)),
+                               NULL));
+    assert_contains(rig_failure()->cause, "born with a negative number");
+    assert_fails(covey_mesh_slice(procs, "", NULL), COVEY_INVALID, "is NULL");
+    assert_fails(covey_mesh_coordinate(procs, 0, "gpus", NULL), COVEY_INVALID, "is NULL");
+    assert_fails(covey_coordinate(root, "gpus", NULL), COVEY_INVALID, "is NULL");
+    assert_fails(covey_mesh_to_message(procs, NULL), COVEY_INVALID, "is NULL");
+    rig_finish();
+}
+
 Test(procs, are_limited_on_each_host)
 {
     rig_start();
