@@ -127,6 +127,10 @@ static covey_status controller_run(int argc, char **argv, covey_drive_fn *drive)
     error_clear();
     covey_status status = drive(runtime->root, argc, argv);
     (void)fflush(stdout);
+    if (status != COVEY_OK && status != error_status)
+        (void)fail(status,
+                   "the controller returned %d (%s) with no message: covey_fail() gives one",
+                   status, covey_status_name(status));
     if (status == COVEY_OK) { /* a failure while stopping still counts */
         (void)actor_halt(runtime, ROOT_ACTOR, false);
         (void)covey_wait(runtime->ended);

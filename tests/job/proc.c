@@ -61,6 +61,8 @@ static covey_status pids_print(covey_ctx *ctx, covey_mesh *mesh)
 /* ENDING GATE: every rank but the fourth blocks at the gate, which nobody opens. */
 static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 {
+    if (argc == 2 && strcmp(argv[1], "bare") == 0)
+        return COVEY_IO;
     if (argc != 3)
         return covey_fail(COVEY_INVALID, "usage: \033[31mproc ENDING GATE");
     covey_procs *procs;

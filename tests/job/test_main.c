@@ -113,4 +113,7 @@ Test(covey_main, prints_errors_as_text_and_checks_its_settings)
     job = program_run(ARGS("env", "COVEY_LEASE=soon", PROC_PROGRAM));
     assert_exits(job, 1);
     assert_contains(job->err, "COVEY_LEASE: \"soon\" is not a duration");
+    job = program_run(ARGS(PROC_PROGRAM, "bare"));
+    assert_exits(job, 1);
+    assert_contains(job->err, "with no message: covey_fail() gives one");
 }
