@@ -100,7 +100,7 @@ relay *relay_begin(job *within, const relay_origin *origin)
         relay_add_full(cast, origin->own_index);
     if (origin->own_call)
         relay_await(cast, origin->own_index, 0, origin->own_call);
-    relay_reach_below(cast, cast->stops->top, false);
+    relay_reach_below(cast, cast->stops->top, false, false);
     relay_run(cast);
     return cast;
 }
@@ -208,8 +208,8 @@ static covey_status cast_receive(job *within, net_peer *from, const frame *conte
     const Wire__Cast *header = cast->header;
     parent_take(cast, from, content, header->depth);
     if (header->stop)
-        relay_reach(cast, header->stop, false);
-    else
+        relay_reach(cast, header->stop, header->resent, header->queued);
+    else if (!header->queued)
         relay_deliver(cast, header->index, within->rank);
     if (header->cancelled)
         relay_cancel(cast);
@@ -299,7 +299,7 @@ void relays_lose(job *within, net_peer *gone)
             if (way->stop) {
                 way->bypassed = true;
                 agent_bury(within, gone->root.process, cause);
-                relay_bypass(cast, way->stop, gone->was_linked, way->queued, cause);
+                relay_bypass(cast, way->stop, way->reached || gone->was_linked, way->queued, cause);
             } else {
                 relay_fail_proc(cast, way->index, way->rank, gone->was_linked, cause);
             }

@@ -76,6 +76,8 @@ void branch_send(branch *way)
     Wire__Cast header = *cast->header;
     stops_write(cast->stops, way->stop, way->next, &header);
     header.index = way->index;
+    header.resent = way->reached;
+    header.queued = way->queued;
     header.orphaned = cast->abandoned && way->stop;
     header.cancelled = cast->cancelled && !header.orphaned;
     header.depth = cast->sink ? 0 : cast->depth + 1;
@@ -213,16 +215,24 @@ static void rank_reach(relay *cast, uint32_t index, uint32_t rank)
         resident_ended(within, spawned);
 }
 
+/* A sender has delivered to its own proc, whatever becomes of its agent. */
+static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
+{
+    uint32_t own;
+    return header->actor && proc_rank(header->procs, header->sender->process, &own) && own == rank;
+}
+
 /* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
 static void ranks_visit(relay *cast, const Wire__Stop *stop, covey_status status, const char *cause)
 {
     for (size_t at = 0; at + 4 <= stop->n_runs; at += 4) {
         const uint32_t *run = stop->runs + at;
         for (uint32_t i = 0; i < run[2]; i++) {
-            if (cause)
+            uint32_t rank = run[0] + i * run[1];
+            if (!cause)
+                rank_reach(cast, run[3] + i, rank);
+            else if (!is_senders_own(cast->header, rank))
                 relay_add_failure(cast, run[3] + i, status, cause, &unknown_death);
-            else
-                rank_reach(cast, run[3] + i, run[0] + i * run[1]);
         }
     }
 }
@@ -236,25 +246,29 @@ void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued
     bool spawn = cast->header->operation == OPERATION_SPAWN;
     if (!(cast->header->one_way && queued))
         ranks_visit(cast, stop, reached || spawn ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, text);
-    relay_reach_below(cast, stop, queued);
+    relay_reach_below(cast, stop, reached, queued);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)
-void relay_reach(relay *cast, const Wire__Stop *stop, bool queued)
+void relay_reach(relay *cast, const Wire__Stop *stop, bool reached, bool queued)
 {
     job *within = cast->job;
     covey_ref root = covey_ref_from_message(stop->agent);
     const char *dead = agent_burial(within, root.process);
     net_peer *next;
     branch *way;
-    if (root.process == within->runtime->self.process) {
-        relay_reach_below(cast, stop, queued);
+    bool is_here = root.process == within->runtime->self.process;
+    if (is_here && queued) { /* an agent above went round this one, and is now lost itself */
+        relay_bypass(cast, stop, reached, queued, "it was cut off when this was sent");
+    } else if (is_here) {
+        relay_reach_below(cast, stop, reached, queued);
         ranks_visit(cast, stop, COVEY_OK, NULL);
     } else if (dead || net_peer_get(within->net, &root, &next) != COVEY_OK) {
-        relay_bypass(cast, stop, queued, queued, dead ? dead : covey_error());
+        relay_bypass(cast, stop, reached, queued, dead ? dead : covey_error());
     } else if ((way = branch_add(cast, 0, 0))) {
         way->next = next;
         way->stop = stop;
+        way->reached = reached;
         branch_advance(way, queued, false);
         branch_send(way);
     } else {
@@ -263,8 +277,8 @@ void relay_reach(relay *cast, const Wire__Stop *stop, bool queued)
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)
-void relay_reach_below(relay *cast, const Wire__Stop *above, bool queued)
+void relay_reach_below(relay *cast, const Wire__Stop *above, bool reached, bool queued)
 {
     for (size_t i = 0; i < above->n_below; i++)
-        relay_reach(cast, above->below[i], queued);
+        relay_reach(cast, above->below[i], reached, queued);
 }

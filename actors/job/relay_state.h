@@ -11,6 +11,7 @@ typedef struct {
     relay *cast;
     uint32_t number;
     bool queued, done, bypassed;
+    bool reached; /* the cast may have got there through an agent that is lost */
     net_peer *next;
     const Wire__Stop *stop; /* of an agent */
     uint32_t index, rank;   /* of a proc or a delivery */
@@ -69,5 +70,5 @@ void relay_deliver(relay *cast, uint32_t index, uint32_t rank);
 void relay_fail_proc(relay *cast, uint32_t index, uint32_t rank, bool reached, const char *cause);
 void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued,
                   const char *cause);
-void relay_reach(relay *cast, const Wire__Stop *stop, bool queued);
-void relay_reach_below(relay *cast, const Wire__Stop *above, bool queued);
+void relay_reach(relay *cast, const Wire__Stop *stop, bool reached, bool queued);
+void relay_reach_below(relay *cast, const Wire__Stop *above, bool reached, bool queued);

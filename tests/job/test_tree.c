@@ -1,4 +1,5 @@
 /* Casts through a tree of agents, each a process of its own. */
+#include "actors/job/state.h"
 #include "tests/job/rig.h"
 
 #include <signal.h>
@@ -215,6 +216,64 @@ Test(tree, loses_only_the_ranks_of_a_silent_relay)
 {
     setenv("COVEY_LEASE", "3s", 1);
     relay_loss_check(SIGSTOP);
+}
+
+Test(tree, a_call_handled_behind_two_lost_agents_is_not_called_undelivered)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[3];
+    rig_start_hosts(agents, 3);
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    COVEY_AUTO covey_future *open = CALL_ALL(mesh, ORDER(.verb = VERB__KEEP));
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    process_stop(agents[0].pid); /* so that it cannot tell of host 2's end */
+    child_kill(&agents[2]);
+    child_kill(&agents[0]);
+    agents[0].pid = agents[2].pid = 0;
+    for (int lost = 0; lost < 2; lost++) {
+        assert_status(covey_finish(covey_mesh_next(open)), COVEY_PEER_LOST);
+        assert_contains(rig_failure()->cause, "its host is lost");
+    }
+    agents_finish(agents, 3);
+}
+
+static void link_cut_on_loop(void *arg)
+{
+    covey_runtime **ends = arg;
+    net_peer *other;
+    assert_ok(net_peer_get(ends[0]->network, &ends[1]->self, &other));
+    net_peer_lose(other, "the link was cut");
+    net_peer_release(other);
+}
+
+static void link_cut(covey_runtime *from, covey_runtime *to)
+{
+    loop_call(from->loop, link_cut_on_loop, (covey_runtime *[]){from, to});
+}
+
+Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    setenv("COVEY_LEASE", "1h", 1);
+    covey_runtime *agents[3];
+    rig_start_hosts_within(agents, 3);
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    link_cut(agents[0], agents[2]);
+    cr_assert_eq(rig_failure()->rank, 2);
+    assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), BLOCK_AT(gate_create())));
+    Numbered message = NUMBERED__INIT;
+    message.sequence = 1;
+    COVEY_AUTO covey_future *missed = CALL_ALL(mesh, &message.base);
+    assert_eventually(!runtime->network->casts_open);
+    link_cut(runtime, agents[0]);
+    cr_assert_eq(rig_failure()->rank, 0);
+    cr_assert_neq(covey_wait(missed), COVEY_OK);
+    assert_status(covey_future_result(missed, 2), COVEY_NOT_DELIVERED);
+    cr_assert_eq(value_of(CALL_ONE(mesh, 2, ORDER(.verb = VERB__TALLY)), 0), 0);
+    rig_finish();
+    for (size_t host = 0; host < 3; host++)
+        covey_runtime_destroy(agents[host]);
 }
 
 Test(tree, keeps_the_hosts_behind_a_relay_that_leaves_in_good_order)
