@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -74,6 +75,9 @@ static covey_status record_write(job_record *record, const shared_secret *secret
     uint8_t bytes[RECORD_MOST_BYTES];
     size_t length = wire__job_record__pack(&content, bytes);
 
+    struct rlimit file_size; /* a write past it would raise SIGXFSZ */
+    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && length > file_size.rlim_cur)
+        return fail(COVEY_LIMIT, "cannot write the job's record: raise `ulimit -f`");
     COVEY_TRY(directory_open(true, &record->directory));
     record->file = openat(record->directory, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (record->file >= 0 && lockf(record->file, F_TLOCK, 0) == 0 &&

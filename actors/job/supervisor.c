@@ -29,7 +29,8 @@ typedef struct supervisor {
     ProtobufCMessage *recipe;
     restart_policy policy;
     uint32_t running;
-    bool stopping, unwanted, retired;
+    list_node watches;
+    bool stopping, unwanted, retired, cancelled;
     loop_task stop;
     _Atomic bool stop_posted, kill;
     rank_record ranks[];
@@ -37,9 +38,17 @@ typedef struct supervisor {
 
 /* One open spawn. */
 typedef struct {
+    list_node node;
     supervisor *owner;
+    covey_future *spawn;
     uint32_t incarnation, left;
 } watch;
+
+/* The owner's stop or kill, on its way. */
+typedef struct {
+    future_watcher watcher;
+    supervisor *owner;
+} halt;
 
 static void supervisor_release(supervisor *self)
 {
@@ -82,7 +91,7 @@ static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnati
     watch *open = malloc(sizeof *open);
     if (!open)
         return fail_no_memory();
-    *open = (watch){self, incarnation, way->count};
+    *open = (watch){.owner = self, .incarnation = incarnation, .left = way->count};
     cast_request asked = {.way = way,
                           .operation = OPERATION_SPAWN,
                           .sender = self->mesh->sender,
@@ -90,11 +99,12 @@ static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnati
                           .timeout = COVEY_FOREVER,
                           .on_result = on_rank_end,
                           .arg = open};
-    covey_status status = cast_issue(&asked, NULL);
+    covey_status status = cast_issue(&asked, &open->spawn);
     if (status != COVEY_OK) {
         free(open);
         return status;
     }
+    list_append(&self->watches, &open->node);
     self->references++;
     self->running += way->count;
     return COVEY_OK;
@@ -234,6 +244,7 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *r
         of_procs && (of_procs->stopping || of_procs->ranks[members_place(group, rank)].ending);
     bool expected = self->stopping || self->ranks[rank].ending;
     if (!result || result->status == COVEY_KILLED ||
+        (self->cancelled && result->status == COVEY_CANCELLED) ||
         (expected && failure_is_of_stopping(result->status, result->death)) ||
         (!of_actors && told_by_actors(self, rank)))
         return;
@@ -266,14 +277,59 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
         rank_end(self, rank, result);
     if (supervisor_retire(self))
         self->references--; /* this watch holds another */
+    bool last = --open->left == 0;
+    if (last)
+        list_remove(&open->node);
     pthread_mutex_unlock(&within->supervising);
-    if (--open->left)
+    if (!last)
         return;
+    covey_future_release(open->spawn);
     free(open);
     supervisor_release(self);
 }
 
 /* ---- The owner's end ---- */
+
+/* For ranks that a stop may have missed. A cancel kills them, and needs no memory. */
+static void spawns_cancel(supervisor *self)
+{
+    self->cancelled = true;
+    LIST_FOR_EACH (node, &self->watches)
+        covey_future_cancel(CONTAINER_OF(node, watch, node)->spawn);
+}
+
+static void on_halted(future_watcher *watcher, covey_future *future)
+{
+    halt *sent = CONTAINER_OF(watcher, halt, watcher);
+    supervisor *self = sent->owner;
+    covey_status status = future_status(future);
+    pthread_mutex_lock(&self->group->job->supervising);
+    if (status == COVEY_NO_MEMORY || status == COVEY_PEER_LOST)
+        spawns_cancel(self);
+    pthread_mutex_unlock(&self->group->job->supervising);
+    covey_future_release(future);
+    free(sent);
+    supervisor_release(self);
+}
+
+/* On the loop, so the cast cannot end before it is watched. */
+static covey_status halt_send(supervisor *self)
+{
+    cast_request asked = {.way = self->mesh->way,
+                          .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
+                          .timeout = COVEY_FOREVER};
+    covey_future *future;
+    halt *sent = malloc(sizeof *sent);
+    covey_status status = sent ? cast_issue(&asked, &future) : fail_no_memory();
+    if (status != COVEY_OK) {
+        free(sent);
+        return status;
+    }
+    *sent = (halt){{.fire = on_halted}, self};
+    self->references++;
+    future_watch(future, &sent->watcher);
+    return COVEY_OK;
+}
 
 static void on_stop(loop_task *task)
 {
@@ -282,12 +338,10 @@ static void on_stop(loop_task *task)
     self->stop_posted = false;
     pthread_mutex_lock(&within->supervising);
     self->stopping = true;
-    cast_request asked = {.way = self->mesh->way,
-                          .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
-                          .timeout = COVEY_FOREVER};
-    if (self->running && cast_issue(&asked, NULL) != COVEY_OK) {
-        log_write(COVEY_LOG_ERROR, "cannot stop %s: %s", self->group->name, covey_error());
-        self->running = 0;
+    if (self->running && halt_send(self) != COVEY_OK) {
+        log_write(COVEY_LOG_ERROR, "cannot stop %s, which is killed: %s", self->group->name,
+                  covey_error());
+        spawns_cancel(self);
     }
     if (supervisor_retire(self))
         self->references--; /* this task holds another */
@@ -356,6 +410,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
                          .group = group,
                          .policy = *policy,
                          .stop.run = on_stop};
+    list_init(&self->watches);
     route *way = NULL;
     covey_status status = mesh_entrust(mesh);
     bool entrusted = status == COVEY_OK;
