@@ -192,7 +192,7 @@ static covey_status pairing_start(bench *run, pairing *pair, int secret)
     (void)snprintf(self->plan.secret_file, sizeof self->plan.secret_file, "/proc/%d/fd/%d",
                    getpid(), secret);
     COVEY_TRY(side_start(self));
-    COVEY_TRY(covey_weights_hub(self->ctx, &self->plan.hub));
+    COVEY_TRY(covey_weights_hub_spawn(self->ctx, &self->plan.hub));
     self->plan.target = *covey_buffer_handle(self->contiguous);
     COVEY_TRY(bench_peer_start("reshard_trainers", &pair->trainers));
     COVEY_TRY(bench_send(&pair->trainers, &self->plan, sizeof self->plan));
