@@ -249,6 +249,8 @@ static covey_status fail_replaced(uint32_t rank)
 static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t ranks,
                                int64_t opened, member **added)
 {
+    if (map_get(&self->members, member_key(covey_sender(self->ctx))))
+        return fail(COVEY_INVALID, "this end has joined already");
     if (rank >= ranks || ranks > RANKS_MOST || (team->size && team->size != ranks))
         return fail(COVEY_INVALID,
                     "this end is rank %" PRIu32 " of %" PRIu32 ", but the others count %" PRIu32,
@@ -299,15 +301,15 @@ static group *group_named(hub *self, const char *name)
     return team;
 }
 
-/* The sender as a new member of `team`; or NULL, and it has been told why. */
-static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint32_t ranks,
-                    int64_t opened)
+/* The sender as a new member of a group (NULL: the publishers); or NULL, and it is told why. */
+static member *join(hub *self, const char *name, uint32_t rank, uint32_t ranks, int64_t opened)
 {
+    group *team = name ? group_named(self, name) : &self->publishers;
     member *end = NULL;
     covey_status status =
         team ? member_add(self, team, rank, ranks, opened, &end) : fail_no_memory();
     if (status != COVEY_OK)
-        dismiss(self, covey_sender(ctx), status);
+        dismiss(self, covey_sender(self->ctx), status);
     if (team)
         group_clear_if_empty(self, team);
     return end;
@@ -317,10 +319,9 @@ static member *join(hub *self, covey_ctx *ctx, group *team, uint32_t rank, uint3
 
 static covey_status on_publisher(covey_ctx *ctx, hub *self, const Wire__PublisherState *state)
 {
-    member *end = state->joining
-                      ? join(self, ctx, &self->publishers, state->rank, state->ranks, state->opened)
-                      : map_get(&self->members, member_key(covey_sender(ctx)));
-    if (!end)
+    member *end = state->joining ? join(self, NULL, state->rank, state->ranks, state->opened)
+                                 : map_get(&self->members, member_key(covey_sender(ctx)));
+    if (!end || end->group != &self->publishers)
         return COVEY_OK;
     if (state->ticket != end->ticket) {
         end->request = 0;
@@ -340,10 +341,10 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
 {
     if (state->n_versions < 1 || state->n_versions > 2 || state->n_tickets != state->n_versions)
         return COVEY_OK;
-    member *end = state->joining ? join(self, ctx, group_named(self, state->group), state->rank,
-                                        state->ranks, state->opened)
-                                 : map_get(&self->members, member_key(covey_sender(ctx)));
-    if (!end || (end->busy && state->order != end->order))
+    member *end = state->joining
+                      ? join(self, state->group, state->rank, state->ranks, state->opened)
+                      : map_get(&self->members, member_key(covey_sender(ctx)));
+    if (!end || end->group == &self->publishers || (end->busy && state->order != end->order))
         return COVEY_OK;
     bool others_care =
         state->joining || end->absent || end->silent || (end->fill.running && !state->filling);
