@@ -17,7 +17,9 @@
 
 #define STEP COVEY_MILLISECONDS(10)
 #define TICKS_PER_FAULT 5
-#define START_PATIENCE COVEY_SECONDS(60)
+#define LEASE COVEY_SECONDS(3)
+#define STARTS_PER_LEASE 12
+#define START_PATIENCE (20 * board->lease)
 
 /* A short stop, a heartbeat's interval and two such stalls add up to a lease. */
 #define LONG_STALL (board->lease / 8)
@@ -86,14 +88,28 @@ static void setting_set(const char *name, int64_t number, const char *unit)
     setenv(name, text, true);
 }
 
+/* An emulator's speed depends on a load that cannot be seen from inside, so it is measured. */
+static covey_duration guest_lease(void)
+{
+    int64_t began = 0;
+    for (int run = 0; run < 2; run++) { /* the first reads the files */
+        began = time_now();
+        if (!command_run(ARGS("sh", "-c", "exec \"$0\" settings >/dev/null", COVEY)))
+            errx(2, "cannot run %s", COVEY);
+    }
+    covey_duration lease = STARTS_PER_LEASE * (time_now() - began);
+    printf("a program starts in %.3f s\n", (double)lease / STARTS_PER_LEASE / 1e9);
+    return lease > LEASE ? lease : LEASE;
+}
+
 static void board_prepare(void)
 {
     board_open(plan->board_path, true);
     board->seed = plan->seed;
     board->hosts = plan->hosts;
     board->softroce = plan->softroce;
-    board->lease = COVEY_SECONDS(plan->softroce ? 4 : 3);
-    board->tick = COVEY_MILLISECONDS(plan->softroce ? 160 : 50);
+    board->lease = plan->softroce ? guest_lease() : LEASE;
+    board->tick = board->lease / (plan->softroce ? 24 : 60);
     board->largest_bytes = plan->softroce ? 128 << 10 : 1 << 20;
     board->trainer_host = (uint32_t)dice_below(&stage.dice, plan->hosts);
     setting_set("COVEY_LEASE", board->lease / 1000, "us");

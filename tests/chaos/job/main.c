@@ -101,7 +101,7 @@ static covey_status meshes_spawn(covey_ctx *ctx)
     Covey__Ref hub_message = COVEY__REF__INIT;
     Covey__Mesh listeners = COVEY__MESH__INIT;
     Setup setup = SETUP__INIT;
-    COVEY_TRY(covey_weights_hub(ctx, &hub));
+    COVEY_TRY(covey_weights_hub_spawn(ctx, &hub));
     covey_ref_to_message(hub, setup.hub = &hub_message);
     char shape[16];
     snprintf(shape, sizeof shape, "procs=%d", PROCS_PER_HOST);
