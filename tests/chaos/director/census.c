@@ -36,9 +36,9 @@ static const char *const resource_names[RESOURCES] = {"descriptors", "threads", 
                                                       "mapped buffers", "KiB of private memory"};
 static const char *const owner_names[OWNERS] = {"a proc", "an agent", "the controller"};
 static const size_t ceilings[OWNERS][RESOURCES] = {
-    [OF_PROC] = {200, 40, 400, 20, 48 << 10},
-    [OF_AGENT] = {100, 20, 400, 0, 48 << 10},
-    [OF_CONTROLLER] = {100, 20, 400, 0, 48 << 10},
+    [OF_PROC] = {90, 28, 240, 20, 40 << 10},
+    [OF_AGENT] = {50, 10, 140, 0, 24 << 10},
+    [OF_CONTROLLER] = {40, 10, 140, 0, 32 << 10},
 };
 static size_t peaks[OWNERS][RESOURCES];
 

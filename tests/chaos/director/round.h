@@ -25,4 +25,4 @@ typedef enum {
 extern volatile sig_atomic_t interrupted;
 
 /* Leaves the job's tallies on the board. */
-round_verdict round_run(const round_plan *plan);
+round_verdict round_run(const round_plan *given);

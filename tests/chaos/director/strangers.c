@@ -58,9 +58,9 @@ static bool port_choose(pid_t pid, struct sockaddr_in *address)
     while (table && fgets(line, sizeof line, table)) {
         unsigned host, port, state;
         unsigned long inode;
+        const char *columns = "%*d: %x:%x %*s %x %*s %*s %*s %*s %*s %lu";
         // NOLINTNEXTLINE(cert-err34-c): the kernel's own numbers
-        int fields =
-            sscanf(line, "%*d: %x:%x %*s %x %*s %*s %*s %*s %*s %lu", &host, &port, &state, &inode);
+        int fields = sscanf(line, columns, &host, &port, &state, &inode);
         if (fields != 4 || state != TCP_LISTEN || !has_socket(&descriptors, inode))
             continue;
         if (!host)

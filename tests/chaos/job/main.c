@@ -163,8 +163,8 @@ static void proc_prepare(const char *rank, char *board_path)
 
 int main(int argc, char **argv)
 {
-    while (argc != 2)
-        pause();
+    if (argc != 2) /* a proc's child */
+        return pause();
     board_open(argv[1], false);
     setvbuf(stdout, NULL, _IOLBF, 0);
     const char *rank = getenv("RANK");
