@@ -1,5 +1,6 @@
 sources += files(
   'agent.c',
+  'burial.c',
   'cast.c',
   'cast_future.c',
   'cast_order.c',

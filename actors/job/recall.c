@@ -2,8 +2,6 @@
 
 #include "base/clock.h"
 
-#include <string.h>
-
 static void origin_free(cast_origin *origin)
 {
     map_clear(&origin->open);
@@ -100,27 +98,12 @@ bool resident_is_elsewhere(job *within, uint64_t key, uint64_t process)
     return actor && actor->process != process;
 }
 
-void agent_bury(job *within, uint64_t process, const char *cause)
-{
-    char *copy = agent_burial(within, process) ? NULL : strdup(cause);
-    if (copy && map_put(&within->dead_agents, process, copy) != COVEY_OK)
-        free(copy);
-}
-
-const char *agent_burial(job *within, uint64_t process)
-{
-    return map_get(&within->dead_agents, process);
-}
-
 void recall_free(job *within)
 {
     MAP_FOR_EACH (entry, &within->origins)
         origin_free(entry->value);
     MAP_FOR_EACH (entry, &within->residents)
         free(entry->value);
-    MAP_FOR_EACH (entry, &within->dead_agents)
-        free(entry->value);
     map_clear(&within->origins);
     map_clear(&within->residents);
-    map_clear(&within->dead_agents);
 }

@@ -41,10 +41,4 @@ void resident_ended(job *within, resident *actor);
 /* Whether it is known to have been in another process than this one. */
 bool resident_is_elsewhere(job *within, uint64_t key, uint64_t process);
 
-/* A lost agent stays lost, since its casts have taken another way. */
-void agent_bury(job *within, uint64_t process, const char *cause);
-
-/* Why it was lost; NULL if it has not been. */
-const char *agent_burial(job *within, uint64_t process);
-
 void recall_free(job *within);

@@ -82,8 +82,20 @@ static relay *relay_create(job *within)
     return cast;
 }
 
+static bool detour_is_under_way(const job *within)
+{
+    LIST_FOR_EACH (node, &within->relays) {
+        const relay *cast = CONTAINER_OF(node, relay, node);
+        if (cast->detoured && cast->unqueued)
+            return true;
+    }
+    return false;
+}
+
 relay *relay_begin(job *within, const relay_origin *origin)
 {
+    if (within->own_agent && within->dead_agents.count && !detour_is_under_way(within))
+        burials_review(within);
     relay *cast = relay_create(within);
     if (!cast)
         return NULL;
@@ -252,6 +264,25 @@ static void report_take(relay *cast, const Wire__Report *report, const parcel *p
         total_take(cast, report);
 }
 
+/* Buries the agent whose own result has that index. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+static void stop_bury(job *within, const Wire__Stop *stop, const Wire__RankFailure *failure)
+{
+    if (stop->n_runs >= 4 && stop->runs[3] == failure->index)
+        agent_bury(within, covey_ref_from_message(stop->agent), failure->cause);
+    for (size_t i = 0; i < stop->n_below; i++)
+        stop_bury(within, stop->below[i], failure);
+}
+
+/* A host that has been given up must not be taken on again when the relay above it is lost. */
+static void lost_hosts_bury(const branch *way, const Wire__Report *report)
+{
+    if (way->cast->header->operation != OPERATION_LEASE || !way->stop)
+        return;
+    for (size_t i = 0; i < report->n_failures; i++)
+        stop_bury(way->cast->job, way->stop, report->failures[i]);
+}
+
 static covey_status report_receive(job *within, net_peer *from, const frame *content)
 {
     relay *cast = map_get(&within->relays_by_id, content->header.call);
@@ -266,6 +297,7 @@ static covey_status report_receive(job *within, net_peer *from, const frame *con
     if (status == COVEY_OK)
         status = report_check(report, &content->payload);
     if (status == COVEY_OK) {
+        lost_hosts_bury(way, report);
         report_take(cast, report, &content->payload);
         branch_advance(way, report->queued, report->done);
         relay_review(cast);
@@ -298,7 +330,7 @@ void relays_lose(job *within, net_peer *gone)
                 continue;
             if (way->stop) {
                 way->bypassed = true;
-                agent_bury(within, gone->root.process, cause);
+                agent_bury(within, covey_ref_from_message(way->stop->agent), cause);
                 relay_bypass(cast, way->stop, way->reached || gone->was_linked, way->queued, cause);
             } else {
                 relay_fail_proc(cast, way->index, way->rank, gone->was_linked, cause);
@@ -325,6 +357,7 @@ void relays_close(job *within)
 void relays_free(job *within)
 {
     recall_free(within);
+    burials_free(within);
     map_clear(&within->kept_stops_by_key);
     map_clear(&within->relays_by_id);
 }

@@ -244,6 +244,7 @@ void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued
     char text[ERROR_MESSAGE_BYTES];
     (void)snprintf(text, sizeof text, "its host is lost: %s", cause);
     bool spawn = cast->header->operation == OPERATION_SPAWN;
+    cast->detoured |= stop->n_below > 0;
     if (!(cast->header->one_way && queued))
         ranks_visit(cast, stop, reached || spawn ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, text);
     relay_reach_below(cast, stop, reached, queued);

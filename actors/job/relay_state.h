@@ -2,6 +2,7 @@
 #pragma once
 
 #include "actor/call.h"
+#include "actors/job/burial.h"
 #include "actors/job/gather.h"
 #include "actors/job/recall.h"
 #include "actors/job/relay.h"
@@ -33,6 +34,7 @@ struct relay {
     id_map by_number;
     uint32_t branch_count, unqueued, undone;
     bool cancelled, told_queued, flush_posted, flush_timed, abandoned, slow;
+    bool detoured; /* it has gone around an agent to those below */
 
     relay_sink_fn *sink;
     void *sink_arg;

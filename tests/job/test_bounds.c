@@ -85,6 +85,17 @@ Test(bounds, a_proc_remembers_only_the_latest_actors_to_end)
     rig_finish();
 }
 
+Test(bounds, mail_for_an_actor_that_is_never_spawned_fails_and_a_late_spawn_still_works)
+{
+    setenv("COVEY_LEASE", "100ms", 1);
+    rig_start();
+    covey_ref absent = runtime_ref(runtime, key_of(1, 0));
+    assert_fails(covey_finish(CALL(absent, NUMBER(1))), COVEY_NOT_DELIVERED, "never spawned");
+    key_live(key_of(1, 1), false);
+    cr_assert_eq(number_of(CALL(absent, NUMBER(1))), 2);
+    rig_finish();
+}
+
 static job *job_alone(void)
 {
     static covey_runtime of_job = {0};

@@ -261,19 +261,76 @@ Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
     assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
     link_cut(agents[0], agents[2]);
     cr_assert_eq(rig_failure()->rank, 2);
-    assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), BLOCK_AT(gate_create())));
+    const char *gate = gate_create();
+    assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), BLOCK_AT(gate)));
+    gate_await(gate, 1);
+
+    /* The sender is one that has not heard of the loss. */
+    covey_ctx *sender = covey_runtime_root(agents[1]);
+    Covey__Mesh encoded;
+    covey_mesh *theirs;
+    assert_ok(covey_mesh_to_message(mesh, &encoded));
+    assert_ok(covey_mesh_from_message(sender, &encoded, &theirs));
     Numbered message = NUMBERED__INIT;
     message.sequence = 1;
-    COVEY_AUTO covey_future *missed = CALL_ALL(mesh, &message.base);
-    assert_eventually(!runtime->network->casts_open);
-    link_cut(runtime, agents[0]);
-    cr_assert_eq(rig_failure()->rank, 0);
+    covey_future *missed = covey_mesh_call(sender, theirs, &message.base, PATIENCE);
+    assert_eventually(!agents[1]->network->casts_open);
+    link_cut(agents[1], agents[0]);
     cr_assert_neq(covey_wait(missed), COVEY_OK);
     assert_status(covey_future_result(missed, 2), COVEY_NOT_DELIVERED);
-    cr_assert_eq(value_of(CALL_ONE(mesh, 2, ORDER(.verb = VERB__TALLY)), 0), 0);
+    cr_assert_eq(
+        value_of(covey_mesh_call_one(sender, theirs, 2, ORDER(.verb = VERB__TALLY), PATIENCE), 0),
+        0);
+    covey_future_release(missed);
+    covey_mesh_release(theirs);
+    gate_open(gate);
     rig_finish();
     for (size_t host = 0; host < 3; host++)
         covey_runtime_destroy(agents[host]);
+}
+
+Test(tree, a_lost_host_ends_even_if_its_relay_is_lost_next)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    setenv("COVEY_LEASE", "2s", 1);
+    test_child agents[3];
+    rig_start_hosts(agents, 3);
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    process_stop(agents[2].pid);
+    cr_assert_eq(rig_failure()->rank, 2);
+    child_kill(&agents[0]);
+    cr_assert_eq(rig_failure()->rank, 0);
+    process_resume(agents[2].pid);
+    assert_eventually(!process_alive(agents[2].pid));
+    child_wait(&agents[2]);
+    agents[0].pid = agents[2].pid = 0;
+    agents_finish(agents, 3);
+}
+
+Test(tree, a_proc_reaches_a_host_again_that_it_alone_had_lost)
+{
+    setenv("COVEY_LEASE", "10m", 1);
+    test_child agents[2];
+    rig_start_hosts(agents, 2);
+    covey_mesh *mesh = rig_mesh(NULL, NULL), *first_host = slice_of(covey_hosts(root), "hosts=0");
+    covey_procs *impatient;
+    covey_mesh *sender;
+    assert_ok(covey_procs_spawn(first_host, NULL,
+                                COVEY_OPTIONS(covey_procs_options, .command = ARGS(PROC_PROGRAM),
+                                              .env = ARGS("COVEY_LEASE=2s")),
+                                &impatient));
+    assert_ok(covey_mesh_spawn(impatient, &probe, NULL, &sender));
+    Covey__Mesh message;
+    assert_ok(covey_mesh_to_message(mesh, &message));
+    const ProtobufCMessage *call_mesh = ORDER(.verb = VERB__CALL_MESH, .mesh = &message);
+    assert_ok(covey_finish(CALL_ALL(sender, call_mesh)));
+    process_stop(agents[1].pid);
+    assert_fails(covey_finish(CALL_ALL(sender, call_mesh)), COVEY_PEER_LOST, "its host is lost");
+    process_resume(agents[1].pid);
+    assert_eventually(covey_finish(CALL_ALL(sender, call_mesh)) == COVEY_OK);
+    covey_mesh_release(first_host);
+    agents_finish(agents, 2);
 }
 
 Test(tree, keeps_the_hosts_behind_a_relay_that_leaves_in_good_order)

@@ -1,0 +1,74 @@
+#include "actors/job/burial.h"
+
+#include "actor/request.h"
+#include "base/clock.h"
+#include "base/future.h"
+
+#include <string.h>
+
+#define INQUIRIES_PER_LEASE 8
+
+typedef struct {
+    covey_ref agent;
+    covey_future *inquiry; /* a proc's */
+    int64_t asked_at;
+    char cause[];
+} grave;
+
+static void grave_inquire(job *within, grave *buried)
+{
+    covey_future_release(buried->inquiry);
+    buried->asked_at = clock_now();
+    buried->inquiry =
+        request_call(within->runtime->root, buried->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
+}
+
+static void grave_free(grave *buried)
+{
+    covey_future_release(buried->inquiry);
+    free(buried);
+}
+
+void agent_bury(job *within, covey_ref agent, const char *cause)
+{
+    size_t bytes = strlen(cause) + 1;
+    grave *buried = agent_burial(within, agent.process) ? NULL : calloc(1, sizeof *buried + bytes);
+    if (!buried || map_put(&within->dead_agents, agent.process, buried) != COVEY_OK) {
+        free(buried);
+        return;
+    }
+    buried->agent = agent;
+    memcpy(buried->cause, cause, bytes);
+    if (within->own_agent && agent.process != within->own_agent && !within->net->closed)
+        grave_inquire(within, buried);
+}
+
+const char *agent_burial(job *within, uint64_t process)
+{
+    const grave *buried = map_get(&within->dead_agents, process);
+    return buried ? buried->cause : NULL;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once for each agent that is back
+void burials_review(job *within)
+{
+    MAP_FOR_EACH (entry, &within->dead_agents) {
+        grave *buried = entry->value;
+        covey_status status = buried->inquiry ? future_status(buried->inquiry) : COVEY_PENDING;
+        if (status == COVEY_OK) { /* a removal moves the other entries */
+            grave_free(map_remove(&within->dead_agents, entry->key));
+            burials_review(within);
+            return;
+        }
+        if (status != COVEY_PENDING &&
+            clock_now() - buried->asked_at > within->runtime->lease / INQUIRIES_PER_LEASE)
+            grave_inquire(within, buried);
+    }
+}
+
+void burials_free(job *within)
+{
+    MAP_FOR_EACH (entry, &within->dead_agents)
+        grave_free(entry->value);
+    map_clear(&within->dead_agents);
+}

@@ -1,0 +1,22 @@
+/*
+ * The agents that casts go around. All on the loop.
+ *
+ * An agent that the controller or a relay has lost is out of the job, and stays buried. One that
+ * only a proc has lost may be alive and well, so a proc asks after it, and takes it back.
+ */
+#pragma once
+
+#include "actors/job/state.h"
+
+void agent_bury(job *within, covey_ref agent, const char *cause);
+
+/* Why it was lost; NULL if it has not been. */
+const char *agent_burial(job *within, uint64_t process);
+
+/*
+ * Asks again after a proc's buried agents, and takes back those that have answered. No cast that
+ * went around one may still be on its way, or the next could overtake it.
+ */
+void burials_review(job *within);
+
+void burials_free(job *within);
