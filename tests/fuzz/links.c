@@ -68,7 +68,7 @@ static void subject_start(subject *self, char role, uint64_t *variables)
     covey_ref echoing, hub;
     expect_ok(covey_spawn(self->root, &echo,
                           COVEY_OPTIONS(covey_spawn_options, .mailbox_bytes = 1024), &echoing));
-    expect_ok(covey_weights_hub(self->root, &hub));
+    expect_ok(covey_weights_hub_spawn(self->root, &hub));
     expect_ok(covey_publish(self->root, "hub", hub));
     expect_ok(covey_port_open(
         self->root, COVEY_OPTIONS(covey_port_options, .accumulate = COVEY_SUM), &self->port));

@@ -20,6 +20,7 @@
 #include "wire/transport.pb-c.h"
 
 #include <covey/transport.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -56,15 +57,27 @@ typedef struct {
 
 /* ---- The peer's connections ---- */
 
-static bool receive_all(int socket, void *bytes, size_t length)
+/* libFuzzer's timer interrupts system calls. */
+static bool move_all(int socket, void *bytes, size_t length, bool sends)
 {
-    return !length || recv(socket, bytes, length, MSG_WAITALL) == (ssize_t)length;
+    for (ssize_t count; length; bytes = (char *)bytes + count, length -= (size_t)count) {
+        count = TEMP_FAILURE_RETRY(sends ? send(socket, bytes, length, MSG_NOSIGNAL)
+                                         : recv(socket, bytes, length, 0));
+        if (count <= 0)
+            return false;
+    }
+    return true;
 }
 
-static void frame_send(int socket, const void *bytes, size_t length)
+static bool receive_all(int socket, void *bytes, size_t length)
 {
-    struct iovec parts[] = {{&(uint32_t){(uint32_t)length}, 4}, {(void *)bytes, length}};
-    sendmsg(socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
+    return move_all(socket, bytes, length, false);
+}
+
+static void frame_send(int socket, void *bytes, size_t length)
+{
+    move_all(socket, &(uint32_t){(uint32_t)length}, sizeof(uint32_t), true);
+    move_all(socket, bytes, length, true);
 }
 
 static void message_send(int socket, const ProtobufCMessage *message)
@@ -85,7 +98,7 @@ static int connection_open(const subject *self)
     expect_ok(handshake_begin(&side, &secret, PURPOSE_TRANSPORT_LOCAL, true));
     while (side.received < sizeof side.in) {
         size_t at = side.received, count = side.ready - at;
-        expect(send(fd, side.out + at, count, 0) == (ssize_t)count);
+        expect(move_all(fd, side.out + at, count, true));
         expect(receive_all(fd, side.in + at, count));
         expect_ok(handshake_advance(&side, count));
     }
