@@ -88,6 +88,36 @@ Test(command, settings_page_agrees_with_the_table)
               "run: build/launcher/covey settings --markdown >docs/settings.md");
 }
 
+Test(command, settings_shows_present_values)
+{
+    test_program *covey = program_start(ARGS("env", "COVEY_FAN_OUT=4", COVEY, "settings"));
+    assert_exits(covey, 0);
+    assert_contains(covey->out, "COVEY_FAN_OUT=4  (set; default: 16)\n");
+    assert_contains(covey->out, "Limits\n");
+}
+
+/* Runs the remote command here. */
+#define LOCAL_SSH "COVEY_SSH=sh -c 'shift $(($# - 1)); eval \"$1\"' ssh"
+
+Test(command, uses_the_interface_that_is_named)
+{
+    assert_refused(ARGS("env", "COVEY_INTERFACE=no-such", LOCAL_SSH, COVEY, "exec", "--hosts",
+                        "me@127.0.0.1", "true"),
+                   1, "no interface named no-such");
+    test_program *covey = program_start(ARGS("env", "COVEY_INTERFACE=lo", LOCAL_SSH, COVEY, "exec",
+                                             "--hosts", "me@127.0.0.1", "printenv", "MASTER_ADDR"));
+    assert_exits(covey, 0);
+    assert_contains(covey->out, "127.0.0.1\n");
+}
+
+Test(command, bench_measures_between_two_hosts)
+{
+    test_program *bench =
+        program_start(ARGS(COVEY, "bench", "--hosts", "127.0.0.[1-2]", "--quick", "--json"));
+    assert_exits(bench, 0);
+    assert_contains(bench->out, "\"hosts_write_tcp\"");
+}
+
 Test(command, doctor_moves_bytes_on_this_machine)
 {
     test_program *doctor = program_start(ARGS(COVEY, "doctor"));
