@@ -1,0 +1,46 @@
+check_model = find_program('check-model')
+
+# Each model, and what spin must report when one of its rules is left out.
+broken = 'assertion violated'
+stuck = 'invalid end state'
+foreach model, rules : {
+  'mailbox': {
+    'IDLE_EXCHANGE': broken,
+    'POKE_BIT': broken,
+    'SECOND_LOOK': broken,
+    'HAND_BACK': broken,
+    'PIN': broken,
+    'ROOM_FENCE': stuck,
+  },
+  'parking': {
+    'LAST_LOOK': broken,
+    'QUEUE_FENCE': broken,
+    'BLOCKED_FENCE': broken,
+    'POKE': broken,
+    'SELF_WAKE': broken,
+    'WATCHER_CALL': broken,
+    'ALARM': broken,
+  },
+  'drop': {
+    'CLOSED_CHECK': broken,
+    'LOAN_FIRST': broken,
+    'STALL_REFUSAL': broken,
+    'CUT': broken,
+    'AWAITING': broken,
+    'DRAIN': stuck,
+    'IMPORT_HOLD': broken,
+    'PIN_STEP': broken,
+  },
+}
+  source = files(model + '.pml')
+  test(model + '-model', check_model, args: source, suite: 'model', timeout: 120)
+  foreach rule, fault : rules
+    test(
+      model + '-model-fails-without-' + rule.to_lower().replace('_', '-'),
+      check_model,
+      args: [source, rule, fault],
+      suite: 'model',
+      timeout: 120,
+    )
+  endforeach
+endforeach
