@@ -1,0 +1,169 @@
+/* Jobs, their procs and meshes, and services. */
+#include "tests/exhaust/scenario.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static covey_ctx *root;
+static covey_procs *pair;
+static char service_address[32];
+
+static void *proc_serve(void *argv)
+{
+    party = SECOND;
+    if (ledger->armed && ledger->victim == SECOND)
+        limits_impose();
+    return (void *)(intptr_t)covey_main(2, argv, NULL, COVEY_TYPES(&doubler));
+}
+
+int proc_main(int argc, char **argv)
+{
+    EXPECT(argc == 2);
+    static char line[BUFSIZ]; /* or stdio would allocate one for good */
+    (void)setvbuf(stdout, line, _IOLBF, sizeof line);
+    process_watch();
+    party = !ledger->victim; /* the thread is ours, and is not to be refused */
+    pthread_t thread;
+    void *status;
+    EXPECT(pthread_create(&thread, NULL, proc_serve, argv) == 0);
+    pthread_join(thread, &status);
+    process_audit();
+    return (int)(intptr_t)status;
+}
+
+static covey_status root_make(void)
+{
+    return runtime_make_joined(&root);
+}
+
+static void mesh_release(void *mesh)
+{
+    covey_mesh_release(mesh);
+}
+
+static covey_status procs_spawn(const char *shape, covey_procs **procs)
+{
+    const char *const command[] = {getenv("SWEEP_PROGRAM"), "--proc", NULL};
+    covey_mesh *hosts = covey_hosts(root);
+    STEP(hosts ? COVEY_OK : COVEY_NO_MEMORY);
+    STEP(covey_procs_spawn(hosts, shape, COVEY_OPTIONS(covey_procs_options, .command = command),
+                           procs));
+    return COVEY_OK;
+}
+
+static covey_status proc_life(void)
+{
+    covey_procs *procs;
+    covey_mesh *mesh;
+    covey_future *call;
+    COVEY_TRY(procs_spawn("procs=1", &procs));
+    STEP(covey_mesh_spawn(holding(mesh_release, procs), &doubler, NULL, &mesh));
+    AWAIT(call, covey_mesh_call(root, holding(mesh_release, mesh), VALUE(3), PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 6));
+    STEP(covey_finish(covey_mesh_stop(procs)));
+    return COVEY_OK;
+}
+
+static covey_status pair_spawn(void)
+{
+    covey_procs *procs;
+    covey_mesh *mesh;
+    COVEY_TRY(procs_spawn("procs=2", &procs));
+    STEP(covey_mesh_spawn(procs, &doubler, NULL, &mesh));
+    STEP(covey_finish(covey_mesh_call(root, mesh, VALUE(0), PATIENCE)));
+    pair = procs;
+    return COVEY_OK;
+}
+
+static covey_status pair_prepare(void)
+{
+    COVEY_TRY(root_make());
+    return pair_spawn();
+}
+
+static covey_status pair_use(void)
+{
+    covey_mesh *mesh, *slice;
+    covey_future *call;
+    STEP(covey_mesh_spawn(pair, &doubler, NULL, &mesh));
+    STEP(covey_mesh_send(root, holding(mesh_release, mesh), VALUE(1)));
+    AWAIT(call, covey_mesh_reduce(root, mesh, VALUE(5), COVEY_SUM, PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 21));
+    STEP(covey_mesh_slice(mesh, "procs=1", &slice));
+    AWAIT(call, covey_mesh_call(root, holding(mesh_release, slice), VALUE(2), PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 5));
+    AWAIT(call, covey_call(root, covey_mesh_ref(mesh, 0), VALUE(4), PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 8));
+    STEP(covey_finish(covey_mesh_stop(mesh)));
+    return COVEY_OK;
+}
+
+/* A link that has to drop a message is lost, and its proc with it: a program then starts others. */
+static covey_status meshes(void)
+{
+    if (!pair)
+        COVEY_TRY(pair_spawn());
+    covey_status status = pair_use();
+    if (status != COVEY_OK)
+        pair = NULL;
+    return status;
+}
+
+static covey_ctx *server;
+
+static covey_status service_prepare(void)
+{
+    party = SECOND;
+    COVEY_TRY(runtime_make_joined(&server));
+    party = FIRST;
+    return root_make();
+}
+
+static covey_status ref_read(covey_future *future, covey_ref *ref)
+{
+    const Covey__Ref *reply = COVEY_REPLY(future, 0, Covey__Ref, covey__ref);
+    STEP(reply ? COVEY_OK : COVEY_NO_MEMORY);
+    *ref = covey_ref_from_message(reply);
+    return COVEY_OK;
+}
+
+/* A client cannot tell a service that never accepts from one that is yet to start, so it waits. */
+static covey_future *service_connect(void)
+{
+    covey_future *call = covey_connect(root, service_address, PATIENCE);
+    while (covey_wait_for(call, COVEY_MILLISECONDS(500)) == COVEY_PENDING) {
+        if (ledger->lasts && ledger->reached)
+            covey_future_cancel(call);
+    }
+    return call;
+}
+
+static covey_status service_use(void)
+{
+    covey_ref actor, service;
+    covey_future *call;
+    uint16_t port;
+    party = SECOND;
+    STEP(covey_spawn(server, &doubler, NULL, &actor));
+    STEP(covey_publish(server, "doubler", actor));
+    STEP(covey_listen(server, "127.0.0.1:0", &port));
+    (void)snprintf(service_address, sizeof service_address, "127.0.0.1:%u", port);
+    party = FIRST;
+    AWAIT(call, service_connect());
+    COVEY_TRY(ref_read(call, &service));
+    AWAIT(call, covey_lookup(root, service, "doubler", PATIENCE));
+    COVEY_TRY(ref_read(call, &actor));
+    AWAIT(call, covey_call(root, actor, VALUE(9), PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 18));
+    STEP(covey_finish(covey_stop(root, actor)));
+    return COVEY_OK;
+}
+
+const scenario job_scenarios[] = {
+    {"join", {"program"}, .attempt = root_make},
+    {"procs", {"controller", "proc"}, true, root_make, proc_life},
+    {"meshes", {"controller", "proc"}, true, pair_prepare, meshes},
+    {"services", {"client", "server"}, .prepare = service_prepare, .attempt = service_use},
+    {0},
+};

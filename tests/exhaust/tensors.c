@@ -1,0 +1,130 @@
+/* Sets of tensors, checkpoints, buffer actors and weight sync. */
+#include "tests/exhaust/scenario.h"
+
+#include <covey/weights.h>
+#include <string.h>
+#include <unistd.h>
+
+#define ROWS 4
+#define COLUMNS 8
+
+static covey_ctx *root;
+static covey_transport *transport;
+
+static void set_release(void *tensors)
+{
+    covey_tensors_release(tensors);
+}
+
+/* Two matrices, whose values follow from `seed`; 0 leaves them zero. */
+static covey_status set_make(uint32_t seed, covey_tensors **tensors)
+{
+    const covey_block blocks[] = {{.name = "up", .layout = {COVEY_U32, 2, {ROWS, COLUMNS}}},
+                                  {.name = "down", .layout = {COVEY_U32, 2, {ROWS, COLUMNS}}}};
+    const char *const metadata[] = {"format", "a name too long for a parser's first buffer", NULL};
+    STEP(covey_tensors_create(transport, blocks, 2,
+                              COVEY_OPTIONS(covey_tensors_options, .metadata = metadata), tensors));
+    holding(set_release, *tensors);
+    for (uint32_t block = 0; block < 2; block++) {
+        uint32_t values[ROWS * COLUMNS];
+        for (uint32_t i = 0; i < ROWS * COLUMNS; i++)
+            values[i] = seed * (2 * i + block + 1);
+        STEP(covey_tensors_put(*tensors, block, values, sizeof values));
+    }
+    return COVEY_OK;
+}
+
+static covey_status sets_compare(const covey_tensors *first, const covey_tensors *second)
+{
+    uint64_t hashes[2];
+    STEP(covey_tensors_hash(first, &hashes[0]));
+    STEP(covey_tensors_hash(second, &hashes[1]));
+    EXPECT(hashes[0] == hashes[1]);
+    return COVEY_OK;
+}
+
+static covey_status transport_prepare(void)
+{
+    return transport_make(NULL, &transport);
+}
+
+static covey_status checkpoints(void)
+{
+    covey_tensors *saved, *loaded;
+    const char *path = scratch_path("model.safetensors");
+    COVEY_TRY(set_make(3, &saved));
+    STEP(covey_tensors_save(saved, path)); /* any file that a failure leaves is a finding */
+    covey_status status = covey_tensors_load(transport, path, NULL, &loaded);
+    EXPECT(unlink(path) == 0);
+    EXPECT(status != COVEY_CORRUPT); /* a user would delete a good file */
+    STEP(status);
+    COVEY_TRY(sets_compare(saved, holding(set_release, loaded)));
+    for (size_t i = 0; i < 2; i++)
+        EXPECT(strcmp(covey_tensors_metadata(saved)[i], covey_tensors_metadata(loaded)[i]) == 0);
+    STEP(covey_finish(covey_tensors_drop(taking(loaded), PATIENCE)));
+    return COVEY_OK;
+}
+
+static covey_status root_make(void)
+{
+    return runtime_make_joined(&root);
+}
+
+static covey_status buffer_actors(void)
+{
+    covey_tensors *sets[2];
+    covey_ref actors[2];
+    STEP(covey_transport_of(root, &transport));
+    for (uint32_t i = 0; i < 2; i++) {
+        COVEY_TRY(set_make(i, &sets[i]));
+        STEP(covey_buffer_actor_spawn(root, sets[i], &actors[i]));
+    }
+    Covey__Ref target;
+    Covey__Transfer transfer = COVEY__TRANSFER__INIT;
+    Covey__WriteTo request = COVEY__WRITE_TO__INIT;
+    covey_ref_to_message(actors[0], transfer.actor = &target);
+    request.target = &transfer;
+    STEP(covey_finish(covey_call(root, actors[1], &request.base, PATIENCE)));
+    COVEY_TRY(sets_compare(sets[0], sets[1]));
+    covey_tensors_release(taking(sets[0]));
+    STEP(covey_finish(covey_call(root, actors[0], &(Covey__Drop)COVEY__DROP__INIT.base, PATIENCE)));
+    return COVEY_OK;
+}
+
+static covey_status weights_prepare(void)
+{
+    COVEY_TRY(root_make());
+    return covey_transport_of(root, &transport);
+}
+
+static void weights_close(void *weights)
+{
+    (void)covey_finish(covey_weights_close(weights));
+}
+
+static covey_status weights(void)
+{
+    covey_ref hub;
+    covey_tensors *trained, *served;
+    covey_weights *publisher, *subscriber;
+    const covey_sync_options *options =
+        COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE, .keep = true);
+    COVEY_TRY(set_make(5, &trained));
+    COVEY_TRY(set_make(0, &served));
+    STEP(covey_weights_hub_spawn(root, &hub));
+    STEP(covey_weights_publisher(root, hub, trained, NULL, &publisher));
+    STEP(covey_finish(covey_weights_publish(holding(weights_close, publisher), 1, options)));
+    STEP(covey_weights_subscriber(root, hub, served, NULL, &subscriber));
+    STEP(
+        covey_finish(covey_weights_update(holding(weights_close, subscriber), 1,
+                                          COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE))));
+    EXPECT(covey_weights_current(subscriber, NULL) == served);
+    return sets_compare(trained, served);
+}
+
+const scenario tensor_scenarios[] = {
+    {"checkpoints", {"program"}, .prepare = transport_prepare, .attempt = checkpoints},
+    {"buffer-actors", {"program"}, .prepare = root_make, .attempt = buffer_actors},
+    {"weights", {"program"}, .prepare = weights_prepare, .attempt = weights},
+    {0},
+};

@@ -1,0 +1,125 @@
+/* Once its pools are warm, the library does not call the allocator for a small message. */
+#include "tests/support/support.h"
+
+#include <covey/covey.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define PATIENCE COVEY_SECONDS(60)
+#define MESSAGES 5000
+#define BURST 50
+
+/* A thread that has not had a message yet may still fill its own pools. */
+#define MOST_ALLOCATIONS (MESSAGES / 100)
+
+static _Atomic size_t allocations;
+
+#define COUNTED(name, real, parameters, arguments)                                                 \
+    void *real parameters;                                                                         \
+    void *name parameters                                                                          \
+    {                                                                                              \
+        allocations++;                                                                             \
+        return real arguments;                                                                     \
+    }
+
+COUNTED(malloc, __libc_malloc, (size_t size), (size))
+COUNTED(calloc, __libc_calloc, (size_t nmemb, size_t size), (nmemb, size))
+COUNTED(realloc, __libc_realloc, (void *ptr, size_t size), (ptr, size))
+COUNTED(aligned_alloc, __libc_memalign, (size_t alignment, size_t size), (alignment, size))
+
+static covey_status on_flat(covey_ctx *ctx, char *self, const Covey__Ref *message)
+{
+    (void)self;
+    return covey_reply(ctx, &message->base);
+}
+
+static covey_status on_bytes(covey_ctx *ctx, char *self, const Covey__Written *message)
+{
+    (void)self;
+    return covey_reply(ctx, &message->base);
+}
+
+COVEY_ACTOR(echo, char, COVEY_ON(Covey__Ref, covey__ref, on_flat),
+            COVEY_ON(Covey__Written, covey__written, on_bytes));
+
+/* Two services in this process, so that one count covers both ends of their link. */
+static covey_runtime *runtimes[2];
+static covey_ctx *root;
+static covey_ref near, far;
+
+static void services_start(void)
+{
+    static const char secret[] = "what the two services of this test share";
+    const char *path = test_format("%s/secret", test_directory());
+    test_write_file(path, secret, sizeof secret);
+    cr_assert_eq(chmod(path, 0600), 0);
+    setenv("COVEY_JOBS_DIR", test_directory(), true);
+    for (size_t i = 0; i < 2; i++) {
+        assert_ok(
+            covey_runtime_create(COVEY_OPTIONS(covey_runtime_options, .workers = 2), &runtimes[i]));
+        assert_ok(covey_runtime_join(runtimes[i],
+                                     COVEY_OPTIONS(covey_join_options, .secret_file = path), NULL));
+        assert_ok(covey_spawn(covey_runtime_root(runtimes[i]), &echo, NULL, i ? &far : &near));
+    }
+    root = covey_runtime_root(runtimes[0]);
+    cr_assert_gt(allocations, 0);
+}
+
+static void services_stop(void)
+{
+    covey_runtime_destroy(runtimes[0]);
+    covey_runtime_destroy(runtimes[1]);
+}
+
+TestSuite(steady, .init = services_start, .fini = services_stop);
+
+/* Of every `burst` messages the last is a call, and the others are sends. */
+static size_t exchange(covey_ref to, const ProtobufCMessage *message, int count, int burst)
+{
+    size_t before = allocations;
+    for (int i = 1; i <= count; i++) {
+        if (i % burst) {
+            assert_ok(covey_send(root, to, message));
+            continue;
+        }
+        COVEY_AUTO covey_future *call = covey_call(root, to, message, PATIENCE);
+        assert_ok(covey_wait(call));
+        assert_true(covey_future_reply(call, 0, message->descriptor));
+    }
+    return allocations - before;
+}
+
+static void assert_steady(covey_ref to, int burst)
+{
+    Covey__Ref flat = COVEY__REF__INIT;
+    Covey__Written bytes = COVEY__WRITTEN__INIT;
+    bytes.payload = (ProtobufCBinaryData){64, (uint8_t[64]){1}};
+    const ProtobufCMessage *messages[] = {&flat.base, &bytes.base};
+    for (size_t i = 0; i < 2; i++) {
+        (void)exchange(to, messages[i], MESSAGES / 5, burst);
+        size_t made = exchange(to, messages[i], MESSAGES, burst);
+        cr_expect_leq(made, MOST_ALLOCATIONS, "%zu allocations for %d of %s", made, MESSAGES,
+                      messages[i]->descriptor->name);
+    }
+}
+
+Test(steady, local_sends_allocate_nothing)
+{
+    assert_steady(near, BURST);
+}
+
+Test(steady, local_calls_allocate_nothing)
+{
+    assert_steady(near, 1);
+}
+
+Test(steady, remote_sends_allocate_nothing)
+{
+    assert_steady(far, BURST);
+}
+
+Test(steady, remote_calls_allocate_nothing)
+{
+    assert_steady(far, 1);
+}
