@@ -304,14 +304,16 @@ static group *group_named(hub *self, const char *name)
 /* The sender as a new member of a group (NULL: the publishers); or NULL, and it is told why. */
 static member *join(hub *self, const char *name, uint32_t rank, uint32_t ranks, int64_t opened)
 {
-    group *team = name ? group_named(self, name) : &self->publishers;
+    group *team = &self->publishers;
+    if (name && !(team = group_named(self, name))) {
+        dismiss(self, covey_sender(self->ctx), fail_no_memory());
+        return NULL;
+    }
     member *end = NULL;
-    covey_status status =
-        team ? member_add(self, team, rank, ranks, opened, &end) : fail_no_memory();
+    covey_status status = member_add(self, team, rank, ranks, opened, &end);
     if (status != COVEY_OK)
         dismiss(self, covey_sender(self->ctx), status);
-    if (team)
-        group_clear_if_empty(self, team);
+    group_clear_if_empty(self, team);
     return end;
 }
 
