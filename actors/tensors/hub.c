@@ -406,8 +406,3 @@ covey_status covey_weights_hub_spawn(covey_ctx *ctx, covey_ref *ref)
 {
     return covey_spawn(ctx, &weights_hub, NULL, ref);
 }
-
-covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *ref)
-{
-    return covey_weights_hub_spawn(ctx, ref);
-}

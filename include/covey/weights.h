@@ -35,9 +35,6 @@ COVEY_API covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *t
  */
 COVEY_API covey_status covey_weights_hub_spawn(covey_ctx *ctx, covey_ref *hub);
 
-/** Deprecated: use covey_weights_hub_spawn(). */
-COVEY_API covey_status covey_weights_hub(covey_ctx *ctx, covey_ref *hub);
-
 /** One rank's end: a publisher or a subscriber. It has one publish or update open at a time. */
 typedef struct covey_weights covey_weights;
 
