@@ -71,7 +71,9 @@ covey_status backend_require(const covey_transport *transport, const char *name,
 
 covey_status backend_open(backend_slot *slot)
 {
-    if (!slot->opened && slot->table.open) {
+    if ((!slot->opened || slot->refusal.status == COVEY_NO_MEMORY) && slot->table.open) {
+        failure_clear(&slot->refusal);
+        parcel_clear(&slot->greeting);
         error_clear();
         failure_catch(&slot->refusal, slot->table.open(&slot->greeting, &slot->state));
     }

@@ -281,7 +281,8 @@ static void on_dialed(void *arg, int socket, covey_status status)
     peer *remote = greeting->dialer;
     greeting->dial = NULL;
     greeting->socket = socket;
-    if (status != COVEY_OK && greeting->local) {
+    /* Over TCP a neighbour would count as another host, for as long as the connection lasts. */
+    if (status != COVEY_OK && status != COVEY_NO_MEMORY && greeting->local) {
         greeting->local = false;
         status = dial_again(remote, on_dialed, greeting, &greeting->dial);
     } else if (status == COVEY_OK) {

@@ -137,6 +137,8 @@ static void peer_step(step *work)
         remote->state = PEER_DRAINED;
         peer_send(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
     }
+    if (remote->state == PEER_DRAINED && remote->broken && remote->socket >= 0)
+        (void)shutdown(remote->socket, SHUT_WR); /* says the same, with no memory */
     if (remote->state == PEER_DRAINED && !remote->holds && !remote->loans.count &&
         !has_unsent(remote)) {
         remote->state = PEER_FREEING;

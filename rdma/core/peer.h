@@ -51,6 +51,7 @@ struct peer {
     frame_queue in, out;
     step flush;
     bool blocked, broken; /* the socket is full, or takes no more */
+    bool deaf;            /* it has missed a message, and reads on only to see the peer close */
     unsigned silent_ticks;
     const lifeline_page *lifeline;
     bool harmless; /* it has drained, or exited */

@@ -187,16 +187,26 @@ static bool close_is_final(const peer *remote)
     return remote->pair.same_host && (remote->pidfd < 0 || !lifeline_died(remote->lifeline));
 }
 
+/* As frames_receive(), but it keeps nothing, and so needs no memory. */
+static int input_discard(int socket)
+{
+    char bytes[READ_BYTES];
+    ssize_t count = recv(socket, bytes, sizeof bytes, 0);
+    return count > 0 ? 0 : count ? errno : ECONNRESET;
+}
+
 bool peer_receive(peer *remote)
 {
-    int error = frames_receive(&remote->in, remote->socket, READ_BYTES);
+    int error = remote->deaf ? input_discard(remote->socket)
+                             : frames_receive(&remote->in, remote->socket, READ_BYTES);
     if (error == EAGAIN || error == EINTR)
         return false;
     transport_lock(remote->transport);
     bool over = remote->state == PEER_FREEING;
     remote->silent_ticks = 0;
-    if (!over && (error || dispatch_all(remote) != COVEY_OK)) {
-        over = true;
+    if (!over && (error || (!remote->deaf && dispatch_all(remote) != COVEY_OK))) {
+        over = error && (error != ENOMEM || remote->deaf);
+        remote->deaf = true;
         if (error)
             (void)covey_fail(COVEY_PEER_LOST, "%s",
                              error == ECONNRESET ? "the connection ended; its process may have died"

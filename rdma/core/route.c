@@ -218,17 +218,32 @@ static bool route_can_stage(const route *way)
            table->serves(&way->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
 }
 
-/* A refusal may have been for want of descriptors or lockable memory, so the next route asks anew.
- */
+/* Links are greeted once. If a shortage has left none open, only a new connection can do better. */
+static bool links_are_starved(const peer *remote)
+{
+    bool starved = false;
+    for (int i = 0; i < MOST_BACKENDS; i++) {
+        const peer_link *link = remote->links[i];
+        if (link && link->state != LINK_REFUSED)
+            return false;
+        starved |= link && link->refusal.status == COVEY_NO_MEMORY;
+    }
+    return starved;
+}
+
+/* A refusal may have come of a shortage that passes, so the next route asks anew. */
 static covey_status route_give_up(route *way)
 {
     for (size_t i = 0; i < way->local_count; i++)
         regions_forget_refusals(route_local(way, i));
     for (size_t i = 0; i < way->remote_count; i++)
         attachment_forget_refusals(route_attachment(way, i));
-    return fail(way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
+    failure_set(&way->broken, way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
                 "no backend reaches the buffer of %s: %s", way->remote->name,
                 way->reasons ? way->reasons : "out of memory");
+    if (links_are_starved(way->remote))
+        peer_lose(way->remote, fail(COVEY_PEER_LOST, "%s", failure_text(&way->broken)));
+    return failure_raise(&way->broken);
 }
 
 static covey_status route_choose(route *way)

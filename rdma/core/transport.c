@@ -53,23 +53,26 @@ static unsigned long namespace_number(const char *path)
     return stat(path, &about) == 0 ? about.st_ino : 0;
 }
 
-static void machine_describe(char text[MACHINE_TEXT_BYTES])
+static covey_status machine_describe(char text[MACHINE_TEXT_BYTES])
 {
     char boot[40] = "";
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file && (errno == ENOMEM || errno == EMFILE || errno == ENFILE))
+        return fail_errno(errno, "cannot tell which host this is");
     if (file) {
         boot[fread(boot, 1, 36, file)] = 0;
         (void)fclose(file);
     }
     (void)snprintf(text, MACHINE_TEXT_BYTES, "%s %lu %lu", boot,
                    namespace_number("/proc/self/ns/net"), namespace_number("/proc/self/ns/pid"));
+    return COVEY_OK;
 }
 
 static covey_status identity_make(covey_transport *transport,
                                   const covey_transport_options *options)
 {
     COVEY_TRY(random_id(&transport->id));
-    machine_describe(transport->machine);
+    COVEY_TRY(machine_describe(transport->machine));
     transport->secret_given = options->secret != NULL;
     if (!options->secret)
         return secret_generate(&transport->secret);
