@@ -57,14 +57,30 @@ void part_fail(part *share, covey_status status)
     part_wake(share);
 }
 
+/* What the lanes that the part may be waiting for last said, or NULL. */
+static const char *lane_trouble(const part *share)
+{
+    const route *way = share->way;
+    if (!way || way->trying == NO_BACKEND || share->state > PART_MOVING)
+        return NULL;
+    const peer_link *link = way->remote->links[way->trying];
+    for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++)
+        if (link->lanes[i].faults)
+            return failure_text(&link->last_fault);
+    return NULL;
+}
+
 void part_interrupt(part *share, covey_status status)
 {
     if (share->state == PART_ENDED)
         return;
-    failure_set(
-        &share->result, status, "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s",
-        operation_name(share->run), abort_words(status), state_name(share), share->bytes_done,
-        share->bytes, share->way ? ", with " : "", share->way ? share->way->remote->name : "");
+    const char *trouble = lane_trouble(share);
+    failure_set(&share->result, status,
+                "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s%s%s",
+                operation_name(share->run), abort_words(status), state_name(share),
+                share->bytes_done, share->bytes, share->way ? ", with " : "",
+                share->way ? share->way->remote->name : "", trouble ? "; a lane has failed: " : "",
+                trouble ? trouble : "");
     part_wake(share);
 }
 

@@ -193,6 +193,21 @@ Test(stripes, one_that_is_lost_goes_again_only_on_a_lane_that_reaches_the_buffer
     cr_assert(far_holds(&far, &target, 0, BYTES, 1, 0));
 }
 
+Test(stripes, a_transfer_that_is_given_up_while_lanes_fail_names_their_fault)
+{
+    /* With lanes the batch fails, and is held when it goes again. */
+    faults.break_at = real->lane_open ? 1 : 0;
+    faults.hold_at = faults.break_at + 1;
+    COVEY_AUTO covey_future *write =
+        covey_write(view_of(source.buffer, 0, BATCH), &target, 0,
+                    COVEY_OPTIONS(covey_transfer_options, .backend = "faulty"));
+    sem_wait(&faults.held);
+    covey_future_cancel(write);
+    faults.batch->done(faults.batch, COVEY_OK);
+    assert_fails(covey_wait(write), COVEY_CANCELLED,
+                 real->lane_open ? "the cable is out" : "cancelled");
+}
+
 Test(stripes, lanes_that_all_keep_failing_are_given_up_and_later_tried_again)
 {
     faults.all_broken = true;
