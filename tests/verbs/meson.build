@@ -25,26 +25,26 @@ foreach name : [
   wrapped += '-Wl,--wrap=' + name
 endforeach
 
-# One at a time, since tests break the guest's links.
-test(
-  'verbs',
-  executable(
-    'test-verbs',
-    files('doctor.c', 'faults.c', 'lanes.c', 'rig.c'),
-    dependencies: verbs_test_deps,
-    link_args: wrapped,
-  ),
-  args: ['--jobs', '1'],
-  suite: 'verbs',
-  is_parallel: false,
-  timeout: 600,
+verbs_tests = executable(
+  'test-verbs',
+  files('doctor.c', 'faults.c', 'lanes.c', 'rig.c'),
+  dependencies: verbs_test_deps,
+  link_args: wrapped,
 )
 
+# With the conformance suite, so that one guest serves both. The first's tests break its links, and
+# so go one at a time. A large transfer is three batches; lanes.c has the longest message.
 test(
-  'conformance-verbs',
-  transport_suite,
-  args: ['--jobs', '2'],
-  env: {'TEST_BACKEND': 'verbs', 'TEST_LOCAL': 'host', 'TEST_REMOTE': 'caller', 'TEST_LARGE': '9'},
+  'verbs',
+  find_program('sh'),
+  args: ['-c', '"$0" --jobs 1; first=$?; "$1" --jobs 2 && exit $first', verbs_tests, transport_suite],
+  env: {
+    'TEST_BACKEND': 'verbs',
+    'TEST_LOCAL': 'host',
+    'TEST_REMOTE': 'caller',
+    'TEST_LARGE': '3',
+    'TEST_ROUNDS': '54',
+  },
   suite: 'verbs',
   is_parallel: false,
   timeout: 600,
