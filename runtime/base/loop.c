@@ -515,6 +515,22 @@ static covey_status descriptors_probe(int source)
     return status;
 }
 
+/*
+ * libevent goes on without a lock that it has no memory for, and only errno shows that. An
+ * allocation that succeeds may set it too, hence the second try.
+ */
+static struct event_base *base_make(void)
+{
+    for (int tries = 0; tries < 2; tries++) {
+        errno = 0;
+        struct event_base *base = event_base_new();
+        if (!base || errno != ENOMEM)
+            return base;
+        event_base_free(base);
+    }
+    return NULL;
+}
+
 static covey_status loop_open(event_loop *loop)
 {
     loop->poke_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -523,7 +539,7 @@ static covey_status loop_open(event_loop *loop)
     if (loop->poke_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
         return fail_errno(errno, "cannot make an event loop");
     COVEY_TRY(descriptors_probe(loop->poke_fd));
-    loop->base = event_base_new();
+    loop->base = base_make();
     if (!loop->base)
         return fail_no_memory();
     loop->poke_event = event_new(loop->base, loop->poke_fd, EV_READ | EV_PERSIST, on_poke, loop);

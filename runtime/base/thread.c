@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,7 +25,8 @@ covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pth
     int error = pthread_create(thread, NULL, run, arg);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error)
-        return fail_errno(error, "cannot start the thread %s (see `ulimit -u`)", name);
+        return fail(COVEY_NO_MEMORY, "cannot start the thread %s (see `ulimit -u`): %s", name,
+                    strerrordesc_np(error));
 
     char short_name[16];
     (void)snprintf(short_name, sizeof short_name, "%s", name);
