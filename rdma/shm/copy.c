@@ -19,7 +19,15 @@ __attribute__((target("avx"))) static inline void line_stream(char *to, const ch
     _mm256_stream_si256((__m256i *)to + 1, high);
 }
 
-/* The hardware prefetches within a page, so reading several at once keeps more loads in flight. */
+/*
+ * The hardware prefetches within a page, so reading several at once keeps more loads in flight.
+ * On AMD's processors that is several times slower than one page after another.
+ */
+static bool interleaves(void)
+{
+    return !__builtin_cpu_is("amd");
+}
+
 __attribute__((target("avx"))) static void
 lines_stream(char *to, size_t to_stride, const char *from, size_t from_stride, size_t bytes)
 {
@@ -32,7 +40,7 @@ __attribute__((target("avx"))) static void row_stream(char *to, const char *from
 {
     size_t done = -(uintptr_t)to % LINE;
     memcpy(to, from, done);
-    for (; bytes - done >= AT_ONCE * PAGE; done += AT_ONCE * PAGE)
+    for (; interleaves() && bytes - done >= AT_ONCE * PAGE; done += AT_ONCE * PAGE)
         lines_stream(to + done, PAGE, from + done, PAGE, PAGE);
     for (; bytes - done >= LINE; done += LINE)
         line_stream(to + done, from + done);
@@ -46,7 +54,7 @@ static size_t rows_stream(char *to, size_t to_stride, const char *from, size_t f
     if (total < STREAMED_TRANSFER || bytes < STREAMED_STRETCH || !__builtin_cpu_supports("avx"))
         return 0;
     size_t row = 0;
-    if (((uintptr_t)to | to_stride | bytes) % LINE == 0)
+    if (interleaves() && ((uintptr_t)to | to_stride | bytes) % LINE == 0)
         for (; rows - row >= AT_ONCE; row += AT_ONCE)
             lines_stream(to + row * to_stride, to_stride, from + row * from_stride, from_stride,
                          bytes);
