@@ -18,7 +18,9 @@ PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 def undocumented_functions(xml: Path) -> Iterator[str]:
     for page in sorted(xml.glob("*_8*h.xml")):
         for function in ElementTree.parse(page).iterfind(".//memberdef[@kind='function']"):
-            parts = function.findall("briefdescription/*") + function.findall("detaileddescription/*")
+            parts = function.findall("briefdescription/*") + function.findall(
+                "detaileddescription/*"
+            )
             if not parts:
                 place = function.findall("location")[0].attrib
                 name = function.findtext("name")

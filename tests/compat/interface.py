@@ -152,7 +152,9 @@ def command_facts(build: Path) -> Facts:
 
 def growing_structs(facts: Facts) -> dict[str, int]:
     """Those that start with their size, and that size."""
-    sizes = {key.split()[1]: int(value) for key, value in facts.items() if key.startswith("sizeof ")}
+    sizes = {
+        key.split()[1]: int(value) for key, value in facts.items() if key.startswith("sizeof ")
+    }
     return {name: size for name, size in sizes.items() if facts.get(f"offset {name}.size") == "0"}
 
 
