@@ -109,7 +109,7 @@ def header_facts(build: Path) -> Facts:
 
 def wire_facts(build: Path) -> Facts:
     """One header at a time, since the layers reuse each other's private names."""
-    facts = {}
+    facts: Facts = {}
     for header, pattern in WIRE_NUMBERS.items():
         path = next(path for path in (ROOT / header, ROOT / "runtime" / header) if path.exists())
         names = re.findall(rf"^(?:#define |    )({pattern})\b", path.read_text(), re.MULTILINE)
