@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """tidy_database.py BUILD FILE...: writes BUILD/lint/compile_commands.json, and prints its files.
 
-Each file gets one entry, however often the build compiles it. Programs that are built outside the
-main build get the flags of a user's program; other files that this build leaves out are left out.
+Each file gets one entry: the first, if the build compiles it more than once. Programs that are
+built outside the main build get the flags of a user's program; other files that this build leaves
+out are left out.
 """
 
 import json
@@ -28,7 +29,7 @@ def outside_command(build: Path, file: Path) -> str:
 def main(build: Path, names: list[str]) -> None:
     built = {
         Path(entry["directory"], entry["file"]).resolve(): entry["command"]
-        for entry in json.loads((build / "compile_commands.json").read_text())
+        for entry in reversed(json.loads((build / "compile_commands.json").read_text()))
     }
     (build / "lint").mkdir(exist_ok=True)
     entries = []
