@@ -1,4 +1,4 @@
-check_model = find_program('check-model')
+check_model = find_program('../model/check-model')
 test('channel-model', check_model, args: files('protocol.pml'), suite: 'model')
 foreach rule, fault : {
   'CREDIT_WAIT': 'assertion violated',
