@@ -162,8 +162,16 @@ static covey_status service_use(void)
 
 const scenario job_scenarios[] = {
     {"join", {"program"}, .attempt = root_make},
-    {"procs", {"controller", "proc"}, true, root_make, proc_life},
-    {"meshes", {"controller", "proc"}, true, pair_prepare, meshes},
+    {"procs",
+     {"controller", "proc"},
+     .second_is_proc = true,
+     .prepare = root_make,
+     .attempt = proc_life},
+    {"meshes",
+     {"controller", "proc"},
+     .second_is_proc = true,
+     .prepare = pair_prepare,
+     .attempt = meshes},
     {"services", {"client", "server"}, .prepare = service_prepare, .attempt = service_use},
     {0},
 };

@@ -27,7 +27,7 @@ test(
 sweep = executable(
   'sweep',
   files('fault.c', 'heap.c', 'scenario.c', 'sweep.c'),
-  files('actors.c', 'jobs.c', 'tensors.c', 'transport.c'),
+  files('actors.c', 'jobs.c', 'planted.c', 'tensors.c', 'transport.c'),
   sources,
   public_proto_headers,
   wire_protos,
@@ -40,7 +40,8 @@ sweep = executable(
 )
 
 # These reach no other process or transport, so they wait for no timer.
-quick_scenarios = ['runtime', 'calls', 'tokens', 'failures', 'ports', 'join', 'transport', 'checkpoints']
+quick_scenarios = ['planted', 'runtime', 'calls', 'tokens', 'failures', 'ports']
+quick_scenarios += ['join', 'transport', 'checkpoints']
 test('sweep', sweep, args: quick_scenarios, env: {'COVEY_LEASE': '60s'}, timeout: 300)
 
 # It starts as many runs as keep two CPUs busy.

@@ -19,10 +19,12 @@ typedef struct {
     bool second_is_proc;
     covey_status (*prepare)(void); /* runs before the shortage; may be NULL */
     covey_status (*attempt)(void); /* runs under it, and again once it is over */
+    const char *planted;           /* part of the finding that its own fault must bring, or NULL */
 } scenario;
 
 /* Each list ends with a scenario that has no name. */
-extern const scenario actor_scenarios[], job_scenarios[], transport_scenarios[], tensor_scenarios[];
+extern const scenario actor_scenarios[], job_scenarios[], transport_scenarios[], tensor_scenarios[],
+    planted_scenarios[];
 
 /* Runs it in this process, as the ledger says. Returns if there is no finding. */
 void scenario_run(const scenario *what);
@@ -59,8 +61,8 @@ const char *scratch_path(const char *name);
 /* ---- What scenarios share ---- */
 
 /* Each is held. A joined runtime shares its secret with the run's others. */
-covey_status runtime_make(covey_ctx **root);
-covey_status runtime_make_joined(covey_ctx **root);
+covey_status runtime_make(covey_ctx **made);
+covey_status runtime_make_joined(covey_ctx **made);
 covey_status transport_make(const char *backend, covey_transport **transport);
 
 /* Doubles the integers of a `covey.Values`, and adds its rank. */

@@ -54,7 +54,7 @@ typedef struct {
     int victim;
     size_t shortage;
     char name[80];
-    unsigned started, felt, findings;
+    unsigned started, felt, findings, caught;
 } sweep;
 
 typedef struct {
@@ -221,7 +221,10 @@ static void run_end(run *place, bool hangs)
     if (status && !atomic_exchange(&found->has_finding, true))
         (void)snprintf(found->finding, sizeof found->finding,
                        hangs ? "it hangs" : "it ended with the wait status %#x", status);
-    if (found->has_finding) {
+    const char *planted = place->of->what->planted;
+    if (planted && strstr(found->finding, planted)) {
+        place->of->caught++;
+    } else if (found->has_finding) {
         place->of->findings++;
         finding_print(place->of, found, place->output);
     }
@@ -304,9 +307,10 @@ static void sweeps_add(const scenario *what, char **wanted)
             bool chosen = !*wanted;
             for (char **each = wanted; *each; each++)
                 chosen |= names_match(*each, made.name);
-            /* A real limit is the whole process's. */
-            bool applies = victim == FIRST || what->second_is_proc ||
-                           shortages[i].lacking < SHORT_OF_DESCRIPTORS;
+            /* A real limit is the whole process's, and a planted fault follows one allocation. */
+            bool applies = what->planted ? i == 0
+                                         : victim == FIRST || what->second_is_proc ||
+                                               shortages[i].lacking < SHORT_OF_DESCRIPTORS;
             if (chosen && applies && sweep_count < sizeof sweeps / sizeof *sweeps)
                 sweeps[sweep_count++] = made;
         }
@@ -339,10 +343,13 @@ static bool sweeps_report(void)
 {
     unsigned failed = 0;
     for (const sweep *each = sweeps; each < sweeps + sweep_count; each++) {
-        bool idle = !each->felt && shortages[each->shortage].lacking == SHORT_OF_MEMORY;
-        if (each->felt || each->findings || idle)
-            printf("%-40s %4u points, %u findings\n", each->name, each->felt, each->findings);
-        failed += each->findings || idle;
+        /* Every scenario allocates, so a sweep that sees nothing there is blind. */
+        bool blind = shortages[each->shortage].lacking == SHORT_OF_MEMORY &&
+                     !(each->what->planted ? each->caught : each->felt);
+        if (each->felt || each->findings || blind)
+            printf("%-40s %4u points, %u findings%s\n", each->name, each->felt, each->findings,
+                   blind ? ", FAILED: it saw nothing" : "");
+        failed += each->findings || blind;
     }
     printf("%u runs\n%zu passed, %u failed, 0 skipped\n", run_count, sweep_count - failed, failed);
     return !failed;
@@ -355,7 +362,7 @@ int main(int argc, char **argv)
         return proc_main(argc, argv);
     }
     const scenario *lists[] = {actor_scenarios, job_scenarios, transport_scenarios,
-                               tensor_scenarios};
+                               tensor_scenarios, planted_scenarios};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
         for (const scenario *each = lists[i]; each->name; each++)
             sweeps_add(each, argv + 1);
