@@ -25,6 +25,7 @@ run_ledger *ledger;
 _Thread_local int party;
 
 static _Atomic long mapped_pages, unjoined_threads;
+static _Thread_local unsigned refusals;
 static size_t descriptors_before;
 static int hoard[DESCRIPTORS];
 static size_t hoarded;
@@ -63,7 +64,9 @@ bool request_is_refused(shortage kind)
         ledger->reached = true;
         stack_capture(&ledger->refused);
     }
-    return ledger->lasts ? number >= ledger->nth : number == ledger->nth;
+    bool refused = ledger->lasts ? number >= ledger->nth : number == ledger->nth;
+    refusals += refused;
+    return refused;
 }
 
 /* ---- Mappings and shared memory ---- */
@@ -150,6 +153,30 @@ int pthread_join(pthread_t th, void **thread_return)
 {
     unjoined_threads--;
     return pthread_timedjoin_np(th, thread_return, NULL);
+}
+
+/* ---- libevent, which hides a refusal by making a base without a lock ---- */
+
+static struct event_base *_Atomic starved_base;
+
+struct event_base *event_base_new(void)
+{
+    __typeof__(event_base_new) *make = dlsym(RTLD_NEXT, "event_base_new");
+    unsigned before = refusals;
+    struct event_base *base = make();
+    if (refusals != before)
+        starved_base = base;
+    return base;
+}
+
+int event_base_loop(struct event_base *base, int flags)
+{
+    static __typeof__(event_base_loop) *_Atomic run;
+    if (base == starved_base)
+        finding(NULL, "a loop runs on a base that was refused a part");
+    if (!run)
+        run = dlsym(RTLD_NEXT, "event_base_loop");
+    return run(base, flags);
 }
 
 /* ---- Real limits ---- */
