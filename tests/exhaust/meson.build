@@ -11,8 +11,8 @@ test(
   timeout: 120,
 )
 
-# The rest bring their own malloc, which cannot stand beside a sanitizer's.
-if get_option('b_sanitize') != 'none'
+# The rest bring their own malloc, which cannot stand beside a sanitizer's or under gcov.
+if get_option('b_sanitize') != 'none' or get_option('b_coverage')
   subdir_done()
 endif
 
