@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-#define LARGE_VALUES 20000
+#define LARGE_VALUES 40000
 
 static covey_ctx *root;
 
@@ -46,6 +46,16 @@ covey_status reply_check(covey_future *future, size_t index, int64_t expected)
     STEP(reply ? COVEY_OK : COVEY_NO_MEMORY); /* a reply is decoded when it is first read */
     EXPECT(reply->n_integers == 1 && reply->integers[0] == expected);
     return COVEY_OK;
+}
+
+const ProtobufCMessage *large_value(int64_t first)
+{
+    static int64_t many[LARGE_VALUES];
+    static Covey__Values large = COVEY__VALUES__INIT;
+    many[0] = first;
+    large.integers = many;
+    large.n_integers = LARGE_VALUES;
+    return &large.base;
 }
 
 /* ---- The actors ---- */
@@ -136,16 +146,12 @@ static covey_status root_make(void)
 
 static covey_status calls(void)
 {
-    static int64_t many[LARGE_VALUES] = {4};
-    Covey__Values large = COVEY__VALUES__INIT;
-    large.integers = many;
-    large.n_integers = LARGE_VALUES;
     covey_ref actor;
     covey_future *call, *both[2], *joined;
     STEP(covey_spawn(root, &doubler, NULL, &actor));
     STEP(covey_send(root, actor, VALUE(1)));
     STEP(covey_finish(covey_room(root, actor)));
-    AWAIT(call, covey_call(root, actor, &large.base, PATIENCE));
+    AWAIT(call, covey_call(root, actor, large_value(4), PATIENCE));
     COVEY_TRY(reply_check(call, 0, 8));
     for (int i = 0; i < 2; i++)
         both[i] = holding(future_release, covey_call(root, actor, VALUE(i), PATIENCE));

@@ -95,6 +95,9 @@ static covey_status pair_use(void)
     COVEY_TRY(reply_check(call, 0, 5));
     AWAIT(call, covey_call(root, covey_mesh_ref(mesh, 0), VALUE(4), PATIENCE));
     COVEY_TRY(reply_check(call, 0, 8));
+    STEP(covey_mesh_respawn(mesh, 1));
+    AWAIT(call, covey_mesh_call_one(root, mesh, 1, VALUE(6), PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 13));
     STEP(covey_finish(covey_mesh_stop(mesh)));
     return COVEY_OK;
 }
@@ -154,7 +157,7 @@ static covey_status service_use(void)
     COVEY_TRY(ref_read(call, &service));
     AWAIT(call, covey_lookup(root, service, "doubler", PATIENCE));
     COVEY_TRY(ref_read(call, &actor));
-    AWAIT(call, covey_call(root, actor, VALUE(9), PATIENCE));
+    AWAIT(call, covey_call(root, actor, large_value(9), PATIENCE));
     COVEY_TRY(reply_check(call, 0, 18));
     STEP(covey_finish(covey_stop(root, actor)));
     return COVEY_OK;

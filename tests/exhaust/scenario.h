@@ -74,5 +74,8 @@ extern const covey_actor_type doubler;
                       .integers = (int64_t[]){number}}                                             \
           .base)
 
+/* The same with zeros after it, too many for one frame of a link. Static. */
+const ProtobufCMessage *large_value(int64_t first);
+
 /* Reply `index` of the future is such a message. */
 covey_status reply_check(covey_future *future, size_t index, int64_t expected);
