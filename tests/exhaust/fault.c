@@ -30,11 +30,11 @@ static size_t descriptors_before;
 static int hoard[DESCRIPTORS];
 static size_t hoarded;
 
-void stack_capture(call_stack *stack)
+void stack_capture(call_stack *stack, int most)
 {
     bool exempt = heap_exempt;
     heap_exempt = true;
-    stack->depth = backtrace(stack->frames, sizeof stack->frames / sizeof *stack->frames);
+    stack->depth = backtrace(stack->frames, most);
     heap_exempt = exempt;
 }
 
@@ -50,7 +50,7 @@ void finding(const call_stack *where, const char *format, ...)
         if (where)
             ledger->found_at = *where;
         else
-            stack_capture(&ledger->found_at);
+            stack_capture(&ledger->found_at, MOST_FRAMES);
     }
     _exit(EXIT_FAILURE);
 }
@@ -62,7 +62,7 @@ bool request_is_refused(shortage kind)
     unsigned number = ++ledger->requests;
     if (number == ledger->nth) {
         ledger->reached = true;
-        stack_capture(&ledger->refused);
+        stack_capture(&ledger->refused, MOST_FRAMES);
     }
     bool refused = ledger->lasts ? number >= ledger->nth : number == ledger->nth;
     refusals += refused;
@@ -241,7 +241,7 @@ void process_watch(void)
     const struct sigaction once = {.sa_handler = on_crash, .sa_flags = SA_RESETHAND};
     for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++)
         (void)sigaction(crashes[i], &once, NULL);
-    stack_capture(&(call_stack){0}); /* the first loads the unwinder, which takes a descriptor */
+    stack_capture(&(call_stack){0}, MOST_FRAMES); /* loading the unwinder takes a descriptor */
     descriptors_before = descriptor_count();
     mapped_pages = 0;
     heap_watch();

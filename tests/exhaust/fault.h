@@ -19,9 +19,11 @@ typedef enum {
     SHORT_OF_FILE_SIZE,   /* its real limit on a file, and so on a memfd, is 8^(N - 1) - 1 bytes */
 } shortage;
 
+#define MOST_FRAMES 14
+
 typedef struct {
     int depth;
-    void *frames[14];
+    void *frames[MOST_FRAMES];
 } call_stack;
 
 /* One run's plan and findings, in memory that the driver, the run and its procs share. */
@@ -66,7 +68,7 @@ void limits_lift(void);
 bool request_is_refused(shortage kind);
 
 /* Takes no memory of its own account. */
-void stack_capture(call_stack *stack);
+void stack_capture(call_stack *stack, int most);
 
 /* While set, this thread's allocations are the C library's own caches: never refused or audited. */
 extern _Thread_local bool heap_exempt;

@@ -13,6 +13,7 @@
 #define FRESH 0xa5
 #define POISON 0xdd
 #define MOST_FILLED 8192
+#define ASKER_FRAMES 6 /* whole stacks would take a third of the time */
 
 void *__libc_calloc(size_t count, size_t size);
 void __libc_free(void *memory);
@@ -51,7 +52,7 @@ static void *block_make(size_t size, size_t alignment, int fill)
     block *made = (block *)memory - 1;
     *made = (block){.start = start, .size = size, .audited = audited};
     if (audited) {
-        stack_capture(&made->asked);
+        stack_capture(&made->asked, ASKER_FRAMES);
         made->next = atomic_exchange(&blocks, made);
     }
     return memset(memory, fill, filled(made));

@@ -162,8 +162,8 @@ static void command_run(const char **argv)
 static void stack_print(const char *title, const call_stack *stack)
 {
     extern char etext;
-    char addresses[sizeof stack->frames / sizeof *stack->frames][24];
-    const char *argv[sizeof addresses / sizeof *addresses + 4] = {"addr2line", "-fpse", program};
+    char addresses[MOST_FRAMES][24];
+    const char *argv[MOST_FRAMES + 4] = {"addr2line", "-fpse", program};
     size_t count = 0;
     for (int i = 2; i < stack->depth; i++) {
         if ((char *)stack->frames[i] >= &etext) /* in a shared library */
@@ -336,7 +336,7 @@ static void surroundings_make(void)
             "setenv");
     /* Mail for a rank that could not be spawned is held for four leases. */
     require(setenv("COVEY_LEASE", "3s", 0) == 0, "setenv");
-    stack_capture(&(call_stack){0});
+    stack_capture(&(call_stack){0}, MOST_FRAMES);
 }
 
 static bool sweeps_report(void)
