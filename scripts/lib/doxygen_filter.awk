@@ -9,6 +9,15 @@ NR == 1 { sub(/^\/\*/, "/** @file\\ilinebr ") }
     $0 = (in_section ? "/** @} */ " : "") "/** @name " $0 " */ /** @{ */"
     in_section = 1
 }
+
+# The same in a longer comment, whose text then describes the section.
+/^ \* ---- .* ----$/ {
+    gsub(/^ \* ---- | ----$/, "")
+    $0 = "*/ " (in_section ? "/** @} */ " : "") "/** @name " $0
+    in_section = opening = 1
+}
+opening && /\*\/$/ { $0 = $0 " /** @{ */"; opening = 0 }
+
 /@cond/ { hidden = 1 }
 /@endcond/ { hidden = 0 }
 
