@@ -90,7 +90,7 @@ static covey_status write_notified(covey_buffer *local, covey_buffer *remote)
     party = SECOND;
     covey_peer writer = covey_transport_id(ends[FIRST]);
     AWAIT(arrival, covey_wait_for_write(ends[SECOND], TAG, 1, &writer, 1, PATIENCE));
-    EXPECT(covey_wait_notification(arrival, 0)->sender == writer);
+    EXPECT(covey_future_notification(arrival, 0)->sender == writer);
     party = FIRST;
     return COVEY_OK;
 }
