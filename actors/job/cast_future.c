@@ -288,6 +288,17 @@ static void leg_end(cast_leg *leg)
     covey_future_release(&sent->future);
 }
 
+/* A message whose host was lost before it was queued may yet come out of a buffer there. */
+static void failure_fence(const cast_leg *leg, const Wire__RankFailure *failure)
+{
+    const route *way = leg->sent->asked.way;
+    const Wire__Death *death = failure->death;
+    if (leg->sent->asked.operation == OPERATION_MESSAGE && leg->relay && !leg->queued &&
+        failure->status == COVEY_PEER_LOST && death && !death->signal && !death->exit_code &&
+        way->procs && failure->index < way->count)
+        relay_fence(leg->relay, members_ref(way->group, way->ranks[failure->index]));
+}
+
 void leg_on_report(void *arg, const Wire__Report *report, const parcel *payload)
 {
     cast_leg *leg = arg;
@@ -297,8 +308,10 @@ void leg_on_report(void *arg, const Wire__Report *report, const parcel *payload)
              index < report->full[at + 1] && index < sent->asked.way->count; index++)
             cast_note_full(sent, index);
     }
-    for (size_t i = 0; i < report->n_failures; i++)
+    for (size_t i = 0; i < report->n_failures; i++) {
+        failure_fence(leg, report->failures[i]);
         failure_take(sent, report->failures[i]);
+    }
     uint32_t index;
     parcel reply;
     for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)

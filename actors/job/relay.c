@@ -11,6 +11,7 @@
 #include "actors/job/relay_state.h"
 
 #include "base/clock.h"
+#include "net/liveness.h"
 
 /* A cast that is not queued everywhere by then says where it is, so that those procs go on. */
 #define SLOW_TIME COVEY_MILLISECONDS(10)
@@ -38,13 +39,24 @@ void relay_cancel(relay *cast)
     cast->payload = payload;
 }
 
+/* With the lease goes every other cast: what an agent that is ending saw would mislead senders. */
+// NOLINTNEXTLINE(misc-no-recursion): once
 static void relay_abandon(relay *cast)
 {
+    job *within = cast->job;
     net_peer_release(cast->parent);
     cast->parent = NULL;
     cast->abandoned = true;
     relay_cancel(cast);
     relay_review(cast);
+    if (cast->header->operation != OPERATION_LEASE || cast->sink || within->resigned)
+        return;
+    within->resigned = true;
+    LIST_FOR_EACH (node, &within->relays) {
+        relay *other = CONTAINER_OF(node, relay, node);
+        if (!other->sink && !other->abandoned)
+            relay_abandon(other);
+    }
 }
 
 static void on_orphaned(loop_timer *timer)
@@ -117,6 +129,23 @@ relay *relay_begin(job *within, const relay_origin *origin)
     return cast;
 }
 
+void relay_fence(const relay *cast, covey_ref proc)
+{
+    Wire__Cast header = WIRE__CAST__INIT;
+    header.sender = cast->header->sender;
+    header.tree = cast->header->tree;
+    header.sequence = cast->header->sequence;
+    header.queued = header.one_way = true;
+    header.depth = UINT32_MAX; /* so that it takes over no cast that did arrive */
+    net_peer *to;
+    if (proc.process == header.sender->process ||
+        net_peer_get(cast->job->net, &proc, &to) != COVEY_OK)
+        return;
+    net_peer_send(to, &(frame){.header.kind = FRAME_CAST, .meta = parcel_wrap(&header.base)},
+                  ORDER_NONE, false);
+    net_peer_release(to);
+}
+
 /* ---- Frames ---- */
 
 static void parent_take(relay *cast, net_peer *from, const frame *content, uint32_t depth)
@@ -139,15 +168,29 @@ static void parent_lose(relay *cast)
                          clock_after(cast->job->runtime->lease * (cast->depth + 1)));
 }
 
-/* A cast that has been here before: a cancel, or a new parent, which is always further up. */
-static void cast_resume(cast_origin *origin, net_peer *from, const frame *content,
-                        const Wire__Cast *header)
+/*
+ * Answers for a cast that is over here. Its results may have been lost with a relay, and an owner
+ * cannot wait to hear of these ranks until all its others have ended too.
+ */
+static void cast_disown(relay *reader, net_peer *from, const frame *content)
 {
+    const Wire__Cast *header = reader->header;
+    if (header->stop && header->resent && !header->cancelled && !header->orphaned &&
+        (header->operation == OPERATION_SPAWN || header->operation == OPERATION_MONITOR))
+        relay_fail_all(reader, header->stop, "it has ended, and the cause was lost with a relay");
+    parcel payload;
+    Wire__Report report = gather_report(&reader->batch, &payload);
+    report.queued = report.done = true;
+    relay_report_to(from, &content->header, &report, &payload);
+}
+
+/* A cast that has been here before: a cancel, or a new parent, which is always further up. */
+static void cast_resume(cast_origin *origin, relay *reader, net_peer *from, const frame *content)
+{
+    const Wire__Cast *header = reader->header;
     relay *cast = map_get(&origin->open, header->sequence);
     if (!cast || cast->abandoned) {
-        Wire__Report report = WIRE__REPORT__INIT;
-        report.queued = report.done = true;
-        relay_report_to(from, &content->header, &report, &(parcel){0});
+        cast_disown(reader, from, content);
         return;
     }
     if (header->orphaned && from == cast->parent)
@@ -198,7 +241,7 @@ static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
     if (!origin)
         return fail_no_memory();
     if (header->sequence <= origin->last_sequence) {
-        cast_resume(origin, from, content, header);
+        cast_resume(origin, cast, from, content);
         return COVEY_OK;
     }
     COVEY_TRY(parcel_share(&content->payload, &cast->payload));
@@ -209,6 +252,8 @@ static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
 
 static covey_status cast_receive(job *within, net_peer *from, const frame *content)
 {
+    if (within->resigned) /* the sender takes another way once this process has gone */
+        return COVEY_OK;
     relay *cast = relay_create(within);
     if (!cast)
         return fail_no_memory();
@@ -317,9 +362,32 @@ void relays_receive(job *within, net_peer *from, const frame *content)
 
 /* ---- Loss ---- */
 
+/*
+ * A relay that loses an agent below, and has itself nearly lost the one above, is likely the one
+ * that was cut off or stopped. It gives up its own host, so that the hosts behind it stay.
+ */
+static net_peer *own_fault_admit(job *within, const net_peer *gone)
+{
+    LIST_FOR_EACH (each, &within->relays) {
+        relay *cast = CONTAINER_OF(each, relay, node);
+        if (cast->header->operation != OPERATION_LEASE || !cast->parent ||
+            !liveness_was_faint(cast->parent))
+            continue;
+        LIST_FOR_EACH (node, &cast->branches) {
+            if (CONTAINER_OF(node, branch, node)->next != gone)
+                continue;
+            net_peer *above = net_peer_retain(cast->parent);
+            relay_abandon(cast);
+            return above;
+        }
+    }
+    return NULL;
+}
+
 void relays_lose(job *within, net_peer *gone)
 {
     const char *cause = gone->cause ? gone->cause : "it is lost";
+    net_peer *above = own_fault_admit(within, gone);
     LIST_FOR_EACH (each, &within->relays) {
         relay *cast = CONTAINER_OF(each, relay, node);
         if (within->net->closed && !cast->sink && !cast->abandoned)
@@ -343,6 +411,9 @@ void relays_lose(job *within, net_peer *gone)
             parent_lose(cast);
     }
     stops_forget_all(within, gone);
+    if (above) /* so that it goes around this agent at once */
+        net_peer_lose(above, "this host was cut off or stopped for too long");
+    net_peer_release(above);
 }
 
 void relays_close(job *within)

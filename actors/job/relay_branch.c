@@ -237,6 +237,14 @@ static void ranks_visit(relay *cast, const Wire__Stop *stop, covey_status status
     }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+void relay_fail_all(relay *cast, const Wire__Stop *stop, const char *cause)
+{
+    ranks_visit(cast, stop, COVEY_PEER_LOST, cause);
+    for (size_t i = 0; i < stop->n_below; i++)
+        relay_fail_all(cast, stop->below[i], cause);
+}
+
 /* Goes around an agent that is lost. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
 void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued, const char *cause)

@@ -70,6 +70,7 @@ void branch_send(branch *way);
 void relay_await(relay *cast, uint32_t index, uint32_t rank, covey_token *call);
 void relay_deliver(relay *cast, uint32_t index, uint32_t rank);
 void relay_fail_proc(relay *cast, uint32_t index, uint32_t rank, bool reached, const char *cause);
+void relay_fail_all(relay *cast, const Wire__Stop *stop, const char *cause);
 void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued,
                   const char *cause);
 void relay_reach(relay *cast, const Wire__Stop *stop, bool reached, bool queued);

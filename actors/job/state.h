@@ -48,6 +48,7 @@ typedef struct job {
     id_map relays_by_id, kept_stops_by_key, origins, residents, dead_agents;
     size_t ended_resident_count;
     uint64_t last_relay, last_sequence;
+    bool resigned; /* an agent that is out of the job, and relays nothing while it ends */
 } job;
 
 /* Fails if the runtime has not joined a job. */

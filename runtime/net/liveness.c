@@ -19,6 +19,9 @@
 /* A link that stays silent while new ones work is dead all the same. */
 #define LEASES_BY_PROOF 3
 
+/* With one part in so many of its lease left, a link is faint. */
+#define FAINT_SHARE 5
+
 static void link_end(net_peer *other, const char *cause, bool silent)
 {
     network *net = other->net;
@@ -76,6 +79,14 @@ static void proof_seek(net_peer *other)
                          clock_after(other->beat - other->beat / 8), &other->dial);
 }
 
+bool liveness_was_faint(const net_peer *other)
+{
+    covey_duration lease = other->net->runtime->lease;
+    int64_t now = clock_now();
+    return other->link && (now - other->beaten > lease - lease / FAINT_SHARE ||
+                           (other->faint && now - other->faint < LEASES_BY_PROOF * lease));
+}
+
 static void on_beat(loop_timer *timer)
 {
     net_peer *other = CONTAINER_OF(timer, net_peer, timer);
@@ -90,6 +101,9 @@ static void on_beat(loop_timer *timer)
         link_end(other, cause, true);
         return;
     }
+    if (expiry - now < lease / FAINT_SHARE || now - other->beaten > lease - lease / FAINT_SHARE)
+        other->faint = now;
+    other->beaten = now;
     if (expiry - now < lease / 2 && !is_local(other))
         proof_seek(other);
     net_peer_send(other, &(frame){.header.kind = FRAME_HEARTBEAT}, ORDER_NONE, false);
@@ -108,6 +122,7 @@ void liveness_begin(net_peer *other, net_link *link, covey_duration its_lease)
     link_rebind(link, &events, other);
     net_peer_link(other, link);
     other->beat = lease / (is_local(other) ? LOCAL_BEATS_PER_LEASE : REMOTE_BEATS_PER_LEASE);
+    other->beaten = clock_now();
     other->timer.fire = on_beat;
     loop_timer_start(other->net->loop, &other->timer, clock_after(other->beat));
 }

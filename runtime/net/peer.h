@@ -48,9 +48,10 @@ typedef struct net_peer {
     net_address address; /* where it listens itself, once that is known */
     bool dialed, was_linked;
     covey_duration pause, beat;
-    int64_t proven; /* when a new connection last showed it alive */
-    char *cause;    /* once it is lost */
-    void *owner;    /* the agent's record of a child */
+    int64_t proven;        /* when a new connection last showed it alive */
+    int64_t beaten, faint; /* the last beat, and the last that found the lease nearly spent */
+    char *cause;           /* once it is lost */
+    void *owner;           /* the agent's record of a child */
 } net_peer;
 
 typedef struct {

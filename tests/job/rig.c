@@ -70,7 +70,7 @@ static void controller_start(shared_secret *secret, const covey_ref *agents, siz
     assert_ok(covey_runtime_join(runtime, NULL, NULL));
 }
 
-void rig_start_hosts(test_child *agents, size_t count)
+static void hosts_start(test_child *agents, size_t count, const char *controller_lease)
 {
     shared_secret secret;
     covey_ref roots[MOST_HOSTS];
@@ -80,7 +80,19 @@ void rig_start_hosts(test_child *agents, size_t count)
         agents[i] = child_start(agent_run, &secret, sizeof secret);
     for (size_t i = 0; i < count; i++)
         child_receive(&agents[i], &roots[i], sizeof *roots);
+    assert_true(!controller_lease || setenv("COVEY_LEASE", controller_lease, 1) == 0);
     controller_start(&secret, roots, count);
+}
+
+void rig_start_hosts(test_child *agents, size_t count)
+{
+    hosts_start(agents, count, NULL);
+}
+
+void rig_start_impatient_hosts(test_child *agents, size_t count, const char *lease)
+{
+    assert_true(setenv("COVEY_LEASE", lease, 1) == 0);
+    hosts_start(agents, count, "24h");
 }
 
 void rig_start_hosts_within(covey_runtime **agents, size_t count)

@@ -2,6 +2,7 @@
 #include "actors/job/state.h"
 #include "tests/job/rig.h"
 
+#include <glob.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -330,6 +331,85 @@ Test(tree, a_proc_reaches_a_host_again_that_it_alone_had_lost)
     process_resume(agents[1].pid);
     assert_eventually(covey_finish(CALL_ALL(sender, call_mesh)) == COVEY_OK);
     covey_mesh_release(first_host);
+    agents_finish(agents, 2);
+}
+
+static size_t descriptors_of(pid_t pid)
+{
+    glob_t found = {0};
+    size_t count = glob(test_format("/proc/%d/fd/*", pid), 0, NULL, &found) ? 0 : found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+Test(tree, a_stopped_relay_gives_up_its_own_host_and_not_those_behind)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[3];
+    rig_start_impatient_hosts(agents, 3, "3s");
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    process_stop(agents[0].pid);
+    size_t linked = descriptors_of(agents[2].pid);
+    assert_eventually(descriptors_of(agents[2].pid) < linked);
+    process_resume(agents[0].pid);
+    cr_assert_eq(rig_failure()->rank, 0);
+    assert_ok(covey_finish(CALL_ONE(mesh, 2, NUMBER(1))));
+    child_finish(&agents[0]);
+    agents[0].pid = 0;
+    agents_finish(agents, 3);
+}
+
+Test(tree, tells_of_a_host_whose_ranks_all_died_behind_a_relay_that_is_then_lost)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[3];
+    rig_start_hosts(agents, 3);
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    pid_t behind = pid_of(mesh, 2);
+    process_stop(agents[0].pid);
+    cr_assert_eq(kill(behind, SIGKILL), 0);
+    assert_eventually(kill(behind, 0) != 0); /* its agent has reaped it, and told the relay */
+    child_kill(&agents[0]);
+    agents[0].pid = 0;
+    cr_assert_eq(rig_failure()->rank, 0);
+    cr_assert_eq(rig_failure()->rank, 2);
+    agents_finish(agents, 3);
+}
+
+Test(order, holds_when_casts_that_were_given_up_arrive_after_all)
+{
+    setenv("COVEY_LEASE", "10m", 1);
+    test_child agents[2];
+    rig_start_hosts(agents, 2);
+    covey_mesh *mesh = rig_mesh("gpus=3", NULL), *far = slice_of(mesh, "hosts=1:");
+    covey_mesh *first_host = slice_of(covey_hosts(root), "hosts=0"), *sender;
+    covey_procs *impatient;
+    assert_ok(covey_procs_spawn(first_host, NULL,
+                                COVEY_OPTIONS(covey_procs_options, .command = ARGS(PROC_PROGRAM),
+                                              .env = ARGS("COVEY_LEASE=2s")),
+                                &impatient));
+    assert_ok(covey_mesh_spawn(impatient, &stormer, NULL, &sender));
+    Covey__Mesh message;
+    assert_ok(covey_mesh_to_message(far, &message));
+    Storm storm = STORM__INIT;
+    storm.count = 100;
+    storm.mesh = &message;
+    covey_ref target = covey_mesh_ref(far, 0);
+    COVEY_AUTO covey_future *first = CALL_ALL(sender, &storm.base); /* which opens every link */
+    assert_ok(covey_wait(first));
+    int64_t sent = value_of(covey_future_retain(first), 0);
+    assert_eventually(value_of(CALL(target, ORDER(.verb = VERB__TALLY)), 0) == sent);
+
+    process_stop(agents[1].pid);
+    storm.sender = 1;
+    (void)covey_finish(CALL_ALL(sender, &storm.base));
+    assert_eventually(value_of(CALL(target, ORDER(.verb = VERB__TALLY)), 2) > 5);
+    process_resume(agents[1].pid);
+    assert_ok(covey_finish(CALL_ALL(far, NUMBER(1))));
+    cr_assert_eq(value_of(CALL_ALL(far, ORDER(.verb = VERB__TALLY)), 2 * PROBE_SENDERS), 0);
+    covey_mesh_release(first_host);
+    covey_mesh_release(far);
     agents_finish(agents, 2);
 }
 
