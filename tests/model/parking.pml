@@ -303,9 +303,9 @@ active proctype outsider()
     wanted_runs = 1;
     if
     :: queue_push()
-    :: pool_rouse(); queue_push() /* for earlier work, which has gone */
     :: task_wakes = true; loop_post()
     :: readable = true
+    :: pool_rouse(); queue_push() /* for earlier work, which has gone */
     fi;
     atomic { timeout -> assert(runs == wanted_runs && !has_tasks) }
 }
