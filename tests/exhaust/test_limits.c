@@ -112,10 +112,11 @@ TestSuite(disk, .init = jobs_keep_apart);
 
 Test(disk, a_trace_that_does_not_fit_fails_the_run)
 {
-    test_program *job =
-        program_start(ARGS(COVEY, "run", "--trace", "/dev/full", SUBJECT, "once", "1"));
+    const char *path = test_format("%s/trace.json", test_directory());
+    cr_assert_eq(symlink("/dev/full", path), 0);
+    test_program *job = program_start(ARGS(COVEY, "run", "--trace", path, SUBJECT, "once", "1"));
     assert_exits(job, 1);
-    assert_contains(job->err, "cannot write all of the trace /dev/full");
+    assert_contains(job->err, test_format("cannot write all of the trace %s", path));
     assert_contains(job->out, "last round 0: 1 well");
 }
 
