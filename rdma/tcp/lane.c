@@ -367,6 +367,8 @@ covey_status tcp_lane_create(tcp_link *link, uint32_t index, poller *thread, tcp
 
 covey_status tcp_lane_connect(tcp_lane *lane, uint64_t token)
 {
+    if (lane->stream)
+        return fail(COVEY_CORRUPT, "both ends have made the lane's token");
     return stream_open(lane->link->pair, token, on_stream, lane, &lane->stream);
 }
 
