@@ -166,12 +166,19 @@ void relay_fail_proc(relay *cast, uint32_t index, uint32_t rank, bool reached, c
         relay_add_failure(cast, index, status, cause, ending ? &ending->death : &unknown_death);
 }
 
+/* A sender has delivered to its own rank, whatever becomes of its agent, or takes its place. */
+static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
+{
+    uint32_t own;
+    return header->actor && proc_rank(header->procs, header->sender->process, &own) && own == rank;
+}
+
 /* NULL if there is nothing to wait for. */
 static branch *proc_reach(relay *cast, uint32_t index, uint32_t rank, const covey_ref *proc)
 {
     job *within = cast->job;
     const Wire__Cast *header = cast->header;
-    if (proc->process == header->sender->process)
+    if (is_senders_own(cast->header, rank))
         return NULL; /* it has delivered this to itself */
     const proc_ending *ending = agent_ending(within->agent, header->procs, rank);
     const char *obstacle = ending ? ending->cause : NULL;
@@ -213,13 +220,6 @@ static void rank_reach(relay *cast, uint32_t index, uint32_t rank)
         way->spawned = spawned;
     else
         resident_ended(within, spawned);
-}
-
-/* A sender has delivered to its own proc, whatever becomes of its agent. */
-static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
-{
-    uint32_t own;
-    return header->actor && proc_rank(header->procs, header->sender->process, &own) && own == rank;
 }
 
 /* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */

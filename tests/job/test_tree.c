@@ -413,6 +413,39 @@ Test(order, holds_when_casts_that_were_given_up_arrive_after_all)
     agents_finish(agents, 2);
 }
 
+Test(order, a_cast_that_its_sender_handled_does_not_reach_its_replacement_too)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[3];
+    rig_start_hosts(agents, 3);
+    covey_procs *procs = rig_procs("gpus=1");
+    covey_mesh *mesh, *senders;
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+    assert_ok(covey_mesh_spawn(procs, &stormer, NULL, &senders));
+    covey_mesh *own = slice_of(mesh, "hosts=2:");
+    Covey__Mesh message;
+    assert_ok(covey_mesh_to_message(own, &message));
+    Storm storm = STORM__INIT;
+    storm.count = 20;
+    storm.mesh = &message;
+    assert_ok(covey_finish(CALL(covey_mesh_ref(senders, 2), &storm.base))); /* opens every link */
+
+    /* The relay will read the controller's link first, since that is the first to have bytes. */
+    process_stop(agents[0].pid);
+    COVEY_AUTO covey_future *first = CALL_ONE(mesh, 0, NUMBER(1));
+    assert_ok(covey_send(root, covey_mesh_ref(senders, 2), &storm.base));
+    assert_eventually(value_of(CALL(covey_mesh_ref(mesh, 2), ORDER(.verb = VERB__TALLY)), 4) == 40);
+    assert_ok(covey_mesh_respawn(procs, 2));
+    assert_ok(covey_mesh_respawn(mesh, 2));
+    assert_ok(covey_finish(CALL_ONE(mesh, 1, NUMBER(1))));
+    process_resume(agents[0].pid);
+    assert_ok(covey_finish(CALL_ALL(own, NUMBER(1))));
+    cr_assert_eq(value_of(CALL_ALL(own, ORDER(.verb = VERB__TALLY)), 4), 0);
+    assert_contains(rig_failure()->cause, "was replaced"); /* the stormer's */
+    covey_mesh_release(own);
+    agents_finish(agents, 3);
+}
+
 Test(tree, keeps_the_hosts_behind_a_relay_that_leaves_in_good_order)
 {
     setenv("COVEY_FAN_OUT", "2", 1);
