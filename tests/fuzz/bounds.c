@@ -14,7 +14,7 @@ static _Atomic bool capped;
 
 static bool allowed(size_t count, size_t size)
 {
-    return !capped || (asked += count * size) <= CAP_BYTES;
+    return !capped || atomic_fetch_add(&asked, count * size) + count * size <= CAP_BYTES;
 }
 
 __typeof__(malloc) __real_malloc, __wrap_malloc;
@@ -51,7 +51,7 @@ static void assert_refused(fuzz_target *target, const char *opening, const char 
     capped = true;
     bool sound = target(whole, strlen(whole));
     capped = false;
-    cr_assert_leq(asked, CAP_BYTES, "%.200s asked for %zu bytes", rest, (size_t)asked);
+    cr_assert_leq((size_t)asked, CAP_BYTES, "%.200s asked for %zu bytes", rest, (size_t)asked);
     cr_assert_not(sound, "%.200s was taken", rest);
 }
 

@@ -10,6 +10,7 @@ fuzz_targets = static_library(
     'links.c',
     'meshes.c',
     'messages.c',
+    'mutator.c',
     'notation.c',
     'target.c',
     'text.c',
