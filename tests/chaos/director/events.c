@@ -21,8 +21,9 @@ void event(const char *format, ...)
     dprintf(stage.log, "director: %s\n", text);
 }
 
-void events_print(void)
+void events_print(size_t most)
 {
-    for (size_t i = event_count > EVENTS_KEPT ? event_count - EVENTS_KEPT : 0; i < event_count; i++)
+    most = most < EVENTS_KEPT ? most : EVENTS_KEPT;
+    for (size_t i = event_count > most ? event_count - most : 0; i < event_count; i++)
         printf("%s\n", events[i % EVENTS_KEPT]);
 }

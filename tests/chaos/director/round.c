@@ -17,6 +17,7 @@
 
 #define STEP COVEY_MILLISECONDS(10)
 #define TICKS_PER_FAULT 5
+#define STALL_EVENTS 30
 #define LEASE COVEY_SECONDS(3)
 #define STARTS_PER_LEASE 12
 #define START_PATIENCE (20 * board->lease)
@@ -341,6 +342,7 @@ static round_verdict verdict_reach(void)
     if (!board->breach.written &&
         (stalls.longest >= LONG_STALL || stalls.usual >= LONG_USUAL_STALL)) {
         printf("That is enough to explain this, so the job is given up: %s\n", board->doubt.text);
+        events_print(STALL_EVENTS);
         return ROUND_STALLED;
     }
     const char *text = board->breach.written ? board->breach.text : board->doubt.text;
@@ -348,7 +350,7 @@ static round_verdict verdict_reach(void)
     printf("\nThe job's output ends:\n");
     command_run(ARGS("tail", "-n", "60", plan->log_path));
     printf("\nThe latest events, where rank %d is the controller:\n", CONTROLLER);
-    events_print();
+    events_print(SIZE_MAX);
     printf("\nOpen for over a lease:\n");
     waits_print();
     printf("\nFAILED: %s\n", text);

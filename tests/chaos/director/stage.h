@@ -46,7 +46,7 @@ extern chaos_stage stage;
 
 /* Writes a line to the job's log, and keeps it for events_print(). */
 void event(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void events_print(void);
+void events_print(size_t most);
 
 /* ---- harm.c ---- */
 
