@@ -27,6 +27,7 @@ typedef struct {
         MANNERS
     } manner;
     int fd;
+    process owner;
     uint32_t host;
     uint16_t port;
     int64_t since;
@@ -91,6 +92,7 @@ bool stranger_knock(process owner, uint32_t host)
     *one = (stranger){.present = true,
                       .manner = dice_below(&stage.dice, stage.may_start_long ? MANNERS : SILENCE),
                       .fd = fd,
+                      .owner = process_copy(owner),
                       .host = host,
                       .port = ntohs(address.sin_port),
                       .since = steady_now()};
@@ -112,6 +114,7 @@ static void stranger_speak(stranger *one)
 static void stranger_leave(stranger *one)
 {
     close(one->fd);
+    process_forget(&one->owner);
     one->present = false;
 }
 
@@ -129,7 +132,8 @@ static void stranger_review(stranger *one)
         stranger_speak(one);
     if (hung_up && one->spoken)
         count(TALLY_KNOCKED);
-    if (hung_up || stage.hosts[one->host].harm.open)
+    /* A cut can swallow the reset that a dying process sends. */
+    if (hung_up || !process_lives(one->owner) || stage.hosts[one->host].harm.open)
         stranger_leave(one);
     else if (steady_now() - one->since > PATIENCE)
         breach("promise 8: port %u has not hung up on a stranger", one->port);
