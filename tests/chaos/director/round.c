@@ -19,7 +19,7 @@
 #define TICKS_PER_FAULT 5
 #define STALL_EVENTS 30
 #define LEASE COVEY_SECONDS(3)
-#define STARTS_PER_LEASE 12
+#define STARTS_PER_LEASE 8
 #define START_PATIENCE (20 * board->lease)
 
 /* A short stop, a heartbeat's interval and two such stalls add up to a lease. */
@@ -285,7 +285,7 @@ static bool orphans_await(void)
 static void job_end(void)
 {
     int expected = 0;
-    if (one_in(&stage.dice, 3) || plan->length < 4 * board->lease) {
+    if (one_in(&stage.dice, 3) || plan->length < 4 * LEASE) {
         event("lets the controller return");
         board->ending = true;
     } else {
@@ -365,7 +365,9 @@ round_verdict round_run(const round_plan *given)
     job_launch();
     double hosts_kept_for = plan->is_long ? 0.85 : (double)dice_between(&stage.dice, 1, 5) / 10;
     if (await(unsettled, START_PATIENCE) &&
-        storm(plan->length, plan->most_faults, hosts_kept_for) && calm())
+        storm(plan->length / 1000 * (1000 * board->lease / LEASE), plan->most_faults,
+              hosts_kept_for) &&
+        calm())
         job_end();
     round_verdict verdict = verdict_reach();
     job_clear();

@@ -7,7 +7,7 @@
 
 typedef struct {
     uint64_t seed;
-    covey_duration length; /* of the time in which faults strike */
+    covey_duration length; /* of the time in which faults strike; a slow guest stretches it */
     uint64_t most_faults;
     bool is_long; /* it keeps its hosts until near the end, and one proc for good */
     uint32_t hosts;
