@@ -311,7 +311,6 @@ covey_wait_for_write(covey_transport *transport, uint64_t tag, size_t count,
 /** Notification `index` of a wait that has succeeded, in order of arrival, or NULL. Lent. */
 COVEY_API const covey_notification *covey_future_notification(const covey_future *wait,
                                                               size_t index);
-COVEY_API const covey_notification *covey_wait_notification(const covey_future *wait, size_t index);
 
 typedef struct covey_subscription covey_subscription;
 

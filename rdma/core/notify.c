@@ -339,11 +339,6 @@ const covey_notification *covey_future_notification(const covey_future *future, 
     return index < wait->count ? &wait->claimed[index]->content : NULL;
 }
 
-const covey_notification *covey_wait_notification(const covey_future *future, size_t index)
-{
-    return covey_future_notification(future, index);
-}
-
 /* ---- Subscriptions ---- */
 
 /* The notification is off the queue during the call, so that no wait takes it too. */
