@@ -358,7 +358,8 @@ static void part_step(step *work)
     if (status != COVEY_PENDING)
         failure_catch(&share->result, status);
     if (share->result.status != COVEY_OK) {
-        peer *target = share->state >= PART_NOTIFYING && share->way ? share->way->remote : NULL;
+        bool in_line = share->state == PART_NOTIFYING || share->state == PART_TELLING;
+        peer *target = in_line ? share->way->remote : NULL;
         part_abort(share);
         if (target)
             notifier_wake(target);
