@@ -38,7 +38,7 @@ chaos_director = executable(
   dependencies: covey_dep,
 )
 
-foreach place, seconds : {'cluster': '10', 'verbs': '10'}
+foreach place, seconds : {'cluster': '10', 'verbs': '8'}
   test(
     'chaos-' + place,
     chaos_director,

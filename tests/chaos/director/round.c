@@ -99,7 +99,8 @@ static covey_duration guest_lease(void)
             errx(2, "cannot run %s", COVEY);
     }
     covey_duration lease = STARTS_PER_LEASE * (time_now() - began);
-    printf("a program starts in %.3f s\n", (double)lease / STARTS_PER_LEASE / 1e9);
+    if (lease > LEASE)
+        printf("the guest is slow, so the lease is %.1f s\n", (double)lease / 1e9);
     return lease > LEASE ? lease : LEASE;
 }
 
