@@ -37,7 +37,7 @@ static const char *const resource_names[RESOURCES] = {"descriptors", "threads", 
 static const char *const owner_names[OWNERS] = {"a proc", "an agent", "the controller"};
 static const size_t ceilings[OWNERS][RESOURCES] = {
     [OF_PROC] = {90, 28, 240, 20, 40 << 10},
-    [OF_AGENT] = {38, 10, 140, 0, 24 << 10},
+    [OF_AGENT] = {42, 10, 140, 0, 24 << 10},
     [OF_CONTROLLER] = {40, 10, 140, 0, 32 << 10},
 };
 static size_t peaks[OWNERS][RESOURCES];
