@@ -230,8 +230,9 @@ COVEY_API covey_status covey_view_slice(covey_view view, uint64_t offset, uint64
 #define COVEY_PAYLOAD_BYTES 64
 
 /**
- * Tells the target that a write is whole. The write succeeds once the kernel has taken this, so the
- * writer may then exit. A write that fails may still notify, but only if every byte has landed.
+ * Tells the target that a write is whole. The write succeeds once the kernel has taken this. On one
+ * host the writer may then exit; between hosts an exit can reset the connection, and lose what the
+ * network has yet to deliver. A write that fails may still notify, if every byte has landed.
  */
 typedef struct covey_notification {
     uint64_t tag;
