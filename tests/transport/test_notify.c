@@ -10,6 +10,8 @@
 static void small_queue_start(void)
 {
     setenv("COVEY_NOTIFICATIONS", test_format("%d", ROOM), 1);
+    /* A peer that a test stops must not be given up, however slow the machine. */
+    setenv("COVEY_LEASE", "2m", 1);
     pair_start();
 }
 
