@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 
-#include <covey/plan.h>
+#include <covey/transport.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -16,7 +16,6 @@ typedef struct {
     const char *backend;
     bool callers_memory;
     uint64_t bytes, writes; /* of each write, and in each repeat */
-    uint64_t pieces;        /* if not 0, a write is a plan of so many */
 } write_load;
 
 typedef struct {
@@ -72,33 +71,14 @@ BENCH_PEER(write_target)
     return COVEY_OK;
 }
 
-/* The pieces go in reverse order, so that no two can be joined. */
-static covey_status plan_make(covey_transport *transport, const write_load *work,
-                              covey_buffer *source, const covey_handle *target, covey_plan **plan)
-{
-    covey_range *ranges = calloc(work->pieces, sizeof *ranges);
-    if (!ranges)
-        return fail_no_memory();
-    uint64_t bytes = work->bytes / work->pieces;
-    for (uint64_t i = 0; i < work->pieces; i++)
-        ranges[i] = (covey_range){
-            {source, i * bytes, bytes, 0}, target, work->bytes - (i + 1) * bytes, NULL, 0};
-    covey_status status = covey_plan_create(transport, COVEY_WRITE, ranges, work->pieces, plan);
-    free(ranges);
-    return status;
-}
-
 static covey_status repeats_run(bench *run, const write_load *work, covey_view source,
-                                const covey_handle *target, covey_plan *plan)
+                                const covey_handle *target)
 {
     while (bench_next(run)) {
         int64_t start = clock_now();
         for (uint64_t i = 0; i < work->writes; i++)
-            COVEY_TRY(covey_finish(plan ? covey_plan_run(plan, NULL)
-                                        : covey_write(source, target, 0, NULL)));
-        if (plan)
-            bench_record(run, bench_ns_each(work->writes * work->pieces, start));
-        else if (work->bytes == sizeof(uint64_t))
+            COVEY_TRY(covey_finish(covey_write(source, target, 0, NULL)));
+        if (work->bytes == sizeof(uint64_t))
             bench_record(run, bench_ns_each(work->writes, start));
         else
             bench_record(run, bench_gbps(work->writes * work->bytes, start));
@@ -112,7 +92,6 @@ static covey_status measure(bench *run, write_load work)
     invitation invited;
     AUTO_DESTROY covey_transport *transport = NULL;
     covey_buffer *source;
-    covey_plan *plan = NULL;
     COVEY_TRY(bench_peer_start("write_target", &peer));
     COVEY_TRY(bench_send(&peer, &work, sizeof work));
     COVEY_TRY(covey_transport_create(
@@ -121,48 +100,32 @@ static covey_status measure(bench *run, write_load work)
     COVEY_TRY(bench_receive(&peer, &invited, sizeof invited));
     COVEY_TRY(covey_finish(
         covey_transport_connect(transport, invited.bind, invited.bind_length, 0, NULL)));
-    if (work.pieces)
-        COVEY_TRY(plan_make(transport, &work, source, &invited.handle, &plan));
-    covey_status status = repeats_run(run, &work, covey_buffer_view(source), &invited.handle, plan);
-    covey_plan_destroy(plan);
-    COVEY_TRY(status);
+    COVEY_TRY(repeats_run(run, &work, covey_buffer_view(source), &invited.handle));
     COVEY_TRY(bench_send(&peer, "", 1));
     return bench_peer_finish(&peer);
 }
 
 BENCH_WORKLOAD(write_shm, "GB/s", "256 MiB into Covey-allocated memory")
 {
-    return measure(run, (write_load){"shm", false, bench_scale(run, BLOCK_BYTES), COPIES, 0});
+    return measure(run, (write_load){"shm", false, bench_scale(run, BLOCK_BYTES), COPIES});
 }
 
 BENCH_WORKLOAD(write_caller, "GB/s", "256 MiB into the peer's malloc memory")
 {
-    return measure(run, (write_load){"shm", true, bench_scale(run, BLOCK_BYTES), COPIES, 0});
+    return measure(run, (write_load){"shm", true, bench_scale(run, BLOCK_BYTES), COPIES});
 }
 
 BENCH_WORKLOAD(write_small, "ns", "8 bytes on shm, to completion")
 {
-    return measure(run, (write_load){"shm", false, sizeof(uint64_t), bench_scale(run, 1000000), 0});
+    return measure(run, (write_load){"shm", false, sizeof(uint64_t), bench_scale(run, 1000000)});
 }
 
 BENCH_WORKLOAD(write_tcp, "GB/s", "256 MiB on tcp")
 {
-    return measure(run, (write_load){"tcp", false, bench_scale(run, BLOCK_BYTES), COPIES, 0});
+    return measure(run, (write_load){"tcp", false, bench_scale(run, BLOCK_BYTES), COPIES});
 }
 
 BENCH_EXTRA_WORKLOAD(write_small_tcp, "ns", "8 bytes on tcp, to completion")
 {
-    return measure(run, (write_load){"tcp", false, sizeof(uint64_t), bench_scale(run, 5000), 0});
-}
-
-BENCH_EXTRA_WORKLOAD(plan_pieces, "ns", "A piece of 256 bytes on shm, in a plan of 4,096")
-{
-    uint64_t pieces = bench_scale(run, 4096);
-    return measure(run, (write_load){"shm", false, pieces * 256, 100, pieces});
-}
-
-BENCH_EXTRA_WORKLOAD(plan_pieces_10x, "ns", "The same in a plan of 40,960")
-{
-    uint64_t pieces = bench_scale(run, 40960);
-    return measure(run, (write_load){"shm", false, pieces * 256, 10, pieces});
+    return measure(run, (write_load){"tcp", false, sizeof(uint64_t), bench_scale(run, 5000)});
 }
