@@ -3,7 +3,7 @@
 use crate::error::check;
 use crate::ffi::{self, options, AnyThread, OptionalText};
 use crate::pending::RawFuture;
-use crate::{sys, ActorRef, Context, Pending, Result, Tensors};
+use crate::{sys, ActorRef, Context, Element, Pending, Result, Tensors};
 use std::ffi::c_void;
 use std::ptr;
 use std::time::Duration;
@@ -126,11 +126,17 @@ impl Publisher {
         &self.tensors
     }
 
-    /// Its set, to change between publishes. This [withdraws](Self::withdraw) first, so that no
+    /// [`Tensors::copy_from`] on its set. This [withdraws](Self::withdraw) first, so that no
     /// subscriber gets a mix of two versions.
-    pub fn tensors_mut(&mut self) -> &mut Tensors {
+    pub fn copy_from<T: Element>(&mut self, index: usize, values: &[T]) -> Result<()> {
         self.withdraw();
-        &mut self.tensors
+        self.tensors.copy_from(index, values)
+    }
+
+    /// [`Tensors::fill`] on its set, which withdraws first too.
+    pub fn fill(&mut self, path: impl AsRef<std::path::Path>) -> Result<()> {
+        self.withdraw();
+        self.tensors.fill(path)
     }
 
     /// Offers the values as `version`, which is above every earlier one; each rank calls it. It ends

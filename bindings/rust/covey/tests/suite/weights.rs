@@ -79,7 +79,7 @@ fn rows_reach_a_subscriber_as_columns() {
         let mut publishing = Vec::new();
         for (publisher, first) in publishers.iter_mut().zip([0, 4]) {
             let row = [0, 1, 2, 3].map(|column| version * (first + column));
-            publisher.tensors_mut().copy_from(0, &row).unwrap();
+            publisher.copy_from(0, &row).unwrap();
             publishing.push(publisher.publish(version as u64, plain.subscribers(1)));
         }
         publishing
