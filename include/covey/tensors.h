@@ -132,7 +132,8 @@ COVEY_API covey_status covey_tensors_fill(covey_tensors *tensors, const char *pa
 /**
  * Writes a safetensors file with the metadata, and each block as a tensor of its own shape. `path`
  * gets the whole new file, flushed to disk, or stays as it was. A file that is replaced passes on
- * its mode, and its owner and group where the process may set them.
+ * its mode, and its owner and group where the process may set them. A symbolic link is replaced,
+ * not followed.
  */
 COVEY_API covey_status covey_tensors_save(const covey_tensors *tensors, const char *path);
 

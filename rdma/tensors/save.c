@@ -170,11 +170,21 @@ static void inherit_access(int fd, const struct stat *old)
     (void)!fchown(fd, old->st_uid, (gid_t)-1);
 }
 
+/* Such as /dev/stdout, which belongs to the system and names no file of its own. */
+static bool is_descriptor_link(int directory, const char *name)
+{
+    char target[sizeof "/proc/" - 1];
+    return readlinkat(directory, name, target, sizeof target) == sizeof target &&
+           memcmp(target, "/proc/", sizeof target) == 0;
+}
+
 static covey_status replace_in(int directory, const char *name, const file_contents *contents)
 {
     struct stat old;
     bool exists = fstatat(directory, name, &old, 0) == 0;
-    if (exists && !S_ISREG(old.st_mode))
+    if (!exists && errno != ENOENT)
+        return fail_errno(errno, "cannot look at what is there");
+    if ((exists && !S_ISREG(old.st_mode)) || is_descriptor_link(directory, name))
         return fail(COVEY_INVALID, "it is not a regular file");
     uint64_t chance;
     COVEY_TRY(random_id(&chance));

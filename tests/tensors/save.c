@@ -75,6 +75,20 @@ Test(save, replaces_a_link_and_leaves_its_target)
     covey_tensors_release(tensors);
 }
 
+Test(save, leaves_a_link_to_a_descriptor_or_to_what_it_cannot_see)
+{
+    const char *directory = test_directory(), *path = test_format("%s/out", directory);
+    FILE *redirected = fopen(test_format("%s/file", directory), "we");
+    covey_tensors *tensors = bytes_set(1);
+    assert_true(symlink(test_format("/proc/self/fd/%d", fileno(redirected)), path) == 0);
+    assert_fails(covey_tensors_save(tensors, path), COVEY_INVALID, "not a regular file");
+    assert_true(unlink(path) == 0 && symlink("out", path) == 0);
+    assert_fails(covey_tensors_save(tensors, path), COVEY_IO, "symbolic links");
+    cr_assert(S_ISLNK(look_at(path).st_mode) && count_files(directory) == 2);
+    (void)fclose(redirected);
+    covey_tensors_release(tensors);
+}
+
 /* The directory takes no file above ROOM. */
 #define ROOM (256 << 10)
 
