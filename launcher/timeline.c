@@ -13,6 +13,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 struct timeline {
@@ -177,6 +178,9 @@ covey_status timeline_finish(timeline *self)
     fputs("\n]\n", self->file);
     bool failed = ferror(self->file);
     failed |= fclose(self->file) != 0;
+    struct stat written;
+    if (failed && lstat(self->path, &written) == 0 && S_ISREG(written.st_mode))
+        (void)unlink(self->path); /* cut short, it is not JSON */
     covey_status status =
         failed ? fail(COVEY_IO, "cannot write all of the trace %s; is the disk full?", self->path)
                : COVEY_OK;

@@ -120,6 +120,17 @@ Test(disk, a_trace_that_does_not_fit_fails_the_run)
     assert_contains(job->out, "last round 0: 1 well");
 }
 
+Test(disk, a_trace_that_is_cut_short_is_removed)
+{
+    const char *path = test_format("%s/trace.json", test_directory());
+    test_program *job =
+        program_start(ARGS("sh", "-c", "trap '' XFSZ; ulimit -f 2; exec \"$@\"", "sh", COVEY, "run",
+                           "--trace", path, SUBJECT, "once", "8"));
+    assert_exits(job, 1);
+    assert_contains(job->err, "cannot write all of the trace");
+    cr_assert_neq(access(path, F_OK), 0);
+}
+
 Test(disk, a_log_that_does_not_fit_fails_the_run_and_spares_the_others)
 {
     const char *logs = test_directory();
