@@ -55,6 +55,8 @@ static __attribute__((noinline)) covey_status refusal(covey_runtime *runtime, ui
 static covey_status message_deliver(covey_runtime *runtime, request *asked, uint64_t id)
 {
     bool bounce = asked->operation == OPERATION_BOUNCE;
+    if (bounce && asked->call)
+        return fail(COVEY_INVALID, "a bounce cannot be a call");
     admission how = bounce ? ADMIT_BOUNCE : asked->arrived ? ADMIT_ARRIVED : ADMIT_WITHIN_LIMIT;
     const ProtobufCMessage *message = asked->content.message;
     letter *mail = message_is_flat(message) && asked->from.process == runtime->self.process
