@@ -147,37 +147,50 @@ static covey_status poller_make(int fd, int *poller)
     return COVEY_OK;
 }
 
-/* A `timeout` of 0 polls, and -1 sleeps. */
-static covey_status message_await(int poller, int timeout, bench_peer *stream, char *message)
+typedef enum {
+    WAIT_SLEEPING,
+    WAIT_POLLING,
+    WAIT_READING,
+} waiting;
+
+static covey_status message_await(int poller, waiting how, bench_peer *stream, char *message)
 {
     struct epoll_event event;
-    while (epoll_wait(poller, &event, 1, timeout) == 0)
-        continue;
-    return bench_receive(stream, message, MESSAGE_BYTES);
+    ssize_t got = 0;
+    if (how == WAIT_READING) {
+        while ((got = recv(stream->socket, message, MESSAGE_BYTES, MSG_DONTWAIT)) < 0 &&
+               errno == EAGAIN)
+            continue;
+        got = got < 0 ? 0 : got;
+    } else {
+        while (epoll_wait(poller, &event, 1, how == WAIT_SLEEPING ? -1 : 0) == 0)
+            continue;
+    }
+    return bench_receive(stream, message + got, MESSAGE_BYTES - (size_t)got);
 }
 
 BENCH_PEER(floor_echo)
 {
     AUTO_CLOSE int fd = -1, poller = -1;
-    int timeout;
+    waiting how;
     COVEY_TRY(tcp_answer(parent, &fd));
     COVEY_TRY(poller_make(fd, &poller));
-    COVEY_TRY(bench_receive(parent, &timeout, sizeof timeout));
+    COVEY_TRY(bench_receive(parent, &how, sizeof how));
     bench_peer stream = {.socket = fd};
     char message[MESSAGE_BYTES];
-    while (message_await(poller, timeout, &stream, message) == COVEY_OK)
+    while (message_await(poller, how, &stream, message) == COVEY_OK)
         COVEY_TRY(bench_send(&stream, message, sizeof message));
     return COVEY_OK;
 }
 
-static covey_status round_trips(bench *run, int timeout)
+static covey_status round_trips(bench *run, waiting how)
 {
     AUTO_CLOSE int fd = -1, poller = -1;
     bench_peer peer;
     COVEY_TRY(bench_peer_start("floor_echo", &peer));
     COVEY_TRY(tcp_dial(&peer, &fd));
     COVEY_TRY(poller_make(fd, &poller));
-    COVEY_TRY(bench_send(&peer, &timeout, sizeof timeout));
+    COVEY_TRY(bench_send(&peer, &how, sizeof how));
     bench_peer stream = {.socket = fd};
     char message[MESSAGE_BYTES] = {0};
     uint64_t count = bench_scale(run, ROUND_TRIPS);
@@ -185,7 +198,7 @@ static covey_status round_trips(bench *run, int timeout)
         int64_t start = clock_now(), before = start;
         for (uint64_t i = 0; i < count; i++) {
             COVEY_TRY(bench_send(&stream, message, sizeof message));
-            COVEY_TRY(message_await(poller, timeout, &stream, message));
+            COVEY_TRY(message_await(poller, how, &stream, message));
             int64_t after = clock_now();
             bench_latency(run, after - before);
             before = after;
@@ -198,12 +211,17 @@ static covey_status round_trips(bench *run, int timeout)
 
 BENCH_WORKLOAD(floor_tcp_sleeping, "ns", "64-byte round trip on loopback TCP, sleeping in epoll")
 {
-    return round_trips(run, -1);
+    return round_trips(run, WAIT_SLEEPING);
 }
 
 BENCH_WORKLOAD(floor_tcp_polling, "ns", "64-byte round trip on loopback TCP, polling epoll")
 {
-    return round_trips(run, 0);
+    return round_trips(run, WAIT_POLLING);
+}
+
+BENCH_WORKLOAD(floor_tcp_reading, "ns", "64-byte round trip on loopback TCP, polling recv")
+{
+    return round_trips(run, WAIT_READING);
 }
 
 BENCH_PEER(floor_sink)

@@ -126,8 +126,11 @@ static covey_status time_requests(bench *run, covey_ctx *ctx, covey_future *acto
     transfer.actor = &target;
     request.target = &transfer;
     int64_t start = clock_now();
-    for (int i = 0; i < REQUESTS; i++)
+    for (int i = 0; i < REQUESTS; i++) {
+        int64_t before = clock_now();
         COVEY_TRY(covey_finish(covey_call(ctx, source, &request.base, PATIENCE)));
+        bench_latency(run, clock_now() - before);
+    }
     bench_record(run, bench_ns_each(REQUESTS, start) / 1e6);
     return COVEY_OK;
 }

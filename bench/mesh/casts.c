@@ -227,8 +227,8 @@ static covey_status job_measure(bench *run, size_t hosts, unsigned procs)
 }
 
 #define CAST_WORKLOAD(hosts, procs)                                                                \
-    BENCH_WORKLOAD(cast_##hosts##x##procs, "ns",                                                   \
-                   "Controller's CPU for a cast to hosts=" #hosts ",procs=" #procs)                \
+    BENCH_EXTRA_WORKLOAD(cast_##hosts##x##procs, "ns",                                             \
+                         "Controller's CPU for a cast to hosts=" #hosts ",procs=" #procs)          \
     {                                                                                              \
         return job_measure(run, hosts, procs);                                                     \
     }

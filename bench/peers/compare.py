@@ -110,6 +110,8 @@ def measure(covey: Path, target: Target, chosen: list[str], peers: Peers) -> Res
             outcome = result.reasons[contender] = str(error)
         print(f"{target.workload:16} {contender:24} {outcome}", file=sys.stderr)
     result.figures = {name: statistics.median(values) for name, values in samples.items()}
+    if "covey" in result.reasons:  # one wrong round spoils them all
+        result.figures.pop("covey", None)
     return result
 
 
