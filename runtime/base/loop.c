@@ -21,7 +21,7 @@
 #define KEEPER_TICK COVEY_MILLISECONDS(1)
 #define MOST_SKIPPED_SPINS 256
 #define TASK_ROUNDS 8
-#define FAVOURED_READS 7
+#define FAVOURED_TIME 4000
 #define LONG_SPIN COVEY_MILLISECONDS(1)
 #define LONG_SPIN_CPUS 8
 
@@ -51,8 +51,8 @@ struct event_loop {
     heap_node *timers;
     int64_t armed_for; /* the timerfd is left armed when a timer stops, which saves a system call */
     loop_timer wait_timer;
-    loop_task *favourite; /* the holder's, as is `looks` */
-    unsigned looks;
+    loop_task *favourite; /* the holder's, as is `turned_at` */
+    int64_t turned_at;
 
     _Atomic size_t references;
     covey_duration spin;
@@ -308,6 +308,11 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
     self.current = loop;
     thread_must_not_block = true;
     tasks_run(loop);
+    /* Waits that are over at once keep the keeper away, so they must do its work. */
+    if (waiter->since - loop->turned_at > KEEPER_TICK) {
+        loop->turned_at = waiter->since;
+        turn(loop, waiter, false);
+    }
     bool timed = false;
     while (!is_woken(waiter) && !atomic_load_explicit(&loop->yield, memory_order_relaxed)) {
         int64_t now = clock_now();
@@ -321,10 +326,11 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
             loop_timer_start(loop, &loop->wait_timer, until);
             timed = true;
         }
-        if (spin_until && loop->favourite && ++loop->looks % (FAVOURED_READS + 1)) {
+        if (spin_until && loop->favourite && now - loop->turned_at < FAVOURED_TIME) {
             loop->favourite->run(loop->favourite);
             tasks_run(loop);
         } else {
+            loop->turned_at = now;
             turn(loop, waiter, !spin_until);
         }
     }

@@ -48,6 +48,17 @@ Test(mistakes, a_timeout_in_seconds_is_pointed_out)
     rig_finish();
 }
 
+Test(mistakes, waits_too_short_to_poll_do_not_starve_the_loop)
+{
+    rig_start();
+    assert_ok(covey_finish(covey_timer(root, NULL, COVEY_MILLISECONDS(1), 0)));
+    COVEY_AUTO covey_future *sleep = covey_timer(root, NULL, COVEY_MILLISECONDS(5), 0);
+    while (covey_wait_for(sleep, 1) == COVEY_PENDING) {
+    }
+    assert_ok(covey_wait(sleep));
+    rig_finish();
+}
+
 static void log_count(void *count, covey_log_level level, const char *message)
 {
     *(atomic_int *)count += level == COVEY_LOG_WARNING && strstr(message, "no handler for Text");
