@@ -1,6 +1,7 @@
 #include "actor/keyed.h"
 
 #include "actor/call.h"
+#include "actor/mailbox.h"
 #include "actor/runtime.h"
 #include "base/clock.h"
 
@@ -83,7 +84,9 @@ static void on_expiry(loop_timer *timer)
     pthread_mutex_lock(&entry->runtime->keys.lock);
     covey_ctx *actor = waiting_take(entry);
     pthread_mutex_unlock(&entry->runtime->keys.lock);
-    if (actor)
+    if (actor && actor->gate & GATE_CLOSED) /* stopping what has gone is no failure */
+        (void)actor_abandon(actor, COVEY_OK);
+    else if (actor)
         (void)actor_abandon(
             actor, fail(COVEY_NOT_FOUND, "it was never spawned in this proc, or ended long ago"));
 }

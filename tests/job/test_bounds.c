@@ -93,6 +93,7 @@ Test(bounds, mail_for_an_actor_that_is_never_spawned_fails_and_a_late_spawn_stil
     assert_fails(covey_finish(CALL(absent, NUMBER(1))), COVEY_NOT_DELIVERED, "never spawned");
     key_live(key_of(1, 1), false);
     cr_assert_eq(number_of(CALL(absent, NUMBER(1))), 2);
+    assert_ok(covey_finish(covey_stop(root, runtime_ref(runtime, key_of(2, 0)))));
     rig_finish();
 }
 
