@@ -21,7 +21,7 @@
 #define KEEPER_TICK COVEY_MILLISECONDS(1)
 #define MOST_SKIPPED_SPINS 256
 #define TASK_ROUNDS 8
-#define FAVOURED_TIME 4000
+#define FAVOURED_READS 7
 #define LONG_SPIN COVEY_MILLISECONDS(1)
 #define LONG_SPIN_CPUS 8
 
@@ -51,7 +51,8 @@ struct event_loop {
     heap_node *timers;
     int64_t armed_for; /* the timerfd is left armed when a timer stops, which saves a system call */
     loop_timer wait_timer;
-    loop_task *favourite; /* the holder's, as is `turned_at` */
+    loop_task *favourite; /* the holder's, as are the next two */
+    unsigned looks;
     int64_t turned_at;
 
     _Atomic size_t references;
@@ -326,7 +327,7 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
             loop_timer_start(loop, &loop->wait_timer, until);
             timed = true;
         }
-        if (spin_until && loop->favourite && now - loop->turned_at < FAVOURED_TIME) {
+        if (spin_until && loop->favourite && ++loop->looks % (FAVOURED_READS + 1)) {
             loop->favourite->run(loop->favourite);
             tasks_run(loop);
         } else {
