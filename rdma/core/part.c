@@ -61,12 +61,17 @@ void part_fail(part *share, covey_status status)
 static const char *lane_trouble(const part *share)
 {
     const route *way = share->way;
-    if (!way || way->trying == NO_BACKEND || share->state > PART_MOVING)
+    if (!way || share->state > PART_MOVING)
         return NULL;
-    const peer_link *link = way->remote->links[way->trying];
-    for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++)
-        if (link->lanes[i].faults)
-            return failure_text(&link->last_fault);
+    /* A staged part has no backend of its own. */
+    for (int backend = 0; backend < MOST_BACKENDS; backend++) {
+        const peer_link *link = way->remote->links[backend];
+        if (!link || (way->trying != NO_BACKEND && way->trying != backend))
+            continue;
+        for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++)
+            if (link->lanes[i].faults)
+                return failure_text(&link->last_fault);
+    }
     return NULL;
 }
 
