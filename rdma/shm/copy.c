@@ -36,14 +36,18 @@ lines_stream(char *to, size_t to_stride, const char *from, size_t from_stride, s
             line_stream(to + at + row * to_stride, from + at + row * from_stride);
 }
 
-__attribute__((target("avx"))) static void row_stream(char *to, const char *from, size_t bytes)
+/* The row at `next` is fetched meanwhile, since the hardware does not see it coming. */
+__attribute__((target("avx"))) static void row_stream(char *to, const char *from, const char *next,
+                                                      size_t bytes)
 {
     size_t done = -(uintptr_t)to % LINE;
     memcpy(to, from, done);
     for (; interleaves() && bytes - done >= AT_ONCE * PAGE; done += AT_ONCE * PAGE)
         lines_stream(to + done, PAGE, from + done, PAGE, PAGE);
-    for (; bytes - done >= LINE; done += LINE)
+    for (; bytes - done >= LINE; done += LINE) {
+        __builtin_prefetch(next + done);
         line_stream(to + done, from + done);
+    }
     memcpy(to + done, from + done, bytes - done);
 }
 
@@ -58,8 +62,11 @@ static size_t rows_stream(char *to, size_t to_stride, const char *from, size_t f
         for (; rows - row >= AT_ONCE; row += AT_ONCE)
             lines_stream(to + row * to_stride, to_stride, from + row * from_stride, from_stride,
                          bytes);
-    for (; row < rows; row++)
-        row_stream(to + row * to_stride, from + row * from_stride, bytes);
+    for (; row < rows; row++) {
+        size_t next = row + (bytes <= 2 * PAGE && row + 1 < rows);
+        row_stream(to + row * to_stride, from + row * from_stride, from + next * from_stride,
+                   bytes);
+    }
     return rows;
 }
 
