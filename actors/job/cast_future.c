@@ -288,15 +288,39 @@ static void leg_end(cast_leg *leg)
     covey_future_release(&sent->future);
 }
 
-/* A message whose host was lost before it was queued may yet come out of a buffer there. */
+typedef struct {
+    const cast_leg *leg;
+    uint32_t index;
+} fence;
+
+static void fence_visit(net_peer *proc, void *arg)
+{
+    const fence *wanted = arg;
+    uint32_t index;
+    if (route_find_process(wanted->leg->sent->asked.way, proc->root.process, &index) &&
+        index == wanted->index)
+        relay_fence(wanted->leg->relay, proc);
+}
+
+/*
+ * A message whose host was lost before it was queued may yet come out of a buffer there. Direct
+ * messages may go to a newer proc than the handle knows of, so each one of that rank is told.
+ */
 static void failure_fence(const cast_leg *leg, const Wire__RankFailure *failure)
 {
     const route *way = leg->sent->asked.way;
     const Wire__Death *death = failure->death;
-    if (leg->sent->asked.operation == OPERATION_MESSAGE && leg->relay && !leg->queued &&
-        failure->status == COVEY_PEER_LOST && death && !death->signal && !death->exit_code &&
-        way->procs && failure->index < way->count)
-        relay_fence(leg->relay, members_ref(way->group, way->ranks[failure->index]));
+    if (leg->sent->asked.operation != OPERATION_MESSAGE || !leg->relay || leg->queued ||
+        failure->status != COVEY_PEER_LOST || !death || death->signal || death->exit_code ||
+        !way->procs || failure->index >= way->count)
+        return;
+    job *within = leg->sent->job;
+    covey_ref known = members_ref(way->group, way->ranks[failure->index]);
+    net_peer *proc = NULL;
+    if (known.process != within->runtime->self.process) /* so that it is among the peers */
+        (void)net_peer_get(within->net, &known, &proc);
+    net_peers_visit(within->net, fence_visit, &(fence){leg, failure->index});
+    net_peer_release(proc);
 }
 
 void leg_on_report(void *arg, const Wire__Report *report, const parcel *payload)

@@ -129,7 +129,7 @@ relay *relay_begin(job *within, const relay_origin *origin)
     return cast;
 }
 
-void relay_fence(const relay *cast, covey_ref proc)
+void relay_fence(const relay *cast, net_peer *proc)
 {
     Wire__Cast header = WIRE__CAST__INIT;
     header.sender = cast->header->sender;
@@ -137,13 +137,8 @@ void relay_fence(const relay *cast, covey_ref proc)
     header.sequence = cast->header->sequence;
     header.queued = header.one_way = true;
     header.depth = UINT32_MAX; /* so that it takes over no cast that did arrive */
-    net_peer *to;
-    if (proc.process == header.sender->process ||
-        net_peer_get(cast->job->net, &proc, &to) != COVEY_OK)
-        return;
-    net_peer_send(to, &(frame){.header.kind = FRAME_CAST, .meta = parcel_wrap(&header.base)},
+    net_peer_send(proc, &(frame){.header.kind = FRAME_CAST, .meta = parcel_wrap(&header.base)},
                   ORDER_NONE, false);
-    net_peer_release(to);
 }
 
 /* ---- Frames ---- */

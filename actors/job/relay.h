@@ -30,7 +30,7 @@ void relay_cancel(relay *cast);
  * Tells a proc directly that this cast is over for it, and so are those before it. One that a lost
  * agent still holds is then skipped as a repeat, and cannot arrive after later direct messages.
  */
-void relay_fence(const relay *cast, covey_ref proc);
+void relay_fence(const relay *cast, net_peer *proc);
 
 /* The network's events. */
 void relays_receive(job *within, net_peer *from, const frame *content);

@@ -242,8 +242,8 @@ static covey_status send_when_room(covey_ctx *ctx, const covey_mesh *slice, cove
     return status;
 }
 
-static covey_status storm_step(covey_ctx *ctx, const covey_mesh *mesh, uint64_t *state,
-                               const Numbered *message, int64_t *expected)
+static covey_status storm_step(covey_ctx *ctx, const covey_mesh *mesh, const Storm *storm,
+                               uint64_t *state, const Numbered *message, int64_t *expected)
 {
     size_t size[2], start[2], stop[2], step[2];
     bool direct = draw(state, 2);
@@ -266,8 +266,10 @@ static covey_status storm_step(covey_ctx *ctx, const covey_mesh *mesh, uint64_t 
     covey_mesh *slice = NULL;
     if (!direct)
         COVEY_TRY(covey_mesh_slice(mesh, selection, &slice));
-    covey_status status = send_when_room(
-        ctx, slice, covey_mesh_ref(mesh, start[0] * size[1] + start[1]), &message->base);
+    size_t first = start[0] * size[1] + start[1];
+    covey_ref to =
+        !first && storm->first ? covey_ref_from_message(storm->first) : covey_mesh_ref(mesh, first);
+    covey_status status = send_when_room(ctx, slice, to, &message->base);
     covey_mesh_release(slice);
     return status;
 }
@@ -282,7 +284,7 @@ covey_status storm_run(covey_ctx *ctx, const covey_mesh *mesh, const Storm *stor
     message.padding.data = padding;
     while (message.sequence++ < storm->count) {
         message.padding.len = draw(&state, draw(&state, 24) ? 2000 : sizeof padding);
-        COVEY_TRY(storm_step(ctx, mesh, &state, &message, expected));
+        COVEY_TRY(storm_step(ctx, mesh, storm, &state, &message, expected));
     }
     /* A last call follows all of it to every rank. */
     for (;;) {

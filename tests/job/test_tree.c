@@ -377,7 +377,7 @@ Test(tree, tells_of_a_host_whose_ranks_all_died_behind_a_relay_that_is_then_lost
     agents_finish(agents, 3);
 }
 
-Test(order, holds_when_casts_that_were_given_up_arrive_after_all)
+static void casts_give_up(bool respawned)
 {
     setenv("COVEY_LEASE", "10m", 1);
     test_child agents[2];
@@ -395,7 +395,17 @@ Test(order, holds_when_casts_that_were_given_up_arrive_after_all)
     Storm storm = STORM__INIT;
     storm.count = 100;
     storm.mesh = &message;
+    if (respawned) {
+        assert_ok(covey_finish(CALL_ALL(far, NUMBER(1))));
+        (void)covey_finish(
+            CALL(covey_mesh_ref(far, 0), ORDER(.verb = VERB__CRASH, .value = SIGKILL)));
+        cr_assert_eq(rig_failure()->signal, SIGKILL);
+        assert_ok(covey_mesh_respawn(far, 0));
+    }
     covey_ref target = covey_mesh_ref(far, 0);
+    Covey__Ref latest;
+    covey_ref_to_message(target, &latest);
+    storm.first = &latest;
     COVEY_AUTO covey_future *first = CALL_ALL(sender, &storm.base); /* which opens every link */
     assert_ok(covey_wait(first));
     int64_t sent = value_of(covey_future_retain(first), 0);
@@ -411,6 +421,16 @@ Test(order, holds_when_casts_that_were_given_up_arrive_after_all)
     covey_mesh_release(first_host);
     covey_mesh_release(far);
     agents_finish(agents, 2);
+}
+
+Test(order, holds_when_casts_that_were_given_up_arrive_after_all)
+{
+    casts_give_up(false);
+}
+
+Test(order, holds_so_too_at_a_proc_that_is_newer_than_the_senders_handle)
+{
+    casts_give_up(true);
 }
 
 Test(order, a_cast_that_its_sender_handled_does_not_reach_its_replacement_too)
