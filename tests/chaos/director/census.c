@@ -16,6 +16,9 @@
 
 #define MOST_WORKING_KIB (192 << 10)
 
+/* Soft-RoCE maps each queue of each lane. */
+#define QUEUE_MAPPINGS 120
+
 enum {
     DESCRIPTORS,
     THREADS,
@@ -115,7 +118,9 @@ const char *census_of_leaks(void)
     for (size_t i = 0; i < listed; i++) {
         process_measure(pids[i], held[i]);
         for (size_t what = 0; what < RESOURCES; what++) {
-            if (held[i][what] <= ceilings[owners[i]][what])
+            size_t queues =
+                board->softroce && owners[i] == OF_PROC && what == MAPPINGS ? QUEUE_MAPPINGS : 0;
+            if (held[i][what] <= ceilings[owners[i]][what] + queues)
                 continue;
             snprintf(excess, sizeof excess, "%s, pid %d, has %zu %s at rest",
                      owner_names[owners[i]], pids[i], held[i][what], resource_names[what]);
