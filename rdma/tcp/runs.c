@@ -1,7 +1,6 @@
 #include "rdma/tcp/runs.h"
 
 #include <errno.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -45,21 +44,30 @@ static size_t vectors_list(run_cursor cursor, struct iovec *vectors)
     return count;
 }
 
-uint64_t word_load(const char *from)
+/*
+ * A peer's access to registered memory is ordered through that peer, which a race detector in this
+ * process cannot see. So, like a NIC's, the accesses below are kept out of its sight.
+ */
+#define AS_A_DEVICE __attribute__((no_sanitize("thread")))
+
+typedef uint64_t __attribute__((aligned(1), may_alias)) loose_word;
+
+AS_A_DEVICE uint64_t word_load(const char *from)
 {
-    uint64_t word;
-    if ((uintptr_t)from % sizeof word == 0)
-        return __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
-    memcpy(&word, from, sizeof word);
+    if ((uintptr_t)from % sizeof(uint64_t))
+        return *(const loose_word *)from;
+    uint64_t word = *(const volatile uint64_t *)from;
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
     return word;
 }
 
-void word_store(char *to, uint64_t word)
+AS_A_DEVICE void word_store(char *to, uint64_t word)
 {
-    if ((uintptr_t)to % sizeof word == 0)
-        __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE);
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+    if ((uintptr_t)to % sizeof(uint64_t))
+        *(loose_word *)to = word;
     else
-        memcpy(to, &word, sizeof word);
+        *(volatile uint64_t *)to = word;
 }
 
 static ssize_t runs_move(run_cursor *cursor, long call, int socket, int flags)
