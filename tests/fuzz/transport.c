@@ -13,6 +13,7 @@
  * $4 the number of its latest request.
  */
 #include "base/handshake.h"
+#include "rdma/core/transport.h"
 #include "tests/fuzz/exits.h"
 #include "tests/fuzz/feed.h"
 #include "tests/fuzz/notation.h"
@@ -138,6 +139,19 @@ static bool message_await(subject *self)
     return passed;
 }
 
+/* They send the requests that the next step may answer. */
+static void copiers_await(subject *self)
+{
+    work_queue *copiers = &self->transport->copiers;
+    for (bool busy = true; busy;) {
+        pthread_mutex_lock(&copiers->lock);
+        busy = copiers->waiting || copiers->idle < copiers->started;
+        pthread_mutex_unlock(&copiers->lock);
+        if (busy)
+            usleep(10);
+    }
+}
+
 /* A flush of the host is answered once the setup thread has done all that came before it. */
 static void barrier_pass(subject *self)
 {
@@ -152,6 +166,7 @@ static void barrier_pass(subject *self)
     message_send(self->control, &message.base);
     while (!self->over && !message_await(self))
         continue;
+    copiers_await(self);
 }
 
 static void stream_open(subject *self)
@@ -195,18 +210,18 @@ static void subject_start(subject *self)
 
 static covey_future *transfer_start(subject *self)
 {
-    const script *step = &self->step;
+    const script *line = &self->step;
     covey_handle remote = {.owner = PEER,
                            .access = COVEY_READ | COVEY_WRITE,
                            .id = 5,
-                           .generation = script_number(step, 0),
+                           .generation = script_number(line, 0),
                            .bytes = 1 << 20,
                            .device = COVEY_HOST};
-    uint64_t offset = script_number(step, 1), bytes = script_number(step, 2);
+    uint64_t offset = script_number(line, 1), bytes = script_number(line, 2);
     covey_view local = {self->writable, 0, bytes, 0};
-    if (step->command == 'A')
+    if (line->command == 'A')
         return covey_fetch_add(self->transport, &remote, offset, bytes, NULL);
-    if (step->command == 'R')
+    if (line->command == 'R')
         return covey_read(local, &remote, offset, NULL);
     return covey_write(local, &remote, offset,
                        COVEY_OPTIONS(covey_transfer_options, .notify = &(covey_notification){0}));
@@ -235,18 +250,18 @@ static covey_future *operation_start(subject *self)
 
 static bool step_run(subject *self)
 {
-    const script *step = &self->step;
+    const script *line = &self->step;
     covey_future *future;
-    if (step->command == 'd')
-        return self->data >= 0 && feed(self->data, step->bytes, step->length);
-    if (step->command == 'c') {
-        frame_send(self->control, step->bytes, step->length);
+    if (line->command == 'd')
+        return self->data >= 0 && feed(self->data, line->bytes, line->length);
+    if (line->command == 'c') {
+        frame_send(self->control, line->bytes, line->length);
         self->greeted = true;
-    } else if (step->command == 'e') {
-        feed(self->control, step->bytes, step->length);
+    } else if (line->command == 'e') {
+        feed(self->control, line->bytes, line->length);
         shutdown(self->control, SHUT_WR);
         self->over = true;
-    } else if (step->command == 's' && self->token) {
+    } else if (line->command == 's' && self->token) {
         stream_open(self);
     } else if ((future = operation_start(self))) {
         self->futures[self->future_count++] = future;
