@@ -52,7 +52,12 @@ TARGETS = [
     Target("spawntree", "ns", IN_PROCESS, 5),
     Target("idle", "B", ERLANGS, limit=320),
     Target(
-        "remote_pingpong", "ns", (*ERLANGS, "ucx", "ray", "monarch"), 1 / 1.3, "floor_tcp_polling", rounds=3
+        "remote_pingpong",
+        "ns",
+        (*ERLANGS, "ucx", "ray", "monarch"),
+        1 / 1.3,
+        "floor_tcp_polling",
+        rounds=3,
     ),
     Target("remote_counting", "ns", (*ERLANGS, "ucx", "monarch"), 10),
     Target("mesh_call8", "ns", ("ray", "monarch"), 15),

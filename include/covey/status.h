@@ -38,8 +38,8 @@ enum {
     COVEY_IO = 18,              /**< A file, socket or device reported an error. */
     COVEY_CORRUPT = 19,         /**< A file or message is malformed. */
     COVEY_INCOMPATIBLE = 20,    /**< The two sides' versions do not work together. */
-    COVEY_STOPPED = 21, /**< It was stopped, or has ended, in good order. */
-    COVEY_KILLED = 22,  /**< It was killed on request. */
+    COVEY_STOPPED = 21,         /**< It was stopped, or has ended, in good order. */
+    COVEY_KILLED = 22,          /**< It was killed on request. */
 };
 
 /** The status in words, such as "not delivered". Static text; any thread. */

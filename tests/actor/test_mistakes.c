@@ -70,7 +70,7 @@ Test(mistakes, a_send_that_nothing_handles_reaches_the_programs_log)
     covey_log_set(log_count, &warnings);
     rig_start();
     assert_ok(covey_send(root, rig_probe(&terse, 0), &((Text)TEXT__INIT).base));
-    assert_eventually(warnings);
+    assert_eventually(atomic_load(&warnings));
     rig_finish();
     covey_log_set(NULL, NULL);
     cr_assert_eq(warnings, 1);

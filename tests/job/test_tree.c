@@ -453,7 +453,7 @@ Test(order, a_cast_that_its_sender_handled_does_not_reach_its_replacement_too)
 
     /* The relay will read the controller's link first, since that is the first to have bytes. */
     process_stop(agents[0].pid);
-    COVEY_AUTO covey_future *first = CALL_ONE(mesh, 0, NUMBER(1));
+    covey_future_release(CALL_ONE(mesh, 0, NUMBER(1)));
     assert_ok(covey_send(root, covey_mesh_ref(senders, 2), &storm.base));
     assert_eventually(value_of(CALL(covey_mesh_ref(mesh, 2), ORDER(.verb = VERB__TALLY)), 4) == 40);
     /* This cast asks whether the direct mail has arrived, so that the spawn need not wait. */
