@@ -192,7 +192,10 @@ static covey_status run_step(covey_ctx *ctx, covey_mesh *trainers, covey_mesh *g
 
     double start = seconds();
     COVEY_AUTO covey_future *published = covey_mesh_call(ctx, trainers, &sync.base, COVEY_FOREVER);
-    COVEY_TRY(covey_finish(covey_mesh_call(ctx, generators, &sync.base, COVEY_FOREVER)));
+    COVEY_AUTO covey_future *updated = covey_mesh_call(ctx, generators, &sync.base, COVEY_FOREVER);
+    /* One failure ends the publish, and the others would then wait for the next. */
+    for (size_t left = sync.generators; left; left--)
+        COVEY_TRY(covey_finish(covey_mesh_next(updated)));
     COVEY_TRY(covey_wait(published));
     double time = seconds() - start;
 
