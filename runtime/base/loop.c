@@ -1,12 +1,6 @@
-/*
- * Invariants: `holder`, `heir`, `standby`, the tasks and the timers change only under `lock`. The
- * token passes directly to a thread that asked for it, so the thread giving way cannot retake it.
- * Whenever the token is free, the keeper is awake or its alarm is set.
- */
-#include "base/loop.h"
-
+/* The loop's tasks and timers, which change only under its lock, and its own life. */
 #include "base/clock.h"
-#include "base/settings.h"
+#include "base/loop_state.h"
 #include "base/status.h"
 
 #include <errno.h>
@@ -18,78 +12,9 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-#define KEEPER_TICK COVEY_MILLISECONDS(1)
-#define MOST_SKIPPED_SPINS 256
-#define TASK_ROUNDS 8
-#define FAVOURED_READS 7
-#define LONG_SPIN COVEY_MILLISECONDS(1)
-#define LONG_SPIN_CPUS 8
-
-enum {
-    WAITER_AWAKE,
-    WAITER_PARKED,  /* on its futex */
-    WAITER_POLLING, /* blocked in libevent */
-    WAITER_WOKEN,
-    WAITER_WOKEN_BY_LOOP,
-};
-
-struct event_loop {
-    small_lock lock;
-    loop_waiter *holder;
-    loop_waiter *heir;
-    list_node standby;    /* urgent waiters without the token, oldest first */
-    _Atomic bool yield;   /* there is an heir */
-    _Atomic bool blocked; /* the holder is, or is about to be, asleep in libevent */
-    _Atomic bool has_tasks;
-    _Atomic bool stopped;
-    int64_t alarm_at;
-    int alarm_fd; /* the keeper sleeps on it */
-    loop_waiter keeper_waiter;
-    pthread_t keeper;
-
-    loop_task *tasks, **tasks_end;
-    heap_node *timers;
-    int64_t armed_for; /* the timerfd is left armed when a timer stops, which saves a system call */
-    loop_timer wait_timer;
-    loop_task *favourite; /* the holder's, as are the next two */
-    unsigned looks;
-    int64_t turned_at;
-
-    _Atomic size_t references;
-    covey_duration spin;
-    bool has_spare_cpus;
-    struct event_base *base;
-    int poke_fd, timer_fd;
-    struct event *poke_event, *timer_event;
-};
-
-static _Thread_local struct {
-    event_loop *current;
-    uint16_t skip, backoff;    /* waits left without a spin, and how many a failed spin costs */
-    covey_duration reply_time; /* of the last urgent wait */
-    bool fed_by_loop;          /* the last wake came from another thread on the loop */
-} self;
-
-bool loop_is_current(const event_loop *loop)
-{
-    return self.current == loop;
-}
-
 struct event_base *loop_base(event_loop *loop)
 {
     return loop->base;
-}
-
-static void poke(event_loop *loop)
-{
-    (void)eventfd_write(loop->poke_fd, 1);
-}
-
-/* Follows a store that turn() reads after it sets `blocked`: one of the two sees the other. */
-static void poke_if_blocked(event_loop *loop)
-{
-    if (atomic_load(&loop->blocked) && atomic_exchange(&loop->blocked, false))
-        poke(loop);
 }
 
 static void on_poke(evutil_socket_t fd, short what, void *arg)
@@ -110,10 +35,10 @@ void loop_post(event_loop *loop, loop_task *task)
     atomic_store(&loop->has_tasks, true);
     lock_drop(&loop->lock);
     if (!loop_is_current(loop))
-        poke_if_blocked(loop);
+        loop_poke_if_blocked(loop);
 }
 
-static bool tasks_run_once(event_loop *loop)
+bool loop_tasks_run_once(event_loop *loop)
 {
     if (!atomic_load_explicit(&loop->has_tasks, memory_order_relaxed))
         return false;
@@ -128,22 +53,6 @@ static bool tasks_run_once(event_loop *loop)
         task->run(task);
     }
     return true;
-}
-
-/* Also runs the tasks that tasks post, but not without end: the sockets need their turn. */
-static void tasks_run(event_loop *loop)
-{
-    for (int round = 0; round < TASK_ROUNDS && tasks_run_once(loop); round++) {
-    }
-}
-
-void loop_drain(event_loop *loop)
-{
-    event_loop *outer = self.current;
-    self.current = loop;
-    while (tasks_run_once(loop)) {
-    }
-    self.current = outer;
 }
 
 typedef struct {
@@ -177,7 +86,7 @@ void loop_call(event_loop *loop, void (*run)(void *arg), void *arg)
     lock_drop(&call.lock);
 }
 
-static void timerfd_set(int fd, int64_t when)
+void timerfd_set(int fd, int64_t when)
 {
     struct itimerspec once = {.it_value = clock_timespec(when > 0 ? when : 1)};
     (void)timerfd_settime(fd, TFD_TIMER_ABSTIME, &once, NULL);
@@ -227,282 +136,7 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
     lock_drop(&loop->lock);
 }
 
-/* ---- Waiting ---- */
-
-void loop_favour(event_loop *loop, loop_task *reader)
-{
-    loop->favourite = reader;
-}
-
-void loop_disfavour(event_loop *loop, const loop_task *reader)
-{
-    if (loop->favourite == reader)
-        loop->favourite = NULL;
-}
-
-static bool is_woken(loop_waiter *waiter)
-{
-    return atomic_load_explicit(&waiter->state, memory_order_relaxed) >= WAITER_WOKEN;
-}
-
-static bool state_move(loop_waiter *waiter, uint32_t from, uint32_t to)
-{
-    return atomic_compare_exchange_strong(&waiter->state, &from, to);
-}
-
-void loop_wake(loop_waiter *waiter)
-{
-    event_loop *loop = waiter->loop;
-    bool on_loop = loop && loop_is_current(loop);
-    uint32_t was = atomic_exchange(&waiter->state, on_loop ? WAITER_WOKEN_BY_LOOP : WAITER_WOKEN);
-    if (was == WAITER_PARKED)
-        futex_wake(&waiter->state, 1);
-    else if (was == WAITER_POLLING && loop && !on_loop)
-        poke(loop);
-}
-
-/* When this wait's spin ends. A spin that failed is followed by 1, 2, 4 ... waits without one. */
-static int64_t spin_begin(covey_duration spin, int64_t now)
-{
-    if (!self.skip)
-        return now + spin;
-    self.skip--;
-    return 0;
-}
-
-static void spin_end(bool paid)
-{
-    if (paid) {
-        self.backoff = 0;
-        return;
-    }
-    if (self.backoff < MOST_SKIPPED_SPINS)
-        self.backoff = self.backoff ? self.backoff * 2 : 1;
-    self.skip = self.backoff;
-}
-
-static void on_wait_timer(loop_timer *timer)
-{
-    (void)timer; /* firing is enough: it ends the holder's turn */
-}
-
-/* One pass over the events, sleeping for them if `may_sleep`. */
-static void turn(event_loop *loop, loop_waiter *waiter, bool may_sleep)
-{
-    bool sleeps = may_sleep && state_move(waiter, WAITER_AWAKE, WAITER_POLLING);
-    if (sleeps)
-        atomic_store(&loop->blocked, true);
-    bool has_work = atomic_load(&loop->has_tasks) || atomic_load(&loop->yield);
-    (void)event_base_loop(loop->base, EVLOOP_ONCE | (sleeps && !has_work ? 0 : EVLOOP_NONBLOCK));
-    if (sleeps) {
-        atomic_store(&loop->blocked, false);
-        (void)state_move(waiter, WAITER_POLLING, WAITER_AWAKE);
-    }
-    tasks_run(loop);
-}
-
-/* Runs the loop until the waiter is woken, the time is up or another thread asks for the token. */
-static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
-{
-    event_loop *outer = self.current;
-    bool must_not_block = thread_must_not_block;
-    self.current = loop;
-    thread_must_not_block = true;
-    tasks_run(loop);
-    /* Waits that are over at once keep the keeper away, so they must do its work. */
-    if (waiter->since - loop->turned_at > KEEPER_TICK) {
-        loop->turned_at = waiter->since;
-        turn(loop, waiter, false);
-    }
-    bool timed = false;
-    while (!is_woken(waiter) && !atomic_load_explicit(&loop->yield, memory_order_relaxed)) {
-        int64_t now = clock_now();
-        if (now >= until)
-            break;
-        if (spin_until && now >= spin_until) {
-            spin_end(false);
-            spin_until = 0;
-        }
-        if (!spin_until && !timed && until != COVEY_FOREVER) {
-            loop_timer_start(loop, &loop->wait_timer, until);
-            timed = true;
-        }
-        if (spin_until && loop->favourite && ++loop->looks % (FAVOURED_READS + 1)) {
-            loop->favourite->run(loop->favourite);
-            tasks_run(loop);
-        } else {
-            loop->turned_at = now;
-            turn(loop, waiter, !spin_until);
-        }
-    }
-    if (spin_until && is_woken(waiter))
-        spin_end(true);
-    if (timed)
-        (void)loop_timer_stop(loop, &loop->wait_timer);
-    self.current = outer;
-    thread_must_not_block = must_not_block;
-}
-
-/*
- * Passes the token on, under the lock. An urgent waiter gets it only if it began waiting lately:
- * one that has waited for long would take it from the busy thread at every message.
- *
- * With nobody to take it, the keeper's alarm is put off, once a tick. A keeper that woke each tick
- * to look would preempt the busy thread, for as long as several round trips take.
- */
-static void token_give_up(event_loop *loop)
-{
-    int64_t now = clock_now();
-    loop_waiter *next = loop->heir;
-    if (!next && !list_empty(&loop->standby)) {
-        loop_waiter *newest = CONTAINER_OF(loop->standby.previous, loop_waiter, standby);
-        next = now - newest->since < KEEPER_TICK ? newest : NULL;
-    }
-    loop->holder = next;
-    loop->heir = NULL;
-    atomic_store_explicit(&loop->yield, false, memory_order_relaxed);
-    if (next) {
-        next->has_token = true;
-        if (state_move(next, WAITER_PARKED, WAITER_AWAKE))
-            futex_wake(&next->state, 1);
-    } else if (loop->alarm_at < now + KEEPER_TICK) {
-        loop->alarm_at = now + 2 * KEEPER_TICK;
-        timerfd_set(loop->alarm_fd, loop->alarm_at);
-    }
-}
-
-/* Under the lock, asks the holder to pass the token to `heir`. */
-static void token_request(event_loop *loop, loop_waiter *heir)
-{
-    loop->heir = heir;
-    atomic_store(&loop->yield, true);
-    poke_if_blocked(loop);
-}
-
-static void park(loop_waiter *waiter, int64_t spin_until, int64_t until)
-{
-    if (spin_until) {
-        while (!is_woken(waiter) && clock_now() < (spin_until < until ? spin_until : until))
-            cpu_relax();
-        spin_end(is_woken(waiter));
-    } else {
-        futex_wait(&waiter->state, WAITER_PARKED, until);
-        (void)state_move(waiter, WAITER_PARKED, WAITER_AWAKE);
-    }
-}
-
-/* One attempt: with the token if it can be had, otherwise a spin or a sleep beside it. */
-static void wait_once(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
-{
-    lock_take(&loop->lock);
-    if (!loop->holder && !loop->stopped) {
-        loop->holder = waiter;
-        waiter->has_token = true;
-    } else {
-        /* The thread that the events are for should be the one that reads them. */
-        bool claims = (self.fed_by_loop || loop->holder == &loop->keeper_waiter) && !loop->heir &&
-                      !loop->stopped;
-        self.fed_by_loop = false;
-        if (claims)
-            token_request(loop, waiter);
-        if (waiter->urgent)
-            list_append(&loop->standby, &waiter->standby);
-        if (claims || !spin_until)
-            (void)state_move(waiter, WAITER_AWAKE, WAITER_PARKED);
-        lock_drop(&loop->lock);
-        park(waiter, claims ? 0 : spin_until, until);
-        lock_take(&loop->lock);
-        if (waiter->urgent)
-            list_remove(&waiter->standby);
-        if (loop->heir == waiter)
-            loop->heir = NULL;
-        spin_until = claims && spin_until ? clock_now() + loop->spin : 0;
-    }
-    if (waiter->has_token) {
-        lock_drop(&loop->lock);
-        drive(loop, waiter, spin_until, until);
-        lock_take(&loop->lock);
-        waiter->has_token = false;
-        token_give_up(loop);
-    } else {
-        self.fed_by_loop = atomic_load(&waiter->state) == WAITER_WOKEN_BY_LOOP;
-    }
-    lock_drop(&loop->lock);
-}
-
-/* Waking an idle CPU costs up to 100 us, so spin through a reply as quick as the last one. */
-static int64_t spin_deadline(const loop_waiter *waiter, int64_t now)
-{
-    const event_loop *loop = waiter->loop;
-    if (loop && loop->spin && loop->has_spare_cpus && waiter->urgent &&
-        self.reply_time > loop->spin && self.reply_time < LONG_SPIN)
-        return now + self.reply_time + loop->spin;
-    return spin_begin(loop ? loop->spin : 20000, now);
-}
-
-bool loop_wait(loop_waiter *waiter, int64_t until)
-{
-    event_loop *loop = waiter->loop;
-    int64_t now = waiter->since = clock_now();
-    int64_t spin_until = is_woken(waiter) ? 0 : spin_deadline(waiter, now);
-    while (!is_woken(waiter)) {
-        if (loop)
-            wait_once(loop, waiter, spin_until, until);
-        else if (spin_until || state_move(waiter, WAITER_AWAKE, WAITER_PARKED))
-            park(waiter, spin_until, until);
-        spin_until = 0;
-        if (until != COVEY_FOREVER && !is_woken(waiter) && clock_now() >= until)
-            return false;
-    }
-    if (waiter->urgent && loop && loop->has_spare_cpus)
-        self.reply_time = clock_now() - now;
-    (void)atomic_exchange(&waiter->state, WAITER_AWAKE); /* acquires from loop_wake() */
-    return true;
-}
-
-/* ---- The keeper, and the loop's own life ---- */
-
-static void *keeper_run(void *arg)
-{
-    event_loop *loop = arg;
-    lock_take(&loop->lock);
-    while (!loop->stopped) {
-        bool takes = !loop->holder; /* also at once, if its heir has withdrawn */
-        if (takes)
-            loop->holder = &loop->keeper_waiter;
-        lock_drop(&loop->lock);
-        if (takes)
-            drive(loop, &loop->keeper_waiter, 0, COVEY_FOREVER);
-        else
-            (void)eventfd_read(loop->alarm_fd, &(eventfd_t){0});
-        lock_take(&loop->lock);
-        if (takes)
-            token_give_up(loop);
-    }
-    lock_drop(&loop->lock);
-    return NULL;
-}
-
-void loop_stop(event_loop *loop)
-{
-    loop_waiter last = {.state = WAITER_PARKED};
-    lock_take(&loop->lock);
-    bool stopped_before = atomic_exchange(&loop->stopped, true);
-    if (!stopped_before && loop->holder) {
-        token_request(loop, &last);
-        while (!last.has_token) {
-            lock_drop(&loop->lock);
-            futex_wait(&last.state, WAITER_PARKED, COVEY_FOREVER);
-            lock_take(&loop->lock);
-        }
-    }
-    loop->holder = &loop->keeper_waiter;
-    lock_drop(&loop->lock);
-    if (stopped_before)
-        return;
-    timerfd_set(loop->alarm_fd, 0);
-    pthread_join(loop->keeper, NULL);
-}
+/* ---- The loop's own life ---- */
 
 static void libevent_init(void)
 {
@@ -564,17 +198,12 @@ covey_status loop_create(const char *name, event_loop **loop)
     event_loop *made = calloc(1, sizeof *made);
     if (!made)
         return fail_no_memory();
-    list_init(&made->standby);
     made->tasks_end = &made->tasks;
     made->armed_for = COVEY_FOREVER;
-    made->wait_timer.fire = on_wait_timer;
-    made->keeper_waiter.loop = made;
     made->references = 1;
-    made->spin = setting_number(SETTING_SPIN);
-    made->has_spare_cpus = thread_cpu_count() >= LONG_SPIN_CPUS;
     covey_status status = loop_open(made);
     if (status == COVEY_OK)
-        status = thread_start(name, keeper_run, made, &made->keeper);
+        status = loop_keeper_start(made, name);
     if (status != COVEY_OK) {
         loop_release(made);
         return status;

@@ -8,6 +8,7 @@ sources += files(
   'join.c',
   'log.c',
   'loop.c',
+  'loop_token.c',
   'map.c',
   'pool.c',
   'random.c',

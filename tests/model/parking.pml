@@ -1,7 +1,7 @@
 /*
  * How workers go to sleep and are woken: runtime/actor/scheduler.c, over the token of
- * runtime/base/loop.c. Each inline has the name of the function that it follows, and each `atomic`
- * is one atomic instruction, or a section under a lock whose inside nobody else can act on.
+ * runtime/base/loop_token.c. Each inline has the name of the function that it follows, and each
+ * `atomic` is one atomic instruction, or a section under a lock whose inside nobody else can act on.
  *
  * Two workers and the keeper share a loop. Another thread makes an actor runnable, directly, by a
  * task or through a socket. Its handler may wake a second actor, or need the loop, and then blocks
@@ -46,7 +46,7 @@ end:
 
 /* ---- Waking ---- */
 
-inline poke_if_blocked()
+inline loop_poke_if_blocked()
 {
     atomic { poked = poked || blocked; blocked = false }
 }
@@ -64,7 +64,7 @@ inline loop_wake(who)
 inline loop_post()
 {
     has_tasks = true;
-    poke_if_blocked()
+    loop_poke_if_blocked()
 }
 
 inline idle_leave(who)
@@ -194,7 +194,7 @@ inline wait_once()
         :: holder == NOBODY -> holder = me; has_token[me] = true
         :: else ->
             if
-            :: heir == NOBODY -> heir = me; yield = true; poke_if_blocked() /* token_request() */
+            :: heir == NOBODY -> heir = me; yield = true; loop_poke_if_blocked() /* token_request() */
             :: heir != NOBODY || holder != KEEPER
             fi;
             state[me] = (state[me] == AWAKE -> PARKED : state[me])
