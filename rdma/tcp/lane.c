@@ -126,7 +126,8 @@ static void lane_send(tcp_lane *lane, ssize_t budget)
         frame_out *frame = CONTAINER_OF(lane->outgoing.next, frame_out, node);
         lane->sending = true;
         lock_drop(&lane->lock);
-        ssize_t sent = runs_send(&frame->cursor, lane->socket.fd);
+        ssize_t sent =
+            runs_send(&frame->cursor, lane->socket.fd, frame->cursor.end == frame->runs + 1);
         error = sent < 0 ? errno : 0;
         budget -= sent;
         lock_take(&lane->lock);
@@ -306,7 +307,7 @@ static const char *lane_receive(tcp_lane *lane)
         [AWAITING_HEAD] = on_head, [AWAITING_SPANS] = on_spans, [AWAITING_BYTES] = on_bytes};
     const char *fault = NULL;
     for (ssize_t budget = TURN_BYTES; !fault && budget > 0;) {
-        ssize_t count = runs_receive(&lane->cursor, lane->socket.fd);
+        ssize_t count = runs_receive(&lane->cursor, lane->socket.fd, lane->state == AWAITING_HEAD);
         if (count < 0)
             return errno == EAGAIN || errno == EINTR ? NULL : socket_fault(errno);
         budget -= count + (ssize_t)DIRECT_BYTES;

@@ -1,6 +1,7 @@
 #include "rdma/tcp/runs.h"
 
 #include <errno.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -44,37 +45,25 @@ static size_t vectors_list(run_cursor cursor, struct iovec *vectors)
     return count;
 }
 
-/*
- * A peer's access to registered memory is ordered through that peer, which a race detector in this
- * process cannot see. So, like a NIC's, the accesses below are kept out of its sight.
- */
-#define AS_A_DEVICE __attribute__((no_sanitize("thread")))
-
-typedef uint64_t __attribute__((aligned(1), may_alias)) loose_word;
-
-AS_A_DEVICE uint64_t word_load(const char *from)
+uint64_t word_load(const char *from)
 {
-    if ((uintptr_t)from % sizeof(uint64_t))
-        return *(const loose_word *)from;
-    uint64_t word = *(const volatile uint64_t *)from;
-    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+    if ((uintptr_t)from % sizeof(uint64_t) == 0)
+        return __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
+    uint64_t word;
+    memcpy(&word, from, sizeof word);
     return word;
 }
 
-AS_A_DEVICE void word_store(char *to, uint64_t word)
+void word_store(char *to, uint64_t word)
 {
-    __atomic_thread_fence(__ATOMIC_ACQ_REL);
-    if ((uintptr_t)to % sizeof(uint64_t))
-        *(loose_word *)to = word;
+    if ((uintptr_t)to % sizeof(uint64_t) == 0)
+        __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE);
     else
-        *(volatile uint64_t *)to = word;
+        memcpy(to, &word, sizeof word);
 }
 
-static ssize_t runs_move(run_cursor *cursor, long call, int socket, int flags)
+static ssize_t runs_moved(run_cursor *cursor, ssize_t moved)
 {
-    struct iovec vectors[VECTORS];
-    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = vectors_list(*cursor, vectors)};
-    ssize_t moved = syscall(call, socket, &message, flags);
     if (moved > 0)
         cursor_advance(cursor, (uint64_t)moved);
     if (moved == 0)
@@ -82,12 +71,23 @@ static ssize_t runs_move(run_cursor *cursor, long call, int socket, int flags)
     return moved > 0 ? moved : -1;
 }
 
-ssize_t runs_send(run_cursor *cursor, int socket)
+/*
+ * A peer's accesses are ordered through that peer, which ThreadSanitizer learns from the heads that
+ * pass libc. Registered memory must not: it would count a read at the return of sendmsg(), when the
+ * peer may already have answered.
+ */
+ssize_t runs_send(run_cursor *cursor, int socket, bool head_only)
 {
-    return runs_move(cursor, SYS_sendmsg, socket, MSG_NOSIGNAL);
+    struct iovec vectors[VECTORS];
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = vectors_list(*cursor, vectors)};
+    return runs_moved(cursor, head_only ? sendmsg(socket, &message, MSG_NOSIGNAL)
+                                        : syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL));
 }
 
-ssize_t runs_receive(run_cursor *cursor, int socket)
+ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only)
 {
-    return runs_move(cursor, SYS_recvmsg, socket, 0);
+    struct iovec vectors[VECTORS];
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = vectors_list(*cursor, vectors)};
+    return runs_moved(cursor, head_only ? recvmsg(socket, &message, 0)
+                                        : syscall(SYS_recvmsg, socket, &message, 0));
 }

@@ -28,8 +28,8 @@ static inline bool runs_done(const run_cursor *cursor)
 }
 
 /* One system call, which moves the cursor on. Returns the bytes moved, or -1 with errno. */
-ssize_t runs_send(run_cursor *cursor, int socket);
-ssize_t runs_receive(run_cursor *cursor, int socket);
+ssize_t runs_send(run_cursor *cursor, int socket, bool head_only);
+ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only);
 
 /* Eight bytes at any address. If it is aligned they move whole, with acquire or release order. */
 uint64_t word_load(const char *from);

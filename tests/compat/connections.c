@@ -15,11 +15,8 @@
 
 static void handshake_prepare(handshake *state, bool dialer)
 {
-    const char *path = test_format("%s/secret", test_directory());
-    const char text[] = "a secret that is on record\n";
     shared_secret secret;
-    test_write_file(path, text, strlen(text));
-    assert_ok(secret_load(path, &secret));
+    assert_ok(secret_load(test_secret_file("a secret that is on record\n"), &secret));
     assert_ok(handshake_begin(state, &secret, PURPOSE_ACTORS, dialer));
     memset(state->out + HANDSHAKE_HELLO_BYTES - NONCE_BYTES, dialer ? 'd' : 'l', NONCE_BYTES);
 }

@@ -50,10 +50,7 @@ static covey_ref near, far;
 
 static void services_start(void)
 {
-    static const char secret[] = "what the two services of this test share";
-    const char *path = test_format("%s/secret", test_directory());
-    test_write_file(path, secret, sizeof secret);
-    cr_assert_eq(chmod(path, 0600), 0);
+    const char *path = test_secret_file("what the two services of this test share");
     setenv("COVEY_JOBS_DIR", test_directory(), true);
     for (size_t i = 0; i < 2; i++) {
         assert_ok(

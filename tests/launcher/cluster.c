@@ -72,7 +72,7 @@ Test(cluster, weight_sync_runs_by_ssh_slurm_and_mpirun)
 /* The agents start late, as pods may. */
 Test(cluster, weight_sync_runs_on_agents_started_apart)
 {
-    setenv("COVEY_SECRET_FILE", secret_file_make("the secret of three daemons"), true);
+    setenv("COVEY_SECRET_FILE", test_secret_file("the secret of three daemons"), true);
     test_program *daemons[3];
     for (int i = 0; i < 3; i++)
         daemons[i] = program_start(ARGS("cluster-exec", test_format("node%d", i + 1), "sh", "-c",
@@ -85,7 +85,7 @@ Test(cluster, weight_sync_runs_on_agents_started_apart)
 /* Debian gives a machine's own name a loopback address too. */
 Test(cluster, an_agent_reached_over_loopback_is_reached_by_other_hosts)
 {
-    setenv("COVEY_SECRET_FILE", secret_file_make("the secret of two daemons"), true);
+    setenv("COVEY_SECRET_FILE", test_secret_file("the secret of two daemons"), true);
     test_program *here = program_start(ARGS(COVEY, "agent", "--once"));
     test_program *there = program_start(ARGS("cluster-exec", "node2", COVEY, "agent", "--once"));
     assert_contains(
@@ -148,7 +148,7 @@ Test(cluster, the_secret_is_on_no_command_line_and_in_no_environment)
 {
     const char *secret = "only-the-file-and-the-pipes-know-this";
     test_program *job = program_start(
-        ARGS(COVEY, "run", THREE, "--secret-file", secret_file_make(secret), SUBJECT, "hold", "1"));
+        ARGS(COVEY, "run", THREE, "--secret-file", test_secret_file(secret), SUBJECT, "hold", "1"));
     pid_t agent = await_rank(job, 0).agent;
     cr_assert_null(strstr(output_of(ARGS("ps", "axeww")), secret));
     cr_assert_str_eq(output_of(ARGS("ps", "-ww", "-o", "args=", test_format("%d", agent))),

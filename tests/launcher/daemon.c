@@ -15,7 +15,7 @@ static const char *address_of(test_program *daemon)
 
 Test(daemon, serves_jobs_one_after_another_and_side_by_side)
 {
-    const char *secret = secret_file_make(SECRET);
+    const char *secret = test_secret_file(SECRET);
     test_program *daemon = DAEMON(secret, "127.0.0.1:0");
     setenv("COVEY_SECRET_FILE", secret, true);
     test_program *held =
@@ -35,20 +35,20 @@ Test(daemon, serves_jobs_one_after_another_and_side_by_side)
 
 Test(daemon, refuses_a_wrong_secret_at_once)
 {
-    test_program *daemon = DAEMON(secret_file_make(SECRET), "127.0.0.1:0", "--once");
+    test_program *daemon = DAEMON(test_secret_file(SECRET), "127.0.0.1:0", "--once");
     test_program *job = program_start(ARGS(COVEY, "exec", "--agents", address_of(daemon),
-                                           "--secret-file", secret_file_make(SECRET "!"), "true"));
+                                           "--secret-file", test_secret_file(SECRET "!"), "true"));
     assert_exits(job, 1);
     assert_contains(job->err, "different secrets");
     assert_exits(program_start(ARGS(COVEY, "exec", "--agents", address_of(daemon), "--secret-file",
-                                    secret_file_make(SECRET "\r\n"), "true")),
+                                    test_secret_file(SECRET "\r\n"), "true")),
                  0);
     assert_exits(daemon, 0);
 }
 
 Test(daemon, outlives_an_upgrade_of_its_executable)
 {
-    const char *secret = secret_file_make(SECRET);
+    const char *secret = test_secret_file(SECRET);
     const char *installed = test_format("%s/covey", test_directory());
     assert_exits(program_start(ARGS("install", COVEY, installed)), 0);
     test_program *daemon = program_start(
@@ -63,7 +63,7 @@ Test(daemon, outlives_an_upgrade_of_its_executable)
 
 Test(daemon, drains_on_sigterm)
 {
-    const char *secret = secret_file_make(SECRET), *stop = test_format("%s/stop", test_directory());
+    const char *secret = test_secret_file(SECRET), *stop = test_format("%s/stop", test_directory());
     test_program *daemon = DAEMON(secret, "127.0.0.1:0");
     test_program *job = program_start(ARGS(COVEY, "run", "--agents", address_of(daemon),
                                            "--secret-file", secret, SUBJECT, "pump", "2", stop));
@@ -78,7 +78,7 @@ Test(daemon, drains_on_sigterm)
 
 Test(daemon, ends_its_jobs_on_a_second_sigterm)
 {
-    const char *secret = secret_file_make(SECRET);
+    const char *secret = test_secret_file(SECRET);
     test_program *daemon = DAEMON(secret, "127.0.0.1:0");
     test_program *job = program_start(ARGS(COVEY, "run", "--agents", address_of(daemon),
                                            "--secret-file", secret, SUBJECT, "hold", "1"));
@@ -93,13 +93,13 @@ Test(daemon, ends_its_jobs_on_a_second_sigterm)
 
 Test(daemon, joins_a_running_job)
 {
-    const char *secret = secret_file_make(SECRET);
+    const char *secret = test_secret_file(SECRET);
     test_program *job =
         program_start(ARGS(COVEY, "run", "--secret-file", secret, SUBJECT, "grow", "2"));
     const char *controller = test_format("127.0.0.1:%ld", await_number(job, "port "));
 
     test_program *stranger =
-        DAEMON(secret_file_make(SECRET "!"), "127.0.0.2:0", "--join", controller);
+        DAEMON(test_secret_file(SECRET "!"), "127.0.0.2:0", "--join", controller);
     assert_exits(stranger, 1);
     assert_contains(stranger->err, "different secrets");
 

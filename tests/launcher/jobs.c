@@ -62,13 +62,6 @@ void assert_whole_output(const test_program *subject, size_t rank)
     cr_assert_eq(lines, count_of(subject->out, " well\n"), "%s", subject->out);
 }
 
-const char *secret_file_make(const char *secret)
-{
-    const char *path = test_format("%s/secret", test_directory());
-    test_write_file(path, secret, strlen(secret));
-    return path;
-}
-
 /* It takes each socket out of `inodes`, since the table repeats rows if it changes meanwhile. */
 static void table_count(const char *path, id_map *inodes, tcp_sockets *sockets)
 {

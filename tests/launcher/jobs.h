@@ -32,8 +32,6 @@ void pump_finish(test_program *subject, const char *stop_file, size_t well);
 /* That a rank's line of each round has come, once and in order. */
 void assert_whole_output(const test_program *subject, size_t rank);
 
-const char *secret_file_make(const char *secret);
-
 typedef struct {
     size_t connected, listening_count;
     uint16_t listening[16];

@@ -80,7 +80,7 @@ Test(strangers, are_refused_at_every_port_while_the_job_goes_on)
     if (files.rlim_max < MOST_PORTS * SILENT + 100)
         cr_skip_test("the hard limit on open files is too low");
 
-    const char *secret_file = secret_file_make("the secret of a job that strangers try");
+    const char *secret_file = test_secret_file("the secret of a job that strangers try");
     const char *stop = test_format("%s/stop", test_directory());
     setenv("COVEY_SECRET_FILE", secret_file, true);
     setenv("COVEY_LEASE", "5s", true);

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 /* Chained from a global, so that a leak checker sees them as in use. */
 typedef struct kept_block {
@@ -58,6 +59,14 @@ void test_write_file(const char *path, const void *bytes, size_t size)
     FILE *file = file_open(path, "we");
     require(size == 0 || fwrite(bytes, size, 1, file) == 1);
     require(fclose(file) == 0);
+}
+
+const char *test_secret_file(const char *secret)
+{
+    const char *path = test_format("%s/secret", test_directory());
+    test_write_file(path, secret, strlen(secret));
+    require(chmod(path, 0600) == 0);
+    return path;
 }
 
 char *test_read_file(const char *path, size_t *size)

@@ -19,5 +19,8 @@ extern bool test_in_child;
 /* The `main` of a process made by child_start(). */
 int child_main(void);
 
+/* Before sending to another process, and after hearing from one. */
+void order_through_peer(void);
+
 /* Zeroed memory that lives as long as the test. Any thread. */
 void *test_allocate(size_t size);

@@ -2,6 +2,7 @@
 #include "tests/support/inside.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -72,13 +73,38 @@ static int process_reap(pid_t pid)
     return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }
 
+/* As in ps, or 0 if it has gone. */
+static char state_read(const char *path)
+{
+    char text[512];
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    ssize_t length = read(fd, text, sizeof text);
+    close(fd);
+    const char *name_end = length > 2 ? memrchr(text, ')', (size_t)length - 2) : NULL;
+    return name_end ? name_end[2] : '\0';
+}
+
+static bool threads_have_stopped(pid_t pid)
+{
+    glob_t found = {0};
+    bool stopped = glob(test_format("/proc/%d/task/*/stat", pid), 0, NULL, &found) == 0;
+    for (size_t i = 0; stopped && i < found.gl_pathc; i++)
+        stopped = state_read(found.gl_pathv[i]) == 'T';
+    globfree(&found);
+    return stopped;
+}
+
 void process_stop(pid_t pid)
 {
     siginfo_t about;
     require(pid > 0 && kill(pid, SIGSTOP) == 0);
-    require(TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)pid, &about, WSTOPPED | WEXITED | WNOWAIT)) ==
-            0);
-    assert_true(about.si_code == CLD_STOPPED);
+    if (TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)pid, &about, WSTOPPED | WEXITED | WNOWAIT)) == 0) {
+        assert_true(about.si_code == CLD_STOPPED);
+        return;
+    }
+    assert_eventually(threads_have_stopped(pid));
 }
 
 void process_resume(pid_t pid)
@@ -88,15 +114,10 @@ void process_resume(pid_t pid)
 
 bool process_alive(pid_t pid)
 {
-    char text[512];
-    snprintf(text, sizeof text, "/proc/%d/stat", pid);
-    int fd = open(text, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    ssize_t length = read(fd, text, sizeof text);
-    close(fd);
-    const char *name_end = length > 2 ? memrchr(text, ')', (size_t)length - 2) : NULL;
-    return name_end && name_end[2] != 'Z' && name_end[2] != 'X';
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    char state = state_read(path);
+    return state && state != 'Z' && state != 'X';
 }
 
 /* ---- Children ---- */
@@ -134,6 +155,7 @@ int child_main(void)
 
 void child_send(test_child *other, const void *bytes, size_t size)
 {
+    order_through_peer();
     for (size_t done = 0; done < size;) {
         ssize_t sent = TEMP_FAILURE_RETRY(
             send(other->socket, (const char *)bytes + done, size - done, MSG_NOSIGNAL));
@@ -151,6 +173,7 @@ bool child_try_receive(test_child *other, void *bytes, size_t size)
             return false;
         done += (size_t)got;
     }
+    order_through_peer();
     return true;
 }
 

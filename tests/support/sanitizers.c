@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #if defined(__SANITIZE_THREAD__)
@@ -22,6 +24,27 @@ int rand_r(unsigned *seed)
     return (int)(0x350000 + (++*seed & 0x3fff));
 }
 #endif
+
+/*
+ * ThreadSanitizer takes a receive on any socket() to follow every earlier send on one, which is how
+ * it learns of an order that runs through another process. A child's socketpair() is left out.
+ */
+void order_through_peer(void)
+{
+#if UNDER_TSAN
+    struct sockaddr_un own = {.sun_family = AF_UNIX};
+    socklen_t length = sizeof own;
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return; /* a test has used the descriptors up */
+    char byte = 0;
+    require(bind(fd, (struct sockaddr *)&own, sizeof own.sun_family) == 0 &&
+            getsockname(fd, (struct sockaddr *)&own, &length) == 0 &&
+            sendto(fd, &byte, 1, 0, (struct sockaddr *)&own, length) == 1 &&
+            recv(fd, &byte, 1, 0) == 1);
+    close(fd);
+#endif
+}
 
 /*
  * The sanitizers call this after each report. Criterion ignores how a worker ends once its test has

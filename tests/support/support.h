@@ -79,7 +79,7 @@ void child_finish(test_child *child);
 /* SIGKILL, then child_wait(). */
 void child_kill(test_child *child);
 
-/* For children and programs. process_stop() returns once every thread has stopped. */
+/* For any process of the test. process_stop() returns once every thread has stopped. */
 void process_stop(pid_t pid);
 void process_resume(pid_t pid);
 
@@ -121,6 +121,9 @@ const char *test_format(const char *format, ...) __attribute__((format(printf, 1
 const char *test_directory(void);
 
 void test_write_file(const char *path, const void *bytes, size_t size);
+
+/* A new file that only this user may read. */
+const char *test_secret_file(const char *secret);
 
 /* The contents, with a NUL after them. `size` may be NULL. */
 char *test_read_file(const char *path, size_t *size);

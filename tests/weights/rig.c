@@ -9,11 +9,7 @@ struct rig rig;
 
 const char *make_secret(void)
 {
-    static const char secret[] = "what the services of one test share, and nobody else needs";
-    const char *path = test_format("%s/secret", test_directory());
-    test_write_file(path, secret, sizeof secret - 1);
-    assert_true(chmod(path, 0600) == 0);
-    return path;
+    return test_secret_file("what the services of one test share, and nobody else needs");
 }
 
 static void start_runtime(void)
