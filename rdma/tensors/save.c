@@ -143,15 +143,38 @@ static covey_status write_contents(FILE *file, const file_contents *contents)
     return status;
 }
 
-/* Takes `fd`. */
-static covey_status write_file(int fd, const file_contents *contents)
+/* The new file. Where it can, it has no name until it is whole, so a kill leaves nothing behind. */
+typedef struct {
+    int directory, fd;
+    char name[NAME_MAX + 1];
+    char link[32]; /* its path in /proc, or "" if it has its name */
+} draft;
+
+static covey_status draft_open(draft *made, mode_t mode)
 {
-    FILE *file = fdopen(fd, "w");
+    made->fd = access("/proc/self/fd", X_OK) == 0
+                   ? openat(made->directory, ".", O_WRONLY | O_TMPFILE | O_CLOEXEC, mode)
+                   : -1;
+    if (made->fd >= 0)
+        (void)snprintf(made->link, sizeof made->link, "/proc/self/fd/%d", made->fd);
+    else
+        made->fd =
+            openat(made->directory, made->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    return made->fd >= 0 ? COVEY_OK : fail_errno(errno, "cannot create a file in its directory");
+}
+
+/* Writes, names and closes it. */
+static covey_status draft_write(const draft *made, const file_contents *contents)
+{
+    FILE *file = fdopen(made->fd, "w");
     if (!file) {
-        close(fd);
+        close(made->fd);
         return fail_no_memory();
     }
     covey_status status = write_contents(file, contents);
+    if (status == COVEY_OK && *made->link &&
+        linkat(AT_FDCWD, made->link, made->directory, made->name, AT_SYMLINK_FOLLOW) != 0)
+        status = fail_errno(errno, "cannot put the file in place");
     if (fclose(file) != 0 && status == COVEY_OK)
         return fail_errno(errno, "cannot write the file");
     return status;
@@ -188,19 +211,16 @@ static covey_status replace_in(int directory, const char *name, const file_conte
         return fail(COVEY_INVALID, "it is not a regular file");
     uint64_t chance;
     COVEY_TRY(random_id(&chance));
-    char temporary[NAME_MAX + 1];
-    (void)snprintf(temporary, sizeof temporary, ".%.200s.%016" PRIx64, name, chance);
-    int fd =
-        openat(directory, temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, exists ? 0600 : 0666);
-    if (fd < 0)
-        return fail_errno(errno, "cannot create a file in its directory");
+    draft made = {.directory = directory};
+    (void)snprintf(made.name, sizeof made.name, ".%.200s.%016" PRIx64, name, chance);
+    COVEY_TRY(draft_open(&made, exists ? 0600 : 0666));
     if (exists)
-        inherit_access(fd, &old);
-    covey_status status = write_file(fd, contents);
-    if (status == COVEY_OK && renameat(directory, temporary, directory, name) != 0)
+        inherit_access(made.fd, &old);
+    covey_status status = draft_write(&made, contents);
+    if (status == COVEY_OK && renameat(directory, made.name, directory, name) != 0)
         status = fail_errno(errno, "cannot put the file in place");
     if (status != COVEY_OK)
-        (void)unlinkat(directory, temporary, 0);
+        (void)unlinkat(directory, made.name, 0);
     else if (fsync(directory) != 0 && errno != EINVAL)
         return fail_errno(errno, "the file is in place, but its directory cannot be flushed");
     return status;

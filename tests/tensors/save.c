@@ -2,9 +2,12 @@
 #include "tests/tensors/fixture.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -87,6 +90,37 @@ Test(save, leaves_a_link_to_a_descriptor_or_to_what_it_cannot_see)
     cr_assert(S_ISLNK(look_at(path).st_mode) && count_files(directory) == 2);
     (void)fclose(redirected);
     covey_tensors_release(tensors);
+}
+
+static void die(int signal)
+{
+    (void)signal;
+    (void)raise(SIGKILL);
+}
+
+static void die_while_saving(test_child *parent, void *path)
+{
+    (void)parent;
+    transport_start();
+    char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    covey_tensors *tensors =
+        set_of(BLOCKS({.name = "a", .layout = {COVEY_U8, 1, {1 << 20}}},
+                      {.name = "b", .layout = {COVEY_U8, 1, {16}}, .data = page}));
+    assert_true(signal(SIGSEGV, die) != SIG_ERR && mprotect(page, 4096, PROT_NONE) == 0);
+    assert_ok(covey_tensors_save(tensors, path));
+}
+
+Test(save, leaves_the_old_file_and_nothing_else_if_it_is_killed)
+{
+    const char *directory = test_directory(), *path = test_format("%s/model", directory);
+    test_write_file(path, "old", 3);
+    test_child saver = child_start(die_while_saving, path, strlen(path) + 1);
+    cr_assert_eq(child_wait(&saver), 128 + SIGKILL);
+    cr_assert_str_eq(test_read_file(path, NULL), "old");
+    int nameless = open(directory, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0600);
+    cr_assert_eq(count_files(directory), nameless >= 0 ? 1 : 2);
+    if (nameless >= 0)
+        close(nameless);
 }
 
 /* The directory takes no file above ROOM. */
