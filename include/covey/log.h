@@ -22,6 +22,7 @@ typedef void covey_log_fn(void *arg, covey_log_level level, const char *message)
 
 /**
  * Sends the process's log to `callback`, or back to stderr if it is NULL. COVEY_LOG sets the level.
+ * While stderr is full, lines that Covey's own threads would wait for are dropped and counted.
  * On return the old callback is no longer running. Any thread.
  */
 COVEY_API void covey_log_set(covey_log_fn *callback, void *arg);

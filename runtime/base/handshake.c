@@ -1,5 +1,6 @@
 #include "base/handshake.h"
 
+#include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
 
@@ -7,6 +8,7 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define SHORTEST_SECRET 16
 #define LONGEST_SECRET 4096
@@ -29,6 +31,12 @@ covey_status secret_load(const char *path, shared_secret *secret)
     FILE *file = fopen(path, "rbe");
     if (!file)
         return fail_errno(errno, "cannot open the secret file %s", path);
+    struct stat about;
+    if (fstat(fileno(file), &about) == 0 && S_ISREG(about.st_mode) && about.st_mode & S_IROTH)
+        log_write(COVEY_LOG_WARNING,
+                  "every user may read the secret file %s, and so run commands as you: "
+                  "`chmod o-r` it",
+                  path);
     uint8_t content[LONGEST_SECRET + 1];
     size_t end = fread(content, 1, sizeof content, file);
     int error = ferror(file) ? errno : 0;
@@ -46,7 +54,7 @@ covey_status secret_load(const char *path, shared_secret *secret)
     if (length < SHORTEST_SECRET)
         return fail(COVEY_INVALID,
                     "the secret file %s holds under %d bytes; make one with "
-                    "`head -c 32 /dev/urandom | base64`",
+                    "`(umask 077; head -c 32 /dev/urandom | base64 >FILE)`",
                     path, SHORTEST_SECRET);
     crypto_hash_sha256(secret->bytes, content, length);
     sodium_memzero(content, sizeof content);

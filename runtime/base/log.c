@@ -3,12 +3,15 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/thread.h"
 
 #include <errno.h>
-#include <pthread.h>
+#include <limits.h>
+#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static const char *const level_names[] = {"error", "warning", "info", "debug"};
 
@@ -34,6 +37,31 @@ static covey_log_level threshold(void)
     return COVEY_LOG_WARNING;
 }
 
+static bool write_if_room(const char *text, size_t length)
+{
+    for (ssize_t count; length; text += count, length -= (size_t)count) {
+        if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) != 1 ||
+            (count = write(STDERR_FILENO, text, length < PIPE_BUF ? length : PIPE_BUF)) <= 0)
+            return false;
+    }
+    return true;
+}
+
+/* A reader that has stopped reading must not stop the heartbeats. */
+static void line_print(covey_log_level level, const char *text)
+{
+    static _Atomic size_t dropped;
+    char line[2 * ERROR_MESSAGE_BYTES + 128];
+    size_t missed = atomic_exchange(&dropped, 0);
+    int length =
+        missed ? sprintf(line, "covey: warning: stderr was full, and lost %zu lines\n", missed) : 0;
+    length += sprintf(line + length, "covey: %s: %s\n", level_names[level], text);
+    if (!thread_must_not_block)
+        (void)fputs(line, stderr);
+    else if (!write_if_room(line, (size_t)length))
+        dropped += missed + 1;
+}
+
 void log_write(covey_log_level level, const char *format, ...)
 {
     if (level > threshold())
@@ -48,10 +76,11 @@ void log_write(covey_log_level level, const char *format, ...)
     text_printable(raw, strlen(raw), text, sizeof text);
 
     pthread_mutex_lock(&sink_lock);
-    if (sink)
+    bool has_sink = sink;
+    if (has_sink)
         sink(sink_arg, level, text);
-    else
-        (void)fprintf(stderr, "covey: %s: %s\n", level_names[level], text);
     pthread_mutex_unlock(&sink_lock);
+    if (!has_sink)
+        line_print(level, text);
     errno = saved_errno;
 }

@@ -8,8 +8,10 @@
 #include "tests/support/support.h"
 #include "wire/job.pb-c.h"
 
+#include <covey/log.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 Test(settings, read_numbers_as_people_type_them)
 {
@@ -56,10 +58,8 @@ Test(settings, read_the_same_from_a_file_that_windows_saved)
 
 static shared_secret secret_of(const char *text)
 {
-    const char *path = test_format("%s/secret", test_directory());
-    test_write_file(path, text, strlen(text));
     shared_secret secret;
-    assert_ok(secret_load(path, &secret));
+    assert_ok(secret_load(test_secret_file(text), &secret));
     return secret;
 }
 
@@ -70,6 +70,24 @@ Test(secret, is_the_same_however_an_editor_saves_it)
     shared_secret other = secret_of("0123456789\nabcdefgH\n");
     cr_assert_arr_eq(&clean, &saved, sizeof clean);
     cr_assert_arr_neq(&clean, &other, sizeof clean);
+}
+
+static void keep_warning(void *last, covey_log_level level, const char *message)
+{
+    if (level == COVEY_LOG_WARNING)
+        *(const char **)last = test_format("%s", message);
+}
+
+Test(secret, gets_a_warning_if_every_user_may_read_it)
+{
+    const char *warning = "", *path = test_secret_file("0123456789abcdefgh");
+    covey_log_set(keep_warning, &warning);
+    assert_true(chmod(path, 0640) == 0);
+    assert_ok(secret_load(path, &(shared_secret){0}));
+    cr_assert_str_empty(warning);
+    assert_true(chmod(path, 0644) == 0);
+    assert_ok(secret_load(path, &(shared_secret){0}));
+    assert_contains(warning, "every user may read the secret file");
 }
 
 Test(options, take_older_and_newer_structs)
