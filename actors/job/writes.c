@@ -3,6 +3,7 @@
 #include "actor/dispatch.h"
 #include "actors/inspect/inspect.h"
 #include "actors/job/state.h"
+#include "rdma/core/services.h"
 
 typedef struct {
     belonging belonging;
@@ -26,6 +27,7 @@ static covey_status transport_make(job *within)
                       .advertise = address_format(&host, advertise),
                       .secret = within->net->secret.bytes, .ptracer = within->agent_pid),
         &within->transport));
+    transport_guard_secret(within->transport);
     inspector_watch_transport(within->inspector, within->transport);
     return COVEY_OK;
 }

@@ -298,6 +298,9 @@ static covey_status on_drop(covey_ctx *ctx, buffer_actor *self, const Covey__Dro
     if (atomic_load(&self->tensors->references) > 1)
         return fail(COVEY_INVALID, "the tensors cannot be dropped while something else in their "
                                    "process has a reference to them");
+    if (self->tensors->borrows)
+        return fail(COVEY_INVALID, "the tensors are in a buffer of the program's own: stop this "
+                                   "actor, and then drop that buffer");
     plans_clear(self);
     covey_token_forward(covey_keep(ctx), covey_tensors_drop(self->tensors, drop->timeout));
     self->tensors = NULL;
@@ -347,6 +350,12 @@ COVEY_ACTOR(covey_buffer_actor, buffer_actor,
             COVEY_ON(Covey__WriteTo, covey__write_to, on_write_to),
             COVEY_ON(Covey__ReadFrom, covey__read_from, on_read_from),
             COVEY_ON(Covey__Drop, covey__drop, on_drop), COVEY_CLEANUP(on_end), COVEY_DEDICATED);
+
+/* A program would get a fixed-size copy of an exported object, and the struct may grow. */
+const covey_actor_type *covey_buffer_actor_type(void)
+{
+    return &covey_buffer_actor;
+}
 
 covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *tensors, covey_ref *actor)
 {

@@ -3,6 +3,7 @@
 #include "actors/tensors/end.h"
 #include "actors/tensors/fetch.h"
 #include "base/clock.h"
+#include "rdma/core/backends.h"
 #include "rdma/tensors/set.h"
 
 #include <stdio.h>
@@ -281,6 +282,7 @@ static covey_status check_options(covey_ctx *ctx, const covey_tensors *tensors,
     if (strlen(options->group) > NAME_MOST_BYTES || strlen(options->backend) > NAME_MOST_BYTES)
         return fail(COVEY_LIMIT, "a group's or backend's name has at most %d bytes",
                     NAME_MOST_BYTES);
+    COVEY_TRY(backend_require(tensors->transport, options->backend, &(int){0}));
     if (*options->group)
         return end_place(ctx, options->rank, options->ranks, end);
     if (options->rank || options->ranks > 1)

@@ -73,7 +73,6 @@ typedef struct covey_region {
     covey_device device;
     covey_access access; /**< For peers. Without COVEY_WRITE the memory may be mapped read-only. */
     int fd;              /**< The memfd that starts at `data`, if Covey allocated it; else -1. */
-    uint32_t reserved;
 } covey_region;
 
 /** Reports a lane as broken, between its open and its close. Sets off a rebuild. Any thread. */

@@ -28,11 +28,11 @@ typedef struct covey_channel covey_channel;
 /** The four numbers are powers of two, and must be the same at both ends. */
 typedef struct covey_channel_options {
     size_t size;
-    uint64_t ring_bytes;      /**< Default: COVEY_CHANNEL_RING. */
-    uint64_t signal_bytes;    /**< The most announced at once. Default: COVEY_CHANNEL_SIGNAL. */
-    uint32_t depth;           /**< Slots in the ring. Default: COVEY_CHANNEL_DEPTH. */
-    uint32_t lanes;           /**< Data-ready counters. Default: COVEY_CHANNEL_LANES. */
-    covey_buffer *window;     /**< Where the peer's puts land; must outlive the channel. */
+    uint64_t ring_bytes;   /**< Default: COVEY_CHANNEL_RING_BYTES. */
+    uint64_t signal_bytes; /**< The most announced at once. Default: COVEY_CHANNEL_SIGNAL_BYTES. */
+    uint32_t depth;        /**< Slots in the ring. Default: COVEY_CHANNEL_DEPTH. */
+    uint32_t lanes;        /**< Data-ready counters. Default: COVEY_CHANNEL_LANES. */
+    covey_buffer *window;  /**< Where the peer's puts land; must outlive the channel. */
     covey_device ring_device; /**< Where this end's ring is. Only kernels receive from a GPU. */
 } covey_channel_options;
 

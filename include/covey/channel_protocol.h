@@ -1,7 +1,7 @@
 /*
  * What a channel's host and device ends share: the cursor and credit arithmetic, and the memory
- * that both read. It is installed for covey/device.cuh. Its names are private, and may change; its
- * layouts do not, since kernels are compiled against them.
+ * that both read. It is installed for covey/device.cuh. Its names are not for programs to use. Its
+ * layouts never change, since kernels are compiled against them.
  *
  * A *cursor* counts the stream's bytes from 0 and never wraps. Byte `n` lies at `n` modulo the
  * ring's size, and the slots take turns among the lanes. Both counters hold cursors:

@@ -63,7 +63,8 @@ COVEY_API void covey_tensors_release(covey_tensors *tensors);
 
 /**
  * covey_tensors_release() with a future that ends as covey_buffer_drop()'s does. It fails with
- * COVEY_INVALID if somebody else still has a reference.
+ * COVEY_INVALID if somebody else still has a reference. A block's given `buffer` is not dropped, so
+ * peers reach it still.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_tensors_drop(covey_tensors *tensors,
                                                           covey_duration timeout);

@@ -35,7 +35,6 @@ typedef struct covey_transport_options {
     const char *backend;   /**< Use only this backend. Default: the best that works, per pair. */
     /** Lets this process and its descendants write to registered memory where Yama forbids it. */
     int32_t ptracer;
-    uint32_t reserved; /**< 0. */
 } covey_transport_options;
 
 /** The caller owns the transport, which listens from now on. */
@@ -52,7 +51,10 @@ COVEY_API void covey_transport_destroy(covey_transport *transport);
 /** The name by which peers, grants and notifications know this transport. */
 COVEY_API covey_peer covey_transport_id(const covey_transport *transport);
 
-/** Only writes out what a peer needs for covey_transport_connect(): the address and the secret. */
+/**
+ * Only writes out what a peer needs for covey_transport_connect(): the address and the secret. A
+ * job's transport leaves the secret out, since its holder could run commands on the job's hosts.
+ */
 COVEY_API covey_status covey_transport_bind(covey_transport *transport,
                                             uint8_t bytes[COVEY_BIND_BYTES], size_t *length);
 
@@ -73,14 +75,14 @@ COVEY_API bool covey_transport_connected(covey_transport *transport, covey_peer 
  * Fails with COVEY_PEER_LOST when the connection to `peer` is lost, at once if it has been, and
  * never succeeds; cancel it when done. A peer that never connected cannot be seen to die.
  */
-COVEY_API COVEY_MUST_USE covey_future *covey_transport_watch(covey_transport *transport,
-                                                             covey_peer peer);
+COVEY_API COVEY_MUST_USE covey_future *covey_transport_monitor(covey_transport *transport,
+                                                               covey_peer peer);
 
 /* ---- Buffers and handles ---- */
 
 typedef struct covey_buffer covey_buffer;
 
-/** What peers may do with a buffer. In options, 0 means both. */
+/** What peers may do with a buffer. In options, 0 means both, unless the memory is read-only. */
 typedef uint32_t covey_access;
 
 enum {
@@ -299,8 +301,8 @@ COVEY_API covey_status covey_atomic_result(covey_future *atomic, uint64_t *previ
 /**
  * Returns at once, with a future that claims `count` notifications of `tag`, those that have
  * already come first. `writers` is copied, and may be NULL for anybody. Otherwise only theirs
- * count, and the wait fails if one is lost before it has sent its share: `count / writer_count`,
- * rounded up. A wait that fails puts back what it had claimed.
+ * count, each up to its share: `count / writer_count`, rounded up. The wait fails if one is lost
+ * before it has sent that. A wait that fails puts back what it had claimed.
  *
  * Unclaimed notifications queue. When a sender has COVEY_NOTIFICATIONS of them here, its next
  * notifying write waits for room.

@@ -17,8 +17,11 @@ extern "C" {
 
 /* ---- Buffer actors ---- */
 
-/** Answers the requests of covey/tensors.proto. In a mesh it starts from a `covey.LoadTensors`. */
-COVEY_API extern const covey_actor_type covey_buffer_actor;
+/**
+ * The static type of the actor that answers the requests of covey/tensors.proto. In a mesh it
+ * starts from a `covey.LoadTensors`.
+ */
+COVEY_API const covey_actor_type *covey_buffer_actor_type(void);
 
 /**
  * Starts a buffer actor with its own reference to `tensors`, a set of covey_transport_of(). Keep

@@ -111,13 +111,14 @@ static covey_status number_choose(const char *name, uint64_t given, setting_id i
 static covey_status ring_choose(const covey_channel_options *options, covey_ring *ring)
 {
     uint64_t depth, lanes;
-    COVEY_TRY(number_choose("ring_bytes", options->ring_bytes, SETTING_CHANNEL_RING, UINT64_MAX,
-                            &ring->bytes));
+    COVEY_TRY(number_choose("ring_bytes", options->ring_bytes, SETTING_CHANNEL_RING_BYTES,
+                            UINT64_MAX, &ring->bytes));
     COVEY_TRY(number_choose("depth", options->depth, SETTING_CHANNEL_DEPTH, ring->bytes, &depth));
     COVEY_TRY(number_choose("lanes (at most its depth)", options->lanes, SETTING_CHANNEL_LANES,
                             depth, &lanes));
     COVEY_TRY(number_choose("signal_bytes (at most ring_bytes / depth)", options->signal_bytes,
-                            SETTING_CHANNEL_SIGNAL, ring->bytes / depth, &ring->signal_bytes));
+                            SETTING_CHANNEL_SIGNAL_BYTES, ring->bytes / depth,
+                            &ring->signal_bytes));
     ring->slot_log2 = (uint32_t)__builtin_ctzll(ring->bytes / depth);
     ring->lanes = (uint32_t)lanes;
     return COVEY_OK;
@@ -268,11 +269,12 @@ static covey_status offer_read(covey_channel *channel, const Wire__ChannelOffer 
         return fail(COVEY_CORRUPT, "these are not the bytes that covey_channel_bind() gives");
     if (offer->id == channel->id)
         return fail(COVEY_INVALID, "these are this end's own bytes: connect with the peer's");
-    COVEY_TRY(number_agree("ring_bytes", SETTING_CHANNEL_RING, ring->bytes, offer->ring_bytes));
+    COVEY_TRY(
+        number_agree("ring_bytes", SETTING_CHANNEL_RING_BYTES, ring->bytes, offer->ring_bytes));
     COVEY_TRY(
         number_agree("depth", SETTING_CHANNEL_DEPTH, ring->bytes >> ring->slot_log2, offer->depth));
     COVEY_TRY(number_agree("lanes", SETTING_CHANNEL_LANES, ring->lanes, offer->lanes));
-    COVEY_TRY(number_agree("signal_bytes", SETTING_CHANNEL_SIGNAL, ring->signal_bytes,
+    COVEY_TRY(number_agree("signal_bytes", SETTING_CHANNEL_SIGNAL_BYTES, ring->signal_bytes,
                            offer->signal_bytes));
     channel->peer_id = offer->id;
     return COVEY_OK;

@@ -466,6 +466,6 @@ void outlet_open(channel_outlet *outlet)
         outlet->state = OUTLET_OPEN;
     lock_drop(&outlet->lock);
     outlet_track(outlet, &outlet->watch,
-                 covey_transport_watch(outlet->transport, outlet->peer_board.owner));
+                 covey_transport_monitor(outlet->transport, outlet->peer_board.owner));
     (void)outlet_notice_abort(outlet);
 }

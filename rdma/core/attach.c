@@ -257,8 +257,11 @@ static void keys_take(attachment *remote, peer_link *link, const inbound *in)
     const Wire__TransportKeys *answer = in->message->keys;
     attached_keys *keys = &remote->keys[link->backend], got = {0};
     keys->state = KEYS_WANTED; /* no longer the owner's to answer, so a loss leaves it awaited */
+    if (remote->base.access && remote->bytes != answer->bytes)
+        failure_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
     transport_unlock(transport);
-    failure_catch(&got.refusal, keys_import(link, in, &got));
+    if (got.refusal.status == COVEY_OK)
+        failure_catch(&got.refusal, keys_import(link, in, &got));
     transport_lock(transport);
     keys->object = got.object;
     keys->direct = got.direct;

@@ -133,7 +133,8 @@ static void batch_return(batch *sent, covey_status status)
             lane_break(link, sent->lane, error_for(status));
         sent->attempts += !lane->deliberate;
         if (is_atomic || sent->attempts == MOST_ATTEMPTS)
-            batch_fail(sent, is_atomic ? fail(COVEY_PEER_LOST, "%s", error_for(status)) : status);
+            batch_fail(sent, is_atomic ? fail(COVEY_PEER_LOST, "%s", error_for(status))
+                                       : lanes_fail(link, "each lane that was tried has failed"));
         list_append(&link->failed, &sent->failed);
         return;
     }

@@ -6,9 +6,11 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <linux/futex.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 void buffer_retain(covey_buffer *buffer)
@@ -232,6 +234,31 @@ covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
     return status;
 }
 
+/* Adds 0 to a word in the kernel, which reports what a store from here would be killed for. */
+static bool is_read_only(const void *data, uint64_t bytes)
+{
+    uintptr_t word = ((uintptr_t)data + 3) / 4 * 4;
+    return bytes >= sizeof(uint64_t) &&
+           syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
+                   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) < 0 &&
+           errno == EFAULT;
+}
+
+static covey_status host_memory_check(const covey_buffer_options *options, covey_buffer *model)
+{
+    char *data = model->memory.data;
+    uint64_t bytes = model->memory.bytes;
+    size_t lead = (uintptr_t)data % (size_t)getpagesize();
+    if (msync(data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
+        return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
+    if (!(model->base.handle.access & COVEY_WRITE) || !is_read_only(data, bytes))
+        return COVEY_OK;
+    if (options->access)
+        return fail(COVEY_INVALID, "the memory at %p is read-only: ask for COVEY_READ alone", data);
+    model->base.handle.access = COVEY_READ;
+    return COVEY_OK;
+}
+
 covey_status buffer_register(covey_transport *transport, void *data, uint64_t bytes,
                              const covey_buffer_options *options, struct DLManagedTensor *tensor,
                              void (*tensor_delete)(struct DLManagedTensor *tensor),
@@ -247,10 +274,8 @@ covey_status buffer_register(covey_transport *transport, void *data, uint64_t by
     COVEY_TRY(handle_describe(options, bytes, &model.base.handle));
     if (bytes)
         COVEY_TRY(gpu_locate(data, bytes, &model.memory.device));
-    size_t lead = (uintptr_t)data % (size_t)getpagesize();
-    if (bytes && model.memory.device == COVEY_HOST &&
-        msync((char *)data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
-        return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
+    if (bytes && model.memory.device == COVEY_HOST)
+        COVEY_TRY(host_memory_check(options, &model));
     return buffer_create(transport, &model, options, buffer);
 }
 

@@ -147,7 +147,7 @@ static covey_status wait_begin(covey_transport *transport, covey_peer id, covey_
     return COVEY_OK;
 }
 
-covey_future *covey_transport_watch(covey_transport *transport, covey_peer id)
+covey_future *covey_transport_monitor(covey_transport *transport, covey_peer id)
 {
     if (!transport || !id)
         return future_ended(fail(COVEY_INVALID, "the transport is NULL, or the peer 0"));
@@ -178,7 +178,12 @@ static covey_status bind_write(covey_transport *transport, bool with_secret, uin
 covey_status covey_transport_bind(covey_transport *transport, uint8_t bytes[COVEY_BIND_BYTES],
                                   size_t *length)
 {
-    return bind_write(transport, true, bytes, length);
+    return bind_write(transport, transport && !transport->of_job, bytes, length);
+}
+
+void transport_guard_secret(covey_transport *transport)
+{
+    transport->of_job = true;
 }
 
 covey_status transport_bind_in_job(covey_transport *transport, uint8_t bytes[COVEY_BIND_BYTES],

@@ -34,6 +34,8 @@ static void on_probed(void *arg, int socket, covey_status status)
 static void peer_tick(peer *remote)
 {
     covey_transport *transport = remote->transport;
+    if (!frames_empty(&remote->out))
+        step_schedule(transport, &remote->flush);
     if (remote->pair.same_host && list_empty(&transport->operations)) {
         remote->silent_ticks = 0;
         return;

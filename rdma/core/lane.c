@@ -4,6 +4,8 @@
 #include "rdma/core/link.h"
 #include "rdma/core/parcel.h"
 
+#include <string.h>
+
 #define FIRST_REST COVEY_MILLISECONDS(50)
 #define MOST_REST_DOUBLINGS 9
 #define FAULTS_BEFORE_GIVING_UP 3
@@ -120,6 +122,10 @@ static void lane_hear_closed(peer_link *link, const Wire__TransportLane *news)
         lane->deliberate = true;
     } else if (is_news && lane->state != LANE_BROKEN) {
         lane_blame(link, lane, news->fault);
+    }
+    if (*news->fault && strcmp(news->fault, failure_text(&link->last_fault)) != 0) {
+        failure_clear(&link->peer_fault);
+        failure_set(&link->peer_fault, COVEY_IO, "%s", news->fault);
     }
     if (is_news)
         lane_shut(link, news->index, news->epoch);
@@ -250,6 +256,13 @@ covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *i
         if (any)
             return chosen ? COVEY_OK : COVEY_PENDING;
     }
-    return fail(COVEY_IO, "every lane keeps failing; the last said: %s",
-                failure_text(&link->last_fault));
+    return lanes_fail(link, "every lane keeps failing");
+}
+
+covey_status lanes_fail(const peer_link *link, const char *what)
+{
+    bool has_other = link->peer_fault.status != COVEY_OK;
+    return fail(COVEY_IO, "%s; the last said: %s%s%s", what, failure_text(&link->last_fault),
+                has_other ? "; at the peer: " : "",
+                has_other ? failure_text(&link->peer_fault) : "");
 }

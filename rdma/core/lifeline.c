@@ -97,9 +97,10 @@ void lifeline_stop(lifeline *line)
 
 covey_status lifeline_map(int fd, const lifeline_page **page)
 {
-    void *mapped = mmap(NULL, sizeof **page, PROT_READ, MAP_SHARED, fd, 0);
-    if (mapped == MAP_FAILED)
-        return fail_errno(fd < 0 ? EMFILE : errno, "cannot map the peer's shared page");
+    if (fd < 0)
+        return fail_errno(EMFILE, "cannot map the peer's shared page");
+    void *mapped;
+    COVEY_TRY(shared_map(fd, sizeof **page, PROT_READ, &mapped));
     *page = mapped;
     return COVEY_OK;
 }

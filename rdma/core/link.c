@@ -124,6 +124,8 @@ void link_on_greeting(inbound *in)
         failure_catch(&refusal, link_get(in->from, backend, &link));
     }
     if (link && refusal.status == COVEY_OK) {
+        if (link->greeted && link->state == LINK_REFUSED) /* it may have had no link to tell yet */
+            greeting_send(in->from, name, &link->refusal, NULL);
         link_greet(link);
         covey_parcel parcel = {greeting->parcel.data, greeting->parcel.len, in->parcel.fds,
                                in->parcel.fd_count};
@@ -203,6 +205,7 @@ void links_free(peer *remote)
             link->table->link_close(link->object);
         failure_clear(&link->refusal);
         failure_clear(&link->last_fault);
+        failure_clear(&link->peer_fault);
         free(link->lanes);
         free(link);
     }

@@ -50,8 +50,8 @@ typedef struct peer_link {
     void *object;
     covey_link_limits limits;
     link_lane *lanes;
-    bool worked;        /* a lane has been up */
-    failure last_fault; /* of any lane */
+    bool worked;                    /* a lane has been up */
+    failure last_fault, peer_fault; /* of any lane; the second as the other end saw it */
     job tending;
     bool tending_due;
 
@@ -105,3 +105,6 @@ void links_cut(peer *remote);
 void lanes_tend(peer_link *link);
 
 inbound_fn link_on_greeting, link_on_lane;
+
+/* Fails with `what`, and the latest faults that the two ends saw. */
+covey_status lanes_fail(const peer_link *link, const char *what);

@@ -107,7 +107,8 @@ static bool wait_offer(write_wait *wait, note *offered)
 {
     covey_peer sender = offered->content.sender;
     size_t count = writer_count(wait, sender);
-    if (wait->writers.count && (!count || writer_count_set(wait, sender, count + 1) != COVEY_OK))
+    if (wait->writers.count &&
+        (!count || count > wait->share || writer_count_set(wait, sender, count + 1) != COVEY_OK))
         return false;
     wait->claimed[wait->claimed_count++] = offered;
     if (wait->claimed_count == wait->count)

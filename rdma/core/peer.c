@@ -38,6 +38,9 @@ static void flush_step(step *work)
         remote->blocked = true;
         error = event_add(remote->writable, NULL) == 0 ? 0 : ENOMEM;
     }
+    /* This user has `ulimit -n` descriptors on their way, on whatever sockets. A tick tries again.
+     */
+    error = error == ETOOMANYREFS ? 0 : error;
     remote->broken = error != 0;
     notifier_wake(remote);
     /* A closed socket is left to the reader, which may have messages to take from it first. */

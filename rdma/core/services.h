@@ -8,6 +8,9 @@
 /* Lent. It stops when the transport is destroyed. */
 event_loop *transport_loop(covey_transport *transport);
 
+/* Before first use: the secret is a job's, and covey_transport_bind() must leave it out. */
+void transport_guard_secret(covey_transport *transport);
+
 /* As covey_transport_bind(), but a secret that was given, and so is shared already, is left out. */
 covey_status transport_bind_in_job(covey_transport *transport, uint8_t bytes[COVEY_BIND_BYTES],
                                    size_t *length);

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -39,4 +40,16 @@ covey_status shared_make(const char *name, uint64_t bytes, int *fd, void **data)
     if (made >= 0)
         close(made);
     return fail_errno(error, "cannot allocate %" PRIu64 " bytes of shared memory", bytes);
+}
+
+covey_status shared_map(int fd, uint64_t bytes, int protection, void **data)
+{
+    struct stat file;
+    if (fstat(fd, &file) != 0 || (uint64_t)file.st_size < bytes) /* or a touch raises SIGBUS */
+        return fail(COVEY_CORRUPT, "the peer's memory is smaller than it said");
+    void *mapped = mmap(NULL, bytes, protection, MAP_SHARED | MAP_POPULATE, fd, 0);
+    if (mapped == MAP_FAILED)
+        return fail_errno(errno, "cannot map the peer's memory");
+    *data = mapped;
+    return COVEY_OK;
 }

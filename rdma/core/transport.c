@@ -125,9 +125,6 @@ covey_status covey_transport_create(const covey_transport_options *given,
     COVEY_TRY(settings_check());
     if (!transport)
         return fail(COVEY_INVALID, "the place for the transport is NULL");
-    if (options.reserved)
-        return fail(COVEY_INCOMPATIBLE, "an option is set that Covey %s does not have",
-                    covey_version());
     covey_transport *made = malloc(sizeof *made);
     if (!made)
         return fail_no_memory();
@@ -139,7 +136,7 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .spin = setting_number(SETTING_SPIN),
                               .transfer_timeout = setting_number(SETTING_TRANSFER_TIMEOUT),
                               .note_window = (uint32_t)setting_number(SETTING_NOTIFICATIONS),
-                              .staging_bytes = (uint64_t)setting_number(SETTING_STAGING)};
+                              .staging_bytes = (uint64_t)setting_number(SETTING_STAGING_BYTES)};
     list_init(&made->steps);
     list_init(&made->deferred);
     list_init(&made->lost_contacts);

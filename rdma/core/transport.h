@@ -62,6 +62,7 @@ struct covey_transport {
     covey_peer id;
     shared_secret secret;
     bool secret_given;
+    bool of_job;
     net_address address;
     char machine[MACHINE_TEXT_BYTES];
     char *only_backend;

@@ -2,12 +2,12 @@
 
 #include "base/decode.h"
 #include "base/log.h"
+#include "rdma/core/shared.h"
 #include "rdma/cuda/driver.h"
 #include "rdma/cuda/pointer.h"
 #include "rdma/cuda/slot.h"
 #include "wire/cuda.pb-c.h"
 
-#include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -162,9 +162,8 @@ static covey_status mapping_create(mapping_kind kind, covey_device device, mappi
 
 static covey_status open_memfd(mapping *map, int fd)
 {
-    void *base = mmap(NULL, map->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
-    if (base == MAP_FAILED)
-        return fail_errno(errno, "cannot map the peer's memory");
+    void *base;
+    COVEY_TRY(shared_map(fd, map->bytes, PROT_READ | PROT_WRITE, &base));
     covey_status status = pointer_pin(map->device, base, map->bytes);
     if (status == COVEY_OK)
         map->base = base;

@@ -4,6 +4,7 @@
  */
 #include "base/status.h"
 #include "rdma/core/builtin.h"
+#include "rdma/core/shared.h"
 #include "rdma/core/work.h"
 #include "rdma/shm/copy.h"
 
@@ -141,13 +142,11 @@ static covey_status shm_export(void *link, const covey_region *memory, void *reg
     return memory->fd < 0 ? COVEY_OK : covey_parcel_add_fd(keys, memory->fd);
 }
 
-/* Every page is mapped now, since a first touch during a transfer is ten times slower. */
 static covey_status remote_map(shm_remote *remote, int fd, const covey_handle *handle)
 {
     int protection = handle->access & COVEY_WRITE ? PROT_READ | PROT_WRITE : PROT_READ;
-    void *base = mmap(NULL, handle->bytes, protection, MAP_SHARED | MAP_POPULATE, fd, 0);
-    if (base == MAP_FAILED)
-        return fail_errno(errno, "cannot map the peer's buffer");
+    void *base;
+    COVEY_TRY(shared_map(fd, handle->bytes, protection, &base));
     *remote = (shm_remote){base, handle->bytes, true};
     return COVEY_OK;
 }

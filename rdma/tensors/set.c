@@ -286,6 +286,7 @@ static covey_status copy_blocks(covey_tensors *tensors, const covey_block *block
             COVEY_TRY(check_in_buffer(tensors, block, extent));
         else
             prints[(*print_count)++] = (footprint){block, extent};
+        tensors->borrows |= block->buffer != NULL;
     }
     return COVEY_OK;
 }

@@ -25,6 +25,7 @@ struct covey_tensors {
     covey_buffer **buffers; /* those that the set made, which it drops */
     covey_future **drops;   /* room for their futures, so that ending needs no memory */
     size_t buffer_count;
+    bool borrows; /* some blocks are in the caller's buffers */
     const char **metadata;
     struct release_count *release;
     Covey__Tensors description;

@@ -54,7 +54,7 @@ static void report_memlock(const listener *to, const nic_set *nics)
 {
     region_set regions = {.nics = nics, .lock = PTHREAD_MUTEX_INITIALIZER};
     covey_region memory = {
-        sizeof memory, calloc(1, PROBE_BYTES), PROBE_BYTES, COVEY_HOST, COVEY_WRITE, -1, 0};
+        sizeof memory, calloc(1, PROBE_BYTES), PROBE_BYTES, COVEY_HOST, COVEY_WRITE, -1};
     region *probe;
     covey_status status = memory.data ? region_open(&regions, &memory, &probe) : fail_no_memory();
     if (status == COVEY_OK)
@@ -77,7 +77,7 @@ static void report_memlock(const listener *to, const nic_set *nics)
 static covey_status probe_gpu(const nic_set *nics, covey_device device, char *text, size_t capacity)
 {
     region_set regions = {.nics = nics, .lock = PTHREAD_MUTEX_INITIALIZER};
-    covey_region memory = {sizeof memory, NULL, PROBE_BYTES, device, COVEY_WRITE, -1, 0};
+    covey_region memory = {sizeof memory, NULL, PROBE_BYTES, device, COVEY_WRITE, -1};
     COVEY_TRY(gpu_alloc(device, memory.bytes, &memory.data));
     region *probe;
     covey_status status = region_open(&regions, &memory, &probe);

@@ -80,6 +80,9 @@ actor_extra *actor_extra_make(covey_ctx *actor)
     return extra;
 }
 
+_Static_assert(sizeof(covey_actor_type) == 80 && sizeof(covey_handler) == 32,
+               "older programs' tables end here: accept them, and check `size` before a new field");
+
 covey_status actor_type_check(const covey_actor_type *type)
 {
     if (!type || type->size < sizeof *type || !type->name)

@@ -33,9 +33,9 @@ Test(open, bad_numbers_are_refused_and_defaults_fit_a_small_ring)
         assert_fails(create_with(transport, cases[i].options), COVEY_INVALID, cases[i].message);
     assert_ok(create_with(transport, (covey_channel_options){.ring_bytes = 64, .depth = 1}));
     assert_ok(create_with(transport, (covey_channel_options){0}));
-    setenv("COVEY_CHANNEL_RING", "3MiB", 1);
+    setenv("COVEY_CHANNEL_RING_BYTES", "3MiB", 1);
     assert_fails(create_with(transport, (covey_channel_options){0}), COVEY_INVALID,
-                 "COVEY_CHANNEL_RING is 3145728");
+                 "COVEY_CHANNEL_RING_BYTES is 3145728");
     covey_transport_destroy(transport);
 }
 

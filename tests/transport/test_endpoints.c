@@ -7,13 +7,16 @@
 
 #include <covey/backend.h>
 #include <errno.h>
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -62,7 +65,7 @@ Test(endpoints, one_connect_serves_both_ways_and_connected_tells_the_truth)
     cr_assert(id == b.handle.owner && covey_transport_connected(a.transport, id));
     assert_ok(write_by(&b, &a, "tcp"));
     cr_assert(buffer_holds(a.buffer, 0, KIB, 2, 0));
-    COVEY_AUTO covey_future *watch = covey_transport_watch(a.transport, id);
+    COVEY_AUTO covey_future *watch = covey_transport_monitor(a.transport, id);
     covey_transport_destroy(b.transport);
     assert_fails(covey_wait(watch), COVEY_PEER_LOST, "destroyed");
     cr_assert_not(covey_transport_connected(a.transport, id));
@@ -72,7 +75,7 @@ Test(endpoints, one_connect_serves_both_ways_and_connected_tells_the_truth)
 
 static void connection_break(const endpoint *a, const endpoint *b)
 {
-    COVEY_AUTO covey_future *watch = covey_transport_watch(b->transport, a->handle.owner);
+    COVEY_AUTO covey_future *watch = covey_transport_monitor(b->transport, a->handle.owner);
     transport_lock(a->transport);
     peer_lose(map_get(&a->transport->peers, b->handle.owner), COVEY_PEER_LOST);
     transport_unlock(a->transport);
@@ -160,7 +163,7 @@ Test(endpoints, a_silent_peer_is_lost_after_the_lease_and_can_come_back)
     assert_ok(far_write(&far, covey_buffer_handle(buffer), 0, KIB, 1, 0));
     process_stop(far.child.pid);
     COVEY_AUTO covey_future *drop = covey_buffer_drop(buffer, COVEY_FOREVER);
-    assert_fails(covey_finish(covey_transport_watch(here.transport, far.id)), COVEY_PEER_LOST,
+    assert_fails(covey_finish(covey_transport_monitor(here.transport, far.id)), COVEY_PEER_LOST,
                  "COVEY_LEASE");
     assert_status(covey_wait_for(drop, 0), COVEY_PENDING);
     process_resume(far.child.pid);
@@ -274,6 +277,91 @@ Test(tcp, a_stream_that_breaks_mid_transfer_costs_no_byte)
     pair_finish();
 }
 
+static void *page_map(int protection)
+{
+    void *page = mmap(NULL, 4 * KIB, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    cr_assert_neq(page, MAP_FAILED);
+    return page;
+}
+
+Test(tcp, names_the_lasting_fault_of_either_end)
+{
+    setenv("COVEY_TCP_STREAMS", "4", 1);
+    const covey_transfer_options *tcp = COVEY_OPTIONS(covey_transfer_options, .backend = "tcp");
+    for (int writes = 0; writes < 2; writes++) {
+        endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
+        assert_ok(covey_finish(connect_to(&a, &b)));
+        void *page = page_map(PROT_READ | PROT_WRITE);
+        covey_buffer *spoilt;
+        assert_ok(covey_buffer_register(b.transport, page, KIB, NULL, &spoilt));
+        cr_assert_eq(mprotect(page, 4 * KIB, PROT_READ), 0);
+        covey_future *move =
+            writes ? covey_write(covey_buffer_view(a.buffer), covey_buffer_handle(spoilt), 0, tcp)
+                   : covey_read(covey_buffer_view(spoilt), &a.handle, 0, tcp);
+        assert_fails(covey_finish(move), COVEY_IO, "read-only or no longer mapped");
+        both_destroy(&a, &b);
+    }
+}
+
+Test(endpoints, lend_read_only_memory_for_reading_alone)
+{
+    endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
+    assert_ok(covey_finish(connect_to(&a, &b)));
+    covey_buffer *buffer;
+    void *page = page_map(PROT_READ);
+    assert_fails(covey_buffer_register(b.transport, page, KIB,
+                                       COVEY_OPTIONS(covey_buffer_options, .access = COVEY_WRITE),
+                                       &buffer),
+                 COVEY_INVALID, "read-only");
+    assert_ok(covey_buffer_register(b.transport, page, KIB, NULL, &buffer));
+    const covey_handle *handle = covey_buffer_handle(buffer);
+    assert_status(covey_finish(covey_fetch_add(a.transport, handle, 0, 1, NULL)), COVEY_DENIED);
+    assert_ok(covey_finish(covey_read(covey_buffer_view(a.buffer), handle, 0, NULL)));
+    cr_assert(buffer_holds(a.buffer, 0, KIB, 0, 0));
+    both_destroy(&a, &b);
+}
+
+/* Root is exempt. Threads that start later inherit this. */
+static void privileges_drop(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2];
+    cr_assert_eq(syscall(SYS_capget, &header, sets), 0);
+    sets[0].effective &= ~(CAP_TO_MASK(CAP_SYS_ADMIN) | CAP_TO_MASK(CAP_SYS_RESOURCE));
+    cr_assert_eq(syscall(SYS_capset, &header, sets), 0);
+}
+
+Test(endpoints, wait_while_the_user_has_too_many_descriptors_on_their_way)
+{
+    setenv("COVEY_LEASE", "5s", 1);
+    privileges_drop();
+    endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
+    assert_ok(covey_finish(connect_to(&a, &b)));
+    covey_buffer *shared;
+    assert_ok(covey_buffer_alloc(b.transport, KIB, NULL, &shared));
+
+    struct rlimit files;
+    int ends[2];
+    cr_assert(getrlimit(RLIMIT_NOFILE, &files) == 0 &&
+              socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
+    frame_queue crowd = {0};
+    Wire__TransportHello filler = WIRE__TRANSPORT_HELLO__INIT;
+    for (int i = 0; i <= 100; i++)
+        assert_ok(frames_add(&crowd, &filler.base, &(int){dup(STDERR_FILENO)}, 1));
+    cr_assert_eq(frames_send(&crowd, ends[0]), 0);
+    frames_clear(&crowd);
+    cr_assert_eq(setrlimit(RLIMIT_NOFILE, &(struct rlimit){100, files.rlim_max}), 0);
+
+    covey_future *write =
+        covey_write(covey_buffer_view(a.buffer), covey_buffer_handle(shared), 0, NULL);
+    assert_status(covey_wait_for(write, COVEY_MILLISECONDS(100)), COVEY_PENDING);
+    close(ends[1]);
+    cr_assert_eq(setrlimit(RLIMIT_NOFILE, &files), 0);
+    assert_ok(covey_finish(write));
+    cr_assert(buffer_holds(shared, 0, KIB, 1, 0));
+    both_destroy(&a, &b);
+}
+
 /* ---- The backend table ---- */
 
 static covey_status write_nothing(void *link, void *lane, covey_batch *batch)
@@ -345,6 +433,29 @@ Test(table, a_buffer_that_was_refused_is_tried_again_by_a_later_transfer)
     assert_eventually(write_by(&a, &b, "scarce") == COVEY_OK);
     cr_assert(buffer_holds(b.buffer, 0, KIB, 1, 0));
     assert_ok(covey_finish(covey_buffer_drop(b.buffer, PATIENCE)));
+    both_destroy(&a, &b);
+}
+
+static covey_status open_nothing(covey_parcel *greeting, void **backend)
+{
+    (void)greeting, (void)backend;
+    return covey_fail(COVEY_UNAVAILABLE, "there is no device");
+}
+
+Test(table, one_that_fails_to_open_at_one_end_is_passed_over_in_both_directions)
+{
+    covey_backend table = shm_backend;
+    table.name = "lopsided";
+    table.rank = 500;
+    endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
+    assert_ok(covey_backend_add(b.transport, &table));
+    table.open = open_nothing;
+    assert_ok(covey_backend_add(a.transport, &table));
+    assert_ok(covey_finish(connect_to(&a, &b)));
+    assert_ok(write_by(&a, &b, NULL));
+    assert_ok(write_by(&b, &a, NULL));
+    assert_fails(write_by(&b, &a, "lopsided"), COVEY_UNAVAILABLE,
+                 "at the peer: there is no device");
     both_destroy(&a, &b);
 }
 
@@ -495,7 +606,7 @@ Test(strangers, and_friends_that_announce_descriptors_must_send_them)
     uint8_t bytes[] = {18, 0, 0,    0, 0x09, 1, [13] = 0x11, [22] = 6, 0,
                        0,  0, 0x08, 1, 0x82, 2, 1,           0};
     memcpy(bytes + 14, &served.handle.owner, 8);
-    COVEY_AUTO covey_future *watch = covey_transport_watch(served.transport, 1);
+    COVEY_AUTO covey_future *watch = covey_transport_monitor(served.transport, 1);
     handshake state;
     (void)port_answers(port_enter(&served, false, &state), bytes, sizeof bytes);
     assert_fails(covey_wait(watch), COVEY_PEER_LOST, "did not send");

@@ -48,7 +48,7 @@ Test(hosts, a_cut_shorter_than_the_lease_is_survived_and_a_longer_one_is_not)
     assert_ok(covey_wait(first));
     assert_contains(covey_transfer_path(first, 0), "shm: the peer is on another host");
 
-    COVEY_AUTO covey_future *watch = covey_transport_watch(here.transport, invited.handle.owner);
+    COVEY_AUTO covey_future *watch = covey_transport_monitor(here.transport, invited.handle.owner);
     assert_exits(program_start(ARGS("cluster-cut", NODE)), 0);
     covey_future *delayed = covey_write(view_of(source, 2, 4 * MIB), &invited.handle, 0, NULL);
     assert_status(covey_wait_for(watch, COVEY_MILLISECONDS(1600)), COVEY_PENDING);

@@ -87,6 +87,25 @@ Test(notify, counts_only_the_named_writers_and_puts_back_after_a_failure)
     far_finish(&other);
 }
 
+Test(notify, takes_no_more_than_its_share_from_a_writer_that_is_a_round_ahead)
+{
+    const covey_handle *target = covey_buffer_handle(side_buffer(&here, 8, 0, 0));
+    far_end other = far_start();
+    covey_peer both[] = {far.id, other.id};
+    for (int round = 0; round < 2; round++)
+        assert_ok(far_write(&far, target, 0, 8, 1, 5));
+    for (int round = 0; round < 2; round++) {
+        COVEY_AUTO covey_future *wait =
+            covey_wait_for_write(here.transport, 5, 2, both, 2, PATIENCE);
+        assert_status(covey_wait_for(wait, 0), COVEY_PENDING);
+        assert_ok(far_write(&other, target, 0, 8, 2, 5));
+        assert_ok(covey_wait(wait));
+        cr_assert_neq(covey_future_notification(wait, 0)->sender,
+                      covey_future_notification(wait, 1)->sender);
+    }
+    far_finish(&other);
+}
+
 Test(notify, a_full_queue_holds_the_sender_back_and_loses_nothing)
 {
     burst_start(side_buffer(&here, KIB, 0, 0), 3, 5 * ROOM);
@@ -155,7 +174,7 @@ Test(death, of_a_writer_that_has_done_its_share_is_no_failure)
     far_end other = far_start();
     COVEY_AUTO covey_future *wait =
         covey_wait_for_write(here.transport, 1, 2, (covey_peer[]){far.id, other.id}, 2, PATIENCE);
-    COVEY_AUTO covey_future *watch = covey_transport_watch(here.transport, far.id);
+    COVEY_AUTO covey_future *watch = covey_transport_monitor(here.transport, far.id);
     assert_ok(far_write(&far, target, 0, 8, 1, 1));
     far_kill();
     assert_status(covey_wait(watch), COVEY_PEER_LOST);

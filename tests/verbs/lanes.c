@@ -63,7 +63,7 @@ static buffer *buffer_open(end *owner, void *data, uint64_t bytes, covey_device 
                            covey_access access)
 {
     buffer *self = &buffers[buffer_count++];
-    covey_region memory = {sizeof memory, data, bytes, device, access, -1, 0};
+    covey_region memory = {sizeof memory, data, bytes, device, access, -1};
     covey_parcel keys = {0};
     *self = (buffer){.owner = owner, .data = data};
     assert_ok(table->region_open(owner->backend, &memory, &self->region));
@@ -284,7 +284,7 @@ Test(lanes, send_from_a_read_only_mapping_but_never_read_into_one)
     uint8_t *data = pages(4096);
     pattern_fill(data, 4096, 7);
     cr_assert_eq(mprotect(data, 4096, PROT_READ), 0);
-    covey_region writable = {sizeof writable, data, 4096, COVEY_HOST, COVEY_WRITE, -1, 0};
+    covey_region writable = {sizeof writable, data, 4096, COVEY_HOST, COVEY_WRITE, -1};
     assert_fails(table->region_open(here.backend, &writable, &(void *){NULL}), COVEY_INVALID,
                  "COVEY_READ alone");
     buffer *source = buffer_open(&here, data, 4096, COVEY_HOST, COVEY_READ);
@@ -378,7 +378,7 @@ Test(lanes, refuse_cut_and_damaged_parcels)
 {
     ends_open();
     buffer *target = host_buffer(&there, 4096);
-    covey_region memory = {sizeof memory, target->data, 4096, COVEY_HOST, COVEY_WRITE, -1, 0};
+    covey_region memory = {sizeof memory, target->data, 4096, COVEY_HOST, COVEY_WRITE, -1};
     covey_parcel keys = {0}, junk = {.bytes = "\x0a\x02\x20\x01", .length = 4};
     void *made;
     assert_ok(table->keys_export(there.link, &memory, target->region, &keys, &made));
@@ -442,7 +442,7 @@ Test(gpu_paths, peermem_serves_where_dmabuf_is_refused)
 Test(gpu_paths, with_neither_the_core_is_told_why_to_stage)
 {
     ends_open();
-    covey_region memory = {sizeof memory, rig.gpu, 4096, COVEY_GPU(0), COVEY_WRITE, -1, 0};
+    covey_region memory = {sizeof memory, rig.gpu, 4096, COVEY_GPU(0), COVEY_WRITE, -1};
     size_t descriptors = count_descriptors();
     void *made;
     assert_fails(table->region_open(here.backend, &memory, &made), COVEY_UNAVAILABLE,

@@ -149,6 +149,22 @@ Test(buffer_actor, a_drop_is_final_also_for_kept_plans)
     assert_status(covey_finish(transfer(target, COVEY_WRITE, source, NULL)), COVEY_STALE);
 }
 
+Test(buffer_actor, refuses_a_drop_that_would_leave_the_programs_own_buffer_open)
+{
+    covey_block block = {.name = "w", .layout = {COVEY_U8, 1, {64}}};
+    covey_tensors *tensors;
+    assert_ok(covey_buffer_alloc(rig.transport, 64, NULL, &block.buffer));
+    block.data = covey_buffer_data(block.buffer);
+    assert_ok(covey_tensors_create(rig.transport, &block, 1, NULL, &tensors));
+    covey_ref actor = serve(tensors);
+    covey_tensors_release(tensors);
+    Covey__Drop drop = COVEY__DROP__INIT;
+    assert_fails(covey_finish(covey_call(rig.ctx, actor, &drop.base, PATIENCE)), COVEY_INVALID,
+                 "drop that buffer");
+    assert_ok(covey_finish(covey_stop(rig.ctx, actor)));
+    assert_ok(covey_finish(covey_buffer_drop(block.buffer, PATIENCE)));
+}
+
 static covey_future *read_by_tcp(covey_ref owner, covey_ref other)
 {
     Covey__Ref ref;

@@ -24,7 +24,7 @@ static covey_status spawn_buffers(covey_ctx *ctx, const char *shape, const Covey
 {
     covey_procs *procs;
     COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), shape, NULL, &procs));
-    return covey_mesh_spawn(procs, &covey_buffer_actor,
+    return covey_mesh_spawn(procs, covey_buffer_actor_type(),
                             COVEY_OPTIONS(covey_mesh_options, .init = &load->base), mesh);
 }
 
@@ -264,5 +264,5 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    return covey_main(argc, argv, drive, COVEY_TYPES(&rank_actor, &covey_buffer_actor));
+    return covey_main(argc, argv, drive, COVEY_TYPES(&rank_actor, covey_buffer_actor_type()));
 }

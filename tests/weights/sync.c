@@ -213,13 +213,15 @@ Test(sync, a_relay_outlasts_a_reader_that_fails_on_it)
     assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 1))));
     covey_tensors *tensors = matrices(ROWS, 1, 0, 1);
     covey_weights *failing;
-    assert_ok(covey_weights_subscriber(
-        rig.ctx, rig.hub, tensors, COVEY_OPTIONS(covey_subscriber_options, .backend = "nonesuch"),
-        &failing));
+    covey_subscriber_options options = {sizeof options, .backend = "nonesuch"};
+    assert_fails(covey_weights_subscriber(rig.ctx, rig.hub, tensors, &options, &failing),
+                 COVEY_NOT_FOUND, "no backend \"nonesuch\"");
+    options.backend = "cuda"; /* which does not move host memory to host memory */
+    assert_ok(covey_weights_subscriber(rig.ctx, rig.hub, tensors, &options, &failing));
     covey_tensors_release(tensors);
     cr_assert_neq(covey_finish(covey_weights_update(failing, 0, SYNC(.timeout = PATIENCE))),
                   COVEY_OK);
-    assert_contains(covey_error(), "nonesuch");
+    assert_contains(covey_error(), "cuda");
     close_end(failing);
 
     covey_weights *late = start_generator(false, NULL, 0, 1);
