@@ -19,8 +19,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A process that has closed its link is nearly always about to exit. */
-#define EXIT_GRACE COVEY_SECONDS(2)
+/* A process that has closed its link is nearly always exiting, which with a GPU takes a while. */
+#define EXIT_GRACE COVEY_SECONDS(10)
 #define POLL_WITHOUT_PIDFD COVEY_MILLISECONDS(20)
 
 typedef enum {
@@ -108,7 +108,8 @@ covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank)
 const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank)
 {
     const proc *present = proc_find(host, procs, rank);
-    return present && present->state == PROC_ENDED ? &present->ending : NULL;
+    return present && (present->state == PROC_ENDED || *present->ending.cause) ? &present->ending
+                                                                               : NULL;
 }
 
 void agent_visit(agent *host, void (*visit)(covey_ref, pid_t, const char *, const char *, void *),
@@ -250,7 +251,7 @@ static void proc_check(proc *running)
         event_free(running->exited);
     output_close(running->out, NULL);
     output_close(running->err, running->tail);
-    net_peer_drain(running->peer);
+    net_drain(running->host->job->net, running->peer->root.process);
     end_describe(running);
     proc_end(running);
 }
@@ -330,7 +331,11 @@ static void on_overdue(loop_timer *timer)
 
 static void on_unlinked(loop_timer *timer)
 {
-    net_peer_lose(CONTAINER_OF(timer, proc, unlinked)->peer, "its proc has left the job");
+    proc *subject = CONTAINER_OF(timer, proc, unlinked);
+    if (subject->reason >= END_SILENT) /* how it exits will add nothing */
+        end_describe(subject);
+    net_peer_lose(subject->peer,
+                  *subject->ending.cause ? subject->ending.cause : "its proc has left the job");
 }
 
 void agent_child_unlinked(net_peer *child, bool silent)

@@ -32,7 +32,8 @@ typedef struct {
     Wire__Death death;
 } proc_ending;
 
-/* How the rank's present proc ended; NULL if it has not, or ENDINGS_KEPT others have since. */
+/* How the rank's present proc ended; NULL until that is known, or if ENDINGS_KEPT others have
+ * since. */
 const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank);
 
 void agent_child_unlinked(net_peer *child, bool silent);

@@ -1,6 +1,7 @@
 #include "actors/job/burial.h"
 
 #include "actor/request.h"
+#include "actors/job/members.h"
 #include "base/clock.h"
 #include "base/future.h"
 
@@ -10,7 +11,7 @@
 
 typedef struct {
     covey_ref agent;
-    covey_future *inquiry; /* a proc's */
+    covey_future *inquiry; /* if it may return */
     int64_t asked_at;
     char cause[];
 } grave;
@@ -29,6 +30,19 @@ static void grave_free(grave *buried)
     free(buried);
 }
 
+static bool may_return(job *within, uint64_t process)
+{
+    if (within->own_agent)
+        return process != within->own_agent;
+    lock_take(&within->lock);
+    const members *hosts = within->hosts; /* NULL in an agent */
+    bool of_another_job = hosts;
+    for (uint32_t i = 0; of_another_job && i < hosts->count; i++)
+        of_another_job = hosts->agents[i].process != process;
+    lock_drop(&within->lock);
+    return of_another_job;
+}
+
 void agent_bury(job *within, covey_ref agent, const char *cause)
 {
     size_t bytes = strlen(cause) + 1;
@@ -39,7 +53,7 @@ void agent_bury(job *within, covey_ref agent, const char *cause)
     }
     buried->agent = agent;
     memcpy(buried->cause, cause, bytes);
-    if (within->own_agent && agent.process != within->own_agent && !within->net->closed)
+    if (may_return(within, agent.process) && !within->net->closed)
         grave_inquire(within, buried);
 }
 

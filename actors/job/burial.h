@@ -2,7 +2,8 @@
  * The agents that casts go around. All on the loop.
  *
  * An agent that the controller or a relay has lost is out of the job, and stays buried. One that
- * only a proc has lost may be alive and well, so a proc asks after it, and takes it back.
+ * only a proc has lost, or that is another job's, may be alive and well: it is asked after, and
+ * taken back.
  */
 #pragma once
 
@@ -14,7 +15,7 @@ void agent_bury(job *within, covey_ref agent, const char *cause);
 const char *agent_burial(job *within, uint64_t process);
 
 /*
- * Asks again after a proc's buried agents, and takes back those that have answered. No cast that
+ * Asks again after those that may return, and takes back those that have answered. No cast that
  * went around one may still be on its way, or the next could overtake it.
  */
 void burials_review(job *within);

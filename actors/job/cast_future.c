@@ -101,6 +101,7 @@ static void takers_serve(cast *sent)
         covey_token *taker = CONTAINER_OF(node, covey_token, parked);
         covey_status status = spent ? fail(COVEY_STOPPED, "every rank's result has been taken")
                                     : result_read(&sent->results[index]);
+        status = status == COVEY_STOPPED && !spent ? COVEY_FAILED : status;
         taker->rank = spent ? SIZE_MAX : rank_of(sent, index);
         if (status == COVEY_OK) {
             parcel reply = letter_parcel(sent->results[index].reply.mail);

@@ -90,7 +90,7 @@ static relay *relay_create(job *within)
                     .slow_timer.fire = relay_on_slow,
                     .orphan_timer.fire = on_orphaned};
     list_init(&cast->branches);
-    list_append(&within->relays, &cast->node);
+    list_init(&cast->node); /* one that only reads a frame is freed at once, and must go unseen */
     return cast;
 }
 
@@ -106,11 +106,12 @@ static bool detour_is_under_way(const job *within)
 
 relay *relay_begin(job *within, const relay_origin *origin)
 {
-    if (within->own_agent && within->dead_agents.count && !detour_is_under_way(within))
+    if (within->dead_agents.count && !detour_is_under_way(within))
         burials_review(within);
     relay *cast = relay_create(within);
     if (!cast)
         return NULL;
+    list_append(&within->relays, &cast->node);
     cast->header = arena_alloc(&cast->memory, sizeof *cast->header); /* from its own space */
     *cast->header = *origin->header;
     cast->header->sequence = ++within->last_sequence;
@@ -232,6 +233,9 @@ static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
         stops_forget(cast->job, from, header->stop_name);
         return COVEY_OK;
     }
+    /* A sender that has given this proc up no longer waits for its direct mail to arrive. */
+    if (!header->stop && header->sender->process != from->root.process)
+        net_drain(cast->job->net, header->sender->process);
     cast_origin *origin = origin_get(cast->job, header->sender->process ^ header->tree);
     if (!origin)
         return fail_no_memory();
@@ -258,6 +262,7 @@ static covey_status cast_receive(job *within, net_peer *from, const frame *conte
         return status;
     }
     const Wire__Cast *header = cast->header;
+    list_append(&within->relays, &cast->node);
     parent_take(cast, from, content, header->depth);
     if (header->stop)
         relay_reach(cast, header->stop, header->resent, header->queued);
@@ -323,6 +328,17 @@ static void lost_hosts_bury(const branch *way, const Wire__Report *report)
         stop_bury(way->cast->job, way->stop, report->failures[i]);
 }
 
+/* "Not delivered" must stay true if this branch's agent is lost, and the cast is sent again. */
+static covey_status skipped_hosts_note(const branch *way, const Wire__Report *report)
+{
+    for (size_t i = 0; !way->queued && i < report->n_failures; i++) {
+        const Wire__Death *death = report->failures[i]->death;
+        if (death && death->skipped)
+            COVEY_TRY(map_put(&way->cast->skipped, death->skipped, "a relay has gone around it"));
+    }
+    return COVEY_OK;
+}
+
 static covey_status report_receive(job *within, net_peer *from, const frame *content)
 {
     relay *cast = map_get(&within->relays_by_id, content->header.call);
@@ -336,6 +352,8 @@ static covey_status report_receive(job *within, net_peer *from, const frame *con
                                          content->meta.length, &memory, &report);
     if (status == COVEY_OK)
         status = report_check(report, &content->payload);
+    if (status == COVEY_OK)
+        status = skipped_hosts_note(way, report);
     if (status == COVEY_OK) {
         lost_hosts_bury(way, report);
         report_take(cast, report, &content->payload);

@@ -225,6 +225,9 @@ static void rank_reach(relay *cast, uint32_t index, uint32_t rank)
 /* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
 static void ranks_visit(relay *cast, const Wire__Stop *stop, covey_status status, const char *cause)
 {
+    Wire__Death death = unknown_death;
+    if (status == COVEY_NOT_DELIVERED)
+        death.skipped = covey_ref_from_message(stop->agent).process;
     for (size_t at = 0; at + 4 <= stop->n_runs; at += 4) {
         const uint32_t *run = stop->runs + at;
         for (uint32_t i = 0; i < run[2]; i++) {
@@ -232,7 +235,7 @@ static void ranks_visit(relay *cast, const Wire__Stop *stop, covey_status status
             if (!cause)
                 rank_reach(cast, run[3] + i, rank);
             else if (!is_senders_own(cast->header, rank))
-                relay_add_failure(cast, run[3] + i, status, cause, &unknown_death);
+                relay_add_failure(cast, run[3] + i, status, cause, &death);
         }
     }
 }
@@ -264,6 +267,7 @@ void relay_reach(relay *cast, const Wire__Stop *stop, bool reached, bool queued)
     job *within = cast->job;
     covey_ref root = covey_ref_from_message(stop->agent);
     const char *dead = agent_burial(within, root.process);
+    dead = dead ? dead : map_get(&cast->skipped, root.process);
     net_peer *next;
     branch *way;
     bool is_here = root.process == within->runtime->self.process;

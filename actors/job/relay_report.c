@@ -21,6 +21,7 @@ void relay_free(relay *cast)
     blob_release(cast->payload.shared);
     stops_release(cast->stops);
     map_clear(&cast->by_number);
+    map_clear(&cast->skipped);
     gather_clear(&cast->batch);
     gather_clear(&cast->endings);
     arena_clear(&cast->memory);
@@ -105,7 +106,8 @@ void relay_add_full(relay *cast, uint32_t index)
 
 static bool keeps_endings(const relay *cast)
 {
-    return cast->header->operation == OPERATION_SPAWN && !cast->sink;
+    operation what = cast->header->operation;
+    return (what == OPERATION_SPAWN || what == OPERATION_MONITOR) && !cast->sink;
 }
 
 void relay_add_failure(relay *cast, uint32_t index, covey_status status, const char *cause,

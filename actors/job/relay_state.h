@@ -32,6 +32,7 @@ struct relay {
     arena memory;
     list_node branches;
     id_map by_number;
+    id_map skipped; /* agents that a relay below went around, and that a resend must too: why */
     uint32_t branch_count, unqueued, undone;
     bool cancelled, told_queued, flush_posted, flush_timed, abandoned, slow;
     bool detoured; /* it has gone around an agent to those below */
@@ -44,7 +45,7 @@ struct relay {
     uint32_t depth; /* of the parent */
 
     gathered batch;
-    gathered endings; /* a spawn's results, kept to tell a new parent */
+    gathered endings; /* a spawn's or a monitor's results, kept to tell a new parent */
     loop_task flush;
     loop_timer flush_timer, orphan_timer, slow_timer;
 };

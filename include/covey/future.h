@@ -30,7 +30,7 @@ COVEY_API covey_status covey_finish(covey_future *future);
 
 /**
  * How many results the future has: one for each rank of a mesh call, peer of a plan or member of a
- * join, and otherwise 1.
+ * join, and otherwise 1, as also for one of those that was refused whole.
  */
 COVEY_API size_t covey_future_count(const covey_future *future);
 

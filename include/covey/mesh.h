@@ -175,7 +175,9 @@ COVEY_API COVEY_MUST_USE covey_future *covey_mesh_reduce(covey_ctx *ctx, const c
 
 /**
  * Streams a mesh future's results in the order that they arrive: each call gives a future for one
- * more of them, whose covey_future_rank() says whose it is, and after the last, COVEY_STOPPED.
+ * more of them, whose covey_future_rank() says whose it is, and after the last, COVEY_STOPPED. A
+ * rank's own COVEY_STOPPED comes as COVEY_FAILED. These futures cannot be cancelled; `call` can. If
+ * that was refused whole, each fails with its cause, so take no more than covey_future_count().
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_next(covey_future *call);
 

@@ -469,6 +469,12 @@ void link_close(net_link *link)
         link_free(link);
 }
 
+void link_discard_output(net_link *link)
+{
+    (void)setsockopt(link->fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
+                     sizeof(struct linger));
+}
+
 static bool has_input(const net_link *link)
 {
     int waiting = 0;

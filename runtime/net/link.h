@@ -30,6 +30,9 @@ void link_rebind(net_link *link, const link_events *events, void *arg);
 /* On the loop, when no other thread can be sending. What has not been written is lost. */
 void link_close(net_link *link);
 
+/* Makes the close a reset. After a plain one the kernel goes on sending what it has taken. */
+void link_discard_output(net_link *link);
+
 /* Any thread. Fails only for memory, with nothing sent. A large payload should be shared. */
 covey_status link_send(net_link *link, const frame *content, uint64_t order);
 

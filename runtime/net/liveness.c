@@ -1,5 +1,6 @@
 /*
- * Heartbeats come from the loop, so they never need a free worker.
+ * Heartbeats come from the loop, so they never need a free worker. The time by which a beat is late
+ * does not count against the peer, since what stalled this process may have stalled that one too.
  *
  * After a cut, TCP may wait as long again before it retransmits. So a silent peer on another host
  * is also dialed afresh, and a finished handshake counts as a sign of life.
@@ -93,11 +94,15 @@ static void on_beat(loop_timer *timer)
     covey_duration lease = other->net->runtime->lease;
     int64_t now = clock_now(), heard = link_last_heard(other->link);
     int64_t proven = now - heard < (LEASES_BY_PROOF - 1) * lease ? other->proven : 0;
-    int64_t expiry = (heard > proven ? heard : proven) + lease;
+    int64_t alive = heard > proven ? heard : proven;
+    int64_t due = timer->node.key > alive ? timer->node.key : alive;
+    other->excused = (alive > other->beaten ? 0 : other->excused) + (now > due ? now - due : 0);
+    int64_t expiry = alive + lease + other->excused;
     if (now >= expiry) {
         char cause[64];
         (void)snprintf(cause, sizeof cause, "it was silent for %.3g s (COVEY_LEASE)",
                        clock_seconds(lease));
+        link_discard_output(other->link); /* or it might arrive after what is sent another way */
         link_end(other, cause, true);
         return;
     }
@@ -123,6 +128,7 @@ void liveness_begin(net_peer *other, net_link *link, covey_duration its_lease)
     net_peer_link(other, link);
     other->beat = lease / (is_local(other) ? LOCAL_BEATS_PER_LEASE : REMOTE_BEATS_PER_LEASE);
     other->beaten = clock_now();
+    other->excused = 0;
     other->timer.fire = on_beat;
     loop_timer_start(other->net->loop, &other->timer, clock_after(other->beat));
 }

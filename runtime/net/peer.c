@@ -208,10 +208,14 @@ void net_peer_link(net_peer *other, net_link *link)
     lock_drop(&other->lock);
 }
 
-void net_peer_drain(net_peer *other)
+void net_drain(network *net, uint64_t process)
 {
-    while (other->link && link_read_waiting(other->link)) {
+    lock_take(&net->lock);
+    net_peer *other = net_peer_retain(map_get(&net->peers, process));
+    lock_drop(&net->lock);
+    while (other && other->link && link_read_waiting(other->link)) {
     }
+    net_peer_release(other);
 }
 
 void net_peer_unlink(net_peer *other)

@@ -48,10 +48,11 @@ typedef struct net_peer {
     net_address address; /* where it listens itself, once that is known */
     bool dialed, was_linked;
     covey_duration pause, beat;
-    int64_t proven;        /* when a new connection last showed it alive */
-    int64_t beaten, faint; /* the last beat, and the last that found the lease nearly spent */
-    char *cause;           /* once it is lost */
-    void *owner;           /* the agent's record of a child */
+    covey_duration excused; /* of its present silence */
+    int64_t proven;         /* when a new connection last showed it alive */
+    int64_t beaten, faint;  /* the last beat, and the last that found the lease nearly spent */
+    char *cause;            /* once it is lost */
+    void *owner;            /* the agent's record of a child */
 } net_peer;
 
 typedef struct {
@@ -129,8 +130,8 @@ void net_peer_lose(net_peer *gone, const char *cause);
 /* Makes `link` the peer's, and sends what was held. */
 void net_peer_link(net_peer *other, net_link *link);
 
-/* Takes in what a process that has ended left on its link. */
-void net_peer_drain(net_peer *other);
+/* Takes in what has arrived on the link to that process, if there is one. */
+void net_drain(network *net, uint64_t process);
 
 /* Closes the link, and any attempt at one. */
 void net_peer_unlink(net_peer *other);

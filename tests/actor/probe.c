@@ -145,7 +145,8 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
     pid_t pid;
     switch (order->verb) {
     case VERB__FAIL:
-        return covey_fail(COVEY_FAILED, "%s", order->text);
+        return covey_fail(order->value ? (covey_status)order->value : COVEY_FAILED, "%s",
+                          order->text);
     case VERB__EXIT:
         return covey_exit(ctx, covey_fail((covey_status)order->value, "%s", order->text));
     case VERB__KEEP:

@@ -89,10 +89,11 @@ void rig_start_hosts(test_child *agents, size_t count)
     hosts_start(agents, count, NULL);
 }
 
-void rig_start_impatient_hosts(test_child *agents, size_t count, const char *lease)
+void rig_start_hosts_with_leases(test_child *agents, size_t count, const char *theirs,
+                                 const char *own)
 {
-    assert_true(setenv("COVEY_LEASE", lease, 1) == 0);
-    hosts_start(agents, count, "24h");
+    assert_true(setenv("COVEY_LEASE", theirs, 1) == 0);
+    hosts_start(agents, count, own);
 }
 
 void rig_start_hosts_within(covey_runtime **agents, size_t count)

@@ -15,8 +15,9 @@ covey_mesh *rig_mesh(const char *per_host, const covey_mesh_options *options);
 /* rig_start(), in a job of `count` agents that are processes of their own on loopback. */
 void rig_start_hosts(test_child *agents, size_t count);
 
-/* The same, but only the agents have this COVEY_LEASE. The others' never runs out. */
-void rig_start_impatient_hosts(test_child *agents, size_t count, const char *lease);
+/* The same, with one COVEY_LEASE for the agents and their procs, and another for this process. */
+void rig_start_hosts_with_leases(test_child *agents, size_t count, const char *theirs,
+                                 const char *own);
 
 /* The same with agents in this process, which the caller destroys. */
 void rig_start_hosts_within(covey_runtime **agents, size_t count);

@@ -61,6 +61,17 @@ Test(mesh, keeps_each_ranks_result_at_a_deadline_and_streams_them_as_they_come)
     rig_finish();
 }
 
+Test(mesh, streams_a_ranks_own_stop_as_a_failure_and_not_as_the_end)
+{
+    rig_start();
+    COVEY_AUTO covey_future *call = CALL_ALL(
+        rig_mesh(NULL, NULL), ORDER(.verb = VERB__FAIL, .value = COVEY_STOPPED, .text = "no more"));
+    assert_fails(covey_finish(covey_mesh_next(call)), COVEY_FAILED, "no more");
+    assert_status(covey_future_result(call, 0), COVEY_STOPPED);
+    assert_status(covey_finish(covey_mesh_next(call)), COVEY_STOPPED);
+    rig_finish();
+}
+
 Test(mesh, passes_a_cancel_on_to_the_handlers)
 {
     rig_start();

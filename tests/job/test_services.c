@@ -6,13 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *secret_file(const char *content)
-{
-    const char *path = test_format("%s/secret", test_directory());
-    test_write_file(path, content, strlen(content));
-    return path;
-}
-
 static void join_with(const char *file)
 {
     rig_start();
@@ -36,7 +29,7 @@ static void service_run(test_child *parent, void *file)
 
 static const char *service_start(test_child *service)
 {
-    const char *file = secret_file("a secret of some length\n");
+    const char *file = test_secret_file("a secret of some length\n");
     *service = child_start(service_run, file, strlen(file) + 1);
     uint16_t port;
     child_receive(service, &port, sizeof port);
@@ -55,7 +48,7 @@ Test(services, meet_by_name_and_ones_death_fails_nobody)
 {
     test_child service;
     const char *address = service_start(&service);
-    join_with(secret_file("\xef\xbb\xbf  a secret of some length\r\n"));
+    join_with(test_secret_file("\xef\xbb\xbf  a secret of some length\r\n"));
     covey_ref there = ref_of(covey_connect(root, address, PATIENCE));
     assert_fails(covey_finish(covey_lookup(root, there, "other", COVEY_MILLISECONDS(5))),
                  COVEY_DEADLINE, "lookup of other");
@@ -70,11 +63,62 @@ Test(services, meet_by_name_and_ones_death_fails_nobody)
     rig_finish();
 }
 
+static void mesh_serve(test_child *parent, void *file)
+{
+    join_with(file);
+    Covey__Mesh message;
+    assert_ok(covey_mesh_to_message(rig_mesh(NULL, NULL), &message));
+    child_send(parent, &message.encoded.len, sizeof message.encoded.len);
+    child_send(parent, message.encoded.data, message.encoded.len);
+    child_meet(parent);
+    rig_finish();
+}
+
+Test(services, have_their_meshes_reached_again_after_a_silence)
+{
+    const char *file = test_secret_file("a secret of some length");
+    setenv("COVEY_LEASE", "10m", 1);
+    test_child service = child_start(mesh_serve, file, strlen(file) + 1);
+    uint8_t bytes[1024];
+    Covey__Mesh message = COVEY__MESH__INIT;
+    child_receive(&service, &message.encoded.len, sizeof message.encoded.len);
+    cr_assert_leq(message.encoded.len, sizeof bytes);
+    child_receive(&service, message.encoded.data = bytes, message.encoded.len);
+    setenv("COVEY_LEASE", "2s", 1);
+    join_with(file);
+    covey_mesh *mesh;
+    assert_ok(covey_mesh_from_message(root, &message, &mesh));
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    process_stop(service.pid);
+    assert_fails(covey_finish(CALL_ALL(mesh, NUMBER(1))), COVEY_PEER_LOST, "its host is lost");
+    process_resume(service.pid);
+    assert_eventually(covey_finish(CALL_ALL(mesh, NUMBER(1))) == COVEY_OK);
+    covey_mesh_release(mesh);
+    child_meet(&service);
+    child_finish(&service);
+    rig_finish();
+}
+
+Test(services, learn_no_secret_from_the_bind_bytes_of_a_jobs_transport)
+{
+    join_with(NULL);
+    covey_transport *inside, *outside;
+    uint8_t bytes[COVEY_BIND_BYTES];
+    size_t length;
+    assert_ok(covey_transport_of(root, &inside));
+    assert_ok(covey_transport_bind(inside, bytes, &length));
+    assert_ok(covey_transport_create(NULL, &outside));
+    assert_status(covey_finish(covey_transport_connect(outside, bytes, length, PATIENCE, NULL)),
+                  COVEY_DENIED);
+    covey_transport_destroy(outside);
+    rig_finish();
+}
+
 Test(services, refuse_another_secret_and_say_what_is_missing)
 {
     test_child service;
     const char *address = service_start(&service);
-    join_with(secret_file("not the same secret at all"));
+    join_with(test_secret_file("not the same secret at all"));
     assert_fails(covey_finish(covey_connect(root, address, PATIENCE)), COVEY_DENIED,
                  "different secrets");
     assert_fails(covey_listen(root, "0.0.0.0:0", NULL), COVEY_INVALID, "COVEY_ADDRESS");
@@ -112,7 +156,7 @@ static size_t raw_exchange(uint16_t port, const void *bytes, size_t length, uint
 
 Test(strangers, are_refused_while_the_job_goes_on)
 {
-    const char *file = secret_file("a secret of some length");
+    const char *file = test_secret_file("a secret of some length");
     join_with(file);
     covey_mesh *mesh = rig_mesh(NULL, NULL);
     uint16_t port = (uint16_t)covey_self(root).port;

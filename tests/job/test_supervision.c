@@ -242,3 +242,18 @@ Test(supervision, stops_cleanly_during_a_long_back_off)
     assert_ok(covey_finish(covey_mesh_stop(mesh)));
     rig_finish();
 }
+
+Test(supervision, waits_for_the_status_of_a_proc_that_is_slow_to_exit)
+{
+    rig_start();
+    assert_ok(covey_runtime_join(runtime, NULL, NULL));
+    const char *const *command = ARGS("sh", "-c", "\"$0\"; sleep 2.5; exit 7", PROC_PROGRAM);
+    covey_procs *procs;
+    covey_mesh *mesh;
+    assert_ok(covey_procs_spawn(covey_hosts(root), NULL,
+                                COVEY_OPTIONS(covey_procs_options, .command = command), &procs));
+    assert_ok(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+    assert_ok(covey_mesh_send(root, mesh, ORDER(.verb = VERB__CRASH, .value = SIGKILL)));
+    cr_assert_eq(rig_failure()->exit_code, 7);
+    rig_finish();
+}

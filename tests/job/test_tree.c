@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static void agents_finish(test_child *agents, size_t count)
 {
@@ -252,7 +253,8 @@ static void link_cut(covey_runtime *from, covey_runtime *to)
     loop_call(from->loop, link_cut_on_loop, (covey_runtime *[]){from, to});
 }
 
-Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
+/* With a laggard, the relay is lost before it has queued the cast. */
+static void missed_cast_check(bool laggard)
 {
     setenv("COVEY_FAN_OUT", "2", 1);
     setenv("COVEY_LEASE", "1h", 1);
@@ -260,11 +262,14 @@ Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
     rig_start_hosts_within(agents, 3);
     covey_mesh *mesh = rig_mesh(NULL, NULL);
     assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    pid_t first = pid_of(mesh, 0);
     link_cut(agents[0], agents[2]);
     cr_assert_eq(rig_failure()->rank, 2);
     const char *gate = gate_create();
     assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), BLOCK_AT(gate)));
     gate_await(gate, 1);
+    if (laggard)
+        process_stop(first);
 
     /* The sender is one that has not heard of the loss. */
     covey_ctx *sender = covey_runtime_root(agents[1]);
@@ -275,7 +280,8 @@ Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
     Numbered message = NUMBERED__INIT;
     message.sequence = 1;
     covey_future *missed = covey_mesh_call(sender, theirs, &message.base, PATIENCE);
-    assert_eventually(!agents[1]->network->casts_open);
+    assert_eventually(covey_future_result(missed, 2) != COVEY_PENDING);
+    assert_eventually(laggard || !agents[1]->network->casts_open);
     link_cut(agents[1], agents[0]);
     cr_assert_neq(covey_wait(missed), COVEY_OK);
     assert_status(covey_future_result(missed, 2), COVEY_NOT_DELIVERED);
@@ -285,9 +291,20 @@ Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
     covey_future_release(missed);
     covey_mesh_release(theirs);
     gate_open(gate);
+    process_resume(first);
     rig_finish();
     for (size_t host = 0; host < 3; host++)
         covey_runtime_destroy(agents[host]);
+}
+
+Test(tree, a_host_that_was_cut_off_gets_no_empty_copy_of_a_cast_that_it_missed)
+{
+    missed_cast_check(false);
+}
+
+Test(tree, a_cast_that_was_not_delivered_is_not_sent_again_after_all)
+{
+    missed_cast_check(true);
 }
 
 Test(tree, a_lost_host_ends_even_if_its_relay_is_lost_next)
@@ -346,7 +363,7 @@ Test(tree, a_stopped_relay_gives_up_its_own_host_and_not_those_behind)
 {
     setenv("COVEY_FAN_OUT", "2", 1);
     test_child agents[3];
-    rig_start_impatient_hosts(agents, 3, "3s");
+    rig_start_hosts_with_leases(agents, 3, "3s", "24h");
     covey_mesh *mesh = rig_mesh(NULL, NULL);
     assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
     process_stop(agents[0].pid);
@@ -375,6 +392,75 @@ Test(tree, tells_of_a_host_whose_ranks_all_died_behind_a_relay_that_is_then_lost
     cr_assert_eq(rig_failure()->rank, 0);
     cr_assert_eq(rig_failure()->rank, 2);
     agents_finish(agents, 3);
+}
+
+Test(tree, a_monitor_hears_of_a_death_whose_report_was_lost_with_a_relay)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    test_child agents[3];
+    rig_start_hosts(agents, 3);
+    covey_mesh *mesh = rig_mesh("gpus=2", NULL);
+    COVEY_AUTO covey_future *ends = covey_mesh_monitor(mesh);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    pid_t behind = pid_of(mesh, 4);
+    process_stop(agents[0].pid);
+    cr_assert_eq(kill(behind, SIGKILL), 0);
+    assert_eventually(kill(behind, 0) != 0);
+    assert_ok(covey_finish(CALL_ONE(mesh, 5, NUMBER(1)))); /* its agent has told the relay */
+    child_kill(&agents[0]);
+    agents[0].pid = 0;
+    assert_eventually(covey_future_result(ends, 4) == COVEY_PEER_LOST);
+    assert_status(covey_future_result(ends, 5), COVEY_PENDING);
+    for (int lost = 0; lost < 3; lost++)
+        cr_assert_neq(rig_failure()->rank, 5);
+    covey_future_cancel(ends);
+    agents_finish(agents, 3);
+}
+
+Test(tree, a_stall_of_a_whole_host_is_no_silence_between_its_processes)
+{
+    test_child agents[1];
+    rig_start_hosts_with_leases(agents, 1, "3s", "24h");
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    pid_t proc = pid_of(mesh, 0);
+    process_stop(proc);
+    process_stop(agents[0].pid);
+    usleep(3100000);
+    process_resume(agents[0].pid);
+    usleep(100000); /* so that the agent looks first */
+    process_resume(proc);
+    cr_assert_eq(pid_of(mesh, 0), proc);
+    agents_finish(agents, 1);
+}
+
+Test(order, holds_when_direct_mail_that_was_given_up_arrives_after_all)
+{
+    test_child agents[1];
+    rig_start_hosts_with_leases(agents, 1, "10m", "2s");
+    covey_mesh *mesh = rig_mesh("gpus=2", NULL), *first = slice_of(mesh, "gpus=0");
+    pid_t stopped = pid_of(mesh, 0);
+    COVEY_AUTO covey_future *lost = covey_monitor(root, covey_mesh_ref(mesh, 0));
+    assert_ok(covey_finish(CALL(covey_mesh_ref(mesh, 0), NUMBER(1))));
+    process_stop(stopped);
+
+    /* Another's cast is first, so that the agent's link is the first that it reads. */
+    Covey__Mesh whole;
+    assert_ok(covey_mesh_to_message(mesh, &whole));
+    covey_future *others = CALL_ONE(mesh, 1, ORDER(.verb = VERB__CALL_MESH, .mesh = &whole));
+    for (int i = 0; i < 20; i++)
+        assert_ok(covey_finish(CALL_ONE(mesh, 1, NUMBER(1))));
+    Numbered message = NUMBERED__INIT;
+    message.sequence = 1;
+    assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), &message.base));
+    assert_status(covey_wait(lost), COVEY_PEER_LOST);
+    message.sequence = 2;
+    assert_ok(covey_mesh_send(root, first, &message.base));
+    assert_ok(covey_finish(CALL_ONE(mesh, 1, NUMBER(1))));
+    process_resume(stopped);
+    assert_ok(covey_finish(others));
+    cr_assert_eq(value_of(CALL_ALL(first, ORDER(.verb = VERB__TALLY)), 2 * PROBE_SENDERS), 0);
+    covey_mesh_release(first);
+    agents_finish(agents, 1);
 }
 
 static void casts_give_up(bool respawned)
