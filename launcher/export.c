@@ -157,9 +157,9 @@ static const metric process_metrics[] = {
 };
 
 static const metric link_metrics[] = {
-    {"written_bytes_total", "counter", "Bytes written to peers that are still connected.",
+    {"written_bytes_total", "counter", "Bytes written to a peer over the present connection.",
      offsetof(Wire__Snapshot__Link, bytes_written), 1},
-    {"read_bytes_total", "counter", "Bytes read from peers that are still connected.",
+    {"read_bytes_total", "counter", "Bytes read from a peer over the present connection.",
      offsetof(Wire__Snapshot__Link, bytes_read), 1},
 };
 
@@ -187,7 +187,7 @@ static void label_print(const char *name, const char *value)
 
 /* Prometheus keeps the label "job" for itself. */
 static void sample_print(const metric *which, const survey *taken, const surveyed *process,
-                         const char *backend, double value)
+                         const Wire__Snapshot__Link *link, double value)
 {
     printf("covey_%s{controller=\"%d\"", which->name, taken->job.pid);
     label_print("program", taken->job.program);
@@ -195,25 +195,19 @@ static void sample_print(const metric *which, const survey *taken, const surveye
     label_print("rank", process->label);
     if (which != &up_metric)
         label_print("host", process->snapshot->host);
-    if (backend)
-        label_print("backend", backend);
+    if (link) {
+        label_print("backend", link->backend);
+        printf(",peer=\"%016" PRIx64 "\"", link->peer);
+    }
     printf("} %.16g\n", value);
 }
 
-/* One sample for each backend, where its first link is. */
+/* One sample for each link: a sum of them would fall when a peer leaves. */
 static void links_print(const metric *which, const survey *taken, const surveyed *process)
 {
-    Wire__Snapshot__Link *const *links = process->snapshot->links;
-    size_t count = process->snapshot->n_links;
-    for (size_t i = 0; i < count; i++) {
-        size_t first = 0;
-        while (strcmp(links[first]->backend, links[i]->backend) != 0)
-            first++;
-        double sum = 0;
-        for (size_t j = i; first == i && j < count; j++)
-            sum += strcmp(links[j]->backend, links[i]->backend) ? 0 : metric_value(which, links[j]);
-        if (first == i)
-            sample_print(which, taken, process, links[i]->backend, sum);
+    for (size_t i = 0; i < process->snapshot->n_links; i++) {
+        const Wire__Snapshot__Link *link = process->snapshot->links[i];
+        sample_print(which, taken, process, link, metric_value(which, link));
     }
 }
 

@@ -55,7 +55,9 @@ Test(inspect, finds_a_stuck_handler_while_every_worker_is_stuck)
 
     const char *metrics = ps("--prometheus");
     assert_contains(metrics, "# TYPE covey_running_handlers gauge\n");
-    assert_contains(metrics, ",backend=\"tcp\"} 65536\n");
+    const char *written = strstr(metrics, "\"} 65536\n"), *labels = ",backend=\"tcp\",peer=\"";
+    cr_assert(written && strncmp(written - 16 - strlen(labels), labels, strlen(labels)) == 0, "%s",
+              metrics);
     cr_assert_eq(count_of(metrics, "\ncovey_up{"), 5);
 
     assert_exits(program_start(ARGS(COVEY, "stop")), 0);
