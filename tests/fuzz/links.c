@@ -6,12 +6,16 @@
  *   c, s, o REF     the runtime calls, sends to or monitors that covey.Ref
  *   C, S, R MESH    it calls, sends to or reduces over that wire.Mesh
  *   b               it starts a buffer actor
+ *   w REF           it opens a publisher and a subscriber at that hub
+ *   p, u VERSION    they publish or update
  *
  * $0 is its process, $1 an actor that echoes, $2 a weights hub, $3 the buffer actor, $4 a port that
- * adds up, $5 the low half of its host, and $6 the port in its procs' references.
+ * adds up, $5 the low half of its host, $6 the port in its procs' references, $7 the publisher
+ * and $8 the subscriber.
  */
 #include "actors/job/job.h"
 #include "actors/job/rank.h"
+#include "actors/tensors/end.h"
 #include "net/greeting.h"
 #include "tests/fuzz/feed.h"
 #include "tests/fuzz/notation.h"
@@ -32,6 +36,8 @@ typedef struct {
     int sockets[CONNECTIONS], theirs;
     covey_future *futures[MOST_FUTURES];
     size_t future_count;
+    covey_weights *ends[2];
+    covey_ref end_actors[2];
 } subject;
 
 static covey_status on_raw(covey_ctx *ctx, char *state, const Covey__Raw *raw)
@@ -82,18 +88,69 @@ static void subject_start(subject *self, char role, uint64_t *variables)
     variables[6] = own.port | PORT_OF_AGENT;
 }
 
-/* A peer may have stopped the root by now. */
-static uint64_t buffer_actor_start(subject *self)
+static covey_tensors *tensors_make(subject *self)
 {
     covey_transport *transport;
     covey_tensors *tensors;
-    covey_ref actor = {0};
     covey_block block = {.name = "w", .layout = {.dtype = COVEY_F32, .dims = 2, .shape = {4, 6}}};
     expect_ok(covey_transport_of(self->root, &transport));
     expect_ok(covey_tensors_create(transport, &block, 1, NULL, &tensors));
+    return tensors;
+}
+
+/* A peer may have stopped the root by now. */
+static uint64_t buffer_actor_start(subject *self)
+{
+    covey_tensors *tensors = tensors_make(self);
+    covey_ref actor = {0};
     taken(covey_buffer_actor_spawn(self->root, tensors, &actor));
     covey_tensors_release(tensors);
     return actor.actor;
+}
+
+static covey_ref step_ref(const script *step)
+{
+    Covey__Ref *message = covey__ref__unpack(NULL, step->length, step->bytes);
+    covey_ref ref = covey_ref_from_message(message);
+    covey__ref__free_unpacked(message, NULL);
+    return ref;
+}
+
+static covey_ref end_await_actor(covey_weights *end)
+{
+    covey_ref actor = {0};
+    while (!actor.actor && covey_wait_for(end->closed, 10000) == COVEY_PENDING) {
+        pthread_mutex_lock(&end->lock);
+        if (end->ctx)
+            actor = covey_self(end->ctx);
+        pthread_mutex_unlock(&end->lock);
+    }
+    return actor;
+}
+
+static bool ends_open(subject *self, script *step)
+{
+    bool sound = true;
+    for (size_t i = 0; i < 2 && sound; i++) {
+        covey_tensors *tensors = tensors_make(self);
+        covey_weights **end = &self->ends[i];
+        sound = taken(i ? covey_weights_subscriber(self->root, step_ref(step), tensors, NULL, end)
+                        : covey_weights_publisher(self->root, step_ref(step), tensors, NULL, end));
+        covey_tensors_release(tensors);
+        if (sound)
+            self->end_actors[i] = end_await_actor(*end);
+        step->variables[7 + i] = self->end_actors[i].actor;
+    }
+    return sound;
+}
+
+/* They make the calls that the next step may answer. */
+static void ends_await(subject *self)
+{
+    static const Wire__DescribeCopy describe = WIRE__DESCRIBE_COPY__INIT;
+    for (size_t i = 0; i < 2 && self->ends[i]; i++)
+        taken(covey_finish(
+            covey_call(self->root, self->end_actors[i], &describe.base, COVEY_FOREVER)));
 }
 
 static void accept_on_loop(void *arg)
@@ -130,9 +187,7 @@ static const Covey__Values question = COVEY__VALUES__INIT;
 
 static bool actor_ask(subject *self, const script *step)
 {
-    Covey__Ref *message = covey__ref__unpack(NULL, step->length, step->bytes);
-    covey_ref to = covey_ref_from_message(message);
-    covey__ref__free_unpacked(message, NULL);
+    covey_ref to = step_ref(step);
     if (step->command == 's')
         return taken(covey_send(self->root, to, &question.base));
     self->futures[self->future_count++] =
@@ -170,6 +225,12 @@ static bool step_run(subject *self, script *step)
         return actor_ask(self, step);
     if (has_room && (command == 'C' || command == 'S' || command == 'R'))
         return mesh_ask(self, step);
+    if (command == 'w' && !self->ends[0])
+        return ends_open(self, step);
+    if (has_room && (command == 'p' || command == 'u'))
+        self->futures[self->future_count++] =
+            command == 'p' ? covey_weights_publish(self->ends[0], script_number(step, 0), NULL)
+                           : covey_weights_update(self->ends[1], script_number(step, 0), NULL);
     if (command == 'x')
         connection_close(&self->sockets[script_number(step, 0) % CONNECTIONS]);
     if (command == 'b' && !step->variables[3])
@@ -187,6 +248,8 @@ static bool subject_end(subject *self)
     }
     covey_port_close(self->port);
     covey_runtime_destroy(self->runtime);
+    for (size_t i = 0; i < 2; i++)
+        expect_ok(covey_finish(covey_weights_close(self->ends[i])));
     for (size_t i = 0; i < self->future_count; i++) {
         covey_future *future = self->futures[i];
         expect(covey_wait_for(future, 0) != COVEY_PENDING);
@@ -210,6 +273,7 @@ bool fuzz_links(const char *input, size_t size)
     while (script_next(&step)) {
         sound &= step_run(&self, &step);
         loop_call(self.runtime->loop, do_nothing, NULL);
+        ends_await(&self);
     }
     return subject_end(&self) && sound;
 }

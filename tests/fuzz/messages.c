@@ -6,6 +6,8 @@
  *   N MESSAGE        a snapshot, which is printed
  *   V MESSAGE        a covey.Values, folded into the earlier ones
  *   G, O, K MESSAGE  the greeting, a lane's offer and the keys of `verbs`
+ *   H LENGTH FILE KEYS   the keys of `shm` for a buffer of that length, with a memfd of that size
+ *   U LENGTH FILE KEYS   the same for `cuda`, on a GPU that this process does not have
  *   S BYTES          an agent's standard input
  *   P BYTES          a packet from an agent
  */
@@ -15,6 +17,8 @@
 #include "actors/job/ticket.h"
 #include "launcher/session.h"
 #include "launcher/view.h"
+#include "rdma/core/builtin.h"
+#include "rdma/cuda/mapping.h"
 #include "rdma/verbs/wire.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
@@ -124,6 +128,41 @@ static bool verbs_read(const script *step)
     return sound;
 }
 
+static bool shm_import(const covey_handle *handle, const covey_parcel *keys)
+{
+    covey_pair pair = {.same_host = true};
+    void *remote;
+    if (!taken(shm_backend.keys_import(&pair, handle, keys, &remote)))
+        return false;
+    const volatile char *mapped = shm_backend.pointer(&pair, remote, COVEY_HOST);
+    expect(mapped[0] == 0 && mapped[handle->bytes - 1] == 0);
+    shm_backend.keys_release(&pair, remote);
+    return true;
+}
+
+static bool cuda_import(const covey_handle *handle, const covey_parcel *keys)
+{
+    mapping_table table = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    covey_status status = mapping_import(&table, handle, keys, &(remote_buffer){0});
+    expect(!taken(status));
+    return status != COVEY_CORRUPT;
+}
+
+static bool keys_import(const script *step)
+{
+    const size_t head = 2 * sizeof(uint64_t);
+    covey_handle handle = {.bytes = script_number(step, 0), .device = COVEY_GPU(0)};
+    uint64_t file_bytes = script_number(step, 1) % (1 << 20);
+    if (step->length < head || !handle.bytes)
+        return false;
+    int fd = memfd_create("keys", MFD_CLOEXEC);
+    expect(fd >= 0 && ftruncate(fd, (off_t)file_bytes) == 0);
+    covey_parcel keys = {step->bytes + head, step->length - head, &fd, file_bytes != 0};
+    bool sound = step->command == 'H' ? shm_import(&handle, &keys) : cuda_import(&handle, &keys);
+    close(fd);
+    return sound;
+}
+
 static bool session_read(const script *step, arena *memory)
 {
     int ends[2];
@@ -156,6 +195,9 @@ static bool step_run(const script *step, arena *memory, values_total *total)
     case 'O':
     case 'K':
         return verbs_read(step);
+    case 'H':
+    case 'U':
+        return keys_import(step);
     case 'S':
     case 'P':
         return session_read(step, memory);
