@@ -85,7 +85,12 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
                              ORDER(.verb = VERB__CRASH, .value = SIGKILL, .text = "last words\n")));
     if (strcmp(argv[1], "return") == 0)
         return COVEY_OK;
-    return covey_finish(covey_mesh_call(ctx, mesh, NUMBER(1), COVEY_FOREVER));
+    COVEY_AUTO covey_future *call = covey_mesh_call(ctx, mesh, NUMBER(1), COVEY_FOREVER);
+    /* In steps: ThreadSanitizer keeps a signal that comes just before a wait until that has ended.
+     */
+    while (covey_wait_for(call, COVEY_MILLISECONDS(200)) == COVEY_PENDING)
+        continue;
+    return covey_wait(call);
 }
 
 int main(int argc, char **argv)

@@ -31,6 +31,7 @@ Test(run, one_ctrl_c_stops_the_job_with_one_message)
     pid_t launcher = forkpty(&terminal, NULL, NULL, NULL);
     assert_true(launcher >= 0);
     if (!launcher) {
+        signal(SIGINT, SIG_DFL); /* a shell's background job inherits it as ignored */
         execl(COVEY, COVEY, "run", "--hosts", "127.0.0.[1-3]", SUBJECT, "hold", "2", NULL);
         _exit(127);
     }

@@ -188,6 +188,15 @@ static covey_status get_stuck(covey_ctx *ctx, covey_procs *procs)
         covey_call(ctx, covey_mesh_ref(sleepers[0], 0), VALUES(0, 0), COVEY_FOREVER));
 }
 
+/* In steps: ThreadSanitizer keeps a signal that comes just before a wait until that has ended. */
+static covey_status hold(covey_ctx *ctx)
+{
+    COVEY_AUTO covey_future *timer = covey_timer(ctx, NULL, COVEY_SECONDS(600), 0);
+    while (covey_wait_for(timer, COVEY_MILLISECONDS(200)) == COVEY_PENDING)
+        continue;
+    return covey_wait(timer);
+}
+
 static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 {
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -210,7 +219,7 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
         COVEY_TRY(covey_supervise(ctx, on_failure, NULL));
     COVEY_TRY(roll_call(ctx, workers, strcmp(mode, "hold") == 0));
     if (strcmp(mode, "hold") == 0)
-        return covey_finish(covey_timer(ctx, NULL, COVEY_SECONDS(600), 0));
+        return hold(ctx);
 
     int64_t round = 0;
     while (argc > 3 && access(argv[3], F_OK) != 0) {
