@@ -436,6 +436,7 @@ void relays_close(job *within)
         if (!cast->abandoned)
             relay_abandon(cast);
     }
+    burials_free(within); /* an inquiry's future would keep the runtime's memory */
 }
 
 void relays_free(job *within)
