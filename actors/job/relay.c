@@ -418,7 +418,6 @@ void relays_lose(job *within, net_peer *gone)
             }
             branch_advance(way, true, true);
             relay_review(cast);
-            break;
         }
         if (cast->parent == gone)
             parent_lose(cast);

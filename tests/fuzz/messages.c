@@ -157,7 +157,8 @@ static bool keys_import(const script *step)
         return false;
     int fd = memfd_create("keys", MFD_CLOEXEC);
     expect(fd >= 0 && ftruncate(fd, (off_t)file_bytes) == 0);
-    covey_parcel keys = {step->bytes + head, step->length - head, &fd, file_bytes != 0};
+    covey_parcel keys = {step->bytes + head, step->length - head, &fd,
+                         file_bytes || step->command == 'H'};
     bool sound = step->command == 'H' ? shm_import(&handle, &keys) : cuda_import(&handle, &keys);
     close(fd);
     return sound;
