@@ -319,19 +319,21 @@ static void on_request_end(future_watcher *watcher, covey_future *future)
     twin_free(pair);
 }
 
-/* Gives the call that stands here for the caller's, or answers that there is no memory for one. */
+/* Gives the call that stands here for the caller's, or answers why there can be none. */
 static covey_token *request_adopt(net_peer *from, const frame_header *header)
 {
     covey_token *call = call_create(from->net->runtime, COVEY_FOREVER);
     twin *pair = call ? twin_create(from, call, on_request_end) : NULL;
     lock_take(&from->lock);
-    bool listed = pair && map_put(&from->requests, header->call, pair) == COVEY_OK;
+    bool repeated = map_get(&from->requests, header->call);
+    bool listed = pair && !repeated && map_put(&from->requests, header->call, pair) == COVEY_OK;
     lock_drop(&from->lock);
     if (!listed) {
         if (pair)
             twin_free(pair);
         call_release(call);
-        reply_send(from, header->call, ORDER_NONE, COVEY_NO_MEMORY, "the callee is out of memory",
+        reply_send(from, header->call, ORDER_NONE, repeated ? COVEY_CORRUPT : COVEY_NO_MEMORY,
+                   repeated ? "a call with that number is open" : "the callee is out of memory",
                    NULL);
         return NULL;
     }
