@@ -235,11 +235,10 @@ covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
 }
 
 /* Adds 0 to a word in the kernel, which reports what a store from here would be killed for. */
-static bool is_read_only(const void *data, uint64_t bytes)
+static bool is_read_only(const char *near)
 {
-    uintptr_t word = ((uintptr_t)data + 3) / 4 * 4;
-    return bytes >= sizeof(uint64_t) &&
-           syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
+    uintptr_t word = ((uintptr_t)near + 3) / 4 * 4;
+    return syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
                    FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) < 0 &&
            errno == EFAULT;
 }
@@ -251,7 +250,8 @@ static covey_status host_memory_check(const covey_buffer_options *options, covey
     size_t lead = (uintptr_t)data % (size_t)getpagesize();
     if (msync(data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
         return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
-    if (!(model->base.handle.access & COVEY_WRITE) || !is_read_only(data, bytes))
+    model->read_only = bytes >= 8 && (is_read_only(data) || is_read_only(data + bytes - 7));
+    if (!(model->base.handle.access & COVEY_WRITE) || !model->read_only)
         return COVEY_OK;
     if (options->access)
         return fail(COVEY_INVALID, "the memory at %p is read-only: ask for COVEY_READ alone", data);

@@ -20,6 +20,7 @@ struct covey_buffer {
     _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
     bool allocated;
+    bool read_only; /* its first or last page is mapped so */
     covey_release_fn *release;
     void *release_arg;
     struct DLManagedTensor *tensor;

@@ -152,7 +152,8 @@ static void greeter_fail(greeter *greeting, covey_status status)
     if (status == COVEY_DENIED)
         (void)covey_fail(status,
                          "%s; give both the same secret, or pass covey_transport_bind()'s "
-                         "bytes to covey_transport_connect()",
+                         "bytes to covey_transport_connect(); a job's transport needs the job's "
+                         "COVEY_SECRET_FILE",
                          covey_error());
     if (parked && remote->state == PEER_DIALING)
         adopt(parked, remote);

@@ -38,9 +38,15 @@ static void flush_step(step *work)
         remote->blocked = true;
         error = event_add(remote->writable, NULL) == 0 ? 0 : ENOMEM;
     }
-    /* This user has `ulimit -n` descriptors on their way, on whatever sockets. A tick tries again.
-     */
-    error = error == ETOOMANYREFS ? 0 : error;
+    if (error == ETOOMANYREFS) { /* on whatever sockets, so only a tick tries again */
+        if (!remote->warned_of_crowd)
+            log_write(COVEY_LOG_WARNING,
+                      "messages to %s wait, since this user has too many descriptors on their way: "
+                      "raise `ulimit -n`",
+                      remote->name);
+        remote->warned_of_crowd = true;
+        error = 0;
+    }
     remote->broken = error != 0;
     notifier_wake(remote);
     /* A closed socket is left to the reader, which may have messages to take from it first. */

@@ -50,6 +50,7 @@ struct peer {
     struct event *readable, *writable, *exited;
     frame_queue in, out;
     step flush;
+    bool warned_of_crowd;
     bool blocked, broken; /* the socket is full, or takes no more */
     bool deaf;            /* it has missed a message, and reads on only to see the peer close */
     unsigned silent_ticks;

@@ -113,6 +113,8 @@ static covey_status ends_check(const covey_plan *plan, covey_view local, const c
     if (local.access && !(local.access & needed))
         return fail(COVEY_DENIED, "the view may not be %s",
                     needed == COVEY_WRITE ? "written" : "read");
+    if (needed == COVEY_WRITE && local.buffer->read_only)
+        return fail(COVEY_DENIED, "the view's memory is read-only");
     return COVEY_OK;
 }
 

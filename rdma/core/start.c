@@ -134,7 +134,8 @@ static covey_future *move(covey_access access, const covey_range *range,
     covey_status status = options_read(transport, given, access, &options);
     if (status != COVEY_OK)
         return future_ended(status);
-    if (may_be_tiny(range, &options.given) && range->local.access != access) {
+    if (may_be_tiny(range, &options.given) && range->local.access != access &&
+        !(access == COVEY_READ && range->local.buffer->read_only)) {
         transport_lock(transport);
         covey_future *done = tiny_copy(transport, range, access, options.required);
         transport_unlock(transport);

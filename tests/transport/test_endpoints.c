@@ -318,6 +318,9 @@ Test(endpoints, lend_read_only_memory_for_reading_alone)
     assert_status(covey_finish(covey_fetch_add(a.transport, handle, 0, 1, NULL)), COVEY_DENIED);
     assert_ok(covey_finish(covey_read(covey_buffer_view(a.buffer), handle, 0, NULL)));
     cr_assert(buffer_holds(a.buffer, 0, KIB, 0, 0));
+    assert_ok(covey_finish(covey_read(covey_buffer_view(b.buffer), &a.handle, 0, NULL)));
+    assert_fails(covey_finish(covey_read(view_of(buffer, 0, 8), &a.handle, 0, NULL)), COVEY_DENIED,
+                 "read-only");
     both_destroy(&a, &b);
 }
 

@@ -177,7 +177,11 @@ class Transport(Resource):
         writers: Iterable[int] = (),
         timeout: float | None = None,
     ) -> Future[list[Notification]]:
-        """Claims `count` notifications of `tag`. It fails if one of `writers` is lost first."""
+        """Claims `count` notifications of `tag`.
+
+        If there are `writers`, only theirs count, each up to an equal share, and the wait fails if
+        one is lost before it has sent that.
+        """
         tag, count = c.unsigned(tag, "the tag"), c.unsigned(count, "the count")
         peers = c.array(ctypes.c_uint64, [c.unsigned(peer, "a writer") for peer in writers])
         with lock:

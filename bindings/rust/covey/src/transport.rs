@@ -91,7 +91,8 @@ impl Transport {
         unsafe { sys::covey_transport_id(self.as_raw()) }
     }
 
-    /// The bytes that a peer needs for [`connect`](Self::connect). They hold the secret.
+    /// The bytes that a peer needs for [`connect`](Self::connect). They hold the secret, unless
+    /// the transport is a job's.
     pub fn bind(&self) -> Result<Vec<u8>> {
         let (mut bytes, mut length) = ([0; sys::COVEY_BIND_BYTES as usize], 0);
         check(unsafe {
@@ -120,8 +121,8 @@ impl Transport {
         unsafe { sys::covey_transport_connected(self.as_raw(), peer) }
     }
 
-    /// Claims `count` notifications of `tag`. If there are `writers`, only theirs count, and the
-    /// wait fails if one is lost before it has sent its share.
+    /// Claims `count` notifications of `tag`. If there are `writers`, only theirs count, each up to
+    /// an equal share, and the wait fails if one is lost before it has sent that.
     pub fn wait_for_write(
         &self,
         tag: u64,
