@@ -191,7 +191,7 @@ static covey_status add_transport(draft *made, covey_transport *transport)
         DRAFT_ADD(made, transfers, about);
     }
 
-    /* Counters are summed from the links, so they are all listed. */
+    /* Each link has its own counters, so they are all listed. */
     made->most = taken.link_count;
     for (const link_report *each = taken.links; each < taken.links + taken.link_count; each++) {
         Wire__Snapshot__Link about = WIRE__SNAPSHOT__LINK__INIT;

@@ -21,6 +21,7 @@
 
 /* A process that has closed its link is nearly always exiting, which with a GPU takes a while. */
 #define EXIT_GRACE COVEY_SECONDS(10)
+#define KILLED_GRACE COVEY_SECONDS(2) /* only its last words are awaited */
 #define POLL_WITHOUT_PIDFD COVEY_MILLISECONDS(20)
 
 typedef enum {
@@ -343,7 +344,8 @@ void agent_child_unlinked(net_peer *child, bool silent)
     proc *subject = child->owner;
     if (silent)
         proc_halt(subject, END_SILENT);
-    loop_timer_start(child->net->loop, &subject->unlinked, clock_after(EXIT_GRACE));
+    loop_timer_start(child->net->loop, &subject->unlinked,
+                     clock_after(subject->reason >= END_SILENT ? KILLED_GRACE : EXIT_GRACE));
 }
 
 /* A proc that has not linked, and that nothing is waiting to reach, may be any command. */

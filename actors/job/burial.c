@@ -18,14 +18,16 @@ typedef struct {
 
 static void grave_inquire(job *within, grave *buried)
 {
+    within->inquiries += !buried->inquiry;
     covey_future_release(buried->inquiry);
     buried->asked_at = clock_now();
     buried->inquiry =
         request_call(within->runtime->root, buried->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
 }
 
-static void grave_free(grave *buried)
+static void grave_free(job *within, grave *buried)
 {
+    within->inquiries -= buried->inquiry != NULL;
     covey_future_release(buried->inquiry);
     free(buried);
 }
@@ -70,7 +72,7 @@ void burials_review(job *within)
         grave *buried = entry->value;
         covey_status status = buried->inquiry ? future_status(buried->inquiry) : COVEY_PENDING;
         if (status == COVEY_OK) { /* a removal moves the other entries */
-            grave_free(map_remove(&within->dead_agents, entry->key));
+            grave_free(within, map_remove(&within->dead_agents, entry->key));
             burials_review(within);
             return;
         }
@@ -83,6 +85,6 @@ void burials_review(job *within)
 void burials_free(job *within)
 {
     MAP_FOR_EACH (entry, &within->dead_agents)
-        grave_free(entry->value);
+        grave_free(within, entry->value);
     map_clear(&within->dead_agents);
 }

@@ -106,7 +106,7 @@ static bool detour_is_under_way(const job *within)
 
 relay *relay_begin(job *within, const relay_origin *origin)
 {
-    if (within->dead_agents.count && !detour_is_under_way(within))
+    if (within->inquiries && !detour_is_under_way(within))
         burials_review(within);
     relay *cast = relay_create(within);
     if (!cast)

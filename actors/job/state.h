@@ -46,7 +46,7 @@ typedef struct job {
     /* The loop's; see relay.c, stops.h and recall.h. */
     list_node relays, kept_stops, idle_origins, ended_residents;
     id_map relays_by_id, kept_stops_by_key, origins, residents, dead_agents;
-    size_t ended_resident_count;
+    size_t ended_resident_count, inquiries;
     uint64_t last_relay, last_sequence;
     bool resigned; /* an agent that is out of the job, and relays nothing while it ends */
 } job;
