@@ -320,6 +320,7 @@ typedef struct covey_subscription covey_subscription;
 /**
  * Runs on a thread of the transport, one call at a time and in order of arrival, and must not
  * block. COVEY_FULL keeps the notification queued, and pauses until covey_subscription_resume().
+ * Any other error is logged, and uses the notification up.
  */
 typedef covey_status covey_notified_fn(void *arg, const covey_notification *notification);
 

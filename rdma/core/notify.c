@@ -1,5 +1,6 @@
 #include "rdma/core/notify.h"
 
+#include "base/log.h"
 #include "rdma/core/contact.h"
 #include "rdma/core/operation.h"
 #include "rdma/core/transfer.h"
@@ -352,7 +353,11 @@ static void deliver_one(covey_subscription *subscription, tag_queue *queue)
     subscription->caller = pthread_self();
     transport_unlock(transport);
     thread_must_not_block = true;
+    error_clear();
     covey_status status = subscription->notified(subscription->arg, &first->content);
+    if (status != COVEY_OK && status != COVEY_FULL)
+        log_write(COVEY_LOG_ERROR, "the subscriber of tag %" PRIu64 " failed: %s",
+                  first->content.tag, error_for(status));
     transport_lock(transport);
     subscription->calling = false;
     pthread_cond_broadcast(&transport->changed);

@@ -1,6 +1,7 @@
 /* Notifications, and what a peer's death does to those who wait. */
 #include "tests/transport/rig.h"
 
+#include <covey/log.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
@@ -150,6 +151,31 @@ Test(notify, a_subscription_gets_each_once_and_can_pause)
         sem_wait(&box.called);
     covey_unsubscribe(subscription);
     cr_assert_eq(box.seen, (1U << 3 * ROOM) - 1);
+}
+
+static covey_status on_note_fail(void *arg, const covey_notification *note)
+{
+    (void)arg, (void)note;
+    return covey_fail(COVEY_IO, "disk is full");
+}
+
+static void log_count(void *count, covey_log_level level, const char *message)
+{
+    *(_Atomic int *)count +=
+        level == COVEY_LOG_ERROR && strstr(message, "subscriber of tag 3 failed: disk is full");
+}
+
+Test(notify, a_subscribers_error_is_logged_and_the_rest_still_come)
+{
+    _Atomic int errors = 0;
+    covey_log_set(log_count, &errors);
+    covey_subscription *subscription;
+    burst_start(side_buffer(&here, KIB, 0, 0), 3, 3 * ROOM);
+    assert_ok(covey_subscribe(here.transport, 3, on_note_fail, NULL, &subscription));
+    assert_eventually(errors >= 3 * ROOM);
+    covey_unsubscribe(subscription);
+    covey_log_set(NULL, NULL);
+    cr_assert_eq(errors, 3 * ROOM);
 }
 
 Test(death, between_data_and_notification_fails_the_waiter)
