@@ -37,9 +37,9 @@ static void on_lost(void *arg, net_peer *gone)
         return;
     (void)actor_halt(runtime, ROOT_ACTOR, true);
     if (runtime->unhandled && future_status(runtime->ended) == COVEY_PENDING) {
-        covey_failure failure = {.status = fail(COVEY_PEER_LOST, "this proc has lost its agent: %s",
-                                                gone->cause ? gone->cause : "")};
-        runtime->unhandled(runtime, &failure);
+        (void)fail(COVEY_PEER_LOST, "this proc has lost its agent: %s",
+                   gone->cause ? gone->cause : "");
+        runtime->unhandled();
     }
 }
 

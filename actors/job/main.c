@@ -91,9 +91,8 @@ static void *ender_run(void *arg)
     process_end();
 }
 
-static void on_unhandled(covey_runtime *runtime, const covey_failure *failure)
+static void on_unhandled(void)
 {
-    (void)runtime, (void)failure;
     if (cause_tell(1, covey_error()) && !program.has_ender) {
         cause_print(program.cause);
         process_end();

@@ -201,7 +201,10 @@ COVEY_API bool covey_token_cancelled(const covey_token *token);
 
 /* ---- Continuations and timers ---- */
 
-/** Runs through the mailbox, with the ended future lent. An error fails the actor. */
+/**
+ * Runs through the mailbox, with the ended future lent. An error fails the actor; the root's goes
+ * to its own failure hook.
+ */
 typedef covey_status covey_then_fn(covey_ctx *ctx, void *state, covey_future *future, void *arg);
 
 typedef struct covey_then_options {

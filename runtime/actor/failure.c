@@ -25,6 +25,15 @@ covey_status failure_describe(const covey_failure *failure)
     return fail(failure->status, "%s%s failed: %s", failure->name, rank, failure->cause);
 }
 
+void failure_unhandled(covey_runtime *runtime, const covey_failure *failure)
+{
+    (void)failure_describe(failure);
+    if (runtime->unhandled)
+        runtime->unhandled();
+    else
+        log_write(COVEY_LOG_ERROR, "%s", covey_error());
+}
+
 static void failure_hear(covey_ctx *owner, const covey_failure *failure)
 {
     if (owner->exiting && failure_is_of_stopping(failure->status, failure->mesh))

@@ -13,6 +13,9 @@ void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *f
 /* Sets covey_error() to the whole story, and returns the failure's status. */
 covey_status failure_describe(const covey_failure *failure);
 
+/* For one that can climb no further: ends covey_main(), or else is logged. */
+void failure_unhandled(covey_runtime *runtime, const covey_failure *failure);
+
 /* What actors get from finding each other gone, which is no fault while they all stop. */
 static inline bool failure_is_of_stopping(covey_status status, bool proc_died)
 {

@@ -307,13 +307,23 @@ covey_status covey_exit(covey_ctx *ctx, covey_status status)
     return status;
 }
 
+static covey_failure failure_of(const covey_ctx *actor, covey_status status, const char *cause)
+{
+    return (covey_failure){
+        .actor = covey_self(actor), .name = actor->type->name, .status = status, .cause = cause};
+}
+
 void actor_fail(covey_ctx *actor, covey_status status)
 {
     /* Actors that stop together find each other gone, and that is part of stopping. */
-    if (actor->gate & GATE_CLOSED && failure_is_of_stopping(status, false))
+    if (actor->gate & GATE_CLOSED && failure_is_of_stopping(status, false)) {
         log_write(COVEY_LOG_INFO, "%s, while stopping: %s", actor->type->name, error_for(status));
-    else
+    } else if (actor == actor->runtime->root && !actor->exiting) {
+        covey_failure failure = failure_of(actor, status, error_for(status));
+        failure_post(actor->runtime, ROOT_ACTOR, &failure, NULL);
+    } else {
         (void)covey_exit(actor, status);
+    }
 }
 
 static const char *cause_of(covey_ctx *actor)
@@ -363,15 +373,13 @@ static void failure_report(covey_ctx *actor)
 {
     if (!has_failed(actor) || atomic_exchange(&actor->reported, true))
         return;
-    if (actor->id & ACTOR_KEYED) {
+    covey_failure failure = failure_of(actor, actor->status, cause_of(actor));
+    if (actor->id & ACTOR_KEYED)
         parked_end(actor, &actor->parked, PARKED_OWNER);
-    } else if (actor->owner) {
-        covey_failure failure = {.actor = covey_self(actor),
-                                 .name = actor->type->name,
-                                 .status = actor->status,
-                                 .cause = cause_of(actor)};
+    else if (actor->owner)
         failure_post(actor->runtime, actor_slot_id(actor->owner), &failure, NULL);
-    }
+    else if (actor == actor->runtime->root)
+        failure_unhandled(actor->runtime, &failure);
 }
 
 /* Under the lock. All gates close before any child runs, so none blames another for going. */

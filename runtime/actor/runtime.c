@@ -50,13 +50,8 @@ static covey_status root_on_failure(covey_ctx *root, void *state, const covey_fa
     covey_failure_fn *hook = runtime->hook;
     void *arg = runtime->hook_arg;
     lock_drop(&runtime->hook_lock);
-    if (hook && hook(root, arg, failure) == COVEY_OK)
-        return COVEY_OK;
-    (void)failure_describe(failure);
-    if (runtime->unhandled)
-        runtime->unhandled(runtime, failure);
-    else
-        log_write(COVEY_LOG_ERROR, "%s", covey_error());
+    if (!hook || hook(root, arg, failure) != COVEY_OK)
+        failure_unhandled(runtime, failure);
     return COVEY_OK;
 }
 

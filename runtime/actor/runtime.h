@@ -36,7 +36,7 @@ struct covey_runtime {
     void (*dispose)(covey_runtime *runtime);
 
     /* For a failure that reaches the root and is not handled; covey_error() describes it. */
-    void (*unhandled)(covey_runtime *runtime, const covey_failure *failure);
+    void (*unhandled)(void);
 
     scheduler pool;
 

@@ -259,6 +259,25 @@ Test(pool, refuses_to_let_a_worker_wait)
     rig_finish();
 }
 
+static covey_status give_up(covey_ctx *ctx, void *state, covey_future *future, void *arg)
+{
+    (void)ctx, (void)state, (void)future, (void)arg;
+    return covey_fail(COVEY_IO, "disk is full");
+}
+
+Test(continuations, of_the_root_fail_to_its_own_hook_and_it_lives_on)
+{
+    rig_start();
+    covey_ref child = rig_probe(&probe, 0);
+    assert_ok(covey_then(root, CALL(child, NUMBER(1)), give_up, NULL, NULL));
+    const covey_failure *failure = rig_failure();
+    cr_assert(covey_ref_equal(failure->actor, covey_self(root)));
+    cr_assert_eq(failure->status, COVEY_IO);
+    cr_assert_str_eq(failure->cause, "disk is full");
+    assert_ok(covey_finish(CALL(child, NUMBER(1))));
+    rig_finish();
+}
+
 /* 0 starts a periodic timer and 1 a one-shot; ticks are 5, and the third cancels. 9 asks the count.
  */
 static covey_status ticking(covey_ctx *ctx, Script *self, int64_t value)

@@ -67,6 +67,16 @@ Test(covey_main, prints_once_the_first_cause_while_other_ranks_wait)
     assert_nothing_is_left();
 }
 
+Test(covey_main, fails_with_the_roots_own_failure)
+{
+    static const char *const ways[] = {"then", "exit"};
+    for (size_t i = 0; i < 2; i++) {
+        test_program *job = program_run(ARGS(PROC_PROGRAM, ways[i]));
+        assert_exits(job, 1);
+        cr_assert_str_eq(job->err, "proc: root failed: disk is full\n");
+    }
+}
+
 Test(covey_main, names_a_dead_procs_signal_after_its_last_words)
 {
     test_program *job = job_start("crash", gate_create());
