@@ -3,6 +3,7 @@
 
 #include <covey/log.h>
 #include <semaphore.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -172,7 +173,7 @@ Test(notify, a_subscribers_error_is_logged_and_the_rest_still_come)
     covey_subscription *subscription;
     burst_start(side_buffer(&here, KIB, 0, 0), 3, 3 * ROOM);
     assert_ok(covey_subscribe(here.transport, 3, on_note_fail, NULL, &subscription));
-    assert_eventually(errors >= 3 * ROOM);
+    assert_eventually(atomic_load(&errors) >= 3 * ROOM);
     covey_unsubscribe(subscription);
     covey_log_set(NULL, NULL);
     cr_assert_eq(errors, 3 * ROOM);
