@@ -129,7 +129,7 @@ COVEY_API COVEY_MUST_USE covey_future *covey_kill(covey_ctx *ctx, covey_ref acto
 
 /**
  * Ends this actor when the handler returns: cleanly for COVEY_OK, otherwise as a failure whose
- * cause is covey_error(). Returns `status`. Handler only.
+ * cause is covey_error(). Returns `status`. Handler only: elsewhere it gives COVEY_INVALID.
  */
 COVEY_API covey_status covey_exit(covey_ctx *ctx, covey_status status);
 

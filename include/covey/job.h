@@ -42,7 +42,10 @@ typedef struct covey_runtime_options {
 COVEY_API covey_status covey_runtime_create(const covey_runtime_options *options,
                                             covey_runtime **runtime);
 
-/** Stops everything that the root owns, and waits for it. Not from a handler. Accepts NULL. */
+/**
+ * Stops everything that the root owns, and waits for it. From a handler or a hook it only logs an
+ * error. Accepts NULL.
+ */
 COVEY_API void covey_runtime_destroy(covey_runtime *runtime);
 
 /** The root actor, which any thread may send, call and spawn as. Lent until the destroy. */

@@ -11,6 +11,13 @@ typedef struct {
     list_node node; /* among the runtime's running or finished threads */
 } dedicated_thread;
 
+static _Thread_local const covey_runtime *served;
+
+bool dedicated_is_current(const covey_runtime *runtime)
+{
+    return served == runtime;
+}
+
 static void dedicated_schedule(executor *self, covey_ctx *actor)
 {
     (void)actor;
@@ -21,6 +28,7 @@ static void *dedicated_run(void *arg)
 {
     dedicated_thread *self = arg;
     covey_runtime *runtime = self->actor->runtime;
+    served = runtime;
     for (run_result result = RUN_IDLE; result != RUN_RETIRED; result = actor_run(self->actor)) {
         if (result == RUN_IDLE)
             (void)loop_wait(&self->waiter, COVEY_FOREVER);

@@ -88,16 +88,18 @@ covey_ref covey_sender(const covey_ctx *ctx)
     return ctx->current ? letter_sender(ctx, ctx->current) : (covey_ref){0};
 }
 
-static void letter_refuse(covey_ctx *actor, letter *mail, covey_status status, const char *reason)
+/* Returns false unless it is known that whoever sent it will hear of this. */
+static bool letter_refuse(covey_ctx *actor, letter *mail, covey_status status, const char *reason)
 {
     if (mail->call) {
         call_settle(mail->call, status, reason);
         mail->call = NULL;
     } else if (!(mail->flags & (LETTER_BOUNCE | LETTER_INIT))) {
         parcel content = letter_parcel(mail);
-        request_bounce(actor->runtime, letter_sender(actor, mail), covey_self(actor),
-                       COVEY_NOT_DELIVERED, reason, &content);
+        return request_bounce(actor->runtime, letter_sender(actor, mail), covey_self(actor),
+                              COVEY_NOT_DELIVERED, reason, &content);
     }
+    return true;
 }
 
 void letter_return(covey_ctx *actor, letter *mail, const char *reason)
@@ -136,7 +138,7 @@ static __attribute__((noinline)) bool handler_conclude(covey_ctx *actor,
     else
         actor_fail(actor, status);
     if (status != COVEY_OK && mail->flags & LETTER_INIT)
-        (void)covey_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
+        actor_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
     return true;
 }
 
@@ -155,17 +157,33 @@ static ALWAYS_INLINE bool handler_run(covey_ctx *actor, letter *mail, const cove
     return taken;
 }
 
+/* An actor warns once, so that a flood of mistakes is no flood of lines. */
+static covey_log_level warning_level(covey_ctx *actor)
+{
+    covey_log_level level = actor->warned ? COVEY_LOG_INFO : COVEY_LOG_WARNING;
+    actor->warned = true;
+    return level;
+}
+
+/* A message that cannot be handled is a mistake, which must show even if its sender is ending. */
+static void letter_reject(covey_ctx *actor, letter *mail, covey_status status)
+{
+    char reason[ERROR_MESSAGE_BYTES];
+    (void)snprintf(reason, sizeof reason, "%s", error_for(status));
+    if (!letter_refuse(actor, mail, status, reason))
+        log_write(warning_level(actor), "a send was refused: %s", reason);
+}
+
 static void bounce_log(covey_ctx *actor, const letter *mail, arena *memory)
 {
     const void *message;
     if (letter_open(mail, &covey__undelivered__descriptor, memory, &message) != COVEY_OK)
         return;
     const Covey__Undelivered *bounce = message;
-    log_write(actor->warned ? COVEY_LOG_INFO : COVEY_LOG_WARNING, "a %s from %s was %s: %s",
+    log_write(warning_level(actor), "a %s from %s was %s: %s",
               bounce->message ? bounce->message->type : "message", actor->type->name,
               bounce->status == COVEY_NOT_DELIVERED ? "not delivered" : "perhaps lost",
               bounce->reason);
-    actor->warned = true;
 }
 
 static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, letter *mail)
@@ -188,7 +206,7 @@ static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, letter 
     else if (status != COVEY_OK && mail->flags & LETTER_INIT)
         actor_fail(actor, status);
     else if (status != COVEY_OK)
-        letter_refuse(actor, mail, status, error_for(status));
+        letter_reject(actor, mail, status);
     arena_clear(&memory);
 }
 

@@ -45,7 +45,7 @@ static void failure_hear(covey_ctx *owner, const covey_failure *failure)
         if (verdict == COVEY_OK)
             return;
     }
-    (void)covey_exit(owner, failure_describe(failure));
+    actor_exit(owner, failure_describe(failure));
 }
 
 static void failure_run(actor_task *task, covey_ctx *owner)

@@ -65,6 +65,9 @@ static void on_future_end(future_watcher *watcher, covey_future *future)
 
 static covey_status hold_begin(covey_ctx *ctx)
 {
+    if (!ctx->running)
+        return fail(COVEY_INVALID,
+                    "only the actor's own handler can hold its mail; elsewhere, wait");
     if (ctx->holding)
         return fail(COVEY_INVALID, "the actor already holds its mail for a future; join the two");
     lock_take(&ctx->lock);

@@ -176,7 +176,7 @@ covey_status actor_abandon(covey_ctx *actor, covey_status status)
     (void)snprintf(cause, sizeof cause, "%s", error_for(status));
     type_set(actor, &unborn);
     actor->reported = true; /* the spawn's caller is told */
-    (void)covey_exit(actor, status);
+    actor_exit(actor, status);
     while (actor_run(actor) == RUN_AGAIN) {
     }
     return fail(status, "%s", cause);
@@ -292,18 +292,32 @@ bool actor_halt(covey_runtime *runtime, uint64_t id, bool kill)
     return true;
 }
 
-covey_status covey_exit(covey_ctx *ctx, covey_status status)
+void actor_exit(covey_ctx *actor, covey_status status)
 {
-    if (ctx->status == COVEY_OK && status != COVEY_OK) {
-        ctx->status = status;
-        lock_take(&ctx->lock);
-        actor_extra *extra = actor_extra_make(ctx);
-        lock_drop(&ctx->lock);
+    if (actor->status == COVEY_OK && status != COVEY_OK) {
+        actor->status = status;
+        lock_take(&actor->lock);
+        actor_extra *extra = actor_extra_make(actor);
+        lock_drop(&actor->lock);
         if (extra)
             extra->cause = strdup(error_for(status));
     }
-    ctx->exiting = true;
-    gate_close(ctx, false);
+    actor->exiting = true;
+    gate_close(actor, false);
+}
+
+covey_status covey_exit(covey_ctx *ctx, covey_status status)
+{
+    if (ctx->running) {
+        actor_exit(ctx, status);
+        return status;
+    }
+    /* Logged too, since few look at this function's result. */
+    status = fail(COVEY_INVALID,
+                  "covey_exit() works only in the actor's own handler; elsewhere use covey_stop(), "
+                  "or return from the controller. It was given: %s",
+                  status == COVEY_OK ? "COVEY_OK" : error_for(status));
+    log_write(COVEY_LOG_ERROR, "%s", covey_error());
     return status;
 }
 
@@ -322,7 +336,7 @@ void actor_fail(covey_ctx *actor, covey_status status)
         covey_failure failure = failure_of(actor, status, error_for(status));
         failure_post(actor->runtime, ROOT_ACTOR, &failure, NULL);
     } else {
-        (void)covey_exit(actor, status);
+        actor_exit(actor, status);
     }
 }
 

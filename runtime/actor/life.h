@@ -31,6 +31,9 @@ actor_extra *actor_extra_make(covey_ctx *actor);
 /* Asks the actor in slot `id` to stop, or kills it. False if it has gone. */
 bool actor_halt(covey_runtime *runtime, uint64_t id, bool kill);
 
+/* For the runner: covey_exit(), also between handlers. */
+void actor_exit(covey_ctx *actor, covey_status status);
+
 /*
  * For the runner: the actor ends as failed, with this thread's message for `status` as the cause.
  * The root has no owner, so it hears of that itself, and lives on.

@@ -139,7 +139,7 @@ covey_status request_route(covey_runtime *runtime, request *asked)
     return runtime->remote(runtime, asked);
 }
 
-void request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
+bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
                     const char *reason, const parcel *content)
 {
     Covey__Ref target;
@@ -159,9 +159,11 @@ void request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
                      .to = sender,
                      .from = to,
                      .content = parcel_wrap(&bounce.base)};
-    if (sender.process && request_route(runtime, &asked) == COVEY_FULL)
+    covey_status routed = sender.process ? request_route(runtime, &asked) : COVEY_NOT_DELIVERED;
+    if (routed == COVEY_FULL)
         log_write(COVEY_LOG_INFO, "an undelivered %s is dropped: its sender is full too", raw.type);
     blob_release(encoded.shared);
+    return routed == COVEY_OK && sender.process == runtime->self.process;
 }
 
 static __attribute__((noinline)) covey_status send_any(covey_ctx *ctx, const covey_ref *to,

@@ -44,6 +44,9 @@ covey_status request_deliver(covey_runtime *runtime, request *asked);
 covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
                            const ProtobufCMessage *message, covey_duration timeout);
 
-/* Tells `sender` what became of its message to `to`. `content` may be NULL. */
-void request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
+/*
+ * Tells `sender` what became of its message to `to`. `content` may be NULL. Returns whether the
+ * news is in its mailbox, which cannot be known of a sender in another process.
+ */
+bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
                     const char *reason, const parcel *content);

@@ -166,9 +166,9 @@ void covey_runtime_destroy(covey_runtime *runtime)
 {
     if (!runtime)
         return;
-    if (thread_must_not_block) {
+    if (thread_must_not_block || dedicated_is_current(runtime)) {
         log_write(COVEY_LOG_ERROR,
-                  "covey_runtime_destroy() was called from a handler; it is ignored");
+                  "covey_runtime_destroy() was called from a handler or a hook; it is ignored");
         return;
     }
     if (runtime->ended) {

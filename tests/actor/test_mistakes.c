@@ -39,6 +39,50 @@ Test(mistakes, a_reply_outside_a_handler_is_refused)
     rig_finish();
 }
 
+Test(mistakes, an_exit_outside_a_handler_is_refused)
+{
+    rig_start();
+    assert_fails(covey_exit(root, COVEY_OK), COVEY_INVALID, "covey_stop()");
+    assert_fails(covey_exit(root, covey_fail(COVEY_IO, "disk is full")), COVEY_INVALID,
+                 "It was given: disk is full");
+    assert_ok(covey_finish(CALL(rig_probe(&probe, 0), NUMBER(1))));
+    rig_finish();
+}
+
+static covey_status go_on(covey_ctx *ctx, void *state, covey_future *future, void *arg)
+{
+    (void)ctx, (void)state, (void)future, (void)arg;
+    return COVEY_OK;
+}
+
+Test(mistakes, a_hold_outside_a_handler_is_refused)
+{
+    rig_start();
+    assert_fails(covey_then(root, covey_monitor(root, rig_probe(&probe, 0)), go_on, NULL,
+                            COVEY_OPTIONS(covey_then_options, .hold = true)),
+                 COVEY_INVALID, "own handler");
+    rig_finish();
+}
+
+static covey_status destroy_runtime(covey_ctx *ctx, void *returned, const covey_failure *failure)
+{
+    (void)ctx, (void)failure;
+    covey_runtime_destroy(runtime);
+    atomic_store((atomic_bool *)returned, true);
+    return COVEY_OK;
+}
+
+Test(mistakes, a_destroy_from_the_roots_hook_is_ignored)
+{
+    atomic_bool returned = false;
+    rig_start();
+    assert_ok(covey_supervise(root, destroy_runtime, &returned));
+    assert_ok(covey_send(root, rig_probe(&terse, 0), NUMBER(COVEY_FAILED)));
+    assert_eventually(atomic_load(&returned));
+    assert_ok(covey_finish(CALL(rig_probe(&probe, 0), NUMBER(1))));
+    rig_finish();
+}
+
 Test(mistakes, a_timeout_in_seconds_is_pointed_out)
 {
     rig_start();
@@ -71,6 +115,30 @@ Test(mistakes, a_send_that_nothing_handles_reaches_the_programs_log)
     rig_start();
     assert_ok(covey_send(root, rig_probe(&terse, 0), &((Text)TEXT__INIT).base));
     assert_eventually(atomic_load(&warnings));
+    rig_finish();
+    covey_log_set(NULL, NULL);
+    cr_assert_eq(warnings, 1);
+}
+
+static covey_status on_last_words(covey_ctx *ctx, char *self, const Covey__Ref *to)
+{
+    (void)self;
+    COVEY_TRY(covey_exit(ctx, COVEY_OK));
+    COVEY_TRY(covey_send(ctx, covey_ref_from_message(to), &((Text)TEXT__INIT).base));
+    return covey_reply(ctx, NULL);
+}
+
+COVEY_ACTOR(leaver, char, COVEY_ON(Covey__Ref, covey__ref, on_last_words));
+
+Test(mistakes, a_send_that_nothing_handles_is_logged_though_its_sender_ends)
+{
+    atomic_int warnings = 0;
+    covey_log_set(log_count, &warnings);
+    rig_start();
+    Covey__Ref to;
+    covey_ref receiver = rig_probe(&terse, 0);
+    covey_ref_to_message(receiver, &to);
+    assert_ok(covey_finish(CALL(rig_probe(&leaver, 0), &to.base)));
     rig_finish();
     covey_log_set(NULL, NULL);
     cr_assert_eq(warnings, 1);

@@ -58,24 +58,32 @@ static covey_status pids_print(covey_ctx *ctx, covey_mesh *mesh)
     return fflush(stdout) == 0 ? COVEY_OK : COVEY_IO;
 }
 
+static bool by_exit;
+
 static covey_status give_up(covey_ctx *ctx, void *state, covey_future *future, void *go_on)
 {
-    (void)ctx, (void)state, (void)future;
+    (void)state, (void)future;
     covey_future_cancel(go_on);
-    return covey_fail(COVEY_IO, "disk is full");
+    covey_status status = covey_fail(COVEY_IO, "disk is full");
+    return by_exit ? covey_exit(ctx, status) : status;
 }
 
 /* The root fails, and the controller returns as if all were well. */
-static covey_status root_fails(covey_ctx *ctx, bool by_exit)
+static covey_status root_fails(covey_ctx *ctx)
 {
-    if (by_exit) {
-        (void)covey_exit(ctx, covey_fail(COVEY_IO, "disk is full"));
-        return COVEY_OK;
-    }
     covey_future *go_on = covey_timer(ctx, NULL, PATIENCE, 0);
     COVEY_TRY(covey_then(ctx, covey_timer(ctx, NULL, 1, 0), give_up, go_on, NULL));
     (void)covey_wait(go_on);
     return COVEY_OK;
+}
+
+static covey_status misdirect(covey_ctx *ctx)
+{
+    covey_procs *procs;
+    covey_mesh *mesh;
+    COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), "gpus=1", NULL, &procs));
+    COVEY_TRY(covey_mesh_spawn(procs, &probe, NULL, &mesh));
+    return covey_mesh_send(ctx, mesh, &((Covey__Written)COVEY__WRITTEN__INIT).base);
 }
 
 /* ENDING GATE: every rank but the fourth blocks at the gate, which nobody opens. */
@@ -83,8 +91,11 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], "bare") == 0)
         return COVEY_IO;
-    if (argc == 2 && (strcmp(argv[1], "exit") == 0 || strcmp(argv[1], "then") == 0))
-        return root_fails(ctx, strcmp(argv[1], "exit") == 0);
+    by_exit = argc == 2 && strcmp(argv[1], "exit") == 0;
+    if (by_exit || (argc == 2 && strcmp(argv[1], "then") == 0))
+        return root_fails(ctx);
+    if (argc == 2 && strcmp(argv[1], "misdirect") == 0)
+        return misdirect(ctx);
     if (argc != 3)
         return covey_fail(COVEY_INVALID, "usage: \033[31mproc ENDING GATE");
     covey_procs *procs;

@@ -77,6 +77,13 @@ Test(covey_main, fails_with_the_roots_own_failure)
     }
 }
 
+Test(covey_main, warns_of_a_last_send_that_nothing_handles)
+{
+    test_program *job = program_run(ARGS(PROC_PROGRAM, "misdirect"));
+    assert_exits(job, 0);
+    assert_contains(job->err, "[0] covey: warning: a send was refused: probe has no handler for");
+}
+
 Test(covey_main, names_a_dead_procs_signal_after_its_last_words)
 {
     test_program *job = job_start("crash", gate_create());
