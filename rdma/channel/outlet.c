@@ -219,7 +219,8 @@ static void watch_ended(outlet_flight *flight, covey_future *future)
     channel_outlet *outlet = flight->outlet;
     lock_take(&outlet->lock);
     record_loss(outlet, future);
-    outlet->peer_gone = true;
+    /* A watch that could not begin says nothing of the peer, which has yet to be told. */
+    outlet->peer_gone |= future_status(future) != COVEY_NO_MEMORY;
     lock_drop(&outlet->lock);
     wind_down(outlet);
 }

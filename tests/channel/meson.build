@@ -17,7 +17,8 @@ foreach rule, fault : {
 endforeach
 
 channel_stand_ins = []
-foreach name : ['buffer_alloc', 'cuda_device_wait', 'cuda_host_register', 'cuda_host_unregister']
+foreach name : ['buffer_alloc', 'cuda_device_wait', 'cuda_host_register', 'cuda_host_unregister',
+  'transport_monitor']
   channel_stand_ins += '-Wl,--wrap=covey_' + name
 endforeach
 

@@ -1,4 +1,5 @@
 /* Opening, closing and misuse. */
+#include "base/future.h"
 #include "base/thread.h"
 #include "rdma/core/services.h"
 #include "tests/channel/ends.h"
@@ -59,6 +60,31 @@ Test(open, a_mismatch_names_the_setting_and_both_values)
     assert_ok(end_connect_to(&end, &match));
     end_destroy(&end);
     end_destroy(&match);
+}
+
+static _Atomic bool monitors_fail;
+
+covey_future *__real_covey_transport_monitor(covey_transport *transport, covey_peer peer);
+covey_future *__wrap_covey_transport_monitor(covey_transport *transport, covey_peer peer);
+
+covey_future *__wrap_covey_transport_monitor(covey_transport *transport, covey_peer peer)
+{
+    return monitors_fail ? future_ended(covey_fail(COVEY_NO_MEMORY, "out of memory"))
+                         : __real_covey_transport_monitor(transport, peer);
+}
+
+Test(open, an_end_with_no_memory_to_watch_its_peer_tells_it)
+{
+    end_setup setup = setup_for("");
+    test_end a = end_create(&setup), b = end_create(&setup);
+    assert_ok(end_connect_to(&a, &b));
+    monitors_fail = true;
+    (void)end_connect_to(&b, &a); /* its last step may end before the failure is seen */
+    assert_fails(covey_channel_receive(a.channel, a.data, 1, PATIENCE), COVEY_CANCELLED,
+                 "the peer aborted the channel");
+    assert_true(covey_channel_receive(b.channel, b.data, 1, PATIENCE) != COVEY_OK);
+    end_destroy(&a);
+    end_destroy(&b);
 }
 
 Test(open, wrong_bytes_are_refused)
