@@ -279,9 +279,12 @@ covey_future *call_started(covey_token *call, covey_status status)
 {
     if (!call)
         return future_ended(status == COVEY_OK ? COVEY_NO_MEMORY : status);
-    if (status != COVEY_OK)
-        (void)call_end(call, status, error_for(status), NULL);
-    return &call->future;
+    if (status == COVEY_OK || call_end(call, status, error_for(status), NULL) || !call->timed)
+        return &call->future;
+    /* Its deadline came first, and would tell the caller that it was sent. */
+    covey_future *refusal = future_ended(status);
+    call_release(call);
+    return refusal;
 }
 
 covey_status letter_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define BEGIN                                                                                      \
     rig_start();                                                                                   \
@@ -321,6 +322,11 @@ Test(pressure, tells_a_flooding_sender_full_and_spares_other_actors)
     }
     cr_assert_geq(message.sequence * PADDING, MAILBOX / 2);
     assert_status(covey_finish(CALL(sleeper, NUMBER(1))), COVEY_FULL);
+    /* A deadline would say that the call was sent. The pause lets the loop be waiting for it. */
+    for (int i = 0; i < 300; i++) {
+        assert_status(covey_finish(covey_call(root, sleeper, &message.base, 1)), COVEY_FULL);
+        usleep(100);
+    }
     covey_future *room = covey_room(root, sleeper);
     assert_status(covey_wait_for(room, COVEY_MILLISECONDS(5)), COVEY_PENDING);
     gate_open(gate);
