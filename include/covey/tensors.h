@@ -55,6 +55,12 @@ COVEY_API covey_status covey_tensors_create(covey_transport *transport, const co
                                             size_t count, const covey_tensors_options *options,
                                             covey_tensors **tensors);
 
+/**
+ * A set that an actor's handler makes belongs to that actor, as its buffers would: the actor's
+ * failure gives up the reference. After this call it does not, and somebody else must.
+ */
+COVEY_API void covey_tensors_disown(covey_tensors *tensors);
+
 /** Takes another reference. Returns `tensors`. */
 COVEY_API covey_tensors *covey_tensors_retain(covey_tensors *tensors);
 

@@ -100,6 +100,8 @@ typedef struct covey_buffer_options {
     const covey_layout *layout; /**< Copied into the handle. Default: plain bytes. */
     covey_release_fn *release;  /**< Not called if the registration fails. */
     void *release_arg;
+    /** Peers reach it only through grants: its own handle gives COVEY_DENIED, even if made up. */
+    bool grants_only;
 } covey_buffer_options;
 
 /** Names a buffer or a grant. A plain value that holds no keys; copy it and send it anywhere. */
@@ -117,7 +119,9 @@ typedef struct covey_handle {
 
 /**
  * Allocates zeroed memory that peers reach fastest. The caller owns the buffer until it drops it or
- * the transport ends, either of which frees the memory. An actor's end does not drop its buffers.
+ * the transport ends, either of which frees the memory. A buffer or grant that an actor's handler
+ * makes on covey_transport_of() belongs to that actor: if the actor fails or is killed, those that
+ * are left after its cleanup are dropped. A clean stop leaves them.
  */
 COVEY_API covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
                                           const covey_buffer_options *options,
@@ -127,6 +131,19 @@ COVEY_API covey_status covey_buffer_alloc(covey_transport *transport, uint64_t b
 COVEY_API covey_status covey_buffer_register(covey_transport *transport, void *data, uint64_t bytes,
                                              const covey_buffer_options *options,
                                              covey_buffer **buffer);
+
+/** Lets the buffer outlive the failure of the actor that made it. Somebody else must drop it. */
+COVEY_API void covey_buffer_disown(covey_buffer *buffer);
+
+/** Ends the `grants_only` option for good, so that the buffer's own handle works. */
+COVEY_API covey_status covey_buffer_share(covey_buffer *buffer);
+
+/**
+ * COVEY_STALE if registered GPU memory has been freed or mapped anew since, even at the same
+ * address. Peers would still reach the old memory, so drop the buffer and register again. Every
+ * transfer that starts in this process checks its local buffers so.
+ */
+COVEY_API covey_status covey_buffer_check(const covey_buffer *buffer);
 
 /** The buffer's first byte; a device address for GPU memory. */
 COVEY_API void *covey_buffer_data(const covey_buffer *buffer);
@@ -243,12 +260,19 @@ typedef struct covey_notification {
     uint8_t payload[COVEY_PAYLOAD_BYTES];
 } covey_notification;
 
+/** As `after_stream`: the memory is ready, so wait for no stream. */
+#define COVEY_NO_STREAM ((void *)3)
+
+/**
+ * Like cudaMemcpy(), a transfer whose local memory is on a GPU follows the work that is queued in
+ * the default stream. `after_stream` and `after_event` name other work to follow instead.
+ */
 typedef struct covey_transfer_options {
     size_t size;
     covey_duration timeout;           /**< Default: COVEY_TRANSFER_TIMEOUT. */
     const char *backend;              /**< Fail rather than use another backend. */
     const covey_notification *notify; /**< Writes only; copied. Goes to each peer written. */
-    void *after_stream; /**< A CUstream whose work so far must end first; see cuda.h. */
+    void *after_stream; /**< A CUstream whose work so far must end first, or COVEY_NO_STREAM. */
     void *after_event;  /**< A CUevent that must end first. */
 } covey_transfer_options;
 

@@ -276,6 +276,8 @@ covey_status buffer_register(covey_transport *transport, void *data, uint64_t by
         COVEY_TRY(gpu_locate(data, bytes, &model.memory.device));
     if (bytes && model.memory.device == COVEY_HOST)
         COVEY_TRY(host_memory_check(options, &model));
+    if (model.memory.device != COVEY_HOST)
+        model.gpu_memory = gpu_memory_id(data, bytes);
     return buffer_create(transport, &model, options, buffer);
 }
 
@@ -285,6 +287,19 @@ covey_status covey_buffer_register(covey_transport *transport, void *data, uint6
     covey_buffer_options options;
     COVEY_TRY(options_copy(given, sizeof options, &options));
     return buffer_register(transport, data, bytes, &options, NULL, NULL, buffer);
+}
+
+covey_status covey_buffer_check(const covey_buffer *buffer)
+{
+    if (!buffer)
+        return fail(COVEY_INVALID, "the buffer is NULL");
+    const covey_region *memory = &buffer->memory;
+    if (!buffer->gpu_memory || gpu_memory_id(memory->data, memory->bytes) == buffer->gpu_memory)
+        return COVEY_OK;
+    return fail(COVEY_STALE,
+                "the GPU memory at %p was freed or mapped anew after it was registered: "
+                "register it again",
+                memory->data);
 }
 
 void *covey_buffer_data(const covey_buffer *buffer)

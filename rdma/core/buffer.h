@@ -20,7 +20,8 @@ struct covey_buffer {
     _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
     bool allocated;
-    bool read_only; /* its first or last page is mapped so */
+    bool read_only;      /* its first or last page is mapped so */
+    uint64_t gpu_memory; /* gpu_memory_id() when it was registered; 0 for other memory */
     covey_release_fn *release;
     void *release_arg;
     struct DLManagedTensor *tensor;

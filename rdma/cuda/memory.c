@@ -149,6 +149,21 @@ covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device)
     return COVEY_OK;
 }
 
+/* The driver numbers allocations upwards and never reuses a number, so any new one adds to a sum.
+ */
+uint64_t gpu_memory_id(const void *data, uint64_t bytes)
+{
+    uint64_t sum = 0;
+    covey_cuda_pointer_info info;
+    for (const char *next = data; next < (const char *)data + bytes;
+         next = (const char *)info.base + info.bytes) {
+        if (pointer_look(next, &info) != COVEY_OK || info.device == COVEY_HOST)
+            return 0;
+        sum += info.id;
+    }
+    return sum;
+}
+
 covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data)
 {
     COVEY_TRY(slots_prepare(device));

@@ -18,6 +18,12 @@
  */
 covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device);
 
+/*
+ * Names the allocations that are behind a range now, or 0 if it is not all mapped. The value
+ * changes when any of them is freed or mapped anew, although the addresses may stay the same.
+ */
+uint64_t gpu_memory_id(const void *data, uint64_t bytes);
+
 /* Zeroed memory that other processes can map. The free may wait for running kernels. */
 covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data);
 void gpu_free(covey_device device, void *data);
