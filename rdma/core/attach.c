@@ -216,6 +216,12 @@ covey_status attachment_keys(attachment *remote, peer_link *link)
     return keys->state >= KEYS_IMPORTED ? failure_raise(&keys->refusal) : COVEY_PENDING;
 }
 
+void attachment_allow(attachment *remote, covey_access access)
+{
+    if (!remote->base.access)
+        remote->base.access = access;
+}
+
 void attachment_forget_refusals(attachment *remote)
 {
     for (attached_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
@@ -237,8 +243,9 @@ static covey_status keys_import(const peer_link *link, const inbound *in, attach
     for (size_t i = 0; i < in->parcel.fd_count; i++)
         if (in->parcel.fds[i] < 0)
             return fail(COVEY_NO_MEMORY, "no descriptor is left for the buffer: raise `ulimit -n`");
+    /* Keys with no access of their own must serve whatever a later grant allows. */
     covey_handle handle = {.owner = link->pair.peer,
-                           .access = answer->access,
+                           .access = answer->access ? answer->access : COVEY_READ | COVEY_WRITE,
                            .id = answer->id,
                            .generation = BUFFER_GENERATION,
                            .bytes = answer->bytes,
@@ -257,7 +264,7 @@ static void keys_take(attachment *remote, peer_link *link, const inbound *in)
     const Wire__TransportKeys *answer = in->message->keys;
     attached_keys *keys = &remote->keys[link->backend], got = {0};
     keys->state = KEYS_WANTED; /* no longer the owner's to answer, so a loss leaves it awaited */
-    if (remote->base.access && remote->bytes != answer->bytes)
+    if (remote->described && remote->bytes != answer->bytes)
         failure_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
     transport_unlock(transport);
     if (got.refusal.status == COVEY_OK)
@@ -274,7 +281,8 @@ static void keys_take(attachment *remote, peer_link *link, const inbound *in)
     remote->bytes = answer->bytes;
     remote->device = answer->device;
     remote->misalignment = answer->misalignment;
-    remote->base.access = answer->access;
+    remote->described = true;
+    attachment_allow(remote, answer->access);
 }
 
 void attach_on_keys(inbound *in)

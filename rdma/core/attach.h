@@ -4,6 +4,9 @@
  * An *attachment* has a buffer's keys, for each backend that was tried, and lasts until the owner
  * recalls it. A *permit* has a grant's spans. Transfers through a grant use both, so a revoke
  * leaves the mapping in place for the next grant.
+ *
+ * An attachment's `access` is what the buffer's own handle allows. That is nothing for a buffer
+ * that is `grants_only`, whose keys are then of use only together with a permit.
  */
 #pragma once
 
@@ -41,7 +44,8 @@ typedef struct {
 
 typedef struct {
 import base;
-    uint64_t bytes; /* this and the next two are known once any keys are imported */
+    bool described; /* keys were imported, so the next three are known */
+    uint64_t bytes;
     covey_device device;
     uint32_t misalignment;
     int usual_backend; /* the one last chosen freely for host memory */
@@ -63,6 +67,9 @@ void attachment_put(attachment *remote);
 
 /* COVEY_OK once the keys are imported, COVEY_PENDING until then (it asks), or the refusal. */
 covey_status attachment_keys(attachment *remote, peer_link *link);
+
+/* Records what the owner says that the buffer's own handle allows. Once given, that stays. */
+void attachment_allow(attachment *remote, covey_access access);
 
 /* attachment_keys() asks for those again. */
 void attachment_forget_refusals(attachment *remote);

@@ -201,6 +201,7 @@ static covey_status buffer_create(covey_transport *transport, const covey_buffer
     buffer->memory.access = handle->access;
     buffer->base.finish = buffer_finish;
     buffer->references = 1;
+    buffer->grants_only = options->grants_only;
     buffer->release = options->release;
     buffer->release_arg = options->release_arg;
     transport_lock(transport);
@@ -287,6 +288,16 @@ covey_status covey_buffer_register(covey_transport *transport, void *data, uint6
     covey_buffer_options options;
     COVEY_TRY(options_copy(given, sizeof options, &options));
     return buffer_register(transport, data, bytes, &options, NULL, NULL, buffer);
+}
+
+covey_status covey_buffer_share(covey_buffer *buffer)
+{
+    if (!buffer)
+        return fail(COVEY_INVALID, "the buffer is NULL");
+    covey_transport *transport = buffer->base.transport;
+    transport_lock(transport);
+    buffer->grants_only = false;
+    return transport_unlock_with(transport, failure_raise(&buffer->base.anchor.closed));
 }
 
 covey_status covey_buffer_check(const covey_buffer *buffer)

@@ -20,6 +20,7 @@ struct covey_buffer {
     _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
     bool allocated;
+    bool grants_only;    /* under the lock */
     bool read_only;      /* its first or last page is mapped so */
     uint64_t gpu_memory; /* gpu_memory_id() when it was registered; 0 for other memory */
     covey_release_fn *release;
@@ -46,6 +47,12 @@ covey_status buffer_register(covey_transport *transport, void *data, uint64_t by
                              const covey_buffer_options *options, struct DLManagedTensor *tensor,
                              void (*tensor_delete)(struct DLManagedTensor *tensor),
                              covey_buffer **buffer);
+
+/* What peers may do with the buffer's own handle. It changes at most once, from 0. */
+static inline covey_access buffer_own_access(const covey_buffer *buffer)
+{
+    return buffer->grants_only ? 0 : buffer->base.handle.access;
+}
 
 /* COVEY_OK once the backend has the buffer, COVEY_PENDING until then (it asks), or the refusal. */
 covey_status region_ready(covey_buffer *buffer, int backend);

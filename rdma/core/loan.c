@@ -209,7 +209,7 @@ void loan_on_attach(inbound *in)
     if (answer.status == COVEY_OK) {
         covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
         answer.bytes = item->handle.bytes;
-        answer.access = item->handle.access;
+        answer.access = buffer_own_access(buffer);
         answer.device = item->handle.device;
         answer.misalignment = (uintptr_t)buffer->memory.data % sizeof(uint64_t);
         answer.status = buffer_lend(buffer, link, &keys);

@@ -54,7 +54,7 @@ static void pin_step(step *work)
     work_post(&pin->transport->callbacks, &pin->recall, recall_run);
 }
 
-static covey_status pin_board(remote_pin *pin)
+static covey_status pin_board(remote_pin *pin, uint64_t bytes)
 {
     plan_leg *leg = plan_leg_at(pin->plan, 0);
     if (!leg->route || leg->route->broken.status != COVEY_OK)
@@ -62,19 +62,25 @@ static covey_status pin_board(remote_pin *pin)
     if (!leg->route->link || !leg->route->link->table->pointer ||
         !route_attachment(leg->route, 0)->bytes)
         return fail(COVEY_UNAVAILABLE, "the buffer cannot be mapped here");
+    const permit *grant = route_permit(leg->route, 0);
+    if (bytes > route_attachment(leg->route, 0)->bytes)
+        return fail(COVEY_OUT_OF_BOUNDS, "the buffer is smaller than its handle says");
+    /* Nothing checks loads and stores against a grant's spans. */
+    if (grant && spans_check(&grant->spans, 0, bytes, 1, 0) != COVEY_OK)
+        return fail(COVEY_UNAVAILABLE, "a grant of part of a buffer cannot be mapped");
     step_init(&pin->rider.step, pin_step);
     return route_board(pin->plan, pin->plan->peers.items, leg, leg->route->required, &pin->rider,
                        &pin->way);
 }
 
-static covey_status pin_map(remote_pin *pin, const covey_transfer_options *options,
+static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfer_options *options,
                             pin_recalled_fn *recalled)
 {
     covey_transport *transport = pin->transport;
     COVEY_TRY(work_ensure(&transport->callbacks));
     COVEY_TRY(covey_finish(covey_plan_prepare(pin->plan, options)));
     transport_lock(transport);
-    COVEY_TRY(transport_unlock_with(transport, pin_board(pin)));
+    COVEY_TRY(transport_unlock_with(transport, pin_board(pin, bytes)));
     const peer_link *link = pin->way->link;
     pin->address = link->table->pointer(link->object,
                                         route_attachment(pin->way, 0)->keys[link->backend].object,
@@ -101,7 +107,7 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
     failure_catch(&refusal,
                   covey_plan_create(pin->transport, COVEY_WRITE, &nothing, 1, &pin->plan));
     if (refusal.status == COVEY_OK)
-        failure_catch(&refusal, pin_map(pin, options, recalled));
+        failure_catch(&refusal, pin_map(pin, remote->bytes, options, recalled));
     if (refusal.status == COVEY_OK)
         *made = pin;
     else

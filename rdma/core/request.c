@@ -18,6 +18,14 @@ covey_status request_send(peer *owner, request *asked, wire_request *what)
     return COVEY_OK;
 }
 
+covey_status request_access(peer *owner, request *asked, uint64_t id)
+{
+    wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
+    what.kind = REQUEST_KIND(FLUSH);
+    what.operand = id;
+    return request_send(owner, asked, &what);
+}
+
 void request_withdraw(peer *owner, request *asked)
 {
     (void)map_remove(&owner->requests, asked->number);
@@ -105,6 +113,20 @@ static void service_keep(service *work, lendable *item)
     work->items[work->item_count++] = item;
 }
 
+static covey_status deny_without_grant(void)
+{
+    return fail(COVEY_DENIED, "the buffer is reached only through grants: ask its owner for one, "
+                              "or to share it");
+}
+
+static covey_status serve_access(service *work, uint64_t id)
+{
+    lendable *whole;
+    COVEY_TRY(lendable_find(work->asker, id, BUFFER_GENERATION, &whole));
+    work->job.previous = buffer_own_access(CONTAINER_OF(whole, covey_buffer, base));
+    return work->job.previous ? COVEY_OK : deny_without_grant();
+}
+
 /* Checks one of the request's pieces, and gives its first byte. */
 static covey_status piece_find(service *work, const uint64_t *words, covey_access access,
                                char **data)
@@ -114,6 +136,9 @@ static covey_status piece_find(service *work, const uint64_t *words, covey_acces
     lendable *whole, *item;
     COVEY_TRY(lendable_find(work->asker, id, BUFFER_GENERATION, &whole));
     COVEY_TRY(lendable_find(work->asker, id, generation, &item));
+    covey_buffer *buffer = CONTAINER_OF(whole, covey_buffer, base);
+    if (item == whole && buffer->grants_only)
+        return deny_without_grant();
     if (access & ~item->handle.access)
         return fail(COVEY_DENIED, "the buffer does not allow that");
     if (!rows || !rows_fit(offset, bytes, rows, stride, whole->handle.bytes))
@@ -125,7 +150,7 @@ static covey_status piece_find(service *work, const uint64_t *words, covey_acces
                               stride));
     service_keep(work, whole);
     service_keep(work, item);
-    *data = (char *)CONTAINER_OF(whole, covey_buffer, base)->memory.data + offset;
+    *data = (char *)buffer->memory.data + offset;
     return COVEY_OK;
 }
 
@@ -183,6 +208,8 @@ static covey_status serve(service *work, const wire_request *asked)
 {
     switch (asked->kind) {
     case REQUEST_KIND(FLUSH):
+        if (asked->operand)
+            return serve_access(work, asked->operand);
         work->job.kind = GPU_FLUSH;
         return asked->device == COVEY_HOST ? COVEY_OK : COVEY_PENDING;
     case REQUEST_KIND(FETCH_ADD):

@@ -18,6 +18,12 @@ typedef struct request {
 covey_status request_send(peer *owner, request *asked, wire_request *what);
 void request_withdraw(peer *owner, request *asked);
 
+/*
+ * Sends a barrier that names a buffer. It is answered with what the buffer's own handle allows now,
+ * or fails if that is nothing.
+ */
+covey_status request_access(peer *owner, request *asked, uint64_t id);
+
 /* The peer is lost. */
 void requests_fail(peer *owner);
 

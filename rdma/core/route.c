@@ -145,6 +145,7 @@ static covey_status backend_try(route *way, int backend)
     const covey_backend *table = backend_table(way->remote->transport, backend);
     size_t ends = way->local_count + way->remote_count;
     peer_link *link;
+    way->link = NULL; /* a backend that was ready can fail while attachments_check() waits */
     COVEY_TRY(backend_suits(way, table));
     COVEY_TRY(link_get(way->remote, backend, &link));
     if (link->state != LINK_OPEN)
@@ -191,13 +192,31 @@ static void backend_pass_over(route *way, int backend, covey_status status)
     way->reasons = longer;
 }
 
+static void on_access(request *asked, const failure *fault, uint64_t access)
+{
+    route *way = CONTAINER_OF(asked, route, asked);
+    failure_catch(&way->broken, failure_raise(fault));
+    if (fault->status == COVEY_OK)
+        attachment_allow(route_attachment(way, way->checked), (covey_access)access);
+    step_schedule(way->remote->transport, &way->step);
+}
+
 /* What the owner said of its buffers, against what the handles claimed. */
 static covey_status attachments_check(route *way)
 {
-    for (size_t i = 0; i < way->remote_count; i++) {
-        attachment *remote = route_attachment(way, i);
-        COVEY_TRY(access_check(way, &remote->base));
-        if (way->remotes[i].named.reach > remote->bytes)
+    if (way->asked.number)
+        return COVEY_PENDING;
+    for (; way->checked < way->remote_count; way->checked++) {
+        attachment *remote = route_attachment(way, way->checked);
+        if (remote->base.access) {
+            COVEY_TRY(access_check(way, &remote->base));
+        } else if (!route_permit(way, way->checked)) {
+            /* The keys may be older than a covey_buffer_share(), so only the owner can refuse. */
+            way->asked.answered = on_access;
+            COVEY_TRY(request_access(way->remote, &way->asked, remote->base.id));
+            return COVEY_PENDING;
+        }
+        if (way->remotes[way->checked].named.reach > remote->bytes)
             return fail(COVEY_OUT_OF_BOUNDS, "the buffer of %s has only %" PRIu64 " bytes",
                         way->remote->name, remote->bytes);
         if (remote->device != way->leg->remote_device)
@@ -315,6 +334,8 @@ static void route_free(route *way)
         if (way->remotes[i].buffer.anchor)
             attachment_put(route_attachment(way, i));
     }
+    if (way->asked.number)
+        request_withdraw(way->remote, &way->asked);
     use_drop(transport, &way->connection);
     step_cancel(&way->step);
     failure_clear(&way->broken);

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "rdma/core/plan.h"
+#include "rdma/core/request.h"
 
 /* What travels a route or waits for it. Its step runs when the route is ready or broken. */
 typedef struct {
@@ -45,6 +46,8 @@ typedef struct route {
     size_t settled;       /* how many grants, or ends, need no further look */
     covey_status refusal; /* the last backend's */
     char *reasons;
+    request asked;  /* whether a buffer that needed a grant has been shared since */
+    size_t checked; /* how many remotes have passed attachments_check() */
 
     /* Once it is ready. A staged route has no link; its pieces name buffers and route_remotes. */
     peer_link *link;

@@ -209,3 +209,26 @@ Test(buffers, a_pin_holds_off_a_drop_until_it_is_let_go)
     remote_unpin(pin);
     assert_ok(covey_finish(drop));
 }
+
+Test(buffers, a_pin_maps_no_more_than_its_handle_allows)
+{
+    covey_buffer *local = side_buffer(&here, 8, 0, 0), *owned;
+    assert_ok(covey_buffer_alloc(here.transport, KIB,
+                                 COVEY_OPTIONS(covey_buffer_options, .grants_only = true), &owned));
+    remote_pin *pin;
+    assert_fails(remote_pin_create(local, covey_buffer_handle(owned), NULL, NULL, NULL, &pin),
+                 COVEY_DENIED, "only through grants");
+    covey_grant *half, *all;
+    covey_peer self = covey_transport_id(here.transport);
+    assert_ok(covey_grant_create(owned, self, &(covey_span){0, KIB / 2}, 1, 0, &half));
+    assert_ok(covey_grant_create(owned, self, &(covey_span){0, KIB}, 1, 0, &all));
+    assert_fails(remote_pin_create(local, covey_grant_handle(half), NULL, NULL, NULL, &pin),
+                 COVEY_UNAVAILABLE, "part of a buffer");
+    covey_handle larger = *covey_grant_handle(all);
+    larger.bytes++;
+    assert_status(remote_pin_create(local, &larger, NULL, NULL, NULL, &pin), COVEY_OUT_OF_BOUNDS);
+    assert_ok(remote_pin_create(local, covey_grant_handle(all), NULL, NULL, NULL, &pin));
+    pattern_make(remote_pin_address(pin), KIB, 4, 0);
+    cr_assert(buffer_holds(owned, 0, KIB, 4, 0));
+    remote_unpin(pin);
+}

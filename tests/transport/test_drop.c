@@ -182,6 +182,116 @@ Test(grant, dies_with_its_buffer)
     assert_ok(far_revoke(&far, &grant));
 }
 
+/* ---- Buffers that only grants reach ---- */
+
+/* Every way to reach a buffer. Gives the status that they all share. */
+static covey_status reach_every_way(side *from, const covey_handle *handle)
+{
+    covey_buffer *local = side_buffer(from, 64 * KIB, 0, 7);
+    covey_view all = covey_buffer_view(local), word = view_of(local, 0, 8);
+    covey_plan *plan, *paged;
+    assert_ok(covey_plan_create(from->transport, COVEY_WRITE,
+                                &(covey_range){.local = all, .remote = handle}, 1, &plan));
+    assert_ok(covey_plan_create_paged(
+        from->transport, COVEY_WRITE,
+        &(covey_pages){.local = all, .remote = handle, .page_bytes = KIB}, 1, &paged));
+    const uint32_t page = 3;
+    covey_status first = covey_finish(covey_write(all, handle, 0, NULL));
+    assert_status(covey_finish(covey_write(word, handle, 0, NULL)), first);
+    assert_status(covey_finish(covey_plan_run(plan, NULL)), first);
+    assert_status(covey_finish(covey_plan_run_pages(paged, &page, &page, 1, NULL)), first);
+    assert_status(covey_finish(covey_read(word, handle, 0, NULL)), first);
+    assert_status(covey_finish(covey_read(all, handle, 0, NULL)), first);
+    covey_status atomic =
+        covey_finish(covey_fetch_add(from->transport, handle, 0, first != COVEY_OK, NULL));
+    cr_assert(atomic == first || atomic == COVEY_NOT_IMPLEMENTED, "%s", covey_error());
+    cr_assert(buffer_holds(local, 0, 64 * KIB, 7, 0));
+    covey_plan_destroy(plan);
+    covey_plan_destroy(paged);
+    return first;
+}
+
+static void reach_and_tell(side *there, test_child *parent, const void *handle)
+{
+    covey_status status = reach_every_way(there, handle);
+    child_send(parent, &status, sizeof status);
+}
+
+static covey_status far_reach(const covey_handle *handle)
+{
+    covey_status status;
+    far_run(&far, reach_and_tell, handle, sizeof *handle);
+    child_receive(&far.child, &status, sizeof status);
+    return status;
+}
+
+static covey_buffer *private_buffer(covey_access access)
+{
+    covey_buffer *model = side_buffer(&here, 64 * KIB, 0, 0), *buffer;
+    const covey_buffer_options *options =
+        COVEY_OPTIONS(covey_buffer_options, .device = covey_buffer_handle(model)->device,
+                      .access = access, .grants_only = true);
+    assert_ok(here.memory == MEMORY_CALLER
+                  ? covey_buffer_register(here.transport, covey_buffer_data(model), 64 * KIB,
+                                          options, &buffer)
+                  : covey_buffer_alloc(here.transport, 64 * KIB, options, &buffer));
+    buffer_fill(buffer, 0, 64 * KIB, CANARY);
+    return buffer;
+}
+
+Test(grant, is_the_only_way_into_a_private_buffer_until_that_is_shared)
+{
+    covey_buffer *buffer = private_buffer(0);
+    const covey_handle *own = covey_buffer_handle(buffer);
+    assert_status(far_reach(own), COVEY_DENIED);
+    assert_status(reach_every_way(&here, own), COVEY_DENIED);
+
+    covey_grant *grant = grant_all(buffer);
+    covey_handle lent = *covey_grant_handle(grant);
+    assert_status(reach_every_way(&here, &lent), COVEY_DENIED);
+    cr_assert(buffer_holds(buffer, 0, 64 * KIB, CANARY, 0));
+    assert_ok(far_reach(&lent));
+    cr_assert(buffer_holds(buffer, 0, 64 * KIB, 7, 0));
+    buffer_fill(buffer, 0, 64 * KIB, CANARY);
+    assert_status(far_reach(own), COVEY_DENIED);
+
+    assert_ok(covey_finish(covey_grant_revoke(grant, PATIENCE)));
+    assert_status(far_reach(&lent), COVEY_STALE);
+    for (uint64_t last = lent.generation + 2, generation = 0; generation <= last; generation++) {
+        lent.generation = generation;
+        cr_assert_neq(far_reach(&lent), COVEY_OK);
+    }
+    cr_assert(buffer_holds(buffer, 0, 64 * KIB, CANARY, 0));
+
+    assert_ok(covey_buffer_share(buffer));
+    assert_ok(far_reach(own));
+    cr_assert(buffer_holds(buffer, 0, 64 * KIB, 7, 0));
+    assert_ok(reach_every_way(&here, own));
+}
+
+Test(grant, of_one_private_buffer_opens_no_other)
+{
+    covey_buffer *lent = private_buffer(0), *other = private_buffer(0);
+    covey_handle made_up = *covey_grant_handle(grant_all(lent));
+    assert_ok(far_reach(&made_up));
+    made_up.id = covey_buffer_handle(other)->id;
+    assert_status(far_reach(&made_up), COVEY_STALE);
+    cr_assert(buffer_holds(other, 0, 64 * KIB, CANARY, 0));
+}
+
+Test(grant, a_made_up_access_writes_no_read_only_private_buffer)
+{
+    covey_buffer *buffer = private_buffer(COVEY_READ);
+    covey_handle own = *covey_buffer_handle(buffer), lent = *covey_grant_handle(grant_all(buffer));
+    own.access = lent.access = COVEY_READ | COVEY_WRITE;
+    assert_status(far_write(&far, &lent, 0, KIB, 3, 0), COVEY_DENIED);
+    assert_status(far_write(&far, &own, 0, KIB, 3, 0), COVEY_DENIED);
+    assert_ok(covey_buffer_share(buffer));
+    assert_status(far_write(&far, &own, 0, KIB, 3, 0), COVEY_DENIED);
+    assert_status(far_write(&far, &own, 0, 8, 3, 0), COVEY_DENIED);
+    cr_assert(buffer_holds(buffer, 0, 64 * KIB, CANARY, 0));
+}
+
 /* ---- Threads, and what is left behind ---- */
 
 typedef struct {
