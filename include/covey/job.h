@@ -24,7 +24,8 @@ COVEY_API int covey_main(int argc, char **argv, covey_drive_fn *drive,
 /**
  * Gives the root its failure hook, with `arg` as the state; call it before the first spawn, from
  * any thread. The hook runs on the root's own thread, not the controller's. It may wait on futures,
- * and later failures wait for it. One that it does not handle ends covey_main(), or else is logged.
+ * and later failures wait for it. One that it does not handle ends covey_main(), or else is logged
+ * and ends covey_runtime_ended().
  */
 COVEY_API covey_status covey_supervise(covey_ctx *root, covey_failure_fn *hook, void *arg);
 
@@ -66,7 +67,12 @@ typedef struct covey_join_options {
 COVEY_API covey_status covey_runtime_join(covey_runtime *runtime, const covey_join_options *options,
                                           bool *is_proc);
 
-/** Ends when the root has: in a proc, when the job has stopped it or is lost. Any thread. */
+/**
+ * Fails with the first failure that nobody handles; the other actors go on until the runtime is
+ * destroyed. Otherwise it ends when the root has: in a proc, when the job has stopped it or is
+ * lost. The future may outlive the destroy, and then also tells of a failure while stopping. Any
+ * thread.
+ */
 COVEY_API COVEY_MUST_USE covey_future *covey_runtime_ended(covey_runtime *runtime);
 
 /* ---- Tensors. Any thread. ---- */

@@ -32,6 +32,10 @@ void failure_unhandled(covey_runtime *runtime, const covey_failure *failure)
         runtime->unhandled();
     else
         log_write(COVEY_LOG_ERROR, "%s", covey_error());
+    /* The root lives on: a program that owns main may have other work, and decides when to end. */
+    covey_status status = failure_describe(failure);
+    (void)call_end((covey_token *)runtime->outcome, status == COVEY_KILLED ? COVEY_FAILED : status,
+                   covey_error(), NULL);
 }
 
 static void failure_hear(covey_ctx *owner, const covey_failure *failure)

@@ -94,17 +94,19 @@ static covey_status runtime_start(covey_runtime *runtime, const covey_runtime_op
     COVEY_TRY(scheduler_start(&runtime->pool, runtime->loop, workers));
 
     covey_token *ended = call_create(runtime, COVEY_FOREVER);
-    if (!ended)
-        return COVEY_NO_MEMORY;
-    covey_status status = actor_reserve(runtime, &runtime->root);
+    covey_token *outcome = ended ? call_create(runtime, COVEY_FOREVER) : NULL;
+    covey_status status = outcome ? actor_reserve(runtime, &runtime->root) : COVEY_NO_MEMORY;
     if (status != COVEY_OK) {
         call_release(ended);
+        call_release(outcome);
         return status;
     }
     covey_ctx *root = runtime->root;
     runtime->self.actor = root->id;
-    ended->shared = true;
+    ended->shared = outcome->shared = true;
     runtime->ended = &ended->future;
+    runtime->outcome = &outcome->future;
+    call_park(root, &root->parked, outcome, PARKED_MONITOR);
     call_park(root, &root->parked, ended, PARKED_MONITOR);
     return actor_start(root, &(actor_recipe){.type = &root_type});
 }
@@ -144,7 +146,7 @@ covey_ctx *covey_runtime_root(covey_runtime *runtime)
 
 covey_future *covey_runtime_ended(covey_runtime *runtime)
 {
-    return covey_future_retain(runtime->ended);
+    return covey_future_retain(runtime->outcome);
 }
 
 /* What is left are calls whose tokens were forwarded to futures that outlive the runtime. */
@@ -190,6 +192,7 @@ void covey_runtime_destroy(covey_runtime *runtime)
     calls_end(runtime);
     keys_free(runtime);
     covey_future_release(runtime->ended);
+    covey_future_release(runtime->outcome);
     runtime_release(runtime);
 }
 

@@ -20,7 +20,8 @@ struct covey_runtime {
     /* Fixed once the runtime has joined a job. */
     covey_ref self; /* the root's reference */
     covey_ctx *root;
-    covey_future *ended;
+    covey_future *ended;   /* when the root has */
+    covey_future *outcome; /* the same, or sooner with the first failure that nobody handles */
     event_loop *loop;
     size_t message_bytes, mailbox_bytes, most_calls;
     covey_duration lease, call_timeout;

@@ -143,3 +143,30 @@ Test(mistakes, a_send_that_nothing_handles_is_logged_though_its_sender_ends)
     covey_log_set(NULL, NULL);
     cr_assert_eq(warnings, 1);
 }
+
+Test(mistakes, a_failure_that_nobody_handles_ends_the_runtimes_future)
+{
+    rig_start();
+    COVEY_AUTO covey_future *ended = covey_runtime_ended(runtime);
+    covey_ref bystander = rig_probe(&probe, 0);
+    assert_ok(covey_send(root, rig_probe(&terse, 0), NUMBER(COVEY_FAILED)));
+    cr_assert_eq(rig_failure()->status, COVEY_FAILED);
+    assert_ok(covey_supervise(root, NULL, NULL));
+    assert_ok(covey_send(root, rig_probe(&terse, 0), NUMBER(COVEY_IO)));
+    assert_fails(covey_wait(ended), COVEY_IO, "terse failed: terse's on_bare returned 18");
+    assert_ok(covey_finish(CALL(bystander, NUMBER(1))));
+    rig_finish();
+    assert_fails(covey_wait(ended), COVEY_IO, "terse failed");
+}
+
+Test(mistakes, the_runtimes_future_tells_of_a_failure_while_stopping)
+{
+    for (covey_status last = COVEY_OK; last <= COVEY_FAILED; last++) {
+        assert_ok(covey_runtime_create(NULL, &runtime));
+        root = covey_runtime_root(runtime);
+        covey_future *ended = covey_runtime_ended(runtime);
+        assert_ok(covey_send(root, rig_probe(&terse, 0), NUMBER(last)));
+        covey_runtime_destroy(runtime);
+        assert_status(covey_finish(ended), last);
+    }
+}
