@@ -249,9 +249,8 @@ COVEY_API covey_status covey_view_slice(covey_view view, uint64_t offset, uint64
 #define COVEY_PAYLOAD_BYTES 64
 
 /**
- * Tells the target that a write is whole. The write succeeds once the kernel has taken this. On one
- * host the writer may then exit; between hosts an exit can reset the connection, and lose what the
- * network has yet to deliver. A write that fails may still notify, if every byte has landed.
+ * Tells the target that a write is whole. The write succeeds only once the target's transport has
+ * this, so the writer may then exit. A write that fails may still notify, if every byte has landed.
  */
 typedef struct covey_notification {
     uint64_t tag;
@@ -326,10 +325,15 @@ COVEY_API covey_status covey_atomic_result(covey_future *atomic, uint64_t *previ
  * Returns at once, with a future that claims `count` notifications of `tag`, those that have
  * already come first. `writers` is copied, and may be NULL for anybody. Otherwise only theirs
  * count, each up to its share: `count / writer_count`, rounded up. The wait fails if one is lost
- * before it has sent that. A wait that fails puts back what it had claimed.
+ * before it has sent that.
  *
- * Unclaimed notifications queue. When a sender has COVEY_NOTIFICATIONS of them here, its next
- * notifying write waits for room.
+ * Unclaimed notifications queue. When a sender has COVEY_NOTIFICATIONS of them here, of whatever
+ * tags, its next notifying write waits for room.
+ *
+ * If a wait fails or is cancelled, what it had claimed becomes *leftovers*, and so does what it
+ * lacked if that arrives with no wait open for it. A wait that finds leftovers on its tag fails at
+ * once with COVEY_STALE, and takes nothing. Leftovers never hold their sender back. Instead, above
+ * COVEY_NOTIFICATIONS of them in all, kept or not, the oldest tag's are discarded with a warning.
  */
 COVEY_API COVEY_MUST_USE covey_future *
 covey_wait_for_write(covey_transport *transport, uint64_t tag, size_t count,
@@ -338,6 +342,23 @@ covey_wait_for_write(covey_transport *transport, uint64_t tag, size_t count,
 /** Notification `index` of a wait that has succeeded, in order of arrival, or NULL. Lent. */
 COVEY_API const covey_notification *covey_future_notification(const covey_future *wait,
                                                               size_t index);
+
+/** Throws away the tag's unclaimed notifications, leftovers or not, and returns how many. */
+COVEY_API size_t covey_notifications_discard(covey_transport *transport, uint64_t tag);
+
+/**
+ * Lets waits claim the tag's leftovers, those yet to arrive too, so that a failed wait can be tried
+ * again. It covers a wait on which covey_future_cancel() has returned, ended or not.
+ */
+COVEY_API void covey_notifications_keep(covey_transport *transport, uint64_t tag);
+
+/**
+ * Undoes a wait whose result nobody will read, so that the next wait gets its notifications. One
+ * that is open is cancelled, and one that has failed has its tag's leftovers kept. One that has
+ * succeeded gives its notifications back as kept leftovers, and no longer lends them. The caller
+ * still releases `wait`. Does nothing to another future or NULL. Fails only for lack of memory.
+ */
+COVEY_API covey_status covey_notifications_return(covey_future *wait);
 
 typedef struct covey_subscription covey_subscription;
 

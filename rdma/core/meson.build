@@ -31,8 +31,11 @@ sources += files(
   'stage.c',
   'start.c',
   'stream.c',
+  'subscription.c',
+  'tags.c',
   'tensor.c',
   'transfer.c',
   'transport.c',
   'work.c',
+  'write_wait.c',
 )

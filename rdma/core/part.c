@@ -28,7 +28,8 @@ static const char *state_name(const part *share)
                                         [PART_MOVING] = "moving",
                                         [PART_FLUSHING] = "flushing",
                                         [PART_NOTIFYING] = "waiting for room to notify",
-                                        [PART_TELLING] = "waiting for the target to read",
+                                        [PART_AWAITING_ACK] =
+                                            "waiting for the target to acknowledge",
                                         [PART_ENDED] = "ended"};
     if (share->state == PART_ROUTING && share->way->remote->state == PEER_DIALING)
         return "connecting";
@@ -79,12 +80,16 @@ void part_interrupt(part *share, covey_status status)
 {
     if (share->state == PART_ENDED)
         return;
-    const char *trouble = lane_trouble(share);
+    const char *state = state_name(share);
+    const peer *remote = share->way ? share->way->remote : share->notified;
+    const char *trouble = lane_trouble(share), *cause = trouble ? "; a lane has failed: " : "";
+    if (share->state == PART_NOTIFYING)
+        cause = "; the target must await or discard this sender's earlier notifications, of "
+                "whatever tags (COVEY_NOTIFICATIONS)";
     failure_set(&share->result, status,
                 "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s%s%s",
-                operation_name(share->run), abort_words(status), state_name(share),
-                share->bytes_done, share->bytes, share->way ? ", with " : "",
-                share->way ? share->way->remote->name : "", trouble ? "; a lane has failed: " : "",
+                operation_name(share->run), abort_words(status), state, share->bytes_done,
+                share->bytes, remote ? ", with " : "", remote ? remote->name : "", cause,
                 trouble ? trouble : "");
     part_wake(share);
 }
@@ -95,7 +100,10 @@ static void part_end(part *share)
     covey_transport *transport = run->op.transport;
     if (share->way)
         route_leave(share->way, &share->rider);
+    if (share->notified)
+        peer_unhold(share->notified);
     share->way = NULL;
+    share->notified = NULL;
     share->state = PART_ENDED;
     step_cancel(&share->rider.step);
     if (transport->observer && !run->parent) {
@@ -300,6 +308,12 @@ static covey_status part_go_on(part *share)
     return COVEY_OK;
 }
 
+static void first_notifier_wake(peer *target)
+{
+    if (!list_empty(&target->notifiers))
+        part_wake(CONTAINER_OF(target->notifiers.next, part, queued));
+}
+
 static covey_status part_notify(part *share)
 {
     peer *target = share->way->remote;
@@ -309,29 +323,38 @@ static covey_status part_notify(part *share)
         list_append(&target->notifiers, &share->queued);
     if (!target->credit || target->notifiers.next != &share->queued)
         return COVEY_PENDING;
-    note_send(target, &share->run->notification);
-    /* A connection that takes no more is about to be lost, which breaks the route. */
-    share->note_end = target->broken ? UINT64_MAX : target->out.added;
-    share->state = PART_TELLING;
+    list_remove(&share->queued);
+    list_append(&target->unacked, &share->queued);
+    share->note_number = note_send(target, &share->run->notification);
+    /* Only the connection matters now: the target may drop its buffer as soon as it is notified. */
+    peer_hold(target);
+    share->notified = target;
+    route_leave(share->way, &share->rider);
+    share->way = NULL;
+    share->state = PART_AWAITING_ACK;
+    first_notifier_wake(target);
     return COVEY_OK;
 }
 
-/* What the kernel has taken is delivered even if this process exits at once. */
-static covey_status part_tell(part *share)
+static covey_status part_take_ack(part *share)
 {
-    peer *target = share->way->remote;
-    if (target->out.sent < share->note_end)
-        return COVEY_PENDING;
+    const peer *target = share->notified;
+    if (target->notes_acked < share->note_number)
+        return peer_is_lost(target) ? failure_raise(&target->anchor.closed) : COVEY_PENDING;
     list_remove(&share->queued);
-    notifier_wake(target);
     share->state = PART_ENDED;
     return COVEY_OK;
 }
 
-void notifier_wake(peer *target)
+void notifiers_wake(peer *target)
 {
-    if (!list_empty(&target->notifiers))
-        part_wake(CONTAINER_OF(target->notifiers.next, part, queued));
+    LIST_FOR_EACH (node, &target->unacked) {
+        part *share = CONTAINER_OF(node, part, queued);
+        if (share->note_number > target->notes_acked && !peer_is_lost(target))
+            break;
+        part_wake(share);
+    }
+    first_notifier_wake(target);
 }
 
 /*
@@ -353,8 +376,9 @@ static void part_heed_route(part *share)
 static void part_step(step *work)
 {
     static covey_status (*const advance[])(part *) = {
-        [PART_BOARDING] = part_board, [PART_ROUTING] = part_set_off,  [PART_MOVING] = part_arrive,
-        [PART_FLUSHING] = part_go_on, [PART_NOTIFYING] = part_notify, [PART_TELLING] = part_tell};
+        [PART_BOARDING] = part_board,   [PART_ROUTING] = part_set_off,
+        [PART_MOVING] = part_arrive,    [PART_FLUSHING] = part_go_on,
+        [PART_NOTIFYING] = part_notify, [PART_AWAITING_ACK] = part_take_ack};
     part *share = CONTAINER_OF(work, part, rider.step);
     part_heed_route(share);
     covey_status status = COVEY_OK;
@@ -363,11 +387,10 @@ static void part_step(step *work)
     if (status != COVEY_PENDING)
         failure_catch(&share->result, status);
     if (share->result.status != COVEY_OK) {
-        bool in_line = share->state == PART_NOTIFYING || share->state == PART_TELLING;
-        peer *target = in_line ? share->way->remote : NULL;
+        peer *target = share->state == PART_NOTIFYING ? share->way->remote : NULL;
         part_abort(share);
         if (target)
-            notifier_wake(target);
+            first_notifier_wake(target);
     } else if (share->state == PART_ENDED) {
         part_end(share);
     }

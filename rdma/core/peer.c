@@ -9,6 +9,7 @@
 #include "rdma/core/heartbeat.h"
 #include "rdma/core/link.h"
 #include "rdma/core/loan.h"
+#include "rdma/core/notify.h"
 #include "rdma/core/operation.h"
 #include "rdma/core/parcel.h"
 #include "rdma/core/request.h"
@@ -48,7 +49,7 @@ static void flush_step(step *work)
         error = 0;
     }
     remote->broken = error != 0;
-    notifier_wake(remote);
+    step_schedule(remote->transport, &remote->acks);
     /* A closed socket is left to the reader, which may have messages to take from it first. */
     if (error && error != EPIPE && error != ECONNRESET)
         peer_lose(remote, (fail_errno(error, "cannot send to it"), COVEY_PEER_LOST));
@@ -112,6 +113,7 @@ static void free_on_loop(loop_task *task)
     map_clear(&remote->requests);
     failure_clear(&remote->anchor.closed);
     step_cancel(&remote->flush);
+    step_cancel(&remote->acks);
     step_cancel(&remote->anchor.step);
     (void)map_remove(&transport->connections, remote->serial);
     free(remote);
@@ -133,6 +135,17 @@ static bool has_unsent(const peer *remote)
     return remote->writable && !remote->broken && !frames_empty(&remote->out);
 }
 
+/*
+ * Between hosts, a closed socket answers the peer's next message with a reset, and then does not
+ * send again what the network has lost. So a transport that is being destroyed stays until the
+ * peer's `drained` shows that the acknowledgements of its notifications have arrived.
+ */
+static bool has_acks_in_flight(const peer *remote)
+{
+    return remote->transport->closing && remote->notes_received && !remote->pair.same_host &&
+           !remote->harmless && !remote->deaf && !remote->broken;
+}
+
 void peer_stop_sending(peer *remote)
 {
     remote->broken = true;
@@ -149,7 +162,7 @@ static void peer_step(step *work)
     if (remote->state == PEER_DRAINED && remote->broken && remote->socket >= 0)
         (void)shutdown(remote->socket, SHUT_WR); /* says the same, with no memory */
     if (remote->state == PEER_DRAINED && !remote->holds && !remote->loans.count &&
-        !has_unsent(remote)) {
+        !has_unsent(remote) && !has_acks_in_flight(remote)) {
         remote->state = PEER_FREEING;
         work_post(&remote->transport->cleanup, &remote->teardown, close_on_cleanup);
     }
@@ -210,6 +223,9 @@ void peer_lose(peer *remote, covey_status status)
     remote->state = PEER_CUTTING;
     peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)failure_text(&cause)), NULL);
     failure_clear(&cause);
+    /* Before the waits hear of the loss, since these may be all that they lack. */
+    acks_abandon(remote);
+    notifiers_wake(remote);
     if (map_get(&transport->peers, remote->pair.peer) == remote) {
         (void)map_remove(&transport->peers, remote->pair.peer);
         contact_lost(transport, remote);
@@ -312,7 +328,11 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
                      .pidfd = -1};
     anchor_init(&remote->anchor, peer_step);
     step_init(&remote->flush, flush_step);
+    step_init(&remote->acks, acks_step);
     list_init(&remote->notifiers);
+    list_init(&remote->unacked);
+    list_init(&remote->arrived);
+    list_init(&remote->acking);
     (void)snprintf(remote->name, sizeof remote->name, "peer %016" PRIx64, id);
     covey_status status = map_put(&transport->connections, remote->serial, remote);
     if (status != COVEY_OK) {

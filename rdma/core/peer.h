@@ -65,9 +65,19 @@ struct peer {
     struct staging *staging;
     covey_buffer *landing; /* the staging buffer that the peer uses here */
 
-    uint32_t credit;     /* notifications that it has room for */
-    list_node notifiers; /* parts in line to notify; the first waits for credit or the socket */
-    uint32_t unclaimed, credit_owed; /* of its notifications here */
+    /* Notifications to it. */
+    uint32_t credit; /* how many it has room for */
+    uint64_t notes_sent, notes_acked;
+    list_node notifiers; /* parts in line for credit */
+    list_node unacked;   /* parts whose notification has been sent, in that order */
+
+    /* Notifications from it. */
+    uint32_t unclaimed, credit_owed;
+    uint64_t notes_received;
+    list_node arrived; /* notes that no acknowledgement covers yet */
+    list_node acking;  /* those whose acknowledgement is in `out`, which it ends at `ack_end` */
+    uint64_t ack_end;
+    step acks;
 };
 
 /* From the pair that a backend was given. */

@@ -95,7 +95,7 @@ static const struct {
     BODY(RECALL) = {attach_on_recall},
     BODY(RETURNED) = {loan_on_returned, .on_setup = true, .after_loss = true},
     BODY(NOTE) = {notify_on_note},
-    BODY(CREDIT) = {notify_on_credit},
+    BODY(ACK) = {notify_on_ack},
     BODY(REQUEST) = {request_on_request, .on_setup = true},
     BODY(REPLY) = {request_on_reply},
 };
@@ -207,6 +207,7 @@ bool peer_receive(peer *remote)
     if (!over && (error || (!remote->deaf && dispatch_all(remote) != COVEY_OK))) {
         over = error && (error != ENOMEM || remote->deaf);
         remote->deaf = true;
+        step_schedule(remote->transport, &remote->anchor.step);
         if (error)
             (void)covey_fail(COVEY_PEER_LOST, "%s",
                              error == ECONNRESET ? "the connection ended; its process may have died"

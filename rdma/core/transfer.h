@@ -18,7 +18,7 @@ typedef enum {
     PART_MOVING,
     PART_FLUSHING,
     PART_NOTIFYING,
-    PART_TELLING, /* its notification has yet to reach the socket */
+    PART_AWAITING_ACK, /* of its notification */
     PART_ENDED,
 } part_state;
 
@@ -42,10 +42,11 @@ typedef struct {
     route *way;
     uint32_t leg;
     cut_cursor cursor;
-    list_node queued;    /* for a lane, a staging slot or its turn to notify */
+    list_node queued;    /* for a lane, a staging slot, credit or an acknowledgement */
     list_node in_flight; /* batches, or staging slots */
     request asked;
-    uint64_t note_end; /* in the bytes of the control connection */
+    peer *notified; /* held in place of the route, once the notification has been sent */
+    uint64_t note_number;
     failure result;
     bool in_grace;
     bool impatient; /* its grace is over: lanes are closed to get its batches back */
@@ -122,7 +123,7 @@ static inline void part_wake(part *share)
 /* Asks the owner to do the part's atomic. */
 covey_status part_ask_owner(part *share);
 
-/* Wakes the part that is first in line to notify `target`, if there is one. */
-void notifier_wake(peer *target);
+/* Wakes the parts that credit from `target`, its acknowledgement or its loss lets go on. */
+void notifiers_wake(peer *target);
 
 transfer_report part_report(const part *share);

@@ -7,9 +7,9 @@
 #include "rdma/core/contact.h"
 #include "rdma/core/dial.h"
 #include "rdma/core/loan.h"
-#include "rdma/core/notify.h"
 #include "rdma/core/operation.h"
 #include "rdma/core/services.h"
+#include "rdma/core/tags.h"
 #include "rdma/cuda/memory.h"
 
 #include <errno.h>
@@ -142,6 +142,7 @@ covey_status covey_transport_create(const covey_transport_options *given,
     list_init(&made->lost_contacts);
     list_init(&made->greeters);
     list_init(&made->operations);
+    list_init(&made->abandoned_tags);
     work_init(&made->setup, "covey-setup", 1);
     work_init(&made->cleanup, "covey-cleanup", 1);
     work_init(&made->copiers, "covey-copy", copy_thread_count());
@@ -213,7 +214,7 @@ void covey_transport_destroy(covey_transport *transport)
     lifeline_stop(&transport->lifeline);
 
     transport_lock(transport);
-    notes_clear(transport);
+    tags_clear(transport);
     contacts_clear(transport);
     map_clear(&transport->peers);
     map_clear(&transport->connections);

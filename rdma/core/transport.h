@@ -94,6 +94,8 @@ struct covey_transport {
     id_map tensors;
     size_t lendable_count; /* with those being closed */
     id_map tags;
+    list_node abandoned_tags; /* oldest first */
+    size_t leftover_charge;   /* their leftovers, and the writers of which they lack some */
     list_node operations;
     transfer_observer_fn *observer;
     void *observer_arg;

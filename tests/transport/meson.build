@@ -38,6 +38,7 @@ test(
     'test-transport',
     'test_buffers.c',
     'test_endpoints.c',
+    'test_leftovers.c',
     'test_parting.c',
     dependencies: transport_test_deps,
   ),

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define ROOM 4
 
@@ -83,6 +84,7 @@ Test(notify, counts_only_the_named_writers_and_puts_back_after_a_failure)
     assert_ok(covey_finish(covey_wait_for_write(here.transport, 6, 1, NULL, 0, PATIENCE)));
     covey_future_cancel(named);
     assert_fails(covey_wait(named), COVEY_CANCELLED, "1 of 2");
+    covey_notifications_keep(here.transport, 5);
     assert_ok(covey_finish(covey_wait_for_write(here.transport, 5, 2, NULL, 0, PATIENCE)));
     assert_fails(covey_finish(covey_wait_for_write(here.transport, 5, 1, NULL, 0, 1)),
                  COVEY_DEADLINE, "timed out");
@@ -177,6 +179,75 @@ Test(notify, a_subscribers_error_is_logged_and_the_rest_still_come)
     covey_unsubscribe(subscription);
     covey_log_set(NULL, NULL);
     cr_assert_eq(errors, 3 * ROOM);
+}
+
+typedef enum {
+    LEAVE_BY_DROP,
+    LEAVE_BY_REVOKE,
+    LEAVE_BY_DESTROY,
+    LEAVE_BY_EXIT,
+    LEAVE_IN_SUBSCRIBER,
+    LEAVE_WAYS,
+} leave_way;
+
+typedef struct {
+    leave_way way;
+    covey_peer writer;
+} leaving;
+
+static covey_status exit_at_last_note(void *count, const covey_notification *note)
+{
+    (void)note;
+    if (++*(int *)count == 3 * ROOM)
+        _exit(0);
+    return COVEY_OK;
+}
+
+static void leave_when_notified(side *there, test_child *parent, const void *arg)
+{
+    static int count;
+    const leaving *what = arg;
+    covey_buffer *buffer = side_buffer(there, KIB, 0, 0);
+    covey_grant *grant;
+    covey_subscription *subscription;
+    assert_ok(covey_grant_create(buffer, what->writer, &(covey_span){0, KIB}, 1, 0, &grant));
+    child_send(parent, covey_grant_handle(grant), sizeof(covey_handle));
+    if (what->way == LEAVE_IN_SUBSCRIBER) {
+        assert_ok(covey_subscribe(there->transport, 1, exit_at_last_note, &count, &subscription));
+        (void)pause();
+    }
+    assert_ok(covey_finish(covey_wait_for_write(there->transport, 1, 3 * ROOM, NULL, 0, PATIENCE)));
+    if (what->way == LEAVE_BY_EXIT)
+        _exit(0);
+    assert_true(buffer_holds(buffer, 0, KIB, 1, 0));
+    if (what->way == LEAVE_BY_DROP)
+        assert_ok(covey_finish(covey_buffer_drop(buffer, PATIENCE)));
+    if (what->way == LEAVE_BY_REVOKE)
+        assert_ok(covey_finish(covey_grant_revoke(grant, PATIENCE)));
+    if (what->way == LEAVE_BY_DESTROY) {
+        covey_transport_destroy(there->transport);
+        there->transport = NULL;
+    }
+}
+
+Test(notify, the_writes_succeed_though_the_target_leaves_the_moment_it_is_notified)
+{
+    covey_view source = covey_buffer_view(side_buffer(&here, KIB, 0, 1));
+    for (leave_way way = 0; way < LEAVE_WAYS; way++) {
+        far_end other = far_start();
+        covey_handle target;
+        far_run(&other, leave_when_notified, &(leaving){way, covey_transport_id(here.transport)},
+                sizeof(leaving));
+        child_receive(&other.child, &target, sizeof target);
+        covey_future *writes[3 * ROOM];
+        for (int i = 0; i < 3 * ROOM; i++)
+            writes[i] = covey_write(
+                source, &target, 0,
+                COVEY_OPTIONS(covey_transfer_options, .notify = &(covey_notification){.tag = 1}));
+        for (int i = 0; i < 3 * ROOM; i++)
+            assert_ok(covey_finish(writes[i]));
+        far_finish(&other);
+    }
 }
 
 Test(death, between_data_and_notification_fails_the_waiter)

@@ -3,11 +3,12 @@
 #include "tests/transport/rig.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #define TAG 7
 
-/* More notifications than any socket holds. */
+/* More notifications than a socket holds. */
+#define FLOOD 4000
+
 static void wide_queue_start(void)
 {
     setenv("COVEY_NOTIFICATIONS", "1000000", 1);
@@ -41,26 +42,24 @@ static covey_future *notify(covey_view source, const covey_handle *handle)
         COVEY_OPTIONS(covey_transfer_options, .notify = &(covey_notification){.tag = TAG}));
 }
 
-/* Notifies until a write has to wait, which is left to itself. Small ones end within the call. */
-static size_t flood(covey_view source, const covey_handle *handle)
-{
-    for (size_t count = 0;; count++) {
-        COVEY_AUTO covey_future *write = notify(source, handle);
-        if (covey_wait_for(write, 0) != COVEY_OK)
-            return count;
-    }
-}
-
 static covey_handle target;
+static covey_future *writes[FLOOD];
 
-/* Fills the socket of the stopped far end. Returns how many notifying writes succeeded. */
-static size_t far_stop_and_flood(void)
+/* Fills the socket of the stopped far end. On shm each notification is sent within its call. */
+static void far_stop_and_flood(void)
 {
     covey_view source = covey_buffer_view(side_buffer(&here, KIB, 0, 1));
     target = far_buffer(&far, KIB, 0, 0);
     assert_ok(covey_finish(covey_write(source, &target, 0, NULL)));
     process_stop(far.child.pid);
-    return flood(source, &target);
+    for (size_t i = 0; i < FLOOD; i++)
+        writes[i] = notify(source, &target);
+}
+
+static void flood_finish(covey_status expected)
+{
+    for (size_t i = 0; i < FLOOD; i++)
+        assert_status(covey_finish(writes[i]), expected);
 }
 
 static void count_notes(side *there, test_child *parent, const void *count)
@@ -78,60 +77,88 @@ static void far_expect_notes(size_t count)
     assert_ok(status);
 }
 
-static void flood_and_exit(side *there, test_child *parent, const void *arg)
+Test(parting, writes_notify_without_waiting_for_each_other_and_succeed_once_the_target_reads)
 {
-    const covey_handle *handle = arg;
+    far_stop_and_flood();
+    assert_status(covey_wait_for(writes[0], 0), COVEY_PENDING);
+    cr_assert_not(transfer_is(here.transport, "waiting for room to notify"));
+    process_resume(far.child.pid);
+    flood_finish(COVEY_OK);
+    far_expect_notes(FLOOD);
+}
+
+Test(parting, no_write_succeeds_if_the_target_dies_before_it_reads_the_notification)
+{
+    far_stop_and_flood();
+    child_kill(&far.child);
+    far.child.pid = 0;
+    flood_finish(COVEY_PEER_LOST);
+}
+
+static peer *connection_to_far(void)
+{
+    return map_get(&here.transport->peers, far.id);
+}
+
+static bool holds_a_notification(void)
+{
+    transport_lock(here.transport);
+    bool holds = !list_empty(&connection_to_far()->acking);
+    transport_unlock(here.transport);
+    return holds;
+}
+
+/* Makes the connection act as if its socket were full, or had room again. */
+static void socket_set_full(bool full)
+{
+    transport_lock(here.transport);
+    connection_to_far()->blocked = full;
+    step_schedule(here.transport, &connection_to_far()->flush);
+    transport_unlock(here.transport);
+}
+
+static void notify_when_told(side *there, test_child *parent, const void *handle)
+{
     covey_view source = covey_buffer_view(side_buffer(there, KIB, 0, 1));
     assert_ok(covey_finish(covey_write(source, handle, 0, NULL)));
     child_meet(parent);
     child_meet(parent);
-    size_t count = flood(source, handle);
-    child_send(parent, &count, sizeof count);
-    _exit(0);
+    assert_ok(covey_finish(notify(source, handle)));
 }
 
-Test(parting, a_writer_that_exits_at_once_has_notified_for_every_write_that_succeeded)
+Test(parting, a_notification_is_not_seen_before_the_kernel_has_its_acknowledgement)
 {
-    far_end writer = far_start();
-    target = far_buffer(&far, KIB, 0, 0);
-    far_run(&writer, flood_and_exit, &target, sizeof target);
-    child_meet(&writer.child);
-    process_stop(far.child.pid);
-    child_meet(&writer.child);
-    size_t count;
-    child_receive(&writer.child, &count, sizeof count);
-    far_finish(&writer);
-    process_resume(far.child.pid);
-    far_expect_notes(count);
-}
-
-Test(parting, a_write_that_waits_for_the_socket_ends_when_the_target_reads)
-{
-    size_t count = far_stop_and_flood();
-    covey_future *write = notify(covey_buffer_view(side_buffer(&here, KIB, 0, 1)), &target);
-    assert_status(covey_wait_for(write, 0), COVEY_PENDING);
-    process_resume(far.child.pid);
-    assert_ok(covey_finish(write));
-    far_expect_notes(count + 2);
+    far_run(&far, notify_when_told, covey_buffer_handle(side_buffer(&here, KIB, 0, 0)),
+            sizeof(covey_handle));
+    child_meet(&far.child);
+    covey_future *wait = covey_wait_for_write(here.transport, TAG, 1, NULL, 0, PATIENCE);
+    socket_set_full(true);
+    child_meet(&far.child);
+    assert_eventually(holds_a_notification());
+    assert_status(covey_wait_for(wait, 0), COVEY_PENDING);
+    socket_set_full(false);
+    assert_ok(covey_finish(wait));
 }
 
 Test(parting, a_peer_that_was_given_up_still_gets_its_notifications_and_its_memory)
 {
-    size_t count = far_stop_and_flood();
+    far_stop_and_flood();
     transport_lock(here.transport);
     peer_lose(map_get(&here.transport->peers, far.id), COVEY_PEER_LOST);
     transport_unlock(here.transport);
     assert_eventually(all_drained(here.transport));
+    flood_finish(COVEY_PEER_LOST);
     process_resume(far.child.pid);
-    far_expect_notes(count);
+    far_expect_notes(FLOOD);
     assert_ok(far_drop(&far, &target));
 }
 
 Test(parting, a_transport_that_ends_unheard_holds_no_memory_of_its_peer)
 {
-    (void)far_stop_and_flood();
+    far_stop_and_flood();
     covey_transport_destroy(here.transport);
     here.transport = NULL;
+    flood_finish(COVEY_STOPPED);
     process_resume(far.child.pid);
     assert_ok(far_drop(&far, &target));
 }

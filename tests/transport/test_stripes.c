@@ -120,6 +120,7 @@ static void await_tag(side *there, test_child *parent, const void *tag)
     assert_ok(covey_finish(
         covey_wait_for_write(there->transport, *(const uint64_t *)tag, 1, NULL, 0, PATIENCE)));
     covey_status first = covey_finish(covey_wait_for_write(there->transport, 1, 1, NULL, 0, 1));
+    covey_notifications_keep(there->transport, 1);
     child_send(parent, &first, sizeof first);
 }
 
