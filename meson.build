@@ -1,7 +1,7 @@
 project(
   'covey',
   'c',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>=0.61',
   default_options: ['c_std=gnu11', 'warning_level=2', 'optimization=2', 'debug=true'],
 )

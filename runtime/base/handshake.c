@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <sodium.h>
@@ -16,8 +17,17 @@
 enum {
     HELLO_VERSION = 4,
     HELLO_PURPOSE = 5,
-    HELLO_NONCE = 8,
+    HELLO_RELEASE = 8, /* text, padded with zeros */
+    HELLO_NONCE = 24,
 };
+
+enum {
+    VERSION_WITHOUT_RELEASE = 1, /* only Covey 0.1.0 sends it */
+    VERSION_WITH_RELEASE = 2,
+};
+
+static const char release[HELLO_NONCE - HELLO_RELEASE] = PROJECT_VERSION;
+_Static_assert(sizeof PROJECT_VERSION <= sizeof release, "the release's name must fit in a hello");
 
 static const uint8_t magic[4] = {'C', 'O', 'V', 'Y'};
 
@@ -66,8 +76,9 @@ covey_status handshake_begin(handshake *state, const shared_secret *secret, port
 {
     *state = (handshake){.secret = *secret, .dialer = dialer, .ready = HANDSHAKE_HELLO_BYTES};
     memcpy(state->out, magic, sizeof magic);
-    state->out[HELLO_VERSION] = HANDSHAKE_VERSION;
+    state->out[HELLO_VERSION] = VERSION_WITH_RELEASE;
     state->out[HELLO_PURPOSE] = (uint8_t)purpose;
+    memcpy(state->out + HELLO_RELEASE, release, sizeof release);
     return random_bytes(state->out + HELLO_NONCE, HANDSHAKE_HELLO_BYTES - HELLO_NONCE);
 }
 
@@ -80,13 +91,25 @@ static void proof_make(const handshake *state, bool of_dialer, uint8_t *proof)
     crypto_auth_hmacsha256(proof, transcript, sizeof transcript, state->secret.bytes);
 }
 
+static covey_status release_check(const uint8_t *hello)
+{
+    const char *theirs = hello[HELLO_VERSION] == VERSION_WITHOUT_RELEASE
+                             ? "0.1.0"
+                             : (const char *)hello + HELLO_RELEASE;
+    if (strncmp(theirs, release, sizeof release) == 0)
+        return COVEY_OK;
+    char text[4 * sizeof release + 1];
+    return fail(COVEY_INCOMPATIBLE,
+                "the other side is Covey %s, and this is %s: use the same release for both",
+                text_printable(theirs, strnlen(theirs, sizeof release), text, sizeof text),
+                release);
+}
+
 static covey_status hello_check(const handshake *state)
 {
     if (memcmp(state->in, magic, sizeof magic) != 0)
         return fail(COVEY_DENIED, "the other side is not Covey");
-    if (state->in[HELLO_VERSION] != HANDSHAKE_VERSION)
-        return fail(COVEY_INCOMPATIBLE, "the other side speaks wire version %u, and this one %u",
-                    state->in[HELLO_VERSION], HANDSHAKE_VERSION);
+    COVEY_TRY(release_check(state->in));
     if (state->in[HELLO_PURPOSE] != state->out[HELLO_PURPOSE])
         return fail(COVEY_DENIED, "that is a Covey port of another kind");
     return COVEY_OK;

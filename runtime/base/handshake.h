@@ -1,9 +1,13 @@
 /*
  * The proof of the shared secret that opens every connection; no I/O here.
  *
- * Each side sends a hello: "COVY", a version, the port's purpose and a fresh nonce. The dialer then
- * sends an HMAC of its role and both hellos, and the listener answers with its own only if that was
- * right. Nothing else is read until then, and a recording is useless against a new nonce.
+ * Each side sends a hello: "COVY", the hello's version, the port's purpose, its release of Covey
+ * and a fresh nonce. The dialer then sends an HMAC of its role and both hellos, and the listener
+ * answers with its own only if that was right. Nothing else is read until then, and a recording is
+ * useless against a new nonce.
+ *
+ * Different releases refuse each other, so all that follows the hello may change. The hello keeps
+ * its length and the release its place in it: otherwise they could not name each other.
  */
 #pragma once
 
@@ -12,7 +16,6 @@
 #define SECRET_BYTES 32
 #define HANDSHAKE_HELLO_BYTES 40
 #define HANDSHAKE_PROOF_BYTES 32
-#define HANDSHAKE_VERSION 1
 
 typedef struct {
     uint8_t bytes[SECRET_BYTES];

@@ -3,6 +3,7 @@ test(
   executable(
     'test-base',
     'test_future.c',
+    'test_handshake.c',
     'test_input.c',
     'test_log.c',
     'test_structures.c',

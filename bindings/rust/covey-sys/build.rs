@@ -12,7 +12,7 @@ const NEEDS: &str = "Install Covey and put covey.pc on PKG_CONFIG_PATH, or insta
 
 fn pkg_config() -> pkg_config::Config {
     let mut config = pkg_config::Config::new();
-    config.range_version(env!("CARGO_PKG_VERSION").."0.2");
+    config.range_version(env!("CARGO_PKG_VERSION").."0.3");
     config
 }
 

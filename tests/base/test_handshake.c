@@ -1,0 +1,56 @@
+/* Processes of different releases refuse each other, whatever the port is for and whoever dials. */
+#include "base/handshake.h"
+#include "tests/support/support.h"
+
+#include <string.h>
+
+#define RELEASE_OFFSET 8
+
+static const shared_secret secret = {{1, 2, 3}};
+
+/* Writes out the hello's layout, which must be the same in every release. */
+static void hello_make(uint8_t version, port_purpose purpose, const char *release, uint8_t *hello)
+{
+    memset(hello, 0xa5, HANDSHAKE_HELLO_BYTES);
+    memcpy(hello, (uint8_t[]){'C', 'O', 'V', 'Y', version, (uint8_t)purpose, 0, 0}, RELEASE_OFFSET);
+    if (release)
+        (void)strncpy((char *)hello + RELEASE_OFFSET, release, 16);
+}
+
+static void assert_refused(uint8_t version, const char *release, const char *named)
+{
+    for (port_purpose purpose = PURPOSE_ACTORS; purpose <= PURPOSE_TRACE; purpose++) {
+        for (int dialer = 0; dialer < 2; dialer++) {
+            handshake side;
+            assert_ok(handshake_begin(&side, &secret, purpose, dialer));
+            hello_make(version, purpose, release, side.in);
+            assert_fails(handshake_advance(&side, HANDSHAKE_HELLO_BYTES), COVEY_INCOMPATIBLE,
+                         test_format("is Covey %s, and this is %s:", named, covey_version()));
+            cr_assert_eq(side.ready, HANDSHAKE_HELLO_BYTES, "it would send a proof");
+        }
+    }
+}
+
+Test(handshake, names_both_releases_when_they_differ)
+{
+    assert_refused(2, "17.4.1", "17.4.1");
+    assert_refused(3, "17.4.1", "17.4.1");
+    assert_refused(2, PROJECT_VERSION "-rc1", PROJECT_VERSION "-rc1");
+    assert_refused(2, "0123456789abcde\x1b", "0123456789abcde\\x1b");
+}
+
+Test(handshake, names_the_first_release_whose_hello_has_no_name)
+{
+    assert_refused(1, NULL, "0.1.0");
+}
+
+/* 0.1.0 waits for 40 bytes, and then refuses any version but 1. */
+Test(handshake, sends_a_hello_that_every_release_can_refuse)
+{
+    handshake side;
+    uint8_t expected[HANDSHAKE_HELLO_BYTES];
+    assert_ok(handshake_begin(&side, &secret, PURPOSE_ACTORS, true));
+    hello_make(2, PURPOSE_ACTORS, covey_version(), expected);
+    cr_assert_eq(side.ready, 40);
+    cr_assert_arr_eq(side.out, expected, RELEASE_OFFSET + 16);
+}
