@@ -2,9 +2,10 @@
  * Actors: private state, a mailbox, and handlers that run one at a time, each to completion.
  *
  * A `covey_ctx` is an actor's identity, valid until its cleanup returns. Functions marked "handler
- * only" may be called only from that actor's running handler, continuation or hook; the rest from
- * any thread. Messages are copied before a function returns, and lent to a handler until it
- * returns.
+ * only" work in that actor's running handler, continuation or hook, on its thread. Anywhere else
+ * they change nothing, set covey_error(), and give COVEY_INVALID, NULL, false or the reference that
+ * names nothing. The rest may be called from any thread. Messages are copied before a function
+ * returns, and lent to a handler until it returns.
  */
 #ifndef COVEY_ACTOR_H
 #define COVEY_ACTOR_H

@@ -18,6 +18,29 @@
 #define STREAM_BATCH 4
 #define STREAM_PAUSE 4000
 
+/* Whose turn this thread is running. Turns nest, as when a handler's spawn is abandoned. */
+static _Thread_local covey_ctx *turn_of;
+
+covey_ctx *actor_running(void)
+{
+    covey_ctx *actor = turn_of;
+    return actor && atomic_load_explicit(&actor->running, memory_order_relaxed) ? actor : NULL;
+}
+
+bool actor_check_running(const covey_ctx *actor, const char *function)
+{
+    if (LIKELY(actor_running() == actor))
+        return true;
+    bool again = atomic_exchange(&actor->runtime->misused, true); /* it may be called in a loop */
+    log_write(again ? COVEY_LOG_INFO : COVEY_LOG_ERROR,
+              "%s() was called outside its actor's handler, and is refused", function);
+    (void)fail(COVEY_INVALID,
+               "%s() works only in the actor's own handler, on its thread: call it there, and "
+               "hand on the result or covey_keep()'s token",
+               function);
+    return false;
+}
+
 static int64_t coarse_now(void)
 {
     struct timespec now;
@@ -85,7 +108,9 @@ static covey_ref letter_sender(const covey_ctx *actor, const letter *mail)
 
 covey_ref covey_sender(const covey_ctx *ctx)
 {
-    return ctx->current ? letter_sender(ctx, ctx->current) : (covey_ref){0};
+    if (!actor_check_running(ctx, __func__) || !ctx->current)
+        return (covey_ref){0};
+    return letter_sender(ctx, ctx->current);
 }
 
 /* Returns false unless it is known that whoever sent it will hear of this. */
@@ -268,7 +293,7 @@ static void stream_pause(void)
         cpu_relax();
 }
 
-run_result actor_run(covey_ctx *actor)
+static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
 {
     int64_t turn_began = 0;
     for (size_t handled = 0, batch = 0;;) {
@@ -306,4 +331,13 @@ run_result actor_run(covey_ctx *actor)
         if (UNLIKELY(turn_over))
             return RUN_AGAIN;
     }
+}
+
+run_result actor_run(covey_ctx *actor)
+{
+    covey_ctx *outer = turn_of;
+    turn_of = actor;
+    run_result result = turn_run(actor);
+    turn_of = outer;
+    return result;
 }

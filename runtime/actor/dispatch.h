@@ -11,6 +11,15 @@ typedef enum {
 
 run_result actor_run(covey_ctx *actor);
 
+/* The actor whose handler, continuation, hook or cleanup this thread is in, or NULL. */
+covey_ctx *actor_running(void);
+
+/*
+ * Whether that is `actor`. If not, the "handler only" `function` is refused: this sets
+ * covey_error() and logs it, for callers that have no status to return.
+ */
+bool actor_check_running(const covey_ctx *actor, const char *function);
+
 /* The handler for a type of message, or NULL. */
 const covey_handler *handler_find(const covey_actor_type *type, const char *message_type);
 

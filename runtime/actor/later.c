@@ -65,7 +65,7 @@ static void on_future_end(future_watcher *watcher, covey_future *future)
 
 static covey_status hold_begin(covey_ctx *ctx)
 {
-    if (!ctx->running)
+    if (actor_running() != ctx)
         return fail(COVEY_INVALID,
                     "only the actor's own handler can hold its mail; elsewhere, wait");
     if (ctx->holding)

@@ -49,6 +49,7 @@ struct covey_runtime {
     _Alignas(64) small_lock threads_lock;
     list_node finished_threads;
     _Atomic uint32_t running_threads;
+    _Atomic bool misused; /* a "handler only" call has been refused */
     small_lock hook_lock;
     covey_failure_fn *hook;
     void *hook_arg;

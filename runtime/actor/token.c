@@ -1,5 +1,6 @@
 /* Answering calls: at once, later, or with another future's outcome. */
 #include "actor/call.h"
+#include "actor/dispatch.h"
 
 covey_status covey_token_reply(covey_token *token, const ProtobufCMessage *message)
 {
@@ -15,7 +16,7 @@ covey_status covey_token_reply(covey_token *token, const ProtobufCMessage *messa
 
 covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message)
 {
-    if (!ctx->current)
+    if (actor_running() != ctx || !ctx->current)
         return fail(COVEY_INVALID, "covey_reply() answers only from the call's own handler; to "
                                    "answer later, take covey_keep()'s token there");
     covey_token *call = ctx->current->call;
@@ -33,6 +34,8 @@ covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message)
 
 covey_token *covey_keep(covey_ctx *ctx)
 {
+    if (!actor_check_running(ctx, __func__))
+        return NULL;
     covey_token *call = ctx->current ? ctx->current->call : NULL;
     if (!call)
         return NULL;
@@ -63,6 +66,8 @@ bool covey_token_cancelled(const covey_token *token)
 
 bool covey_cancelled(const covey_ctx *ctx)
 {
+    if (!actor_check_running(ctx, __func__))
+        return false;
     return ctx->killed || (ctx->current && covey_token_cancelled(ctx->current->call));
 }
 

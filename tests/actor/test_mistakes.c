@@ -2,6 +2,7 @@
 #include "tests/actor/rig.h"
 
 #include <covey/log.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -61,6 +62,61 @@ Test(mistakes, a_hold_outside_a_handler_is_refused)
     assert_fails(covey_then(root, covey_monitor(root, rig_probe(&probe, 0)), go_on, NULL,
                             COVEY_OPTIONS(covey_then_options, .hold = true)),
                  COVEY_INVALID, "own handler");
+    rig_finish();
+}
+
+static struct {
+    covey_ctx *ctx;
+    sem_t entered, may_return;
+} paused;
+
+static covey_status on_pause(covey_ctx *ctx, char *self, const Number *number)
+{
+    (void)self;
+    paused.ctx = ctx;
+    sem_post(&paused.entered);
+    sem_wait(&paused.may_return);
+    if (!covey_ref_equal(covey_sender(ctx), covey_self(root)))
+        return covey_fail(COVEY_FAILED, "the sender is wrong");
+    return covey_reply(ctx, &number->base);
+}
+
+COVEY_ACTOR(pauser, char, COVEY_ON(Number, number, on_pause));
+
+/* Tries each "handler only" call on the paused actor, and counts the refusals. */
+static int64_t meddle(void)
+{
+    covey_ctx *ctx = paused.ctx;
+    int64_t refused = !covey_sender(ctx).process && strstr(covey_error(), "covey_sender() works");
+    refused += !covey_keep(ctx) && strstr(covey_error(), "covey_keep() works");
+    refused += !covey_cancelled(ctx) && strstr(covey_error(), "covey_cancelled() works");
+    refused += covey_reply(ctx, NUMBER(-1)) == COVEY_INVALID;
+    refused += covey_exit(ctx, COVEY_OK) == COVEY_INVALID;
+    return refused + (covey_then(ctx, covey_monitor(root, covey_self(root)), go_on, NULL,
+                                 COVEY_OPTIONS(covey_then_options, .hold = true)) == COVEY_INVALID);
+}
+
+static covey_status on_meddle(covey_ctx *ctx, char *self, const Number *number)
+{
+    (void)self, (void)number;
+    return covey_reply(ctx, NUMBER(meddle()));
+}
+
+COVEY_ACTOR(meddler, char, COVEY_ON(Number, number, on_meddle));
+
+Test(mistakes, handler_only_calls_are_refused_to_others_while_the_handler_runs)
+{
+    rig_start();
+    sem_init(&paused.entered, 0, 0);
+    sem_init(&paused.may_return, 0, 0);
+    covey_ref actor = rig_probe(&pauser, 0);
+    for (int64_t round = 0; round < 3; round++) {
+        covey_future *call = CALL(actor, NUMBER(round));
+        sem_wait(&paused.entered);
+        cr_assert_eq(round % 2 ? meddle() : number_of(CALL(rig_probe(&meddler, 0), NUMBER(0))), 6);
+        sem_post(&paused.may_return);
+        cr_assert_eq(number_of(call), round);
+    }
     rig_finish();
 }
 
