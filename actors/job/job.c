@@ -11,6 +11,7 @@
 #include "actors/job/service.h"
 #include "actors/job/ticket.h"
 #include "base/settings.h"
+#include "rdma/core/owner.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -74,6 +75,8 @@ static void job_leave(covey_runtime *runtime)
     within->transport = NULL;
     within->transport_closed = true;
     pthread_mutex_unlock(&within->transport_lock);
+    if (transport)
+        transport_forget_owners(transport);
     covey_transport_destroy(transport);
     inspector_finish(within->inspector);
 }

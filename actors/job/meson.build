@@ -22,6 +22,7 @@ sources += files(
   'relay.c',
   'relay_branch.c',
   'relay_report.c',
+  'resources.c',
   'route.c',
   'service.c',
   'spawn.c',

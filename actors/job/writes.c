@@ -2,7 +2,7 @@
 #include "actor/call.h"
 #include "actor/dispatch.h"
 #include "actors/inspect/inspect.h"
-#include "actors/job/state.h"
+#include "actors/job/resources.h"
 #include "rdma/core/services.h"
 
 typedef struct {
@@ -28,6 +28,7 @@ static covey_status transport_make(job *within)
                       .secret = within->net->secret.bytes, .ptracer = within->agent_pid),
         &within->transport));
     transport_guard_secret(within->transport);
+    resources_track(within);
     inspector_watch_transport(within->inspector, within->transport);
     return COVEY_OK;
 }

@@ -364,7 +364,7 @@ covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *tensors, co
     covey_status status = covey_spawn(ctx, &covey_buffer_actor,
                                       COVEY_OPTIONS(covey_spawn_options, .state = &state), actor);
     if (status != COVEY_OK)
-        covey_tensors_release(tensors);
+        tensors_release_retained(tensors);
     return status;
 }
 

@@ -78,8 +78,9 @@ COVEY_API COVEY_MUST_USE covey_future *covey_runtime_ended(covey_runtime *runtim
 /* ---- Tensors. Any thread. ---- */
 
 /**
- * The process's transport, made at first use and lent until the runtime ends. Its buffers do not
- * end with the actor that made them: drop them in its cleanup.
+ * The process's transport, made at first use and lent until the runtime ends. Buffers, grants and
+ * sets that an actor other than the root makes on it are dropped if that actor fails or is killed.
+ * A clean stop leaves them to the program: drop them in the actor's cleanup.
  */
 COVEY_API covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport);
 

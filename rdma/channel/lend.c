@@ -167,6 +167,7 @@ static covey_status loan_open(channel_loan *loan, covey_lend_options *options)
     COVEY_TRY(covey_buffer_alloc(channel->outlet.transport, sizeof *image,
                                  COVEY_OPTIONS(covey_buffer_options, .device = loan->device),
                                  &loan->on_device));
+    covey_buffer_disown(loan->on_device);
     COVEY_TRY(locals_reach(loan, options));
     COVEY_TRY(path_open(loan, options));
     return covey_cuda_copy(covey_buffer_data(loan->on_device), image, sizeof *image);

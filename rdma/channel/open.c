@@ -173,9 +173,11 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
     }
     COVEY_TRY(random_id(&channel->id));
     COVEY_TRY(covey_buffer_alloc(transport, channel->ring.bytes, NULL, &channel->staging));
+    covey_buffer_disown(channel->staging);
     COVEY_TRY(covey_buffer_alloc(
         transport, channel->ring.bytes,
         COVEY_OPTIONS(covey_buffer_options, .device = options->ring_device), &channel->incoming));
+    covey_buffer_disown(channel->incoming);
     /* A close cannot go without: only its end says that the sources and the transport are free. */
     channel->closing = channel_future_create(&channel->outlet);
     return channel->closing ? COVEY_OK : fail_no_memory();

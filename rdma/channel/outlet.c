@@ -456,6 +456,7 @@ covey_status outlet_init(channel_outlet *outlet, covey_transport *transport,
         list_init(&outlet->counters[i].writes);
     }
     COVEY_TRY(covey_buffer_alloc(transport, sizeof(outlet_memory), NULL, &outlet->buffer));
+    covey_buffer_disown(outlet->buffer);
     outlet->board = covey_buffer_data(outlet->buffer);
     return COVEY_OK;
 }

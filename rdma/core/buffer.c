@@ -183,10 +183,29 @@ static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffe
     return status;
 }
 
+static covey_future *owned_drop(resource *item, covey_duration timeout)
+{
+    return lendable_close_within(&CONTAINER_OF(item, covey_buffer, owned)->base, timeout);
+}
+
+static void owned_retain(resource *item)
+{
+    buffer_retain(CONTAINER_OF(item, covey_buffer, owned));
+}
+
+static void owned_release(resource *item)
+{
+    buffer_release(CONTAINER_OF(item, covey_buffer, owned));
+}
+
+static const resource_kind buffer_kind = {owned_drop, owned_retain, owned_release};
+
 /* Copies `model`, whose handle and memory are described. */
 static covey_status buffer_create(covey_transport *transport, const covey_buffer *model,
                                   const covey_buffer_options *options, covey_buffer **made)
 {
+    resource_owner *owner;
+    COVEY_TRY(owner_for_new(transport, &owner));
     COVEY_TRY(work_ensure(&transport->cleanup));
     covey_buffer *buffer = malloc(sizeof *buffer);
     if (!buffer)
@@ -206,11 +225,13 @@ static covey_status buffer_create(covey_transport *transport, const covey_buffer
     buffer->release_arg = options->release_arg;
     transport_lock(transport);
     covey_status status = transport_unlock_with(transport, buffer_enter(transport, buffer));
-    if (status == COVEY_OK)
-        *made = buffer;
-    else
+    if (status != COVEY_OK) {
         free(buffer);
-    return status;
+        return status;
+    }
+    resource_init(&buffer->owned, &buffer_kind, transport, owner);
+    *made = buffer;
+    return COVEY_OK;
 }
 
 covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
@@ -290,6 +311,12 @@ covey_status covey_buffer_register(covey_transport *transport, void *data, uint6
     return buffer_register(transport, data, bytes, &options, NULL, NULL, buffer);
 }
 
+void covey_buffer_disown(covey_buffer *buffer)
+{
+    if (buffer)
+        resource_disown(&buffer->owned);
+}
+
 covey_status covey_buffer_share(covey_buffer *buffer)
 {
     if (!buffer)
@@ -325,7 +352,7 @@ const covey_handle *covey_buffer_handle(const covey_buffer *buffer)
 
 covey_future *covey_buffer_drop(covey_buffer *buffer, covey_duration timeout)
 {
-    return buffer ? lendable_close_within(&buffer->base, timeout) : future_ended(COVEY_OK);
+    return buffer ? resource_drop(&buffer->owned, timeout) : future_ended(COVEY_OK);
 }
 
 covey_view covey_buffer_view(covey_buffer *buffer)

@@ -17,6 +17,7 @@ typedef struct {
 
 struct covey_buffer {
     lendable base;
+    resource owned;
     _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
     bool allocated;
@@ -34,6 +35,8 @@ struct covey_buffer {
 
 struct covey_grant {
     lendable base;
+    resource owned;
+    _Atomic size_t references; /* to this struct */
     covey_peer peer;
     span_set spans;
 };

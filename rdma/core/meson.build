@@ -17,6 +17,7 @@ sources += files(
   'lock.c',
   'notify.c',
   'operation.c',
+  'owner.c',
   'parcel.c',
   'part.c',
   'peer.c',

@@ -20,6 +20,7 @@
 #include "base/map.h"
 #include "base/status.h"
 #include "rdma/core/lifeline.h"
+#include "rdma/core/owner.h"
 #include "rdma/core/services.h"
 #include "rdma/core/work.h"
 
@@ -99,6 +100,10 @@ struct covey_transport {
     list_node operations;
     transfer_observer_fn *observer;
     void *observer_arg;
+
+    owner_find_fn *owner_find; /* NULL outside a job, where the next two are unused */
+    void *owner_arg;
+    list_node dropped_resources;
 };
 
 /* Without the lock. */

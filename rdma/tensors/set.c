@@ -162,6 +162,7 @@ static covey_status add_buffer(covey_tensors *tensors, const covey_tensors_optio
         .access = options->access, .release = release_one, .release_arg = tensors->release);
     COVEY_TRY(data ? covey_buffer_register(tensors->transport, data, bytes, how, buffer)
                    : covey_buffer_alloc(tensors->transport, bytes, how, buffer));
+    covey_buffer_disown(*buffer); /* the set drops it */
     atomic_fetch_add(&tensors->release->holders, 1);
     tensors->buffers[tensors->buffer_count++] = *buffer;
     return COVEY_OK;
@@ -253,6 +254,95 @@ static covey_status find_memory(covey_tensors *tensors, const covey_tensors_opti
     return COVEY_OK;
 }
 
+/* ---- References ---- */
+
+static void struct_retain(resource *item)
+{
+    CONTAINER_OF(item, covey_tensors, owned)->struct_references++;
+}
+
+static void struct_release(resource *item)
+{
+    covey_tensors *tensors = CONTAINER_OF(item, covey_tensors, owned);
+    if (atomic_fetch_sub(&tensors->struct_references, 1) == 1)
+        free(tensors);
+}
+
+/* NULL unless it was the last. */
+static covey_future *reference_drop(resource *item, covey_duration timeout)
+{
+    covey_tensors *tensors = CONTAINER_OF(item, covey_tensors, owned);
+    if (atomic_fetch_sub(&tensors->references, 1) != 1)
+        return NULL;
+    size_t count = tensors->buffer_count;
+    covey_future **drops = tensors->drops;
+    release_one(tensors->release);
+    for (size_t i = 0; i < count; i++)
+        drops[i] = covey_buffer_drop(tensors->buffers[i], timeout);
+    covey_future *all = covey_future_join(drops, count);
+    for (size_t i = 0; i < count; i++)
+        covey_future_release(drops[i]);
+    arena_clear(&tensors->memory);
+    struct_release(item);
+    return all;
+}
+
+static const resource_kind tensors_kind = {reference_drop, struct_retain, struct_release};
+
+/*
+ * References have no names. So a release counts as that of the first one, which an actor may own,
+ * if that actor makes it or no other is left.
+ */
+static covey_future *reference_give_up(covey_tensors *tensors, bool by_owner,
+                                       covey_duration timeout)
+{
+    for (size_t retained = tensors->retained; retained && !by_owner;) {
+        if (atomic_compare_exchange_weak(&tensors->retained, &retained, retained - 1))
+            return reference_drop(&tensors->owned, timeout);
+    }
+    return resource_drop(&tensors->owned, timeout);
+}
+
+covey_tensors *covey_tensors_retain(covey_tensors *tensors)
+{
+    if (tensors) {
+        tensors->references++;
+        tensors->retained++;
+    }
+    return tensors;
+}
+
+void tensors_release_retained(covey_tensors *tensors)
+{
+    if (tensors)
+        covey_future_release(reference_give_up(tensors, false, 0));
+}
+
+void covey_tensors_release(covey_tensors *tensors)
+{
+    if (tensors)
+        covey_future_release(
+            reference_give_up(tensors, resource_owner_is_running(&tensors->owned), 0));
+}
+
+covey_future *covey_tensors_drop(covey_tensors *tensors, covey_duration timeout)
+{
+    if (!tensors)
+        return future_ended(COVEY_OK);
+    covey_future *drop =
+        reference_give_up(tensors, resource_owner_is_running(&tensors->owned), timeout);
+    return drop ? drop
+                : future_ended(fail(COVEY_INVALID,
+                                    "the tensors stay registered, since something else in their "
+                                    "process still has a reference to them"));
+}
+
+void covey_tensors_disown(covey_tensors *tensors)
+{
+    if (tensors)
+        resource_disown(&tensors->owned);
+}
+
 /* ---- Creating ---- */
 
 static covey_status check_in_buffer(const covey_tensors *tensors, const covey_block *block,
@@ -335,6 +425,8 @@ covey_status covey_tensors_create(covey_transport *transport, const covey_block 
         return fail(COVEY_INVALID, "the transport, the blocks or the place for the set is NULL");
     if (count > TENSORS_MOST)
         return fail(COVEY_LIMIT, "a set has at most %zu blocks, not %zu", TENSORS_MOST, count);
+    resource_owner *owner;
+    COVEY_TRY(owner_for_new(transport, &owner));
     covey_tensors *tensors = malloc(sizeof *tensors);
     release_count *release = malloc(sizeof *release);
     footprint *prints = calloc(count + 1, sizeof *prints);
@@ -345,58 +437,22 @@ covey_status covey_tensors_create(covey_transport *transport, const covey_block 
         return fail_no_memory();
     }
     *release = (release_count){.holders = 1};
-    *tensors = (covey_tensors){
-        .references = 1, .transport = transport, .count = count, .release = release};
+    *tensors = (covey_tensors){.references = 1,
+                               .struct_references = 1,
+                               .transport = transport,
+                               .count = count,
+                               .release = release};
     covey_status status = build(tensors, blocks, &options, prints);
     free(prints);
     if (status != COVEY_OK) {
-        covey_tensors_release(tensors);
+        covey_future_release(reference_drop(&tensors->owned, 0));
         return status;
     }
+    resource_init(&tensors->owned, &tensors_kind, transport, owner);
     release->release = options.release;
     release->arg = options.release_arg;
     *result = tensors;
     return COVEY_OK;
-}
-
-/* ---- Ending ---- */
-
-covey_tensors *covey_tensors_retain(covey_tensors *tensors)
-{
-    if (tensors)
-        atomic_fetch_add_explicit(&tensors->references, 1, memory_order_relaxed);
-    return tensors;
-}
-
-static covey_future *destroy(covey_tensors *tensors, covey_duration timeout)
-{
-    size_t count = tensors->buffer_count;
-    covey_future **drops = tensors->drops;
-    release_one(tensors->release);
-    for (size_t i = 0; i < count; i++)
-        drops[i] = covey_buffer_drop(tensors->buffers[i], timeout);
-    covey_future *all = covey_future_join(drops, count);
-    for (size_t i = 0; i < count; i++)
-        covey_future_release(drops[i]);
-    arena_clear(&tensors->memory);
-    free(tensors);
-    return all;
-}
-
-void covey_tensors_release(covey_tensors *tensors)
-{
-    if (tensors && atomic_fetch_sub(&tensors->references, 1) == 1)
-        covey_future_release(destroy(tensors, 0));
-}
-
-covey_future *covey_tensors_drop(covey_tensors *tensors, covey_duration timeout)
-{
-    if (!tensors)
-        return future_ended(COVEY_OK);
-    if (atomic_fetch_sub(&tensors->references, 1) == 1)
-        return destroy(tensors, timeout);
-    return future_ended(fail(COVEY_INVALID, "the tensors stay registered, since something else in "
-                                            "their process still has a reference to them"));
 }
 
 /* ---- Asking ---- */

@@ -1,7 +1,8 @@
-/* The inside of a set of tensors. Nothing in it changes after creation but the reference count. */
+/* The inside of a set of tensors. Nothing in it changes after creation but who holds it. */
 #pragma once
 
 #include "base/decode.h"
+#include "rdma/core/owner.h"
 #include "rdma/tensors/geometry.h"
 
 #include <covey/tensors.pb-c.h>
@@ -16,6 +17,9 @@ typedef struct {
 
 struct covey_tensors {
     _Atomic size_t references;
+    _Atomic size_t retained;          /* those of them that covey_tensors_retain() gave */
+    resource owned;                   /* the one that it was created with */
+    _Atomic size_t struct_references; /* to this struct alone; all of the above share one */
     covey_transport *transport;
     arena memory; /* holds everything below */
     covey_block *blocks;
@@ -33,6 +37,9 @@ struct covey_tensors {
     /* Equal for sets of the same blocks, whatever their memory and the order they were given in. */
     uint64_t outline;
 };
+
+/* Undoes a covey_tensors_retain(), even in a handler of the actor that made the set. */
+void tensors_release_retained(covey_tensors *tensors);
 
 uint64_t name_hash(const char *name);
 

@@ -22,7 +22,7 @@
 typedef enum {
     ACTOR_RUNNING,
     ACTOR_ENDING,  /* waits for its children, and returns its mail */
-    ACTOR_CLEANED, /* waits for senders that passed the gate */
+    ACTOR_CLEANED, /* waits for what its belongings began, and for senders that passed the gate */
 } actor_phase;
 
 /* Runs an actor somewhere other than the pool. */
@@ -47,9 +47,10 @@ typedef struct belonging {
 
 /* What few actors need. */
 typedef struct {
-    list_node rooms;      /* calls that wait for the mailbox to drain; under the lock */
-    list_node belongings; /* under the lock, as is `children` */
-    size_t children;      /* how many belongings are */
+    list_node rooms;       /* calls that wait for the mailbox to drain; under the lock */
+    list_node belongings;  /* under the lock, as is `children` */
+    size_t children;       /* how many belongings are */
+    _Atomic size_t delays; /* actor_delay_end() calls that are not resumed yet */
     letter *held, **held_end;
     char *cause;
 } actor_extra;

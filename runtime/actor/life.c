@@ -268,6 +268,17 @@ static void belongings_release(covey_ctx *actor)
     }
 }
 
+void actor_delay_end(covey_ctx *actor)
+{
+    actor->extra->delays++;
+}
+
+void actor_resume_end(covey_ctx *actor)
+{
+    if (--actor->extra->delays == 0)
+        mailbox_poke(actor);
+}
+
 /* ---- The end ---- */
 
 static void gate_close(covey_ctx *actor, bool kill)
@@ -308,7 +319,7 @@ void actor_exit(covey_ctx *actor, covey_status status)
 
 covey_status covey_exit(covey_ctx *ctx, covey_status status)
 {
-    if (ctx->running) {
+    if (actor_running() == ctx) {
         actor_exit(ctx, status);
         return status;
     }
@@ -451,8 +462,6 @@ static void cleanup_run(covey_ctx *actor)
     lock_drop(&actor->lock);
     if (actor != actor->runtime->root)
         belongings_release(actor);
-    if (type->state_size)
-        pool_free(actor->state, type->state_size);
 }
 
 static void family_leave(covey_ctx *actor)
@@ -480,6 +489,8 @@ static void extra_free(covey_ctx *actor)
 
 static bool retire(covey_ctx *actor)
 {
+    if (actor->extra && actor->extra->delays)
+        return false;
     uint64_t empty = (actor_slot_id(actor) >> 32 << 32) | GATE_CLOSED;
     lock_take(&actor->lock);
     bool gone = atomic_compare_exchange_strong(&actor->gate, &empty, empty + GATE_GENERATION);
@@ -488,6 +499,8 @@ static bool retire(covey_ctx *actor)
     if (!gone)
         return false; /* a task is on its way in, and will run the actor again */
 
+    if (actor->state)
+        pool_free(actor->state, actor->type->state_size);
     failure_report(actor);
     if (has_parked)
         parked_end(actor, &actor->parked, PARKED_ANY);

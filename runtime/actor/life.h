@@ -59,3 +59,10 @@ bool actor_disown(belonging *item);
 
 /* Under the lock: the first belonging with that release function, or NULL. */
 belonging *actor_belonging(covey_ctx *actor, void (*release)(belonging *));
+
+/*
+ * From a belonging's `release`: the actor keeps its state, and its monitors and its replacement
+ * wait, until actor_resume_end(). That may come from any thread.
+ */
+void actor_delay_end(covey_ctx *actor);
+void actor_resume_end(covey_ctx *actor);

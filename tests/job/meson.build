@@ -17,6 +17,7 @@ test(
     'test_main.c',
     'test_mesh.c',
     'test_reports.c',
+    'test_resources.c',
     'test_services.c',
     'test_supervision.c',
     'test_tree.c',

@@ -1,6 +1,7 @@
 /* The program that the job tests' procs run. As a controller, it plays out a named ending. */
 #include "tests/actor/probe.h"
 
+#include <covey/transport.pb-c.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -43,6 +44,21 @@ static void holder_cleanup(covey_ctx *ctx, Holder *self, covey_status status, co
 COVEY_ACTOR(holder, Holder, COVEY_INIT(Text, text, holder_init),
             COVEY_ON(Number, number, holder_answer), COVEY_CLEANUP(holder_cleanup),
             COVEY_DEDICATED);
+
+/* Answers with the handle of a buffer that it never drops. */
+static covey_status lender_answer(covey_ctx *ctx, char *self, const Number *number)
+{
+    (void)self, (void)number;
+    covey_transport *transport;
+    covey_buffer *buffer;
+    Covey__Handle handle;
+    COVEY_TRY(covey_transport_of(ctx, &transport));
+    COVEY_TRY(covey_buffer_alloc(transport, 4096, NULL, &buffer));
+    covey_handle_to_message(covey_buffer_handle(buffer), &handle);
+    return covey_reply(ctx, &handle.base);
+}
+
+COVEY_ACTOR(lender, char, COVEY_ON(Number, number, lender_answer));
 
 static covey_status pids_print(covey_ctx *ctx, covey_mesh *mesh)
 {
@@ -128,5 +144,6 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    return covey_main(argc, argv, drive, COVEY_TYPES(&probe, &dedicated_probe, &stormer, &holder));
+    return covey_main(argc, argv, drive,
+                      COVEY_TYPES(&probe, &dedicated_probe, &stormer, &holder, &lender));
 }

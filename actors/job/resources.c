@@ -1,0 +1,76 @@
+#include "actors/job/resources.h"
+
+#include "actor/dispatch.h"
+#include "actor/life.h"
+#include "base/future.h"
+#include "base/log.h"
+#include "rdma/core/owner.h"
+
+typedef struct {
+    belonging belonging;
+    future_watcher watcher;
+    resource_owner *owner;
+} actor_resources;
+
+static void on_dropped(future_watcher *watcher, covey_future *dropped)
+{
+    actor_resources *held = CONTAINER_OF(watcher, actor_resources, watcher);
+    covey_ctx *actor = held->belonging.owner;
+    if (future_status(dropped) != COVEY_OK)
+        log_write(COVEY_LOG_WARNING, "%s has ended, but not all of its buffers are dropped yet: %s",
+                  actor->type->name, future_message(dropped));
+    covey_future_release(dropped);
+    free(held);
+    actor_resume_end(actor);
+}
+
+/* A replacement starts when the actor has gone, so that waits until no old handle works. */
+static void on_actor_end(belonging *item)
+{
+    actor_resources *held = CONTAINER_OF(item, actor_resources, belonging);
+    if (item->owner->status == COVEY_OK) {
+        owner_stop(held->owner);
+        free(held);
+        return;
+    }
+    actor_delay_end(item->owner);
+    future_watch(owner_fail(held->owner), &held->watcher);
+}
+
+static covey_status resources_create(covey_ctx *actor, resource_owner **owner)
+{
+    actor_resources *held = malloc(sizeof *held);
+    if (!held)
+        return fail_no_memory();
+    *held = (actor_resources){.belonging.release = on_actor_end, .watcher.fire = on_dropped};
+    covey_status status = owner_create(actor->runtime->job->transport, &held->owner);
+    if (status == COVEY_OK)
+        status = actor_own(actor->runtime, actor_slot_id(actor), &held->belonging);
+    if (status == COVEY_OK) {
+        *owner = held->owner;
+        return COVEY_OK;
+    }
+    if (held->owner)
+        owner_stop(held->owner);
+    free(held);
+    return status;
+}
+
+/* The root stands for the whole process, whose buffers end with the transport. */
+static covey_status owner_find(void *runtime, bool create, resource_owner **owner)
+{
+    covey_ctx *actor = actor_running();
+    if (!actor || actor->runtime != runtime || actor == actor->runtime->root)
+        return COVEY_OK;
+    lock_take(&actor->lock);
+    belonging *item = actor_belonging(actor, on_actor_end);
+    lock_drop(&actor->lock);
+    if (item)
+        *owner = CONTAINER_OF(item, actor_resources, belonging)->owner;
+    return item || !create ? COVEY_OK : resources_create(actor, owner);
+}
+
+void resources_track(job *within)
+{
+    transport_track_owners(within->transport, owner_find, within->runtime);
+}
