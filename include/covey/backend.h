@@ -108,7 +108,9 @@ typedef enum covey_atomic_kind {
  * One piece of work on a lane. The entry that takes it returns how it ended, or COVEY_PENDING and
  * calls `done` once, from any thread. Success means that every byte is visible where it went.
  * COVEY_IO says that the lane is at fault: it is rebuilt, and the batch goes again on another
- * (an atomic never does). Any other failure ends that one transfer.
+ * (an atomic never does). Any other failure ends that one transfer. If such a batch takes its lane
+ * down with it, end it within `lane_close`: that close then counts against neither the lane nor the
+ * other batches.
  */
 typedef struct covey_batch {
     size_t size;

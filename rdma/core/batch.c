@@ -15,6 +15,7 @@ typedef struct {
     void *lane_object;
     uint64_t epoch;
     unsigned attempts;
+    bool judged; /* it is known whether the latest attempt counts */
     const covey_selection *selection;
     covey_piece pieces[];
 } batch;
@@ -131,10 +132,9 @@ static void batch_return(batch *sent, covey_status status)
     if (status == COVEY_IO && link_has_lanes(link)) {
         if (lane->epoch == sent->epoch)
             lane_break(link, sent->lane, error_for(status));
-        sent->attempts += !lane->deliberate;
-        if (is_atomic || sent->attempts == MOST_ATTEMPTS)
-            batch_fail(sent, is_atomic ? fail(COVEY_PEER_LOST, "%s", error_for(status))
-                                       : lanes_fail(link, "each lane that was tried has failed"));
+        sent->judged = false;
+        if (is_atomic)
+            batch_fail(sent, fail(COVEY_PEER_LOST, "%s", error_for(status)));
         list_append(&link->failed, &sent->failed);
         return;
     }
@@ -147,6 +147,8 @@ static void batch_return(batch *sent, covey_status status)
                (link->table->flags & COVEY_BACKEND_OWNER_ATOMICS)) {
         part_fail(share, part_ask_owner(share));
     } else {
+        if (lane->state == LANE_BROKEN && lane->epoch == sent->epoch)
+            lane_excuse(lane);
         batch_fail(sent, status);
     }
     batch_free(sent);
@@ -302,6 +304,16 @@ static void queue_pump(list_node *queue)
     }
 }
 
+/* Once both ends have closed its lane, since either may know that the lane was not at fault. */
+static void batch_judge(batch *sent, const link_lane *closed)
+{
+    if (sent->judged)
+        return;
+    sent->judged = true;
+    if (!closed->deliberate && ++sent->attempts == MOST_ATTEMPTS)
+        batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
+}
+
 /* Gives a batch up once this end of its lane is closed, and sends it again once both are. */
 static void batch_recover(batch *sent)
 {
@@ -311,10 +323,12 @@ static void batch_recover(batch *sent)
         part_fail(share, failure_raise(&share->way->broken));
     if (old->epoch == sent->epoch)
         return;
-    if (share->result.status == COVEY_OK) {
+    bool both_closed = old->peer_epoch > sent->epoch;
+    if (both_closed)
+        batch_judge(sent, old);
+    if (share->result.status == COVEY_OK && both_closed) {
         int lane;
-        covey_status status =
-            old->peer_epoch > sent->epoch ? part_choose_lane(share, &lane) : COVEY_PENDING;
+        covey_status status = part_choose_lane(share, &lane);
         if (status == COVEY_OK)
             status = batch_send(sent, lane);
         if (status == COVEY_OK)

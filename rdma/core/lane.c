@@ -117,9 +117,7 @@ static void lane_hear_closed(peer_link *link, const Wire__TransportLane *news)
     bool is_news = news->epoch > lane->epoch;
     if (news->deliberate) {
         /* This end may have taken the peer's close for a fault. */
-        lane->faults = 0;
-        lane->rest_until = 0;
-        lane->deliberate = true;
+        lane_excuse(lane);
     } else if (is_news && lane->state != LANE_BROKEN) {
         lane_blame(link, lane, news->fault);
     }
@@ -196,6 +194,13 @@ void lane_break(peer_link *link, int index, const char *fault)
     lane->state = LANE_BROKEN;
     lane_blame(link, lane, fault);
     link_tend(link);
+}
+
+void lane_excuse(link_lane *lane)
+{
+    lane->faults = 0;
+    lane->rest_until = 0;
+    lane->deliberate = true;
 }
 
 void covey_lane_failed(const covey_pair *pair, uint32_t index, const char *why)

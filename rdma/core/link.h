@@ -20,7 +20,7 @@ typedef struct {
     lane_state state;
     void *object;
     bool opened, connected; /* lane_open and lane_connect have succeeded */
-    bool deliberate;        /* it was last closed to abort or to cut */
+    bool deliberate;        /* it was last closed to abort, to cut, or for a bad batch */
     uint64_t epoch, peer_epoch;
     uint32_t batches, submitting;
     uint64_t bytes;  /* in flight */
@@ -96,6 +96,10 @@ covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *i
 
 /* Has the lane closed, for a fault or (NULL) deliberately. */
 void lane_break(peer_link *link, int index, const char *fault);
+
+/* The lane's latest close was not its own fault, so it counts against neither it nor its batches.
+ */
+void lane_excuse(link_lane *lane);
 
 /* On the setup thread, and they drop the lock meanwhile. Close every lane that is open. */
 void link_cut(peer_link *link);

@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "rdma/core/spans.h"
-#include "rdma/tcp/runs.h"
+#include "rdma/tcp/frame.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -16,36 +16,15 @@
 /* What one lane may move in each direction before the thread's others have a turn. */
 #define TURN_BYTES ((ssize_t)1 << 20)
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian");
-
-enum {
-    FRAME_WRITE = 1, /* the spans after the first follow, and then the bytes */
-    FRAME_READ = 2,  /* the spans after the first follow */
-    FRAME_WRITTEN = 3,
-    FRAME_DATA = 4, /* the bytes follow */
-};
-
-typedef struct {
-    uint64_t key, offset, bytes, rows, stride;
-} frame_span;
-
-/* A batch of one 8-byte row has its bytes in `word`, so that they are loaded and stored whole. */
-typedef struct {
-    uint32_t kind, count;
-    uint64_t word;
-    frame_span spans[1];
-} frame_head;
-
-typedef struct {
-    list_node node;
-    run_cursor cursor;
-    byte_run runs[]; /* the head and spans, then the bytes; the head itself follows these */
-} frame_out;
-
-/* In a batch's scratch space. */
+/*
+ * In a batch's scratch space. The batch ends when it is both sent and answered: the answer can be
+ * read while the thread that sent the last bytes has yet to return from its system call.
+ */
 typedef struct {
     list_node node;
     bool writes;
+    bool sent, answered;
+    bool bad_here, bad_there; /* a page at that end could not be read or written */
 } pending;
 
 typedef enum {
@@ -74,13 +53,13 @@ struct tcp_lane {
         frame_head head;
         frame_span more[TCP_BATCH_PIECES - 1];
     } in;
-    byte_run runs[TCP_BATCH_PIECES];
+    byte_run runs[TCP_BATCH_PIECES + 1];
+    size_t memory_runs;  /* how many of those are registered memory, in AWAITING_BYTES */
+    bool spoilt;         /* some of it could not be written */
+    uint8_t peer_padded; /* the byte that ends FRAME_DATA */
 };
 
-static bool is_word(const byte_run *runs, size_t count)
-{
-    return count == 1 && runs->rows == 1 && runs->bytes == sizeof(uint64_t);
-}
+static const char early_answer[] = "the peer answered a request before it had been sent";
 
 static covey_batch *batch_of(list_node *node)
 {
@@ -100,10 +79,11 @@ static void lane_fail(tcp_lane *lane, const char *why)
         covey_lane_failed(lane->link->pair, lane->index, why);
 }
 
-static const char *socket_fault(int error)
+static void batch_end(pending *request)
 {
-    return error == EFAULT ? "registered memory is read-only or no longer mapped"
-                           : strerrordesc_np(error);
+    covey_batch *batch = batch_of(&request->node);
+    bool bad = request->bad_here || request->bad_there;
+    batch->done(batch, bad ? fail_bad_memory(request->bad_here) : COVEY_OK);
 }
 
 /* ---- Sending ---- */
@@ -117,76 +97,64 @@ static void interest_update(tcp_lane *lane)
         lane->wants_writing = wanted;
 }
 
+/*
+ * Under the lane's lock, after a system call on the first frame. If the frame's answer came during
+ * that call, its batch goes on `ended`. Returns false if that answer came too early to be true.
+ */
+static bool frame_settle(tcp_lane *lane, frame_out *frame, list_node *ended)
+{
+    pending *request = frame->batch ? (pending *)frame->batch->scratch : NULL;
+    bool done = runs_done(&frame->cursor), answered = request && request->answered;
+    if (request) {
+        request->sent = done;
+        request->bad_here |= frame->padded;
+    }
+    if (answered) {
+        request->answered = false;
+        list_append(done ? ended : &lane->pending, &request->node);
+    }
+    if (done) {
+        list_remove(&frame->node);
+        free(frame);
+    }
+    return done || !answered;
+}
+
 /* Sends up to about `budget` bytes, unless another thread is at it. Drops the lane's lock. */
 static void lane_send(tcp_lane *lane, ssize_t budget)
 {
     int error = 0;
-    while (budget > 0 && !error && lane->watched && !lane->sending &&
+    bool sound = true;
+    list_node ended;
+    list_init(&ended);
+    while (budget > 0 && !error && sound && lane->watched && !lane->sending &&
            !list_empty(&lane->outgoing)) {
         frame_out *frame = CONTAINER_OF(lane->outgoing.next, frame_out, node);
         lane->sending = true;
         lock_drop(&lane->lock);
-        ssize_t sent =
-            runs_send(&frame->cursor, lane->socket.fd, frame->cursor.end == frame->runs + 1);
+        ssize_t sent = frame_send(frame, lane->socket.fd);
         error = sent < 0 ? errno : 0;
         budget -= sent;
         lock_take(&lane->lock);
         lane->sending = false;
-        if (runs_done(&frame->cursor))
-            free(CONTAINER_OF(list_shift(&lane->outgoing), frame_out, node));
+        sound = frame_settle(lane, frame, &ended);
     }
     interest_update(lane);
     lock_drop(&lane->lock);
-    if (error && error != EAGAIN && error != EINTR)
-        lane_fail(lane, socket_fault(error));
-}
-
-/* Room for `run_count` runs after the head's own, and for the head with `span_count` spans. */
-static frame_out *frame_create(uint32_t kind, size_t span_count, size_t run_count,
-                               frame_head **head)
-{
-    size_t head_bytes = sizeof **head + (span_count ? span_count - 1 : 0) * sizeof(frame_span);
-    frame_out *frame = malloc(sizeof *frame + (1 + run_count) * sizeof(byte_run) + head_bytes);
-    if (!frame)
-        return NULL;
-    *head = (frame_head *)&frame->runs[1 + run_count];
-    **head = (frame_head){.kind = kind, .count = (uint32_t)span_count};
-    frame->runs[0] = (byte_run){(char *)*head, head_bytes, 1, 0};
-    frame->cursor = runs_begin(frame->runs, 1 + run_count);
-    return frame;
-}
-
-static void frame_take_word(frame_out *frame, frame_head *head)
-{
-    if (!is_word(frame->runs + 1, (size_t)(frame->cursor.end - frame->runs) - 1))
-        return;
-    head->word = word_load(frame->runs[1].base);
-    frame->cursor.end--;
-}
-
-static byte_run local_run(const covey_piece *piece)
-{
-    return (byte_run){piece->local, piece->bytes, piece->rows, piece->local_stride};
+    if (!sound)
+        lane_fail(lane, early_answer);
+    else if (error && error != EAGAIN && error != EINTR)
+        lane_fail(lane, strerrordesc_np(error));
+    for (list_node *node; (node = list_shift(&ended));)
+        batch_end(CONTAINER_OF(node, pending, node));
 }
 
 covey_status tcp_lane_submit(tcp_lane *lane, covey_batch *batch, bool writes)
 {
-    frame_head *head;
-    frame_out *frame = frame_create(writes ? FRAME_WRITE : FRAME_READ, batch->count,
-                                    writes ? batch->count : 0, &head);
-    if (!frame)
-        return fail_no_memory();
-    frame_span *spans = (frame_span *)((char *)head + offsetof(frame_head, spans));
-    for (size_t i = 0; i < batch->count; i++) {
-        const covey_piece *piece = &batch->pieces[i];
-        spans[i] = (frame_span){(uintptr_t)piece->remote, piece->offset, piece->bytes, piece->rows,
-                                piece->remote_stride};
-        if (writes)
-            frame->runs[1 + i] = local_run(piece);
-    }
-    frame_take_word(frame, head);
+    frame_out *frame;
+    COVEY_TRY(frame_request(batch, writes, &frame));
     pending *waiting = (pending *)batch->scratch;
-    waiting->writes = writes;
+    *waiting = (pending){.writes = writes};
     bool brief = !writes || batch->bytes <= DIRECT_BYTES;
     lock_take(&lane->lock);
     brief &= list_empty(&lane->outgoing);
@@ -212,12 +180,9 @@ static void await_head(tcp_lane *lane)
 
 static const char *answer(tcp_lane *lane, uint32_t kind, size_t run_count)
 {
-    frame_head *head;
-    frame_out *frame = frame_create(kind, 0, run_count, &head);
+    frame_out *frame = frame_answer(kind, lane->runs, run_count);
     if (!frame)
         return "out of memory";
-    memcpy(frame->runs + 1, lane->runs, run_count * sizeof(byte_run));
-    frame_take_word(frame, head);
     await_head(lane);
     lock_take(&lane->lock);
     list_append(&lane->outgoing, &frame->node);
@@ -247,10 +212,15 @@ static const char *spans_find(tcp_lane *lane, covey_access access)
 
 static void await_bytes(tcp_lane *lane, size_t run_count)
 {
+    lane->spoilt = false;
+    lane->peer_padded = 0;
     if (is_word(lane->runs, run_count)) {
-        word_store(lane->runs->base, lane->in.head.word);
+        lane->spoilt = !word_store(lane->runs->base, lane->in.head.word);
         run_count = 0;
     }
+    lane->memory_runs = run_count;
+    if (run_count && lane->in.head.kind == FRAME_DATA)
+        lane->runs[run_count++] = (byte_run){(char *)&lane->peer_padded, 1, 1, 0};
     await(lane, AWAITING_BYTES, run_count);
 }
 
@@ -278,8 +248,10 @@ static const char *on_head(tcp_lane *lane)
     lock_take(&lane->lock);
     list_node *oldest = list_empty(&lane->pending) ? NULL : lane->pending.next;
     lock_drop(&lane->lock);
-    if (!oldest ||
-        head->kind != (CONTAINER_OF(oldest, pending, node)->writes ? FRAME_WRITTEN : FRAME_DATA))
+    if (!oldest)
+        return "the peer answered what was not asked";
+    uint32_t expected = CONTAINER_OF(oldest, pending, node)->writes ? FRAME_WRITTEN : FRAME_DATA;
+    if (head->kind != expected && head->kind != FRAME_FAULT)
         return "the peer answered what was not asked";
     const covey_batch *batch = batch_of(oldest);
     size_t count = head->kind == FRAME_DATA ? batch->count : 0;
@@ -289,16 +261,42 @@ static const char *on_head(tcp_lane *lane)
     return NULL;
 }
 
+/* Under the lane's lock. */
+static bool is_being_sent(const tcp_lane *lane, pending *request)
+{
+    return lane->sending &&
+           CONTAINER_OF(lane->outgoing.next, frame_out, node)->batch == batch_of(&request->node);
+}
+
 static const char *on_bytes(tcp_lane *lane)
 {
     if (lane->in.head.kind == FRAME_WRITE)
-        return answer(lane, FRAME_WRITTEN, 0);
-    await_head(lane);
+        return answer(lane, lane->spoilt ? FRAME_FAULT : FRAME_WRITTEN, 0);
     lock_take(&lane->lock);
-    covey_batch *batch = batch_of(list_shift(&lane->pending));
+    pending *request = CONTAINER_OF(lane->pending.next, pending, node);
+    bool sent = request->sent, early = !sent && !is_being_sent(lane, request);
+    if (!early) {
+        list_remove(&request->node);
+        request->answered = true;
+        request->bad_here |= lane->spoilt;
+        request->bad_there = lane->in.head.kind == FRAME_FAULT || lane->peer_padded;
+    }
     lock_drop(&lane->lock);
-    batch->done(batch, COVEY_OK);
-    return NULL;
+    await_head(lane);
+    if (sent)
+        batch_end(request);
+    return early ? early_answer : NULL;
+}
+
+/* As runs_receive(). A call that fails with EFAULT leaves its bytes in the socket. */
+static ssize_t receive_once(tcp_lane *lane)
+{
+    ssize_t count = runs_receive(&lane->cursor, lane->socket.fd, lane->state == AWAITING_HEAD);
+    if (count >= 0 || errno != EFAULT || lane->state != AWAITING_BYTES || lane->spoilt)
+        return count;
+    lane->spoilt = true;
+    runs_skip(&lane->cursor, lane->runs, lane->memory_runs);
+    return 0;
 }
 
 static const char *lane_receive(tcp_lane *lane)
@@ -307,9 +305,9 @@ static const char *lane_receive(tcp_lane *lane)
         [AWAITING_HEAD] = on_head, [AWAITING_SPANS] = on_spans, [AWAITING_BYTES] = on_bytes};
     const char *fault = NULL;
     for (ssize_t budget = TURN_BYTES; !fault && budget > 0;) {
-        ssize_t count = runs_receive(&lane->cursor, lane->socket.fd, lane->state == AWAITING_HEAD);
+        ssize_t count = receive_once(lane);
         if (count < 0)
-            return errno == EAGAIN || errno == EINTR ? NULL : socket_fault(errno);
+            return errno == EAGAIN || errno == EINTR ? NULL : strerrordesc_np(errno);
         budget -= count + (ssize_t)DIRECT_BYTES;
         while (!fault && runs_done(&lane->cursor))
             fault = handlers[lane->state](lane);

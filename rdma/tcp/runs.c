@@ -1,6 +1,7 @@
 #include "rdma/tcp/runs.h"
 
 #include <errno.h>
+#include <linux/futex.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -10,6 +11,10 @@
 
 /* More would not fit in the socket, and would be listed again and again. */
 #define LISTED_BYTES ((uint64_t)1 << 20)
+
+/* Stand in for the memory of skipped runs. Only the kernel touches them. */
+#define STAND_IN_BYTES 16384
+static char zeros[STAND_IN_BYTES], sink[STAND_IN_BYTES];
 
 static void cursor_advance(run_cursor *cursor, uint64_t bytes)
 {
@@ -23,43 +28,82 @@ static void cursor_advance(run_cursor *cursor, uint64_t bytes)
             return;
         }
         bytes = at - whole;
-        *cursor = (run_cursor){run + 1, cursor->end, 0, 0};
+        cursor->next++;
+        cursor->row = cursor->within = 0;
     }
 }
 
-static size_t vectors_list(run_cursor cursor, struct iovec *vectors)
+static size_t vectors_list(run_cursor cursor, char *stand_in, struct iovec *vectors)
 {
     size_t count = 0;
     for (uint64_t listed = 0; !runs_done(&cursor) && count < VECTORS && listed < LISTED_BYTES;) {
         const byte_run *run = cursor.next;
         bool dense = run->stride == run->bytes;
         uint64_t rows = dense ? run->rows - cursor.row : 1;
-        vectors[count] = (struct iovec){run->base + cursor.row * run->stride + cursor.within,
-                                        rows * run->bytes - cursor.within};
-        listed += vectors[count++].iov_len;
-        cursor.within = 0;
-        cursor.row += rows;
-        if (cursor.row == run->rows)
-            cursor = (run_cursor){run + 1, cursor.end, 0, 0};
+        uint64_t bytes = rows * run->bytes - cursor.within;
+        if (cursor.skip && run >= cursor.skip && run < cursor.skip_end) {
+            bytes = bytes < STAND_IN_BYTES ? bytes : STAND_IN_BYTES;
+            vectors[count++] = (struct iovec){stand_in, bytes};
+            cursor_advance(&cursor, bytes);
+        } else {
+            vectors[count++] =
+                (struct iovec){run->base + cursor.row * run->stride + cursor.within, bytes};
+            cursor.within = 0;
+            cursor.row += rows;
+            if (cursor.row == run->rows) {
+                cursor.next++;
+                cursor.row = 0;
+            }
+        }
+        listed += bytes;
     }
     return count;
 }
 
-uint64_t word_load(const char *from)
+/*
+ * Asks the kernel, which answers EFAULT where an access from here would kill the process. One futex
+ * operation adds 0 to a word, and the other compares it.
+ */
+static bool page_allows(const char *byte, bool store)
 {
-    if ((uintptr_t)from % sizeof(uint64_t) == 0)
-        return __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
-    uint64_t word;
-    memcpy(&word, from, sizeof word);
-    return word;
+    uintptr_t word = (uintptr_t)byte / sizeof(uint32_t) * sizeof(uint32_t);
+    long result = store ? syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
+                                  FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0))
+                        : syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, word, 0);
+    return result >= 0 || errno != EFAULT;
 }
 
-void word_store(char *to, uint64_t word)
+static bool is_aligned(const char *word)
 {
-    if ((uintptr_t)to % sizeof(uint64_t) == 0)
+    return (uintptr_t)word % sizeof(uint64_t) == 0;
+}
+
+static bool word_allows(const char *word, bool store)
+{
+    return page_allows(word, store) &&
+           (is_aligned(word) || page_allows(word + sizeof(uint64_t) - 1, store));
+}
+
+bool word_load(const char *from, uint64_t *word)
+{
+    if (!word_allows(from, false))
+        return false;
+    if (is_aligned(from))
+        *word = __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
+    else
+        memcpy(word, from, sizeof *word);
+    return true;
+}
+
+bool word_store(char *to, uint64_t word)
+{
+    if (!word_allows(to, true))
+        return false;
+    if (is_aligned(to))
         __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE);
     else
         memcpy(to, &word, sizeof word);
+    return true;
 }
 
 static ssize_t runs_moved(run_cursor *cursor, ssize_t moved)
@@ -79,7 +123,8 @@ static ssize_t runs_moved(run_cursor *cursor, ssize_t moved)
 ssize_t runs_send(run_cursor *cursor, int socket, bool head_only)
 {
     struct iovec vectors[VECTORS];
-    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = vectors_list(*cursor, vectors)};
+    struct msghdr message = {.msg_iov = vectors,
+                             .msg_iovlen = vectors_list(*cursor, zeros, vectors)};
     return runs_moved(cursor, head_only ? sendmsg(socket, &message, MSG_NOSIGNAL)
                                         : syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL));
 }
@@ -87,7 +132,8 @@ ssize_t runs_send(run_cursor *cursor, int socket, bool head_only)
 ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only)
 {
     struct iovec vectors[VECTORS];
-    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = vectors_list(*cursor, vectors)};
+    struct msghdr message = {.msg_iov = vectors,
+                             .msg_iovlen = vectors_list(*cursor, sink, vectors)};
     return runs_moved(cursor, head_only ? recvmsg(socket, &message, 0)
                                         : syscall(SYS_recvmsg, socket, &message, 0));
 }

@@ -15,11 +15,12 @@ typedef struct {
 typedef struct {
     const byte_run *next, *end;
     uint64_t row, within;
+    const byte_run *skip, *skip_end; /* runs whose memory is not touched */
 } run_cursor;
 
 static inline run_cursor runs_begin(const byte_run *runs, size_t count)
 {
-    return (run_cursor){runs, runs + count, 0, 0};
+    return (run_cursor){.next = runs, .end = runs + count};
 }
 
 static inline bool runs_done(const run_cursor *cursor)
@@ -27,10 +28,20 @@ static inline bool runs_done(const run_cursor *cursor)
     return cursor->next == cursor->end;
 }
 
+/* From now on `count` runs from `first` are sent as zeros, or received and thrown away. */
+static inline void runs_skip(run_cursor *cursor, const byte_run *first, size_t count)
+{
+    cursor->skip = first;
+    cursor->skip_end = first + count;
+}
+
 /* One system call, which moves the cursor on. Returns the bytes moved, or -1 with errno. */
 ssize_t runs_send(run_cursor *cursor, int socket, bool head_only);
 ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only);
 
-/* Eight bytes at any address. If it is aligned they move whole, with acquire or release order. */
-uint64_t word_load(const char *from);
-void word_store(char *to, uint64_t word);
+/*
+ * Eight bytes at any address. If it is aligned they move whole, with acquire or release order.
+ * False if the memory does not allow it.
+ */
+bool word_load(const char *from, uint64_t *word);
+bool word_store(char *to, uint64_t word);

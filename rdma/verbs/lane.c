@@ -241,8 +241,13 @@ void lane_close(lane *self)
     list_remove(&self->in_group);
     pthread_mutex_unlock(&self->group->lock);
 
+    /* The peer may close for a bad request before its completion, which names it, has been taken.
+     */
     list_node ended;
     list_init(&ended);
+    lane_progress(self, &ended);
+    batches_succeed(&ended);
+
     char why[LANE_WHY_BYTES];
     pthread_mutex_lock(&self->lock);
     (void)lane_mark_broken(self, COVEY_IO, "the lane was closed");

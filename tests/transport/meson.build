@@ -36,10 +36,12 @@ test(
   'transport',
   executable(
     'test-transport',
+    'test_bad_memory.c',
     'test_buffers.c',
     'test_endpoints.c',
     'test_leftovers.c',
     'test_parting.c',
+    'test_tcp.c',
     dependencies: transport_test_deps,
   ),
   timeout: 300,

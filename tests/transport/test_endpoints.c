@@ -248,59 +248,11 @@ Test(choice, is_shm_on_one_host_unless_the_peer_requires_another)
     pair_finish();
 }
 
-/* Between two processes on one host, only the data streams are TCP connections. */
-static bool stream_break(uint32_t stream_port)
-{
-    for (int fd = 3; fd < 200; fd++) {
-        struct sockaddr_storage address = {0};
-        if (getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) == 0 &&
-            address.ss_family != AF_UNIX &&
-            ((struct sockaddr_in *)&address)->sin_port == htons((uint16_t)stream_port))
-            return shutdown(fd, SHUT_RDWR) == 0;
-    }
-    return false;
-}
-
-Test(tcp, a_stream_that_breaks_mid_transfer_costs_no_byte)
-{
-    setenv("TEST_BACKEND", "tcp", 1);
-    pair_start();
-    covey_buffer *source = side_buffer(&here, 32 * MIB, 0, 1);
-    covey_handle target = far_buffer(&far, 32 * MIB, 0, 0);
-    assert_ok(covey_finish(covey_write(view_of(source, 1, 8 * MIB), &target, 0, NULL)));
-    process_stop(far.child.pid);
-    covey_future *write = covey_write(covey_buffer_view(source), &target, 0, NULL);
-    cr_assert(stream_break(target.port));
-    process_resume(far.child.pid);
-    assert_ok(covey_finish(write));
-    cr_assert(far_holds(&far, &target, 0, 32 * MIB, 1, 0));
-    pair_finish();
-}
-
 static void *page_map(int protection)
 {
     void *page = mmap(NULL, 4 * KIB, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     cr_assert_neq(page, MAP_FAILED);
     return page;
-}
-
-Test(tcp, names_the_lasting_fault_of_either_end)
-{
-    setenv("COVEY_TCP_STREAMS", "4", 1);
-    const covey_transfer_options *tcp = COVEY_OPTIONS(covey_transfer_options, .backend = "tcp");
-    for (int writes = 0; writes < 2; writes++) {
-        endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
-        assert_ok(covey_finish(connect_to(&a, &b)));
-        void *page = page_map(PROT_READ | PROT_WRITE);
-        covey_buffer *spoilt;
-        assert_ok(covey_buffer_register(b.transport, page, KIB, NULL, &spoilt));
-        cr_assert_eq(mprotect(page, 4 * KIB, PROT_READ), 0);
-        covey_future *move =
-            writes ? covey_write(covey_buffer_view(a.buffer), covey_buffer_handle(spoilt), 0, tcp)
-                   : covey_read(covey_buffer_view(spoilt), &a.handle, 0, tcp);
-        assert_fails(covey_finish(move), COVEY_IO, "read-only or no longer mapped");
-        both_destroy(&a, &b);
-    }
 }
 
 Test(endpoints, lend_read_only_memory_for_reading_alone)

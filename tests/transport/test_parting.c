@@ -1,4 +1,5 @@
 /* What a connection leaves behind, seen from inside the transport. */
+#include "base/clock.h"
 #include "rdma/core/peer.h"
 #include "tests/transport/rig.h"
 
@@ -138,6 +139,24 @@ Test(parting, a_notification_is_not_seen_before_the_kernel_has_its_acknowledgeme
     assert_status(covey_wait_for(wait, 0), COVEY_PENDING);
     socket_set_full(false);
     assert_ok(covey_finish(wait));
+}
+
+Test(parting, a_target_that_ends_stays_for_a_writer_on_another_host_to_confirm)
+{
+    far_end writer = far_start_with("tcp");
+    covey_transport_destroy(here.transport);
+    here = side_open_with(false, "tcp");
+    assert_ok(far_write(&writer, covey_buffer_handle(side_buffer(&here, 8, 0, 0)), 0, 8, 1, TAG));
+    transport_lock(here.transport);
+    ((peer *)map_get(&here.transport->peers, writer.id))->pair.same_host = false;
+    transport_unlock(here.transport);
+    process_stop(writer.child.pid);
+    int64_t start = clock_now();
+    covey_transport_destroy(here.transport);
+    here.transport = NULL;
+    cr_assert_geq(clock_now() - start, COVEY_SECONDS(2));
+    process_resume(writer.child.pid);
+    far_finish(&writer);
 }
 
 Test(parting, a_peer_that_was_given_up_still_gets_its_notifications_and_its_memory)

@@ -272,6 +272,35 @@ Test(faults, a_dead_handle_fails_alone_and_rebuilds_nothing)
     owner_finish();
 }
 
+Test(faults, requests_that_the_nic_refuses_fail_no_transfer_that_shares_their_lane)
+{
+    enum {
+        REFUSED = 24
+    }; /* more than a batch has attempts, or a lane has lives */
+    transport_start("rxe0");
+    covey_buffer *source = buffer_new(4 * MIB), *good = buffer_new(4 * MIB);
+    covey_buffer *bad = buffer_new(4096);
+    rig.unwritable = covey_buffer_data(bad);
+    covey_view small = {source, 0, 4096, 0};
+    assert_ok(covey_finish(write_pattern(source, covey_buffer_handle(good), 1)));
+    pattern_fill(covey_buffer_data(source), 4 * MIB, 2);
+
+    covey_future *refused[REFUSED], *sound[REFUSED];
+    const uint64_t step = 65536;
+    for (uint64_t i = 0; i < REFUSED; i++)
+        refused[i] = covey_write(small, covey_buffer_handle(bad), 0, NULL);
+    for (uint64_t i = 0; i < REFUSED; i++)
+        sound[i] = covey_write((covey_view){source, i * step, step, 0}, covey_buffer_handle(good),
+                               i * step, NULL);
+    for (size_t i = 0; i < REFUSED; i++) {
+        assert_fails(covey_finish(refused[i]), COVEY_STALE, "remote access error");
+        assert_ok(covey_finish(sound[i]));
+    }
+    cr_assert(pattern_holds(covey_buffer_data(good), REFUSED * step, 2));
+    cr_assert_eq(*(const uint64_t *)covey_buffer_data(bad), 0);
+    covey_transport_destroy(transport);
+}
+
 static void check_memlock(void)
 {
     covey_handle large = owner_renew(8 * MIB);

@@ -121,6 +121,8 @@ WRAP(struct ibv_mr *, ibv_reg_mr_iova2, struct ibv_pd *domain, void *data, size_
     bool second = strcmp(domain->context->device->name, "rxe1") == 0;
     if ((on_gpu(data) && !rig.peermem) || data == rig.refused[second])
         return NULL;
+    if (data == rig.unwritable)
+        access &= ~(unsigned)IBV_ACCESS_REMOTE_WRITE;
     return real_ibv_reg_mr_iova2(domain, data, bytes, address, access);
 }
 

@@ -39,6 +39,9 @@ extern struct rig {
     /* Memory that starts at refused[i] cannot be registered with device rxe<i>. */
     const void *refused[2];
 
+    /* Memory that starts here is registered so that the NIC refuses peers' writes to it. */
+    const void *unwritable;
+
     /* Host memory that passes for one allocation of GPU 0, and the ways to it that work. */
     uint8_t *gpu;
     uint64_t gpu_bytes;
