@@ -141,7 +141,8 @@ COVEY_API covey_status covey_exit(covey_ctx *ctx, covey_status status);
  * fails later comes back as a `covey.Undelivered`, or is logged if the sender does not handle
  * those.
  */
-COVEY_API covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message);
+COVEY_NODISCARD COVEY_API covey_status covey_send(covey_ctx *ctx, covey_ref to,
+                                                  const ProtobufCMessage *message);
 
 /** Ends when a send that gave COVEY_FULL is worth trying again. */
 COVEY_API COVEY_MUST_USE covey_future *covey_room(covey_ctx *ctx, covey_ref to);

@@ -145,8 +145,8 @@ COVEY_API covey_status covey_coordinate(const covey_ctx *ctx, const char *dimens
 /* ---- Messages ---- */
 
 /** Sends to every rank, or, with COVEY_FULL or another error, to none. */
-COVEY_API covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
-                                       const ProtobufCMessage *message);
+COVEY_NODISCARD COVEY_API covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
+                                                       const ProtobufCMessage *message);
 
 /** Ends when a send or call that gave COVEY_FULL is worth trying again. */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh);

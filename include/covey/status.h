@@ -9,6 +9,17 @@
 #define COVEY_API __attribute__((visibility("default")))
 #define COVEY_MUST_USE __attribute__((warn_unused_result))
 
+/*
+ * Starts the declaration of a function whose status must be looked at; a cast to void says that you
+ * mean to ignore it. GCC honours that cast only for the standard attribute, which __extension__
+ * admits in older dialects.
+ */
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= (defined(__cplusplus) ? 7 : 11)
+#define COVEY_NODISCARD __extension__ [[__nodiscard__]]
+#else
+#define COVEY_NODISCARD COVEY_MUST_USE
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -24,8 +24,8 @@ opening && /\*\/$/ { $0 = $0 " /** @{ */"; opening = 0 }
 # A comment covers the declarations up to the next blank line.
 /^$/ { commented = 0 }
 /^\/\*\*/ && !/@/ { commented = 1; first = "" }
-/^(COVEY_API|COVEY_DEVICE_FN) / && commented && first { $0 = "/** @copydoc " first " */ " $0 }
-commented && !first && /^(COVEY_API|COVEY_DEVICE_FN|covey_)/ && match($0, /covey_[a-z_0-9]+\(/) {
+/^(COVEY_API|COVEY_NODISCARD|COVEY_DEVICE_FN) / && commented && first { $0 = "/** @copydoc " first " */ " $0 }
+commented && !first && /^(COVEY_API|COVEY_NODISCARD|COVEY_DEVICE_FN|covey_)/ && match($0, /covey_[a-z_0-9]+\(/) {
     first = substr($0, RSTART, RLENGTH - 1)
 }
 

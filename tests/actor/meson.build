@@ -34,4 +34,4 @@ test(
   ),
   timeout: 300,
 )
-static_library('right-handler', 'wrong_handler.c', dependencies: covey_dep)
+static_library('right-handler', 'wrong_handler.c', 'ignored_send.c', dependencies: covey_dep)
