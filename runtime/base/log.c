@@ -6,11 +6,14 @@
 #include "base/thread.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static const char *const level_names[] = {"error", "warning", "info", "debug"};
@@ -37,11 +40,33 @@ static covey_log_level threshold(void)
     return COVEY_LOG_WARNING;
 }
 
+/*
+ * O_NONBLOCK on stderr would change it for every process that shares it, so a pipe or a terminal is
+ * opened anew. Polling is the last resort, since another writer may take the room that it finds.
+ */
+static ssize_t write_at_once(const char *text, size_t length)
+{
+    struct stat file;
+    if (fstat(STDERR_FILENO, &file) != 0)
+        return -1;
+    if (S_ISSOCK(file.st_mode))
+        return send(STDERR_FILENO, text, length, MSG_DONTWAIT | MSG_NOSIGNAL);
+    int own = S_ISFIFO(file.st_mode) || isatty(STDERR_FILENO)
+                  ? open("/proc/self/fd/2", O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC)
+                  : -1;
+    if (own < 0)
+        return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) == 1
+                   ? write(STDERR_FILENO, text, length)
+                   : -1;
+    ssize_t count = write(own, text, length);
+    close(own);
+    return count;
+}
+
 static bool write_if_room(const char *text, size_t length)
 {
     for (ssize_t count; length; text += count, length -= (size_t)count) {
-        if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) != 1 ||
-            (count = write(STDERR_FILENO, text, length < PIPE_BUF ? length : PIPE_BUF)) <= 0)
+        if ((count = write_at_once(text, length < PIPE_BUF ? length : PIPE_BUF)) <= 0)
             return false;
     }
     return true;

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 static void log_into_full_pipe(test_child *parent, void *arg)
@@ -27,5 +28,30 @@ static void log_into_full_pipe(test_child *parent, void *arg)
 Test(log, counts_the_lines_that_a_loop_would_have_to_wait_for)
 {
     test_child logger = child_start(log_into_full_pipe, NULL, 0);
+    child_finish(&logger);
+}
+
+static void log_into_full_socket(test_child *parent, void *arg)
+{
+    (void)parent, (void)arg;
+    static char text[1 << 16];
+    int ends[2], usual = dup(STDERR_FILENO);
+    assert_true(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0 &&
+                dup2(ends[1], STDERR_FILENO) == STDERR_FILENO);
+    while (send(ends[1], text, sizeof text, MSG_DONTWAIT) > 0)
+        continue;
+    thread_must_not_block = true;
+    log_write(COVEY_LOG_WARNING, "first");
+    while (recv(ends[0], text, sizeof text, MSG_DONTWAIT) > 0)
+        continue;
+    log_write(COVEY_LOG_WARNING, "second");
+    (void)!read(ends[0], text, sizeof text);
+    assert_true(dup2(usual, STDERR_FILENO) == STDERR_FILENO);
+    assert_contains(text, "stderr was full, and lost 1 lines\ncovey: warning: second\n");
+}
+
+Test(log, waits_for_no_socket_either)
+{
+    test_child logger = child_start(log_into_full_socket, NULL, 0);
     child_finish(&logger);
 }
