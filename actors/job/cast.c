@@ -56,13 +56,25 @@ static cast *cast_create(job *within, const cast_request *asked)
     return sent;
 }
 
-/* A sender's own proc gets the cast here and now, in order with what is sent to it locally. */
-static void own_deliver(cast *sent)
+/* The agents skip the sender's own proc, so a cast that cannot deliver there must not leave. */
+static covey_status own_prepare(cast *sent)
 {
     job *within = sent->job;
     if (!sent->header.actor || sent->header.procs != within->procs ||
-        !route_find(sent->asked.way, within->rank, &sent->own_index) ||
-        !(sent->own_call = call_create(within->runtime, COVEY_FOREVER)))
+        !route_find(sent->asked.way, within->rank, &sent->own_index))
+        return COVEY_OK;
+    sent->own_call = call_create(within->runtime, COVEY_FOREVER);
+    return sent->own_call ? COVEY_OK : fail_no_memory();
+}
+
+/*
+ * A sender's own proc gets the cast here and now, in order with what is sent to it locally. A call
+ * has a result in which to tell of a shortage. A send has none, so it is withdrawn.
+ */
+static void own_deliver(cast *sent)
+{
+    job *within = sent->job;
+    if (!sent->own_call)
         return;
     request asked = {.operation = sent->asked.operation,
                      .to = runtime_ref(within->runtime, sent->header.actor),
@@ -75,6 +87,7 @@ static void own_deliver(cast *sent)
     if (status != COVEY_OK || !asked.call)
         (void)call_end(sent->own_call, status, covey_error(), NULL);
     sent->own_filled = asked.filled;
+    sent->withdrawn = sent->asked.one_way && status == COVEY_NO_MEMORY;
 }
 
 /* Under the job's lock. */
@@ -122,11 +135,15 @@ covey_status cast_issue(const cast_request *asked, covey_future **future)
     cast *sent = cast_create(within, asked);
     if (!sent)
         return fail_no_memory();
-    status = cast_admit(sent);
+    status = own_prepare(sent);
+    if (status == COVEY_OK)
+        status = cast_admit(sent);
     if (status == COVEY_OK) {
         own_deliver(sent);
         cast_start(sent);
+        status = sent->withdrawn ? fail_no_memory() : COVEY_OK;
     } else {
+        call_release(sent->own_call);
         cast_drop_direct_mail(sent);
         covey_future_release(&sent->future); /* the operation's own reference */
     }

@@ -349,10 +349,17 @@ void leg_on_report(void *arg, const Wire__Report *report, const parcel *payload)
         leg_end(leg);
 }
 
-void leg_fail(cast_leg *leg, covey_status status, const char *cause)
+void leg_fail_short(cast_leg *leg)
 {
-    for (uint32_t at = 0; at < leg->count; at++)
-        rank_fail(leg->sent, leg_index(leg, at), status, cause);
+    cast *sent = leg->sent;
+    covey_token *own = leg == &sent->first_leg ? sent->own_call : NULL;
+    /* A send that is in its own rank's mailbox must not come back as "not delivered". */
+    bool own_has_it = own && sent->asked.one_way && future_status(&own->future) == COVEY_OK;
+    for (uint32_t at = 0; at < leg->count && !sent->withdrawn; at++) {
+        if (!own_has_it || leg_index(leg, at) != sent->own_index)
+            rank_fail(sent, leg_index(leg, at), COVEY_NO_MEMORY, "out of memory");
+    }
+    call_release(own);
     leg_on_report(leg, &(Wire__Report){.queued = true, .done = true}, &(parcel){0});
 }
 

@@ -65,12 +65,10 @@ static void leg_depart(cast_leg *leg)
         leg->relay = relay_begin(sent->job, &origin);
     stops_release(origin.stops);
     list_append(&sent->under_way, &leg->node);
-    if (!leg->relay) {
-        call_release(origin.own_call);
-        leg_fail(leg, COVEY_NO_MEMORY, "out of memory");
-    } else if (sent->given_up) {
+    if (!leg->relay)
+        leg_fail_short(leg);
+    else if (sent->given_up)
         relay_cancel(leg->relay);
-    }
 }
 
 /* ---- Holds ---- */
@@ -171,14 +169,13 @@ static void cast_depart(cast *sent)
     const route *way = sent->asked.way;
     cast_leg *first = &sent->first_leg;
     *first = (cast_leg){.sent = sent, .count = way->count};
-    if (way->procs && !is_urgent(sent) && holds_make(sent) != COVEY_OK) {
+    if (sent->withdrawn || (way->procs && !is_urgent(sent) && holds_make(sent) != COVEY_OK)) {
         LIST_FOR_EACH (node, &sent->held)
             hold_remove(CONTAINER_OF(node, hold, leg.node));
         first->count = way->count;
         sent->legs_unqueued = sent->legs_undone = 1;
         list_append(&sent->under_way, &first->node);
-        call_release(sent->own_call);
-        leg_fail(first, COVEY_NO_MEMORY, "out of memory");
+        leg_fail_short(first);
         return;
     }
     sent->legs_unqueued = sent->legs_undone = way->count - first->count + !!first->count;

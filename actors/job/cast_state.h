@@ -48,6 +48,7 @@ struct cast {
     covey_token *own_call;
     uint32_t own_index;
     bool own_filled;
+    bool withdrawn; /* it has been refused since it took its place in the order, and goes nowhere */
 
     loop_task start, cancel;
     _Atomic bool cancel_posted;
@@ -97,6 +98,6 @@ void cast_note_queued(cast *sent);
 /* cast_future.c, on the loop. */
 extern const reply_kind cast_kind;
 relay_sink_fn leg_on_report;
-void leg_fail(cast_leg *leg, covey_status status, const char *cause);
+void leg_fail_short(cast_leg *leg); /* ends one that has no memory to leave */
 void cast_on_cancel(loop_task *task);
 void cast_on_deadline(loop_timer *timer);

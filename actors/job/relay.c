@@ -7,6 +7,7 @@
  * take the new parent for those. So the other hosts lose no message, and see none twice.
  *
  * A result that there is no memory for is left out: the sender counts it as lost at the end.
+ * A send has no results to count, so a failure of one that is left out is logged.
  */
 #include "actors/job/relay_state.h"
 

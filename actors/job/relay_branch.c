@@ -117,6 +117,9 @@ void relay_await(relay *cast, uint32_t index, uint32_t rank, covey_token *call)
 {
     branch *way = branch_add(cast, index, rank);
     if (!way) {
+        covey_status status = future_status(&call->future);
+        if (status != COVEY_OK && status != COVEY_PENDING)
+            relay_add_failure(cast, index, status, future_message(&call->future), NULL);
         call_settle(call, COVEY_NO_MEMORY, NULL);
         return;
     }
@@ -193,6 +196,7 @@ static branch *proc_reach(relay *cast, uint32_t index, uint32_t rank, const cove
     }
     branch *way = branch_add(cast, index, rank);
     if (!way) {
+        relay_add_failure(cast, index, COVEY_NO_MEMORY, "its agent is out of memory", NULL);
         net_peer_release(next);
         return NULL;
     }
@@ -285,6 +289,8 @@ void relay_reach(relay *cast, const Wire__Stop *stop, bool reached, bool queued)
         branch_advance(way, queued, false);
         branch_send(way);
     } else {
+        if (!(cast->header->one_way && queued))
+            relay_fail_all(cast, stop, "there was no memory to pass it on");
         net_peer_release(next);
     }
 }

@@ -2,6 +2,7 @@
 #include "actors/job/relay_state.h"
 
 #include "base/clock.h"
+#include "base/log.h"
 
 /* How long replies wait for others to share a report. */
 #define GATHER_TIME COVEY_MILLISECONDS(1)
@@ -118,7 +119,9 @@ void relay_add_failure(relay *cast, uint32_t index, covey_status status, const c
     failure.status = status;
     failure.cause = (char *)cause;
     failure.death = (Wire__Death *)death;
-    (void)gather_failure(&cast->batch, &failure);
+    if (gather_failure(&cast->batch, &failure) != COVEY_OK && cast->header->one_way)
+        log_write(COVEY_LOG_ERROR, "no memory to tell the sender that a %s missed a rank: %s",
+                  cast->header->type, cause);
     if (keeps_endings(cast))
         (void)gather_failure(&cast->endings, &failure);
 }

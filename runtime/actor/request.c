@@ -160,8 +160,11 @@ bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
                      .from = to,
                      .content = parcel_wrap(&bounce.base)};
     covey_status routed = sender.process ? request_route(runtime, &asked) : COVEY_NOT_DELIVERED;
-    if (routed == COVEY_FULL)
-        log_write(COVEY_LOG_INFO, "an undelivered %s is dropped: its sender is full too", raw.type);
+    if (routed == COVEY_FULL ||
+        routed == COVEY_NO_MEMORY) /* one warning, since these come in floods */
+        log_write(atomic_exchange(&runtime->lost_bounce, true) ? COVEY_LOG_INFO : COVEY_LOG_WARNING,
+                  "a %s was not delivered (%s), and its sender cannot be told: %s",
+                  bounce.message ? raw.type : "message", reason, covey_status_name(routed));
     blob_release(encoded.shared);
     return routed == COVEY_OK && sender.process == runtime->self.process;
 }

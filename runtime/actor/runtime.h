@@ -49,7 +49,8 @@ struct covey_runtime {
     _Alignas(64) small_lock threads_lock;
     list_node finished_threads;
     _Atomic uint32_t running_threads;
-    _Atomic bool misused; /* a "handler only" call has been refused */
+    _Atomic bool misused;     /* a "handler only" call has been refused */
+    _Atomic bool lost_bounce; /* a sender could not be told of an undelivered message */
     small_lock hook_lock;
     covey_failure_fn *hook;
     void *hook_arg;

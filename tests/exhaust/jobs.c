@@ -9,12 +9,45 @@ static covey_ctx *root;
 static covey_procs *pair;
 static char service_address[32];
 
+typedef struct {
+    int64_t heard;
+} Caster;
+
+/* Casts to the mesh that it is a rank of, and answers whether that was sent. */
+static covey_status caster_cast(covey_ctx *ctx, Caster *self, const Covey__Mesh *message)
+{
+    (void)self;
+    covey_mesh *mesh;
+    COVEY_TRY(covey_mesh_from_message(ctx, message, &mesh));
+    covey_status status = covey_mesh_send(ctx, mesh, VALUE(1));
+    covey_mesh_release(mesh);
+    return covey_reply(ctx, VALUE(status == COVEY_OK));
+}
+
+static covey_status caster_hear(covey_ctx *ctx, Caster *self, const Covey__Values *values)
+{
+    self->heard += values->integers[0];
+    return covey_reply(ctx, VALUE(self->heard));
+}
+
+/* The cast is in its own mailbox, so it must not also come back from there. */
+static covey_status caster_bounce(covey_ctx *ctx, Caster *self, const Covey__Undelivered *bounce)
+{
+    (void)self;
+    EXPECT(!covey_ref_equal(covey_ref_from_message(bounce->to), covey_self(ctx)));
+    return COVEY_OK;
+}
+
+COVEY_ACTOR(caster, Caster, COVEY_ON(Covey__Mesh, covey__mesh, caster_cast),
+            COVEY_ON(Covey__Values, covey__values, caster_hear),
+            COVEY_ON(Covey__Undelivered, covey__undelivered, caster_bounce));
+
 static void *proc_serve(void *argv)
 {
     party = SECOND;
     if (ledger->armed && ledger->victim == SECOND)
         limits_impose();
-    return (void *)(intptr_t)covey_main(2, argv, NULL, COVEY_TYPES(&doubler));
+    return (void *)(intptr_t)covey_main(2, argv, NULL, COVEY_TYPES(&doubler, &caster));
 }
 
 int proc_main(int argc, char **argv)
@@ -102,15 +135,45 @@ static covey_status pair_use(void)
     return COVEY_OK;
 }
 
+static covey_status pair_cast(void)
+{
+    covey_mesh *mesh;
+    covey_future *call;
+    Covey__Mesh message;
+    STEP(covey_mesh_spawn(pair, &caster, NULL, &mesh));
+    STEP(covey_mesh_to_message(holding(mesh_release, mesh), &message));
+    AWAIT(call, covey_mesh_call_one(root, mesh, 0, &message.base, PATIENCE));
+    const Covey__Values *reply = COVEY_REPLY(call, 0, Covey__Values, covey__values);
+    STEP(reply ? COVEY_OK : COVEY_NO_MEMORY);
+    int64_t sent = reply->integers[0];
+    AWAIT(call, covey_mesh_call(root, mesh, VALUE(0), PATIENCE));
+    COVEY_TRY(reply_check(call, 0, sent));
+    if (!sent) /* one that was sent may still be on its way to the other rank */
+        COVEY_TRY(reply_check(call, 1, 0));
+    STEP(covey_finish(covey_mesh_stop(mesh)));
+    STEP(sent ? COVEY_OK : covey_fail(COVEY_NO_MEMORY, "the cast was refused"));
+    return COVEY_OK;
+}
+
 /* A link that has to drop a message is lost, and its proc with it: a program then starts others. */
-static covey_status meshes(void)
+static covey_status with_pair(covey_status (*use)(void))
 {
     if (!pair)
         COVEY_TRY(pair_spawn());
-    covey_status status = pair_use();
+    covey_status status = use();
     if (status != COVEY_OK)
         pair = NULL;
     return status;
+}
+
+static covey_status meshes(void)
+{
+    return with_pair(pair_use);
+}
+
+static covey_status own_casts(void)
+{
+    return with_pair(pair_cast);
 }
 
 static covey_ctx *server;
@@ -175,6 +238,11 @@ const scenario job_scenarios[] = {
      .second_is_proc = true,
      .prepare = pair_prepare,
      .attempt = meshes},
+    {"casts",
+     {"controller", "proc"},
+     .second_is_proc = true,
+     .prepare = pair_prepare,
+     .attempt = own_casts},
     {"services", {"client", "server"}, .prepare = service_prepare, .attempt = service_use},
     {0},
 };

@@ -41,7 +41,7 @@ sweep = executable(
 
 # These reach no other process or transport, so they wait for no timer.
 quick_scenarios = ['planted', 'runtime', 'calls', 'tokens', 'failures', 'ports']
-quick_scenarios += ['join', 'transport', 'checkpoints']
+quick_scenarios += ['join', 'transport', 'checkpoints', 'owners']
 test('sweep', sweep, args: quick_scenarios, env: {'COVEY_LEASE': '60s'}, timeout: 300)
 
 # It starts as many runs as keep two CPUs busy.

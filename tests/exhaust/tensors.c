@@ -43,6 +43,40 @@ static covey_status sets_compare(const covey_tensors *first, const covey_tensors
     return COVEY_OK;
 }
 
+static covey_status hoarder_make(covey_ctx *ctx, char *self, const Covey__Values *values)
+{
+    (void)self, (void)values;
+    covey_transport *own;
+    covey_buffer *buffer;
+    covey_grant *grant;
+    covey_tensors *tensors;
+    covey_block block = {.name = "up", .layout = {COVEY_U32, 1, {ROWS}}};
+    COVEY_TRY(covey_transport_of(ctx, &own));
+    COVEY_TRY(covey_buffer_alloc(own, ROWS, NULL, &buffer));
+    COVEY_TRY(covey_grant_create(buffer, 1, &(covey_span){0, ROWS}, 1, 0, &grant));
+    COVEY_TRY(covey_tensors_create(own, &block, 1, NULL, &tensors));
+    return covey_reply(ctx, NULL);
+}
+
+/* It gives up nothing, and fails rather than stop, which would leave its set to the program. */
+static covey_status hoarder_fail(covey_ctx *ctx, char *self, const Covey__Values *values)
+{
+    (void)covey_exit(ctx, covey_fail(COVEY_FAILED, "a bug"));
+    return hoarder_make(ctx, self, values);
+}
+
+COVEY_ACTOR(hoarder, char, COVEY_ON(Covey__Values, covey__values, hoarder_fail));
+
+static covey_status hoards(void)
+{
+    covey_ref actor;
+    COVEY_TRY(runtime_make_joined(&root));
+    STEP(covey_spawn(root, &hoarder, NULL, &actor));
+    STEP(covey_finish(covey_call(root, actor, VALUE(0), PATIENCE)));
+    STEP(covey_finish(covey_kill(root, actor)));
+    return COVEY_OK;
+}
+
 static covey_status transport_prepare(void)
 {
     return transport_make(NULL, &transport);
@@ -126,5 +160,6 @@ const scenario tensor_scenarios[] = {
     {"checkpoints", {"program"}, .prepare = transport_prepare, .attempt = checkpoints},
     {"buffer-actors", {"program"}, .prepare = root_make, .attempt = buffer_actors},
     {"weights", {"program"}, .prepare = weights_prepare, .attempt = weights},
+    {"owners", {"program"}, .attempt = hoards},
     {0},
 };
