@@ -278,9 +278,9 @@ typedef struct covey_transfer_options {
 /**
  * Writes `source` to `offset` in `target`, which is copied. The future ends only when Covey no
  * longer touches `source`. On success every byte is visible at the target; after a failure the
- * target range is undefined until its grant is revoked or its buffer dropped. A write of 8 aligned
- * bytes to host memory is one store with release order on `tcp`, and on `shm` if
- * covey_buffer_alloc() made the target.
+ * target range is undefined until it is written again from here, or its grant revoked or its buffer
+ * dropped. A write of 8 aligned bytes to host memory is one store with release order on `tcp`, and
+ * on `shm` if covey_buffer_alloc() made the target.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_write(covey_view source, const covey_handle *target,
                                                    uint64_t offset,

@@ -318,7 +318,7 @@ static void batch_judge(batch *sent, const link_lane *closed)
 static void batch_recover(batch *sent)
 {
     part *share = sent->share;
-    const link_lane *old = &sent->link->lanes[sent->lane];
+    link_lane *old = &sent->link->lanes[sent->lane];
     if (share->way->broken.status != COVEY_OK && share->result.status == COVEY_OK)
         part_fail(share, failure_raise(&share->way->broken));
     if (old->epoch == sent->epoch)
@@ -336,8 +336,11 @@ static void batch_recover(batch *sent)
         else if (status != COVEY_PENDING)
             part_fail(share, status);
     }
-    if (share->result.status != COVEY_OK)
-        batch_free(sent);
+    if (share->result.status == COVEY_OK)
+        return;
+    if (share->way->writes && old->awaited_epoch <= sent->epoch)
+        old->awaited_epoch = sent->epoch + 1;
+    batch_free(sent);
 }
 
 void link_pump(step *work)

@@ -239,6 +239,9 @@ static bool lane_is_among(const link_lane *lane, lane_tier tier, bool best, int6
 
 covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index)
 {
+    for (uint32_t i = 0; i < link->limits.lanes; i++)
+        if (link->lanes[i].peer_epoch < link->lanes[i].awaited_epoch)
+            return COVEY_PENDING;
     int64_t now = link->last_fault.status == COVEY_OK ? 0 : clock_now();
     for (lane_tier tier = AMONG_BEST; tier < AMONG_NONE; tier++) {
         bool any = false;

@@ -22,6 +22,7 @@ typedef struct {
     bool opened, connected; /* lane_open and lane_connect have succeeded */
     bool deliberate;        /* it was last closed to abort, to cut, or for a bad batch */
     uint64_t epoch, peer_epoch;
+    uint64_t awaited_epoch; /* until `peer_epoch` reaches it, a write that was given up may land */
     uint32_t batches, submitting;
     uint64_t bytes;  /* in flight */
     unsigned faults; /* since a batch last got through */
@@ -90,7 +91,8 @@ void links_free(peer *remote);
 
 /*
  * The least loaded usable lane that is up and has under `depth` batches, among the best that are
- * healthy. Opens lanes as needed. COVEY_PENDING if none has room yet; fails if all keep failing.
+ * healthy. Opens lanes as needed. COVEY_PENDING if none has room yet, or while a write that was
+ * given up could still land on top of a new one. Fails if all keep failing.
  */
 covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index);
 

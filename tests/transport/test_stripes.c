@@ -209,6 +209,25 @@ Test(stripes, a_transfer_that_is_given_up_while_lanes_fail_names_their_fault)
                  real->lane_open ? "the cable is out" : "cancelled");
 }
 
+Test(stripes, no_write_follows_one_that_was_given_up_until_the_peer_has_closed_its_lane)
+{
+    const covey_transfer_options *faulty =
+        COVEY_OPTIONS(covey_transfer_options, .backend = "faulty");
+    covey_view newer = covey_buffer_view(side_buffer(&here, BATCH, 0, 2));
+    assert_ok(covey_finish(covey_write(newer, &target, 0, faulty)));
+    assert_ok(covey_finish(faulty_transfer()));
+    process_stop(far.child.pid);
+    faults.break_at = faults.writes + 1;
+    covey_future *older = covey_write(view_of(source.buffer, 0, BATCH), &target, 0, faulty);
+    covey_future_cancel(older);
+    cr_assert_neq(covey_finish(older), COVEY_OK);
+    covey_future *retry = covey_write(newer, &target, 0, faulty);
+    cr_assert(!real->lane_open || faults.writes == faults.break_at);
+    process_resume(far.child.pid);
+    assert_ok(covey_finish(retry));
+    cr_assert(far_holds(&far, &target, 0, BATCH, 2, 0));
+}
+
 Test(stripes, lanes_that_all_keep_failing_are_given_up_and_later_tried_again)
 {
     faults.all_broken = true;
