@@ -1,8 +1,8 @@
 //! Allocates GPU memory with the CUDA runtime and with the driver, and writes each into another
 //! process's GPU memory, where every byte is checked.
 
+use covey::Status;
 use covey::{Actor, ActorContext, Buffer, Error, Handle, Handlers, Result, Runtime, Shared};
-use covey::{Status, TransferOptions};
 use covey_cuda_sys as cuda;
 use std::time::Duration;
 
@@ -132,16 +132,15 @@ fn main() -> Result<()> {
         check("cuMemcpyHtoDAsync", unsafe {
             cuda::cuMemcpyHtoDAsync_v2(memory.data() as _, values.as_ptr().cast(), BYTES, stream)
         })?;
-        // SAFETY: as for the receiver; and the write comes after the copy in stream 0.
+        // SAFETY: as for the receiver; and a write follows the copy in the default stream.
         let source = unsafe {
             ctx.transport()?
                 .register_raw(memory.data(), &[COUNT], memory)
         }?;
-        let options = unsafe { TransferOptions::new().after_stream(stream.cast()) };
-        let backend = source.write_with(.., &target, 0, options).wait()?;
+        let backend = source.write(&target).wait()?;
         receiver.call(ctx, &Expect { seed }, TIMEOUT).wait()?;
         println!("{BYTES} bytes from {name} arrived whole, over {backend}");
         source.close(TIMEOUT).wait()?;
     }
-    Ok(())
+    runtime.shutdown()
 }

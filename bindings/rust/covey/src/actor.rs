@@ -3,6 +3,7 @@
 use crate::error::check;
 use crate::ffi::{self, AnyThread};
 use crate::message::{lend, Encoded};
+use crate::pending::Progress;
 use crate::{dispatch, sys, ActorRef, Context, Error, Message, Pending, Result, Status};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -114,11 +115,14 @@ impl<A: Actor> ActorContext<A> {
         mut pending: Pending<T>,
         then: impl FnOnce(&mut A, &Self, Result<T>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let future = match pending.future() {
+        let future = match pending.work().blocker() {
             Some(future) => future.retain(),
             None => unsafe { sys::covey_future_join(std::ptr::null(), 0) },
         };
-        let next = move |actor: &mut A, ctx: &Self| then(actor, ctx, pending.finish());
+        let next = move |actor: &mut A, ctx: &Self| match pending.advance() {
+            Progress::After(_) => ctx.then(pending, then),
+            Progress::Done(result) => then(actor, ctx, result),
+        };
         unsafe { dispatch::continue_with(self, future, next) }
     }
 
@@ -168,14 +172,11 @@ impl<R: Message> Token<R> {
 
     /// Ends the call as `pending` ends, and cancels that with the call.
     pub fn forward(self, mut pending: Pending<R>) {
-        match pending.future() {
-            Some(future) => {
-                unsafe {
-                    sys::covey_token_forward(ManuallyDrop::new(self).0.get(), future.retain())
-                };
-                pending.detach();
-            }
-            None => self.reply(pending.finish()),
+        match pending.work().release() {
+            Some(future) => unsafe {
+                sys::covey_token_forward(ManuallyDrop::new(self).0.get(), future.retain())
+            },
+            None => pending.when_done(|result| self.reply(result)),
         }
     }
 

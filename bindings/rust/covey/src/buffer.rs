@@ -1,18 +1,19 @@
 //! Registered memory. Three rules keep references to it sound:
 //!
 //! - Covey owns the memory, and frees it only when nothing can touch it. No destructor has to run.
-//! - Only a `Private` buffer gives references, and nobody has been given a handle to it that works.
+//! - Only a `Private` buffer gives references. It is `grants_only`, so C refuses every handle to it,
+//!   even a made-up one, but that of a grant; and while it has a grant it is inside a `Lent`.
 //! - A buffer remembers its transfers. The borrow in a `Transfer` ends if that is dropped or
 //!   forgotten, so every access also checks that no transfer in its way is still running.
 
 use crate::error::check;
-use crate::ffi::{self, options, AnyThread};
-use crate::pending::RawFuture;
-use crate::{sys, Access, Device, Error, Handle, Peer, Pending, Result, Status, Transport};
+use crate::ffi::{self, lock, options, AnyThread};
+use crate::future::RawFuture;
+use crate::{sys, Device, Error, Handle, Pending, Result, Status, Transport};
 use std::marker::PhantomData;
 use std::mem::{size_of, size_of_val};
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -55,6 +56,9 @@ pub enum Private {}
 /// A [`Buffer`] that peers may write at any time. It has a handle, and gives copies only.
 pub enum Shared {}
 
+/// Far more than an abort takes, even with a stalled peer.
+const ABORT_WAIT: Duration = Duration::from_secs(5);
+
 /// The transfers that may be running: one that fills the memory, or any number that only read it.
 #[derive(Default)]
 struct Transfers {
@@ -71,18 +75,27 @@ pub(crate) struct Region {
 
 impl Region {
     fn transfers(&self) -> MutexGuard<'_, Transfers> {
-        self.transfers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        lock(&self.transfers)
     }
 
-    /// Fails if reading the memory, or `changing` it, would race with a transfer.
+    /// Fails if reading the memory, or `changing` it, would race with a transfer. It waits for
+    /// those that have been dropped, if this thread may block.
     pub fn check_free(&self, changing: bool) -> Result<()> {
         let mut transfers = self.transfers();
         if !changing && !transfers.filling {
             return Ok(());
         }
         transfers.futures.retain(|future| !future.has_ended());
+        let aborting: Vec<_> = (transfers.futures.iter())
+            .filter(|future| future.was_cancelled())
+            .cloned()
+            .collect();
+        if !aborting.is_empty() {
+            drop(transfers);
+            let _ = (aborting.iter()).try_for_each(|future| future.wait(ABORT_WAIT));
+            transfers = self.transfers();
+            transfers.futures.retain(|future| !future.has_ended());
+        }
         if !transfers.futures.is_empty() {
             let text = "a transfer is still using the buffer: await it, or the buffer's idle()";
             return Err(Error::new(Status::INVALID, text));
@@ -100,18 +113,18 @@ impl Region {
             futures.retain(|future| !future.has_ended());
             futures.reserve(futures.len());
         }
-        futures.push(unsafe { RawFuture::new(future.retain()) });
+        futures.push(future.clone());
     }
 
-    fn begin_drop(&mut self, timeout: Duration) -> Pending<()> {
+    fn begin_drop(&mut self, timeout: Duration) -> RawFuture {
         let raw = std::mem::replace(&mut self.raw, AnyThread::new(ptr::null_mut()));
-        unsafe { Pending::done(sys::covey_buffer_drop(raw.get(), ffi::duration(timeout))) }
+        unsafe { RawFuture::new(sys::covey_buffer_drop(raw.get(), ffi::duration(timeout))) }
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.begin_drop(Duration::MAX).detach();
+        self.begin_drop(Duration::MAX);
     }
 }
 
@@ -141,7 +154,10 @@ pub(crate) fn layout_of<T: Element>(shape: &[usize]) -> Result<(sys::covey_layou
 }
 
 impl Transport {
-    fn buffer<T, Mode>(&self, raw: *mut sys::covey_buffer, bytes: u64) -> Buffer<T, Mode> {
+    /// Every buffer starts out private, so that no handle works before it has been shared.
+    fn buffer<T>(&self, raw: *mut sys::covey_buffer, bytes: u64) -> Buffer<T> {
+        // The value owns the buffer, and may outlive the actor whose handler made it.
+        unsafe { sys::covey_buffer_disown(raw) };
         let region = Region {
             raw: AnyThread::new(raw),
             transfers: Mutex::default(),
@@ -154,15 +170,12 @@ impl Transport {
         }
     }
 
-    fn alloc_on<T: Element, Mode>(
-        &self,
-        device: Device,
-        shape: &[usize],
-    ) -> Result<Buffer<T, Mode>> {
+    fn alloc_on<T: Element>(&self, device: Device, shape: &[usize]) -> Result<Buffer<T>> {
         let (layout, bytes) = layout_of::<T>(shape)?;
         let options = options!(covey_buffer_options {
             device: device.to_raw(),
-            layout: &layout
+            layout: &layout,
+            grants_only: true,
         });
         let raw = ffi::output(|made| unsafe {
             sys::covey_buffer_alloc(self.as_raw(), bytes, &options, made)
@@ -182,6 +195,7 @@ impl Transport {
         shape: &[usize],
     ) -> Result<Buffer<T, Shared>> {
         self.alloc_on(Device::Gpu(ordinal), shape)
+            .map(Buffer::share)
     }
 
     /// Registers a vector where it lies. `shape` must account for all of it.
@@ -190,7 +204,7 @@ impl Transport {
             let text = format!("{} elements do not make the shape {shape:?}", values.len());
             return Err(Error::new(Status::INVALID, text));
         }
-        Ok(unsafe { self.register_raw(values.as_mut_ptr(), shape, values) }?.into_mode())
+        unsafe { self.register_private(values.as_mut_ptr(), shape, values) }
     }
 
     /// Registers host or GPU memory. `owner` is dropped, on a thread that it must not block for
@@ -205,12 +219,24 @@ impl Transport {
         shape: &[usize],
         owner: O,
     ) -> Result<Buffer<T, Shared>> {
+        unsafe { self.register_private(data, shape, owner) }.map(Buffer::share)
+    }
+
+    /// # Safety
+    /// As for `register_raw`. GPU memory must be shared at once, since it gives no slices.
+    unsafe fn register_private<T: Element, O: Send + 'static>(
+        &self,
+        data: *mut T,
+        shape: &[usize],
+        owner: O,
+    ) -> Result<Buffer<T>> {
         let (layout, bytes) = layout_of::<T>(shape)?;
         let owner = Box::into_raw(Box::new(owner));
         let options = options!(covey_buffer_options {
             layout: &layout,
             release: Some(ffi::drop_box::<O>),
             release_arg: owner.cast(),
+            grants_only: true,
         });
         let raw = ffi::output(|made| unsafe {
             sys::covey_buffer_register(self.as_raw(), data.cast(), bytes, &options, made)
@@ -248,7 +274,7 @@ impl<T: Element, Mode> Buffer<T, Mode> {
 
     /// Returns when the transfers that it has now have ended, however they do.
     pub async fn idle(&self) {
-        let watch = |future: &RawFuture| unsafe { Pending::done(future.retain()) }.uncancelled();
+        let watch = |future: &RawFuture| Pending::shared(future, RawFuture::outcome);
         let running: Vec<_> = self.region.transfers().futures.iter().map(watch).collect();
         for transfer in running {
             let _ = transfer.await;
@@ -258,7 +284,7 @@ impl<T: Element, Mode> Buffer<T, Mode> {
     /// Drops it, and ends once no byte can land. It fails, and names the peer, if a stalled one
     /// prevents that within `timeout`.
     pub fn close(mut self, timeout: Duration) -> Pending<()> {
-        self.region.begin_drop(timeout).uncancelled()
+        Pending::shared(&self.region.begin_drop(timeout), RawFuture::outcome)
     }
 
     pub(crate) fn view(&self, range: impl RangeBounds<usize>) -> Result<sys::covey_view> {
@@ -291,25 +317,17 @@ impl<T: Element, Mode> Buffer<T, Mode> {
         }
         Ok(start..end)
     }
-
-    fn into_mode<Other>(self) -> Buffer<T, Other> {
-        Buffer {
-            region: self.region,
-            len: self.len,
-            marker: PhantomData,
-        }
-    }
 }
 
 impl<T: Element> Buffer<T, Private> {
-    /// Its elements. It fails while an abandoned read is still filling them.
+    /// Its elements. It fails while a read that has lost its borrow is still filling them.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.region.check_free(false)?;
         // SAFETY: nothing is changing them, and to start that takes `&mut self` or `self`.
         Ok(unsafe { slice::from_raw_parts(self.as_ptr(), self.len) })
     }
 
-    /// Its elements. It fails while an abandoned transfer is still using them.
+    /// Its elements. It fails while a transfer that has lost its borrow is still using them.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.region.check_free(true)?;
         // SAFETY: nothing is using them, and to start that takes a borrow.
@@ -318,25 +336,13 @@ impl<T: Element> Buffer<T, Private> {
 
     /// Opens it, for good, to every peer that gets its handle.
     pub fn share(self) -> Buffer<T, Shared> {
-        self.into_mode()
-    }
-
-    /// Opens it to one peer, until [`Lent::revoke`] gives it back.
-    pub fn lend(self, peer: Peer, access: Access) -> Result<Lent<T>> {
-        self.region.check_free(access != Access::Read)?;
-        let span = sys::covey_span {
-            offset: 0,
-            bytes: (self.len * size_of::<T>()) as u64,
-        };
-        let grant = ffi::output(|made| unsafe {
-            sys::covey_grant_create(self.as_raw(), peer, &span, 1, access as _, made)
-        })?;
-        let grant = Grant(AnyThread::new(grant));
-        Ok(Lent {
-            handle: Handle::from_raw(unsafe { &*sys::covey_grant_handle(grant.0.get()) })?,
-            grant,
-            buffer: self,
-        })
+        // It fails only for a buffer that has been dropped, or whose transport has ended.
+        check(unsafe { sys::covey_buffer_share(self.as_raw()) }).expect("the buffer is open");
+        Buffer {
+            region: self.region,
+            len: self.len,
+            marker: PhantomData,
+        }
     }
 }
 
@@ -367,41 +373,5 @@ impl<T: Element> Buffer<T, Shared> {
             size_of_val(values) as u64,
         );
         check(unsafe { sys::covey_cuda_copy(to.cast(), values.as_ptr().cast(), bytes) })
-    }
-}
-
-struct Grant(AnyThread<sys::covey_grant>);
-
-impl Grant {
-    fn begin_revoke(&mut self, timeout: Duration) -> RawFuture {
-        let raw = std::mem::replace(&mut self.0, AnyThread::new(ptr::null_mut()));
-        unsafe { RawFuture::new(sys::covey_grant_revoke(raw.get(), ffi::duration(timeout))) }
-    }
-}
-
-impl Drop for Grant {
-    fn drop(&mut self) {
-        self.begin_revoke(Duration::MAX);
-    }
-}
-
-/// A buffer that one peer has the use of. Dropping this drops the buffer.
-pub struct Lent<T> {
-    grant: Grant,
-    buffer: Buffer<T>,
-    handle: Handle,
-}
-
-impl<T: Element> Lent<T> {
-    /// What the peer writes and reads it by.
-    pub fn handle(&self) -> Handle {
-        self.handle.clone()
-    }
-
-    /// Gives the buffer back once no byte can land. If a stalled peer prevents that within
-    /// `timeout`, it fails and the buffer is dropped.
-    pub fn revoke(mut self, timeout: Duration) -> Pending<Buffer<T>> {
-        let (future, buffer) = (self.grant.begin_revoke(timeout), self.buffer);
-        Pending::new(Ok(future), |future| future.outcome().map(|()| buffer))
     }
 }

@@ -1,7 +1,8 @@
 use crate::error::check;
 use crate::ffi::{self, c_string, options, AnyThread};
+use crate::future::RawFuture;
+use crate::kept::Call;
 use crate::message::lend;
-use crate::pending::RawFuture;
 use crate::runtime::Core;
 use crate::{sys, Actor, ActorRef, Error, Message, Pending, Result, Status, Transport};
 use std::sync::{Arc, Weak};
@@ -28,6 +29,36 @@ impl Context {
     fn core(&self) -> Result<Arc<Core>> {
         let core = unsafe { &*self.core.get() }.upgrade();
         core.ok_or_else(|| Error::new(Status::STOPPED, "the runtime has ended"))
+    }
+
+    /// A call that goes on if it is dropped, which the runtime then keeps for the next one like it.
+    fn lasting<T>(
+        &self,
+        call: Call,
+        timeout: Duration,
+        start: impl Fn(*mut sys::covey_ctx, sys::covey_duration) -> *mut sys::covey_future
+            + Send
+            + 'static,
+        finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let ctx = self.raw.clone();
+        let start = move |_| start(ctx.get(), ffi::duration(timeout));
+        match self.core() {
+            // SAFETY: none of these calls queues, so `start` runs now or never.
+            Ok(core) => unsafe { core.kept.call(call, Some(timeout), start, finish) },
+            Err(error) => Pending::new(Err(error), finish),
+        }
+    }
+
+    /// A monitor, stop or kill.
+    fn end_of(
+        &self,
+        actor: ActorRef,
+        call: fn(Vec<ActorRef>) -> Call,
+        start: unsafe extern "C" fn(*mut sys::covey_ctx, sys::covey_ref) -> *mut sys::covey_future,
+    ) -> Pending<()> {
+        let start = move |ctx, _| unsafe { start(ctx, actor.into()) };
+        self.lasting(call(vec![actor]), Duration::MAX, start, RawFuture::outcome)
     }
 
     /// For the functions of [`sys`].
@@ -100,17 +131,17 @@ impl Context {
 
     /// Ends when the actor has: well after a clean stop, and otherwise with the cause.
     pub fn monitor(&self, actor: ActorRef) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_monitor(self.as_raw(), actor.into())) }
+        self.end_of(actor, Call::Monitor, sys::covey_monitor)
     }
 
     /// Stops the actor after its earlier mail, its children first.
     pub fn stop(&self, actor: ActorRef) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_stop(self.as_raw(), actor.into())) }
+        self.end_of(actor, Call::Stop, sys::covey_stop)
     }
 
     /// Ends the actor and its children ahead of their mail.
     pub fn kill(&self, actor: ActorRef) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_kill(self.as_raw(), actor.into())) }
+        self.end_of(actor, Call::Kill, sys::covey_kill)
     }
 
     /// The process's transport, on which every [`Handle`](crate::Handle) of the job works at once.
@@ -135,22 +166,26 @@ impl Context {
 
     /// Waits for a service with the same secret to listen at `address`, and gives its root.
     pub fn connect(&self, address: &str, timeout: Duration) -> Pending<ActorRef> {
-        let timeout = ffi::duration(timeout);
-        Pending::reply(c_string(address).map(|address| unsafe {
-            RawFuture::new(sys::covey_connect(self.as_raw(), address.as_ptr(), timeout))
-        }))
+        let call = Call::Connect(address.into());
+        let address = match c_string(address) {
+            Ok(address) => address,
+            Err(error) => return Pending::reply(Err(error)),
+        };
+        let start =
+            move |ctx, timeout| unsafe { sys::covey_connect(ctx, address.as_ptr(), timeout) };
+        self.lasting(call, timeout, start, |future| future.reply(0))
     }
 
     /// Waits for the process of `service` to publish `name`.
     pub fn lookup(&self, service: ActorRef, name: &str, timeout: Duration) -> Pending<ActorRef> {
-        let (service, timeout) = (service.into(), ffi::duration(timeout));
-        Pending::reply(c_string(name).map(|name| unsafe {
-            RawFuture::new(sys::covey_lookup(
-                self.as_raw(),
-                service,
-                name.as_ptr(),
-                timeout,
-            ))
-        }))
+        let call = Call::Lookup(service, name.into());
+        let name = match c_string(name) {
+            Ok(name) => name,
+            Err(error) => return Pending::reply(Err(error)),
+        };
+        let start = move |ctx, timeout| unsafe {
+            sys::covey_lookup(ctx, service.into(), name.as_ptr(), timeout)
+        };
+        self.lasting(call, timeout, start, |future| future.reply(0))
     }
 }

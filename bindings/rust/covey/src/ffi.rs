@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, CString};
 use std::os::raw::c_char;
 use std::panic::{catch_unwind, AssertUnwindSafe};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{mem, ptr, slice, thread};
 
@@ -32,16 +33,31 @@ pub fn output<T>(call: impl FnOnce(*mut *mut T) -> sys::covey_status) -> Result<
     Ok(made)
 }
 
+/// A panic leaves nothing behind this crate's locks half changed, so poison is ignored.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Never 0, which would ask for the default.
 pub fn duration(time: Duration) -> sys::covey_duration {
     time.as_nanos().clamp(1, sys::COVEY_FOREVER as u128) as _
 }
 
-/// An `after_stream` option, in which NULL would mean none and not stream 0.
+/// `None` asks for the default.
+pub fn timeout(time: Option<Duration>) -> sys::covey_duration {
+    time.map_or(0, duration)
+}
+
+/// `COVEY_NO_STREAM`, a cast that bindgen does not translate.
+pub const NO_STREAM: usize = 3;
+
+/// An `after_stream` option that names `stream`, even if that is stream 0.
 pub fn stream(stream: *mut std::ffi::c_void) -> usize {
-    const LEGACY_STREAM: usize = 1;
     (stream as usize).max(LEGACY_STREAM)
 }
+
+/// `CU_STREAM_LEGACY`, the default stream.
+pub const LEGACY_STREAM: usize = 1;
 
 pub fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Error::new(Status::INVALID, format!("{text:?} holds a NUL")))

@@ -3,7 +3,7 @@
 //! A [`Runtime`] runs [`Actor`]s, in this process and in a [`Mesh`] of others. A [`Transport`]
 //! moves [`Buffer`]s between processes, with or without a runtime. A [`Publisher`] syncs
 //! [`Tensors`] to [`Subscriber`]s. Whatever takes time gives a [`Pending`], which any executor can
-//! await.
+//! await, and which is safe to drop in `select!`.
 //!
 //! A timeout of `Duration::MAX` is none, and one of zero passes at once. Later versions may add
 //! fields to option structs, so end each with `..Default::default()`.
@@ -15,7 +15,10 @@ mod context;
 mod dispatch;
 mod error;
 mod ffi;
+mod future;
 mod handle;
+mod kept;
+mod lent;
 mod mesh;
 mod message;
 #[cfg(doctest)]
@@ -30,11 +33,12 @@ mod transport;
 mod weights;
 
 pub use actor::{Actor, ActorContext, Failure, Handlers, Token};
-pub use buffer::{Buffer, Element, Lent, Private, Shared};
+pub use buffer::{Buffer, Element, Private, Shared};
 pub use context::Context;
 pub use covey_sys as sys;
 pub use error::{Error, Result, Status};
 pub use handle::{Access, Handle};
+pub use lent::{LendError, Lent};
 pub use mesh::{Actors, Hosts, Mesh, MeshOptions, MeshRef, Procs, ProcsOptions, Reduction};
 pub use message::{ActorRef, Message, Raw, Undelivered, Values, Written};
 pub use pending::Pending;

@@ -3,13 +3,15 @@
 
 use crate::error::check;
 use crate::ffi::{self, c_string, options, AnyThread, OptionalText};
+use crate::future::RawFuture;
+use crate::kept::{Call, Kept};
 use crate::message::lend;
-use crate::pending::RawFuture;
 use crate::{sys, Actor, ActorRef, Context, Error, Message, Pending, Result, Status, Values};
 use std::ffi::CString;
 use std::marker::PhantomData;
 use std::os::raw::c_char;
 use std::ptr;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The ranks of a [`Mesh`] are hosts.
@@ -25,6 +27,7 @@ pub enum Actors {}
 pub struct Mesh<K = Actors> {
     raw: AnyThread<sys::covey_mesh>,
     owner: ActorRef,
+    kept: Arc<Kept>,
     kind: PhantomData<K>,
 }
 
@@ -112,6 +115,7 @@ impl<K> Mesh<K> {
         Ok(Self {
             raw: AnyThread::new(ffi::output(make)?),
             owner,
+            kept: Kept::new(),
             kind: PhantomData,
         })
     }
@@ -205,19 +209,31 @@ impl<K> Mesh<K> {
         check(unsafe { sys::covey_mesh_respawn(self.as_raw(), rank) })
     }
 
+    /// The call names the ranks' present lives, so a dropped one is not taken over after a respawn.
+    fn end_of_all(
+        &self,
+        call: fn(Vec<ActorRef>) -> Call,
+        start: unsafe extern "C" fn(*const sys::covey_mesh) -> *mut sys::covey_future,
+    ) -> Pending<()> {
+        let call = call((0..).map_while(|rank| self.actor_ref(rank)).collect());
+        let mesh = self.raw.clone();
+        // SAFETY: none of these calls queues, so `start` runs now or never.
+        unsafe { (self.kept).call(call, None, move |_| start(mesh.get()), RawFuture::outcome) }
+    }
+
     /// [`Context::monitor`] for every rank.
     pub fn monitor(&self) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_mesh_monitor(self.as_raw())) }
+        self.end_of_all(Call::Monitor, sys::covey_mesh_monitor)
     }
 
     /// [`Context::stop`] for every rank.
     pub fn stop(&self) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_mesh_stop(self.as_raw())) }
+        self.end_of_all(Call::Stop, sys::covey_mesh_stop)
     }
 
     /// [`Context::kill`] for every rank.
     pub fn kill(&self) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_mesh_kill(self.as_raw())) }
+        self.end_of_all(Call::Kill, sys::covey_mesh_kill)
     }
 
     /// The form in which it travels to other processes.
@@ -435,6 +451,7 @@ impl Mesh<Actors> {
 
 impl<K> Drop for Mesh<K> {
     fn drop(&mut self) {
+        self.kept.close();
         unsafe { sys::covey_mesh_release(self.as_raw()) }
     }
 }

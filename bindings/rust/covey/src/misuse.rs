@@ -67,6 +67,15 @@
 //! }
 //! ```
 //!
+//! Updating the weights that are being served:
+//! ```compile_fail,E0502
+//! fn misuse(mut subscriber: covey::Subscriber) -> usize {
+//!     let (_, served) = subscriber.current().unwrap();
+//!     subscriber.update(0, Default::default()).detach();
+//!     served.count()
+//! }
+//! ```
+//!
 //! Elements that a peer's bytes could make invalid:
 //! ```compile_fail,E0277
 //! fn misuse(transport: covey::Transport) {

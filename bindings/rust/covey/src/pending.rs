@@ -1,168 +1,200 @@
-use crate::error::check;
-use crate::ffi::{self, AnyThread};
-use crate::message::{raw_descriptor, Encoded};
-use crate::{sys, Error, Message, Result, Status};
-use std::ffi::c_void;
+use crate::ffi::lock;
+use crate::future::{RawFuture, Watch};
+use crate::{sys, Message, Result};
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake};
+use std::time::Duration;
 
-/// One reference to a `covey_future`, on which all the calls below are sound from any thread.
-pub(crate) struct RawFuture(AnyThread<sys::covey_future>);
+pub(crate) enum Progress<T> {
+    /// Ask again once this future has ended.
+    After(RawFuture),
+    Done(Result<T>),
+}
 
-impl RawFuture {
-    /// # Safety
-    /// The caller gives up a reference to `future`.
-    pub unsafe fn new(future: *mut sys::covey_future) -> Self {
-        Self(AnyThread::new(future))
+/// Where a [`Pending`] gets its C future. Its destructor decides what dropping the `Pending` means.
+pub(crate) trait Work: Send {
+    /// What to wait for before a `take` is worth trying.
+    fn blocker(&mut self) -> Option<RawFuture>;
+
+    /// Gives up the future if it has ended.
+    fn take(&mut self) -> Progress<RawFuture>;
+
+    /// Gives up the future, ended or not, if the work has started.
+    fn release(&mut self) -> Option<RawFuture>;
+
+    fn cancel(&mut self);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OnDrop {
+    Cancel,
+    /// Others depend on the work too, so it is never cancelled.
+    Nothing,
+    /// Undoes a `covey_wait_for_write()`, ended or not.
+    ReturnNotifications,
+}
+
+/// Work that is one C future from start to end.
+struct Single {
+    /// Absent once it has been given up.
+    future: Option<Result<RawFuture>>,
+    on_drop: OnDrop,
+}
+
+impl Single {
+    fn future(&self) -> Option<&RawFuture> {
+        self.future.as_ref()?.as_ref().ok()
+    }
+}
+
+impl Work for Single {
+    fn blocker(&mut self) -> Option<RawFuture> {
+        self.future().filter(|future| !future.has_ended()).cloned()
     }
 
-    pub fn get(&self) -> *mut sys::covey_future {
-        self.0.get()
-    }
-
-    /// A reference for a C function that takes one over.
-    pub fn retain(&self) -> *mut sys::covey_future {
-        unsafe { sys::covey_future_retain(self.get()) }
-    }
-
-    pub fn has_ended(&self) -> bool {
-        unsafe { sys::covey_wait_for(self.get(), 0) != ffi::PENDING }
-    }
-
-    pub fn outcome(&self) -> Result<()> {
-        check(unsafe { sys::covey_wait_for(self.get(), 0) })
-    }
-
-    pub fn count(&self) -> usize {
-        unsafe { sys::covey_future_count(self.get()) }
-    }
-
-    pub fn reply<M: Message>(&self, index: usize) -> Result<M> {
-        check(unsafe { sys::covey_future_result(self.get(), index) })?;
-        let raw = unsafe { sys::covey_future_reply(self.get(), index, raw_descriptor()) };
-        if raw.is_null() {
-            return Err(Error::last(Status::FAILED));
+    fn take(&mut self) -> Progress<RawFuture> {
+        match self.blocker() {
+            Some(future) => Progress::After(future),
+            None => Progress::Done(self.future.take().expect(TAKEN)),
         }
-        // SAFETY: the reply lives as long as the future.
-        unsafe { Encoded::from_raw(raw) }.decode()
+    }
+
+    fn release(&mut self) -> Option<RawFuture> {
+        self.future()?;
+        self.future.take()?.ok()
+    }
+
+    fn cancel(&mut self) {
+        if let Some(future) = self.future().filter(|_| self.on_drop != OnDrop::Nothing) {
+            future.cancel();
+        }
     }
 }
 
-impl Drop for RawFuture {
+impl Drop for Single {
     fn drop(&mut self) {
-        unsafe { sys::covey_future_release(self.get()) }
+        match self.future() {
+            // It fails only for lack of memory, which a destructor cannot report.
+            Some(wait) if self.on_drop == OnDrop::ReturnNotifications => unsafe {
+                sys::covey_notifications_return(wait.get());
+            },
+            _ => self.cancel(),
+        }
     }
 }
 
-/// Shared with the C future, which may end after its `Pending` has gone.
-#[derive(Default)]
-struct Watch(Mutex<(bool, Option<Waker>)>);
-
-impl Watch {
-    /// Whether the future has ended, and whom to tell when it does.
-    fn lock(&self) -> MutexGuard<'_, (bool, Option<Waker>)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-unsafe extern "C" fn on_end(watch: *mut c_void) {
-    let _ = ffi::callback(|| {
-        // SAFETY: `Pending::watch` left this reference, and Covey calls once.
-        let watch = unsafe { Arc::from_raw(watch as *const Watch) };
-        let (_, waker) = std::mem::replace(&mut *watch.lock(), (true, None));
-        waker.into_iter().for_each(Waker::wake);
-    });
-}
+pub(crate) const TAKEN: &str = "the result was taken already";
 
 type Finish<T> = Box<dyn FnOnce(&RawFuture) -> Result<T> + Send>;
 
 /// Work that has started, and goes on whether or not this is polled.
 ///
 /// Await it on any executor, block on it with [`wait`](Self::wait), or, in an actor, hand it to
-/// [`then`](crate::ActorContext::then). Dropping it asks the work to end early.
-#[must_use = "dropping it cancels the work; await it, or detach() it"]
+/// [`then`](crate::ActorContext::then).
+///
+/// It is safe to drop, as `select!` does:
+///
+/// | Dropped | Effect |
+/// |---|---|
+/// | `Port::next`, `wait_for_write` | Stops waiting. What it had received goes to the next call, in order. |
+/// | `update`, `publish`, `revoke`, `monitor`, `stop`, `kill`, a service's `connect` and `lookup` | Goes on. The same call again takes it over, with its result and its deadline. |
+/// | `ended`, `room`, `wait_for_hosts`, `close`, a transport's `connect` | Changes nothing. |
+/// | A call, transfer, plan run or timer | Is cancelled. Another one is new work, so to carry one through a loop, make it first and select on `&mut pending`. |
+#[must_use = "dropping it may cancel the work; await it, or detach() it"]
 pub struct Pending<T> {
-    /// Absent once the result has been taken.
-    work: Option<(Result<RawFuture>, Finish<T>)>,
-    watch: Option<Arc<Watch>>,
-    cancels: bool,
+    /// First, so that a drop that cancels the work does not wake the task that dropped it.
+    watch: Option<Watch>,
+    work: Box<dyn Work>,
+    finish: Option<Finish<T>>,
 }
 
 impl<T> Pending<T> {
     /// `finish` reads the result once the future has ended, however it has.
+    pub(crate) fn of(
+        work: impl Work + 'static,
+        finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
+    ) -> Self {
+        Self {
+            watch: None,
+            work: Box::new(work),
+            finish: Some(Box::new(finish)),
+        }
+    }
+
+    pub(crate) fn single(
+        future: Result<RawFuture>,
+        on_drop: OnDrop,
+        finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
+    ) -> Self {
+        let future = Some(future);
+        Self::of(Single { future, on_drop }, finish)
+    }
+
+    /// Work that a drop cancels.
     pub(crate) fn new(
         future: Result<RawFuture>,
         finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
     ) -> Self {
-        Self {
-            work: Some((future, Box::new(finish))),
-            watch: None,
-            cancels: true,
-        }
+        Self::single(future, OnDrop::Cancel, finish)
     }
 
-    /// For work that others depend on too.
-    pub(crate) fn uncancelled(mut self) -> Self {
-        self.cancels = false;
-        self
+    /// Work that others depend on too.
+    pub(crate) fn shared(
+        future: &RawFuture,
+        finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
+    ) -> Self {
+        Self::single(Ok(future.clone()), OnDrop::Nothing, finish)
     }
 
     /// Blocks until the work ends. In the handler of an actor that is not
-    /// [`DEDICATED`](crate::Actor::DEDICATED), unfinished work gives [`Status::INVALID`].
+    /// [`DEDICATED`](crate::Actor::DEDICATED), unfinished work gives
+    /// [`Status::INVALID`](crate::Status::INVALID).
     pub fn wait(mut self) -> Result<T> {
-        if let Some(future) = self.future() {
-            let waited = check(unsafe { sys::covey_wait(future.get()) });
-            if !future.has_ended() {
-                waited?;
+        loop {
+            match self.advance() {
+                Progress::After(future) => future.wait(Duration::MAX)?,
+                Progress::Done(result) => return result,
             }
         }
-        self.finish()
+    }
+
+    /// Asks the work to end early. The result is then
+    /// [`Status::CANCELLED`](crate::Status::CANCELLED), unless the work ended first. `revoke`,
+    /// `close` and `ended` ignore this, and a `stop` or a `kill` may happen all the same.
+    pub fn cancel(&mut self) {
+        self.work.cancel();
     }
 
     /// Lets the work go on, with nobody to hear its result.
-    pub fn detach(mut self) {
-        self.work = None;
+    pub fn detach(self) {
+        drive(self.work, drop);
     }
 
-    /// Absent if the work could not start.
-    pub(crate) fn future(&self) -> Option<&RawFuture> {
-        self.work.as_ref()?.0.as_ref().ok()
+    pub(crate) fn work(&mut self) -> &mut dyn Work {
+        &mut *self.work
     }
 
-    pub(crate) fn finish(&mut self) -> Result<T> {
-        let (future, finish) = self.work.take().expect("the result was taken already");
-        finish(&future?)
-    }
-
-    /// Returns whether the future has ended; if not, `waker` will hear.
-    fn watch(&mut self, waker: &Waker) -> Result<bool> {
-        let future = match self.future() {
-            Some(future) if !future.has_ended() => future.get(),
-            _ => return Ok(true),
-        };
-        if self.watch.is_none() {
-            let watch = Arc::new(Watch::default());
-            let theirs = Arc::into_raw(watch.clone());
-            // SAFETY: the reference goes to `on_end`, unless that will never run.
-            check(unsafe { sys::covey_future_watch(future, Some(on_end), theirs as *mut _) })
-                .map_err(|error| {
-                    drop(unsafe { Arc::from_raw(theirs) });
-                    error
-                })?;
-            self.watch = Some(watch);
+    pub(crate) fn advance(&mut self) -> Progress<T> {
+        match self.work.take() {
+            Progress::After(future) => Progress::After(future),
+            Progress::Done(future) => {
+                let finish = self.finish.take().expect(TAKEN);
+                Progress::Done(future.and_then(|future| finish(&future)))
+            }
         }
-        Ok(self.set_waker(Some(waker.clone())))
     }
 
-    fn set_waker(&self, mut waker: Option<Waker>) -> bool {
-        self.watch.as_ref().map_or(false, |watch| {
-            let mut state = watch.lock();
-            // The old waker runs the executor's code as it drops, so that comes after the unlock.
-            std::mem::swap(&mut state.1, &mut waker);
-            state.0
-        })
+    /// Calls `done` on the thread that ends the work.
+    pub(crate) fn when_done(mut self, done: impl FnOnce(Result<T>) + Send + 'static)
+    where
+        T: 'static,
+    {
+        let finish = self.finish.take().expect(TAKEN);
+        drive(self.work, |future| {
+            done(future.and_then(|future| finish(&future)))
+        });
     }
 }
 
@@ -184,18 +216,50 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<Result<T>> {
-        match self.watch(task.waker())? {
-            true => Poll::Ready(self.finish()),
-            false => Poll::Pending,
+        loop {
+            match self.advance() {
+                Progress::After(future) => self.watch = future.watch(task.waker().clone())?,
+                Progress::Done(result) => return Poll::Ready(result),
+            }
+            if self.watch.is_some() {
+                return Poll::Pending;
+            }
         }
     }
 }
 
-impl<T> Drop for Pending<T> {
-    fn drop(&mut self) {
-        self.set_waker(None);
-        if let Some(future) = self.future().filter(|_| self.cancels) {
-            unsafe { sys::covey_future_cancel(future.get()) }
+/// A waker that carries work to its end, with no executor.
+struct Driver<F>(Mutex<Option<(Box<dyn Work>, F)>>);
+
+impl<F: FnOnce(Result<RawFuture>) + Send + 'static> Wake for Driver<F> {
+    fn wake(self: Arc<Self>) {
+        let taken = lock(&self.0).take();
+        if let Some((mut work, done)) = taken {
+            match work.take() {
+                Progress::Done(future) => done(future),
+                Progress::After(future) => self.resume_after(&future, work, done),
+            }
         }
     }
+}
+
+impl<F: FnOnce(Result<RawFuture>) + Send + 'static> Driver<F> {
+    fn resume_after(self: Arc<Self>, future: &RawFuture, work: Box<dyn Work>, done: F) {
+        *lock(&self.0) = Some((work, done));
+        match future.watch(self.clone().into()) {
+            Ok(Some(watch)) => watch.keep(),
+            Ok(None) => self.wake(),
+            Err(error) => {
+                let taken = lock(&self.0).take();
+                if let Some((mut work, done)) = taken {
+                    work.release();
+                    done(Err(error));
+                }
+            }
+        }
+    }
+}
+
+fn drive(work: Box<dyn Work>, done: impl FnOnce(Result<RawFuture>) + Send + 'static) {
+    Arc::new(Driver(Mutex::new(Some((work, done))))).wake();
 }

@@ -2,7 +2,7 @@
 //! buffer need not remember it.
 
 use crate::ffi::{self, AnyThread};
-use crate::pending::RawFuture;
+use crate::future::RawFuture;
 use crate::{sys, Buffer, Element, Error, Handle, Pending, Result, Shared, Status};
 use crate::{TransferOptions, Transport};
 use std::marker::PhantomData;

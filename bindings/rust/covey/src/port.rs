@@ -1,12 +1,18 @@
 use crate::ffi::{self, AnyThread};
+use crate::kept::{Call, Kept};
 use crate::message::lend;
-use crate::pending::RawFuture;
 use crate::{sys, ActorRef, Context, Message, Pending, Result};
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
-/// A mailbox that is read through futures. Dropping it returns unread mail to its senders.
-pub struct Port<M>(AnyThread<sys::covey_port>, PhantomData<fn() -> M>);
+/// A mailbox that is read through futures. Dropping it returns to its senders the mail that no
+/// [`next`](Self::next) has taken.
+pub struct Port<M> {
+    raw: AnyThread<sys::covey_port>,
+    kept: Arc<Kept>,
+    message: PhantomData<fn() -> M>,
+}
 
 impl Context {
     /// Opens a port, which takes mail until this actor ends.
@@ -14,7 +20,7 @@ impl Context {
         let raw = ffi::output(|made| unsafe {
             sys::covey_port_open(self.as_raw(), std::ptr::null(), made)
         })?;
-        Ok(Port(AnyThread::new(raw), PhantomData))
+        Ok(Port::new(raw))
     }
 
     /// A call with many replies: its handler sends each to its
@@ -31,27 +37,37 @@ impl Context {
                 sys::covey_call_stream(self.as_raw(), to, raw, timeout, made)
             })
         })?;
-        Ok(Port(AnyThread::new(raw), PhantomData))
+        Ok(Port::new(raw))
     }
 }
 
 impl<M: Message> Port<M> {
-    /// What to send to.
-    pub fn actor_ref(&self) -> ActorRef {
-        unsafe { sys::covey_port_ref(self.0.get()) }.into()
+    fn new(raw: *mut sys::covey_port) -> Self {
+        Self {
+            raw: AnyThread::new(raw),
+            kept: Kept::new(),
+            message: PhantomData,
+        }
     }
 
-    /// The next message; after the last, [`Status::STOPPED`](crate::Status::STOPPED). A message
-    /// that has reached the future is lost if that is dropped.
+    /// What to send to.
+    pub fn actor_ref(&self) -> ActorRef {
+        unsafe { sys::covey_port_ref(self.raw.get()) }.into()
+    }
+
+    /// The next message; after the last, [`Status::STOPPED`](crate::Status::STOPPED). If the result
+    /// is dropped, its message goes to the next call.
     pub fn next(&self, timeout: Duration) -> Pending<M> {
-        Pending::reply(Ok(unsafe {
-            RawFuture::new(sys::covey_port_next(self.0.get(), ffi::duration(timeout)))
-        }))
+        let port = self.raw.clone();
+        let start = move |left| unsafe { sys::covey_port_next(port.get(), ffi::timeout(left)) };
+        // SAFETY: the port closes `kept` before it is freed.
+        unsafe { (self.kept).call(Call::Next, Some(timeout), start, |future| future.reply(0)) }
     }
 }
 
 impl<M> Drop for Port<M> {
     fn drop(&mut self) {
-        unsafe { sys::covey_port_close(self.0.get()) }
+        self.kept.close();
+        unsafe { sys::covey_port_close(self.raw.get()) }
     }
 }

@@ -3,13 +3,17 @@
 
 use crate::dispatch::ActorType;
 use crate::error::check;
-use crate::ffi::{self, options, AnyThread, OptionalText};
-use crate::{sys, Actor, Context, Failure, Pending, Result, Status};
+use crate::ffi::{self, lock, options, AnyThread, OptionalText};
+use crate::future::RawFuture;
+use crate::kept::Kept;
+use crate::{sys, Actor, Context, Error, Failure, Pending, Result, Status};
 use std::any::TypeId;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::{mem, ptr};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
+use std::{mem, ptr, thread};
 
 type Hook = Box<dyn FnMut(&Failure) -> bool + Send>;
 
@@ -24,11 +28,12 @@ struct Parts {
 pub(crate) struct Core {
     this: Weak<Core>,
     parts: Mutex<Parts>,
+    pub kept: Arc<Kept>,
 }
 
 impl Core {
     fn parts(&self) -> MutexGuard<'_, Parts> {
-        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.parts)
     }
 
     pub fn actor_type<A: Actor>(&self) -> Result<*const sys::covey_actor_type> {
@@ -47,6 +52,7 @@ impl Core {
 
 impl Drop for Core {
     fn drop(&mut self) {
+        self.kept.close();
         let parts = mem::take(&mut *self.parts());
         ffi::tear_down(move || {
             if let Some(raw) = &parts.raw {
@@ -64,7 +70,7 @@ unsafe extern "C" fn on_root_failure(
 ) -> sys::covey_status {
     let handled = ffi::callback(|| {
         let hook = unsafe { &*hook.cast::<Mutex<Hook>>() };
-        let mut hook = hook.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut hook = lock(hook);
         hook(&unsafe { Failure::from_raw(failure) })
     });
     match handled {
@@ -103,7 +109,7 @@ impl Builder {
     }
 
     /// Hears, on a thread of Covey's, of each failure that reaches the root, and returns whether it
-    /// is handled. The others are logged.
+    /// is handled. If it returns `false` or panics, the failure ends [`Runtime::ended`].
     pub fn on_failure(mut self, hook: impl FnMut(&Failure) -> bool + Send + 'static) -> Self {
         self.hook = Some(Box::new(hook));
         self
@@ -132,6 +138,7 @@ impl Builder {
         let core = Arc::new_cyclic(|this| Core {
             this: this.clone(),
             parts: Mutex::default(),
+            kept: Kept::new(),
         });
         let types = self.types.into_iter().map(|listed| listed(&core));
         let types = types.chain([Ok(ptr::null())]).collect::<Result<Vec<_>>>()?;
@@ -147,6 +154,8 @@ impl Builder {
             root: unsafe { Context::new(sys::covey_runtime_root(raw), &core.this) },
             core,
             is_proc: false,
+            ended: unsafe { RawFuture::new(sys::covey_runtime_ended(raw)) },
+            reported: Arc::default(),
         };
         if let Some(hook) = self.hook {
             let hook = Arc::as_ptr(runtime.core.parts().hook.insert(Arc::new(Mutex::new(hook))));
@@ -175,11 +184,18 @@ impl Builder {
 
 /// Runs actors on threads of its own. Dropping it stops all that the root owns, and blocks until
 /// that has ended.
+///
+/// # Panics
+/// When it is dropped after a failure that nobody handled, unless [`ended`](Self::ended) or
+/// [`shutdown`](Self::shutdown) has given that failure to the program.
 pub struct Runtime {
     raw: AnyThread<sys::covey_runtime>,
     root: Context,
     core: Arc<Core>,
     is_proc: bool,
+    ended: RawFuture,
+    /// Whether the program has had the result of `ended`.
+    reported: Arc<AtomicBool>,
 }
 
 impl Runtime {
@@ -198,19 +214,47 @@ impl Runtime {
         self.is_proc
     }
 
-    /// Ends when the root has: in a proc, when the job has stopped it or is lost.
+    /// Fails with the first failure that nobody handles; the other actors go on. Otherwise it ends
+    /// when the root has: in a proc, when the job has stopped it or is lost.
     pub fn ended(&self) -> Pending<()> {
-        unsafe { Pending::done(sys::covey_runtime_ended(self.raw.get())) }.uncancelled()
+        let reported = self.reported.clone();
+        Pending::shared(&self.ended, move |future| {
+            reported.store(true, Ordering::Relaxed);
+            future.outcome()
+        })
+    }
+
+    /// Drops it, and gives the first failure that nobody handled, even one while it was stopping.
+    /// A handler cannot wait for that, and gets [`Status::INVALID`].
+    pub fn shutdown(self) -> Result<()> {
+        self.reported.store(true, Ordering::Relaxed);
+        let ended = self.ended.clone();
+        drop(self);
+        if !ended.has_ended() {
+            let text = "a handler cannot wait for a shutdown: the runtime stops in the background";
+            return Err(Error::new(Status::INVALID, text));
+        }
+        ended.outcome()
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.root.stop(self.root.actor_ref()).detach();
-        let (ended, core) = (self.ended(), self.core.clone());
+        // After a failure `ended` is over while the root still runs, so wait for the stop too.
+        let stopped = self.root.stop(self.root.actor_ref());
+        let (ended, core) = (self.ended.clone(), self.core.clone());
         ffi::tear_down(move || {
-            let _ = ended.wait();
+            let _ = (stopped.wait(), ended.wait(Duration::MAX));
             drop(core);
         });
+        // KILLED is the root's own end, which the program or its job asked for.
+        let failed = matches!(self.ended.ending(), Some(Err(status)) if status != Status::KILLED);
+        if failed && !self.reported.load(Ordering::Relaxed) && !thread::panicking() {
+            panic!(
+                "nobody handled a failure: {}; take it from Runtime::shutdown() or ended(), or \
+                 handle it in Builder::on_failure()",
+                self.ended.outcome().unwrap_err()
+            );
+        }
     }
 }

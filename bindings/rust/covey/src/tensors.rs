@@ -86,8 +86,11 @@ impl Tensors {
         transport: &Transport,
         make: impl FnOnce(*mut *mut sys::covey_tensors) -> sys::covey_status,
     ) -> Result<Self> {
+        let raw = ffi::output(make)?;
+        // The value owns the reference, and may outlive the actor whose handler made it.
+        unsafe { sys::covey_tensors_disown(raw) };
         Ok(Self {
-            raw: AnyThread::new(ffi::output(make)?),
+            raw: AnyThread::new(raw),
             _transport: transport.clone(),
         })
     }

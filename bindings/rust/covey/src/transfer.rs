@@ -1,5 +1,5 @@
 use crate::ffi::{self, options, OptionalText};
-use crate::pending::RawFuture;
+use crate::future::RawFuture;
 use crate::{sys, Buffer, Element, Error, Handle, Pending, Result, Status};
 use std::ffi::{c_void, CStr};
 use std::future::Future;
@@ -44,7 +44,14 @@ impl<'a> TransferOptions<'a> {
         self
     }
 
-    /// Waits first for the work that is in a CUDA stream; NULL is stream 0.
+    /// Says that the local GPU memory is ready, so the transfer waits for no stream.
+    pub fn no_stream(mut self) -> Self {
+        self.stream = ffi::NO_STREAM;
+        self
+    }
+
+    /// Waits first for the work that is in this CUDA stream. By default a transfer whose local
+    /// memory is on a GPU follows the default stream, as `cudaMemcpy` does.
     ///
     /// # Safety
     /// The stream is valid whenever these options are used.
@@ -78,7 +85,7 @@ impl<'a> TransferOptions<'a> {
     ) -> Result<R> {
         let (backend, notification) = (OptionalText::new(self.backend)?, self.notification()?);
         Ok(call(&options!(covey_transfer_options {
-            timeout: self.timeout.map_or(0, ffi::duration),
+            timeout: ffi::timeout(self.timeout),
             backend: backend.as_ptr(),
             notify: notification.as_ref().map_or(std::ptr::null(), |raw| raw),
             after_stream: self.stream as *mut c_void,
@@ -88,8 +95,10 @@ impl<'a> TransferOptions<'a> {
 
 /// A write or read that has started. It borrows its buffer, and gives the backend's name.
 ///
-/// Dropping it starts an abort. Until that is over, or until a transfer that has otherwise
-/// lost its borrow has ended, the buffer refuses whatever would race with it: see [`Buffer::idle`].
+/// Dropping it aborts it, and the buffer's next use waits for that: at most about 250 ms. A handler
+/// cannot wait, and neither does a use after the transfer was forgotten or turned
+/// [`into_pending`](Self::into_pending). The buffer then refuses whatever would race with the
+/// transfer: see [`Buffer::idle`].
 #[must_use = "dropping it aborts the transfer"]
 pub struct Transfer<'a>(Pending<&'static str>, PhantomData<&'a ()>);
 

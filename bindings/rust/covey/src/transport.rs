@@ -1,6 +1,7 @@
 use crate::error::check;
 use crate::ffi::{self, options, AnyThread, OptionalText};
-use crate::pending::RawFuture;
+use crate::future::RawFuture;
+use crate::pending::OnDrop;
 use crate::{sys, Pending, Result};
 use std::sync::Arc;
 use std::time::Duration;
@@ -123,6 +124,12 @@ impl Transport {
 
     /// Claims `count` notifications of `tag`. If there are `writers`, only theirs count, each up to
     /// an equal share, and the wait fails if one is lost before it has sent that.
+    ///
+    /// If the result is dropped, the next wait gets its notifications. If it fails, those that it
+    /// had claimed, and those that come too late for it, are *leftovers*: a later wait that finds any
+    /// gives [`Status::STALE`](crate::Status::STALE), until
+    /// [`discard_notifications`](Self::discard_notifications) or
+    /// [`keep_notifications`](Self::keep_notifications).
     pub fn wait_for_write(
         &self,
         tag: u64,
@@ -141,7 +148,7 @@ impl Transport {
                 timeout,
             ))
         };
-        Pending::new(Ok(future), |future| {
+        Pending::single(Ok(future), OnDrop::ReturnNotifications, |future| {
             future.outcome()?;
             let claimed = (0..).map_while(|index| unsafe {
                 sys::covey_future_notification(future.get(), index).as_ref()
@@ -152,5 +159,15 @@ impl Transport {
             };
             Ok(claimed.map(copy).collect())
         })
+    }
+
+    /// Throws away the tag's unclaimed notifications, leftovers or not, and returns how many.
+    pub fn discard_notifications(&self, tag: u64) -> usize {
+        unsafe { sys::covey_notifications_discard(self.as_raw(), tag) }
+    }
+
+    /// Lets waits claim the tag's leftovers, so that a wait that failed can be tried again.
+    pub fn keep_notifications(&self, tag: u64) {
+        unsafe { sys::covey_notifications_keep(self.as_raw(), tag) }
     }
 }

@@ -2,11 +2,13 @@
 
 use crate::error::check;
 use crate::ffi::{self, options, AnyThread, OptionalText};
-use crate::pending::RawFuture;
+use crate::future::RawFuture;
+use crate::kept::{Call, Kept};
 use crate::{sys, ActorRef, Context, Element, Pending, Result, Tensors};
 use std::ffi::c_void;
-use std::ptr;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{ptr, thread};
 
 impl Context {
     /// Starts the hub at which one model's publishers and subscribers meet, as a child of this actor.
@@ -74,26 +76,61 @@ impl SyncOptions {
     /// Waits first for the work that is in a CUDA stream; NULL is stream 0.
     ///
     /// # Safety
-    /// The stream is valid whenever these options are used.
+    /// The stream is valid until each publish or update with these options has ended.
     pub unsafe fn after_stream(mut self, stream: *mut c_void) -> Self {
         self.stream = ffi::stream(stream);
         self
     }
+}
 
-    fn to_raw(self) -> sys::covey_sync_options {
-        options!(covey_sync_options {
-            timeout: self.timeout.map_or(0, ffi::duration),
-            after_stream: self.stream as *mut c_void,
-            subscribers: self.subscribers,
-            keep: self.keep,
-        })
+struct End(AnyThread<sys::covey_weights>, Arc<Kept>);
+
+type StartSync = unsafe extern "C" fn(
+    *mut sys::covey_weights,
+    u64,
+    *const sys::covey_sync_options,
+) -> *mut sys::covey_future;
+
+impl End {
+    fn sync<T>(
+        &self,
+        start: StartSync,
+        version: u64,
+        options: SyncOptions,
+        finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let SyncOptions {
+            subscribers, keep, ..
+        } = options;
+        let (end, caller) = (self.0.clone(), thread::current().id());
+        let start = move |left| {
+            // Another thread cannot name the caller's own stream. The default stream waits for it.
+            const PER_THREAD_STREAM: usize = 2;
+            let stream = match options.stream {
+                PER_THREAD_STREAM if thread::current().id() != caller => ffi::LEGACY_STREAM,
+                stream => stream,
+            };
+            let raw = options!(covey_sync_options {
+                timeout: ffi::timeout(left),
+                after_stream: stream as *mut c_void,
+                subscribers,
+                keep,
+            });
+            unsafe { start(end.get(), version, &raw) }
+        };
+        let call = Call::Sync {
+            version,
+            subscribers,
+            keep,
+        };
+        // SAFETY: the end closes its `Kept` before it is freed.
+        unsafe { self.1.call(call, options.timeout, start, finish) }
     }
 }
 
-struct End(AnyThread<sys::covey_weights>);
-
 impl Drop for End {
     fn drop(&mut self) {
+        self.1.close();
         unsafe { sys::covey_future_release(sys::covey_weights_close(self.0.get())) }
     }
 }
@@ -117,7 +154,7 @@ impl Publisher {
         let raw = ffi::output(|made| unsafe {
             sys::covey_weights_publisher(ctx.as_raw(), hub.into(), tensors.as_raw(), &options, made)
         })?;
-        let end = End(AnyThread::new(raw));
+        let end = End(AnyThread::new(raw), Kept::new());
         Ok(Self { end, tensors })
     }
 
@@ -141,13 +178,22 @@ impl Publisher {
 
     /// Offers the values as `version`, which is above every earlier one; each rank calls it. It ends
     /// when every subscriber holds the version, has died, or has let the timeout pass.
+    ///
+    /// If the result is dropped, the offer stays open, and the same call again takes it over. Any
+    /// other publish ends it, as [`withdraw`](Self::withdraw) does, which must come before a kernel
+    /// changes the values.
     pub fn publish(&mut self, version: u64, options: SyncOptions) -> Pending<()> {
-        let (end, options) = (self.end.0.get(), options.to_raw());
-        unsafe { Pending::done(sys::covey_weights_publish(end, version, &options)) }
+        (self.end).sync(
+            sys::covey_weights_publish,
+            version,
+            options,
+            RawFuture::outcome,
+        )
     }
 
     /// Ends an offer that was kept, or is still open.
     pub fn withdraw(&mut self) {
+        self.end.1.cancel_all();
         unsafe { sys::covey_weights_withdraw(self.end.0.get()) }
     }
 }
@@ -181,17 +227,19 @@ impl Subscriber {
             sys::covey_weights_subscriber(ctx, hub, tensors.as_raw(), &options, made)
         })?;
         Ok(Self {
-            end: End(AnyThread::new(raw)),
+            end: End(AnyThread::new(raw), Kept::new()),
             sets: [tensors].into_iter().chain(spare).collect(),
         })
     }
 
     /// Moves to the newest version that the whole group can have, and gives it. It waits if there
-    /// is none, or that is below `at_least`. Do not use the weights until it has ended.
+    /// is none, or that is below `at_least`.
+    ///
+    /// If the result is dropped, the update goes on, and the same call again takes it over. One with
+    /// another `at_least` or deadline replaces it. To stop waiting and serve the old version, give it
+    /// a [timeout](SyncOptions::timeout), or [`cancel`](Pending::cancel) it and await that.
     pub fn update(&mut self, at_least: u64, options: SyncOptions) -> Pending<u64> {
-        let (end, options) = (self.end.0.get(), options.to_raw());
-        let future = unsafe { RawFuture::new(sys::covey_weights_update(end, at_least, &options)) };
-        Pending::new(Ok(future), |future| {
+        (self.end).sync(sys::covey_weights_update, at_least, options, |future| {
             future.outcome()?;
             let mut version = 0;
             check(unsafe { sys::covey_weights_update_result(future.get(), &mut version) })?;
@@ -199,9 +247,14 @@ impl Subscriber {
         })
     }
 
-    /// The version to serve, and its set. `None` before the first update, after one has failed
-    /// part-way in place, and once its actor has ended.
+    /// The version to serve, and its set. It is whole, and stays so while it is borrowed.
+    ///
+    /// `None` before the first update, while one is running (even if it was dropped), after one has
+    /// failed part-way in place, and once its actor has ended.
     pub fn current(&self) -> Option<(u64, &Tensors)> {
+        if self.end.1.is_busy() {
+            return None;
+        }
         let mut version = 0;
         let served = unsafe { sys::covey_weights_current(self.end.0.get(), &mut version) };
         let set = self.sets.iter().find(|set| set.as_raw() == served)?;

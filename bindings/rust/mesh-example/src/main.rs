@@ -113,5 +113,6 @@ async fn main() -> Result<()> {
     if runtime.is_proc() {
         return runtime.ended().await;
     }
-    drive(runtime.root()).await
+    let result = drive(runtime.root()).await;
+    runtime.shutdown().and(result)
 }

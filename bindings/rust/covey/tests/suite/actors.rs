@@ -4,19 +4,21 @@ use covey::{ActorRef, Context, Failure, Runtime, Status, Values};
 use std::sync::mpsc::{channel, Receiver};
 use std::time::Duration;
 
-fn supervised() -> (Runtime, Receiver<Failure>) {
+pub fn supervised() -> (Runtime, Receiver<Failure>) {
     let (failures, heard) = channel();
-    let builder =
-        Runtime::builder().on_failure(move |failure| failures.send(failure.clone()).is_ok());
+    let builder = Runtime::builder().on_failure(move |failure| {
+        let _ = failures.send(failure.clone());
+        true
+    });
     (builder.local().unwrap(), heard)
 }
 
-fn spawn(ctx: &Context, panics_in: &str) -> (ActorRef, Receiver<String>) {
+pub fn spawn(ctx: &Context, panics_in: &str) -> (ActorRef, Receiver<String>) {
     let (probe, events) = Probe::watched(panics_in);
     (ctx.spawn(probe).unwrap(), events)
 }
 
-fn add(ctx: &Context, probe: ActorRef, amount: i64) -> i64 {
+pub fn add(ctx: &Context, probe: ActorRef, amount: i64) -> i64 {
     block_on(ctx.call(probe, &Add { amount }, TIMEOUT))
         .unwrap()
         .integers[0]

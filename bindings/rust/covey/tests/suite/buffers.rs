@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake};
 use std::time::Duration;
 
-const COUNT: usize = 1 << 20;
+pub const COUNT: usize = 1 << 20;
 
 pub fn pair(backend: &str) -> (Transport, Transport) {
     let options = TransportOptions {
@@ -21,7 +21,7 @@ pub fn pair(backend: &str) -> (Transport, Transport) {
     (near, far)
 }
 
-fn counting() -> Vec<u32> {
+pub fn counting() -> Vec<u32> {
     (0..COUNT as u32).collect()
 }
 
@@ -32,7 +32,7 @@ pub fn contents(buffer: &Buffer<u32, Shared>) -> Vec<u32> {
 }
 
 /// A handle whose owner accepts connections and says nothing, so that transfers stay open.
-fn stalled(transport: &Transport) -> (covey::Handle, std::net::TcpListener) {
+pub fn stalled(transport: &Transport) -> (covey::Handle, std::net::TcpListener) {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let model = transport.alloc::<u32>(&[COUNT]).unwrap().share();
     let mut raw = model.handle().to_raw().unwrap();
@@ -110,7 +110,9 @@ fn a_forgotten_transfer_keeps_its_buffer_locked() {
     assert_fails(sent.as_mut_slice(), Status::INVALID, busy);
     assert_fails(sent.read(&handle).wait(), Status::INVALID, busy);
     assert_eq!(sent.as_slice().unwrap().len(), COUNT);
-    assert_fails(sent.lend(near.id(), Access::Write), Status::INVALID, busy);
+    let refusal = sent.lend(near.id(), Access::Write).err().unwrap();
+    assert!(refusal.message().contains(busy));
+    assert_eq!(refusal.into_buffer().as_slice().unwrap().len(), COUNT);
 
     drop(listener);
     block_on(filled.idle());

@@ -2,6 +2,10 @@
 
 mod actors;
 mod buffers;
+mod dropped_syncs;
+mod dropped_waits;
+mod failures;
+mod forgery;
 mod meshes;
 mod plans;
 mod probe;
@@ -40,4 +44,33 @@ fn assert_fails<T>(result: covey::Result<T>, status: covey::Status, words: &str)
         error.status() == status && error.message().contains(words),
         "{error:?}"
     );
+}
+
+/// Makes a future and drops it in `select!`, again and again, until one of them wins. The other
+/// branch is ready at once or after a yield, so the drops come before, during and after the work.
+async fn amid_drops<F: Future>(mut make: impl FnMut() -> F) -> F::Output {
+    let began = std::time::Instant::now();
+    for drops in 0.. {
+        assert!(began.elapsed() < TIMEOUT, "it never ends");
+        let other = async {
+            if drops % 2 == 1 {
+                tokio::task::yield_now().await;
+            }
+        };
+        let future = make();
+        tokio::select! {
+            output = future, if drops > 0 => return output,
+            () = other => {}
+        }
+    }
+    unreachable!()
+}
+
+/// Polls a future once in `select!`, and drops it.
+async fn drop_unfinished<F: Future>(future: F) {
+    tokio::select! {
+        biased;
+        _ = future => panic!("it has ended"),
+        () = async {} => {}
+    }
 }

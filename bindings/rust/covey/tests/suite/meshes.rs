@@ -6,7 +6,7 @@ use covey::{
 use std::sync::mpsc::{channel, Receiver};
 
 /// Starts four procs that each run the calling test again, and there only serve.
-fn job(test: &str) -> Option<(Runtime, Mesh<Procs>, Receiver<Failure>)> {
+pub fn job(test: &str) -> Option<(Runtime, Mesh<Procs>, Receiver<Failure>)> {
     let (failures, heard) = channel();
     let builder =
         Runtime::builder().on_failure(move |failure| failures.send(failure.clone()).is_ok());
@@ -15,9 +15,9 @@ fn job(test: &str) -> Option<(Runtime, Mesh<Procs>, Receiver<Failure>)> {
         runtime.ended().wait().unwrap();
         return None;
     }
-    let (program, test) = (std::env::current_exe().unwrap(), format!("meshes::{test}"));
+    let program = std::env::current_exe().unwrap();
     let quietly = r#"exec "$0" --exact "$1" >/dev/null 2>&1"#;
-    let command = &["sh", "-c", quietly, program.to_str().unwrap(), &test];
+    let command = &["sh", "-c", quietly, program.to_str().unwrap(), test];
     let options = ProcsOptions {
         command,
         ..Default::default()
@@ -36,7 +36,7 @@ fn totals(ctx: &Context, mesh: &Mesh) -> Vec<i64> {
 
 #[test]
 fn slices_cast_call_and_reduce() {
-    let (runtime, procs, _) = match job("slices_cast_call_and_reduce") {
+    let (runtime, procs, _) = match job("meshes::slices_cast_call_and_reduce") {
         Some(job) => job,
         None => return,
     };
@@ -96,7 +96,7 @@ fn slices_cast_call_and_reduce() {
 
 #[test]
 fn a_panic_fails_only_its_rank() {
-    let (runtime, procs, failures) = match job("a_panic_fails_only_its_rank") {
+    let (runtime, procs, failures) = match job("meshes::a_panic_fails_only_its_rank") {
         Some(job) => job,
         None => return,
     };
@@ -141,4 +141,21 @@ fn a_panic_fails_only_its_rank() {
     ctx.send(probes.actor_ref(3).unwrap(), &act("abort"))
         .unwrap();
     assert_eq!(next_failure().exit_code, 7);
+    assert_eq!(runtime.shutdown(), Ok(()));
+}
+
+#[test]
+fn a_proc_s_unhandled_death_ends_ended() {
+    let (runtime, procs, failures) = match job("meshes::a_proc_s_unhandled_death_ends_ended") {
+        Some(job) => job,
+        None => return,
+    };
+    drop(failures); // so that the hook returns false
+    let ctx = runtime.root();
+    let probes = procs.spawn::<Probe>(ctx, &Add { amount: 0 }).unwrap();
+    let last = probes.slice("gpus=3").unwrap();
+    last.send(ctx, &act("abort")).unwrap();
+    assert_fails(block_on(runtime.ended()), Status::PEER_LOST, "status 7");
+    assert_eq!(totals(ctx, &probes.slice("gpus=0:3").unwrap()), [0, 1, 2]);
+    assert_fails(runtime.shutdown(), Status::PEER_LOST, "probe rank 3");
 }

@@ -1,0 +1,192 @@
+//! A `covey_future`, and the wakers that wait for it.
+
+use crate::error::check;
+use crate::ffi::{self, lock, AnyThread};
+use crate::message::{raw_descriptor, Encoded};
+use crate::{sys, Error, Message, Result, Status};
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::Duration;
+
+/// A C watcher cannot be taken back. So a future has one at most, however often a loop polls and
+/// drops it, and wakers come and go here.
+#[derive(Default)]
+struct Wakers {
+    watched: bool,
+    last_id: u64,
+    list: Vec<(u64, Waker)>,
+}
+
+struct Inner {
+    raw: AnyThread<sys::covey_future>,
+    cancelled: AtomicBool,
+    wakers: Mutex<Wakers>,
+}
+
+impl Inner {
+    fn wake_all(&self) {
+        let list = mem::take(&mut lock(&self.wakers).list);
+        list.into_iter().for_each(|(_, waker)| wake(waker));
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        unsafe { sys::covey_future_release(self.raw.get()) }
+    }
+}
+
+unsafe extern "C" fn on_end(inner: *mut c_void) {
+    // SAFETY: `RawFuture::watch` left this reference, and Covey calls once.
+    unsafe { Arc::from_raw(inner as *const Inner) }.wake_all();
+}
+
+thread_local! {
+    static DEFERRED: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
+}
+
+fn wake(waker: Waker) {
+    let mut waker = Some(waker);
+    let _ = DEFERRED.try_with(|deferred| {
+        if let Some(list) = &mut *deferred.borrow_mut() {
+            list.extend(waker.take());
+        }
+    });
+    let _ = ffi::callback(|| waker.map(Waker::wake));
+}
+
+/// Holds back the wakers of the futures that this thread ends during `body`. A waker may poll or
+/// drop a future at once, and so need a lock that `body` holds.
+pub(crate) fn defer_wakers<R>(body: impl FnOnce() -> R) -> R {
+    struct Restore(Option<Vec<Waker>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            let held = DEFERRED.try_with(|deferred| deferred.replace(self.0.take()));
+            held.into_iter().flatten().flatten().for_each(wake);
+        }
+    }
+    let outer = DEFERRED.try_with(|deferred| deferred.replace(Some(Vec::new())));
+    let _restore = Restore(outer.unwrap_or_default());
+    body()
+}
+
+/// A `covey_future`, on which all the calls below are sound from any thread.
+#[derive(Clone)]
+pub(crate) struct RawFuture(Arc<Inner>);
+
+impl RawFuture {
+    /// # Safety
+    /// The caller gives up a reference to `future`.
+    pub unsafe fn new(future: *mut sys::covey_future) -> Self {
+        Self(Arc::new(Inner {
+            raw: AnyThread::new(future),
+            cancelled: AtomicBool::new(false),
+            wakers: Mutex::default(),
+        }))
+    }
+
+    pub fn get(&self) -> *mut sys::covey_future {
+        self.0.raw.get()
+    }
+
+    /// A reference for a C function that takes one over.
+    pub fn retain(&self) -> *mut sys::covey_future {
+        unsafe { sys::covey_future_retain(self.get()) }
+    }
+
+    pub fn cancel(&self) {
+        self.0.cancelled.store(true, Ordering::Relaxed);
+        unsafe { sys::covey_future_cancel(self.get()) }
+    }
+
+    /// Whether it has been asked to end early. It may succeed all the same.
+    pub fn was_cancelled(&self) -> bool {
+        self.0.cancelled.load(Ordering::Relaxed)
+    }
+
+    /// `None` until it has ended.
+    pub fn ending(&self) -> Option<Result<(), Status>> {
+        match unsafe { sys::covey_wait_for(self.get(), 0) } {
+            ffi::PENDING => None,
+            ffi::OK => Some(Ok(())),
+            status => Some(Err(Status(status))),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending().is_some()
+    }
+
+    /// Blocks until it has ended, well or not. It fails if time runs out or this thread may not block.
+    pub fn wait(&self, at_most: Duration) -> Result<()> {
+        let waited = check(unsafe { sys::covey_wait_for(self.get(), ffi::duration(at_most)) });
+        waited.or_else(|error| self.has_ended().then_some(()).ok_or(error))
+    }
+
+    pub fn outcome(&self) -> Result<()> {
+        check(unsafe { sys::covey_wait_for(self.get(), 0) })
+    }
+
+    pub fn count(&self) -> usize {
+        unsafe { sys::covey_future_count(self.get()) }
+    }
+
+    pub fn reply<M: Message>(&self, index: usize) -> Result<M> {
+        check(unsafe { sys::covey_future_result(self.get(), index) })?;
+        let raw = unsafe { sys::covey_future_reply(self.get(), index, raw_descriptor()) };
+        if raw.is_null() {
+            return Err(Error::last(Status::FAILED));
+        }
+        // SAFETY: the reply lives as long as the future.
+        unsafe { Encoded::from_raw(raw) }.decode()
+    }
+
+    /// Has `waker` woken when it ends. `None` means that it has ended already.
+    pub fn watch(&self, waker: Waker) -> Result<Option<Watch>> {
+        let (id, watched) = {
+            let wakers = &mut *lock(&self.0.wakers);
+            wakers.last_id += 1;
+            wakers.list.push((wakers.last_id, waker));
+            (wakers.last_id, mem::replace(&mut wakers.watched, true))
+        };
+        let watch = Watch(self.clone(), id);
+        if !watched {
+            let theirs = Arc::into_raw(self.0.clone());
+            // SAFETY: the reference goes to `on_end`, unless that will never run.
+            let status = unsafe { sys::covey_future_watch(self.get(), Some(on_end), theirs as _) };
+            if let Err(error) = check(status) {
+                drop((unsafe { Arc::from_raw(theirs) }, watch));
+                // Others may have counted on this watcher meanwhile. They try again.
+                lock(&self.0.wakers).watched = false;
+                self.0.wake_all();
+                return Err(error);
+            }
+        }
+        Ok((!self.has_ended()).then_some(watch))
+    }
+}
+
+/// A waker's place at a future. Dropping it takes the waker back.
+pub(crate) struct Watch(RawFuture, u64);
+
+impl Watch {
+    /// Leaves the waker there until the future ends.
+    pub fn keep(mut self) {
+        self.1 = 0; // which is no waker's id
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let mut wakers = lock(&self.0 .0.wakers);
+        let place = wakers.list.iter().position(|(id, _)| *id == self.1);
+        let waker = place.map(|place| wakers.list.swap_remove(place));
+        // A waker runs the executor's code as it drops, so that comes after the unlock.
+        drop(wakers);
+        drop(waker);
+    }
+}
