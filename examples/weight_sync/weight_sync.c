@@ -68,8 +68,11 @@ static covey_status open_model(covey_ctx *ctx, const Setup *setup, bool share, R
                                 &self->tensors);
 }
 
-/* Stands in for an optimiser: changes the low byte of every element, on the host or a GPU. */
-static covey_status change_block(covey_tensors *tensors, size_t index)
+/*
+ * Stands in for an optimiser: each step changes the low byte of every element, on the host or a
+ * GPU. Negative `steps` undo as many exactly.
+ */
+static covey_status change_block(covey_tensors *tensors, size_t index, int64_t steps)
 {
     const covey_layout *layout = &covey_tensors_block(tensors, index)->layout;
     uint64_t bytes, width = (covey_dtype_bits(layout->dtype) + 7) / 8;
@@ -79,17 +82,19 @@ static covey_status change_block(covey_tensors *tensors, size_t index)
         return covey_fail(COVEY_NO_MEMORY, "out of memory");
     covey_status status = covey_tensors_get(tensors, index, values, bytes);
     for (uint64_t i = 0; status == COVEY_OK && i < bytes; i += width)
-        values[i] = layout->dtype == COVEY_BOOL ? !values[i] : values[i] + 1 + (i + index) % 251;
+        values[i] = layout->dtype == COVEY_BOOL
+                        ? values[i] ^ (steps % 2 != 0)
+                        : values[i] + (uint64_t)steps * (1 + (i + index) % 251);
     if (status == COVEY_OK)
         status = covey_tensors_put(tensors, index, values, bytes);
     free(values);
     return status;
 }
 
-static covey_status change_model(covey_tensors *tensors)
+static covey_status change_model(covey_tensors *tensors, int64_t steps)
 {
     for (size_t i = 0; i < covey_tensors_count(tensors); i++)
-        COVEY_TRY(change_block(tensors, i));
+        COVEY_TRY(change_block(tensors, i, steps));
     return COVEY_OK;
 }
 
@@ -105,8 +110,8 @@ static void close_rank(covey_ctx *ctx, Rank *self, covey_status status, const ch
 static covey_status start_trainer(covey_ctx *ctx, Rank *self, const Setup *setup)
 {
     COVEY_TRY(open_model(ctx, setup, true, self));
-    if (!*setup->path)
-        COVEY_TRY(change_model(self->tensors));
+    /* A checkpoint is wound back first, so that the last step arrives at its own values. */
+    COVEY_TRY(change_model(self->tensors, *setup->path ? 1 - setup->steps : 1));
     return covey_weights_publisher(ctx, covey_ref_from_message(setup->hub), self->tensors, NULL,
                                    &self->weights);
 }
@@ -114,7 +119,7 @@ static covey_status start_trainer(covey_ctx *ctx, Rank *self, const Setup *setup
 static covey_status on_train(covey_ctx *ctx, Rank *self, const Train *train)
 {
     if (train->step > 1)
-        COVEY_TRY(change_model(self->tensors));
+        COVEY_TRY(change_model(self->tensors, 1));
     Report report = REPORT__INIT;
     COVEY_TRY(covey_tensors_hash(self->tensors, &report.hash));
     return covey_reply(ctx, &report.base);
@@ -230,7 +235,7 @@ typedef struct {
 } Flags;
 
 static const char usage[] =
-    "usage: weight_sync [--in FILE.safetensors] [--out FILE] [--trainers N] [--generators M]\n"
+    "usage: weight_sync [--in CHECKPOINT] [--out FILE] [--trainers N] [--generators M]\n"
     "                   [--steps K] [--device cpu|cuda] [--backend NAME]";
 
 static covey_status parse_count(const char *flag, long most, long *count)
@@ -301,6 +306,7 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
         puts(usage);
         return COVEY_OK;
     }
+    flags.setup.steps = flags.steps;
     covey_ref hub;
     Covey__Ref hub_message;
     COVEY_TRY(covey_weights_hub_spawn(ctx, &hub));

@@ -125,24 +125,35 @@ typedef struct covey_load_options {
 } covey_load_options;
 
 /**
- * Makes a set from a safetensors file, a Hugging Face index of several, or a directory with either,
- * and keeps the metadata. It reads only the blocks that it takes, with progress on a terminal. The
- * caller owns one reference, as after covey_tensors_create(); peers may read and write the set.
+ * Makes a set from a safetensors file, a Hugging Face index of several, or a directory, and keeps
+ * the metadata. A directory gives what transformers would load from it, or else a mesh's shards as
+ * one checkpoint. One shard's file, with no `select`, gives the blocks that were saved, each with
+ * its place. It reads only the blocks that it takes, with progress on a terminal. The caller owns
+ * one reference, as after covey_tensors_create(); peers may read and write the set.
  */
 COVEY_API covey_status covey_tensors_load(covey_transport *transport, const char *path,
                                           const covey_load_options *options,
                                           covey_tensors **tensors);
 
-/** Fills every block from such a checkpoint. A mismatch is refused before anything is changed. */
+/** Fills every block from such a checkpoint. A mismatch or gap is refused before any change. */
 COVEY_API covey_status covey_tensors_fill(covey_tensors *tensors, const char *path);
 
 /**
- * Writes a safetensors file with the metadata, and each block as a tensor of its own shape. `path`
+ * Writes a safetensors file with the metadata, and each block as a tensor of its own shape. If a
+ * block is part of a larger tensor, the file is a shard, and records each block's place. `path`
  * gets the whole new file, flushed to disk, or stays as it was. A file that is replaced passes on
  * its mode, and its owner and group where the process may set them. A symbolic link is replaced,
  * not followed.
  */
 COVEY_API covey_status covey_tensors_save(const covey_tensors *tensors, const char *path);
+
+/**
+ * Saves one rank's part of a mesh's checkpoint in `directory`, which it makes if need be. Every
+ * rank gives the same `step`, and another at each save. The directory then loads only while it
+ * holds all `ranks` shards of one step, and no others.
+ */
+COVEY_API covey_status covey_tensors_save_shard(const covey_tensors *tensors, const char *directory,
+                                                size_t rank, size_t ranks, uint64_t step);
 
 #ifdef __cplusplus
 }

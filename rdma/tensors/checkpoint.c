@@ -1,7 +1,6 @@
 /*
  * A safetensors file is a 64-bit little-endian length, a JSON header of that length, and data that
- * the header's tensors must tile exactly. An index is JSON whose "weight_map" gives each tensor's
- * file.
+ * the header's tensors must tile exactly.
  */
 #include "rdma/tensors/checkpoint.h"
 
@@ -9,15 +8,19 @@
 #include "base/text.h"
 #include "rdma/tensors/json.h"
 #include "rdma/tensors/set.h"
+#include "rdma/tensors/shard.h"
 
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* Each rank's file lists every tensor, so a mesh's shards together may hold this many times more.
+ */
+#define SHARD_ALLOWANCE 32
 
 /* ---- Files ---- */
 
@@ -43,7 +46,7 @@ covey_status file_read(int fd, void *into, uint64_t bytes, uint64_t offset)
     return COVEY_OK;
 }
 
-static covey_status file_open(const char *path, struct stat *seen, int *result)
+covey_status file_open(const char *path, struct stat *seen, int *result)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO would block the open */
     if (fd < 0)
@@ -74,40 +77,14 @@ covey_status checkpoint_file_check(const checkpoint_file *file, int fd)
     return COVEY_OK;
 }
 
-static covey_status read_json(int fd, uint64_t offset, uint64_t length, json_member_fn *member,
-                              void *arg)
-{
-    char *text = malloc(length + 1);
-    if (!text)
-        return fail_no_memory();
-    covey_status status = file_read(fd, text, length, offset);
-    if (status == COVEY_OK)
-        status = json_read_document(text, length, member, arg);
-    free(text);
-    return status;
-}
-
 /* ---- One file's header ---- */
 
 typedef struct {
     checkpoint *source;
-    const checkpoint_file *file;
+    checkpoint_file *file;
     uint64_t data_start;
     json_t *metadata;
 } header_reader;
-
-/* At most `most` whole numbers that are not negative. */
-static bool read_numbers(const json_t *list, size_t most, int64_t *numbers)
-{
-    if (!json_is_array(list) || json_array_size(list) > most)
-        return false;
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        numbers[i] = json_integer_value(json_array_get(list, i));
-        if (!json_is_integer(json_array_get(list, i)) || numbers[i] < 0)
-            return false;
-    }
-    return true;
-}
 
 static covey_status read_layout(const json_t *value, covey_layout *layout)
 {
@@ -123,15 +100,16 @@ static covey_status read_layout(const json_t *value, covey_layout *layout)
     if (layout->dims > COVEY_MAX_DIMS)
         return fail(COVEY_LIMIT, "it has %" PRIu32 " dimensions, and the limit is %d", layout->dims,
                     COVEY_MAX_DIMS);
-    if (!read_numbers(shape, COVEY_MAX_DIMS, layout->shape))
+    if (!json_to_numbers(shape, COVEY_MAX_DIMS, layout->shape))
         return fail(COVEY_CORRUPT, "its shape is not a list of lengths");
     return COVEY_OK;
 }
 
 static covey_status add_entry(checkpoint *source, checkpoint_entry entry)
 {
-    if (source->count == TENSORS_MOST)
-        return fail(COVEY_LIMIT, "a checkpoint has at most %zu tensors", TENSORS_MOST);
+    size_t most = TENSORS_MOST * (source->of_mesh ? SHARD_ALLOWANCE : 1);
+    if (source->count == most)
+        return fail(COVEY_LIMIT, "a checkpoint has at most %zu tensors", most);
     if (source->count == source->capacity) {
         size_t capacity = source->capacity ? 2 * source->capacity : 64;
         checkpoint_entry *grown = reallocarray(source->entries, capacity, sizeof *grown);
@@ -140,10 +118,12 @@ static covey_status add_entry(checkpoint *source, checkpoint_entry entry)
         source->entries = grown;
         source->capacity = capacity;
     }
+    static const int64_t origin[COVEY_MAX_DIMS];
     int64_t *shape = arena_array(&source->memory, entry.dims, sizeof *shape);
-    if (!shape || !(entry.name = arena_text(&source->memory, entry.name)))
+    if (!shape || !(entry.name = entry.key = arena_text(&source->memory, entry.key)))
         return fail_no_memory();
-    entry.shape = memcpy(shape, entry.shape, entry.dims * sizeof *shape);
+    entry.whole = entry.shape = memcpy(shape, entry.shape, entry.dims * sizeof *shape);
+    entry.start = origin;
     source->entries[source->count++] = entry;
     return COVEY_OK;
 }
@@ -157,7 +137,7 @@ static covey_status read_tensor(header_reader *header, const char *name, const j
         return fail(COVEY_CORRUPT, "%s", covey_error());
     const json_t *offsets = json_object_get(value, "data_offsets");
     int64_t span[2] = {0};
-    if (json_array_size(offsets) != 2 || !read_numbers(offsets, 2, span) || span[1] < span[0])
+    if (json_array_size(offsets) != 2 || !json_to_numbers(offsets, 2, span) || span[1] < span[0])
         return fail(COVEY_CORRUPT, "its data_offsets are not a start and an end");
     char text[SHAPE_TEXT_BYTES];
     if ((uint64_t)(span[1] - span[0]) != bytes)
@@ -166,36 +146,18 @@ static covey_status read_tensor(header_reader *header, const char *name, const j
                     covey_dtype_name(layout.dtype), shape_text(layout.shape, layout.dims, text),
                     bytes, span[1] - span[0]);
     return add_entry(header->source,
-                     (checkpoint_entry){name, header->file, layout.shape, layout.dims, layout.dtype,
-                                        header->data_start + (uint64_t)span[0],
-                                        header->data_start + (uint64_t)span[1]});
-}
-
-/* Adds to an object of strings. */
-static covey_status read_string(json_reader *reader, const char *key, json_t *strings, size_t most)
-{
-    json_t *value;
-    if (json_object_size(strings) == most)
-        return fail(COVEY_LIMIT, "it has more than %zu entries", most);
-    if (json_object_get(strings, key))
-        return fail(COVEY_CORRUPT, "\"%s\" is there twice", NAME_TEXT(key));
-    if (json_peek(reader) != '"')
-        return fail(COVEY_CORRUPT, "the value of \"%s\" is not a string", NAME_TEXT(key));
-    COVEY_TRY(json_read_value(reader, &value));
-    return json_object_set_new(strings, key, value) == 0 ? COVEY_OK : fail_no_memory();
+                     (checkpoint_entry){.key = name,
+                                        .file = header->file,
+                                        .shape = layout.shape,
+                                        .dims = layout.dims,
+                                        .dtype = layout.dtype,
+                                        .begin = header->data_start + (uint64_t)span[0],
+                                        .end = header->data_start + (uint64_t)span[1]});
 }
 
 static covey_status on_metadata(json_reader *reader, const char *key, void *metadata)
 {
-    return read_string(reader, key, metadata, METADATA_MOST);
-}
-
-static covey_status skip_value(json_reader *reader)
-{
-    json_t *value;
-    COVEY_TRY(json_read_value(reader, &value));
-    json_decref(value);
-    return COVEY_OK;
+    return json_read_string(reader, key, metadata, METADATA_MOST);
 }
 
 static covey_status read_metadata(header_reader *header, json_reader *reader)
@@ -204,9 +166,12 @@ static covey_status read_metadata(header_reader *header, json_reader *reader)
         return fail(COVEY_CORRUPT, "it is there twice");
     if (!(header->metadata = json_object()))
         return fail_no_memory();
-    if (json_peek(reader) == 'n') /* null */
-        return skip_value(reader);
-    return json_read_members(reader, on_metadata, header->metadata);
+    if (json_peek(reader) != 'n')
+        return json_read_members(reader, on_metadata, header->metadata);
+    json_t *null;
+    COVEY_TRY(json_read_value(reader, &null));
+    json_decref(null);
+    return COVEY_OK;
 }
 
 static covey_status on_header_member(json_reader *reader, const char *key, void *header)
@@ -231,21 +196,20 @@ static int by_place(const void *first_entry, const void *second_entry)
     return (first->end > second->end) - (first->end < second->end);
 }
 
-static int by_name(const void *first, const void *second)
+static int by_key(const void *first, const void *second)
 {
-    return strcmp(((const checkpoint_entry *)first)->name,
-                  ((const checkpoint_entry *)second)->name);
+    return strcmp(((const checkpoint_entry *)first)->key, ((const checkpoint_entry *)second)->key);
 }
 
-/* Leaves the entries from `first` on in order of name. */
-static covey_status check_names(checkpoint *source, size_t first)
+/* Leaves the entries from `first` on in order of key. */
+static covey_status check_keys(checkpoint *source, size_t first)
 {
     if (first < source->count)
-        qsort(&source->entries[first], source->count - first, sizeof *source->entries, by_name);
+        qsort(&source->entries[first], source->count - first, sizeof *source->entries, by_key);
     for (size_t i = first + 1; i < source->count; i++)
-        if (by_name(&source->entries[i - 1], &source->entries[i]) == 0)
+        if (by_key(&source->entries[i - 1], &source->entries[i]) == 0)
             return fail(COVEY_CORRUPT, "two tensors have the name \"%s\"",
-                        NAME_TEXT(source->entries[i].name));
+                        NAME_TEXT(source->entries[i].key));
     return COVEY_OK;
 }
 
@@ -272,6 +236,66 @@ static covey_status check_tiling(checkpoint *source, size_t first, uint64_t next
     return COVEY_OK;
 }
 
+static covey_status read_members(header_reader *header, int fd, uint64_t length)
+{
+    char *text = malloc(length + 1);
+    if (!text)
+        return fail_no_memory();
+    covey_status status = file_read(fd, text, length, header->data_start - length);
+    if (status == COVEY_OK)
+        status = json_read_document(text, length, on_header_member, header);
+    free(text);
+    return status;
+}
+
+/* Takes the shard's record, if there is one, out of the metadata. */
+static covey_status read_record(header_reader *header, size_t first)
+{
+    checkpoint *source = header->source;
+    const char *record = json_string_value(json_object_get(header->metadata, SHARD_KEY));
+    if (!record)
+        return COVEY_OK;
+    source->has_shards = true;
+    COVEY_TRY(
+        blame_file(SHARD_KEY, shard_record_read(record, source, first, &header->file->label)));
+    (void)json_object_del(header->metadata, SHARD_KEY);
+    return COVEY_OK;
+}
+
+/* A key of `first` that `second` lacks or has with another value; NULL if there is none. */
+static const char *differing_key(json_t *first, const json_t *second)
+{
+    const char *key;
+    json_t *value;
+    json_object_foreach(first, key, value)
+    {
+        if (!json_equal(value, json_object_get(second, key)))
+            return key;
+    }
+    return NULL;
+}
+
+static covey_status merge_metadata(checkpoint *source, json_t *metadata)
+{
+    const char *key;
+    const checkpoint_file *before = source->last_file;
+    if (source->of_mesh && before &&
+        ((key = differing_key(metadata, source->metadata)) ||
+         (key = differing_key(source->metadata, metadata))))
+        return fail(COVEY_CORRUPT, "its metadata \"%s\" is not that of %s" NOT_ONE_SAVE,
+                    NAME_TEXT(key), FILE_TEXT(before));
+    json_t *value; /* json_object_update_missing() would pass over what it has no memory for */
+    json_object_foreach(metadata, key, value)
+    {
+        if (!json_object_get(source->metadata, key) &&
+            json_object_set(source->metadata, key, value) != 0)
+            return fail_no_memory();
+    }
+    if (json_object_size(source->metadata) > METADATA_MOST)
+        return fail(COVEY_LIMIT, "a checkpoint has at most %d metadata entries", METADATA_MOST);
+    return COVEY_OK;
+}
+
 static covey_status read_header(header_reader *header, int fd)
 {
     uint64_t size = (uint64_t)header->file->seen.st_size, length;
@@ -292,154 +316,38 @@ static covey_status read_header(header_reader *header, int fd)
                     " bytes, but it has %" PRIu64,
                     length, size);
     checkpoint *source = header->source;
-    if ((source->header_bytes += length) > HEADER_MOST_BYTES)
-        return fail(COVEY_LIMIT, "a checkpoint's headers have at most %d bytes in all",
-                    HEADER_MOST_BYTES);
+    uint64_t most = (uint64_t)HEADER_MOST_BYTES * (source->of_mesh ? SHARD_ALLOWANCE : 1);
+    if ((source->header_bytes += length) > most)
+        return fail(COVEY_LIMIT, "a checkpoint's headers have at most %" PRIu64 " bytes in all",
+                    most);
     size_t first = source->count;
     header->data_start = sizeof length + length;
-    COVEY_TRY(read_json(fd, sizeof length, length, on_header_member, header));
-    COVEY_TRY(check_names(source, first));
+    COVEY_TRY(read_members(header, fd, length));
+    COVEY_TRY(check_keys(source, first));
+    COVEY_TRY(read_record(header, first));
     COVEY_TRY(check_tiling(source, first, header->data_start, size));
-    const char *key;
-    json_t *value; /* json_object_update_missing() would pass over what it has no memory for */
-    json_object_foreach(header->metadata, key, value)
-    {
-        if (!json_object_get(source->metadata, key) &&
-            json_object_set(source->metadata, key, value) != 0)
-            return fail_no_memory();
-    }
-    if (json_object_size(source->metadata) > METADATA_MOST)
-        return fail(COVEY_LIMIT, "a checkpoint has at most %d metadata entries", METADATA_MOST);
-    return COVEY_OK;
+    return merge_metadata(source, header->metadata);
 }
 
-static covey_status add_file(checkpoint *source, const char *path)
+/* ---- Checkpoints ---- */
+
+covey_status checkpoint_add(checkpoint *source, const char *path)
 {
-    checkpoint_file *file = arena_alloc(&source->memory, sizeof *file);
-    if (!file || !(file->path = arena_text(&source->memory, path)))
+    checkpoint_file *file = arena_array(&source->memory, 1, sizeof *file);
+    if (!file || !(file->path = arena_text(&source->memory, path)) ||
+        (!source->metadata && !(source->metadata = json_object())))
         return fail_no_memory();
+    const char *slash = strrchr(file->path, '/');
+    file->name = slash ? slash + 1 : file->path;
     int fd;
     COVEY_TRY(blame_file(path, file_open(path, &file->seen, &fd)));
     header_reader header = {.source = source, .file = file};
     covey_status status = read_header(&header, fd);
     json_decref(header.metadata);
     close(fd);
+    file->previous = source->last_file;
+    source->last_file = file;
     return blame_file(path, status);
-}
-
-/* ---- Indexes ---- */
-
-static covey_status on_weight(json_reader *reader, const char *name, void *map)
-{
-    return read_string(reader, name, map, TENSORS_MOST);
-}
-
-static covey_status on_index_member(json_reader *reader, const char *key, void *map)
-{
-    if (strcmp(key, "weight_map") != 0)
-        return skip_value(reader);
-    return blame_file("weight_map", json_read_members(reader, on_weight, map));
-}
-
-static covey_status read_index(const char *path, json_t *map)
-{
-    struct stat seen;
-    int fd;
-    COVEY_TRY(file_open(path, &seen, &fd));
-    covey_status status =
-        seen.st_size > HEADER_MOST_BYTES
-            ? fail(COVEY_LIMIT, "an index has at most %d bytes", HEADER_MOST_BYTES)
-            : read_json(fd, 0, (uint64_t)seen.st_size, on_index_member, map);
-    close(fd);
-    if (status == COVEY_OK && !json_object_size(map))
-        return fail(COVEY_CORRUPT, "the index has no weight_map, or an empty one");
-    return status;
-}
-
-/* Adds the tensors that `map` puts in the file `name`; the file may hold stale ones besides. */
-static covey_status add_shard(checkpoint *source, const char *index, const char *name,
-                              const json_t *map)
-{
-    if (strchr(name, '/'))
-        return fail(COVEY_CORRUPT, "\"%s\" is not the name of a file beside the index",
-                    NAME_TEXT(name));
-    const char *slash = strrchr(index, '/');
-    char path[PATH_MAX];
-    if (snprintf(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - index) : 0, index, name) >=
-        (int)sizeof path)
-        return fail(COVEY_LIMIT, "the path of \"%s\" is too long", NAME_TEXT(name));
-    size_t kept = source->count;
-    COVEY_TRY(add_file(source, path));
-    for (size_t i = kept; i < source->count; i++) {
-        const char *home = json_string_value(json_object_get(map, source->entries[i].name));
-        if (home && strcmp(home, name) == 0)
-            source->entries[kept++] = source->entries[i];
-    }
-    source->count = kept;
-    return COVEY_OK;
-}
-
-static covey_status add_shards(checkpoint *source, const char *index, json_t *map, json_t *added)
-{
-    const char *tensor;
-    json_t *file;
-    COVEY_TRY(read_index(index, map));
-    json_object_foreach(map, tensor, file)
-    {
-        if (json_object_get(added, json_string_value(file)))
-            continue;
-        if (json_object_set(added, json_string_value(file), file) != 0)
-            return fail_no_memory();
-        COVEY_TRY(add_shard(source, index, json_string_value(file), map));
-    }
-    COVEY_TRY(check_names(source, 0));
-    json_object_foreach(map, tensor, file)
-    {
-        if (!checkpoint_find(source, tensor))
-            return fail(COVEY_CORRUPT, "tensor \"%s\" is not in %s, where the index puts it",
-                        NAME_TEXT(tensor), NAME_TEXT(json_string_value(file)));
-    }
-    return COVEY_OK;
-}
-
-static covey_status add_index(checkpoint *source, const char *path)
-{
-    json_t *map = json_object(), *added = json_object();
-    covey_status status = map && added ? add_shards(source, path, map, added) : fail_no_memory();
-    json_decref(map);
-    json_decref(added);
-    return blame_file(path, status);
-}
-
-/* ---- Checkpoints ---- */
-
-static covey_status add_path(checkpoint *source, const char *path)
-{
-    const char *suffix = strrchr(path, '.');
-    if (suffix && strcmp(suffix, ".json") == 0)
-        return add_index(source, path);
-    COVEY_TRY(add_file(source, path));
-    return check_names(source, 0);
-}
-
-covey_status checkpoint_open(const char *path, checkpoint *source)
-{
-    static const char *const usual[] = {"model.safetensors.index.json", "model.safetensors"};
-    if (!path)
-        return fail(COVEY_INVALID, "the checkpoint's path is NULL");
-    if (!(source->metadata = json_object()))
-        return fail_no_memory();
-    struct stat seen;
-    if (stat(path, &seen) != 0 || !S_ISDIR(seen.st_mode))
-        return add_path(source, path);
-    for (size_t i = 0; i < sizeof usual / sizeof *usual; i++) {
-        char inside[PATH_MAX];
-        if (snprintf(inside, sizeof inside, "%s/%s", path, usual[i]) < (int)sizeof inside &&
-            lstat(inside, &seen) == 0)
-            return add_path(source, inside);
-    }
-    return blame_file(
-        path, fail(COVEY_NOT_FOUND, "the directory has neither %s nor %s", usual[0], usual[1]));
 }
 
 void checkpoint_close(checkpoint *source)
@@ -450,19 +358,72 @@ void checkpoint_close(checkpoint *source)
     *source = (checkpoint){0};
 }
 
-const checkpoint_entry *checkpoint_find(const checkpoint *source, const char *name)
+static int compare_numbers(const int64_t *first, const int64_t *second, uint32_t count)
 {
-    if (!source->count)
-        return NULL;
-    return bsearch(&(checkpoint_entry){.name = name}, source->entries, source->count,
-                   sizeof *source->entries, by_name);
+    for (uint32_t i = 0; i < count; i++)
+        if (first[i] != second[i])
+            return first[i] < second[i] ? -1 : 1;
+    return 0;
 }
 
-covey_block checkpoint_block(const checkpoint_entry *entry)
+int entry_compare(const void *first_entry, const void *second_entry)
+{
+    const checkpoint_entry *first = first_entry, *second = second_entry;
+    int order = strcmp(first->name, second->name);
+    order = order ? order : (int)first->dims - (int)second->dims;
+    order = order ? order : compare_numbers(first->start, second->start, first->dims);
+    return order ? order : compare_numbers(first->shape, second->shape, first->dims);
+}
+
+static int by_block_and_file(const void *first, const void *second)
+{
+    int order = entry_compare(first, second);
+    return order ? order
+                 : strcmp(((const checkpoint_entry *)first)->file->path,
+                          ((const checkpoint_entry *)second)->file->path);
+}
+
+void checkpoint_sort(checkpoint *source)
+{
+    if (source->count)
+        qsort(source->entries, source->count, sizeof *source->entries, by_block_and_file);
+}
+
+/* The number of entries whose names come before `name`, or with `inclusive` are it too. */
+static size_t count_before(const checkpoint *source, const char *name, bool inclusive)
+{
+    size_t low = 0;
+    for (size_t high = source->count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (strcmp(source->entries[middle].name, name) < (int)inclusive)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+checkpoint_entry *checkpoint_find(const checkpoint *source, const char *name, size_t *count)
+{
+    size_t first = count_before(source, name, false);
+    *count = count_before(source, name, true) - first;
+    return *count ? &source->entries[first] : NULL;
+}
+
+covey_block entry_block(const checkpoint_entry *entry)
 {
     covey_block block = {.name = entry->name,
                          .layout = {.dtype = entry->dtype, .dims = entry->dims}};
-    for (uint32_t i = 0; i < entry->dims; i++)
-        block.whole[i] = block.layout.shape[i] = entry->shape[i];
+    for (uint32_t i = 0; i < entry->dims; i++) {
+        block.layout.shape[i] = entry->shape[i];
+        block.whole[i] = entry->whole[i];
+        block.start[i] = entry->start[i];
+    }
     return block;
+}
+
+box entry_box(const checkpoint_entry *entry)
+{
+    covey_block block = entry_block(entry);
+    return block_box(&block);
 }

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define VALUE_MOST_BYTES ((size_t)64 << 10)
 #define VALUE_MOST_DEPTH 16
@@ -57,16 +58,34 @@ static covey_status check_brackets(const json_reader *reader)
     return COVEY_OK;
 }
 
-/* The bytes between a string's quotes, and whether they stand for themselves. */
-static size_t string_bytes(const json_reader *reader, bool *plain)
+/* The bytes between a string's quotes. It is simple if it escapes only quotes and backslashes. */
+static size_t string_bytes(const json_reader *reader, bool *simple)
 {
     size_t at = reader->at + 1;
-    for (*plain = true; at < reader->length && reader->text[at] != '"'; at++) {
-        *plain &= reader->text[at] != '\\' && (unsigned char)reader->text[at] >= ' ';
-        at += reader->text[at] == '\\';
+    for (*simple = true; at < reader->length && reader->text[at] != '"'; at++) {
+        *simple &= (unsigned char)reader->text[at] >= ' ';
+        if (reader->text[at] == '\\' && ++at < reader->length)
+            *simple &= reader->text[at] == '"' || reader->text[at] == '\\';
     }
-    *plain &= at < reader->length;
+    *simple &= at < reader->length;
     return at - reader->at - 1;
+}
+
+/* Spares long strings, such as a shard's record, Jansson's lexer. NULL leaves the verdict to that.
+ */
+static json_t *simple_string(const char *text, size_t bytes)
+{
+    if (!memchr(text, '\\', bytes))
+        return json_stringn(text, bytes);
+    char *bare = malloc(bytes);
+    size_t length = 0;
+    for (size_t at = 0; bare && at < bytes; at++) {
+        at += text[at] == '\\';
+        bare[length++] = text[at];
+    }
+    json_t *string = bare ? json_stringn(bare, length) : NULL;
+    free(bare);
+    return string;
 }
 
 /* Jansson's lexer reads past its buffer if that cannot grow, so the room is tried first. */
@@ -101,9 +120,9 @@ covey_status json_read_value(json_reader *reader, json_t **value)
     int first = json_peek(reader);
     size_t most = VALUE_MOST_BYTES, left = reader->length - reader->at;
     if (first == '"') {
-        bool plain;
-        size_t bytes = string_bytes(reader, &plain);
-        json_t *string = plain ? json_stringn(reader->text + reader->at + 1, bytes) : NULL;
+        bool simple;
+        size_t bytes = string_bytes(reader, &simple);
+        json_t *string = simple ? simple_string(reader->text + reader->at + 1, bytes) : NULL;
         if (string) {
             reader->at += bytes + 2;
             *value = string;
@@ -126,6 +145,33 @@ covey_status json_read_value(json_reader *reader, json_t **value)
     reader->at += (size_t)error.position;
     *value = parsed;
     return COVEY_OK;
+}
+
+covey_status json_skip_value(json_reader *reader)
+{
+    size_t depth = 0;
+    for (int next; (next = json_peek(reader)) >= 0; reader->at++) {
+        bool closes = next == ']' || next == '}', simple;
+        if (!depth && (closes || next == ','))
+            return COVEY_OK;
+        depth += (size_t)((next == '[' || next == '{') - closes);
+        if (next == '"')
+            reader->at += string_bytes(reader, &simple) + 1;
+    }
+    return fail(COVEY_CORRUPT, "the JSON ends inside a value");
+}
+
+covey_status json_read_string(json_reader *reader, const char *key, json_t *strings, size_t most)
+{
+    json_t *value;
+    if (json_object_size(strings) == most)
+        return fail(COVEY_LIMIT, "it has more than %zu entries", most);
+    if (json_object_get(strings, key))
+        return fail(COVEY_CORRUPT, "\"%s\" is there twice", NAME_TEXT(key));
+    if (json_peek(reader) != '"')
+        return fail(COVEY_CORRUPT, "the value of \"%s\" is not a string", NAME_TEXT(key));
+    COVEY_TRY(json_read_value(reader, &value));
+    return json_object_set_new(strings, key, value) == 0 ? COVEY_OK : fail_no_memory();
 }
 
 covey_status json_read_members(json_reader *reader, json_member_fn *member, void *arg)
@@ -152,4 +198,39 @@ covey_status json_read_document(const char *text, size_t length, json_member_fn 
     json_reader reader = {text, length, 0};
     COVEY_TRY(json_read_members(&reader, member, arg));
     return json_peek(&reader) < 0 ? COVEY_OK : expected(&reader, "to end");
+}
+
+bool json_to_numbers(const json_t *list, size_t most, int64_t *numbers)
+{
+    if (!json_is_array(list) || json_array_size(list) > most)
+        return false;
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        numbers[i] = json_integer_value(json_array_get(list, i));
+        if (!json_is_integer(json_array_get(list, i)) || numbers[i] < 0)
+            return false;
+    }
+    return true;
+}
+
+json_t *json_from_numbers(const int64_t *numbers, size_t count)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < count; i++) {
+        if (json_array_append_new(list, json_integer(numbers[i])) != 0) {
+            json_decref(list);
+            return NULL;
+        }
+    }
+    return list;
+}
+
+/* json_dumps() would not notice every failure to grow its buffer. */
+char *json_encode(const json_t *value)
+{
+    size_t length = json_dumpb(value, NULL, 0, JSON_COMPACT);
+    char *text = length ? calloc(length + 1, 1) : NULL;
+    if (text && json_dumpb(value, text, length, JSON_COMPACT) == length)
+        return text;
+    free(text);
+    return NULL;
 }

@@ -20,6 +20,21 @@ covey_status json_read_members(json_reader *reader, json_member_fn *member, void
 /* A string of any size, or another value of up to 64 KiB. The caller owns it. */
 covey_status json_read_value(json_reader *reader, json_t **value);
 
+/* Passes over a value of any size, and checks only that its strings and brackets end. */
+covey_status json_skip_value(json_reader *reader);
+
+/* Adds the member, which must be a string, to an object of at most `most`. */
+covey_status json_read_string(json_reader *reader, const char *key, json_t *strings, size_t most);
+
+/* False unless `list` is an array of at most `most` whole numbers that are not negative. */
+bool json_to_numbers(const json_t *list, size_t most, int64_t *numbers);
+
+/* NULL if memory has run out. */
+json_t *json_from_numbers(const int64_t *numbers, size_t count);
+
+/* Compact text with a NUL after it, which the caller frees. NULL if memory has run out. */
+char *json_encode(const json_t *value);
+
 /* The next character that is not white space, which stays unread; -1 at the end. */
 int json_peek(json_reader *reader);
 

@@ -2,10 +2,11 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
-#include "rdma/tensors/checkpoint.h"
+#include "rdma/tensors/resolve.h"
 #include "rdma/tensors/set.h"
 #include "rdma/tensors/values.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -47,10 +48,35 @@ static void progress_print(progress *bar, bool last)
 
 /* ---- Reading ---- */
 
+/* The elements that a block of the set shares with an entry. */
 typedef struct {
     const covey_block *block;
     const checkpoint_entry *entry;
 } wanted_block;
+
+typedef struct {
+    wanted_block *items;
+    size_t count, capacity;
+} wanted_list;
+
+/* Those elements as a block of their own in the set's memory, and where they lie in the file. */
+static covey_status wanted_locate(const wanted_block *wanted, covey_block *part, placement *in_file)
+{
+    covey_block stored = entry_block(wanted->entry);
+    box ours = block_box(wanted->block), theirs = block_box(&stored), shared = {0};
+    (void)box_intersect(&ours, &theirs, stored.layout.dims, &shared);
+    placement in_memory = block_placement(wanted->block, 0);
+    *in_file = packed_alone(&stored);
+    in_file->offset = wanted->entry->begin;
+    row_pattern rows;
+    COVEY_TRY(box_rows(wanted->block, &shared, &in_memory, in_file, &rows));
+    *part = *wanted->block;
+    part->data = (char *)part->data + rows.local;
+    memcpy(part->start, shared.start, sizeof part->start);
+    memcpy(part->layout.shape, shared.shape, sizeof part->layout.shape);
+    memcpy(part->layout.strides, in_memory.strides, sizeof part->layout.strides);
+    return COVEY_OK;
+}
 
 typedef struct {
     int fd;
@@ -103,8 +129,11 @@ static covey_status read_file(value_stream *stream, const wanted_block *wanted, 
     reader->window_start = reader->window_end = 0;
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < count && status == COVEY_OK; i++) {
-        placement in_file = packed_whole(wanted[i].block, wanted[i].entry->begin);
-        status = values_pass(stream, wanted[i].block, &in_file);
+        covey_block part;
+        placement in_file;
+        status = wanted_locate(&wanted[i], &part, &in_file);
+        if (status == COVEY_OK)
+            status = values_pass(stream, &part, &in_file);
     }
     if (status == COVEY_OK)
         status = checkpoint_file_check(file, reader->fd);
@@ -121,18 +150,17 @@ static int file_order(const void *first_wanted, const void *second_wanted)
     return (first->begin > second->begin) - (first->begin < second->begin);
 }
 
-static covey_status read_files(const covey_tensors *tensors, wanted_block *wanted, const char *path)
+static covey_status read_files(wanted_block *wanted, size_t count, uint64_t bytes, const char *path)
 {
-    file_reader reader = {.window = malloc(WINDOW_BYTES),
-                          .bar = progress_start(path, tensors->bytes)};
+    file_reader reader = {.window = malloc(WINDOW_BYTES), .bar = progress_start(path, bytes)};
     if (!reader.window)
         return fail_no_memory();
     value_stream stream = {.inward = true, .row = read_row, .arg = &reader};
-    qsort(wanted, tensors->count, sizeof *wanted, file_order);
+    qsort(wanted, count, sizeof *wanted, file_order);
     covey_status status = COVEY_OK;
-    for (size_t i = 0, end = 0; i < tensors->count && status == COVEY_OK; i = end) {
+    for (size_t i = 0, end = 0; i < count && status == COVEY_OK; i = end) {
         const checkpoint_file *file = wanted[i].entry->file;
-        while (end < tensors->count && wanted[end].entry->file == file)
+        while (end < count && wanted[end].entry->file == file)
             end++;
         status = blame_file(file->path, read_file(&stream, &wanted[i], end - i));
     }
@@ -143,32 +171,64 @@ static covey_status read_files(const covey_tensors *tensors, wanted_block *wante
     return status;
 }
 
-static covey_status match_entry(const checkpoint *source, wanted_block *wanted)
+static covey_status wanted_add(wanted_list *list, wanted_block wanted)
 {
-    const covey_block *block = wanted->block;
-    if (!(wanted->entry = checkpoint_find(source, block->name)))
+    covey_block part;
+    placement in_file;
+    COVEY_TRY(wanted_locate(&wanted, &part, &in_file));
+    if (list->count == list->capacity) {
+        size_t capacity = list->capacity ? 2 * list->capacity : 64;
+        wanted_block *grown = reallocarray(list->items, capacity, sizeof *grown);
+        if (!grown)
+            return fail_no_memory();
+        list->items = grown;
+        list->capacity = capacity;
+    }
+    list->items[list->count++] = wanted;
+    return COVEY_OK;
+}
+
+/* A tensor's entries do not overlap, so they cover the block if their shares add up to it. */
+static covey_status match_entries(const checkpoint *source, const covey_block *block,
+                                  wanted_list *list)
+{
+    size_t count;
+    const checkpoint_entry *entries = checkpoint_find(source, block->name, &count);
+    if (!entries)
         return fail(COVEY_NOT_FOUND, "it has no tensor \"%s\"", NAME_TEXT(block->name));
-    covey_block stored = checkpoint_block(wanted->entry);
+    covey_block stored = entry_block(entries);
     COVEY_TRY(block_match(block, &stored, "in the checkpoint"));
-    box area = block_box(block);
-    placement near = block_placement(block, 0), far = packed_whole(block, 0);
-    row_pattern rows;
-    return block->buffer ? box_rows(block, &area, &near, &far, &rows) : COVEY_OK;
+    uint32_t dims = block->layout.dims;
+    box area = block_box(block), shared;
+    checkpoint_entry same = {
+        .name = block->name, .dims = dims, .start = area.start, .shape = area.shape};
+    const checkpoint_entry *next = bsearch(&same, entries, count, sizeof same, entry_compare);
+    uint64_t missing = box_elements(&area, dims);
+    for (next = next ? next : entries; missing && next < entries + count; next++) {
+        box held = entry_box(next);
+        if (box_intersect(&area, &held, dims, &shared)) {
+            COVEY_TRY(wanted_add(list, (wanted_block){block, next}));
+            missing -= box_elements(&shared, dims);
+        }
+    }
+    char text[SHAPE_TEXT_BYTES];
+    if (missing)
+        return fail(COVEY_NOT_FOUND,
+                    "it is one shard, and lacks %" PRIu64 " elements of tensor \"%s\" in %s: load "
+                    "the directory that has all the shards",
+                    missing, NAME_TEXT(block->name), box_text(&area, dims, text));
+    return COVEY_OK;
 }
 
 static covey_status fill(covey_tensors *tensors, const checkpoint *source, const char *path)
 {
-    wanted_block *wanted = calloc(tensors->count + 1, sizeof *wanted);
-    if (!wanted)
-        return fail_no_memory();
+    wanted_list list = {0};
     covey_status status = COVEY_OK;
-    for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++) {
-        wanted[i].block = &tensors->blocks[i];
-        status = blame_file(path, match_entry(source, &wanted[i]));
-    }
-    if (status == COVEY_OK)
-        status = read_files(tensors, wanted, path);
-    free(wanted);
+    for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++)
+        status = blame_file(path, match_entries(source, &tensors->blocks[i], &list));
+    if (status == COVEY_OK && list.count)
+        status = read_files(list.items, list.count, tensors->bytes, path);
+    free(list.items);
     return status;
 }
 
@@ -186,10 +246,38 @@ covey_status covey_tensors_fill(covey_tensors *tensors, const char *path)
 
 /* ---- Loading ---- */
 
+/* Offers each tensor whole. A shard on its own, with nobody to choose, gives back its blocks. */
+static covey_status select_blocks(const checkpoint *source, const covey_load_options *options,
+                                  covey_block *blocks, size_t *count)
+{
+    bool as_stored = !source->of_mesh && !options->select;
+    size_t taken = 0;
+    for (size_t i = 0, index = 0, entries = 1; i < source->count; i += entries, index++) {
+        covey_block *block = &blocks[taken];
+        *block = entry_block(&source->entries[i]);
+        if (!as_stored) {
+            (void)checkpoint_find(source, block->name, &entries);
+            memcpy(block->layout.shape, block->whole, sizeof block->whole);
+            memset(block->start, 0, sizeof block->start);
+        }
+        covey_status choice =
+            options->select ? options->select(options->select_arg, index, block) : COVEY_OK;
+        if (choice != COVEY_OK && choice != COVEY_NOT_FOUND)
+            return choice;
+        taken += choice == COVEY_OK;
+    }
+    *count = taken;
+    return COVEY_OK;
+}
+
 static covey_status create_selected(covey_transport *transport, checkpoint *source,
                                     const covey_load_options *options, covey_tensors **tensors)
 {
-    covey_block *blocks = arena_alloc(&source->memory, (source->count + 1) * sizeof *blocks);
+    size_t count = 0;
+    for (size_t i = 0; i < source->count; i++)
+        count += !source->of_mesh || !i ||
+                 strcmp(source->entries[i - 1].name, source->entries[i].name) != 0;
+    covey_block *blocks = arena_alloc(&source->memory, (count + 1) * sizeof *blocks);
     const char **metadata =
         arena_array(&source->memory, 2 * json_object_size(source->metadata) + 1, sizeof *metadata);
     if (!blocks || !metadata)
@@ -201,15 +289,7 @@ static covey_status create_selected(covey_transport *transport, checkpoint *sour
         *next++ = key;
         *next++ = json_string_value(value);
     }
-    size_t count = 0;
-    for (size_t i = 0; i < source->count; i++) {
-        blocks[count] = checkpoint_block(&source->entries[i]);
-        covey_status choice =
-            options->select ? options->select(options->select_arg, i, &blocks[count]) : COVEY_OK;
-        if (choice != COVEY_OK && choice != COVEY_NOT_FOUND)
-            return choice;
-        count += choice == COVEY_OK;
-    }
+    COVEY_TRY(select_blocks(source, options, blocks, &count));
     return covey_tensors_create(
         transport, blocks, count,
         COVEY_OPTIONS(covey_tensors_options, .device = options->device, .metadata = metadata),

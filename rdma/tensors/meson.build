@@ -4,8 +4,11 @@ sources += files(
   'geometry.c',
   'json.c',
   'load.c',
+  'replace.c',
   'reshard.c',
+  'resolve.c',
   'save.c',
   'set.c',
+  'shard.c',
   'values.c',
 )

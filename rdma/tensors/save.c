@@ -1,38 +1,47 @@
-/* Writing a set as a safetensors file, all or nothing. */
-#include "base/random.h"
+/* Writing a set as a safetensors file. */
 #include "base/status.h"
-#include "rdma/tensors/checkpoint.h"
+#include "rdma/tensors/json.h"
+#include "rdma/tensors/replace.h"
+#include "rdma/tensors/resolve.h"
 #include "rdma/tensors/set.h"
+#include "rdma/tensors/shard.h"
 #include "rdma/tensors/values.h"
 
 #include <endian.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 typedef struct {
     const covey_tensors *tensors;
-    const covey_block **blocks; /* in the file's order */
-    char *header;               /* padded, and after its length */
-    size_t header_bytes;
+    shard_label label;
+    bool is_shard;
+    saved_block *blocks; /* in the file's order */
+    arena memory;        /* holds the blocks and their keys */
+    json_t *header;
+    char *text;            /* of the header */
+    uint64_t header_bytes; /* with its length and its padding */
 } file_contents;
 
 /* ---- The header ---- */
 
-/* Wider elements come first, so that every tensor is aligned in a mapped file. */
+/*
+ * Wider elements come first, so that every tensor is aligned in a mapped file. Of one name the
+ * largest block does, and gets that name as its key.
+ */
 static int file_order(const void *first_block, const void *second_block)
 {
-    const covey_block *first = *(const covey_block *const *)first_block;
-    const covey_block *second = *(const covey_block *const *)second_block;
-    int wider =
+    const covey_block *first = ((const saved_block *)first_block)->block;
+    const covey_block *second = ((const saved_block *)second_block)->block;
+    int order =
         (int)covey_dtype_bits(second->layout.dtype) - (int)covey_dtype_bits(first->layout.dtype);
-    return wider ? wider : strcmp(first->name, second->name);
+    order = order ? order : strcmp(first->name, second->name);
+    if (!order && block_bytes(first) != block_bytes(second))
+        return block_bytes(first) > block_bytes(second) ? -1 : 1;
+    return order ? order : (first > second) - (first < second);
 }
 
 /* Takes `value`. Jansson refuses text that is not UTF-8, as the format does. */
@@ -51,196 +60,148 @@ static covey_status add_member(json_t *object, const char *kind, const char *key
 
 static covey_status add_metadata(json_t *header, const char *const *metadata)
 {
-    if (!*metadata)
-        return COVEY_OK;
     json_t *object = json_object();
     if (json_object_set_new(header, METADATA_KEY, object) != 0)
         return fail_no_memory();
     for (; *metadata; metadata += 2)
         COVEY_TRY(add_member(object, "metadata", metadata[0], json_string(metadata[1])));
-    if (json_object_size(object) > METADATA_MOST)
-        return fail(COVEY_LIMIT, "a file has at most %d metadata entries", METADATA_MOST);
+    if (json_object_get(object, SHARD_KEY))
+        return fail(COVEY_INVALID, "Covey keeps the metadata key " SHARD_KEY " for itself");
+    /* Version 4 of transformers refuses a file without this. */
+    if (!json_object_get(object, "format"))
+        COVEY_TRY(add_member(object, "metadata", "format", json_string("pt")));
     return COVEY_OK;
 }
 
-static covey_status add_tensor(json_t *header, const covey_block *block, uint64_t *offset)
+/* A name's further blocks are NAME#1, NAME#2 and so on, less any that is a tensor's own name. */
+static covey_status choose_key(file_contents *contents, saved_block *saved, size_t *number)
 {
-    if (strcmp(block->name, METADATA_KEY) == 0)
-        return fail(COVEY_INVALID, "the format keeps the name " METADATA_KEY " for itself");
-    json_t *shape = json_array();
-    int failed = 0;
-    for (uint32_t i = 0; i < block->layout.dims; i++)
-        failed |= json_array_append_new(shape, json_integer(block->layout.shape[i]));
-    json_int_t begin = (json_int_t)*offset, end = (json_int_t)(*offset += block_bytes(block));
-    json_t *entry = json_pack("{sssos[II]}", "dtype", covey_dtype_name(block->layout.dtype),
-                              "shape", shape, "data_offsets", begin, end);
-    if (failed || !entry) {
-        json_decref(entry);
+    const char *name = saved->key = saved->block->name;
+    if (!json_object_get(contents->header, name))
+        return COVEY_OK;
+    size_t room = strlen(name) + sizeof "#18446744073709551615";
+    char *key = arena_alloc(&contents->memory, room);
+    if (!(saved->key = key))
         return fail_no_memory();
-    }
-    return add_member(header, "tensor name", block->name, entry);
+    do
+        (void)snprintf(key, room, "%s#%zu", name, ++*number);
+    while (tensors_position(contents->tensors, key) != contents->tensors->count);
+    return COVEY_OK;
 }
 
-/* json_dumps() would not notice every failure to grow its buffer. */
-static covey_status encode_header(const json_t *header, file_contents *contents)
+static covey_status add_tensors(file_contents *contents)
 {
-    size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT), padded = (length + 7) / 8 * 8;
+    json_int_t end = 0;
+    for (size_t i = 0, number = 0; i < contents->tensors->count; i++) {
+        saved_block *saved = &contents->blocks[i];
+        const covey_layout *layout = &saved->block->layout;
+        if (strcmp(saved->block->name, METADATA_KEY) == 0)
+            return fail(COVEY_INVALID, "the format keeps the name " METADATA_KEY " for itself");
+        COVEY_TRY(choose_key(contents, saved, &number));
+        json_int_t begin = end;
+        end += (json_int_t)block_bytes(saved->block);
+        json_t *entry =
+            json_pack("{sssos[II]}", "dtype", covey_dtype_name(layout->dtype), "shape",
+                      json_from_numbers(layout->shape, layout->dims), "data_offsets", begin, end);
+        if (!entry)
+            return fail_no_memory();
+        COVEY_TRY(add_member(contents->header, "tensor name", saved->key, entry));
+        contents->is_shard |=
+            saved->key != saved->block->name ||
+            memcmp(layout->shape, saved->block->whole, layout->dims * sizeof *layout->shape) != 0;
+    }
+    return COVEY_OK;
+}
+
+/* The digests are of one length, so the header's size does not depend on them. */
+static covey_status encode_header(file_contents *contents)
+{
+    json_t *metadata = json_object_get(contents->header, METADATA_KEY);
+    if (contents->is_shard &&
+        json_object_set_new(
+            metadata, SHARD_KEY,
+            shard_record_make(contents->blocks, contents->tensors->count, &contents->label)) != 0)
+        return fail_no_memory();
+    if (json_object_size(metadata) > METADATA_MOST)
+        return fail(COVEY_LIMIT, "a file has at most %d metadata entries", METADATA_MOST);
+    free(contents->text);
+    if (!(contents->text = json_encode(contents->header)))
+        return fail_no_memory();
+    size_t padded = (strlen(contents->text) + 7) / 8 * 8;
     if (padded > HEADER_MOST_BYTES)
         return fail(COVEY_LIMIT, "a header has at most %d bytes", HEADER_MOST_BYTES);
-    uint64_t prefix = htole64(padded);
-    contents->header_bytes = sizeof prefix + padded;
-    if (!length || !(contents->header = malloc(contents->header_bytes)))
-        return fail_no_memory();
-    memcpy(contents->header, &prefix, sizeof prefix);
-    char *text = memset(contents->header + sizeof prefix, ' ', padded);
-    return json_dumpb(header, text, length, JSON_COMPACT) == length ? COVEY_OK : fail_no_memory();
+    contents->header_bytes = sizeof(uint64_t) + padded;
+    return COVEY_OK;
 }
 
 static covey_status make_header(file_contents *contents)
 {
     const covey_tensors *tensors = contents->tensors;
-    for (size_t i = 0; i < tensors->count; i++)
-        contents->blocks[i] = &tensors->blocks[i];
+    contents->blocks = arena_array(&contents->memory, tensors->count + 1, sizeof *contents->blocks);
+    if (!contents->blocks || !(contents->header = json_object()))
+        return fail_no_memory();
+    for (size_t i = 0; i < tensors->count; i++) {
+        contents->blocks[i].block = &tensors->blocks[i];
+        memset(contents->blocks[i].digest, '0', DIGEST_DIGITS);
+    }
     qsort(contents->blocks, tensors->count, sizeof *contents->blocks, file_order);
     errno = 0; /* Jansson's only way to tell bad text from a lack of memory */
-    json_t *header = json_object();
-    covey_status status = header ? add_metadata(header, tensors->metadata) : fail_no_memory();
-    uint64_t offset = 0;
-    for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++)
-        status = add_tensor(header, contents->blocks[i], &offset);
-    if (status == COVEY_OK)
-        status = encode_header(header, contents);
-    json_decref(header);
-    return status;
+    COVEY_TRY(add_metadata(contents->header, tensors->metadata));
+    COVEY_TRY(add_tensors(contents));
+    return encode_header(contents);
 }
 
 /* ---- The file ---- */
 
-static covey_status put(FILE *file, const void *bytes, size_t length)
-{
-    return fwrite(bytes, 1, length, file) == length ? COVEY_OK
-                                                    : fail_errno(errno, "cannot write the file");
-}
+typedef struct {
+    FILE *file;
+    running_digest *digest; /* NULL unless the file is a shard */
+} value_writer;
 
 static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, uint64_t offset)
 {
     (void)offset;
-    return put(stream->arg, row, bytes);
+    const value_writer *writer = stream->arg;
+    if (writer->digest)
+        digest_add(writer->digest, row, bytes);
+    return fwrite(row, 1, bytes, writer->file) == bytes
+               ? COVEY_OK
+               : fail_errno(errno, "cannot write the file");
 }
 
-static covey_status write_contents(FILE *file, const file_contents *contents)
+static covey_status write_values(FILE *file, file_contents *contents)
 {
-    COVEY_TRY(put(file, contents->header, contents->header_bytes));
-    value_stream stream = {.row = write_row, .arg = file};
+    running_digest digest;
+    value_writer writer = {file, contents->is_shard ? &digest : NULL};
+    value_stream stream = {.row = write_row, .arg = &writer};
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < contents->tensors->count && status == COVEY_OK; i++) {
-        placement packed = packed_alone(contents->blocks[i]);
-        status = values_pass(&stream, contents->blocks[i], &packed);
+        saved_block *saved = &contents->blocks[i];
+        placement packed = packed_alone(saved->block);
+        if (writer.digest)
+            digest_start(&digest);
+        status = values_pass(&stream, saved->block, &packed);
+        if (writer.digest)
+            digest_finish(&digest, saved->digest);
     }
     values_close(&stream);
-    if (status == COVEY_OK && (fflush(file) != 0 || fsync(fileno(file)) != 0))
+    return status;
+}
+
+/* The header goes in last, since a shard's has the digests of the values. */
+static covey_status write_contents(FILE *file, void *arg)
+{
+    file_contents *contents = arg;
+    if (fseeko(file, (off_t)contents->header_bytes, SEEK_SET) != 0)
         return fail_errno(errno, "cannot write the file");
-    return status;
-}
-
-/* The new file. Where it can, it has no name until it is whole, so a kill leaves nothing behind. */
-typedef struct {
-    int directory, fd;
-    char name[NAME_MAX + 1];
-    char link[32]; /* its path in /proc, or "" if it has its name */
-} draft;
-
-static covey_status draft_open(draft *made, mode_t mode)
-{
-    made->fd = access("/proc/self/fd", X_OK) == 0
-                   ? openat(made->directory, ".", O_WRONLY | O_TMPFILE | O_CLOEXEC, mode)
-                   : -1;
-    if (made->fd >= 0)
-        (void)snprintf(made->link, sizeof made->link, "/proc/self/fd/%d", made->fd);
-    else
-        made->fd =
-            openat(made->directory, made->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    return made->fd >= 0 ? COVEY_OK : fail_errno(errno, "cannot create a file in its directory");
-}
-
-/* Writes, names and closes it. */
-static covey_status draft_write(const draft *made, const file_contents *contents)
-{
-    FILE *file = fdopen(made->fd, "w");
-    if (!file) {
-        close(made->fd);
-        return fail_no_memory();
-    }
-    covey_status status = write_contents(file, contents);
-    if (status == COVEY_OK && *made->link &&
-        linkat(AT_FDCWD, made->link, made->directory, made->name, AT_SYMLINK_FOLLOW) != 0)
-        status = fail_errno(errno, "cannot put the file in place");
-    if (fclose(file) != 0 && status == COVEY_OK)
+    COVEY_TRY(write_values(file, contents));
+    if (contents->is_shard)
+        COVEY_TRY(encode_header(contents));
+    uint64_t padded = contents->header_bytes - sizeof padded, prefix = htole64(padded);
+    if (fseeko(file, 0, SEEK_SET) != 0 || fwrite(&prefix, sizeof prefix, 1, file) != 1 ||
+        fprintf(file, "%-*s", (int)padded, contents->text) < 0)
         return fail_errno(errno, "cannot write the file");
-    return status;
-}
-
-/*
- * Gives the new file as much of the old one's owner, group and mode as this process may. The old
- * group's rights never go to another group.
- */
-static void inherit_access(int fd, const struct stat *old)
-{
-    mode_t mode = old->st_mode & ACCESSPERMS;
-    if (fchown(fd, (uid_t)-1, old->st_gid) != 0)
-        mode &= ~(mode_t)S_IRWXG | (mode & S_IRWXO) << 3;
-    (void)fchmod(fd, mode); /* some file systems have no modes */
-    (void)!fchown(fd, old->st_uid, (gid_t)-1);
-}
-
-/* Such as /dev/stdout, which belongs to the system and names no file of its own. */
-static bool is_descriptor_link(int directory, const char *name)
-{
-    char target[sizeof "/proc/" - 1];
-    return readlinkat(directory, name, target, sizeof target) == sizeof target &&
-           memcmp(target, "/proc/", sizeof target) == 0;
-}
-
-static covey_status replace_in(int directory, const char *name, const file_contents *contents)
-{
-    struct stat old;
-    bool exists = fstatat(directory, name, &old, 0) == 0;
-    if (!exists && errno != ENOENT)
-        return fail_errno(errno, "cannot look at what is there");
-    if ((exists && !S_ISREG(old.st_mode)) || is_descriptor_link(directory, name))
-        return fail(COVEY_INVALID, "it is not a regular file");
-    uint64_t chance;
-    COVEY_TRY(random_id(&chance));
-    draft made = {.directory = directory};
-    (void)snprintf(made.name, sizeof made.name, ".%.200s.%016" PRIx64, name, chance);
-    COVEY_TRY(draft_open(&made, exists ? 0600 : 0666));
-    if (exists)
-        inherit_access(made.fd, &old);
-    covey_status status = draft_write(&made, contents);
-    if (status == COVEY_OK && renameat(directory, made.name, directory, name) != 0)
-        status = fail_errno(errno, "cannot put the file in place");
-    if (status != COVEY_OK)
-        (void)unlinkat(directory, made.name, 0);
-    else if (fsync(directory) != 0 && errno != EINVAL)
-        return fail_errno(errno, "the file is in place, but its directory cannot be flushed");
-    return status;
-}
-
-/* A symbolic link is replaced, not followed: in a Hugging Face cache its target is shared. */
-static covey_status replace(const char *path, const file_contents *contents)
-{
-    char for_directory[PATH_MAX], for_name[PATH_MAX];
-    size_t length = strlen(path);
-    if (!length || length >= PATH_MAX || path[length - 1] == '/')
-        return fail(COVEY_INVALID, "that is not the path of a file");
-    memcpy(for_directory, path, length + 1);
-    memcpy(for_name, path, length + 1);
-    int directory = open(dirname(for_directory), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (directory < 0)
-        return fail_errno(errno, "cannot open its directory");
-    covey_status status = replace_in(directory, basename(for_name), contents);
-    close(directory);
-    return status;
+    return COVEY_OK;
 }
 
 /* A write past the limit would raise SIGXFSZ, which ends the process. */
@@ -256,18 +217,41 @@ static covey_status check_size_limit(const file_contents *contents)
                 bytes, (uint64_t)limit.rlim_cur);
 }
 
+static covey_status save(const covey_tensors *tensors, const char *path, shard_label label)
+{
+    file_contents contents = {.tensors = tensors, .label = label, .is_shard = label.ranks != 0};
+    covey_status status = make_header(&contents);
+    if (status == COVEY_OK)
+        status = check_size_limit(&contents);
+    if (status == COVEY_OK)
+        status = file_replace(path, write_contents, &contents);
+    arena_clear(&contents.memory);
+    json_decref(contents.header);
+    free(contents.text);
+    return blame_file(path, status);
+}
+
 covey_status covey_tensors_save(const covey_tensors *tensors, const char *path)
 {
     if (!tensors || !path)
         return fail(COVEY_INVALID, "the set or the path is NULL");
-    file_contents contents = {.tensors = tensors,
-                              .blocks = calloc(tensors->count + 1, sizeof *contents.blocks)};
-    covey_status status = contents.blocks ? make_header(&contents) : fail_no_memory();
-    if (status == COVEY_OK)
-        status = check_size_limit(&contents);
-    if (status == COVEY_OK)
-        status = replace(path, &contents);
-    free(contents.blocks);
-    free(contents.header);
-    return blame_file(path, status);
+    if (path_is_index(path))
+        return blame_file(path, fail(COVEY_INVALID, "a load would take that name for an index's: "
+                                                    "end it in .safetensors"));
+    return save(tensors, path, (shard_label){0});
+}
+
+covey_status covey_tensors_save_shard(const covey_tensors *tensors, const char *directory,
+                                      size_t rank, size_t ranks, uint64_t step)
+{
+    if (!tensors || !directory)
+        return fail(COVEY_INVALID, "the set or the directory is NULL");
+    if (rank >= ranks)
+        return fail(COVEY_OUT_OF_BOUNDS, "there is no rank %zu of %zu", rank, ranks);
+    if (mkdir(directory, 0777) != 0 && errno != EEXIST)
+        return blame_file(directory, fail_errno(errno, "cannot make the directory"));
+    char name[64], path[PATH_MAX];
+    (void)snprintf(name, sizeof name, "rank-%05zu-of-%05zu.safetensors", rank, ranks);
+    COVEY_TRY(path_join(directory, name, path));
+    return save(tensors, path, (shard_label){rank, ranks, step});
 }

@@ -27,3 +27,26 @@ Test(stored, a_file_of_every_dtype_loads_with_its_values_and_hash)
     cr_assert_eq(hash_of(tensors), 0x2c2342ca5e6cf0e0);
     covey_tensors_release(tensors);
 }
+
+/*
+ * Saved by 0.2.0, with covey_tensors_save_shard() in `step` and covey_tensors_save() in `plain`.
+ * Each of two ranks has all of "norm", and every other column of "w", whose elements count up from
+ * 0.
+ */
+Test(stored, shards_of_version_1_load_as_one_checkpoint)
+{
+    static const char *const directories[] = {STORED "/shards-1/step", STORED "/shards-1/plain"};
+    for (size_t i = 0; i < sizeof directories / sizeof *directories; i++) {
+        covey_tensors *tensors;
+        assert_ok(covey_tensors_load(transport, directories[i], NULL, &tensors));
+        cr_assert_eq(covey_tensors_count(tensors), 2);
+        const covey_block *norm = covey_tensors_block(tensors, 0),
+                          *w = covey_tensors_block(tensors, 1);
+        cr_assert(!strcmp(norm->name, "norm") && *(float *)norm->data == 1.5F);
+        cr_assert(!strcmp(w->name, "w") && w->layout.shape[0] == 2 && w->layout.shape[1] == 4);
+        cr_assert_arr_eq(w->data, ((int16_t[]){0, 1, 2, 3, 4, 5, 6, 7}), 8 * sizeof(int16_t));
+        const char *const *metadata = covey_tensors_metadata(tensors);
+        cr_assert(!strcmp(metadata[0], "format") && !metadata[2]);
+        covey_tensors_release(tensors);
+    }
+}

@@ -99,6 +99,18 @@ static covey_status checkpoints(void)
     return COVEY_OK;
 }
 
+static covey_status shards(void)
+{
+    covey_tensors *saved, *loaded;
+    COVEY_TRY(set_make(3, &saved));
+    STEP(covey_tensors_save_shard(saved, scratch_path(""), 0, 1, 7));
+    covey_status status = covey_tensors_load(transport, scratch_path(""), NULL, &loaded);
+    EXPECT(unlink(scratch_path("rank-00000-of-00001.safetensors")) == 0);
+    EXPECT(status != COVEY_CORRUPT && status != COVEY_NOT_FOUND);
+    STEP(status);
+    return sets_compare(saved, holding(set_release, loaded));
+}
+
 static covey_status root_make(void)
 {
     return runtime_make_joined(&root);
@@ -158,6 +170,7 @@ static covey_status weights(void)
 
 const scenario tensor_scenarios[] = {
     {"checkpoints", {"program"}, .prepare = transport_prepare, .attempt = checkpoints},
+    {"shards", {"program"}, .prepare = transport_prepare, .attempt = shards},
     {"buffer-actors", {"program"}, .prepare = root_make, .attempt = buffer_actors},
     {"weights", {"program"}, .prepare = weights_prepare, .attempt = weights},
     {"owners", {"program"}, .attempt = hoards},

@@ -4,7 +4,7 @@
  *   r BYTES            the file `a`, as it is
  *   i TEXT             an index
  */
-#include "rdma/tensors/checkpoint.h"
+#include "rdma/tensors/resolve.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
 
@@ -33,7 +33,10 @@ static bool headers_read(const char *path)
     for (size_t i = 0; sound && i < source.count; i++) {
         const checkpoint_entry *entry = &source.entries[i];
         expect(entry->begin <= entry->end && entry->end <= (uint64_t)entry->file->seen.st_size);
-        expect(checkpoint_find(&source, entry->name) == entry);
+        size_t count;
+        const checkpoint_entry *first = checkpoint_find(&source, entry->name, &count);
+        expect(first && first <= entry && entry < first + count);
+        expect(count == 1 || source.has_shards);
     }
     checkpoint_close(&source);
     return sound;

@@ -57,7 +57,9 @@ Test(checkpoint, may_hold_no_tensor)
     covey_tensors *saved = set_of(NULL, 0), *loaded;
     assert_ok(covey_tensors_save(saved, path));
     assert_ok(covey_tensors_load(transport, path, NULL, &loaded));
-    cr_assert(!covey_tensors_count(loaded) && !*covey_tensors_metadata(loaded));
+    const char *const *metadata = covey_tensors_metadata(loaded);
+    cr_assert_eq(covey_tensors_count(loaded), 0);
+    cr_assert(!strcmp(metadata[0], "format") && !strcmp(metadata[1], "pt") && !metadata[2]);
     covey_tensors_release(saved);
     covey_tensors_release(loaded);
 }

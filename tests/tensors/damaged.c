@@ -80,7 +80,7 @@ Test(damaged, files_that_are_no_checkpoint_are_named)
 {
     const char *directory = test_directory(), *path = test_format("%s/model", directory);
     refuse(path, "No such file");
-    refuse(directory, "neither model.safetensors.index.json nor model.safetensors");
+    refuse(directory, "has no model.safetensors");
     test_write_file(path, &(uint64_t){UINT64_MAX}, 8);
     refuse(path, "past the limit");
     test_write_file(path, "version https://", 16);
@@ -185,8 +185,8 @@ Test(damaged, huge_values_are_refused_in_little_memory)
         {"model", "{\"a\":", "111", "}", "malformed"},
         {"model", "{\"", "a\\n", "\":7}", ""}, /* for lack of memory, or else of a dtype */
         {"model", "{\"__metadata__\":{\"k\":", "[[[", "", "not a string"},
-        {"index.json", "{\"metadata\":", "[[[", "", "nested too deeply"},
-        {"index.json", "{\"metadata\":[", "{},", "", "longer than"},
+        {"index.json", "{\"metadata\":", "[[[", "", "ends inside a value"},
+        {"index.json", "{\"metadata\":[", "{},", "", "ends inside a value"},
         {"index.json", "{\"weight_map\":{\"a\":", "[[[", "", "not a string"},
     };
     const char *directory = test_directory();
@@ -235,7 +235,8 @@ Test(damaged, indexes_name_the_fault)
     static const char *const cases[][2] = {
         {"{}", "no weight_map"},
         {"{\"weight_map\":[]}", "weight_map: the JSON needs an object"},
-        {"{\"weight_map\":{\"a\":\"../part\"}}", "beside the index"},
+        {"{\"weight_map\":{\"a\":\"../part\"}}", "outside the checkpoint's directory"},
+        {"{\"weight_map\":{\"a\":\"/part\"}}", "outside the checkpoint's directory"},
         {"{\"weight_map\":{\"a\":\"gone\"}}", "gone: cannot open"},
         {"{\"weight_map\":{\"a\":\"part\",\"c\":\"part\"}}", "\"c\" is not in part"},
         {"{\"weight_map\":{\"a\":\"part\",\"a\":\"part\"}}", "\"a\" is there twice"},
@@ -244,6 +245,34 @@ Test(damaged, indexes_name_the_fault)
     write_model(test_format("%s/part", directory), sound, 13);
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         test_write_file(path, cases[i][0], strlen(cases[i][0]));
+        refuse(path, cases[i][1]);
+    }
+}
+
+/* With ' for the record's quotes. */
+Test(damaged, shard_records_name_the_fault)
+{
+#define PLACE(rest) "'w':{'digest':'00000000000000000000000000000000'," rest "}"
+#define BLOCKS_ARE(places) "{'version':1,'blocks':{" places "}}"
+    static const char *const cases[][2] = {
+        {"", "needs an object"},
+        {"{'blocks':{}}", "does not start with its version"},
+        {"{'version':2,'blocks':7}", "of version 2, and Covey"},
+        {"{'version':1}", "no place for \"w\""},
+        {"{'version':1,'step':'-1'}", "\"step\" is unknown or malformed"},
+        {BLOCKS_ARE("'v':{}"), "no such tensor"},
+        {BLOCKS_ARE(PLACE("'whole':[4]")), "malformed"},
+        {BLOCKS_ARE(PLACE("'whole':[4,1],'start':[0,0]")), "malformed"},
+        {BLOCKS_ARE(PLACE("'whole':[4],'start':[3]")), "do not fit"},
+        {BLOCKS_ARE(PLACE("'whole':[4],'start':[0]") ",'w':{}"), "twice"},
+    };
+    const char *path = test_format("%s/rank.safetensors", test_directory());
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        const char *header = "{\"__metadata__\":{\"covey.shard\":\"";
+        for (const char *next = cases[i][0]; *next; next++)
+            header =
+                test_format("%s%.*s", header, 1 + (*next == '\''), *next == '\'' ? "\\\"" : next);
+        write_model(path, test_format("%s\"}," ENTRY("w", "U8", "[2]", 0, 2) "}", header), 2);
         refuse(path, cases[i][1]);
     }
 }

@@ -2,18 +2,27 @@
 #include "tests/tensors/fixture.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define NOBODY 65534
+
+#ifndef SYS_renameat
+#define SYS_renameat SYS_renameat2
+#endif
 
 TENSOR_SUITE(save);
 
@@ -92,36 +101,135 @@ Test(save, leaves_a_link_to_a_descriptor_or_to_what_it_cannot_see)
     covey_tensors_release(tensors);
 }
 
-static void die(int signal)
+/* ---- Saves that are held up, and then killed or let go on ---- */
+
+typedef struct {
+    char path[256];
+    bool nameless;  /* whether O_TMPFILE works, as it does not on NFS */
+    bool at_rename; /* it is held there, and not amid the values */
+} held_save;
+
+static test_child *holder;
+static char *closed_page;
+
+static void hold(int signal)
 {
     (void)signal;
-    (void)raise(SIGKILL);
+    child_meet(holder);
+    child_meet(holder);
+    assert_true(mprotect(closed_page, 4096, PROT_READ) == 0);
 }
 
-static void die_while_saving(test_child *parent, void *path)
+/* Gives `action` for the system call `number`, if its third argument has any of `bits`. */
+static void intercept(uint32_t number, uint32_t bits, uint32_t action)
 {
-    (void)parent;
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, bits, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, action),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    struct sock_fprog filter = {sizeof code / sizeof *code, code};
+    assert_true(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+                prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
+}
+
+static void save_slowly(test_child *parent, void *arg)
+{
+    const held_save *how = arg;
+    holder = parent;
     transport_start();
-    char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    closed_page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    *closed_page = 7;
     covey_tensors *tensors =
         set_of(BLOCKS({.name = "a", .layout = {COVEY_U8, 1, {1 << 20}}},
-                      {.name = "b", .layout = {COVEY_U8, 1, {16}}, .data = page}));
-    assert_true(signal(SIGSEGV, die) != SIG_ERR && mprotect(page, 4096, PROT_NONE) == 0);
-    assert_ok(covey_tensors_save(tensors, path));
+                      {.name = "b", .layout = {COVEY_U8, 1, {16}}, .data = closed_page}));
+    struct sigaction action = {.sa_handler = hold};
+    assert_true(sigaction(SIGSEGV, &action, NULL) == 0 && sigaction(SIGSYS, &action, NULL) == 0);
+    if (!how->nameless)
+        intercept(SYS_openat, O_TMPFILE & ~O_DIRECTORY, SECCOMP_RET_ERRNO | EOPNOTSUPP);
+    if (how->at_rename)
+        intercept(SYS_renameat, UINT32_MAX, SECCOMP_RET_TRAP);
+    else
+        assert_true(mprotect(closed_page, 4096, PROT_NONE) == 0);
+    assert_ok(covey_tensors_save(tensors, how->path));
+    covey_tensors_release(tensors);
+    transport_stop();
 }
 
-Test(save, leaves_the_old_file_and_nothing_else_if_it_is_killed)
+static test_child save_hold(const char *path, bool nameless, bool at_rename)
+{
+    held_save how = {.nameless = nameless, .at_rename = at_rename};
+    (void)snprintf(how.path, sizeof how.path, "%s", path);
+    test_child saver = child_start(save_slowly, &how, sizeof how);
+    child_meet(&saver);
+    return saver;
+}
+
+Test(save, clears_what_a_killed_save_left_but_not_while_that_lives)
+{
+    covey_tensors *tensors = bytes_set(1);
+    for (int variant = 0; variant < 8; variant++) {
+        bool nameless = variant & 1, at_rename = variant & 2;
+        const char *directory = test_directory(), *path = test_format("%s/model", directory);
+        const char *next = variant & 4 ? path : test_format("%s/later", directory);
+        assert_ok(covey_tensors_save(tensors, next));
+        test_write_file(path, "old", 3);
+        size_t files = count_files(directory);
+        test_child saver = save_hold(path, nameless, at_rename);
+        size_t with_draft = count_files(directory);
+        cr_assert(with_draft == files + 1 || (nameless && !at_rename));
+        cr_assert_str_eq(test_read_file(path, NULL), "old");
+
+        assert_ok(covey_tensors_save(tensors, next));
+        cr_assert_eq(count_files(directory), with_draft);
+        child_kill(&saver);
+        assert_ok(covey_tensors_save(tensors, next));
+        cr_assert_eq(count_files(directory), files);
+    }
+    covey_tensors_release(tensors);
+}
+
+Test(save, finishes_though_another_save_of_its_path_overtakes_it)
 {
     const char *directory = test_directory(), *path = test_format("%s/model", directory);
-    test_write_file(path, "old", 3);
-    test_child saver = child_start(die_while_saving, path, strlen(path) + 1);
-    cr_assert_eq(child_wait(&saver), 128 + SIGKILL);
-    cr_assert_str_eq(test_read_file(path, NULL), "old");
-    int nameless = open(directory, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0600);
-    cr_assert_eq(count_files(directory), nameless >= 0 ? 1 : 2);
-    if (nameless >= 0)
-        close(nameless);
+    covey_tensors *tensors = bytes_set(1), *loaded;
+    test_child saver = save_hold(path, false, false);
+    assert_ok(covey_tensors_save(tensors, path));
+    child_meet(&saver);
+    child_finish(&saver);
+    assert_ok(covey_tensors_load(transport, path, NULL, &loaded));
+    cr_assert_eq(*(char *)covey_tensors_block(loaded, 1)->data, 7);
+    cr_assert_eq(count_files(directory), 1);
+    covey_tensors_release(tensors);
+    covey_tensors_release(loaded);
 }
+
+Test(save, clears_another_hosts_draft_of_another_file_only_once_it_is_old)
+{
+    static const struct {
+        const char *name;
+        bool old, stays;
+    } cases[] = {{".a.safetensors.0123456789abcdef", false, false},
+                 {".b.safetensors.0123456789abcdef", false, true},
+                 {".c.safetensors.0123456789abcdef", true, false},
+                 {".notes.0123456789abcdef", true, true},
+                 {".a.safetensors.backup", true, true},
+                 {"a.safetensors.0123456789abcdef", true, true}};
+    covey_tensors *tensors = bytes_set(1);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        const char *directory = test_directory();
+        const char *path = test_format("%s/%s", directory, cases[i].name);
+        test_write_file(path, "x", 1);
+        assert_true(!cases[i].old || utimensat(AT_FDCWD, path, (struct timespec[2]){0}, 0) == 0);
+        assert_ok(covey_tensors_save(tensors, test_format("%s/a.safetensors", directory)));
+        cr_assert_eq(access(path, F_OK) == 0, cases[i].stays, "%s", cases[i].name);
+    }
+    covey_tensors_release(tensors);
+}
+
+/* ---- Saves that fail ---- */
 
 /* The directory takes no file above ROOM. */
 #define ROOM (256 << 10)
@@ -182,12 +290,14 @@ static void refuse_save(covey_tensors *tensors, const char *path, const char *pa
 Test(save, refuses_what_cannot_be_loaded)
 {
     const char *directory = test_directory(), *path = test_format("%s/model", directory);
-    covey_layout one = {COVEY_U8, 1, {1}, {0}};
     refuse_save(set_of(BLOCKS({.name = "\xff"})), path, "\"\\xff\" is not UTF-8");
     refuse_save(set_of(BLOCKS({.name = "__metadata__"})), path, "for itself");
-    refuse_save(set_of(BLOCKS({.name = "w", .layout = one, .whole = {2}},
-                              {.name = "w", .layout = one, .whole = {2}, .start = {1}})),
-                path, "\"w\" twice");
+    covey_tensors *marked;
+    assert_ok(covey_tensors_create(
+        transport, NULL, 0,
+        COVEY_OPTIONS(covey_tensors_options, .metadata = ARGS("covey.shard", "")), &marked));
+    refuse_save(marked, path, "covey.shard for itself");
+    refuse_save(set_of(NULL, 0), test_format("%s.index.json", path), "for an index's");
     refuse_save(set_of(NULL, 0), directory, "not a regular file");
     refuse_save(set_of(NULL, 0), test_format("%s/no/such", directory), "cannot open its directory");
     cr_assert_eq(count_files(directory), 0);

@@ -52,7 +52,7 @@ def contents(path: Path) -> tuple[Tensors, Any]:
 
 
 def check_copy(command: list[str], original: Path, copy: Path) -> None:
-    subprocess.run([*command, "--in", original, "--out", copy, "--steps", "1"], check=True)
+    subprocess.run([*command, "--in", original, "--out", copy], check=True)
     expected = contents(original)
     assert contents(copy) == expected, f"the copy of {original} differs"
     print(f"{original.name}: {len(expected[0])} tensors and the metadata are equal", flush=True)
@@ -64,6 +64,39 @@ def write_sharded(model: Tensors, folder: Path) -> None:
         save_file({name: model[name] for name in model if files[name] == file}, folder / file)
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def digest(data: bytes) -> str:
+    """Poly1305, under the key that the manual gives."""
+    key = int.from_bytes(b"The digest of a block of a shard", "little")
+    factor, total = key & 0x0FFFFFFC0FFFFFFC0FFFFFFC0FFFFFFF, 0
+    for at in range(0, len(data), 16):
+        word = int.from_bytes(data[at : at + 16] + b"\1", "little")
+        total = (total + word) * factor % (2**130 - 5)
+    return ((total + (key >> 128)) % 2**128).to_bytes(16, "little").hex()
+
+
+def check_record(path: Path, model: Tensors) -> None:
+    """Reads a shard as the manual describes it."""
+    record = json.loads(contents(path)[1]["covey.shard"])
+    for key, block in load_file(path).items():
+        place = record["blocks"][key]
+        whole = model[place.get("name", key)]
+        box = [slice(at, at + size) for at, size in zip(place["start"], block.shape, strict=True)]
+        assert place["whole"] == list(whole.shape), key
+        assert whole[tuple(box)].tobytes() == block.tobytes(), key
+        assert place["digest"] == digest(block.tobytes()), key
+
+
+def check_joined(weight_sync: str, model: Tensors, folder: Path) -> None:
+    (mesh := folder / "mesh").mkdir()
+    for rank in range(4):
+        check_record((folder / f"rank{rank}").rename(mesh / f"{rank}.safetensors"), model)
+    command = [weight_sync, "--trainers", "3", "--in", str(mesh), "--out", str(folder / "joined")]
+    subprocess.run(command, check=True)
+    save_file(model, folder / "expected", {"format": "pt"})
+    assert contents(folder / "joined") == contents(folder / "expected")
+    print("4 ranks' shards, loaded by 3, equal the model")
 
 
 def check_reshard(job: str, device: str, model: Tensors, folder: Path) -> None:
@@ -99,6 +132,7 @@ def main() -> None:
             check_copy(command, original, folder / "copy")
             check_copy(command, folder / "dtypes", folder / "copy")
         check_reshard(flags.weights_job, flags.device, load_file(original), folder)
+        check_joined(flags.weight_sync, load_file(original), folder)
 
 
 if __name__ == "__main__":

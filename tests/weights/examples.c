@@ -14,6 +14,22 @@ Test(weight_sync, copies_a_checkpoint_on_tcp)
     copy_checkpoint("cpu", "tcp");
 }
 
+Test(weight_sync, writes_the_checkpoints_own_values_after_steps_that_change_them)
+{
+    const char *original = make_checkpoint(9), *copy = test_format("%s.copy", original);
+    const char *const steps[] = {"2", "3", "258"};
+    for (size_t i = 0; i < sizeof steps / sizeof *steps; i++) {
+        /* After the first round, it replaces the file that it reads. */
+        test_program *job = program_run(
+            ARGS(WEIGHT_SYNC, "--in", i ? copy : original, "--out", copy, "--steps", steps[i]));
+        assert_exits(job, 0);
+        assert_exits(program_run(ARGS("cmp", original, copy)), 0);
+        const char *before = strstr(job->out, "hash ");
+        for (const char *after; (after = strstr(before + 1, "hash ")); before = after)
+            cr_assert(strncmp(before, after, strlen("hash ") + 16) != 0, "%s", job->out);
+    }
+}
+
 Test(weight_sync, changes_its_own_model_at_each_step)
 {
     test_program *job = program_run(ARGS(WEIGHT_SYNC, "--generators", "3", "--steps", "2"));

@@ -1,0 +1,51 @@
+/*
+ * Shards: files that hold blocks of larger tensors, and record where each belongs. The record is
+ * stored data, whose format docs/tensors.md gives.
+ */
+#pragma once
+
+#include "rdma/tensors/checkpoint.h"
+
+#include <sodium.h>
+
+#define SHARD_KEY "covey.shard"
+
+/* Ends the message about two files that do not belong together. */
+#define NOT_ONE_SAVE ", so they are not of one save: remove the stale files, or save again"
+
+/* ---- Digests, by which replicas are compared without being read ---- */
+
+#define DIGEST_DIGITS 32
+
+typedef crypto_onetimeauth_poly1305_state running_digest;
+
+void digest_start(running_digest *digest);
+void digest_add(running_digest *digest, const void *bytes, size_t length);
+void digest_finish(running_digest *digest, char text[DIGEST_DIGITS + 1]);
+
+/* Whether two entries are the same block with the same bytes. Reads one that has no digest. */
+covey_status entries_agree(const checkpoint_entry *first, const checkpoint_entry *second,
+                           bool *agree);
+
+/* ---- Records ---- */
+
+typedef struct {
+    const covey_block *block;
+    const char *key;
+    char digest[DIGEST_DIGITS + 1];
+} saved_block;
+
+/* The string for SHARD_KEY; NULL if memory has run out. */
+json_t *shard_record_make(const saved_block *blocks, size_t count, const shard_label *label);
+
+/* Places the entries from `first` on, which are one file's and in order of key. */
+covey_status shard_record_read(const char *record, checkpoint *source, size_t first,
+                               shard_label *label);
+
+/* ---- Checkpoints of shards ---- */
+
+/*
+ * Sorts the entries, keeps one of each block's replicas, and fails unless they are of one save.
+ * Then no two entries overlap, and if `source->of_mesh` they cover every tensor.
+ */
+covey_status shards_join(checkpoint *source);
