@@ -61,7 +61,7 @@ typedef covey_status owner_find_fn(void *arg, bool create, resource_owner **owne
 void transport_track_owners(covey_transport *transport, owner_find_fn *find, void *arg);
 void transport_forget_owners(covey_transport *transport);
 
-covey_status owner_create(covey_transport *transport, resource_owner **owner);
+covey_status owner_create(covey_transport *transport, resource_owner **made);
 
 /* A clean end, which leaves the resources to the program. */
 void owner_stop(resource_owner *owner);

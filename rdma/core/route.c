@@ -145,7 +145,6 @@ static covey_status backend_try(route *way, int backend)
     const covey_backend *table = backend_table(way->remote->transport, backend);
     size_t ends = way->local_count + way->remote_count;
     peer_link *link;
-    way->link = NULL; /* a backend that was ready can fail while attachments_check() waits */
     COVEY_TRY(backend_suits(way, table));
     COVEY_TRY(link_get(way->remote, backend, &link));
     if (link->state != LINK_OPEN)
@@ -184,6 +183,7 @@ static void backend_pass_over(route *way, int backend, covey_status status)
     const covey_backend *table = backend_table(way->remote->transport, backend);
     way->tried |= 1U << backend;
     way->refusal = status;
+    way->link = NULL; /* a backend that was ready can fail while attachments_check() waits */
     char *longer;
     if (asprintf(&longer, "%s%s%s: %s", way->reasons ? way->reasons : "", way->reasons ? "; " : "",
                  table->name, error_for(status)) < 0)
