@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RECORD = Path(__file__).with_name("api.txt")
 
 PUBLIC = re.compile(r"(?i)covey_\w*[^\W_]")  # a name that ends in _ is private
-MACRO = r"#define (COVEY_(?!_)\w*[^\W_])(\(.*?\))? (.+)"  # neither protoc-c's nor private
+MACRO = r"#define (COVEY_(?!_)\w*[^\W_])(\(.*?\))?\s"  # neither protoc-c's nor private
 MACRO_SAMPLES = ["COVEY_GPU(3)", "COVEY_SECONDS(3)", "COVEY_MILLISECONDS(3)"]
 VALUE_MAY_CHANGE = ["COVEY_BACKEND_MINOR", "COVEY_BIND_BYTES"]
 
@@ -63,6 +63,24 @@ def members(node: Node, kind: str) -> list[Node]:
     return [each for each in node.get("inner", []) if each.get("kind") == kind]
 
 
+def macro_facts(build: Path) -> tuple[list[str], Facts]:
+    """The macros that expand to a number, and facts about the others."""
+    macros = re.findall(MACRO, compiled(build, "-E", "-dM"))
+    uses = "".join(f"@{name}\n" for name, _ in macros)
+    bodies = compiled(build, "-E", "-P", code=uses).split("@")[-len(macros) :]
+    numbers, facts = [], {}
+    for (name, parameters), body in zip(macros, bodies, strict=True):
+        if parameters:
+            facts[f"macro {name}"] = f"{parameters.count(',') + 1} parameters"
+        elif re.search(r"__attribute__|\[\[|static|[,\"]", body) or not re.search(
+            r"\d|COVEY_", body
+        ):
+            facts[f"macro {name}"] = ""
+        else:
+            numbers.append(name)
+    return numbers, facts
+
+
 def header_facts(build: Path) -> Facts:
     exported = output_of("nm", "-D", "--defined-only", build / "libcovey.so")
     symbols = set(re.findall(r" (\w+)@@", exported))
@@ -82,14 +100,8 @@ def header_facts(build: Path) -> Facts:
         for position, field in enumerate(members(node, "FieldDecl")):
             facts[f"field {name}.{field.get('name', position)}"] = f"{position} {type_of(field)}"
 
-    for name, parameters, body in re.findall(MACRO, compiled(build, "-E", "-dM")):
-        if parameters:
-            facts[f"macro {name}"] = f"{parameters.count(',') + 1} parameters"
-        elif re.search(r"__attribute__|\[\[|static|[,\"]", body):
-            facts[f"macro {name}"] = ""
-        else:
-            constants.append(name)
-    return facts | constant_facts(build, constants)
+    numbers, others = macro_facts(build)
+    return facts | others | constant_facts(build, constants + numbers)
 
 
 def kernel_facts() -> Facts:
