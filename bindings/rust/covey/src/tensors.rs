@@ -106,8 +106,9 @@ impl Tensors {
         })
     }
 
-    /// Loads all of a safetensors file, a Hugging Face index, or a directory with either. For a
-    /// shard, make its blocks and [`fill`](Self::fill) them.
+    /// Loads all of a safetensors file, a Hugging Face index, or a directory, which gives what
+    /// transformers would load or else a mesh's shards. For a part of it, make its blocks and
+    /// [`fill`](Self::fill) them.
     pub fn load(transport: &Transport, path: impl AsRef<Path>, device: Device) -> Result<Self> {
         let path = c_path(path.as_ref())?;
         let options = options!(covey_load_options {
@@ -128,6 +129,19 @@ impl Tensors {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = c_path(path.as_ref())?;
         check(unsafe { sys::covey_tensors_save(self.as_raw(), path.as_ptr()) })
+    }
+
+    /// Saves one rank's part of a mesh's checkpoint in `directory`. Every rank gives the same
+    /// `step`, and another at each save. The directory loads only with all the shards of one step.
+    pub fn save_shard(
+        &self,
+        directory: impl AsRef<Path>,
+        rank: usize,
+        ranks: usize,
+        step: u64,
+    ) -> Result<()> {
+        let (set, directory) = (self.as_raw(), c_path(directory.as_ref())?);
+        check(unsafe { sys::covey_tensors_save_shard(set, directory.as_ptr(), rank, ranks, step) })
     }
 
     /// For the functions of [`sys`].

@@ -52,6 +52,23 @@ fn a_checkpoint_comes_back_whole_or_in_shards() {
 }
 
 #[test]
+fn saved_rows_load_as_columns() {
+    let transport = Transport::new(&Default::default()).unwrap();
+    let (parent, process) = (env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let directory = format!("{parent}/{process}.shards");
+    let mut columns = part(&transport, 1, 1, 2);
+    for (rank, row) in [[0, 1, 2, 3], [4, 5, 6, 7]].iter().enumerate() {
+        assert!(columns.fill(&directory).is_err());
+        let mut rows = part(&transport, 0, rank, 2);
+        rows.copy_from(0, row).unwrap();
+        rows.save_shard(&directory, rank, 2, 1).unwrap();
+    }
+    columns.fill(&directory).unwrap();
+    assert_eq!(four(&columns), [2, 3, 6, 7]);
+    std::fs::remove_dir_all(&directory).unwrap();
+}
+
+#[test]
 fn rows_reach_a_subscriber_as_columns() {
     let runtime = Runtime::builder().join().unwrap();
     let (ctx, plain) = (runtime.root(), SyncOptions::new());
