@@ -51,7 +51,8 @@ static void check_fails_alone(covey_access access, const covey_range *bad, const
             failing = range_move(access, bad);
     }
     assert_fails(covey_finish(failing), COVEY_INVALID, cause);
-    assert_ok(covey_finish(covey_future_join(sound, 4)));
+    for (size_t i = 0; i < 4; i++)
+        assert_ok(covey_finish(sound[i]));
     cr_assert(far_holds(&far, &written, 0, 2 * MIB, seed, 0));
     cr_assert(buffer_holds(in, 0, 2 * MIB, seed, 0));
     assert_ok(far_drop(&far, &written));

@@ -37,9 +37,11 @@ Test(tcp, a_stream_that_breaks_mid_transfer_costs_no_byte)
 
 static void stream_lend(side *there, test_child *parent, const void *arg)
 {
-    (void)there, (void)arg;
+    (void)arg;
     frame_queue out = {0};
     int fd = dup(stream_find());
+    /* The test orders the lane's close after this dup(); the lock shows that to TSan. */
+    (void)covey_transport_connected(there->transport, 0);
     assert_ok(frames_add(&out, &WIRE_MESSAGE(PING, ping, true)->base, &fd, 1));
     assert_true(frames_send(&out, parent->socket) == 0);
     frames_clear(&out);
