@@ -53,7 +53,11 @@ static void on_stream_done(gpu_job *job, covey_status status)
 
 static covey_status open_gate(covey_weights *end, sync_request *request)
 {
-    if (!request->options.after_stream && !request->options.after_event)
+    uint64_t gpus;
+    COVEY_TRY(end_check_memory(end, &gpus));
+    gpu_order order =
+        gpu_order_of(request->options.after_stream, request->options.after_event, gpus);
+    if (!gpu_order_waits(&order))
         return COVEY_OK;
     if (!end->gates)
         COVEY_TRY(gpu_queue_create(&end->gates));
@@ -62,9 +66,8 @@ static covey_status open_gate(covey_weights *end, sync_request *request)
         free(gate);
         return fail_no_memory();
     }
-    *gate = (stream_gate){{.device = end->gpu, .done = on_stream_done}, request->gate};
-    covey_status status = gpu_queue_after(end->gates, request->options.after_stream,
-                                          request->options.after_event, &gate->job);
+    *gate = (stream_gate){{.done = on_stream_done}, request->gate};
+    covey_status status = gpu_queue_after(end->gates, &order, &gate->job);
     if (status == COVEY_PENDING)
         return COVEY_OK;
     on_stream_done(&gate->job, status);
@@ -96,6 +99,8 @@ static covey_status request_admit(covey_weights *end, sync_request *request)
         return fail(end->lost, "%s", end->lost_cause ? end->lost_cause : "the end is closed");
     if (end->open)
         return fail(COVEY_INVALID, "this end's last publish or update has not ended yet");
+    if (end->replacing)
+        return fail(COVEY_INVALID, "this end's covey_weights_replace() has not ended yet");
     if (end->offered)
         return fail(COVEY_INVALID, "the last version is still on offer: call "
                                    "covey_weights_withdraw() before changing the weights");
@@ -245,6 +250,7 @@ covey_status end_on_wake(covey_ctx *ctx, end_actor *self, const Wire__WeightsWak
     pthread_mutex_unlock(&end->lock);
     if (closing)
         return covey_exit(ctx, COVEY_OK);
+    end_take_replacements(end);
     if (open && !end->request)
         COVEY_TRY(request_take(end, open));
     else
@@ -322,13 +328,6 @@ covey_status end_on_undelivered(covey_ctx *ctx, end_actor *self, const Covey__Un
     return COVEY_OK;
 }
 
-covey_status end_on_describe(covey_ctx *ctx, end_actor *self, const Wire__DescribeCopy *describe)
-{
-    if (describe->copy > 1 || !self->end->sets[describe->copy])
-        return fail(COVEY_OUT_OF_BOUNDS, "there is no such copy of the weights");
-    return covey_reply(ctx, &self->end->sets[describe->copy]->description.base);
-}
-
 /* ---- Life ---- */
 
 covey_status end_on_start(covey_ctx *ctx, end_actor *self, const Wire__WeightsWake *wake)
@@ -347,24 +346,31 @@ void end_on_cleanup(covey_ctx *ctx, end_actor *self, covey_status status, const 
 {
     (void)ctx;
     covey_weights *end = self->end;
-    if (end->role->stop)
-        end->role->stop(end);
+    end->role->stop(end);
     end_lose(end, status == COVEY_NO_MEMORY
                       ? fail(status, "%s", cause)
                       : fail(COVEY_STOPPED,
                              "this end of the weights was closed, or its owner has ended"));
     pthread_mutex_lock(&end->lock);
     end->ctx = NULL;
+    end->ended = true;
     end->offered = end->current_version = 0;
     end->current = NULL;
     pthread_mutex_unlock(&end->lock);
     gpu_queue_destroy(end->gates);
     covey_future_cancel(end->hub_monitor);
     covey_future_release(end->hub_monitor);
-    covey_tensors_release(end->sets[0]);
-    covey_tensors_release(end->sets[1]);
+    end_release_sets(end);
     future_settle(end->closed, COVEY_OK);
     end_release(end);
+}
+
+covey_status fail_rank_taken(uint32_t rank)
+{
+    return fail(COVEY_INVALID,
+                "rank %u of this hub has a live publisher already: close that one first, or use "
+                "another hub for another model",
+                rank);
 }
 
 covey_status end_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights *end)
@@ -384,14 +390,6 @@ covey_status end_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights 
     return COVEY_OK;
 }
 
-static covey_device first_gpu(const covey_tensors *tensors)
-{
-    for (size_t i = 0; i < tensors->description.n_buffers; i++)
-        if (tensors->description.buffers[i]->device != COVEY_HOST)
-            return tensors->description.buffers[i]->device;
-    return COVEY_GPU(0);
-}
-
 covey_status end_open(covey_ctx *ctx, covey_weights *end, covey_tensors *tensors,
                       covey_tensors *spare, covey_weights **result)
 {
@@ -400,11 +398,11 @@ covey_status end_open(covey_ctx *ctx, covey_weights *end, covey_tensors *tensors
         return fail_no_memory();
     }
     end->references = 2;
-    end->opened = clock_now();
+    end->copies = spare ? 2 : 1;
+    end->transport = tensors->transport;
     pthread_mutex_init(&end->lock, NULL);
     end->sets[0] = covey_tensors_retain(tensors);
     end->sets[1] = covey_tensors_retain(spare);
-    end->gpu = first_gpu(tensors);
     end->last = (covey_weights_report){.backend = ""};
     covey_status status = covey_spawn(
         ctx, end->role->type, COVEY_OPTIONS(covey_spawn_options, .state = &(end_actor){end}), NULL);
@@ -412,8 +410,7 @@ covey_status end_open(covey_ctx *ctx, covey_weights *end, covey_tensors *tensors
         *result = end;
         return COVEY_OK;
     }
-    covey_tensors_release(tensors);
-    covey_tensors_release(spare);
+    end_release_sets(end);
     future_settle(end->closed, COVEY_OK);
     end->references = 1;
     end_release(end);

@@ -1,5 +1,6 @@
 #include "actors/tensors/fetch.h"
 
+#include "actors/tensors/compare.h"
 #include "base/clock.h"
 #include "base/future.h"
 #include "base/join.h"
@@ -19,6 +20,7 @@ bool route_serves(const route *way, const Wire__FetchWeights *order)
     for (size_t i = 0; i < way->source_count; i++) {
         const Wire__WeightSource *source = order->sources[i];
         if (way->sources[i].copy != source->copy ||
+            way->sources[i].generation != source->generation ||
             !covey_ref_equal(way->sources[i].actor, covey_ref_from_message(source->actor)))
             return false;
     }
@@ -61,7 +63,8 @@ static covey_status route_plan(fetcher *fetch, covey_future *answers)
                                .others = sets,
                                .other_count = fetch->route->source_count,
                                .where = fetch->relayed ? "at a relay" : "at the publishers",
-                               .all = true},
+                               .all = true,
+                               .compares = true},
             &fetch->route->moves);
         fetch->refused = status != COVEY_OK && status != COVEY_NO_MEMORY && !fetch->relayed;
     }
@@ -72,8 +75,12 @@ static covey_status route_plan(fetcher *fetch, covey_future *answers)
 
 /* ---- Steps ---- */
 
-static covey_future *call_source(fetcher *fetch, const fetch_source *source, covey_duration timeout)
+static covey_future *call_source(fetcher *fetch, size_t index, covey_duration timeout)
 {
+    const fetch_source *source = &fetch->route->sources[index];
+    if (fetch->phase == FETCH_COMPARING)
+        return doubts_ask(fetch->ctx, source->actor, source->copy, &fetch->route->moves, index,
+                          timeout);
     Wire__DescribeCopy describe = WIRE__DESCRIBE_COPY__INIT;
     Wire__AwaitBuckets await = WIRE__AWAIT_BUCKETS__INIT;
     describe.copy = source->copy;
@@ -90,7 +97,7 @@ static covey_future *call_sources(fetcher *fetch)
         return future_ended(fail_no_memory());
     covey_duration timeout = setting_number(SETTING_WEIGHTS_STALL);
     for (size_t i = 0; i < fetch->route->source_count; i++)
-        calls[i] = call_source(fetch, &fetch->route->sources[i], timeout);
+        calls[i] = call_source(fetch, i, timeout);
     covey_future *answers = covey_future_join(calls, fetch->route->source_count);
     for (size_t i = 0; i < fetch->route->source_count; i++)
         covey_future_release(calls[i]);
@@ -100,16 +107,20 @@ static covey_future *call_sources(fetcher *fetch)
 
 static covey_future *move_buckets(fetcher *fetch, uint32_t available)
 {
-    bool in_steps = fetch->paced && available - fetch->done > fetch->route->pace;
+    bool in_steps = fetch->shared && available - fetch->done > fetch->route->pace;
     fetch->moving_to = in_steps ? fetch->done + fetch->route->pace : available;
     if (!fetch->done)
         fetch->writing(fetch);
     fetch->step_started = clock_now();
     /* A relay's steps are short, so one that lasts means that it has stalled. */
     covey_duration timeout = fetch->relayed ? setting_number(SETTING_WEIGHTS_STALL) : 0;
-    return reshard_run(
-        &fetch->route->moves, fetch->done, fetch->moving_to,
-        COVEY_OPTIONS(covey_transfer_options, .timeout = timeout, .backend = fetch->backend));
+    /* An update has followed the program's stream. Before any, a kernel may still be zeroing the
+     * set. */
+    bool follows = fetch->in_background && !fetch->written[fetch->copy];
+    return reshard_run(&fetch->route->moves, fetch->done, fetch->moving_to,
+                       COVEY_OPTIONS(covey_transfer_options, .timeout = timeout,
+                                     .backend = fetch->backend,
+                                     .after_stream = follows ? NULL : COVEY_NO_STREAM));
 }
 
 static void note_moved(fetcher *fetch, covey_future *run)
@@ -123,17 +134,49 @@ static void note_moved(fetcher *fetch, covey_future *run)
     if (!*fetch->backend_used)
         fetch->backend_used = reshard_backend(run);
     fetch->done = fetch->moving_to;
+    fetch->written[fetch->copy] = true;
     fetch->advanced(fetch);
 }
 
+static covey_status digest_landed(fetcher *fetch)
+{
+    if (!fetch->shared || fetch->digested == fetch->done)
+        return COVEY_OK;
+    COVEY_TRY(reshard_digest(&fetch->route->moves, fetch->target, fetch->digested, fetch->done,
+                             &fetch->digest));
+    fetch->digested = fetch->done;
+    return COVEY_OK;
+}
+
+/* Every byte has landed, and the sources have said that their tickets are still good. */
+static covey_status check_values(fetcher *fetch, uint64_t relay_digest)
+{
+    if (fetch->spoilt) {
+        fetch->refused = !fetch->relayed;
+        return fail(COVEY_INVALID,
+                    "tensor \"%s\" shares memory with other elements here, but their values "
+                    "differ %s: give it memory of its own",
+                    NAME_TEXT(fetch->spoilt->block->name),
+                    fetch->relayed ? "at a relay" : "at the publishers");
+    }
+    COVEY_TRY(digest_landed(fetch));
+    fetch->relay_changed = fetch->relayed && fetch->digest != relay_digest;
+    if (fetch->relay_changed)
+        return fail(COVEY_STALE, "the relay's program has changed its weights");
+    return COVEY_OK;
+}
+
+/* COVEY_PENDING unless it was the last answer. */
 static covey_status note_answer(fetcher *fetch, covey_future *answers)
 {
     const Wire__Buckets *buckets =
         COVEY_REPLY(join_member(answers, 0), 0, Wire__Buckets, wire__buckets);
     if (!buckets)
         return fail(COVEY_CORRUPT, "a source's answer is malformed: %s", covey_error());
+    if (fetch->done == fetch->route->moves.bucket_count)
+        return check_values(fetch, buckets->digest);
     fetch->available = buckets->count;
-    return COVEY_OK;
+    return COVEY_PENDING;
 }
 
 static void fetch_end(fetcher *fetch, covey_status status)
@@ -154,7 +197,9 @@ static covey_status next_step(fetcher *fetch)
         fetch->available < moves->bucket_count ? fetch->available : moves->bucket_count;
     fetch->phase = !fetch->route->pace       ? FETCH_DESCRIBING
                    : fetch->done < available ? FETCH_MOVING
-                                             : FETCH_ASKING;
+                   : fetch->done == moves->bucket_count && moves->doubt_count && !fetch->compared
+                       ? FETCH_COMPARING
+                       : FETCH_ASKING;
     fetch->step =
         fetch->phase == FETCH_MOVING ? move_buckets(fetch, available) : call_sources(fetch);
     covey_status status =
@@ -173,15 +218,25 @@ static covey_status take_step(fetcher *fetch, covey_future *step)
     if (fetch->aborted)
         return fail(COVEY_CANCELLED, "the fetch was called off");
     COVEY_TRY(covey_wait_for(step, 0));
-    if (fetch->phase == FETCH_DESCRIBING)
+    if (fetch->phase == FETCH_DESCRIBING) {
         COVEY_TRY(route_plan(fetch, step));
-    else if (fetch->phase == FETCH_MOVING)
+    } else if (fetch->phase == FETCH_MOVING) {
         note_moved(fetch, step);
-    else if (fetch->done < fetch->route->moves.bucket_count)
-        COVEY_TRY(note_answer(fetch, step));
-    else
-        return COVEY_OK;
+    } else if (fetch->phase == FETCH_COMPARING) {
+        COVEY_TRY(doubts_compare(&fetch->route->moves, step, &fetch->spoilt));
+        fetch->compared = true;
+    } else {
+        covey_status status = note_answer(fetch, step);
+        if (status != COVEY_PENDING)
+            return status;
+    }
     COVEY_TRY(next_step(fetch));
+    /*
+     * The digest of one step is taken while the next one runs, unless a later bucket may land on an
+     * earlier one. If this fails, check_values() tries again and reports it.
+     */
+    if (!fetch->route->moves.doubt_count)
+        (void)digest_landed(fetch);
     return COVEY_PENDING;
 }
 
@@ -209,7 +264,8 @@ static covey_status take_order(fetcher *fetch, const Wire__FetchWeights *order)
     way->last_used = order->order;
     for (size_t i = 0; i < order->n_sources; i++)
         way->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
-                                         order->sources[i]->copy, order->sources[i]->ticket};
+                                         order->sources[i]->copy, order->sources[i]->generation,
+                                         order->sources[i]->ticket};
     return next_step(fetch);
 }
 
@@ -222,8 +278,10 @@ void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
     fetch->version = order->version;
     fetch->copy = order->copy;
     fetch->relayed = order->relayed;
-    fetch->paced = order->paced;
-    fetch->aborted = fetch->refused = false;
+    fetch->shared = order->shared || order->relayed;
+    fetch->aborted = fetch->refused = fetch->relay_changed = fetch->compared = false;
+    fetch->spoilt = NULL;
+    fetch->digest = fetch->digested = 0;
     fetch->started = clock_now();
     fetch->done = 0;
     fetch->available = order->relayed ? 0 : UINT32_MAX;
@@ -240,11 +298,27 @@ void fetch_abort(fetcher *fetch)
     covey_future_cancel(fetch->step);
 }
 
-void fetch_close(fetcher *fetch)
+/* The step's continuation is still to come, and ends the fetch without looking at its route. */
+static void fetch_abort_and_wait(fetcher *fetch)
 {
-    covey_future_cancel(fetch->step);
+    fetch_abort(fetch);
     if (fetch->phase == FETCH_MOVING)
         (void)covey_wait(fetch->step);
+}
+
+void fetch_forget(fetcher *fetch, uint32_t copy)
+{
+    if (fetch->phase != FETCH_IDLE && fetch->copy == copy)
+        fetch_abort_and_wait(fetch);
+    fetch->written[copy] = false;
+    for (route *way = fetch->routes; way < fetch->routes + ROUTES_KEPT; way++)
+        if (way->copy == copy)
+            route_clear(way);
+}
+
+void fetch_close(fetcher *fetch)
+{
+    fetch_abort_and_wait(fetch);
     covey_future_release(fetch->step);
     fetch->phase = FETCH_IDLE;
     for (size_t i = 0; i < ROUTES_KEPT; i++)

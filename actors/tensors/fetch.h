@@ -14,6 +14,7 @@
 typedef struct {
     covey_ref actor;
     uint32_t copy;
+    uint64_t generation;
     uint64_t ticket; /* of the latest fetch */
 } fetch_source;
 
@@ -35,13 +36,15 @@ typedef enum {
     FETCH_DESCRIBING, /* there is no route yet */
     FETCH_ASKING,     /* for more buckets; after the last, whether they were good */
     FETCH_MOVING,
+    FETCH_COMPARING, /* the plan's doubtful boxes with their sources */
 } fetch_phase;
 
 typedef struct fetcher fetcher;
 
-/* Set the first four and zero the rest. It lives on one actor, and does one fetch at a time. */
+/* Set the first five and zero the rest. It lives on one actor, and does one fetch at a time. */
 struct fetcher {
     const char *backend;
+    bool in_background; /* no update, and so no stream of the program's, comes before a fetch */
     void (*writing)(fetcher *fetch);  /* the copy is about to be written */
     void (*advanced)(fetcher *fetch); /* `done` has grown */
     void (*ended)(fetcher *fetch, covey_status status);
@@ -51,11 +54,16 @@ struct fetcher {
     covey_tensors *target;
     uint64_t ticket, version;
     uint32_t copy;
-    bool relayed, paced, aborted;
+    bool relayed, shared, aborted;
     bool refused;       /* it ended because the layouts do not fit */
-    covey_future *step; /* what the phase waits for */
+    bool relay_changed; /* or because the relay's program had changed the values */
+    bool written[2];    /* each copy, by any fetch so far */
+    bool compared;
+    const doubtful_box *spoilt; /* the first that differs from its source */
+    uint64_t digest;            /* of the first `digested` buckets, if the copy is `shared` */
+    covey_future *step;         /* what the phase waits for */
     int64_t started, step_started;
-    uint32_t done, moving_to, available; /* buckets */
+    uint32_t done, moving_to, available, digested; /* buckets */
     const char *backend_used;
     route *route, routes[ROUTES_KEPT];
 };
@@ -66,6 +74,9 @@ void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
 
 /* Brings `ended` on soon. */
 void fetch_abort(fetcher *fetch);
+
+/* The copy's set is being replaced. Aborts a fetch into it, and waits until it is not touched. */
+void fetch_forget(fetcher *fetch, uint32_t copy);
 
 /* For the actor's cleanup: waits until the copy is not touched, calls nothing, and frees it all. */
 void fetch_close(fetcher *fetch);

@@ -4,7 +4,10 @@
  * Subscribers with one outline form chains: the first reads from the publishers, and each later one
  * from a member that has no reader yet, whole or still filling. So the publishers send each
  * layout's bytes once, and nobody sends more than one copy at a time. A relay on which a read has
- * failed serves that version again only if nobody else can.
+ * failed serves that version again only if nobody else can, and never if its values had changed.
+ *
+ * Only a copy with a digest is relayed. Taking one slows a fetch, so a subscriber does without
+ * while it has never had another of its outline beside it.
  */
 #include "actors/tensors/hub.h"
 #include "base/log.h"
@@ -90,11 +93,11 @@ static uint64_t relay_ticket(const member *end, uint64_t version, uint32_t *copy
     if (member_holds(end, version)) {
         *copy = version_of(end, 0) != version;
         ticket = end->tickets[*copy];
-    } else if (member_fetches(end, version) && !end->fill.doomed) {
+    } else if (member_fetches(end, version) && end->fill.shared && !end->fill.doomed) {
         *copy = end->fill.copy;
         ticket = end->fill.ticket;
     }
-    return end->silent || end->absent ? 0 : ticket;
+    return end->silent || end->absent || ticket == end->changed ? 0 : ticket;
 }
 
 /* The fault may be the reader's or the link's, so the relay is asked to show that it is alive. */
@@ -115,7 +118,10 @@ void fill_ended(hub *self, member *end, const Wire__SubscriberState *state)
     }
     /* A fill that was called off, or whose relay gave up, says nothing about this subscriber. */
     bool blameless = state->status == COVEY_CANCELLED || end->fill.doomed;
-    if (end->upstream && !blameless) {
+    if (end->upstream && !blameless && state->relay_changed) {
+        end->upstream->changed = end->fill.source;
+        blameless = true;
+    } else if (end->upstream && !blameless) {
         blameless = state->status == COVEY_STALE && end->upstream->suspect != end->fill.source;
         suspect_relay(self, end->upstream, end->fill.source);
     }
@@ -202,6 +208,7 @@ static covey_status send_fetch(hub *self, member *end, member *relay, Wire__Fetc
         Wire__WeightSource *source = order->sources[i] = &parts[i].source;
         wire__weight_source__init(source);
         covey_ref_to_message(from->ref, source->actor = &parts[i].ref);
+        source->generation = from->generation;
         source->ticket = relay ? relay_ticket(relay, order->version, &source->copy) : from->ticket;
     }
     if (status == COVEY_OK)
@@ -221,7 +228,8 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     order.version = version;
     order.copy = end->copies == 2 && !end->serving;
     order.relayed = found.relay != NULL;
-    order.paced = found.any;
+    end->relays |= found.any;
+    order.shared = end->relays;
     order.update = end->request;
     if (hub_check_sent(self, send_fetch(self, end, found.relay, &order)) != COVEY_OK)
         return;
@@ -230,6 +238,7 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     end->order = end->fill.ticket = order.order;
     end->busy = end->fill.running = true;
     end->fill.doomed = false;
+    end->fill.shared = order.shared;
     end->fill.version = version;
     end->fill.copy = order.copy;
     doom_readers(end);
@@ -326,9 +335,10 @@ static covey_status explain_wait(const hub *self, const group *team, const group
         return fail(COVEY_DEADLINE,
                     "the update timed out: version %" PRIu64 " is not published yet", view->wanted);
     return fail(COVEY_DEADLINE, "the update timed out: version %" PRIu64 " %s", self->version,
-                view->next ? "has not arrived yet"
-                           : "is no longer on offer, and no subscriber with the same blocks has "
-                             "it; publish again, or with `keep`");
+                view->next
+                    ? "has not arrived yet"
+                    : "is no longer on offer, and no other subscriber can pass it on; "
+                      "publish again or with `keep`, or give a subscriber `serve_latecomers`");
 }
 
 static bool group_refused(const hub *self, const group *team)
@@ -371,7 +381,7 @@ void group_advance(hub *self, group *team)
     if (view.staged && view.common >= view.wanted && (team->keep_staged || view.all_update))
         return;
     FOR_EACH_RANK(end, team)
-    if (!end->busy && !end->fill.running && !member_holds(end, view.next) &&
+    if (!end->busy && !end->detached && !end->fill.running && !member_holds(end, view.next) &&
         (end->copies == 2 || view.all_update))
         order_fetch(self, end, view.next);
 }

@@ -246,6 +246,52 @@ static covey_status fail_replaced(uint32_t rank)
     return fail(COVEY_STALE, "a newer end has taken rank %" PRIu32 " from this one", rank);
 }
 
+/* A publisher that wants a rank, while the hub finds out whether its holder still lives. */
+typedef struct {
+    covey_ref ref;
+    uint64_t holder; /* its key */
+} claimant;
+
+static covey_status on_holder_probed(covey_ctx *ctx, void *state, covey_future *probe, void *arg)
+{
+    hub *self = state;
+    claimant other = *(claimant *)arg;
+    free(arg);
+    member *holder = map_get(&self->members, other.holder);
+    covey_status status = covey_wait_for(probe, 0);
+    if (holder && (status == COVEY_OK || status == COVEY_FULL || status == COVEY_NO_MEMORY)) {
+        dismiss(self, other.ref, fail_rank_taken(holder->rank));
+        return COVEY_OK;
+    }
+    if (holder) {
+        dismiss(self, holder->ref, fail_replaced(holder->rank));
+        (void)on_member_gone(ctx, self, probe, (void *)(uintptr_t)other.holder);
+    }
+    Wire__WeightsRejoin rejoin = WIRE__WEIGHTS_REJOIN__INIT;
+    (void)hub_check_sent(self, covey_send(ctx, other.ref, &rejoin.base));
+    return COVEY_OK;
+}
+
+/*
+ * A restarted trainer can be back before the hub has noticed its predecessor's death. So the sender
+ * is neither admitted nor refused until the holder has answered a call, or the call has failed.
+ */
+static covey_status probe_holder(hub *self, const member *holder)
+{
+    claimant *other = malloc(sizeof *other);
+    if (!other)
+        return fail_no_memory();
+    *other = (claimant){covey_sender(self->ctx), holder->key};
+    Wire__WeightsProbe probe = WIRE__WEIGHTS_PROBE__INIT;
+    covey_status status =
+        covey_then(self->ctx, covey_call(self->ctx, holder->ref, &probe.base, COVEY_FOREVER),
+                   on_holder_probed, other, COVEY_OPTIONS(covey_then_options, .discard = free));
+    if (status != COVEY_OK)
+        free(other);
+    return status;
+}
+
+/* Leaves `added` alone if the sender must wait for a verdict on the rank's holder. */
 static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t ranks,
                                int64_t opened, member **added)
 {
@@ -260,6 +306,8 @@ static covey_status member_add(hub *self, group *team, uint32_t rank, uint32_t r
     team->size = ranks;
     covey_ref ref = covey_sender(self->ctx);
     member *holder = team->ranks[rank];
+    if (holder && team == &self->publishers)
+        return probe_holder(self, holder);
     if (holder && holder->ref.process == ref.process && holder->opened > opened)
         return fail_replaced(rank);
     if (holder) {
@@ -301,7 +349,7 @@ static group *group_named(hub *self, const char *name)
     return team;
 }
 
-/* The sender as a new member of a group (NULL: the publishers); or NULL, and it is told why. */
+/* The sender as a new member of a group (NULL: the publishers); or NULL, and it hears why. */
 static member *join(hub *self, const char *name, uint32_t rank, uint32_t ranks, int64_t opened)
 {
     group *team = &self->publishers;
@@ -321,7 +369,7 @@ static member *join(hub *self, const char *name, uint32_t rank, uint32_t ranks, 
 
 static covey_status on_publisher(covey_ctx *ctx, hub *self, const Wire__PublisherState *state)
 {
-    member *end = state->joining ? join(self, NULL, state->rank, state->ranks, state->opened)
+    member *end = state->joining ? join(self, NULL, state->rank, state->ranks, 0)
                                  : map_get(&self->members, member_key(covey_sender(ctx)));
     if (!end || end->group != &self->publishers)
         return COVEY_OK;
@@ -335,6 +383,7 @@ static covey_status on_publisher(covey_ctx *ctx, hub *self, const Wire__Publishe
         end->keep = state->keep;
     }
     end->expired = state->expired;
+    end->generation = state->generation;
     advance_all(self);
     return COVEY_OK;
 }
@@ -348,9 +397,13 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
                       : map_get(&self->members, member_key(covey_sender(ctx)));
     if (!end || end->group == &self->publishers || (end->busy && state->order != end->order))
         return COVEY_OK;
-    bool others_care =
-        state->joining || end->absent || end->silent || (end->fill.running && !state->filling);
+    bool replaced = state->generation != end->generation;
+    bool others_care = state->joining || replaced || end->absent || end->silent ||
+                       (end->fill.running && !state->filling);
     end->busy = end->absent = end->silent = false;
+    end->generation = state->generation;
+    end->detached = state->detached;
+    end->relays |= state->serves_latecomers;
     end->outline = state->outline;
     end->copies = (uint32_t)state->n_versions;
     memcpy(end->versions, state->versions, end->copies * sizeof *end->versions);
@@ -362,6 +415,8 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
     end->expired = state->expired;
     if (end->fill.running && !state->filling)
         fill_ended(self, end, state);
+    if (replaced)
+        end->failure.version = 0; /* the new memory may do better */
     if (others_care)
         advance_all(self);
     else

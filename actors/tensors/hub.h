@@ -29,7 +29,7 @@ struct member {
     covey_future *monitor;
     group *group;
     uint32_t rank;
-    int64_t opened;   /* by its process's clock */
+    uint64_t generation;
     uint64_t request; /* the publish or update that waits for a verdict, or 0 */
     uint64_t wanted;  /* the version that it offers, or the least that it will take */
     bool expired;
@@ -40,7 +40,10 @@ struct member {
 
     /* A subscriber, as it last said. */
     uint64_t outline, versions[2], tickets[2], served;
+    int64_t opened; /* by its process's clock */
     uint32_t copies, serving;
+    bool detached; /* it has no memory to fetch into */
+    bool relays;   /* it asked to, or another subscriber has had the same blocks */
     uint64_t order;
     bool busy;   /* it has not yet answered `order` */
     bool absent; /* it let a publish time out, and has been silent since */
@@ -48,13 +51,14 @@ struct member {
     /* Its latest fetch. A fill that will succeed has a chain of upstreams that ends at a whole
      * copy. */
     struct {
-        bool running, doomed;
+        bool running, doomed, shared;
         uint64_t version, ticket;
         uint64_t source; /* its upstream's ticket */
         uint32_t copy;
     } fill;
     member *upstream, *reader;
     uint64_t suspect; /* a ticket of its own that a reader failed on, and so a last resort */
+    uint64_t changed; /* a ticket of its own whose values its program has changed */
     bool silent;      /* it has not been heard from since that failure, and so relays nothing */
 
     /* Its fetches of one version that failed. */

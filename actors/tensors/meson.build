@@ -1,6 +1,8 @@
 sources += files(
   'buffer.c',
+  'compare.c',
   'end.c',
+  'end_memory.c',
   'fetch.c',
   'groups.c',
   'hub.c',

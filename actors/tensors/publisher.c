@@ -1,9 +1,51 @@
 /* A trainer's end: it offers its set under a ticket, and vouches for it to those who have read. */
 #include "actors/tensors/buffer.h"
 #include "actors/tensors/end.h"
+#include "base/log.h"
 #include "base/status.h"
+#include "rdma/tensors/digest.h"
 
 #include <stdlib.h>
+
+typedef struct {
+    covey_weights end;
+    list_node node; /* in `process`, from its opening until its actor's cleanup */
+
+    /* The actor's own. */
+    uint64_t digest, digested; /* of the values of an offer that is kept, and that offer's ticket */
+} publisher;
+
+/*
+ * The process's publishers. Each joins the hub from a thread of its own, so two that were opened in
+ * a row can get there in either order. Only here is it known which of them was the first.
+ */
+static struct {
+    pthread_mutex_t lock;
+    list_node publishers;
+} process = {PTHREAD_MUTEX_INITIALIZER, {&process.publishers, &process.publishers}};
+
+static publisher *publisher_of(covey_weights *end)
+{
+    return CONTAINER_OF(end, publisher, end);
+}
+
+static bool is_live(covey_weights *end)
+{
+    pthread_mutex_lock(&end->lock);
+    bool live = !end->closing && end->lost == COVEY_OK;
+    pthread_mutex_unlock(&end->lock);
+    return live;
+}
+
+static covey_status digest_if_kept(covey_weights *end)
+{
+    publisher *self = publisher_of(end);
+    if (!end->request->options.keep || self->digested == end->request->id)
+        return COVEY_OK;
+    COVEY_TRY(tensors_digest(end->sets[0], &self->digest));
+    self->digested = end->request->id;
+    return COVEY_OK;
+}
 
 static covey_status report(covey_weights *end, bool joining)
 {
@@ -15,7 +57,7 @@ static covey_status report(covey_weights *end, bool joining)
     state.ticket = end->offered;
     pthread_mutex_unlock(&end->lock);
     state.joining = joining;
-    state.opened = end->opened;
+    state.generation = end->generation;
     state.rank = end->rank;
     state.ranks = end->ranks;
     if (request) {
@@ -24,7 +66,10 @@ static covey_status report(covey_weights *end, bool joining)
         state.keep = request->options.keep;
         state.expired = request->expired;
     }
-    return covey_send(end->ctx, end->hub, &state.base);
+    covey_status status = covey_send(end->ctx, end->hub, &state.base);
+    if (status == COVEY_OK && state.ticket && request)
+        (void)digest_if_kept(end); /* while the subscribers read; on_verdict() reports a failure */
+    return status;
 }
 
 static covey_status on_verdict(covey_ctx *ctx, end_actor *self, const Wire__WeightsVerdict *verdict)
@@ -37,16 +82,38 @@ static covey_status on_verdict(covey_ctx *ctx, end_actor *self, const Wire__Weig
     end->last.holders = verdict->holders;
     end->last.missed = verdict->missed;
     pthread_mutex_unlock(&end->lock);
-    end_finish(end, verdict->status);
+    end_finish(end, verdict->status == COVEY_OK ? digest_if_kept(end) : verdict->status);
     return COVEY_OK;
+}
+
+/* Withdraws the offer unless the set is as it was published. */
+static void check_unchanged(covey_weights *end)
+{
+    const covey_tensors *set;
+    uint64_t digest = publisher_of(end)->digest;
+    covey_status status = end_set(end, 0, &set);
+    if (status == COVEY_OK && !end->request)
+        status = tensors_digest(set, &digest);
+    if (status == COVEY_OK && digest == publisher_of(end)->digest)
+        return;
+    log_write(COVEY_LOG_WARNING, "publisher %u withdraws its version: %s", end->rank,
+              status == COVEY_OK ? "the program has changed the weights" : covey_error());
+    covey_weights_withdraw(end);
+}
+
+static bool is_offered(covey_weights *end, uint64_t ticket)
+{
+    pthread_mutex_lock(&end->lock);
+    bool offered = end->offered == ticket;
+    pthread_mutex_unlock(&end->lock);
+    return offered;
 }
 
 static covey_status on_await(covey_ctx *ctx, end_actor *self, const Wire__AwaitBuckets *await)
 {
-    pthread_mutex_lock(&self->end->lock);
-    bool good = self->end->offered == await->ticket;
-    pthread_mutex_unlock(&self->end->lock);
-    if (!good)
+    if (is_offered(self->end, await->ticket))
+        check_unchanged(self->end);
+    if (!is_offered(self->end, await->ticket))
         return fail(COVEY_STALE, "publisher %u took the version back before it had been read",
                     self->end->rank);
     Wire__Buckets buckets = WIRE__BUCKETS__INIT;
@@ -54,11 +121,58 @@ static covey_status on_await(covey_ctx *ctx, end_actor *self, const Wire__AwaitB
     return covey_reply(ctx, &buckets.base);
 }
 
+static covey_status on_probe(covey_ctx *ctx, end_actor *self, const Wire__WeightsProbe *probe)
+{
+    (void)probe;
+    return is_live(self->end) ? covey_reply(ctx, NULL) : fail(COVEY_STOPPED, "it is being closed");
+}
+
+static covey_status on_rejoin(covey_ctx *ctx, end_actor *self, const Wire__WeightsRejoin *rejoin)
+{
+    (void)ctx, (void)rejoin;
+    self->end->joined = false;
+    end_report(self->end);
+    return COVEY_OK;
+}
+
+/* covey_weights_replace() has withdrawn the offer, and only peers read the set. */
+static void forget(covey_weights *end, uint32_t copy)
+{
+    (void)end, (void)copy;
+}
+
+static void stop(covey_weights *end)
+{
+    pthread_mutex_lock(&process.lock);
+    list_remove(&publisher_of(end)->node);
+    pthread_mutex_unlock(&process.lock);
+}
+
 COVEY_ACTOR(weights_publisher, end_actor, END_HANDLERS,
+            COVEY_ON(Wire__WeightsProbe, wire__weights_probe, on_probe),
+            COVEY_ON(Wire__WeightsRejoin, wire__weights_rejoin, on_rejoin),
             COVEY_ON(Wire__WeightsVerdict, wire__weights_verdict, on_verdict),
             COVEY_ON(Wire__AwaitBuckets, wire__await_buckets, on_await));
 
-static const end_role publisher_role = {&weights_publisher, report, end_finish, NULL};
+static const end_role publisher_role = {&weights_publisher, report, end_finish, forget, stop};
+
+/* Under the process's lock. */
+static covey_status publisher_open(covey_ctx *ctx, const covey_weights *start,
+                                   covey_tensors *tensors, covey_weights **weights)
+{
+    LIST_FOR_EACH (node, &process.publishers) {
+        covey_weights *other = &CONTAINER_OF(node, publisher, node)->end;
+        if (covey_ref_equal(other->hub, start->hub) && other->rank == start->rank && is_live(other))
+            return fail_rank_taken(start->rank);
+    }
+    publisher *self = calloc(1, sizeof *self);
+    if (!self)
+        return fail_no_memory();
+    self->end = *start;
+    COVEY_TRY(end_open(ctx, &self->end, tensors, NULL, weights));
+    list_append(&process.publishers, &self->node);
+    return COVEY_OK;
+}
 
 covey_status covey_weights_publisher(covey_ctx *ctx, covey_ref hub, covey_tensors *tensors,
                                      const covey_publisher_options *given, covey_weights **weights)
@@ -70,30 +184,29 @@ covey_status covey_weights_publisher(covey_ctx *ctx, covey_ref hub, covey_tensor
     COVEY_TRY(end_place(ctx, options.rank, options.ranks, &start));
     if (!weights)
         return fail(COVEY_INVALID, "the place for the publisher is NULL");
-    covey_weights *end = malloc(sizeof *end);
-    if (!end)
-        return fail_no_memory();
-    *end = start;
-    return end_open(ctx, end, tensors, NULL, weights);
+    pthread_mutex_lock(&process.lock);
+    covey_status status = publisher_open(ctx, &start, tensors, weights);
+    pthread_mutex_unlock(&process.lock);
+    return status;
 }
 
-covey_future *covey_weights_publish(covey_weights *publisher, uint64_t version,
+covey_future *covey_weights_publish(covey_weights *end, uint64_t version,
                                     const covey_sync_options *options)
 {
     if (!version)
         return future_ended(fail(COVEY_INVALID, "versions start at 1"));
-    return end_submit(publisher, &publisher_role, version, options);
+    return end_submit(end, &publisher_role, version, options);
 }
 
-void covey_weights_withdraw(covey_weights *publisher)
+void covey_weights_withdraw(covey_weights *end)
 {
-    if (!publisher || publisher->role != &publisher_role)
+    if (!end || end->role != &publisher_role)
         return;
-    pthread_mutex_lock(&publisher->lock);
-    if (publisher->open)
-        publisher->open->cancelled = true;
-    if (publisher->open || publisher->offered)
-        (void)end_wake(publisher); /* or the hub learns of it from a reader or the next publish */
-    publisher->offered = 0;
-    pthread_mutex_unlock(&publisher->lock);
+    pthread_mutex_lock(&end->lock);
+    if (end->open)
+        end->open->cancelled = true;
+    if (end->open || end->offered)
+        (void)end_wake(end); /* or the hub learns of it from a reader or the next publish */
+    end->offered = 0;
+    pthread_mutex_unlock(&end->lock);
 }

@@ -24,7 +24,11 @@ typedef struct {
 typedef struct {
     covey_weights end;
     char group[NAME_MOST_BYTES + 1], backend[NAME_MOST_BYTES + 1];
-    uint64_t versions[2], tickets[2]; /* 0 unless the copy is whole */
+    int64_t opened;
+    bool serves_latecomers;
+    uint64_t outline;
+    uint64_t versions[2];            /* 0 unless the copy is whole */
+    uint64_t tickets[2], digests[2]; /* 0 unless it is whole and may be relayed */
     covey_weights_report fetched[2];
     uint32_t serving;
     uint64_t served, order;
@@ -43,7 +47,7 @@ static subscriber *subscriber_of(covey_weights *end)
 
 static bool in_place(const subscriber *self)
 {
-    return !self->end.sets[1];
+    return self->end.copies == 1;
 }
 
 static bool filling(const subscriber *self)
@@ -63,13 +67,17 @@ static covey_status report(covey_weights *end, bool joining)
     subscriber *self = subscriber_of(end);
     Wire__SubscriberState state = WIRE__SUBSCRIBER_STATE__INIT;
     state.joining = joining;
-    state.opened = end->opened;
+    state.opened = self->opened;
+    state.generation = end->generation;
+    state.serves_latecomers = self->serves_latecomers;
+    state.detached = !end->sets[in_place(self) ? 0 : !self->serving];
     state.rank = end->rank;
     state.ranks = end->ranks;
     state.group = self->group;
-    state.outline = end->sets[0]->outline;
+    const covey_tensors *either = end->sets[0] ? end->sets[0] : end->sets[1];
+    state.outline = self->outline = either ? either->outline : self->outline;
     state.order = self->order;
-    state.n_versions = state.n_tickets = in_place(self) ? 1 : 2;
+    state.n_versions = state.n_tickets = end->copies;
     state.versions = self->versions;
     state.tickets = self->tickets;
     state.serving = self->serving;
@@ -82,6 +90,7 @@ static covey_status report(covey_weights *end, bool joining)
     state.status = self->fetch_status;
     state.cause = self->fetch_cause;
     state.refused = self->fetch.refused;
+    state.relay_changed = self->fetch.relay_changed;
     return covey_send(end->ctx, end->hub, &state.base);
 }
 
@@ -92,7 +101,9 @@ static bool answer_follower(subscriber *self, follower *asker)
 {
     Wire__Buckets buckets = WIRE__BUCKETS__INIT;
     bool in_progress = filling(self) && asker->ticket == self->fetch.ticket;
-    if (asker->ticket && (asker->ticket == self->tickets[0] || asker->ticket == self->tickets[1]))
+    uint32_t copy = asker->ticket == self->tickets[1];
+    buckets.digest = self->digests[copy];
+    if (asker->ticket && asker->ticket == self->tickets[copy])
         buckets.count = ALL_BUCKETS;
     else if (in_progress && self->fetch.done > asker->buckets)
         buckets.count = self->fetch.done;
@@ -157,7 +168,8 @@ static void on_fetch_end(fetcher *fetch, covey_status status)
                    status == COVEY_OK ? "" : error_for(status));
     if (status == COVEY_OK) {
         self->versions[fetch->copy] = fetch->version;
-        self->tickets[fetch->copy] = fetch->ticket;
+        self->tickets[fetch->copy] = fetch->shared ? fetch->ticket : 0;
+        self->digests[fetch->copy] = fetch->digest;
         self->fetched[fetch->copy] = (covey_weights_report){.bytes = fetch->route->moves.bytes,
                                                             .time = clock_now() - fetch->started,
                                                             .backend = fetch->backend_used,
@@ -179,7 +191,7 @@ static covey_status on_fetch(covey_ctx *ctx, end_actor *actor, const Wire__Fetch
     bool writable = in_place(self)
                         ? !order->copy && order->update && order->update == open_update(self)
                         : order->copy == !self->serving;
-    if (writable && !filling(self)) {
+    if (writable && self->end.sets[order->copy] && !filling(self)) {
         fetch_start(&self->fetch, ctx, self->end.sets[order->copy], order);
     } else {
         self->fetch_status = COVEY_CANCELLED;
@@ -238,6 +250,13 @@ static covey_status on_verdict(covey_ctx *ctx, end_actor *actor,
     return COVEY_OK;
 }
 
+static void forget(covey_weights *end, uint32_t copy)
+{
+    subscriber *self = subscriber_of(end);
+    fetch_forget(&self->fetch, copy);
+    self->versions[copy] = self->tickets[copy] = 0;
+}
+
 static void stop(covey_weights *end)
 {
     subscriber *self = subscriber_of(end);
@@ -254,31 +273,15 @@ COVEY_ACTOR(weights_subscriber, end_actor, END_HANDLERS,
             COVEY_ON(Wire__WeightsVerdict, wire__weights_verdict, on_verdict),
             COVEY_ON(Wire__AwaitBuckets, wire__await_buckets, on_await));
 
-static const end_role subscriber_role = {&weights_subscriber, report, abandon, stop};
+static const end_role subscriber_role = {&weights_subscriber, report, abandon, forget, stop};
 
 /* ---- The program's calls ---- */
-
-static covey_status check_spare(covey_ctx *ctx, const covey_tensors *tensors,
-                                const covey_tensors *spare)
-{
-    COVEY_TRY(check_job_tensors(ctx, spare));
-    if (spare->outline != tensors->outline || spare->count != tensors->count)
-        return fail(COVEY_INVALID, "the spare must have the same blocks as the first set");
-    for (size_t i = 0; i < tensors->count; i++) {
-        const covey_block *block = tensors->order[i].block;
-        if (block->data && block->data == spare->order[i].block->data)
-            return fail(COVEY_INVALID, "the spare shares the memory of tensor \"%s\"",
-                        NAME_TEXT(block->name));
-    }
-    return COVEY_OK;
-}
 
 static covey_status check_options(covey_ctx *ctx, const covey_tensors *tensors,
                                   const covey_subscriber_options *options, covey_weights *end)
 {
     COVEY_TRY(check_job_tensors(ctx, tensors));
-    if (options->spare)
-        COVEY_TRY(check_spare(ctx, tensors, options->spare));
+    COVEY_TRY(end_check_sets(tensors->transport, tensors, options->spare));
     if (strlen(options->group) > NAME_MOST_BYTES || strlen(options->backend) > NAME_MOST_BYTES)
         return fail(COVEY_LIMIT, "a group's or backend's name has at most %d bytes",
                     NAME_MOST_BYTES);
@@ -306,9 +309,12 @@ covey_status covey_weights_subscriber(covey_ctx *ctx, covey_ref hub, covey_tenso
     if (!self)
         return fail_no_memory();
     self->end = start;
+    self->opened = clock_now();
+    self->serves_latecomers = options.serve_latecomers;
     (void)stpcpy(self->group, options.group);
     (void)stpcpy(self->backend, options.backend);
     self->fetch = (fetcher){.backend = *self->backend ? self->backend : NULL,
+                            .in_background = options.spare != NULL,
                             .writing = on_writing,
                             .advanced = on_advanced,
                             .ended = on_fetch_end};

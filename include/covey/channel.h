@@ -74,7 +74,10 @@ COVEY_API COVEY_MUST_USE covey_future *covey_channel_close(covey_channel *channe
 COVEY_API covey_status covey_channel_send(covey_channel *channel, const void *data, uint64_t bytes,
                                           covey_duration timeout);
 
-/** Sends straight from host or GPU memory, and drains: `source` is free on any return. */
+/**
+ * Sends straight from host or GPU memory, and drains: `source` is free on any return. Here and in a
+ * put, a source on a GPU follows the default stream.
+ */
 COVEY_API covey_status covey_channel_send_registered(covey_channel *channel, covey_view source,
                                                      covey_duration timeout);
 

@@ -163,17 +163,18 @@ COVEY_API covey_status covey_cuda_ipc_close(covey_device device, void *data);
 /* ---- Copies, streams and events ---- */
 
 /**
- * Stream 0. In Covey a NULL stream means "none", so the default streams go by the driver's other
- * names for them: CU_STREAM_LEGACY and CU_STREAM_PER_THREAD. COVEY_CUDA_STREAM() turns any
- * stream that a framework gives, 0 included, into one that Covey takes.
+ * The driver's names for the default streams. As an `after_stream`, stream 0 is the default stream
+ * of GPU memory, and none for host memory. COVEY_CUDA_STREAM() makes it the default stream for
+ * both, as pinned memory needs while an asynchronous copy fills it.
  */
 #define COVEY_CUDA_STREAM_LEGACY ((void *)1)
 #define COVEY_CUDA_STREAM_PER_THREAD ((void *)2)
 #define COVEY_CUDA_STREAM(stream) ((stream) ? (void *)(stream) : COVEY_CUDA_STREAM_LEGACY)
 
 /**
- * Copies between any two kinds of memory, and returns when the bytes have landed. It does not wait
- * for work in any stream. Between host addresses it is memmove(), and needs no driver.
+ * Copies between any two kinds of memory, and returns when the bytes have landed. Like
+ * cudaMemcpy(), it follows the default stream. Between host addresses it is memmove(), and needs no
+ * driver.
  */
 COVEY_API covey_status covey_cuda_copy(void *to, const void *from, uint64_t bytes);
 

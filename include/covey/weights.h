@@ -53,11 +53,15 @@ typedef struct covey_subscriber_options {
     /** A second set of the same blocks, filled in the background. Default: update in place. */
     covey_tensors *spare;
     const char *backend; /**< Fail rather than use another backend. */
+    /** Can pass each version on later, even while no other subscriber has the same blocks. */
+    bool serve_latecomers;
 } covey_subscriber_options;
 
 /**
- * Each takes its own references to the sets, which are of covey_transport_of(), and replaces any
- * end that had the rank. The caller must close `weights`, also after `ctx` has ended.
+ * Each takes its own references to the sets, which are of covey_transport_of(). The caller must
+ * close `weights`, also after `ctx` has ended. A subscriber replaces any that had its rank in the
+ * group. A publisher is refused while another has its rank and is neither closed nor dead: at once
+ * if that one is in this process, and otherwise by its first publish.
  */
 COVEY_API covey_status covey_weights_publisher(covey_ctx *ctx, covey_ref hub,
                                                covey_tensors *tensors,
@@ -68,9 +72,20 @@ COVEY_API covey_status covey_weights_subscriber(covey_ctx *ctx, covey_ref hub,
                                                 const covey_subscriber_options *options,
                                                 covey_weights **weights);
 
+/**
+ * Gives an end other sets, or none for now (NULL), while it keeps its place at the hub. Use it when
+ * the weights move, or before their memory is freed. A set that it has already keeps its version;
+ * an offer is withdrawn. `spare` is for an end that was opened with one. The future ends once the
+ * end has let go of the old sets, and no publish or update may be open until then.
+ */
+COVEY_API COVEY_MUST_USE covey_future *
+covey_weights_replace(covey_weights *weights, covey_tensors *tensors, covey_tensors *spare);
+
 /** Frees the end. The future ends once it has let go of its sets. Accepts NULL. */
 COVEY_API COVEY_MUST_USE covey_future *covey_weights_close(covey_weights *weights);
 
+/** `after_stream` and `after_event` are as for a transfer: GPU memory follows the default stream.
+ */
 typedef struct covey_sync_options {
     size_t size;
     covey_duration timeout; /**< Default: COVEY_WEIGHTS_TIMEOUT. */
@@ -83,7 +98,8 @@ typedef struct covey_sync_options {
 /**
  * Offers the set's values as `version`, which is above every earlier one; each rank calls it. The
  * future ends when every subscriber holds the version, has died, or has let the timeout pass.
- * However it ends, the values may then change, unless it succeeded with `keep`.
+ * However it ends, the values may then change. With `keep`, a change ends the offer as a withdrawal
+ * would: the publisher checks its digest after each latecomer's read.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_weights_publish(covey_weights *publisher,
                                                              uint64_t version,
@@ -107,7 +123,7 @@ COVEY_API covey_status covey_weights_update_result(covey_future *update, uint64_
 /**
  * The set to serve from, lent and unchanging until the next update, and its `version` (may be
  * NULL). NULL and 0 before the first update has succeeded, or after one failed part-way in place.
- * Do not change its values: other subscribers copy them.
+ * The program may change its values, which are then passed on to no other subscriber.
  */
 COVEY_API covey_tensors *covey_weights_current(covey_weights *subscriber, uint64_t *version);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rdma/channel/outlet.h"
+#include "rdma/cuda/order.h"
 
 typedef enum {
     CHANNEL_NEW,
@@ -34,6 +35,7 @@ struct covey_channel_op {
     _Alignas(64) covey_channel *channel;
     _Atomic bool open; /* guards the rest, and the role's cursors */
     op_request request;
+    gpu_mark ready; /* the work in the default stream that a source on a GPU must follow */
     uint64_t moved;
     covey_duration timeout;
     int64_t deadline;

@@ -154,8 +154,27 @@ static covey_status request_check(const covey_channel *channel, const op_request
                        channel->outlet.peer_window.bytes);
 }
 
+static covey_status source_mark(const covey_view *source, gpu_mark *ready)
+{
+    uint64_t gpus = source->buffer ? gpu_bit(covey_buffer_handle(source->buffer)->device) : 0;
+    gpu_order order = gpu_order_of(NULL, NULL, gpus);
+    return gpus ? order_mark(&order, ready) : COVEY_OK;
+}
+
+static covey_status op_advance(covey_channel_op *op, bool *went)
+{
+    if (op->ready.event) {
+        covey_status status = mark_query(&op->ready);
+        if (status != COVEY_OK)
+            return status == COVEY_PENDING ? COVEY_OK : status;
+        mark_clear(&op->ready);
+    }
+    return outlet_explain(&op->channel->outlet, kinds[op->request.kind].advance(op, went));
+}
+
 static void op_close(covey_channel_op *op)
 {
+    mark_clear(&op->ready);
     atomic_store_explicit(&op->open, false, memory_order_release); /* to op_open()'s exchange */
 }
 
@@ -172,6 +191,8 @@ static covey_status op_open(covey_channel *channel, op_request request, covey_du
     covey_status status = channel_enter(channel, CHANNEL_CONNECTED, CHANNEL_CONNECTED);
     if (status == COVEY_OK)
         status = request_check(channel, &request);
+    if (status == COVEY_OK)
+        status = source_mark(&request.source, &op->ready);
     if (status != COVEY_OK) {
         op_close(op);
         return status;
@@ -208,7 +229,7 @@ covey_status covey_channel_progress(covey_channel_op *op, covey_step *step)
         return fail(COVEY_INVALID, "the operation is NULL or has ended");
     channel_outlet *outlet = &op->channel->outlet;
     bool went = false;
-    covey_status status = outlet_explain(outlet, kinds[op->request.kind].advance(op, &went));
+    covey_status status = op_advance(op, &went);
     /* A drain that has expired meets its own abort, and reports the deadline instead. */
     bool expired = status == COVEY_CANCELLED && op->request.kind == OP_DRAIN &&
                    word_load(&outlet->board->aborted) == COVEY_DEADLINE;

@@ -384,7 +384,9 @@ static void writes_pump(channel_outlet *outlet)
         const covey_handle *target =
             write->counter == COVEY_COUNTER_SIGNAL ? &outlet->peer_window : &outlet->peer_ring;
         covey_future *future = wanted && write->source.bytes
-                                   ? covey_write(write->source, target, write->offset, NULL)
+                                   ? covey_write(write->source, target, write->offset,
+                                                 COVEY_OPTIONS(covey_transfer_options,
+                                                               .after_stream = COVEY_NO_STREAM))
                                    : future_ended(wanted ? COVEY_OK : COVEY_CANCELLED);
         if (future_status(future) == COVEY_PENDING) {
             outlet_track(outlet, &write->flight, future);

@@ -33,6 +33,23 @@ static covey_status options_read(const covey_transport *transport,
     return backend_require(transport, options->given.backend, &options->required);
 }
 
+/* Checks the GPU memory that the run will touch, and finds the GPU work that it must follow. */
+static covey_status gpu_memory_prepare(const transfer *run, const covey_transfer_options *given,
+                                       gpu_order *order)
+{
+    uint64_t gpus = 0;
+    for (size_t i = 0; i < run->plan->legs.count; i++) {
+        const plan_leg *leg = plan_leg_at(run->plan, i);
+        if (leg->local_device == COVEY_HOST || run->picks[i].skipped)
+            continue;
+        gpus |= gpu_bit(leg->local_device);
+        for (size_t j = 0; j < leg->locals.count; j++)
+            COVEY_TRY(covey_buffer_check(*PLAN_ITEM(leg->locals, covey_buffer *, j)));
+    }
+    *order = gpu_order_of(given->after_stream, given->after_event, run->prepares ? 0 : gpus);
+    return COVEY_OK;
+}
+
 /* Begins the transfer or discards it. A plan that is not the user's is given up either way. */
 static covey_future *launch(transfer *run, const start_options *options)
 {
@@ -42,13 +59,12 @@ static covey_future *launch(transfer *run, const start_options *options)
     run->notifies = given->notify && !run->prepares;
     if (run->notifies)
         run->notification = *given->notify;
-    bool gated = run->gated = given->after_stream || given->after_event;
-    run->gate.device = COVEY_GPU(0);
-    for (size_t i = 0; gated && i < plan->legs.count; i++)
-        if (plan_leg_at(plan, i)->local_device != COVEY_HOST)
-            run->gate.device = plan_leg_at(plan, i)->local_device;
+    gpu_order order = {0};
+    covey_status status = gpu_memory_prepare(run, given, &order);
+    bool gated = run->gated = gpu_order_waits(&order);
     transport_lock(transport);
-    covey_status status = transport_check_open(transport);
+    if (status == COVEY_OK)
+        status = transport_check_open(transport);
     if (status == COVEY_OK)
         transfer_begin(run, given->timeout);
     if (!plan->kept)
@@ -58,7 +74,7 @@ static covey_future *launch(transfer *run, const start_options *options)
         return future_ended(status);
     }
     if (gated)
-        transfer_gate(run, given->after_stream, given->after_event);
+        transfer_gate(run, &order);
     return &run->op.future;
 }
 
@@ -120,7 +136,8 @@ static bool may_be_tiny(const covey_range *range, const covey_transfer_options *
     const covey_region *memory = &local->buffer->memory;
     return local->bytes && local->bytes <= TINY_BYTES && memory->device == COVEY_HOST &&
            rows_fit(local->offset, local->bytes, 1, 0, memory->bytes) && range->remote &&
-           !given->notify && !given->after_stream && !given->after_event &&
+           !given->notify && !given->after_event &&
+           (!given->after_stream || given->after_stream == COVEY_NO_STREAM) &&
            !local->buffer->base.transport->observer;
 }
 

@@ -1,9 +1,12 @@
-/* DLPack tensors as buffers. */
+#include "rdma/core/tensor.h"
+
 #include "rdma/core/buffer.h"
 #include "rdma/cuda/memory.h"
 
 #include <dlpack/dlpack.h>
 #include <inttypes.h>
+
+#define DEVICE_CUDA_MANAGED 13 /* kDLCUDAManaged */
 
 /* By number, since DLPack 0.6 lacks the codes from 6 on. */
 static const struct {
@@ -31,29 +34,52 @@ static covey_status dtype_read(DLDataType type, covey_dtype *dtype)
                 type.code, type.bits);
 }
 
-/* Vector lanes become a last dimension. */
-static covey_status layout_read(const DLTensor *tensor, covey_layout *layout)
+/* The tensor's shape and strides in single elements, with its vector lanes as a last dimension. */
+static covey_status dimensions_read(const DLTensor *tensor, covey_layout *layout)
 {
     int64_t lanes = tensor->dtype.lanes;
-    if (tensor->ndim < 0 || (tensor->ndim && !tensor->shape) || !lanes)
-        return fail(COVEY_INVALID, "the tensor has no valid shape");
-    if (tensor->ndim > COVEY_MAX_DIMS - (lanes > 1))
+    uint64_t next = (uint64_t)lanes;
+    for (int i = tensor->ndim - 1; i >= 0; next *= (uint64_t)tensor->shape[i--]) {
+        layout->shape[i] = tensor->shape[i];
+        layout->strides[i] = (int64_t)next;
+        if (tensor->strides && tensor->shape[i] > 1 &&
+            __builtin_mul_overflow(tensor->strides[i], lanes, &layout->strides[i]))
+            return fail(COVEY_LIMIT, "the tensor's size overflows 64 bits");
+    }
+    layout->dims = (uint32_t)tensor->ndim;
+    if (lanes == 1)
+        return COVEY_OK;
+    /* As in safetensors, values that are packed into a byte lengthen the last dimension. */
+    bool packed = tensor->dtype.bits < 8 && layout->dims;
+    if (!packed && layout->dims == COVEY_MAX_DIMS)
         return fail(COVEY_LIMIT, "a tensor has at most %d dimensions", COVEY_MAX_DIMS);
-    *layout = (covey_layout){.dims = (uint32_t)tensor->ndim + (lanes > 1)};
+    uint32_t last = packed ? layout->dims - 1 : layout->dims++;
+    if (packed && layout->strides[last] != lanes)
+        return fail(COVEY_INVALID, "the tensor packs several values into each element, so its last "
+                                   "dimension must be contiguous");
+    layout->strides[last] = 1;
+    if (__builtin_mul_overflow(packed ? layout->shape[last] : 1, lanes, &layout->shape[last]))
+        return fail(COVEY_LIMIT, "the tensor's size overflows 64 bits");
+    return COVEY_OK;
+}
+
+static covey_status layout_read(const DLTensor *tensor, covey_layout *layout)
+{
+    if (tensor->ndim < 0 || (tensor->ndim && !tensor->shape) || !tensor->dtype.lanes)
+        return fail(COVEY_INVALID, "the tensor has no valid shape");
+    if (tensor->ndim > COVEY_MAX_DIMS)
+        return fail(COVEY_LIMIT, "a tensor has at most %d dimensions", COVEY_MAX_DIMS);
+    *layout = (covey_layout){0};
     COVEY_TRY(dtype_read(tensor->dtype, &layout->dtype));
+    COVEY_TRY(dimensions_read(tensor, layout));
     bool dense = true, moves = false;
     uint64_t next = 1;
-    for (int i = (int)layout->dims - 1; i >= 0; i--) {
-        bool is_lanes = i == tensor->ndim;
-        layout->shape[i] = is_lanes ? lanes : tensor->shape[i];
-        int64_t stride = (int64_t)next;
-        if (!is_lanes && tensor->strides && layout->shape[i] > 1 &&
-            __builtin_mul_overflow(tensor->strides[i], lanes, &stride))
-            return fail(COVEY_LIMIT, "the tensor's size overflows 64 bits");
-        layout->strides[i] = layout->shape[i] > 1 ? stride : 0;
-        dense &= stride == (int64_t)next;
+    for (uint32_t i = layout->dims; i-- > 0; next *= (uint64_t)layout->shape[i]) {
+        if (layout->shape[i] <= 1)
+            layout->strides[i] = 0;
+        else
+            dense &= layout->strides[i] == (int64_t)next;
         moves |= layout->strides[i] != 0;
-        next *= (uint64_t)layout->shape[i];
     }
     if (!dense && next && !moves)
         return fail(COVEY_INVALID, "the tensor repeats one element: make a contiguous copy");
@@ -62,31 +88,43 @@ static covey_status layout_read(const DLTensor *tensor, covey_layout *layout)
     return COVEY_OK;
 }
 
+covey_status tensor_describe(const struct DLManagedTensor *managed, covey_layout *layout,
+                             void **data, uint64_t *bytes)
+{
+    if (!managed)
+        return fail(COVEY_INVALID, "the tensor is NULL");
+    const DLTensor *tensor = &managed->dl_tensor;
+    int place = tensor->device.device_type;
+    bool on_gpu = place == kDLCUDA || place == DEVICE_CUDA_MANAGED;
+    if (!on_gpu && place != kDLCPU && place != kDLCUDAHost)
+        return fail(COVEY_UNAVAILABLE, "DLPack's device type %d is neither host nor CUDA memory",
+                    place);
+    COVEY_TRY(layout_read(tensor, layout));
+    COVEY_TRY(covey_layout_bytes(layout, bytes));
+    if (*bytes && !tensor->data)
+        return fail(COVEY_INVALID, "the tensor has a shape, but no memory");
+    *data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
+    covey_device device = COVEY_HOST;
+    if (on_gpu && *bytes) {
+        COVEY_TRY(gpu_locate(*data, *bytes, &device));
+        if (device == COVEY_HOST)
+            return fail(COVEY_INVALID,
+                        "the tensor claims to be on a GPU, but CUDA does not know "
+                        "its memory: is that freed, or unmapped by a sleeping engine?");
+    }
+    return COVEY_OK;
+}
+
 covey_status covey_tensor_register(covey_transport *transport, struct DLManagedTensor *managed,
                                    const covey_buffer_options *given, covey_buffer **buffer)
 {
     covey_buffer_options options;
-    COVEY_TRY(options_copy(given, sizeof options, &options));
-    if (!managed)
-        return fail(COVEY_INVALID, "the tensor is NULL");
-    const DLTensor *tensor = &managed->dl_tensor;
-    DLDeviceType place = tensor->device.device_type;
-    if (place != kDLCPU && place != kDLCUDA && place != kDLCUDAHost)
-        return fail(COVEY_UNAVAILABLE, "DLPack's device type %d is neither host nor CUDA memory",
-                    (int)place);
     covey_layout layout;
+    void *data;
     uint64_t bytes;
-    COVEY_TRY(layout_read(tensor, &layout));
-    COVEY_TRY(covey_layout_bytes(&layout, &bytes));
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    COVEY_TRY(tensor_describe(managed, &layout, &data, &bytes));
     options.layout = &layout;
-    char *data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
-    covey_device device = COVEY_HOST;
-    if (place == kDLCUDA && bytes && data) {
-        COVEY_TRY(gpu_locate(data, bytes, &device));
-        if (device == COVEY_HOST)
-            return fail(COVEY_INVALID,
-                        "the tensor claims to be on a GPU, but CUDA does not know it");
-    }
     return buffer_register(transport, data, bytes, &options, managed, managed->deleter, buffer);
 }
 

@@ -157,12 +157,12 @@ static void on_gate_open(gpu_job *gate, covey_status status)
     covey_future_release(&run->op.future);
 }
 
-void transfer_gate(transfer *run, void *stream, void *event)
+void transfer_gate(transfer *run, const gpu_order *order)
 {
     covey_transport *transport = run->op.transport;
     run->gate.done = on_gate_open;
     (void)covey_future_retain(&run->op.future);
-    covey_status status = gpu_queue_after(transport->gpu, stream, event, &run->gate);
+    covey_status status = gpu_queue_after(transport->gpu, order, &run->gate);
     if (status != COVEY_PENDING) {
         on_gate_open(&run->gate, status);
         return;

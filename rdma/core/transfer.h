@@ -95,7 +95,7 @@ void transfer_discard(transfer *run);
 void transfer_begin(transfer *run, covey_duration timeout);
 
 /* Without the lock: waits for a stream or an event before a transfer that was begun `gated`. */
-void transfer_gate(transfer *run, void *stream, void *event);
+void transfer_gate(transfer *run, const gpu_order *order);
 
 void transfer_abort(operation *op, covey_status status);
 

@@ -25,6 +25,8 @@ static const struct chunk_rule {
     [GPU_ENDS_TO_PAGEABLE] = {SLOT_BOUNCE_BYTES, 256 * KIB, 0, true},
 };
 
+static const struct chunk_rule digest_rule = {1024 * MIB, UINT64_MAX, 0, false};
+
 typedef struct {
     gpu_job *job;
     gpu_slot *slot;
@@ -140,21 +142,48 @@ static covey_status add_segment(chunk *work)
     return COVEY_OK;
 }
 
-static covey_status kernel_launch(chunk *work)
+static covey_status add_segments(chunk *work)
+{
+    const gpu_job *job = work->job;
+    while (job->progress.piece < job->count && work->room && work->taken < SLOT_SEGMENTS)
+        COVEY_TRY(add_segment(work));
+    return COVEY_OK;
+}
+
+static covey_status kernel_launch(chunk *work, void *kernel)
 {
     gpu_slot *slot = work->slot;
     size_t before = (size_t)((char *)work->segments - slot->table);
     COVEY_TRY(DRIVER(cuMemcpyAsync, slot->device_table, slot->table,
                      before + work->count * sizeof(kernel_segment), slot->stream));
     void *segments = slot->device_table + before;
-    void *arguments[] = {&segments, &work->count, &work->tiles};
+    void *arguments[] = {&segments, &work->count, &work->tiles, &slot->device_table};
     unsigned blocks = howmany(work->tiles, KERNEL_THREADS / KERNEL_WARP);
-    return DRIVER(cuLaunchKernel, slot->copy_kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0,
-                  slot->stream, arguments, NULL);
+    return DRIVER(cuLaunchKernel, kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, slot->stream,
+                  arguments, NULL);
+}
+
+/* The table starts with the sum, which goes to the GPU as zero and comes back after the kernel. */
+static covey_status digest_launch(gpu_job *job, gpu_slot *slot)
+{
+    uint64_t *sum = (uint64_t *)slot->table;
+    chunk work = {.job = job,
+                  .slot = slot,
+                  .rule = &digest_rule,
+                  .room = digest_rule.bytes,
+                  .segments = (kernel_segment *)(sum + 1)};
+    *sum = 0;
+    COVEY_TRY(add_segments(&work));
+    if (!work.count)
+        return COVEY_OK;
+    COVEY_TRY(kernel_launch(&work, slot->digest_kernel));
+    return DRIVER(cuMemcpyAsync, sum, slot->device_table, sizeof *sum, slot->stream);
 }
 
 covey_status chunk_launch(gpu_job *job, gpu_slot *slot)
 {
+    if (job->kind == GPU_DIGEST)
+        return digest_launch(job, slot);
     const struct chunk_rule *rule = &rules[job->ends];
     size_t first_page = job->progress.page;
     size_t page_count = job->to_pages ? MIN(job->page_count - first_page, SLOT_PAGES) : 0;
@@ -172,8 +201,7 @@ covey_status chunk_launch(gpu_job *job, gpu_slot *slot)
         .segments = (kernel_segment *)(pages + listed),
         .bounce = slot->bounce,
     };
-    while (job->progress.piece < job->count && work.room && work.taken < SLOT_SEGMENTS)
-        COVEY_TRY(add_segment(&work));
+    COVEY_TRY(add_segments(&work));
     if (job->to_pages && job->progress.piece == job->count) {
         job->progress.page += page_count;
         job->progress.piece = 0;
@@ -181,5 +209,5 @@ covey_status chunk_launch(gpu_job *job, gpu_slot *slot)
 
     if (work.count == 1 && work.segments->rows == 1 && !work.segments->pages)
         return engine_copy(&work, work.segments);
-    return work.count ? kernel_launch(&work) : COVEY_OK;
+    return work.count ? kernel_launch(&work, slot->copy_kernel) : COVEY_OK;
 }

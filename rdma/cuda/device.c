@@ -76,7 +76,9 @@ covey_status covey_cuda_device_wait(covey_device device)
 
 covey_status covey_cuda_context_push(covey_device device)
 {
-    return driver_enter(device);
+    void *context;
+    COVEY_TRY(driver_context(device, &context));
+    return DRIVER(cuCtxPushCurrent, context);
 }
 
 covey_status covey_cuda_context_pop(void)

@@ -166,18 +166,28 @@ covey_status driver_context(covey_device device, void **context)
     return COVEY_OK;
 }
 
-covey_status driver_enter(covey_device device)
+driver_scope driver_enter_context(void *context)
 {
-    void *context;
-    COVEY_TRY(driver_context(device, &context));
-    return DRIVER(cuCtxPushCurrent, context);
+    driver_scope scope = {DRIVER(cuCtxPushCurrent, context), DRIVER_CAPTURE_RELAXED};
+    if (scope.status == COVEY_OK)
+        (void)driver.cuThreadExchangeStreamCaptureMode(&scope.capture_mode);
+    return scope;
 }
 
-void driver_leave(const covey_status *entered)
+driver_scope driver_enter(covey_device device)
 {
     void *context;
-    if (*entered == COVEY_OK)
-        (void)driver.cuCtxPopCurrent(&context); /* fails only while the process exits */
+    covey_status status = driver_context(device, &context);
+    return status == COVEY_OK ? driver_enter_context(context) : (driver_scope){.status = status};
+}
+
+/* These calls fail only while the process exits. */
+void driver_leave(const driver_scope *scope)
+{
+    if (scope->status != COVEY_OK)
+        return;
+    (void)driver.cuThreadExchangeStreamCaptureMode(&(int){scope->capture_mode});
+    (void)driver.cuCtxPopCurrent(&(void *){NULL});
 }
 
 static covey_status status_of(int result)

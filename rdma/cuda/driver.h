@@ -45,11 +45,24 @@ static inline covey_status driver_check(int result, const char *call)
 
 #define DRIVER(call, ...) driver_check(driver.call(__VA_ARGS__), #call)
 
-covey_status driver_enter(covey_device device);
-void driver_leave(const covey_status *entered);
+/*
+ * Covey's calls to the driver run in a scope, which makes a context current and puts the thread in
+ * the relaxed capture mode. In the usual mode, an event query, an allocation or a free on any
+ * thread fails while the program captures a CUDA graph, and invalidates that capture too.
+ */
+typedef struct {
+    covey_status status;
+    int capture_mode; /* the thread's own, to be restored */
+} driver_scope;
 
-/* Makes the device's context current until the end of the scope, or returns the failure. */
-#define ENTER_DEVICE(device)                                                                       \
-    __attribute__((cleanup(driver_leave))) const covey_status entered = driver_enter(device);      \
-    if (entered != COVEY_OK)                                                                       \
-    return entered
+driver_scope driver_enter(covey_device device);
+driver_scope driver_enter_context(void *context);
+void driver_leave(const driver_scope *scope);
+
+/* Stays in the scope until the end of the block, or returns the failure to enter it. */
+#define ENTER_SCOPE(scope)                                                                         \
+    __attribute__((cleanup(driver_leave))) const driver_scope entered = (scope);                   \
+    if (entered.status != COVEY_OK)                                                                \
+    return entered.status
+
+#define ENTER_DEVICE(device) ENTER_SCOPE(driver_enter(device))

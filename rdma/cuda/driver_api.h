@@ -20,6 +20,8 @@
     CONSTANT(NOT_READY, 600, CUDA_ERROR_NOT_READY)                                                 \
     CONSTANT(ALREADY_REGISTERED, 712, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)                   \
     CONSTANT(NOT_SUPPORTED, 801, CUDA_ERROR_NOT_SUPPORTED)                                         \
+    CONSTANT(CAPTURE_IMPLICIT, 906, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)                            \
+    CONSTANT(CAPTURE_RELAXED, 2, CU_STREAM_CAPTURE_MODE_RELAXED)                                   \
     CONSTANT(DEVICE_MAJOR, 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)                       \
     CONSTANT(DEVICE_MINOR, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)                       \
     CONSTANT(DEVICE_VMM_FD, 103, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)  \
@@ -127,6 +129,8 @@ typedef unsigned long long driver_word;
     CALL(cuStreamCreateWithPriority, , void **, unsigned, int)                                     \
     CALL(cuStreamDestroy, _v2, void *)                                                             \
     CALL(cuStreamGetCtx, , void *, void **)                                                        \
+    CALL(cuStreamIsCapturing, , void *, int *)                                                     \
+    CALL(cuThreadExchangeStreamCaptureMode, , int *)                                               \
     CALL(cuStreamQuery, , void *)                                                                  \
     CALL(cuStreamSynchronize, , void *)                                                            \
     CALL(cuStreamWaitEvent, , void *, void *, unsigned)                                            \

@@ -32,105 +32,44 @@ static void job_note(gpu_job *job, covey_status status)
 
 /* ---- Waiting for the program's work ---- */
 
-/* A new event for the work now in `stream`, which belongs to the current context. */
-static covey_status mark(void *stream, void **event)
-{
-    COVEY_TRY(DRIVER(cuEventCreate, event, DRIVER_EVENT_NO_TIMING));
-    return DRIVER(cuEventRecord, *event, stream);
-}
-
-static covey_status mark_stream(void *stream, void **event)
-{
-    void *context;
-    COVEY_TRY(DRIVER(cuStreamGetCtx, stream, &context));
-    COVEY_TRY(DRIVER(cuCtxPushCurrent, context));
-    int result = driver.cuStreamQuery(stream);
-    covey_status status =
-        result == DRIVER_NOT_READY ? mark(stream, event) : driver_check(result, "cuStreamQuery");
-    (void)driver.cuCtxPopCurrent(&context);
-    return status;
-}
-
-/* The program may record or destroy its event at once, so a stream of ours holds its place. */
-static covey_status mark_event(void *theirs, void **event)
-{
-    int result = driver.cuEventQuery(theirs);
-    if (result != DRIVER_NOT_READY)
-        return driver_check(result, "cuEventQuery");
-    void *stream;
-    COVEY_TRY(DRIVER(cuStreamCreateWithPriority, &stream, DRIVER_STREAM_NON_BLOCKING, 0));
-    covey_status status = DRIVER(cuStreamWaitEvent, stream, theirs, 0);
-    if (status == COVEY_OK)
-        status = mark(stream, event);
-    (void)driver.cuStreamDestroy(stream);
-    return status;
-}
-
-static void drop_event(void **event)
-{
-    if (*event)
-        (void)driver.cuEventDestroy(*event);
-    *event = NULL;
-}
-
-covey_status job_begin_wait(gpu_job *job, void *stream, void *event)
+covey_status job_begin_wait(gpu_job *job, const gpu_order *order)
 {
     job_begin(job);
     job->kind = GPU_WAIT;
-    if (!stream && !event)
-        return COVEY_OK;
-    void **context = &job->progress.context, **events = job->progress.events;
-    COVEY_TRY(driver_start());
-    COVEY_TRY(DRIVER(cuCtxGetCurrent, context));
-    if (!*context)
-        COVEY_TRY(
-            driver_context(job->device ? job->device : slots_device_in_use(COVEY_GPU(0)), context));
-    COVEY_TRY(DRIVER(cuCtxPushCurrent, *context));
-    covey_status status = stream ? mark_stream(stream, &events[0]) : COVEY_OK;
-    if (status == COVEY_OK && event)
-        status = mark_event(event, &events[1]);
-    if (status != COVEY_OK) {
-        drop_event(&events[0]);
-        drop_event(&events[1]);
-        status = fail(status, "cannot wait for the CUDA stream or event: %s", covey_error());
-    }
-    (void)driver.cuCtxPopCurrent(context);
-    return events[0] || events[1] ? COVEY_PENDING : status;
+    COVEY_TRY(order_mark(order, &job->progress.mark));
+    return job->progress.mark.event ? COVEY_PENDING : COVEY_OK;
 }
 
-static bool collect_events(gpu_job *job)
+static bool collect_mark(gpu_job *job)
 {
-    bool moved = false;
-    covey_status entered = DRIVER(cuCtxPushCurrent, job->progress.context);
-    job_note(job, entered);
-    for (void **event = job->progress.events; event < job->progress.events + 2; event++) {
-        if (!*event)
-            continue;
-        int result = job->progress.status == COVEY_OK ? driver.cuEventQuery(*event) : 0;
-        if (result == DRIVER_NOT_READY)
-            continue;
-        job_note(job, driver_check(result, "the GPU work that the transfer waited for failed"));
-        drop_event(event);
-        moved = true;
-    }
-    driver_leave(&entered);
-    return moved;
+    gpu_mark *mark = &job->progress.mark;
+    covey_status status = job->progress.status == COVEY_OK ? mark_query(mark) : COVEY_OK;
+    if (status == COVEY_PENDING)
+        return false;
+    job_note(job, status);
+    mark_clear(mark);
+    return true;
 }
 
 /* ---- Work of our own ---- */
 
-/* Copies count their pieces in `progress.piece`; the others are one piece. */
+static bool job_has_pieces(const gpu_job *job)
+{
+    return job->kind == GPU_COPY || job->kind == GPU_DIGEST;
+}
+
+/* A job without pieces counts as one, in `progress.piece`. */
 static bool job_remains(const gpu_job *job)
 {
     if (job->kind == GPU_WAIT || job->progress.status != COVEY_OK)
         return false;
-    return job->kind == GPU_COPY ? chunk_remains(job) : job->progress.piece == 0;
+    return job_has_pieces(job) ? chunk_remains(job) : job->progress.piece == 0;
 }
 
 static covey_status slot_launch(gpu_job *job, gpu_slot *slot)
 {
     ENTER_DEVICE(job->device);
-    if (job->kind == GPU_COPY)
+    if (job_has_pieces(job))
         return chunk_launch(job, slot);
     job->progress.piece = 1;
     kernel_atomic atomic = {job->word, (uint64_t *)slot->table, job->operand, job->expected,
@@ -154,7 +93,9 @@ static bool collect_slot(gpu_job *job, gpu_slot *slot)
         return false;
     job_note(job, status);
     if (job->progress.status == COVEY_OK) {
-        if (job->kind != GPU_COPY)
+        if (job->kind == GPU_DIGEST)
+            job->digest += *(uint64_t *)slot->table;
+        else if (job->kind != GPU_COPY)
             job->previous = *(uint64_t *)slot->table;
         for (size_t i = 0; i < slot->landing_count; i++)
             memcpy(slot->landings[i].to, slot->landings[i].from, slot->landings[i].bytes);
@@ -171,7 +112,7 @@ bool job_collect(gpu_job *job)
     if (cancelled && (job->kind == GPU_WAIT || job_remains(job)))
         job_note(job, fail(COVEY_CANCELLED, "the GPU work was cancelled"));
     if (job->kind == GPU_WAIT)
-        return collect_events(job);
+        return collect_mark(job);
     bool moved = false;
     for (gpu_slot **slot = job->progress.slots; slot < job->progress.slots + 2; slot++) {
         if (*slot && collect_slot(job, *slot)) {
@@ -206,7 +147,7 @@ bool job_launch(gpu_job *job)
 bool job_is_over(const gpu_job *job)
 {
     if (job->kind == GPU_WAIT)
-        return !job->progress.events[0] && !job->progress.events[1];
+        return !job->progress.mark.event;
     return !job_remains(job) && !job->progress.slots[0] && !job->progress.slots[1];
 }
 

@@ -6,7 +6,7 @@
 void job_begin(gpu_job *job);
 
 /* Begins a GPU_WAIT job. Returns as gpu_queue_after() does. */
-covey_status job_begin_wait(gpu_job *job, void *stream, void *event);
+covey_status job_begin_wait(gpu_job *job, const gpu_order *order);
 
 /* Takes in what the GPU has finished, and gives it one more chunk. Each says whether it did. */
 bool job_collect(gpu_job *job);

@@ -1,4 +1,4 @@
-/* The kernels of the transport: one that copies many segments, and one for atomics. */
+/* The kernels of the transport: they copy many segments, digest them, and do atomics. */
 #include "kernels.h"
 
 namespace
@@ -92,6 +92,21 @@ __device__ row_ends row_of(const kernel_segment &segment, unsigned row)
             segment.from + page.from * segment.from_stride};
 }
 
+struct tile_range {
+    row_ends ends;
+    unsigned bytes;
+};
+
+/* A tile of a segment whose rows are long. */
+__device__ tile_range range_of(const kernel_segment &segment, unsigned tile)
+{
+    auto row_tiles = unsigned(kernel_row_tiles(segment.bytes));
+    row_ends row = row_of(segment, tile / row_tiles);
+    uint64_t offset = uint64_t(tile % row_tiles) * KERNEL_TILE_BYTES;
+    return {{row.to + offset, row.from + offset},
+            unsigned(min(segment.bytes - offset, uint64_t(KERNEL_TILE_BYTES)))};
+}
+
 /* Spreads the words of several short rows over the warp. */
 template <typename Word>
 __device__ void copy_rows(const kernel_segment &segment, unsigned first, unsigned rows,
@@ -108,11 +123,8 @@ __device__ void copy_rows(const kernel_segment &segment, unsigned first, unsigne
 __device__ void copy_tile(const kernel_segment &segment, unsigned tile, unsigned lane)
 {
     if (segment.bytes > KERNEL_SHORT_ROW) {
-        auto row_tiles = unsigned(kernel_row_tiles(segment.bytes));
-        row_ends row = row_of(segment, tile / row_tiles);
-        uint64_t offset = uint64_t(tile % row_tiles) * KERNEL_TILE_BYTES;
-        copy_range(row.to + offset, row.from + offset,
-                   unsigned(min(segment.bytes - offset, uint64_t(KERNEL_TILE_BYTES))), lane);
+        tile_range range = range_of(segment, tile);
+        copy_range(range.ends.to, range.ends.from, range.bytes, lane);
         return;
     }
     unsigned first = tile * KERNEL_SHORT_ROWS;
@@ -125,6 +137,34 @@ __device__ void copy_tile(const kernel_segment &segment, unsigned tile, unsigned
         copy_rows<unsigned>(segment, first, rows, lane);
     else
         copy_rows<char>(segment, first, rows, lane);
+}
+
+/* This lane's share of the digest of a range, whose position stands in `row.to`. */
+__device__ uint64_t digest_range(row_ends row, unsigned bytes, unsigned lane)
+{
+    auto position = uint64_t(row.to);
+    auto from = reinterpret_cast<const unsigned char *>(row.from);
+    unsigned count = (position | uintptr_t(from)) % 4 ? 0 : bytes / 4;
+    uint64_t sum = 0;
+#pragma unroll DEPTH
+    for (unsigned i = lane; i < count; i += WARP)
+        sum += digest_term(load(reinterpret_cast<const unsigned *>(from) + i), position + 4 * i);
+    for (unsigned i = 4 * count + lane; i < bytes; i += WARP)
+        sum += digest_term(load(from + i), position + i);
+    return sum;
+}
+
+__device__ uint64_t digest_tile(const kernel_segment &segment, unsigned tile, unsigned lane)
+{
+    if (segment.bytes > KERNEL_SHORT_ROW) {
+        tile_range range = range_of(segment, tile);
+        return digest_range(range.ends, range.bytes, lane);
+    }
+    uint64_t sum = 0;
+    unsigned end = min(segment.rows, (tile + 1) * KERNEL_SHORT_ROWS);
+    for (unsigned row = tile * KERNEL_SHORT_ROWS; row < end; row++)
+        sum += digest_range(row_of(segment, row), unsigned(segment.bytes), lane);
+    return sum;
 }
 
 /* The last segment that starts at or before `tile`. The warp narrows the range 32 times a step. */
@@ -155,6 +195,23 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     unsigned index = count == tiles ? tile : find_segment(segments, count, tile, lane);
     kernel_segment segment = segments[index];
     copy_tile(segment, tile - segment.first_tile, lane);
+}
+
+/* The same tiles, added to `*digest`. */
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
+    covey_digest(const kernel_segment *__restrict__ segments, unsigned count, unsigned tiles,
+                 unsigned long long *digest)
+{
+    unsigned tile = blockIdx.x * (KERNEL_THREADS / WARP) + threadIdx.x / WARP;
+    unsigned lane = threadIdx.x % WARP;
+    if (tile >= tiles)
+        return;
+    kernel_segment segment = segments[find_segment(segments, count, tile, lane)];
+    unsigned long long sum = digest_tile(segment, tile - segment.first_tile, lane);
+    for (unsigned distance = WARP / 2; distance; distance /= 2)
+        sum += __shfl_down_sync(~0U, sum, distance);
+    if (lane == 0)
+        atomicAdd(digest, sum);
 }
 
 extern "C" __global__ void covey_atomic(kernel_atomic atomic)

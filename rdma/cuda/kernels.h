@@ -46,6 +46,35 @@ KERNEL_SHARED uint64_t kernel_tiles(uint64_t bytes, uint64_t rows)
     return rows * kernel_row_tiles(bytes);
 }
 
+/*
+ * The digest of rdma/tensors/digest.h is a sum of terms, one for each 32-bit word: the word, times
+ * a key for its place in its page, times a key for the page. Both keys are odd, so a change to any
+ * one word changes the sum. A term is linear in the word's bytes, so those may be added one by one.
+ */
+#define DIGEST_PAGE_WORDS 1024
+
+KERNEL_SHARED uint32_t digest_word_key(uint32_t word_in_page)
+{
+    uint32_t key = (word_in_page + 1) * 0x9e3779b1U;
+    key = (key ^ key >> 15) * 0x85ebca6bU;
+    return (key ^ key >> 13) | 1;
+}
+
+KERNEL_SHARED uint64_t digest_page_key(uint64_t page)
+{
+    uint64_t key = (page ^ page >> 29) * 0x9e3779b97f4a7c15U;
+    key = (key ^ key >> 32) * 0xbf58476d1ce4e5b9U;
+    return (key ^ key >> 29) | 1;
+}
+
+/* The term of a byte, or of a word whose position is a multiple of 4. */
+KERNEL_SHARED uint64_t digest_term(uint32_t value, uint64_t position)
+{
+    uint64_t word = position / 4;
+    return ((uint64_t)value << 8 * (position % 4)) * digest_word_key(word % DIGEST_PAGE_WORDS) *
+           digest_page_key(word / DIGEST_PAGE_WORDS);
+}
+
 typedef struct {
     uint64_t *word;
     uint64_t *previous;

@@ -6,6 +6,7 @@
 #include "rdma/cuda/driver.h"
 #include "rdma/cuda/pointer.h"
 #include "rdma/cuda/slot.h"
+#include "rdma/cuda/stream.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -169,7 +170,7 @@ covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data)
     COVEY_TRY(slots_prepare(device));
     void *memory;
     COVEY_TRY(covey_cuda_alloc(device, bytes, &memory));
-    covey_status status = covey_cuda_fill(memory, 0, bytes);
+    covey_status status = fill_now(device, memory, 0, bytes);
     if (status == COVEY_OK)
         *data = memory;
     else
@@ -196,6 +197,15 @@ void gpu_pinned_free(covey_device device, void *data)
 
 covey_status gpu_prepare_for_nic(covey_device device, void *data)
 {
+    covey_cuda_pointer_info info;
+    COVEY_TRY(pointer_on_gpu(data, &info));
+    /*
+     * The NIC's driver would accept managed memory, by pinning it as host pages. The next kernel to
+     * touch it moves it back to the GPU, and transfers then reach the abandoned pages.
+     */
+    if (info.kind == COVEY_CUDA_MANAGED || info.kind == COVEY_CUDA_POOLED)
+        return fail(COVEY_UNAVAILABLE, "a NIC cannot reach memory from %s",
+                    info.kind == COVEY_CUDA_MANAGED ? "cudaMallocManaged" : "cudaMallocAsync");
     ENTER_DEVICE(device);
     unsigned on = 1;
     int result = driver.cuPointerSetAttribute(&on, DRIVER_POINTER_SYNC_MEMOPS, data);

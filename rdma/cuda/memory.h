@@ -8,6 +8,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "rdma/cuda/order.h"
 
 #include <covey/layout.h>
 
@@ -44,7 +45,10 @@ typedef struct {
 
 covey_status gpu_allocation_of(covey_device device, const void *data, gpu_allocation *allocation);
 
-/* Sets SYNC_MEMOPS, so that the program's blocking copies have ended before a NIC reads. */
+/*
+ * Refuses memory that a NIC must not be given. For the rest it sets SYNC_MEMOPS, so that the
+ * program's blocking copies have ended before a NIC reads.
+ */
 covey_status gpu_prepare_for_nic(covey_device device, void *data);
 
 /* Exports the host pages around a range, which starts `offset` into them. The caller closes `fd`.
@@ -89,8 +93,9 @@ typedef enum {
 } gpu_ends;
 
 typedef enum {
-    GPU_COPY,         /* `pieces`, in bounded chunks; one kernel if they are many */
-    GPU_FETCH_ADD,    /* adds `operand` to `*word`, and gives `previous` */
+    GPU_COPY,      /* `pieces`, in bounded chunks; one kernel if they are many */
+    GPU_DIGEST,    /* adds the digest of `pieces` to `digest`; each `to` is a position (digest.h) */
+    GPU_FETCH_ADD, /* adds `operand` to `*word`, and gives `previous` */
     GPU_COMPARE_SWAP, /* stores `operand` if `*word` is `expected`, and gives `previous` */
     GPU_FLUSH,        /* gpu_flush_nic_writes(), for callers on the loop */
     GPU_WAIT,         /* made by gpu_queue_after() */
@@ -113,7 +118,7 @@ typedef struct gpu_job {
     const bool *given_up; /* may be NULL; setting it, atomically, is as good as a cancel */
 
     uint64_t *word;
-    uint64_t operand, expected, previous;
+    uint64_t operand, expected, previous, digest;
 
     /*
      * Runs once, on the queue's thread, when the GPU no longer touches the memory; covey_error()
@@ -132,9 +137,7 @@ typedef struct gpu_job {
                 size_t page, piece; /* the first that are not launched yet */
                 uint64_t row, offset;
             };
-            struct {
-                void *context, *events[2];
-            };
+            gpu_mark mark;
         };
     } progress;
 } gpu_job;
@@ -149,12 +152,11 @@ covey_status gpu_queue_start(gpu_queue *queue, gpu_job *job);
 void gpu_queue_poll(gpu_queue *queue);
 
 /*
- * Runs `job->done` once the work now in `stream`, and that before `event`, has ended; either may be
- * NULL. It never waits, and the two are not used after it returns. Call it on the user's thread:
- * the default streams are those of that thread's context, or else of `job->device`.
- * Returns COVEY_PENDING if `done` will run, and COVEY_OK if there was nothing to wait for.
+ * Runs `job->done` once the work that `order` names has ended. It never waits; call it on the
+ * user's thread. Returns COVEY_PENDING if `done` will run, and COVEY_OK if there was nothing to
+ * wait for.
  */
-covey_status gpu_queue_after(gpu_queue *queue, void *stream, void *event, gpu_job *job);
+covey_status gpu_queue_after(gpu_queue *queue, const gpu_order *order, gpu_job *job);
 
 /* Makes the job end soon, with COVEY_CANCELLED if that won. The caller keeps `job` valid. */
 void gpu_queue_cancel(gpu_queue *queue, gpu_job *job);

@@ -24,6 +24,7 @@ sources += files(
   'job.c',
   'mapping.c',
   'memory.c',
+  'order.c',
   'pointer.c',
   'queue.c',
   'slot.c',

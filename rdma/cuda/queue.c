@@ -187,9 +187,9 @@ covey_status gpu_queue_start(gpu_queue *queue, gpu_job *job)
     return queue_adopt(queue, job);
 }
 
-covey_status gpu_queue_after(gpu_queue *queue, void *stream, void *event, gpu_job *job)
+covey_status gpu_queue_after(gpu_queue *queue, const gpu_order *order, gpu_job *job)
 {
-    covey_status status = job_begin_wait(job, stream, event);
+    covey_status status = job_begin_wait(job, order);
     if (status == COVEY_PENDING)
         COVEY_TRY(queue_adopt(queue, job));
     return status;

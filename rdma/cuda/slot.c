@@ -51,6 +51,7 @@ static covey_status slot_complete(gpu_slot *slot, void *module)
 {
     int least, greatest;
     COVEY_TRY(kernel_load(module, "covey_copy", &slot->copy_kernel));
+    COVEY_TRY(kernel_load(module, "covey_digest", &slot->digest_kernel));
     COVEY_TRY(kernel_load(module, "covey_atomic", &slot->atomic_kernel));
     COVEY_TRY(DRIVER(cuCtxGetStreamPriorityRange, &least, &greatest));
     if (!slot->stream)

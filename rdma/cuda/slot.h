@@ -27,8 +27,8 @@ typedef struct {
 typedef struct gpu_slot {
     covey_device device;
     void *stream;
-    void *copy_kernel, *atomic_kernel;
-    char *table;        /* pinned: pages and then segments, or an atomic's result */
+    void *copy_kernel, *digest_kernel, *atomic_kernel;
+    char *table;        /* pinned: pages and then segments, or a digest's or atomic's result */
     char *device_table; /* where the kernel reads them */
     char *bounce;       /* pinned */
     slot_landing *landings;

@@ -1,5 +1,8 @@
 /* Streams, events and plain copies. */
+#include "rdma/cuda/stream.h"
+
 #include "rdma/cuda/driver.h"
+#include "rdma/cuda/order.h"
 #include "rdma/cuda/pointer.h"
 
 #include <stdatomic.h>
@@ -105,10 +108,20 @@ covey_status covey_cuda_copy(void *to, const void *from, uint64_t bytes)
         memmove(to, from, bytes);
         return COVEY_OK;
     }
+    COVEY_TRY(default_stream_wait(info.device));
     ENTER_DEVICE(info.device);
     void *stream;
     COVEY_TRY(blocking_stream(info.device, &stream));
     COVEY_TRY(DRIVER(cuMemcpyAsync, to, from, bytes, stream));
+    return DRIVER(cuStreamSynchronize, stream);
+}
+
+covey_status fill_now(covey_device device, void *to, uint8_t value, uint64_t bytes)
+{
+    ENTER_DEVICE(device);
+    void *stream;
+    COVEY_TRY(blocking_stream(device, &stream));
+    COVEY_TRY(DRIVER(cuMemsetD8Async, to, value, bytes, stream));
     return DRIVER(cuStreamSynchronize, stream);
 }
 
@@ -124,9 +137,6 @@ covey_status covey_cuda_fill(void *to, uint8_t value, uint64_t bytes)
         memset(to, value, bytes);
         return COVEY_OK;
     }
-    ENTER_DEVICE(info.device);
-    void *stream;
-    COVEY_TRY(blocking_stream(info.device, &stream));
-    COVEY_TRY(DRIVER(cuMemsetD8Async, to, value, bytes, stream));
-    return DRIVER(cuStreamSynchronize, stream);
+    COVEY_TRY(default_stream_wait(info.device));
+    return fill_now(info.device, to, value, bytes);
 }

@@ -2,6 +2,8 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "rdma/tensors/digest.h"
+#include "rdma/tensors/overlap.h"
 #include "rdma/tensors/resolve.h"
 #include "rdma/tensors/set.h"
 #include "rdma/tensors/values.h"
@@ -52,6 +54,8 @@ static void progress_print(progress *bar, bool last)
 typedef struct {
     const covey_block *block;
     const checkpoint_entry *entry;
+    bool overlaps;   /* another block may be read over it */
+    uint64_t digest; /* if so, of the values just after they were read */
 } wanted_block;
 
 typedef struct {
@@ -76,6 +80,14 @@ static covey_status wanted_locate(const wanted_block *wanted, covey_block *part,
     memcpy(part->layout.shape, shared.shape, sizeof part->layout.shape);
     memcpy(part->layout.strides, in_memory.strides, sizeof part->layout.strides);
     return COVEY_OK;
+}
+
+static covey_status wanted_digest(const wanted_block *wanted, uint64_t *digest)
+{
+    covey_block part;
+    COVEY_TRY(wanted_locate(wanted, &part, &(placement){0}));
+    box area = block_box(&part);
+    return box_digest(&part, &area, digest);
 }
 
 typedef struct {
@@ -121,7 +133,7 @@ static covey_status read_row(value_stream *stream, void *row, uint64_t bytes, ui
 }
 
 /* All of `wanted` are in one file. */
-static covey_status read_file(value_stream *stream, const wanted_block *wanted, size_t count)
+static covey_status read_file(value_stream *stream, wanted_block *wanted, size_t count)
 {
     file_reader *reader = stream->arg;
     const checkpoint_file *file = wanted->entry->file;
@@ -134,6 +146,8 @@ static covey_status read_file(value_stream *stream, const wanted_block *wanted, 
         status = wanted_locate(&wanted[i], &part, &in_file);
         if (status == COVEY_OK)
             status = values_pass(stream, &part, &in_file);
+        if (status == COVEY_OK && wanted[i].overlaps)
+            status = wanted_digest(&wanted[i], &wanted[i].digest);
     }
     if (status == COVEY_OK)
         status = checkpoint_file_check(file, reader->fd);
@@ -189,7 +203,7 @@ static covey_status wanted_add(wanted_list *list, wanted_block wanted)
 }
 
 /* A tensor's entries do not overlap, so they cover the block if their shares add up to it. */
-static covey_status match_entries(const checkpoint *source, const covey_block *block,
+static covey_status match_entries(const checkpoint *source, const covey_block *block, bool overlaps,
                                   wanted_list *list)
 {
     size_t count;
@@ -207,7 +221,7 @@ static covey_status match_entries(const checkpoint *source, const covey_block *b
     for (next = next ? next : entries; missing && next < entries + count; next++) {
         box held = entry_box(next);
         if (box_intersect(&area, &held, dims, &shared)) {
-            COVEY_TRY(wanted_add(list, (wanted_block){block, next}));
+            COVEY_TRY(wanted_add(list, (wanted_block){block, next, overlaps, 0}));
             missing -= box_elements(&shared, dims);
         }
     }
@@ -220,14 +234,36 @@ static covey_status match_entries(const checkpoint *source, const covey_block *b
     return COVEY_OK;
 }
 
+static covey_status check_not_overwritten(const wanted_list *list)
+{
+    for (const wanted_block *wanted = list->items; wanted < list->items + list->count; wanted++) {
+        uint64_t digest = wanted->digest;
+        if (wanted->overlaps)
+            COVEY_TRY(wanted_digest(wanted, &digest));
+        if (digest != wanted->digest)
+            return fail(COVEY_INVALID,
+                        "tensor \"%s\" shares memory with another here, but their values differ in "
+                        "the checkpoint: give it memory of its own",
+                        NAME_TEXT(wanted->block->name));
+    }
+    return COVEY_OK;
+}
+
 static covey_status fill(covey_tensors *tensors, const checkpoint *source, const char *path)
 {
     wanted_list list = {0};
-    covey_status status = COVEY_OK;
+    block_overlap *overlaps = calloc(tensors->count + 1, sizeof *overlaps);
+    if (!overlaps)
+        return fail_no_memory();
+    covey_status status = overlaps_within(tensors, overlaps);
     for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++)
-        status = blame_file(path, match_entries(source, &tensors->blocks[i], &list));
+        status = blame_file(
+            path, match_entries(source, &tensors->blocks[i], overlaps[i] != OVERLAP_NONE, &list));
     if (status == COVEY_OK && list.count)
         status = read_files(list.items, list.count, tensors->bytes, path);
+    if (status == COVEY_OK && list.count)
+        status = blame_file(path, check_not_overwritten(&list));
+    free(overlaps);
     free(list.items);
     return status;
 }

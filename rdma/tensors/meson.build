@@ -1,9 +1,11 @@
 sources += files(
   'checkpoint.c',
   'describe.c',
+  'digest.c',
   'geometry.c',
   'json.c',
   'load.c',
+  'overlap.c',
   'replace.c',
   'reshard.c',
   'resolve.c',

@@ -8,6 +8,7 @@
 
 #include "base/future.h"
 #include "base/status.h"
+#include "rdma/tensors/overlap.h"
 #include "rdma/tensors/set.h"
 
 #include <stdlib.h>
@@ -43,6 +44,7 @@
 typedef struct {
     VECTOR(int64_t) numbers;
     bool skipped; /* the request names other tensors */
+    bool found;   /* the others have it, if only tied to another tensor and so not listed */
 } namesakes;
 
 /* What such a block has of the local block in hand. */
@@ -59,21 +61,23 @@ typedef struct {
     const covey_tensors *local;
     const reshard_request *request;
     arena memory;
-    namesakes *named;       /* by the first position of the name in the local set */
-    covey_handle **handles; /* by other, then by buffer */
-    uint64_t *loads;        /* bytes, by other */
+    namesakes *named;        /* by the first position of the name in the local set */
+    covey_handle **handles;  /* by other, then by buffer */
+    uint64_t *loads;         /* bytes, by other */
+    block_overlap *overlaps; /* by local block, in a read */
 
     VECTOR(offer) offers;
     box_vector uncovered, scratch;
 
     VECTOR(covey_range) ranges;
-    VECTOR(uint32_t) bucket_starts;
+    VECTOR(bucket_start) buckets;
+    VECTOR(doubtful_box) doubts;
     uint64_t bytes, bucket_bytes, bucket_filled;
 } planner;
 
 /* ---- Offers ---- */
 
-static covey_status index_block(planner *plan, size_t other, const Covey__Block *message)
+static covey_status index_block(planner *plan, size_t other, const Covey__Block *message, bool tied)
 {
     size_t position = tensors_position(plan->local, message->name);
     namesakes *list = &plan->named[position];
@@ -82,6 +86,9 @@ static covey_status index_block(planner *plan, size_t other, const Covey__Block 
     covey_block theirs;
     COVEY_TRY(block_from_message(message, &theirs));
     COVEY_TRY(block_match(plan->local->order[position].block, &theirs, plan->request->where));
+    list->found = true;
+    if (tied)
+        return COVEY_OK;
     placement place = block_placement(&theirs, message->offset);
     VECTOR_ADD(&list->numbers, (int64_t)other);
     VECTOR_ADD(&list->numbers, message->buffer);
@@ -94,6 +101,36 @@ static covey_status index_block(planner *plan, size_t other, const Covey__Block 
     return COVEY_OK;
 }
 
+static bool is_wanted(void *arg, const char *name)
+{
+    const planner *plan = arg;
+    size_t position = tensors_position(plan->local, name);
+    return position < plan->local->count && !plan->named[position].skipped;
+}
+
+/* `local` is NULL unless the targets are the local set's blocks. */
+static covey_status find_overlaps(planner *plan, const Covey__Tensors *targets,
+                                  const covey_block *local, block_overlap **overlaps)
+{
+    const Covey__Tensors *own = &plan->local->description;
+    overlap_request request = {.targets = targets,
+                               .local = local,
+                               .sources = local ? plan->request->others : &own,
+                               .source_count = local ? plan->request->other_count : 1,
+                               .is_wanted = is_wanted,
+                               .arg = plan};
+    if (!(*overlaps = arena_array(&plan->memory, targets->n_blocks, sizeof **overlaps)))
+        return fail_no_memory();
+    COVEY_TRY(overlaps_find(&request, *overlaps));
+    for (size_t i = 0; i < targets->n_blocks && !plan->request->compares; i++)
+        if ((*overlaps)[i] == OVERLAP_DOUBTFUL)
+            return fail(COVEY_INVALID,
+                        "tensor \"%s\" shares memory with other elements %s, but their sources do "
+                        "not: give it memory of its own, or leave it out with `names`",
+                        NAME_TEXT(targets->blocks[i]->name), local ? "here" : plan->request->where);
+    return COVEY_OK;
+}
+
 static covey_status index_other(planner *plan, size_t other)
 {
     const Covey__Tensors *set = plan->request->others[other];
@@ -101,8 +138,12 @@ static covey_status index_other(planner *plan, size_t other)
         return fail_no_memory();
     for (size_t i = 0; i < set->n_buffers; i++)
         COVEY_TRY(covey_handle_from_message(set->buffers[i], &plan->handles[other][i]));
+    block_overlap *overlaps = NULL;
+    if (plan->request->direction == COVEY_WRITE)
+        COVEY_TRY(find_overlaps(plan, set, NULL, &overlaps));
     for (size_t i = 0; i < set->n_blocks; i++)
-        COVEY_TRY(index_block(plan, other, set->blocks[i]));
+        COVEY_TRY(
+            index_block(plan, other, set->blocks[i], overlaps && overlaps[i] == OVERLAP_TIED));
     return COVEY_OK;
 }
 
@@ -165,6 +206,12 @@ static const offer *least_loaded(const planner *plan, const offer *replicas, siz
 static covey_status add_range(planner *plan, const covey_block *block, const placement *place,
                               const box *area, const offer *from)
 {
+    block_overlap overlap =
+        plan->overlaps ? plan->overlaps[block - plan->local->blocks] : OVERLAP_NONE;
+    if (overlap == OVERLAP_TIED)
+        return COVEY_OK;
+    if (overlap == OVERLAP_DOUBTFUL)
+        VECTOR_ADD(&plan->doubts, (doubtful_box){block, *area, from->other});
     row_pattern rows;
     COVEY_TRY(box_rows(block, area, place, &from->place, &rows));
     covey_range range = {.local = {block->buffer, rows.local, rows.bytes, 0},
@@ -247,10 +294,22 @@ static covey_status cover_slab(planner *plan, const covey_block *block, const bo
     return COVEY_OK;
 }
 
-static covey_status add_slab(planner *plan, const covey_block *block, const box *slab)
+/* A large block is cut along its first dimension that is longer than 1. */
+static uint32_t cut_dimension(const covey_block *block)
 {
+    uint32_t cut = 0;
+    while (cut + 1 < block->layout.dims && block->layout.shape[cut] == 1)
+        cut++;
+    return cut;
+}
+
+static covey_status add_slab(planner *plan, size_t position, const box *slab)
+{
+    const covey_block *block = plan->local->order[position].block;
     if (plan->bucket_filled >= plan->bucket_bytes) {
-        VECTOR_ADD(&plan->bucket_starts, (uint32_t)plan->ranges.count);
+        uint32_t cut = cut_dimension(block);
+        VECTOR_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, position,
+                                                  slab->start[cut] - block->start[cut]});
         plan->bucket_filled = 0;
     }
     plan->bucket_filled +=
@@ -258,23 +317,22 @@ static covey_status add_slab(planner *plan, const covey_block *block, const box 
     return cover_slab(plan, block, slab);
 }
 
-static covey_status plan_block(planner *plan, const covey_block *block, const namesakes *list)
+static covey_status plan_block(planner *plan, size_t position, const namesakes *list)
 {
+    const covey_block *block = plan->local->order[position].block;
     COVEY_TRY(gather_offers(plan, block, list));
     box slab = block_box(block);
     uint64_t slabs = block_bytes(block) / plan->bucket_bytes;
     if (slabs < 2)
-        return block->buffer ? add_slab(plan, block, &slab) : COVEY_OK;
-    uint32_t cut = 0;
-    while (slab.shape[cut] == 1)
-        cut++;
+        return block->buffer ? add_slab(plan, position, &slab) : COVEY_OK;
+    uint32_t cut = cut_dimension(block);
     int64_t end = slab.start[cut] + slab.shape[cut];
     int64_t thickness = (slab.shape[cut] - 1) / (int64_t)slabs + 1;
     if (thickness > 8 || covey_dtype_bits(block->layout.dtype) < 8)
         thickness = (thickness + 7) / 8 * 8; /* eight of any element fill whole bytes */
     for (; slab.start[cut] < end; slab.start[cut] += thickness) {
         slab.shape[cut] = end - slab.start[cut] < thickness ? end - slab.start[cut] : thickness;
-        COVEY_TRY(add_slab(plan, block, &slab));
+        COVEY_TRY(add_slab(plan, position, &slab));
     }
     return COVEY_OK;
 }
@@ -309,18 +367,20 @@ static covey_status plan_set(planner *plan)
         COVEY_TRY(skip_unnamed(plan));
     for (size_t other = 0; other < request->other_count; other++)
         COVEY_TRY(index_other(plan, other));
+    if (request->direction == COVEY_READ)
+        COVEY_TRY(find_overlaps(plan, &local->description, local->blocks, &plan->overlaps));
 
-    VECTOR_ADD(&plan->bucket_starts, 0);
+    VECTOR_ADD(&plan->buckets, (bucket_start){0});
     for (size_t first = 0, end; first < local->count; first = end) {
         end = tensors_name_end(local, first);
         const namesakes *list = &plan->named[first];
-        if (!list->numbers.count && !list->skipped && (request->all || request->name_count))
+        if (!list->found && !list->skipped && (request->all || request->name_count))
             return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s",
                         NAME_TEXT(local->order[first].block->name), request->where);
         for (size_t i = first; i < end; i++)
-            COVEY_TRY(plan_block(plan, local->order[i].block, list));
+            COVEY_TRY(plan_block(plan, i, list));
     }
-    VECTOR_ADD(&plan->bucket_starts, (uint32_t)plan->ranges.count);
+    VECTOR_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, local->count, 0});
     return COVEY_OK;
 }
 
@@ -338,11 +398,16 @@ covey_status reshard_create(const covey_tensors *local, const reshard_request *r
     if (status == COVEY_OK && plan.ranges.count)
         status = covey_plan_create(local->transport, request->direction, plan.ranges.items,
                                    plan.ranges.count, &made);
+    reshard moves = {made,
+                     plan.bytes,
+                     plan.buckets.items,
+                     (uint32_t)plan.buckets.count - 1,
+                     plan.doubts.items,
+                     plan.doubts.count};
     if (status == COVEY_OK)
-        *result = (reshard){made, plan.bytes, plan.bucket_starts.items,
-                            (uint32_t)plan.bucket_starts.count - 1};
+        *result = moves;
     else
-        free(plan.bucket_starts.items);
+        reshard_clear(&moves);
     free(plan.offers.items);
     free(plan.uncovered.items);
     free(plan.scratch.items);
@@ -354,17 +419,18 @@ covey_status reshard_create(const covey_tensors *local, const reshard_request *r
 void reshard_clear(reshard *moves)
 {
     covey_plan_destroy(moves->plan);
-    free(moves->bucket_starts);
+    free(moves->buckets);
+    free(moves->doubts);
     *moves = (reshard){0};
 }
 
 covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
                           const covey_transfer_options *options)
 {
-    uint32_t start = moves->bucket_starts[first], count = moves->bucket_starts[end] - start;
+    uint32_t start = moves->buckets[first].range, count = moves->buckets[end].range - start;
     if (!count)
         return future_ended(COVEY_OK);
-    if (count == moves->bucket_starts[moves->bucket_count])
+    if (count == moves->buckets[moves->bucket_count].range)
         return covey_plan_run(moves->plan, options);
     uint32_t *indices = calloc(count, sizeof *indices);
     if (!indices)
@@ -374,6 +440,26 @@ covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
     covey_future *run = covey_plan_run_some(moves->plan, indices, count, options);
     free(indices);
     return run;
+}
+
+covey_status reshard_digest(const reshard *moves, const covey_tensors *local, uint32_t first,
+                            uint32_t end, uint64_t *sum)
+{
+    const bucket_start *from = &moves->buckets[first], *to = &moves->buckets[end];
+    digester digest = {.sum = *sum};
+    for (size_t i = from->position; i < to->position + (to->skipped != 0); i++) {
+        const covey_block *block = local->order[i].block;
+        box area = block_box(block);
+        uint32_t cut = cut_dimension(block);
+        if (i == to->position)
+            area.shape[cut] = to->skipped;
+        if (i == from->position) {
+            area.start[cut] += from->skipped;
+            area.shape[cut] -= from->skipped;
+        }
+        COVEY_TRY(digest_add(&digest, block, &area));
+    }
+    return digest_finish(&digest, sum);
 }
 
 const char *reshard_backend(const covey_future *run)

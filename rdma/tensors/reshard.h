@@ -1,8 +1,8 @@
 /* Plans that move elements between a set and other sets, however each has cut its tensors up. */
 #pragma once
 
-#include <covey/plan.h>
-#include <covey/tensors.h>
+#include "rdma/tensors/digest.h"
+
 #include <covey/tensors.pb-c.h>
 
 typedef struct {
@@ -13,17 +13,37 @@ typedef struct {
     bool all;           /* a local element that no other has is an error */
     char *const *names; /* if there are any, only these, which both sides must have */
     size_t name_count;
+    bool compares; /* the caller of a read will check `doubts`; otherwise any doubt is an error */
 } reshard_request;
+
+/* Where a bucket starts: in the plan, and in the local set's `order`. */
+typedef struct {
+    uint32_t range;
+    size_t position;
+    int64_t skipped; /* of that block, along the dimension that it is cut on */
+} bucket_start;
+
+/*
+ * A box that lands in memory which other elements land in too, from another source. It is right
+ * afterwards only if the sources hold equal values, which comparing it with its source will tell.
+ */
+typedef struct {
+    const covey_block *block;
+    box area;
+    size_t other;
+} doubtful_box;
 
 /*
  * Each local element is in one range at most. The local set is cut into buckets in a way that
- * depends only on its outline, and bucket b is the ranges from `bucket_starts[b]` to the next's.
+ * depends only on its outline, and bucket b reaches from `buckets[b]` to the next.
  */
 typedef struct {
     covey_plan *plan;
     uint64_t bytes;
-    uint32_t *bucket_starts;
+    bucket_start *buckets;
     uint32_t bucket_count;
+    doubtful_box *doubts;
+    size_t doubt_count;
 } reshard;
 
 /* Asks no peer. The result needs neither the request nor its messages. */
@@ -36,6 +56,10 @@ void reshard_clear(reshard *moves);
 /* Moves buckets `first` to `end` - 1. */
 covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
                           const covey_transfer_options *options);
+
+/* Adds the local values of those buckets to `*sum`. */
+covey_status reshard_digest(const reshard *moves, const covey_tensors *local, uint32_t first,
+                            uint32_t end, uint64_t *sum);
 
 /* The backend of the first peer that a finished run reached; "" if there was none. */
 const char *reshard_backend(const covey_future *run);

@@ -155,7 +155,7 @@ static covey_status make_header(file_contents *contents)
 
 typedef struct {
     FILE *file;
-    running_digest *digest; /* NULL unless the file is a shard */
+    running_checksum *digest; /* NULL unless the file is a shard */
 } value_writer;
 
 static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, uint64_t offset)
@@ -163,7 +163,7 @@ static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, u
     (void)offset;
     const value_writer *writer = stream->arg;
     if (writer->digest)
-        digest_add(writer->digest, row, bytes);
+        checksum_add(writer->digest, row, bytes);
     return fwrite(row, 1, bytes, writer->file) == bytes
                ? COVEY_OK
                : fail_errno(errno, "cannot write the file");
@@ -171,7 +171,7 @@ static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, u
 
 static covey_status write_values(FILE *file, file_contents *contents)
 {
-    running_digest digest;
+    running_checksum digest;
     value_writer writer = {file, contents->is_shard ? &digest : NULL};
     value_stream stream = {.row = write_row, .arg = &writer};
     covey_status status = COVEY_OK;
@@ -179,10 +179,10 @@ static covey_status write_values(FILE *file, file_contents *contents)
         saved_block *saved = &contents->blocks[i];
         placement packed = packed_alone(saved->block);
         if (writer.digest)
-            digest_start(&digest);
+            checksum_start(&digest);
         status = values_pass(&stream, saved->block, &packed);
         if (writer.digest)
-            digest_finish(&digest, saved->digest);
+            checksum_finish(&digest, saved->digest);
     }
     values_close(&stream);
     return status;

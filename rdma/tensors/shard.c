@@ -17,19 +17,19 @@
 /* ---- Digests ---- */
 
 /* A checksum against accidents, so the key is no secret. BLAKE2b would slow a save severalfold. */
-void digest_start(running_digest *digest)
+void checksum_start(running_checksum *digest)
 {
     /* This only chooses the fastest code for the CPU; any gives the same digest. */
     (void)!sodium_init();
     (void)crypto_onetimeauth_poly1305_init(digest, (const uint8_t *)DIGEST_KEY);
 }
 
-void digest_add(running_digest *digest, const void *bytes, size_t length)
+void checksum_add(running_checksum *digest, const void *bytes, size_t length)
 {
     (void)crypto_onetimeauth_poly1305_update(digest, bytes, length);
 }
 
-void digest_finish(running_digest *digest, char text[DIGEST_DIGITS + 1])
+void checksum_finish(running_checksum *digest, char text[DIGEST_DIGITS + 1])
 {
     uint8_t bytes[DIGEST_DIGITS / 2];
     (void)crypto_onetimeauth_poly1305_final(digest, bytes);
@@ -46,14 +46,14 @@ static covey_status entry_digest(const checkpoint_entry *entry, char text[DIGEST
     COVEY_TRY(blame_file(entry->file->path, checkpoint_file_open(entry->file, &fd)));
     void *window = malloc(DIGEST_READ_BYTES);
     covey_status status = window ? checkpoint_file_check(entry->file, fd) : fail_no_memory();
-    running_digest digest;
-    digest_start(&digest);
+    running_checksum digest;
+    checksum_start(&digest);
     for (uint64_t at = entry->begin, bytes; at < entry->end && status == COVEY_OK; at += bytes) {
         bytes = entry->end - at < DIGEST_READ_BYTES ? entry->end - at : DIGEST_READ_BYTES;
         if ((status = file_read(fd, window, bytes, at)) == COVEY_OK)
-            digest_add(&digest, window, bytes);
+            checksum_add(&digest, window, bytes);
     }
-    digest_finish(&digest, text);
+    checksum_finish(&digest, text);
     free(window);
     close(fd);
     return blame_file(entry->file->path, status);

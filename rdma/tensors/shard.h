@@ -17,11 +17,11 @@
 
 #define DIGEST_DIGITS 32
 
-typedef crypto_onetimeauth_poly1305_state running_digest;
+typedef crypto_onetimeauth_poly1305_state running_checksum;
 
-void digest_start(running_digest *digest);
-void digest_add(running_digest *digest, const void *bytes, size_t length);
-void digest_finish(running_digest *digest, char text[DIGEST_DIGITS + 1]);
+void checksum_start(running_checksum *digest);
+void checksum_add(running_checksum *digest, const void *bytes, size_t length);
+void checksum_finish(running_checksum *digest, char text[DIGEST_DIGITS + 1]);
 
 /* Whether two entries are the same block with the same bytes. Reads one that has no digest. */
 covey_status entries_agree(const checkpoint_entry *first, const checkpoint_entry *second,

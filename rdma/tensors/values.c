@@ -116,6 +116,10 @@ covey_status values_pass(value_stream *stream, const covey_block *block, const p
     placement near = block_placement(block, 0);
     COVEY_TRY(box_rows(block, &area, &near, far, &stream->pattern));
     stream->device = covey_buffer_handle(block->buffer)->device;
+    if (stream->device != COVEY_HOST) {
+        COVEY_TRY(covey_buffer_check(block->buffer));
+        COVEY_TRY(default_stream_wait(stream->device));
+    }
     COVEY_TRY(stream_rows(stream, 0, block->data, stream->pattern.remote));
     return stage_flush(stream);
 }

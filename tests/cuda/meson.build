@@ -4,6 +4,7 @@ cuda_test_sources = files(
   'test_backend.c',
   'test_layer.c',
   'test_leaks.c',
+  'test_program.c',
   'test_promises.c',
   'test_queue.c',
 )

@@ -244,7 +244,9 @@ PROMISE(a_spinning_kernel_holds_up_only_the_writes_behind_it)
     assert_status(covey_finish(cancelled), COVEY_CANCELLED);
     after.timeout = COVEY_MILLISECONDS(50);
     assert_status(covey_finish(covey_write(view, &remote.handle, 0, &after)), COVEY_DEADLINE);
-    assert_ok(write_all(other.buffer, &remote.handle));
+    assert_ok(covey_finish(
+        covey_write(covey_buffer_view(other.buffer), &remote.handle, 0,
+                    COVEY_OPTIONS(covey_transfer_options, .after_stream = COVEY_NO_STREAM))));
     assert_owner_has_value(&owner, &remote, 1);
     assert_status(covey_wait_for(patient, 0), COVEY_PENDING);
 
@@ -254,7 +256,7 @@ PROMISE(a_spinning_kernel_holds_up_only_the_writes_behind_it)
     owner_finish(&owner);
 }
 
-Test(sets, values_are_copied_while_a_kernel_spins, .init = need_gpu)
+Test(sets, values_are_copied_while_a_kernel_spins_in_another_stream, .init = need_gpu)
 {
     covey_transport *transport;
     covey_tensors *tensors;
@@ -266,8 +268,10 @@ Test(sets, values_are_copied_while_a_kernel_spins, .init = need_gpu)
     uint8_t *put = bytes_of_seed(1, MIB), *got = bytes_of_seed(2, MIB);
     kernels_load();
     uint32_t *gate = gate_make();
+    void *stream;
+    assert_ok(covey_cuda_stream_create(GPU, &stream));
     launch_fill(
-        NULL,
+        stream,
         (fill_job){.data = covey_tensors_block(tensors, 1)->data, .bytes = MIB, .gate = gate});
     assert_ok(covey_tensors_put(tensors, 0, put, MIB));
     assert_ok(covey_tensors_get(tensors, 0, got, MIB));

@@ -231,17 +231,22 @@ Test(queue, waits_for_a_kernel_while_other_jobs_go_on)
     assert_ok(covey_cuda_event_create(GPU, &event));
     assert_ok(gpu_queue_create(&queue));
     assert_ok(gpu_queue_create(&doomed));
-    assert_ok(gpu_queue_after(queue, stream, event, watch(&on_stream, (gpu_job){0})));
+    assert_ok(gpu_queue_after(queue, &(gpu_order){.stream = stream, .event = event},
+                              watch(&on_stream, (gpu_job){0})));
 
     launch_fill(stream, (fill_job){.data = memory.data, .bytes = KIB, .gate = gate, .value = 5});
     assert_ok(covey_cuda_event_record(GPU, event, stream));
-    assert_status(gpu_queue_after(queue, stream, NULL, &on_stream.job), COVEY_PENDING);
-    assert_status(gpu_queue_after(queue, NULL, event, watch(&on_event, (gpu_job){0})),
+    assert_status(gpu_queue_after(queue, &(gpu_order){.stream = stream}, &on_stream.job),
                   COVEY_PENDING);
-    assert_status(gpu_queue_after(queue, stream, event, watch(&cancelled, (gpu_job){0})),
+    assert_status(
+        gpu_queue_after(queue, &(gpu_order){.event = event}, watch(&on_event, (gpu_job){0})),
+        COVEY_PENDING);
+    assert_status(gpu_queue_after(queue, &(gpu_order){.stream = stream, .event = event},
+                                  watch(&cancelled, (gpu_job){0})),
                   COVEY_PENDING);
-    assert_status(gpu_queue_after(doomed, stream, NULL, watch(&abandoned, (gpu_job){0})),
-                  COVEY_PENDING);
+    assert_status(
+        gpu_queue_after(doomed, &(gpu_order){.stream = stream}, watch(&abandoned, (gpu_job){0})),
+        COVEY_PENDING);
     assert_ok(covey_cuda_event_destroy(GPU, event));
 
     gpu_piece piece = {memory.data + KIB, memory.data + 2 * KIB, 10, 5, 20, 20};

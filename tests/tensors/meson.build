@@ -3,7 +3,18 @@ tensor_test_sources = files('model.c')
 
 tensors_tests = executable(
   'test-tensors',
-  files('checkpoint.c', 'damaged.c', 'directory.c', 'reshard.c', 'route.c', 'save.c', 'set.c', 'shard.c'),
+  files(
+    'checkpoint.c',
+    'damaged.c',
+    'digest.c',
+    'directory.c',
+    'overlap.c',
+    'reshard.c',
+    'route.c',
+    'save.c',
+    'set.c',
+    'shard.c',
+  ),
   tensor_test_sources,
   dependencies: [covey_internal_dep, test_support_dep],
 )

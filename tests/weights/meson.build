@@ -9,7 +9,7 @@ weights_env = {'TEST_BUILD': meson.project_build_root(), 'TEST_SOURCE': meson.pr
 
 weights_tests = executable(
   'test-weights',
-  files('buffer.c', 'churn.c', 'examples.c', 'rig.c', 'sync.c'),
+  files('buffer.c', 'churn.c', 'ends.c', 'examples.c', 'memory.c', 'origin.c', 'rig.c', 'sync.c'),
   tensor_test_sources,
   dependencies: [covey_dep, test_support_dep],
 )
@@ -30,7 +30,7 @@ endforeach
 
 weights_gpu_tests = executable(
   'test-weights-gpu',
-  files('gpu.c', 'rig.c'),
+  files('ends.c', 'gpu.c', 'rig.c'),
   dependencies: [covey_dep, test_support_dep],
 )
 test('weights-gpu', weights_gpu_tests, suite: 'gpu', timeout: 300)

@@ -1,106 +1,8 @@
 /* The rules of weight sync, with every end in one process so that each step can be ordered. */
 #include "tests/tensors/model.h"
-#include "tests/weights/rig.h"
+#include "tests/weights/ends.h"
 
-#define ROWS 64
-#define SOON SYNC(.timeout = COVEY_MILLISECONDS(30))
-
-/* Ends hold the only references to their sets, and are closed after the test. */
-static covey_weights *ends[32];
-static size_t end_count;
-
-static void close_end(covey_weights *end)
-{
-    for (size_t i = 0; i < end_count; i++)
-        ends[i] = ends[i] == end ? NULL : ends[i];
-    assert_ok(covey_finish(covey_weights_close(end)));
-}
-
-static void close_ends(void)
-{
-    while (end_count)
-        assert_ok(covey_finish(covey_weights_close(ends[--end_count])));
-}
-
-static void stop(void)
-{
-    close_ends();
-    rig_stop();
-}
-
-TestSuite(sync, .init = rig_start, .fini = stop);
-
-static covey_weights *publisher_of(covey_tensors *tensors, size_t rank, size_t ranks)
-{
-    assert_ok(covey_weights_publisher(
-        rig.ctx, rig.hub, tensors,
-        COVEY_OPTIONS(covey_publisher_options, .rank = rank, .ranks = ranks), &ends[end_count]));
-    covey_tensors_release(tensors);
-    return ends[end_count++];
-}
-
-static covey_weights *subscriber_of(covey_tensors *tensors, covey_tensors *spare, const char *group,
-                                    size_t rank, size_t ranks)
-{
-    assert_ok(covey_weights_subscriber(rig.ctx, rig.hub, tensors,
-                                       COVEY_OPTIONS(covey_subscriber_options, .spare = spare,
-                                                     .group = group, .rank = rank, .ranks = ranks),
-                                       &ends[end_count]));
-    covey_tensors_release(tensors);
-    covey_tensors_release(spare);
-    return ends[end_count++];
-}
-
-typedef struct {
-    covey_tensors *tensors;
-    covey_weights *weights;
-} trainer;
-
-static trainer start_trainer(size_t rank, size_t ranks)
-{
-    covey_tensors *rows = matrices(ROWS, 0, rank, ranks);
-    return (trainer){rows, publisher_of(rows, rank, ranks)};
-}
-
-static covey_future *publish(trainer self, uint64_t version, const covey_sync_options *options)
-{
-    matrices_fill(self.tensors, version);
-    return covey_weights_publish(self.weights, version, options);
-}
-
-static covey_weights *start_generator(bool spare, const char *group, size_t rank, size_t ranks)
-{
-    return subscriber_of(matrices(ROWS, 1, rank, ranks),
-                         spare ? matrices(ROWS, 1, rank, ranks) : NULL, group, rank, ranks);
-}
-
-/* The version that it serves, which must be whole; 0 for none. */
-static uint64_t served(covey_weights *generator)
-{
-    uint64_t version;
-    const covey_tensors *current = covey_weights_current(generator, &version);
-    cr_assert(current ? matrices_hold(current, version) : !version);
-    return version;
-}
-
-static uint64_t update(covey_weights *generator, uint64_t at_least)
-{
-    assert_ok(covey_finish(covey_weights_update(generator, at_least, NULL)));
-    return served(generator);
-}
-
-static covey_weights_report last(covey_weights *end)
-{
-    covey_weights_report report = {.size = sizeof report};
-    assert_ok(covey_weights_last(end, &report));
-    return report;
-}
-
-static void finish_all(covey_future **futures, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        assert_ok(covey_finish(futures[i]));
-}
+TestSuite(sync, .init = rig_start, .fini = ends_stop);
 
 static void sync_at_random(test_random *random, bool large)
 {
@@ -194,7 +96,7 @@ Test(sync, a_group_switches_together_and_takes_a_replaced_rank_back)
 Test(sync, a_latecomer_catches_up_from_a_peer_after_the_trainer_has_moved_on)
 {
     trainer source = start_trainer(0, 1);
-    covey_weights *early = start_generator(true, NULL, 0, 1);
+    covey_weights *early = start_relay(true);
     assert_ok(covey_finish(publish(source, 7, SYNC(.subscribers = 1))));
     matrices_fill(source.tensors, 8);
     covey_weights *late = start_generator(false, NULL, 0, 1);
@@ -209,7 +111,7 @@ Test(sync, a_latecomer_catches_up_from_a_peer_after_the_trainer_has_moved_on)
 Test(sync, a_relay_outlasts_a_reader_that_fails_on_it)
 {
     trainer source = start_trainer(0, 1);
-    (void)start_generator(true, NULL, 0, 1);
+    (void)start_relay(true);
     assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 1))));
     covey_tensors *tensors = matrices(ROWS, 1, 0, 1);
     covey_weights *failing;
@@ -334,16 +236,14 @@ Test(sync, a_publisher_that_ends_fails_the_round_and_can_be_replaced)
     finish_all(futures, 2);
 }
 
-Test(sync, of_ends_opened_in_a_row_the_last_keeps_the_rank)
+Test(sync, of_subscribers_opened_in_a_row_the_last_keeps_the_rank)
 {
     covey_tensors *rows = matrices(ROWS, 0, 0, 1), *copy = matrices(ROWS, 0, 0, 1);
     for (uint64_t version = 1; version <= 20; version++) {
-        trainer source = {rows, NULL};
+        trainer source = {rows, publisher_of(covey_tensors_retain(rows), 0, 1)};
         covey_weights *generator = NULL;
-        for (int i = 0; i < 8; i++) {
-            source.weights = publisher_of(covey_tensors_retain(rows), 0, 1);
+        for (int i = 0; i < 8; i++)
             generator = subscriber_of(covey_tensors_retain(copy), NULL, "one", 0, 1);
-        }
         covey_future *published = publish(source, version, SYNC(.subscribers = 1));
         cr_assert_eq(update(generator, version), version);
         assert_ok(covey_finish(published));

@@ -35,6 +35,7 @@ typedef struct range {
     size_t bytes;
     uint64_t id;
     backing *memory;
+    bool managed; /* only in name: the CPU still cannot touch it */
 } range;
 
 typedef struct {
@@ -154,7 +155,7 @@ static CUresult range_add(range_kind kind, void *base, size_t bytes, backing *me
     while (*link && (*link)->base < (char *)base)
         link = &(*link)->next;
     range *fresh = checked(malloc(sizeof *fresh));
-    *fresh = (range){*link, kind, base, bytes, ++last_id, memory};
+    *fresh = (range){*link, kind, base, bytes, ++last_id, memory, false};
     *link = fresh;
     return CUDA_SUCCESS;
 }
@@ -200,6 +201,15 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
     range_add(PLAIN, base, bytesize, backing_create(memfd_of(bytesize), current_gpu(), false));
     base[SPACE] = base[SPACE + bytesize - 1] = 'x'; /* new memory is not zero */
     return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *dptr, size_t bytesize, unsigned flags)
+{
+    CUresult result = cuMemAlloc(dptr, bytesize);
+    LOCKED;
+    if (result == CUDA_SUCCESS)
+        starting_at(as_pointer(*dptr), PLAIN)->managed = true;
+    return result;
 }
 
 CUresult cuMemFree(CUdeviceptr dptr)
@@ -261,6 +271,8 @@ static void describe(const range *found, CUpointer_attribute attribute, void *va
         *(unsigned *)value = found->memory ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
     else if (attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
         *(unsigned *)value = found->kind == PLAIN;
+    else if (attribute == CU_POINTER_ATTRIBUTE_IS_MANAGED)
+        *(unsigned *)value = found->managed;
     else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
         *(int *)value = found->memory ? found->memory->gpu : 0;
     else if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID)

@@ -31,6 +31,7 @@ typedef struct work {
         struct {
             const kernel_segment *list;
             unsigned count, tiles;
+            uint64_t *digest; /* NULL for a copy */
         } segments;
         struct CUevent_st event;
         kernel_atomic atomic;
@@ -165,6 +166,21 @@ CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
     return CUDA_SUCCESS;
 }
 
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+{
+    *captureStatus = CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    static _Thread_local CUstreamCaptureMode current;
+    CUstreamCaptureMode previous = current;
+    current = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamQuery(CUstream hStream)
 {
     IN_CONTEXT;
@@ -278,6 +294,17 @@ static bool run_atomic(work *self)
     return true;
 }
 
+static void run_row(const work *self, char *to, const uint8_t *from, uint64_t bytes)
+{
+    if (!self->segments.digest) {
+        memmove(reach(to, bytes, true), from, bytes);
+        return;
+    }
+    uint64_t *digest = reach(self->segments.digest, sizeof *digest, true);
+    for (uint64_t i = 0; i < bytes; i++)
+        *digest += digest_term(from[i], (uintptr_t)to + i);
+}
+
 static bool run_segments(work *self)
 {
     const kernel_segment *segment = reach(self->segments.list, sizeof *segment, true);
@@ -290,7 +317,7 @@ static bool run_segments(work *self)
             kernel_page page = {row, row};
             if (segment->pages)
                 page = *(kernel_page *)reach(segment->pages + row, sizeof page, true);
-            memmove(reach(segment->to + page.to * segment->to_stride, segment->bytes, true),
+            run_row(self, segment->to + page.to * segment->to_stride,
                     reach(segment->from + page.from * segment->from_stride, segment->bytes, true),
                     segment->bytes);
         }
@@ -313,6 +340,7 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 {
     static struct CUfunc_st kernels[] = {
         {"covey_copy", run_segments, sizeof(void *)},
+        {"covey_digest", run_segments, sizeof(void *)},
         {"covey_atomic", run_atomic, sizeof(kernel_atomic)},
         {"test_fill", run_fill, sizeof(fill_job)},
         {"test_checksum", run_checksum, sizeof(checksum_job)},
@@ -344,6 +372,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     if (f->run == run_segments) {
         kernel.segments.count = *(unsigned *)kernelParams[1];
         kernel.segments.tiles = *(unsigned *)kernelParams[2];
+        kernel.segments.digest =
+            strcmp(f->name, "covey_digest") == 0 ? *(uint64_t **)kernelParams[3] : NULL;
     }
     return give(hStream, kernel);
 }
