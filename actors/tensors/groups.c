@@ -6,8 +6,9 @@
  * layout's bytes once, and nobody sends more than one copy at a time. A relay on which a read has
  * failed serves that version again only if nobody else can, and never if its values had changed.
  *
- * Only a copy with a digest is relayed. Taking one slows a fetch, so a subscriber does without
- * while it has never had another of its outline beside it.
+ * Only a copy with a digest is relayed, and on a CPU a digest takes about as long as a copy within
+ * one host. So a subscriber takes none while it is the only one of its outline, and one that can
+ * copy from the publishers' own host stays out of the chains.
  */
 #include "actors/tensors/hub.h"
 #include "base/log.h"
@@ -62,6 +63,11 @@ static uint64_t common_version(const group *team)
 }
 
 /* ---- Chains ---- */
+
+static bool on_one_host(const member *first, const member *second)
+{
+    return memcmp(first->ref.host, second->ref.host, sizeof first->ref.host) == 0;
+}
 
 static void unlink_upstream(member *end)
 {
@@ -179,8 +185,7 @@ static kin find_kin(const hub *self, const member *end, uint64_t version)
         if (!ticket || (!trusted && self->on_offer) ||
             (other->reader && other->reader->fill.version == version))
             continue;
-        bool near = memcmp(other->ref.host, end->ref.host, sizeof end->ref.host) == 0;
-        int score = 4 * trusted + 2 * near + member_holds(other, version);
+        int score = 4 * trusted + 2 * on_one_host(other, end) + member_holds(other, version);
         /* Ties go by key, so that each round forms the chains whose plans are kept. */
         if (score > best || (score == best && other->key < found.relay->key)) {
             best = score;
@@ -218,9 +223,20 @@ static covey_status send_fetch(hub *self, member *end, member *relay, Wire__Fetc
     return status;
 }
 
+static bool reads_directly(const hub *self, const member *end)
+{
+    if (!self->on_offer || !end->copies_by_cpu || end->serves_latecomers)
+        return false;
+    for (uint32_t rank = 0; rank < self->publishers.size; rank++)
+        if (!on_one_host(self->publishers.ranks[rank], end))
+            return false;
+    return true;
+}
+
 static void order_fetch(hub *self, member *end, uint64_t version)
 {
-    kin found = find_kin(self, end, version);
+    bool direct = reads_directly(self, end);
+    kin found = direct ? (kin){0} : find_kin(self, end, version);
     if (!found.relay && !self->on_offer)
         return;
     Wire__FetchWeights order = WIRE__FETCH_WEIGHTS__INIT;
@@ -228,8 +244,8 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     order.version = version;
     order.copy = end->copies == 2 && !end->serving;
     order.relayed = found.relay != NULL;
-    end->relays |= found.any;
-    order.shared = end->relays;
+    end->in_chains |= found.any;
+    order.shared = end->serves_latecomers || (end->in_chains && !direct);
     order.update = end->request;
     if (hub_check_sent(self, send_fetch(self, end, found.relay, &order)) != COVEY_OK)
         return;

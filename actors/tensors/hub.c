@@ -398,12 +398,15 @@ static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__Subscri
     if (!end || end->group == &self->publishers || (end->busy && state->order != end->order))
         return COVEY_OK;
     bool replaced = state->generation != end->generation;
-    bool others_care = state->joining || replaced || end->absent || end->silent ||
+    bool relays_anew =
+        memcmp(end->tickets, state->tickets, state->n_tickets * sizeof *end->tickets) != 0;
+    bool others_care = state->joining || replaced || relays_anew || end->absent || end->silent ||
                        (end->fill.running && !state->filling);
     end->busy = end->absent = end->silent = false;
     end->generation = state->generation;
     end->detached = state->detached;
-    end->relays |= state->serves_latecomers;
+    end->serves_latecomers = state->serves_latecomers;
+    end->copies_by_cpu = state->copies_by_cpu;
     end->outline = state->outline;
     end->copies = (uint32_t)state->n_versions;
     memcpy(end->versions, state->versions, end->copies * sizeof *end->versions);

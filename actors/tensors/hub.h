@@ -43,7 +43,8 @@ struct member {
     int64_t opened; /* by its process's clock */
     uint32_t copies, serving;
     bool detached; /* it has no memory to fetch into */
-    bool relays;   /* it asked to, or another subscriber has had the same blocks */
+    bool serves_latecomers, copies_by_cpu;
+    bool in_chains; /* it has been one of several that read from each other */
     uint64_t order;
     bool busy;   /* it has not yet answered `order` */
     bool absent; /* it let a publish time out, and has been silent since */

@@ -62,6 +62,14 @@ static uint64_t open_update(const subscriber *self)
     return request && request->begun && self->ending == COVEY_OK ? request->id : 0;
 }
 
+static bool is_on_host(const covey_tensors *set)
+{
+    for (size_t i = 0; i < set->description.n_buffers; i++)
+        if (set->description.buffers[i]->device != COVEY_HOST)
+            return false;
+    return true;
+}
+
 static covey_status report(covey_weights *end, bool joining)
 {
     subscriber *self = subscriber_of(end);
@@ -76,6 +84,8 @@ static covey_status report(covey_weights *end, bool joining)
     state.group = self->group;
     const covey_tensors *either = end->sets[0] ? end->sets[0] : end->sets[1];
     state.outline = self->outline = either ? either->outline : self->outline;
+    state.copies_by_cpu =
+        either && is_on_host(either) && (!*self->backend || strcmp(self->backend, "shm") == 0);
     state.order = self->order;
     state.n_versions = state.n_tickets = end->copies;
     state.versions = self->versions;
@@ -160,6 +170,16 @@ static void on_advanced(fetcher *fetch)
     answer_followers(CONTAINER_OF(fetch, subscriber, fetch));
 }
 
+/* The hub has heard that the spare is whole, so the trainers do not wait for this. */
+static void digest_spare(subscriber *self)
+{
+    const fetcher *fetch = &self->fetch;
+    if (tensors_digest(fetch->target, &self->digests[fetch->copy]) != COVEY_OK)
+        return; /* it is served all the same, but not relayed */
+    self->tickets[fetch->copy] = fetch->ticket;
+    end_report(&self->end);
+}
+
 static void on_fetch_end(fetcher *fetch, covey_status status)
 {
     subscriber *self = CONTAINER_OF(fetch, subscriber, fetch);
@@ -182,6 +202,8 @@ static void on_fetch_end(fetcher *fetch, covey_status status)
         end_finish(&self->end, fail(ending, "%s", self->ending_cause));
     else
         end_report(&self->end);
+    if (status == COVEY_OK && !in_place(self) && !fetch->shared)
+        digest_spare(self);
 }
 
 static covey_status on_fetch(covey_ctx *ctx, end_actor *actor, const Wire__FetchWeights *order)

@@ -1,6 +1,7 @@
 # No extension module: ctypes loads this copy of the library, so one wheel serves every Python.
 shared_library(
   'covey-python',
+  'abandon.c',
   'signals.c',
   link_whole: [objects, proto_objects],
   link_args: ['-Wl,--version-script=' + meson.project_source_root() / 'libcovey.map', '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions'],
@@ -15,11 +16,15 @@ import('python').find_installation().install_sources(
   'covey/_dlpack.py',
   'covey/_errors.py',
   'covey/_future.py',
+  'covey/_hub.py',
   'covey/_lifetime.py',
   'covey/_memory.py',
   'covey/_native.py',
   'covey/_plan.py',
+  'covey/_state.py',
+  'covey/_storages.py',
   'covey/_streams.py',
+  'covey/_torch.py',
   'covey/_transport.py',
   'covey/_weights.py',
   'covey/py.typed',

@@ -15,8 +15,11 @@ typedef struct python_signal {
 /* A covey_waker_fn and a covey_release_fn. */
 COVEY_API void covey_python_post(void *arg);
 
-/* Waits for a signal. One thread only, so the top of the stack cannot leave and come back. */
-COVEY_API python_signal *covey_python_take(void);
+/*
+ * The next signal; NULL if there is none and `wait` is false. One thread only, so the top of the
+ * stack cannot leave and come back.
+ */
+COVEY_API python_signal *covey_python_take(bool wait);
 
 static python_signal *_Atomic posted;
 static sem_t waiting;
@@ -35,10 +38,11 @@ void covey_python_post(void *arg)
     (void)sem_post(&waiting);
 }
 
-python_signal *covey_python_take(void)
+python_signal *covey_python_take(bool wait)
 {
-    while (sem_wait(&waiting) != 0)
-        continue;
+    while ((wait ? sem_wait(&waiting) : sem_trywait(&waiting)) != 0)
+        if (!wait)
+            return NULL;
     python_signal *top = atomic_load(&posted);
     while (!atomic_compare_exchange_weak(&posted, &top, top->next))
         continue;

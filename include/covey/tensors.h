@@ -33,6 +33,10 @@ typedef struct covey_block {
 COVEY_API covey_status covey_block_shard(covey_block *block, uint32_t dimension, size_t rank,
                                          size_t ranks);
 
+/** Sets the block's `layout` and `data` to a DLPack tensor's, which the caller keeps alive. */
+COVEY_API covey_status covey_block_from_tensor(const struct DLManagedTensor *tensor,
+                                               covey_block *block);
+
 /* ---- Sets ---- */
 
 typedef struct covey_tensors covey_tensors;

@@ -53,7 +53,7 @@ typedef struct covey_subscriber_options {
     /** A second set of the same blocks, filled in the background. Default: update in place. */
     covey_tensors *spare;
     const char *backend; /**< Fail rather than use another backend. */
-    /** Can pass each version on later, even while no other subscriber has the same blocks. */
+    /** Without a spare: always take the digest that a copy needs if others are to read it. */
     bool serve_latecomers;
 } covey_subscriber_options;
 

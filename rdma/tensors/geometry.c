@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "rdma/core/tensor.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -62,6 +63,16 @@ covey_status covey_block_shard(covey_block *block, uint32_t dimension, size_t ra
     uint64_t each = length / ranks, longer = length % ranks;
     block->start[dimension] += (int64_t)(rank * each + (rank < longer ? rank : longer));
     block->layout.shape[dimension] = (int64_t)(each + (rank < longer));
+    return COVEY_OK;
+}
+
+covey_status covey_block_from_tensor(const struct DLManagedTensor *tensor, covey_block *block)
+{
+    if (!block)
+        return fail(COVEY_INVALID, "the block is NULL");
+    covey_block described = *block;
+    COVEY_TRY(tensor_describe(tensor, &described.layout, &described.data, &(uint64_t){0}));
+    *block = described;
     return COVEY_OK;
 }
 

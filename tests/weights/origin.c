@@ -39,7 +39,7 @@ Test(origin, a_reader_of_a_changed_relay_turns_to_the_trainer)
         covey_future *published = publish(source, version, SYNC(.subscribers = 2));
         cr_assert_eq(update(relay, version), version);
         changes[version % CHANGE_COUNT](covey_weights_current(relay, NULL));
-        covey_weights *reader = start_generator(false, NULL, 0, 1);
+        covey_weights *reader = start_relay(false); /* which reads from a relay if it can */
         cr_assert(update(reader, version) == version && !last(reader).relayed);
         assert_ok(covey_finish(published));
         close_end(relay);
@@ -81,14 +81,35 @@ Test(origin, with_only_a_changed_relay_a_latecomer_waits_for_the_next_version)
 Test(origin, a_survivor_goes_on_relaying_for_the_replacement_of_its_peer)
 {
     trainer source = start_trainer(0, 1);
-    covey_weights *pair[] = {start_generator(true, NULL, 0, 1), start_generator(true, NULL, 0, 1)};
-    for (uint64_t version = 1; version <= 2; version++)
-        assert_ok(covey_finish(publish(source, version, SYNC(.subscribers = 2))));
-    close_end(pair[1]);
-    assert_ok(covey_finish(publish(source, 3, SYNC(.subscribers = 1))));
-    cr_assert_eq(update(pair[0], 0), 3);
+    covey_weights *pair[2];
+    for (size_t i = 0; i < 2; i++) /* as if they were on other hosts */
+        pair[i] =
+            subscriber_with(matrices(ROWS, 1, 0, 1), (covey_subscriber_options){.backend = "tcp"});
+    for (uint64_t version = 1; version <= 3; version++) {
+        size_t count = version < 3 ? 2 : 1;
+        covey_future *published = publish(source, version, SYNC(.subscribers = count));
+        for (size_t i = 0; i < count; i++)
+            cr_assert_eq(update(pair[i], version), version);
+        assert_ok(covey_finish(published));
+        if (version == 2) {
+            cr_assert(last(pair[1]).relayed);
+            close_end(pair[1]);
+        }
+    }
     covey_weights *replacement = start_generator(false, NULL, 0, 1);
     cr_assert(update(replacement, 0) == 3 && last(replacement).relayed);
+}
+
+Test(origin, generators_on_the_trainers_host_read_from_the_trainer)
+{
+    trainer source = start_trainer(0, 1);
+    covey_weights *pair[] = {start_generator(false, NULL, 0, 1), start_generator(true, NULL, 0, 1)};
+    for (uint64_t version = 1; version <= 2; version++) {
+        covey_future *published = publish(source, version, SYNC(.subscribers = 2));
+        for (size_t i = 2; i-- > 0;)
+            cr_assert(update(pair[i], version) == version && !last(pair[i]).relayed);
+        assert_ok(covey_finish(published));
+    }
 }
 
 Test(origin, a_kept_offer_ends_when_its_values_change)

@@ -21,11 +21,16 @@ static void sync_at_random(test_random *random, bool large)
         if (i < from)
             part_fill(&whole, &parts[i]);
         futures[i] =
-            i < from ? covey_weights_publish(publisher_of(tensors, i, from), 1,
-                                             SYNC(.subscribers = 2 * to))
-                     : covey_weights_update(subscriber_of(tensors, NULL, i < from + to ? "a" : "b",
-                                                          (i - from) % to, to),
-                                            1, NULL);
+            i < from
+                ? covey_weights_publish(publisher_of(tensors, i, from), 1,
+                                        SYNC(.subscribers = 2 * to))
+                : covey_weights_update(
+                      subscriber_with(tensors,
+                                      (covey_subscriber_options){.group = i < from + to ? "a" : "b",
+                                                                 .rank = (i - from) % to,
+                                                                 .ranks = to,
+                                                                 .serve_latecomers = true}),
+                      1, NULL);
     }
     finish_all(futures, count);
     close_ends();
@@ -96,7 +101,7 @@ Test(sync, a_group_switches_together_and_takes_a_replaced_rank_back)
 Test(sync, a_latecomer_catches_up_from_a_peer_after_the_trainer_has_moved_on)
 {
     trainer source = start_trainer(0, 1);
-    covey_weights *early = start_relay(true);
+    covey_weights *early = start_generator(true, NULL, 0, 1);
     assert_ok(covey_finish(publish(source, 7, SYNC(.subscribers = 1))));
     matrices_fill(source.tensors, 8);
     covey_weights *late = start_generator(false, NULL, 0, 1);
@@ -111,7 +116,7 @@ Test(sync, a_latecomer_catches_up_from_a_peer_after_the_trainer_has_moved_on)
 Test(sync, a_relay_outlasts_a_reader_that_fails_on_it)
 {
     trainer source = start_trainer(0, 1);
-    (void)start_relay(true);
+    (void)start_generator(true, NULL, 0, 1);
     assert_ok(covey_finish(publish(source, 1, SYNC(.subscribers = 1))));
     covey_tensors *tensors = matrices(ROWS, 1, 0, 1);
     covey_weights *failing;

@@ -4,10 +4,12 @@ from . import _native
 from ._dlpack import Tensor
 from ._errors import Error, Status
 from ._future import Future
+from ._hub import Hub
 from ._memory import Grant, Memory, RemoteBuffer, View
 from ._plan import Pages, Plan, PlanFuture, Range, Route, Stride
+from ._state import Model, Shard, StateDict
 from ._transport import Notification, Transport
-from ._weights import Hub, Publisher, Report, Shard, StateDict, Subscriber
+from ._weights import Publisher, Report, Subscriber
 
 __version__ = _native.decode(_native.lib.covey_version())
 
@@ -17,6 +19,7 @@ __all__ = [
     "Grant",
     "Hub",
     "Memory",
+    "Model",
     "Notification",
     "Pages",
     "Plan",

@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import math
+import operator
 import os
+import threading
 import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -19,20 +23,34 @@ P = ParamSpec("P")
 _SLICE_SECONDS = 0.05
 
 
+class _Call(threading.local):
+    futures: "list[Future[Any]] | None" = None  # those that this thread's interruptible call made
+
+
+_call = _Call()
+
+
 class Future(Generic[T]):
     """Work that has started. It goes on whether or not anybody keeps or waits for this."""
 
-    def __init__(self, address: int, result: Callable[[int], T]) -> None:
-        self._address = address
-        self._result = result
+    def __init__(self, start: Any, arguments: tuple[Any, ...], result: Callable[[int], T]) -> None:
+        """`start` is the C function that gives the future."""
         self._pid = os.getpid()
+        self._started: list[int] = []
+        self._result = result
+        if _call.futures is not None:
+            _call.futures.append(self)
+        # KeyboardInterrupt can be raised between a call and the assignment of its result, and the
+        # work would then be out of reach. Here no Python code runs between the two.
+        self._started.extend(itertools.starmap(start, [arguments]))
+        self._address = self._started[0]
 
     # Bound early, since the module's names may be gone when the interpreter exits.
     def __del__(
         self, getpid: Callable[[], int] = os.getpid, release: Any = lib.covey_future_release
     ) -> None:
-        if self._pid == getpid():
-            release(self._address)
+        if getattr(self, "_started", None) and self._pid == getpid():
+            release(self._started[0])
 
     def __reduce__(self) -> str:
         raise TypeError("a Future cannot be copied or pickled")
@@ -58,21 +76,19 @@ class Future(Generic[T]):
         lib.covey_future_cancel(self._live())
 
     def wait(self, timeout: float | None = None) -> T:
-        """Gives the result or raises Error. After TimeoutError or Ctrl-C the work goes on."""
-        status = self._settle(math.inf if timeout is None else timeout)
+        """Gives the result or raises Error. After TimeoutError the work goes on; Ctrl-C ends it."""
+        address = self._live()
+        seconds = math.inf if timeout is None else timeout
+        nanoseconds(max(seconds, 0))  # a bad timeout must not end the work
+        try:
+            status = self._settle(seconds)
+        except BaseException:
+            lib.covey_python_abandon(address)
+            raise
         if status == Status.PENDING:
             raise TimeoutError(f"the future has not ended after {timeout} s; the work goes on")
         check(status)
-        return self._result(self._address)
-
-    def _finish(self) -> T:
-        try:
-            self._settle(math.inf)
-        except BaseException:
-            self.cancel()
-            self._settle(math.inf)
-            raise
-        return self.wait()
+        return self._result(address)
 
     def _failure(self, index: int) -> Error | None:
         status = lib.covey_future_result(self._live(), index)
@@ -95,7 +111,9 @@ class Future(Generic[T]):
             await ended.wait()
         except asyncio.CancelledError:
             self.cancel()
-            await ended.wait()
+            while not ended.is_set():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await ended.wait()
             raise
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -108,11 +126,35 @@ def nothing(_future: int) -> None:
     """The result of a future that only succeeds or fails."""
 
 
-def blocking(start: Callable[P, Future[T]]) -> Callable[P, T]:
-    """Makes NAME of NAME_async. Ctrl-C cancels the work, and is raised once that has ended."""
+def interruptible(call: Callable[P, T]) -> Callable[P, T]:
+    """Lets an exception, such as Ctrl-C's, leave the call only once the call's work has ended."""
 
+    @functools.wraps(call)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> T:
+        futures: list[Future[Any]] = []
+        started = itertools.chain.from_iterable(map(operator.attrgetter("_started"), futures))
+        abandon = map(lib.covey_python_abandon, started)  # lazy, and all in C
+        outer = _call.futures
+        try:
+            _call.futures = futures
+            return call(*arguments, **keywords)
+        except BaseException:
+            any(abandon)
+            raise
+        finally:
+            if outer is not None:
+                outer += futures
+            _call.futures = outer
+
+    return guarded
+
+
+def blocking(start: Callable[P, Future[T]]) -> Callable[P, T]:
+    """Makes NAME of NAME_async."""
+
+    @interruptible
     def finish(*arguments: P.args, **keywords: P.kwargs) -> T:
-        return start(*arguments, **keywords)._finish()
+        return start(*arguments, **keywords).wait()
 
     finish.__name__ = start.__name__.removesuffix("_async")
     finish.__qualname__ = start.__qualname__.removesuffix("_async")

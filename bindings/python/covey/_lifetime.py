@@ -21,6 +21,7 @@ POST = ctypes.cast(lib.covey_python_post, ctypes.c_void_p)
 
 _expected: dict[int, tuple[ctypes.c_void_p, Callable[[], object]]] = {}
 _listener: threading.Thread | None = None
+_exiting = False
 _roots: dict["Resource", None] = {}
 
 # Memory that a stalled peer may still write has to outlive even the interpreter's clean-up.
@@ -46,8 +47,17 @@ def forget(signal: int) -> None:
 
 
 def _listen() -> None:
-    while True:
-        _expected.pop(lib.covey_python_take())[1]()
+    while signal := lib.covey_python_take(not _exiting):
+        _expected.pop(signal)[1]()
+
+
+def _stop_listening() -> None:
+    """The exit would kill the thread, which aborts the process if it is freeing a tensor."""
+    global _exiting
+    if _listener:
+        _exiting = True
+        lib.covey_python_post(ctypes.c_void_p(expect(lambda: None)))
+        _listener.join()
 
 
 _Self = TypeVar("_Self", bound="Resource")
@@ -109,6 +119,7 @@ class Resource:
 def _close_all() -> None:
     for root in list(_roots):
         root.close()
+    _stop_listening()
 
 
 def _after_fork() -> None:

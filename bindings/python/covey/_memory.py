@@ -1,17 +1,20 @@
 """Registered memory, its views and grants, and the remote buffers that name it."""
 
+import contextlib
 import ctypes
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias
 
 from . import _native as c
-from ._dlpack import Loan
+from ._dlpack import Loan, place_of
 from ._errors import Error, Status
-from ._future import Future, blocking, nothing
+from ._future import Future, blocking, interruptible, nothing
 from ._lifetime import POST, Resource, expect, forget, lock
 from ._native import lib
+from ._storages import Claim
 from ._streams import gpus_of
+from ._torch import mark_changed
 
 Access: TypeAlias = Literal["r", "w", "rw"]
 
@@ -97,7 +100,8 @@ class Memory(Resource):
         rights = _access(access)
         if loan.read_only and rights & c.WRITE:
             raise Error(Status.DENIED, "the tensor is read-only, so nothing may be written to it")
-        released = expect(lambda: loan)
+        claim = Claim([loan], self._evict)
+        released = expect(claim.release)
         options = c.options(
             c.BufferOptions,
             access=c.READ if loan.read_only else rights,
@@ -110,13 +114,52 @@ class Memory(Resource):
             )
         except Error:
             forget(released)
+            claim.release()
             raise
         self._transport = transport
+        self._loan: Loan | None = loan
+        self._moved = ""  # why it was deregistered, if not by the program
         self._read_only = loan.read_only
         self._remote = RemoteBuffer._at(lib.covey_buffer_handle(buffer))
         self._gpus = gpus_of(loan.tensor, self._remote._handle.device)
         self._on_close: Callable[[], object] = lambda: None
         super().__init__(parent, buffer)
+
+    def _live(self) -> int:
+        if self._moved:
+            raise Error(Status.STALE, self._moved)
+        return super()._live()
+
+    def _lose(self, how: str) -> None:
+        """Needs the lock."""
+        if self._address:
+            self._moved = (
+                f"the tensor {self._remote.dtype}{list(self._remote.shape)} has left the memory "
+                f"that was registered ({how}): register it again, and give peers the new buffer"
+            )
+            self._discard()
+
+    @contextlib.contextmanager
+    def _evict(self, method: str) -> Iterator[None]:
+        with lock:
+            self._lose(f"by its storage's {method}()")
+        yield
+
+    def _is_in_place(self) -> bool:
+        """Deregisters it if the tensor has other memory now. Needs the lock."""
+        if self._address and self._loan:
+            if place_of(self._loan.tensor) != self._loan.place:
+                self._lose("it was resized, or its `data` was set")
+            elif self._gpus and lib.covey_buffer_check(self._address):
+                self._lose("its GPU memory was freed or mapped anew")
+        return not self._moved
+
+    def _use(self, *, filling: bool) -> None:
+        """Comes before each transfer. Needs the lock."""
+        self._is_in_place()
+        self._live()
+        if filling and self._loan:
+            mark_changed([self._loan.tensor])
 
     def size(self) -> int:
         """In bytes, from the first element to the end of the last."""
@@ -143,7 +186,8 @@ class Memory(Resource):
         return self._view(offset, length, 0)
 
     def to_remote_buffer(self) -> RemoteBuffer:
-        self._live()
+        with lock:
+            self._use(filling=False)
         return self._remote
 
     def grant(
@@ -153,6 +197,7 @@ class Memory(Resource):
         lent = [c.Span(c.unsigned(at, "an offset"), c.unsigned(n, "a length")) for at, n in spans]
         terms = c.unsigned(peer, "the peer"), c.array(c.Span, lent), len(lent), _access(access)
         with lock:
+            self._use(filling=False)
             return Grant(self, c.create(lib.covey_grant_create, self._live(), *terms))
 
     def _drop(self, timeout: float | None) -> Future[None]:
@@ -160,11 +205,13 @@ class Memory(Resource):
         with lock:
             on_close, self._on_close = self._on_close, lambda: None
             on_close()
-            return Future(lib.covey_buffer_drop(self._take(), duration), nothing)
+            self._loan = None
+            return Future(lib.covey_buffer_drop, (self._take(), duration), nothing)
 
     def _discard(self) -> None:
         self._drop(None)
 
+    @interruptible
     def close(self) -> None:
         """Deregisters the tensor, if it is still registered. On return no byte lands."""
         self._drop(None).wait()
@@ -215,8 +262,9 @@ class Grant(Resource):
     def _revoke(self, timeout: float | None) -> Future[None]:
         duration = c.nanoseconds(timeout)
         with lock:
-            return Future(lib.covey_grant_revoke(self._take(), duration), nothing)
+            return Future(lib.covey_grant_revoke, (self._take(), duration), nothing)
 
+    @interruptible
     def revoke_async(self, *, timeout: float | None = None) -> Future[None]:
         """Once this has succeeded, no byte lands through the grant."""
         with lock:
@@ -228,6 +276,7 @@ class Grant(Resource):
     def _discard(self) -> None:
         self._revoke(None)
 
+    @interruptible
     def close(self) -> None:
         """Revokes the grant, if it still stands."""
         self._revoke(None).wait()

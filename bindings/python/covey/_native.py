@@ -57,6 +57,7 @@ BufferOptions = _struct(
     layout=pointer,
     release=pointer,
     release_arg=pointer,
+    grants_only=c_bool,
 )
 Span = _struct("covey_span", offset=c_uint64, bytes=c_uint64)
 View = _struct("covey_view", buffer=pointer, offset=c_uint64, bytes=c_uint64, access=c_uint32)
@@ -103,6 +104,15 @@ Block = _struct(
     data=pointer,
     buffer=pointer,
 )
+TensorsOptions = _struct(
+    "covey_tensors_options",
+    size=c_size_t,
+    device=c_int32,
+    access=c_uint32,
+    metadata=pointer,
+    release=pointer,
+    release_arg=pointer,
+)
 Ref = _struct("covey_ref", process=c_uint64, actor=c_uint64, host=c_uint8 * 16, port=c_uint32)
 JoinOptions = _struct("covey_join_options", size=c_size_t, address=c_char_p, secret_file=c_char_p)
 PublisherOptions = _struct("covey_publisher_options", size=c_size_t, rank=c_size_t, ranks=c_size_t)
@@ -114,6 +124,7 @@ SubscriberOptions = _struct(
     ranks=c_size_t,
     spare=pointer,
     backend=c_char_p,
+    serve_latecomers=c_bool,
 )
 SyncOptions = _struct(
     "covey_sync_options",
@@ -155,7 +166,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_transport_connect": (pointer, pointer, pointer, c_size_t, duration, pointer),
     "covey_transport_connected": (c_bool, pointer, c_uint64),
     "covey_tensor_register": (status, pointer, pointer, pointer, pointer),
-    "covey_buffer_data": (pointer, pointer),
+    "covey_buffer_check": (status, pointer),
     "covey_buffer_handle": (pointer, pointer),
     "covey_buffer_drop": (pointer, pointer, duration),
     "covey_view_slice": (status, View, c_uint64, c_uint64, pointer),
@@ -170,6 +181,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_transfer_path": (text, pointer, c_size_t),
     "covey_wait_for_write": (pointer, pointer, c_uint64, c_size_t, pointer, c_size_t, duration),
     "covey_future_notification": (pointer, pointer, c_size_t),
+    "covey_notifications_discard": (c_size_t, pointer, c_uint64),
+    "covey_notifications_keep": (None, pointer, c_uint64),
     "covey_plan_create": (status, pointer, c_uint32, pointer, c_size_t, pointer),
     "covey_plan_create_paged": (status, pointer, c_uint32, pointer, c_size_t, pointer),
     "covey_plan_destroy": (None, pointer),
@@ -190,11 +203,15 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_connect": (pointer, pointer, text, duration),
     "covey_lookup": (pointer, pointer, Ref, text, duration),
     "covey_ref_from_message": (Ref, pointer),
+    "covey_block_from_tensor": (status, pointer, pointer),
     "covey_tensors_create": (status, pointer, pointer, c_size_t, pointer, pointer),
+    "covey_tensors_block": (pointer, pointer, c_size_t),
+    "covey_tensors_drop": (pointer, pointer, duration),
     "covey_tensors_release": (None, pointer),
     "covey_weights_hub_spawn": (status, pointer, pointer),
     "covey_weights_publisher": (status, pointer, Ref, pointer, pointer, pointer),
     "covey_weights_subscriber": (status, pointer, Ref, pointer, pointer, pointer),
+    "covey_weights_replace": (pointer, pointer, pointer, pointer),
     "covey_weights_close": (pointer, pointer),
     "covey_weights_publish": (pointer, pointer, c_uint64, pointer),
     "covey_weights_withdraw": (None, pointer),
@@ -219,6 +236,8 @@ for _name, (_result, *_parameters) in FUNCTIONS.items():
     getattr(lib, _name).restype = _result
     getattr(lib, _name).argtypes = _parameters
 lib.covey_python_take.restype = pointer
+lib.covey_python_abandon.restype = None
+lib.covey_python_abandon.argtypes = [pointer]
 
 
 def failure(code: int) -> Error:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from . import _native as c
 from ._errors import Error, Status
-from ._future import Future, blocking
+from ._future import Future, blocking, interruptible
 from ._lifetime import Resource, lock
-from ._memory import RemoteBuffer, View
+from ._memory import Memory, RemoteBuffer, View
 from ._native import lib
 from ._streams import Gpu, Stream, after
 
@@ -101,8 +101,10 @@ class Pages:
 class PlanFuture(Future[dict[int, Route]]):
     """A run of a plan. Its result has each peer's route."""
 
-    def __init__(self, address: int, peers: Sequence[int]) -> None:
-        super().__init__(address, lambda run: {p: route(run, i) for i, p in enumerate(peers)})
+    def __init__(self, start: Any, arguments: tuple[Any, ...], peers: Sequence[int]) -> None:
+        super().__init__(
+            start, arguments, lambda run: {p: route(run, i) for i, p in enumerate(peers)}
+        )
         self._peers = peers
 
     def failures(self) -> dict[int, Error]:
@@ -117,22 +119,33 @@ def _indices(values: Iterable[int]) -> Any:
 class Plan(Resource):
     """Many ranges, checked once and run many times; from Transport.plan() or paged_plan()."""
 
-    def __init__(self, parent: Resource, address: int, gpus: Collection[Gpu]) -> None:
+    def __init__(
+        self, parent: Resource, address: int, memories: Collection[Memory], *, reading: bool
+    ) -> None:
         super().__init__(parent, address)
-        self._gpus = gpus
+        self._memories = memories
+        self._reading = reading
+        self._gpus = {gpu for memory in memories for gpu in memory._gpus}
         count = lib.covey_plan_peer_count(address)
         self.peers: tuple[int, ...] = tuple(lib.covey_plan_peer(address, i) for i in range(count))
 
     def _start(self, function: Any, *arguments: Any) -> PlanFuture:
+        filling = self._reading and function is not lib.covey_plan_prepare
         with lock:
-            return PlanFuture(function(self._live(), *arguments), self.peers)
+            for memory in self._memories:
+                # One that the program has deregistered fails only its own peer's part, in C.
+                if memory._address or memory._moved:
+                    memory._use(filling=filling)
+            return PlanFuture(function, (self._live(), *arguments), self.peers)
 
+    @interruptible
     def prepare_async(
         self, *, timeout: float | None = None, backend: str | None = None
     ) -> PlanFuture:
         """Connects and attaches now, which the first run would otherwise do."""
         return self._start(lib.covey_plan_prepare, transfer_options((), None, timeout, backend))
 
+    @interruptible
     def run_async(
         self,
         indices: Iterable[int] | None = None,
@@ -150,6 +163,7 @@ class Plan(Resource):
         chosen = _indices(indices)
         return self._start(lib.covey_plan_run_some, chosen, len(chosen), options)
 
+    @interruptible
     def run_pages_async(
         self,
         local: Iterable[int],

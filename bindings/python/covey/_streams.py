@@ -10,6 +10,7 @@ from ._native import HOST, check, lib, unsigned
 Stream: TypeAlias = Any
 
 _LEGACY = 1
+_NO_STREAM = 3
 
 
 class Gpu(NamedTuple):
@@ -41,7 +42,7 @@ def _address(stream: Stream) -> int:
     return unsigned(address, "the stream") or _LEGACY
 
 
-def after(stream: Stream, gpus: Collection[Gpu]) -> int | None:
+def after(stream: Stream, gpus: Collection[Gpu]) -> int:
     """The `after_stream` option. That names one stream, so several are waited for here."""
     if stream is not None:
         return _address(stream)
@@ -49,4 +50,4 @@ def after(stream: Stream, gpus: Collection[Gpu]) -> int | None:
         return next(iter(gpus)).current_stream()
     for gpu in gpus:
         gpu.wait()
-    return None
+    return _NO_STREAM

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from . import _native as c
 from ._dlpack import Loan, Tensor
 from ._errors import Error, Status
-from ._future import Future, blocking
+from ._future import Future, blocking, interruptible
 from ._lifetime import Resource, lock
 from ._memory import Access, Memory, RemoteBuffer, View, check_ends
 from ._native import lib
@@ -72,16 +72,16 @@ class Transport(Resource):
             c.check(lib.covey_transport_bind(self._live(), bound, ctypes.byref(length)))
         return bound.raw[: length.value]
 
+    @interruptible
     def connect_async(self, bound: bytes, *, timeout: float | None = None) -> Future[int]:
         """Connects both ways to the transport whose bind() gave `bound`, and gives its id."""
         bound, peer = c.binary(bound, "what the peer's bind() gave"), ctypes.c_uint64()
         with lock:
-            future = lib.covey_transport_connect(
-                self._live(), bound, len(bound), c.nanoseconds(timeout), ctypes.byref(peer)
-            )
+            arguments = self._live(), bound, len(bound), c.nanoseconds(timeout), ctypes.byref(peer)
+            future = Future(lib.covey_transport_connect, arguments, lambda _: peer.value)
             if peer.value:
                 self._dialled.add(peer.value)
-        return Future(future, lambda _: peer.value)
+        return future
 
     def connected(self, peer: int | None = None) -> bool:
         """Whether a connection is up to `peer`, or else to every peer given to connect()."""
@@ -99,11 +99,11 @@ class Transport(Resource):
         `access` is what peers may do; by default, all that the tensor allows. Transfers move
         bytes, so a tensor that is not contiguous needs `strided`, and then includes its gaps.
         """
-        loan, key = Loan(tensor), id(tensor)
+        key = id(tensor)
         with lock:
-            if key in self._registered:
+            if key in self._registered and self._registered[key]._is_in_place():
                 raise Error(Status.INVALID, "the tensor is registered already")
-            memory = Memory(self, self._live(), loan, access)
+            memory = Memory(self, self._live(), Loan(tensor), access)
             if memory._remote.strides and not strided:
                 memory._discard()
                 raise Error(
@@ -118,6 +118,7 @@ class Transport(Resource):
             gpu.wait()
         return memory
 
+    @interruptible
     def deregister_tensor_async(
         self, tensor: Tensor | Memory, *, timeout: float | None = None
     ) -> Future[None]:
@@ -135,8 +136,10 @@ class Transport(Resource):
         offset = c.unsigned(offset, "the offset")
         with lock:
             view = local._within(self._live())
-            return Future(function(view, remote._pointer(), offset, options), route)
+            local.memory._use(filling=function is lib.covey_read)
+            return Future(function, (view, remote._pointer(), offset, options), route)
 
+    @interruptible
     def write_async(
         self,
         local: View,
@@ -154,6 +157,7 @@ class Transport(Resource):
         options = transfer_options(local.memory._gpus, stream, timeout, backend, notify, payload)
         return self._move(lib.covey_write, local, remote, offset, options)
 
+    @interruptible
     def read_async(
         self,
         local: View,
@@ -169,6 +173,7 @@ class Transport(Resource):
         options = transfer_options(local.memory._gpus, stream, timeout, backend)
         return self._move(lib.covey_read, local, remote, offset, options)
 
+    @interruptible
     def wait_for_write_async(
         self,
         tag: int = 0,
@@ -184,11 +189,35 @@ class Transport(Resource):
         """
         tag, count = c.unsigned(tag, "the tag"), c.unsigned(count, "the count")
         peers = c.array(ctypes.c_uint64, [c.unsigned(peer, "a writer") for peer in writers])
+
+        verdict: list[str] = []  # so that every wait() of the future gives the same
+
+        def result(wait: int) -> list[Notification]:
+            verdict[:] = verdict or [self._moved_target()]
+            if verdict[0]:
+                raise Error(Status.STALE, f"the write may have missed its tensor: {verdict[0]}")
+            return [_notification(wait, i) for i in range(count)]
+
         with lock:
-            future = lib.covey_wait_for_write(
-                self._live(), tag, count, peers, len(peers), c.nanoseconds(timeout)
-            )
-        return Future(future, lambda wait: [_notification(wait, i) for i in range(count)])
+            arguments = self._live(), tag, count, peers, len(peers), c.nanoseconds(timeout)
+            return Future(lib.covey_wait_for_write, arguments, result)
+
+    def _moved_target(self) -> str:
+        """A notification does not say where its write went, so every tensor must be in place."""
+        with lock:
+            targets = [m for m in self._registered.values() if m._remote._handle.access & c.WRITE]
+            moved = [memory._moved for memory in targets if not memory._is_in_place()]
+        return moved[0] if moved else ""
+
+    def discard_notifications(self, tag: int = 0) -> int:
+        """Throws away the tag's unclaimed notifications, as after a failed wait. Gives how many."""
+        with lock:
+            return int(lib.covey_notifications_discard(self._live(), c.unsigned(tag, "the tag")))
+
+    def keep_notifications(self, tag: int = 0) -> None:
+        """Lets the next wait count the notifications that a failed one has left behind."""
+        with lock:
+            lib.covey_notifications_keep(self._live(), c.unsigned(tag, "the tag"))
 
     connect = blocking(connect_async)
     deregister_tensor = blocking(deregister_tensor_async)
@@ -204,10 +233,11 @@ class Transport(Resource):
         for part in parts:
             check_ends(part.local, part.remote, reading=direction == "read")
         access = c.WRITE if direction == "write" else c.READ
-        gpus = {gpu for part in parts for gpu in part.local.memory._gpus}
+        memories = {part.local.memory for part in parts}
         with lock:
             structs = c.array(struct, [part._struct(self._live()) for part in parts])
-            return Plan(self, c.create(function, self._live(), access, structs, len(parts)), gpus)
+            address = c.create(function, self._live(), access, structs, len(parts))
+            return Plan(self, address, memories, reading=direction == "read")
 
     def plan(self, direction: Direction, ranges: Iterable[Range]) -> Plan:
         """A plan for Plan.run(). No peer is asked yet."""

@@ -1,34 +1,22 @@
-"""Weight sync: publishing a state_dict, and subscribing to one."""
+"""Weight sync: publishing a model, and subscribing to one."""
 
 import contextlib
 import ctypes
-import dataclasses
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from . import _native as c
-from ._dlpack import Loan, Tensor
-from ._errors import Error, Status
-from ._future import Future, blocking, nothing
+from ._future import Future, blocking, interruptible, nothing
 from ._lifetime import Resource, lock
-from ._memory import Access, Memory
 from ._native import lib
-from ._streams import Gpu, Stream, after
+from ._state import Look, Model, Set, Source
+from ._streams import Stream, after
+from ._torch import mark_changed
 
-_REF_DESCRIPTOR = ctypes.byref(ctypes.c_char.in_dll(lib, "covey__ref__descriptor"))
-
-
-@dataclasses.dataclass(frozen=True)
-class Shard:
-    """`tensor` is the box that begins at `start` in a tensor of the shape `whole`."""
-
-    tensor: Tensor
-    whole: Sequence[int]
-    start: Sequence[int]
-
-
-StateDict: TypeAlias = Mapping[str, Tensor | Shard]
+T = TypeVar("T")
 
 
 class Report(NamedTuple):
@@ -42,55 +30,121 @@ class Report(NamedTuple):
     relayed: bool  # from another subscriber
 
 
-def _block(name: str, value: Tensor | Shard, memory: Memory) -> Any:
-    block = c.Block(c.encode(name), memory._remote._handle.layout)
-    if memory.size():
-        block.buffer = memory._live()
-        block.data = lib.covey_buffer_data(block.buffer)
-    if isinstance(value, Shard):
-        dims = block.layout.dims
-        if not len(value.whole) == len(value.start) == dims:
-            raise Error(Status.INVALID, f"`whole` and `start` must each have {dims} numbers")
-        block.whole[:dims] = [c.unsigned(n, "a length", 63) for n in value.whole]
-        block.start[:dims] = [c.unsigned(n, "a start", 63) for n in value.start]
-    return block
+class _End(Resource):
+    """Keeps one set for each model in step with that model's memory."""
 
+    _filled: bool  # whether Covey writes the tensors
 
-class _Set(Resource):
-    """A covey_tensors, and the registrations that it uses."""
-
-    def __init__(self, hub: "Hub", state: StateDict, access: Access) -> None:
-        """Needs the lock."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"a {type(state).__name__} is no state_dict: give model.state_dict()")
-        super().__init__(hub, 0)
-        self.state = state
-        self.gpus: set[Gpu] = set()
-        blocks = []
-        for name, value in state.items():
-            try:
-                loan = Loan(value.tensor if isinstance(value, Shard) else value)
-                memory = Memory(self, hub._transport, loan, access)
-                blocks.append(_block(name, value, memory))
-            except (Error, TypeError, BufferError) as cause:
-                status = cause.status if isinstance(cause, Error) else Status.INVALID
-                message = cause.message if isinstance(cause, Error) else cause
-                raise Error(status, f"tensor {name!r}: {message}") from cause
-            self.gpus |= memory._gpus
-        self._address = c.create(
-            lib.covey_tensors_create, hub._transport, c.array(c.Block, blocks), len(blocks), None
+    def __init__(
+        self,
+        hub: Resource,
+        transport: int,
+        models: Sequence[Model],
+        open_end: Callable[[list[int]], int],
+    ) -> None:
+        self._hub, self._transport = hub, transport
+        self._sources = [Source(model) for model in models]
+        self._sets: list[Set | None] = [None] * len(models)
+        self._in_step = (
+            True  # False if a replacement was interrupted, so that C may have other sets
         )
 
-    def _discard(self) -> None:
-        lib.covey_tensors_release(self._take())
-        self.state = {}
+        # Held while sets are made and a request is started, and while memory is taken back.
+        self._turn = threading.RLock()
+        self._request: tuple[Future[Any], int] | None = None  # the latest, and its thread
 
+        self._address = 0
+        looks = self._look()
+        with self._turn, self._sets_for(looks) as sets, lock:
+            hub._live()
+            super().__init__(hub, open_end([tensors._live() for tensors in sets]))
+            self._sets = list(sets)
 
-class _End(Resource):
-    def __init__(self, hub: "Hub", address: int, sets: list[_Set]) -> None:
-        super().__init__(hub, address)
-        self._sets = sets
-        self._gpus = {gpu for tensors in sets for gpu in tensors.gpus}
+    # ---- Following the memory ----
+
+    def _look(self) -> list[Look]:
+        return [source.look() for source in self._sources]
+
+    @contextlib.contextmanager
+    def _sets_for(self, looks: list[Look]) -> Iterator[list[Set]]:
+        """Gives the sets that still fit and new ones for the rest, which a failure discards."""
+        sets: list[Set] = []
+        try:
+            for copy, look in enumerate(looks):
+                sets.append(self._set_for(copy, look))
+            yield sets
+        except BaseException:
+            with lock:
+                for unused in set(sets) - set(self._sets):
+                    unused._discard()
+            raise
+
+    def _set_for(self, copy: int, look: Look) -> Set:
+        with lock:
+            if (present := self._sets[copy]) and present.has(look):
+                return present
+        if self._filled:
+            self._sources[copy].check_fillable(look)
+        with lock:
+            self._hub._live()
+            evict = functools.partial(self._evict, copy, look)
+            made = Set(self._hub, self._transport, look, evict, filled=self._filled)
+        # A spare is filled as soon as there is a version, whatever our streams still hold.
+        for gpu in made.gpus if len(self._sources) > 1 else ():
+            gpu.wait()
+        return made
+
+    def _replace(self, sets: Sequence[Set | None]) -> None:
+        addresses = [tensors._address if tensors else None for tensors in (*sets, None)]
+        self._in_step = False
+        with lock:
+            replaced = Future(lib.covey_weights_replace, (self._live(), *addresses[:2]), nothing)
+        replaced.wait()
+        with lock:
+            old, self._sets, self._in_step = self._sets, list(sets), True
+            for tensors in old:
+                if tensors and tensors not in sets:
+                    tensors._discard()
+
+    @contextlib.contextmanager
+    def _evict(self, copy: int, look: Look, _method: str) -> Iterator[None]:
+        """Takes the set of that look away, since PyTorch is about to free some of its memory."""
+        with self._turn:
+            present = self._sets[copy] if copy < len(self._sets) else None
+            if self._address and (not self._in_step or (present and present.look is look)):
+                self._end_request()
+                self._replace([None if each is present else each for each in self._sets])
+            yield
+
+    def _end_request(self) -> None:
+        """Another thread's is left to finish. This thread might be waiting for itself."""
+        if self._request:
+            future, thread = self._request
+            if thread == threading.get_ident():
+                future.cancel()
+            future._settle(math.inf)
+
+    def _sync(
+        self, start: Any, version: int, stream: Stream, result: Callable[[int], T], **options: Any
+    ) -> Future[T]:
+        """Starts a publish or an update, on the memory that the models have now."""
+        self._live()
+        looks = self._look()  # outside the turn, since the program's code may move storages
+        with self._turn:
+            with self._sets_for(looks) as sets:
+                if sets != self._sets or not self._in_step:
+                    self._replace(sets)
+            if self._filled:
+                mark_changed(tensor for look in looks for tensor in look.tensors.values())
+            gpus = {gpu for tensors in sets for gpu in tensors.gpus}
+            given = c.options(c.SyncOptions, after_stream=after(stream, gpus), **options)
+            with lock:
+                future = Future(start, (self._live(), version, given), result)
+            if not self._request or self._request[0].done():
+                self._request = future, threading.get_ident()
+            return future
+
+    # ---- The rest ----
 
     def report(self) -> Report:
         last = c.Report(ctypes.sizeof(c.Report))
@@ -101,23 +155,21 @@ class _End(Resource):
 
     def _discard(self) -> None:
         lib.covey_future_release(lib.covey_weights_close(self._take()))
+        self._sets, self._sources = [], []
 
+    @interruptible
     def close(self) -> None:
         """Leaves the hub, and lets go of the tensors."""
         with lock:
             if not self._address:
                 return
-            left = Future(lib.covey_weights_close(self._take()), nothing)
-        left.wait()
-        with lock:
-            drops = [
-                memory._drop(None)
-                for tensors in self._sets
-                for memory in list(tensors._children)
-                if isinstance(memory, Memory)
-            ]
-            while self._sets:
-                self._sets.pop()._discard()
+            left = Future(lib.covey_weights_close, (self._take(),), nothing)
+        try:
+            left.wait()
+        finally:
+            with lock:
+                drops = [tensors.drop() for tensors in self._sets if tensors]
+                self._sets, self._sources = [], []
         for drop in drops:
             drop.wait()
 
@@ -125,6 +177,9 @@ class _End(Resource):
 class Publisher(_End):
     """One trainer rank, from Hub.publisher()."""
 
+    _filled = False
+
+    @interruptible
     def publish_async(
         self,
         version: int,
@@ -134,21 +189,20 @@ class Publisher(_End):
         timeout: float | None = None,
         stream: Stream = None,
     ) -> Future[None]:
-        """Offers the tensors' values as `version`. They must not change until this has ended.
+        """Offers the model's values as `version`. They must not change until this has ended.
 
         It waits for every subscriber that the hub knows, and for at least `subscribers` ranks.
-        With `keep` the values stay on offer, and must not change, until withdraw().
+        With `keep` the values stay on offer until withdraw(), or until they change.
         """
-        options = c.options(
-            c.SyncOptions,
+        return self._sync(
+            lib.covey_weights_publish,
+            c.unsigned(version, "the version"),
+            stream,
+            nothing,
             timeout=c.nanoseconds(timeout),
-            after_stream=after(stream, self._gpus),
             subscribers=c.unsigned(subscribers, "subscribers"),
             keep=keep,
         )
-        version = c.unsigned(version, "the version")
-        with lock:
-            return Future(lib.covey_weights_publish(self._live(), version, options), nothing)
 
     publish = blocking(publish_async)
 
@@ -167,6 +221,9 @@ def _version(update: int) -> int:
 class Subscriber(_End):
     """One generator rank, from Hub.subscriber()."""
 
+    _filled = True
+
+    @interruptible
     def update_async(
         self, at_least: int = 0, *, timeout: float | None = None, stream: Stream = None
     ) -> Future[int]:
@@ -174,21 +231,19 @@ class Subscriber(_End):
 
         It waits for a version if there is none yet, or the newest is below `at_least`.
         """
-        options = c.options(
-            c.SyncOptions, timeout=c.nanoseconds(timeout), after_stream=after(stream, self._gpus)
-        )
-        at_least = c.unsigned(at_least, "at_least")
-        with lock:
-            future = lib.covey_weights_update(self._live(), at_least, options)
-        return Future(future, _version)
+        at_least, duration = c.unsigned(at_least, "at_least"), c.nanoseconds(timeout)
+        return self._sync(lib.covey_weights_update, at_least, stream, _version, timeout=duration)
 
     update = blocking(update_async)
 
-    def _current(self) -> tuple[int, StateDict | None]:
+    def _current(self) -> tuple[int, Any]:
         version = ctypes.c_uint64()
         with lock:
             served = lib.covey_weights_current(self._live(), ctypes.byref(version))
-            return version.value, next((s.state for s in self._sets if s._address == served), None)
+            for source, tensors in zip(self._sources, self._sets, strict=True):
+                if tensors and tensors.look and tensors._address == served:
+                    return version.value, source.served(tensors.look)
+        return 0, None
 
     @property
     def version(self) -> int:
@@ -196,132 +251,9 @@ class Subscriber(_End):
         return self._current()[0]
 
     @property
-    def current(self) -> StateDict | None:
-        """The state_dict to serve from. None before an update, or after one failed part-way."""
-        return self._current()[1]
+    def current(self) -> Any:
+        """The module or state_dict to serve from.
 
-
-def _ref(future: int) -> Any:
-    return lib.covey_ref_from_message(lib.covey_future_reply(future, 0, _REF_DESCRIPTOR))
-
-
-class Hub(Resource):
-    """Where one model's publishers and subscribers meet. One process listens; others connect.
-
-    All of them need the same `secret_file` (default: COVEY_SECRET_FILE). `advertise` is the
-    address at which other hosts reach this process (default: COVEY_ADDRESS).
-    """
-
-    def __init__(
-        self,
-        address: str,
-        *,
-        listen: bool = False,
-        name: str = "weights",
-        secret_file: str | os.PathLike[str] | None = None,
-        advertise: str | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Starts the hub at "host:port" if `listen`, and otherwise waits for it there."""
-        if not address.rpartition(":")[2].isdigit():
-            raise Error(Status.INVALID, f"the address is {address!r}, not 'host:port'")
-        join = c.options(
-            c.JoinOptions, address=c.encode(advertise), secret_file=c.encode(secret_file)
-        )
-        self.address = address  # with the port in use, if it was 0
-        self._ref = c.Ref()
-        super().__init__(None, c.create(lib.covey_runtime_create, None))
-        try:
-            c.check(lib.covey_runtime_join(self._address, join, None))
-            self._transport = c.create(lib.covey_transport_of, self._root())
-            if listen:
-                self._listen(name)
-            else:
-                self._connect(name, c.nanoseconds(timeout))
-        except BaseException:
-            self.close()
-            raise
-
-    def _root(self) -> int:
-        return int(lib.covey_runtime_root(self._live()))
-
-    def _listen(self, name: str) -> None:
-        port = ctypes.c_uint16()
-        c.check(lib.covey_weights_hub_spawn(self._root(), ctypes.byref(self._ref)))
-        c.check(lib.covey_publish(self._root(), c.encode(name), self._ref))
-        c.check(lib.covey_listen(self._root(), c.encode(self.address), ctypes.byref(port)))
-        if self.address.endswith(":0"):
-            self.address = f"{self.address[:-2]}:{port.value}"
-
-    def _connect(self, name: str, timeout: int) -> None:
-        future = lib.covey_connect(self._root(), c.encode(self.address), timeout)
-        service = Future(future, _ref)._finish()
-        future = lib.covey_lookup(self._root(), service, c.encode(name), timeout)
-        self._ref = Future(future, _ref)._finish()
-
-    def _open(self, function: Any, tensors: _Set, options: Any) -> int:
-        return c.create(function, self._root(), self._ref, tensors._address, options)
-
-    @contextlib.contextmanager
-    def _opening(self) -> Iterator[None]:
-        """Holds the lock, and lets go of the sets that were begun if the end cannot be opened."""
-        with lock:
-            self._live()
-            before = set(self._children)
-            try:
-                yield
-            except BaseException:
-                for child in set(self._children) - before:
-                    child._discard()
-                raise
-
-    def publisher(self, state_dict: StateDict, *, rank: int = 0, ranks: int = 1) -> Publisher:
-        """Each publish offers what these very tensors hold then; they are not copied."""
-        options = c.options(
-            c.PublisherOptions, rank=c.unsigned(rank, "rank"), ranks=c.unsigned(ranks, "ranks")
-        )
-        with self._opening():
-            tensors = _Set(self, state_dict, "r")
-            return Publisher(
-                self, self._open(lib.covey_weights_publisher, tensors, options), [tensors]
-            )
-
-    def subscriber(
-        self,
-        state_dict: StateDict,
-        *,
-        spare: StateDict | None = None,
-        group: str | None = None,
-        rank: int = 0,
-        ranks: int = 1,
-        backend: str | None = None,
-    ) -> Subscriber:
-        """Updates fill these very tensors, or take turns between them and those of `spare`.
-
-        The `ranks` subscribers that name the same `group` switch versions together.
+        None before an update, after one failed part-way, and once its storage was freed or moved.
         """
-        with self._opening():
-            sets = [_Set(self, state, "rw") for state in (state_dict, spare) if state is not None]
-            options = c.options(
-                c.SubscriberOptions,
-                group=c.encode(group),
-                rank=c.unsigned(rank, "rank"),
-                ranks=c.unsigned(ranks, "ranks"),
-                spare=None if spare is None else sets[1]._address,
-                backend=c.encode(backend),
-            )
-            # A spare is filled as soon as there is a version, whatever our streams still hold.
-            for gpu in {gpu for tensors in sets for gpu in tensors.gpus}:
-                gpu.wait()
-            return Subscriber(
-                self, self._open(lib.covey_weights_subscriber, sets[0], options), sets
-            )
-
-    def close(self) -> None:
-        """Closes its publishers and subscribers, and stops the hub if it runs here."""
-        with lock:
-            # Its ends use the buffers until the runtime stops, which then drops them itself.
-            for child in self._children:
-                child._disown_children()
-            runtime = self._take()
-        lib.covey_runtime_destroy(runtime)
+        return self._current()[1]

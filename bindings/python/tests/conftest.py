@@ -34,6 +34,12 @@ def secret(tmp_path: Path) -> Path:
     return path
 
 
+@pytest.fixture
+def hub(secret: Path) -> Iterator[covey.Hub]:
+    with covey.Hub("127.0.0.1:0", listen=True, secret_file=secret) as made:
+        yield made
+
+
 def pytest_unconfigure(config: pytest.Config) -> None:
     """The totals, as .ci/run reads them."""
     reporter = config.pluginmanager.get_plugin("terminalreporter")

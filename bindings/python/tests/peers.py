@@ -31,6 +31,13 @@ class Peer(concurrent.futures.ProcessPoolExecutor):
         return self.submit(function, *arguments, **keywords).result(PATIENCE)
 
 
+def sync(publisher: covey.Publisher, subscriber: covey.Subscriber, version: int) -> None:
+    """Raises the update's error, if there is one."""
+    publishing = publisher.publish_async(version, subscribers=1, timeout=PATIENCE)
+    assert subscriber.update(version, timeout=PATIENCE) == version
+    publishing.wait()
+
+
 def fails(status: covey.Status, words: str = "") -> pytest.RaisesExc[covey.Error]:
     return pytest.RaisesExc(
         covey.Error, check=lambda error: error.status is status and words in error.message

@@ -1,5 +1,6 @@
 """PyTorch tensors between two processes. Only they import PyTorch, each with its own allocator."""
 
+import ctypes
 import importlib.util
 import os
 import subprocess
@@ -10,6 +11,7 @@ from typing import Any
 
 import covey
 import pytest
+from covey import _native
 from peers import PATIENCE, Peer, kept
 
 if not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")):
@@ -226,3 +228,173 @@ def test_the_interpreter_exits_with_gpu_writes_in_flight() -> None:
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs a GPU and CuPy")
 def test_a_write_follows_cupys_stream() -> None:
     run(CUPY)
+
+
+GRAPH = """
+import covey, threading, torch
+a, b = covey.Transport(), covey.Transport()
+a.connect(b.bind())
+source, target = torch.ones(1 << 22, device="cuda"), torch.zeros(1 << 22, device="cuda")
+x, side = torch.ones(1024, device="cuda"), torch.cuda.Stream()
+x * 2, torch.cuda._sleep(1), torch.cuda.synchronize()
+for backend in ("cuda", "tcp"):
+    here, there = a.register_tensor(source), b.register_tensor(target)
+    graph, failures = torch.cuda.CUDAGraph(), []
+    with torch.cuda.stream(side):
+        def transfer():
+            try:
+                for _ in range(20):
+                    a.write(here.to_view(), there.to_remote_buffer(), backend=backend)
+                here.close(), there.close()
+            except Exception as error:
+                failures.append(error)
+        with torch.cuda.graph(graph):
+            y = x * 2
+            thread = threading.Thread(target=transfer)
+            thread.start(), thread.join()
+            y = y + 1
+    graph.replay()
+    assert not failures and (y == 3).all() and target.equal(source), failures
+    source += 1
+"""
+
+MANAGED = """
+import covey, cupy, numpy
+cupy.cuda.set_allocator(cupy.cuda.malloc_managed)
+a, b = covey.Transport(), covey.Transport()
+a.connect(b.bind())
+source, target = cupy.zeros(1 << 20), cupy.zeros(1 << 20)
+assert source.__dlpack_device__()[0] == 13
+view, remote = a.register_tensor(source).to_view(), b.register_tensor(target).to_remote_buffer()
+for value in (1, 2, 3):
+    source += 1
+    a.write(view, remote)
+    assert (cupy.asnumpy(target * 2) == 2 * value).all()
+"""
+
+
+def test_a_graph_is_captured_beside_transfers_and_drops() -> None:
+    run(GRAPH)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs a GPU and CuPy")
+def test_managed_memory_moves() -> None:
+    run(MANAGED)
+
+
+def open_module(address: str | None, secret: Path) -> str:
+    kept.hub = covey.Hub(address or "127.0.0.1:0", listen=not address, secret_file=secret)
+    if address:
+        kept.subscriber = kept.hub.subscriber(kept.model)
+    else:
+        kept.publisher = kept.hub.publisher(kept.model)
+    return str(kept.hub.address)
+
+
+def free_and_make_again(how: str) -> None:
+    torch = kept.torch
+    if how == "to":
+        kept.model.to("cpu")
+        torch.cuda.empty_cache()
+        kept.model.to("cuda")
+        return
+    saved = [(parameter, parameter.detach().cpu()) for parameter in kept.model.parameters()]
+    for parameter, _ in saved:
+        parameter.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    kept.bystander = torch.full((1 << 22,), 7, device="cuda")
+    for parameter, values in saved:
+        parameter.untyped_storage().resize_(values.nbytes)
+        parameter.data.copy_(values)
+
+
+def bystander_is_whole() -> bool:
+    return bool((kept.bystander == 7).all())
+
+
+def test_a_sync_follows_gpu_memory_that_was_freed(pair: Pair, secret: Path) -> None:
+    trainer, generator = pair
+    for building in [peer.submit(build_model, seed) for seed, peer in enumerate(pair)]:
+        building.result(PATIENCE)
+    generator.run(open_module, trainer.run(open_module, None, secret), secret)
+    for version, how in enumerate(("resize", "resize", "to", "resize"), 1):
+        for peer in pair:
+            peer.run(free_and_make_again, how)
+        updating = generator.submit(update, version)
+        trainer.run(train_and_publish, version)
+        updating.result(PATIENCE)
+        agree = generator.run(logits) == trainer.run(logits)
+        assert agree and generator.run(bystander_is_whole)
+    generator.run(leave)
+    trainer.run(leave)
+
+
+class Sleeper:
+    """Weights that are unmapped and mapped anew at one address, as when an engine sleeps."""
+
+    BYTES = 4 << 20
+
+    def __init__(self) -> None:
+        self.address = ctypes.c_void_p()
+        self.call("reserve", ctypes.c_uint64(self.BYTES), ctypes.byref(self.address))
+        self.wake()
+        self.__cuda_array_interface__ = {
+            "data": (self.address.value, False),
+            "shape": (self.BYTES,),
+            "typestr": "|u1",
+            "version": 2,
+        }
+        self.weights = kept.torch.as_tensor(self, device="cuda")
+
+    def call(self, verb: str, *arguments: Any) -> None:
+        _native.check(getattr(_native.lib, f"covey_cuda_vmm_{verb}")(1, *arguments))
+
+    def wake(self) -> None:
+        chunk, size = ctypes.c_uint64(), ctypes.c_uint64(self.BYTES)
+        self.call("create", size, True, ctypes.byref(chunk))
+        self.call("map", self.address, size, chunk)
+        self.call("release", chunk)
+
+    def sleep(self) -> None:
+        kept.torch.cuda.synchronize()
+        self.call("unmap", self.address, ctypes.c_uint64(self.BYTES))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"w": self.weights}
+
+
+def build_sleeper() -> None:
+    kept.model = Sleeper()
+
+
+def sleep_and_wake(value: int) -> None:
+    kept.model.sleep()
+    end = kept.publisher.publish if value else kept.subscriber.update
+    with pytest.raises(covey.Error, match="tensor 'w'"):
+        end(99)
+    kept.model.wake()
+    kept.model.weights.fill_(value)
+
+
+def publish(version: int) -> None:
+    kept.publisher.publish(version, subscribers=1, timeout=20)
+
+
+def sleeper_holds(value: int) -> bool:
+    return bool((kept.model.weights == value).all())
+
+
+def test_a_sync_follows_an_engine_that_has_slept(pair: Pair, secret: Path) -> None:
+    trainer, generator = pair
+    for peer in pair:
+        peer.run(build_sleeper)
+    generator.run(open_module, trainer.run(open_module, None, secret), secret)
+    for version in (1, 2, 3):
+        trainer.run(sleep_and_wake, version)
+        generator.run(sleep_and_wake, 0)
+        updating = generator.submit(update, version)
+        trainer.run(publish, version)
+        updating.result(PATIENCE)
+        assert generator.run(sleeper_holds, version)
+    generator.run(leave)
+    trainer.run(leave)

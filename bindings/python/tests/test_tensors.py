@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from covey import Status, Transport, _dlpack
+from covey import Range, Status, Transport, _dlpack
 from peers import PATIENCE, fails
 
 
@@ -111,3 +111,36 @@ def test_deregistering_is_final(transport: Transport, other: Transport) -> None:
     assert not array.any()
     transport.write(source, other.register_tensor(array).to_remote_buffer())
     assert array.all()
+
+
+class Padded:
+    """Four-bit floats, one in each byte."""
+
+    def __dlpack__(self, **options: Any) -> object:
+        capsule = np.zeros(64, np.uint8).__dlpack__(**options)
+        address = _dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+        versioned = _dlpack._Versioned.from_address(address)
+        versioned.tensor.code, versioned.tensor.bits, versioned.flags = 17, 4, 4
+        return capsule
+
+
+def test_values_that_are_not_the_bytes_are_refused(transport: Transport) -> None:
+    with fails(Status.INVALID, "padded"):
+        transport.register_tensor(Padded())
+    with fails(Status.INVALID, "mask"):
+        transport.register_tensor(np.ma.masked_less(np.arange(4), 2))
+
+
+def test_an_array_that_was_resized_is_not_used(transport: Transport, other: Transport) -> None:
+    array, landing = np.ones(4), np.zeros(4)
+    view = transport.register_tensor(array).to_view()
+    remote = other.register_tensor(landing).to_remote_buffer()
+    plan = transport.plan("write", [Range(view, remote)])
+    array.resize(1 << 20, refcheck=False)
+    with fails(Status.STALE, "register it again"):
+        plan.run()
+    with fails(Status.STALE, "register it again"):
+        transport.write(view, remote)
+    assert not landing.any()
+    transport.write(transport.register_tensor(array).to_view(0, 32), remote)
+    assert landing.all()

@@ -4,11 +4,14 @@ import asyncio
 import concurrent.futures
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from typing import Any
 
 import covey
 import numpy as np
@@ -48,8 +51,67 @@ def test_ctrl_c_cancels_a_blocking_call(transport: Transport, other: Transport) 
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         other.wait_for_write(5, timeout=PATIENCE)
     signal.signal(signal.SIGINT, before)
+    other.keep_notifications(5)
     notify(transport, other, 5).wait()
     assert other.wait_for_write(5, timeout=PATIENCE)[0].sender == transport.id
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("way", ["read", "plan"])
+def test_no_byte_lands_after_ctrl_c(transport: Transport, other: Transport, way: str) -> None:
+    """A timer stands in for the key, and is pressed again and again, from the call's start on."""
+    landing = np.zeros(1 << 22, np.uint8)
+    view = transport.register_tensor(landing).to_mutable_view()
+    remote = other.register_tensor(np.ones(1 << 22, np.uint8)).to_remote_buffer()
+    plan = transport.plan("read", [covey.Range(view, remote)])
+    armed = False
+
+    def press(_signal: int, frame: Any) -> None:
+        if armed and Path(frame.f_code.co_filename).parent.name == "covey":
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, press)
+    interrupted = 0
+    while interrupted < 40:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + random.random() * 2e-4, 1e-3)
+            armed = True
+            if way == "plan":
+                plan.run(backend="tcp")
+            else:
+                transport.read(view, remote, backend="tcp")
+        except KeyboardInterrupt:
+            armed = False
+            interrupted += 1
+            landing[::4096] = 0
+            time.sleep(0.01)
+            assert not landing[::4096].any()
+        finally:
+            armed = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, before)
+
+
+def test_ctrl_c_ends_the_work_of_a_future(transport: Transport) -> None:
+    waiting = transport.wait_for_write_async(timeout=math.inf)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        waiting.wait()
+    signal.signal(signal.SIGINT, before)
+    with fails(Status.CANCELLED):
+        waiting.wait(0)
+
+
+def test_a_late_notification_finishes_no_later_wait(transport: Transport, other: Transport) -> None:
+    with fails(Status.DEADLINE):
+        other.wait_for_write(3, timeout=0)
+    notify(transport, other, 3).wait()
+    with fails(Status.STALE, "tag 3"):
+        other.wait_for_write(3, timeout=PATIENCE)
+    assert other.discard_notifications(3) == 1
+    notify(transport, other, 3).wait()
+    assert len(other.wait_for_write(3, timeout=PATIENCE)) == 1
 
 
 def test_futures_can_be_awaited(transport: Transport, other: Transport) -> None:

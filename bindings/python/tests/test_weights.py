@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,7 @@ import covey
 import numpy as np
 import pytest
 from covey import Status
-from peers import PATIENCE, Peer, fails, kept
-
-
-@pytest.fixture
-def hub(secret: Path) -> Iterator[covey.Hub]:
-    with covey.Hub("127.0.0.1:0", listen=True, secret_file=secret) as made:
-        yield made
+from peers import PATIENCE, Peer, fails, kept, sync
 
 
 def model(seed: int) -> dict[str, Any]:
@@ -139,3 +132,60 @@ def test_closing_lets_go_of_the_tensors(hub: covey.Hub, closed: str) -> None:
     assert freed.wait(PATIENCE)
     with fails(Status.STALE):
         publisher.publish(2)
+
+
+def test_each_sync_looks_at_the_models_again(hub: covey.Hub) -> None:
+    trained, serving = {"w": np.ones(4)}, {"w": np.zeros(4)}
+    publisher = hub.publisher(lambda: {"w": trained["w"] * 2})
+    subscriber = hub.subscriber(serving)
+    for version in (1, 2, 3):
+        old, trained["w"], serving["w"] = (
+            serving["w"],
+            np.full(version, 1.0 * version),
+            np.zeros(version),
+        )
+        before = old.copy()
+        sync(publisher, subscriber, version)
+        assert same(subscriber.current, {"w": np.full(version, 2.0 * version)})
+        assert np.array_equal(old, before)
+
+
+def test_a_subscriber_refuses_copies(hub: covey.Hub) -> None:
+    weights = np.zeros(4)
+    with fails(Status.INVALID, "'w': the state_dict has a new copy"):
+        hub.subscriber(lambda: {"view": weights[:2], "w": weights.copy()})
+
+
+def test_tied_arrays_take_only_equal_values(hub: covey.Hub) -> None:
+    trained, tied = {"embed": np.ones(6), "head": np.ones(6)}, np.zeros(6)
+    publisher, subscriber = hub.publisher(trained), hub.subscriber({"embed": tied, "head": tied})
+    sync(publisher, subscriber, 1)
+    assert tied.all()
+    trained["head"][5] = 2
+    with fails(Status.INVALID, "shares memory"):
+        sync(publisher, subscriber, 2)
+    assert subscriber.current is None
+
+
+def test_a_latecomer_gets_no_values_that_a_relay_has_changed(hub: covey.Hub) -> None:
+    relayed, first, second = (np.zeros(5) for _ in range(3))
+    publisher = hub.publisher({"w": np.arange(5.0)})
+    sync(publisher, hub.subscriber({"w": relayed}, serve_latecomers=True), 1)
+    with hub.subscriber({"w": first}) as late:
+        assert late.update(timeout=PATIENCE) == 1 and late.report().relayed
+    assert np.array_equal(first, np.arange(5.0))
+    relayed[2] *= -1
+    with fails(Status.DEADLINE):
+        hub.subscriber({"w": second}).update(timeout=0.3)
+
+
+def test_a_second_publisher_needs_the_first_closed(hub: covey.Hub) -> None:
+    serving = np.zeros(3)
+    first, subscriber = hub.publisher({"w": np.ones(3)}), hub.subscriber({"w": serving})
+    with fails(Status.INVALID, "live publisher"):
+        hub.publisher({"w": np.full(3, 9.0)})
+    sync(first, subscriber, 1)
+    assert (serving == 1).all()
+    first.close()
+    sync(hub.publisher({"w": np.full(3, 2.0)}), subscriber, 2)
+    assert (serving == 2).all()
