@@ -144,10 +144,12 @@ class Set(Resource):
         self._gpu_buffers: set[int] = set()
         for index, loan in enumerate(loans):
             buffer = c.Block.from_address(lib.covey_tensors_block(address, index)).buffer
-            device = buffer and c.Handle.from_address(lib.covey_buffer_handle(buffer)).device
-            if device:
+            if not buffer:
+                continue
+            device = c.Handle.from_address(lib.covey_buffer_handle(buffer)).device
+            self.gpus |= gpus_of(loan.tensor, device)
+            if device != c.HOST:
                 self._gpu_buffers.add(buffer)
-                self.gpus |= gpus_of(loan.tensor, device)
 
     def has(self, look: Look) -> bool:
         """Whether its memory is still the model's. Needs the lock."""

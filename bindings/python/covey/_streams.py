@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from ._native import HOST, check, lib, unsigned
+from ._torch import is_torch
 
 # A CUstream's address, a PyTorch or CuPy stream, or None for the current stream.
 Stream: TypeAlias = Any
@@ -30,9 +31,12 @@ class Gpu(NamedTuple):
         check(lib.covey_cuda_stream_wait(self.device, self.current_stream()))
 
 
-def gpus_of(tensor: object, device: int) -> frozenset[Gpu]:
+def gpus_of(tensor: Any, device: int) -> frozenset[Gpu]:
     if device == HOST:
-        return frozenset()
+        # A copy with `non_blocking` may still be filling or reading pinned memory.
+        cuda = sys.modules["torch"].cuda if is_torch(tensor) else None
+        pinned = cuda and cuda.is_initialized() and tensor.is_pinned()
+        return frozenset([Gpu(cuda.current_device() + 1, "torch")] if cuda and pinned else [])
     packages = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
     return frozenset([Gpu(device, next(iter(packages & {"torch", "cupy"}), ""))])
 

@@ -273,6 +273,25 @@ for value in (1, 2, 3):
 """
 
 
+PINNED = """
+import covey, torch
+a, b = covey.Transport(), covey.Transport()
+a.connect(b.bind())
+ones, landed = torch.ones(1024, device="cuda"), torch.zeros(1024)
+pinned = torch.zeros(1024).pin_memory()
+view, remote = a.register_tensor(pinned).to_view(), b.register_tensor(landed).to_remote_buffer()
+a.write(view, remote)
+torch.cuda._sleep(500_000_000)
+pinned.copy_(ones, non_blocking=True)
+a.write(view, remote)
+assert landed.all()
+"""
+
+
+def test_a_write_of_pinned_memory_follows_the_copy_that_fills_it() -> None:
+    run(PINNED)
+
+
 def test_a_graph_is_captured_beside_transfers_and_drops() -> None:
     run(GRAPH)
 
