@@ -51,7 +51,7 @@ static covey_status compare_with_other(const reshard *moves, size_t other, covey
         if (!theirs || used == theirs->n_digests)
             return fail(COVEY_CORRUPT, "a source's answer lacks digests");
         uint64_t ours;
-        COVEY_TRY(box_digest(doubt->block, &doubt->area, &ours));
+        COVEY_TRY(boxes_digest(doubt->block, &doubt->area, 1, &ours));
         if (ours != theirs->digests[used++])
             *differing = doubt;
     }

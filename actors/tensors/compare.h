@@ -1,4 +1,4 @@
-/* A subscriber's check of the boxes that landed in shared memory (`doubts` in reshard.h). */
+/* A subscriber's check of a plan's `doubts` (reshard.h) against their sources. */
 #pragma once
 
 #include "rdma/tensors/reshard.h"

@@ -83,6 +83,8 @@ struct covey_weights {
     sync_request *request; /* `open`, once the actor has seen it */
     covey_future *hub_monitor;
     bool joined, report_waits;
+    uint64_t
+        *published; /* for a kept offer, each block's digest when it was published; else NULL */
     uint64_t generation; /* how often a set has been replaced */
 };
 

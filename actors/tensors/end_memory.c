@@ -159,8 +159,22 @@ covey_status end_on_describe(covey_ctx *ctx, end_actor *self, const Wire__Descri
     return covey_reply(ctx, &set->description.base);
 }
 
-static covey_status digest_box(const covey_tensors *set, const Covey__Block *message,
-                               uint64_t *digest)
+/*
+ * The digest that `area` had when its block was published: the block's then, less that of the rest
+ * of the block now. If the program has changed the rest, no reader's digest will match.
+ */
+static covey_status published_digest(const covey_block *block, uint64_t whole, const box *area,
+                                     uint64_t *digest)
+{
+    box rest[2 * COVEY_MAX_DIMS];
+    size_t count = box_remainder(block_box(block), area, block->layout.dims, rest);
+    COVEY_TRY(boxes_digest(block, rest, count, digest));
+    *digest = whole - *digest;
+    return COVEY_OK;
+}
+
+static covey_status digest_box(const covey_tensors *set, const uint64_t *published,
+                               const Covey__Block *message, uint64_t *digest)
 {
     covey_block wanted;
     COVEY_TRY(block_from_message(message, &wanted));
@@ -174,7 +188,9 @@ static covey_status digest_box(const covey_tensors *set, const Covey__Block *mes
         COVEY_TRY(block_match(block, &wanted, "in the request"));
         if (box_intersect(&area, &held, dims, &shared) &&
             box_elements(&shared, dims) == box_elements(&area, dims))
-            return box_digest(block, &shared, digest);
+            return published
+                       ? published_digest(block, published[block - set->blocks], &shared, digest)
+                       : boxes_digest(block, &shared, 1, digest);
     }
     return fail(COVEY_NOT_FOUND, "no block of tensor \"%s\" holds the box", NAME_TEXT(wanted.name));
 }
@@ -189,7 +205,7 @@ covey_status end_on_digest(covey_ctx *ctx, end_actor *self, const Wire__DigestBo
         return fail_no_memory();
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < request->n_boxes && status == COVEY_OK; i++)
-        status = digest_box(set, request->boxes[i], &answer.digests[i]);
+        status = digest_box(set, self->end->published, request->boxes[i], &answer.digests[i]);
     if (status == COVEY_OK)
         status = covey_reply(ctx, &answer.base);
     free(answer.digests);

@@ -15,7 +15,8 @@
 
 bool route_serves(const route *way, const Wire__FetchWeights *order)
 {
-    if (way->copy != order->copy || way->source_count != order->n_sources)
+    if (way->copy != order->copy || way->kept != order->kept ||
+        way->source_count != order->n_sources)
         return false;
     for (size_t i = 0; i < way->source_count; i++) {
         const Wire__WeightSource *source = order->sources[i];
@@ -64,7 +65,8 @@ static covey_status route_plan(fetcher *fetch, covey_future *answers)
                                .other_count = fetch->route->source_count,
                                .where = fetch->relayed ? "at a relay" : "at the publishers",
                                .all = true,
-                               .compares = true},
+                               .compares = true,
+                               .doubts_all = fetch->route->kept},
             &fetch->route->moves);
         fetch->refused = status != COVEY_OK && status != COVEY_NO_MEMORY && !fetch->relayed;
     }
@@ -86,6 +88,7 @@ static covey_future *call_source(fetcher *fetch, size_t index, covey_duration ti
     describe.copy = source->copy;
     await.ticket = source->ticket;
     await.buckets = fetch->done;
+    await.compared = fetch->route->kept;
     return covey_call(fetch->ctx, source->actor,
                       fetch->phase == FETCH_DESCRIBING ? &describe.base : &await.base, timeout);
 }
@@ -107,7 +110,7 @@ static covey_future *call_sources(fetcher *fetch)
 
 static covey_future *move_buckets(fetcher *fetch, uint32_t available)
 {
-    bool in_steps = fetch->shared && available - fetch->done > fetch->route->pace;
+    bool in_steps = fetch->relayable && available - fetch->done > fetch->route->pace;
     fetch->moving_to = in_steps ? fetch->done + fetch->route->pace : available;
     if (!fetch->done)
         fetch->writing(fetch);
@@ -140,7 +143,7 @@ static void note_moved(fetcher *fetch, covey_future *run)
 
 static covey_status digest_landed(fetcher *fetch)
 {
-    if (!fetch->shared || fetch->digested == fetch->done)
+    if (!fetch->relayable || fetch->digested == fetch->done)
         return COVEY_OK;
     COVEY_TRY(reshard_digest(&fetch->route->moves, fetch->target, fetch->digested, fetch->done,
                              &fetch->digest));
@@ -151,12 +154,17 @@ static covey_status digest_landed(fetcher *fetch)
 /* Every byte has landed, and the sources have said that their tickets are still good. */
 static covey_status check_values(fetcher *fetch, uint64_t relay_digest)
 {
-    if (fetch->spoilt) {
+    if (fetch->differing && !fetch->differing->overlaps)
+        return fail(COVEY_STALE,
+                    "tensor \"%s\" was changed at its publisher after the publish: withdraw a kept "
+                    "version before changing it",
+                    NAME_TEXT(fetch->differing->block->name));
+    if (fetch->differing) {
         fetch->refused = !fetch->relayed;
         return fail(COVEY_INVALID,
                     "tensor \"%s\" shares memory with other elements here, but their values "
                     "differ %s: give it memory of its own",
-                    NAME_TEXT(fetch->spoilt->block->name),
+                    NAME_TEXT(fetch->differing->block->name),
                     fetch->relayed ? "at a relay" : "at the publishers");
     }
     COVEY_TRY(digest_landed(fetch));
@@ -223,7 +231,7 @@ static covey_status take_step(fetcher *fetch, covey_future *step)
     } else if (fetch->phase == FETCH_MOVING) {
         note_moved(fetch, step);
     } else if (fetch->phase == FETCH_COMPARING) {
-        COVEY_TRY(doubts_compare(&fetch->route->moves, step, &fetch->spoilt));
+        COVEY_TRY(doubts_compare(&fetch->route->moves, step, &fetch->differing));
         fetch->compared = true;
     } else {
         covey_status status = note_answer(fetch, step);
@@ -260,6 +268,7 @@ static covey_status take_order(fetcher *fetch, const Wire__FetchWeights *order)
     if (!way->sources && !(way->sources = calloc(order->n_sources, sizeof *way->sources)))
         return fail_no_memory();
     way->copy = order->copy;
+    way->kept = order->kept;
     way->source_count = order->n_sources;
     way->last_used = order->order;
     for (size_t i = 0; i < order->n_sources; i++)
@@ -278,9 +287,9 @@ void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
     fetch->version = order->version;
     fetch->copy = order->copy;
     fetch->relayed = order->relayed;
-    fetch->shared = order->shared || order->relayed;
+    fetch->relayable = order->relayable || order->relayed;
     fetch->aborted = fetch->refused = fetch->relay_changed = fetch->compared = false;
-    fetch->spoilt = NULL;
+    fetch->differing = NULL;
     fetch->digest = fetch->digested = 0;
     fetch->started = clock_now();
     fetch->done = 0;

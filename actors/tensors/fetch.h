@@ -21,6 +21,7 @@ typedef struct {
 /* A plan for one local copy and one list of sources. All zero is unused. */
 typedef struct {
     uint32_t copy;
+    bool kept; /* it reads a kept offer, and so compares every box */
     fetch_source *sources;
     size_t source_count;
     uint64_t last_used;
@@ -54,14 +55,15 @@ struct fetcher {
     covey_tensors *target;
     uint64_t ticket, version;
     uint32_t copy;
-    bool relayed, shared, aborted;
+    bool relayed, aborted;
+    bool relayable;     /* others may read the copy, so it comes in steps and gets a digest */
     bool refused;       /* it ended because the layouts do not fit */
     bool relay_changed; /* or because the relay's program had changed the values */
     bool written[2];    /* each copy, by any fetch so far */
     bool compared;
-    const doubtful_box *spoilt; /* the first that differs from its source */
-    uint64_t digest;            /* of the first `digested` buckets, if the copy is `shared` */
-    covey_future *step;         /* what the phase waits for */
+    const doubtful_box *differing; /* the first that differs from its source */
+    uint64_t digest;               /* of the first `digested` buckets, if the copy is `relayable` */
+    covey_future *step;            /* what the phase waits for */
     int64_t started, step_started;
     uint32_t done, moving_to, available, digested; /* buckets */
     const char *backend_used;

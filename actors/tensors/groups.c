@@ -99,7 +99,7 @@ static uint64_t relay_ticket(const member *end, uint64_t version, uint32_t *copy
     if (member_holds(end, version)) {
         *copy = version_of(end, 0) != version;
         ticket = end->tickets[*copy];
-    } else if (member_fetches(end, version) && end->fill.shared && !end->fill.doomed) {
+    } else if (member_fetches(end, version) && end->fill.relayable && !end->fill.doomed) {
         *copy = end->fill.copy;
         ticket = end->fill.ticket;
     }
@@ -245,8 +245,9 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     order.copy = end->copies == 2 && !end->serving;
     order.relayed = found.relay != NULL;
     end->in_chains |= found.any;
-    order.shared = end->serves_latecomers || (end->in_chains && !direct);
+    order.relayable = end->serves_latecomers || (end->in_chains && !direct);
     order.update = end->request;
+    order.kept = !found.relay && !self->in_round;
     if (hub_check_sent(self, send_fetch(self, end, found.relay, &order)) != COVEY_OK)
         return;
     self->used = larger(self->used, version);
@@ -254,7 +255,7 @@ static void order_fetch(hub *self, member *end, uint64_t version)
     end->order = end->fill.ticket = order.order;
     end->busy = end->fill.running = true;
     end->fill.doomed = false;
-    end->fill.shared = order.shared;
+    end->fill.relayable = order.relayable;
     end->fill.version = version;
     end->fill.copy = order.copy;
     doom_readers(end);

@@ -52,7 +52,7 @@ struct member {
     /* Its latest fetch. A fill that will succeed has a chain of upstreams that ends at a whole
      * copy. */
     struct {
-        bool running, doomed, shared;
+        bool running, doomed, relayable;
         uint64_t version, ticket;
         uint64_t source; /* its upstream's ticket */
         uint32_t copy;

@@ -1,18 +1,16 @@
 /* A trainer's end: it offers its set under a ticket, and vouches for it to those who have read. */
 #include "actors/tensors/buffer.h"
 #include "actors/tensors/end.h"
-#include "base/log.h"
 #include "base/status.h"
 #include "rdma/tensors/digest.h"
+#include "rdma/tensors/set.h"
 
 #include <stdlib.h>
 
 typedef struct {
     covey_weights end;
-    list_node node; /* in `process`, from its opening until its actor's cleanup */
-
-    /* The actor's own. */
-    uint64_t digest, digested; /* of the values of an offer that is kept, and that offer's ticket */
+    list_node node;    /* in `process`, from its opening until its actor's cleanup */
+    uint64_t digested; /* the request that `end.published` is for; the actor's own */
 } publisher;
 
 /*
@@ -37,13 +35,27 @@ static bool is_live(covey_weights *end)
     return live;
 }
 
+static void forget(covey_weights *end, uint32_t copy)
+{
+    (void)copy;
+    free(end->published);
+    end->published = NULL;
+}
+
+/* Makes `published` right for the open request. */
 static covey_status digest_if_kept(covey_weights *end)
 {
-    publisher *self = publisher_of(end);
-    if (!end->request->options.keep || self->digested == end->request->id)
+    const covey_tensors *set = end->sets[0];
+    if (publisher_of(end)->digested == end->request->id)
         return COVEY_OK;
-    COVEY_TRY(tensors_digest(end->sets[0], &self->digest));
-    self->digested = end->request->id;
+    forget(end, 0);
+    if (end->request->options.keep && !(end->published = calloc(set->count + 1, sizeof(uint64_t))))
+        return fail_no_memory();
+    for (size_t i = 0; end->published && i < set->count; i++) {
+        box area = block_box(&set->blocks[i]);
+        COVEY_TRY(boxes_digest(&set->blocks[i], &area, 1, &end->published[i]));
+    }
+    publisher_of(end)->digested = end->request->id;
     return COVEY_OK;
 }
 
@@ -67,7 +79,7 @@ static covey_status report(covey_weights *end, bool joining)
         state.expired = request->expired;
     }
     covey_status status = covey_send(end->ctx, end->hub, &state.base);
-    if (status == COVEY_OK && state.ticket && request)
+    if (state.ticket && request)
         (void)digest_if_kept(end); /* while the subscribers read; on_verdict() reports a failure */
     return status;
 }
@@ -86,36 +98,18 @@ static covey_status on_verdict(covey_ctx *ctx, end_actor *self, const Wire__Weig
     return COVEY_OK;
 }
 
-/* Withdraws the offer unless the set is as it was published. */
-static void check_unchanged(covey_weights *end)
-{
-    const covey_tensors *set;
-    uint64_t digest = publisher_of(end)->digest;
-    covey_status status = end_set(end, 0, &set);
-    if (status == COVEY_OK && !end->request)
-        status = tensors_digest(set, &digest);
-    if (status == COVEY_OK && digest == publisher_of(end)->digest)
-        return;
-    log_write(COVEY_LOG_WARNING, "publisher %u withdraws its version: %s", end->rank,
-              status == COVEY_OK ? "the program has changed the weights" : covey_error());
-    covey_weights_withdraw(end);
-}
-
-static bool is_offered(covey_weights *end, uint64_t ticket)
-{
-    pthread_mutex_lock(&end->lock);
-    bool offered = end->offered == ticket;
-    pthread_mutex_unlock(&end->lock);
-    return offered;
-}
-
 static covey_status on_await(covey_ctx *ctx, end_actor *self, const Wire__AwaitBuckets *await)
 {
-    if (is_offered(self->end, await->ticket))
-        check_unchanged(self->end);
-    if (!is_offered(self->end, await->ticket))
+    covey_weights *end = self->end;
+    pthread_mutex_lock(&end->lock);
+    bool offered = end->offered == await->ticket;
+    pthread_mutex_unlock(&end->lock);
+    if (!offered)
         return fail(COVEY_STALE, "publisher %u took the version back before it had been read",
-                    self->end->rank);
+                    end->rank);
+    if (!end->request && !await->compared)
+        return fail(COVEY_STALE, "the publish of rank %u ended during the read", end->rank);
+    COVEY_TRY(end_set(end, 0, &(const covey_tensors *){NULL}));
     Wire__Buckets buckets = WIRE__BUCKETS__INIT;
     buckets.count = ALL_BUCKETS;
     return covey_reply(ctx, &buckets.base);
@@ -135,14 +129,9 @@ static covey_status on_rejoin(covey_ctx *ctx, end_actor *self, const Wire__Weigh
     return COVEY_OK;
 }
 
-/* covey_weights_replace() has withdrawn the offer, and only peers read the set. */
-static void forget(covey_weights *end, uint32_t copy)
-{
-    (void)end, (void)copy;
-}
-
 static void stop(covey_weights *end)
 {
+    forget(end, 0);
     pthread_mutex_lock(&process.lock);
     list_remove(&publisher_of(end)->node);
     pthread_mutex_unlock(&process.lock);

@@ -188,7 +188,7 @@ static void on_fetch_end(fetcher *fetch, covey_status status)
                    status == COVEY_OK ? "" : error_for(status));
     if (status == COVEY_OK) {
         self->versions[fetch->copy] = fetch->version;
-        self->tickets[fetch->copy] = fetch->shared ? fetch->ticket : 0;
+        self->tickets[fetch->copy] = fetch->relayable ? fetch->ticket : 0;
         self->digests[fetch->copy] = fetch->digest;
         self->fetched[fetch->copy] = (covey_weights_report){.bytes = fetch->route->moves.bytes,
                                                             .time = clock_now() - fetch->started,
@@ -202,7 +202,7 @@ static void on_fetch_end(fetcher *fetch, covey_status status)
         end_finish(&self->end, fail(ending, "%s", self->ending_cause));
     else
         end_report(&self->end);
-    if (status == COVEY_OK && !in_place(self) && !fetch->shared)
+    if (status == COVEY_OK && !in_place(self) && !fetch->relayable)
         digest_spare(self);
 }
 

@@ -98,8 +98,8 @@ typedef struct covey_sync_options {
 /**
  * Offers the set's values as `version`, which is above every earlier one; each rank calls it. The
  * future ends when every subscriber holds the version, has died, or has let the timeout pass.
- * However it ends, the values may then change. With `keep`, a change ends the offer as a withdrawal
- * would: the publisher checks its digest after each latecomer's read.
+ * However it ends, the values may then change. With `keep`, a latecomer that reads changed
+ * values finds that out by their digest, and its update fails.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_weights_publish(covey_weights *publisher,
                                                              uint64_t version,

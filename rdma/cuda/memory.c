@@ -150,7 +150,9 @@ covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device)
     return COVEY_OK;
 }
 
-/* The driver numbers allocations upwards and never reuses a number, so any new one adds to a sum.
+/*
+ * The sum of the allocations' ids. The driver gives each new allocation a higher id than any
+ * before, so replacing one raises the sum.
  */
 uint64_t gpu_memory_id(const void *data, uint64_t bytes)
 {

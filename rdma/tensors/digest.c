@@ -103,6 +103,7 @@ static covey_status rows_add(digester *digest, covey_device device, const row_pa
     covey_stride step = depth < rows->stride_count ? rows->strides[depth] : (covey_stride){1, 0, 0};
     bool innermost = depth + 1 >= rows->stride_count;
     if (innermost && device != COVEY_HOST) {
+        /* The digest kernel shares the copy kernel's pieces, and reads `to` as a position. */
         void *place = (void *)(uintptr_t)position; /* NOLINT(performance-no-int-to-ptr) */
         return piece_add(
             digest, device,
@@ -140,10 +141,12 @@ covey_status digest_finish(digester *digest, uint64_t *result)
     return COVEY_OK;
 }
 
-covey_status box_digest(const covey_block *block, const box *area, uint64_t *result)
+covey_status boxes_digest(const covey_block *block, const box *areas, size_t count,
+                          uint64_t *result)
 {
     digester digest = {0};
-    COVEY_TRY(digest_add(&digest, block, area));
+    for (size_t i = 0; i < count; i++)
+        COVEY_TRY(digest_add(&digest, block, &areas[i]));
     return digest_finish(&digest, result);
 }
 

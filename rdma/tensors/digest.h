@@ -28,5 +28,6 @@ typedef struct {
 covey_status digest_add(digester *digest, const covey_block *block, const box *area);
 covey_status digest_finish(digester *digest, uint64_t *result);
 
-covey_status box_digest(const covey_block *block, const box *area, uint64_t *result);
+covey_status boxes_digest(const covey_block *block, const box *areas, size_t count,
+                          uint64_t *result);
 covey_status tensors_digest(const covey_tensors *tensors, uint64_t *result);

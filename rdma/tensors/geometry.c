@@ -160,6 +160,24 @@ bool box_intersect(const box *first, const box *second, uint32_t dims, box *shar
     return true;
 }
 
+size_t box_remainder(box area, const box *hole, uint32_t dims, box parts[2 * COVEY_MAX_DIMS])
+{
+    size_t count = 0;
+    for (uint32_t i = 0; i < dims; i++) {
+        box before = area, after = area;
+        before.shape[i] = hole->start[i] - area.start[i];
+        after.start[i] = hole->start[i] + hole->shape[i];
+        after.shape[i] = area.start[i] + area.shape[i] - after.start[i];
+        if (before.shape[i])
+            parts[count++] = before;
+        if (after.shape[i])
+            parts[count++] = after;
+        area.start[i] = hole->start[i];
+        area.shape[i] = hole->shape[i];
+    }
+    return count;
+}
+
 /* The dimensions longer than 1, widest remote stride first, with those that adjoin merged. */
 static size_t box_steps(const box *area, uint32_t dims, const placement *local,
                         const placement *remote, covey_stride *steps)

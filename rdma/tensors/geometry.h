@@ -42,6 +42,10 @@ uint64_t box_elements(const box *area, uint32_t dims);
 /* False if they share no element. */
 bool box_intersect(const box *first, const box *second, uint32_t dims, box *shared);
 
+/* Cuts what is left of `area` without `hole`, which lies inside it, into boxes. Returns how many.
+ */
+size_t box_remainder(box area, const box *hole, uint32_t dims, box parts[2 * COVEY_MAX_DIMS]);
+
 /*
  * The fewest, longest rows that carry `area` of `block`'s tensor, which is not empty, between two
  * placements. They come in the order of `remote`. Fails if a row would start or end inside a byte.

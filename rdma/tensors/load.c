@@ -87,7 +87,7 @@ static covey_status wanted_digest(const wanted_block *wanted, uint64_t *digest)
     covey_block part;
     COVEY_TRY(wanted_locate(wanted, &part, &(placement){0}));
     box area = block_box(&part);
-    return box_digest(&part, &area, digest);
+    return boxes_digest(&part, &area, 1, digest);
 }
 
 typedef struct {
@@ -189,7 +189,7 @@ static covey_status wanted_add(wanted_list *list, wanted_block wanted)
 {
     covey_block part;
     placement in_file;
-    COVEY_TRY(wanted_locate(&wanted, &part, &in_file));
+    COVEY_TRY(wanted_locate(&wanted, &part, &in_file)); /* to refuse it before anything is read */
     if (list->count == list->capacity) {
         size_t capacity = list->capacity ? 2 * list->capacity : 64;
         wanted_block *grown = reallocarray(list->items, capacity, sizeof *grown);
@@ -282,7 +282,7 @@ covey_status covey_tensors_fill(covey_tensors *tensors, const char *path)
 
 /* ---- Loading ---- */
 
-/* Offers each tensor whole. A shard on its own, with nobody to choose, gives back its blocks. */
+/* Offers each tensor whole. But without `select`, a single shard gives the blocks that it holds. */
 static covey_status select_blocks(const checkpoint *source, const covey_load_options *options,
                                   covey_block *blocks, size_t *count)
 {

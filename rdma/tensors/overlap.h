@@ -10,7 +10,8 @@
 typedef enum {
     /* It has memory of its own, or the sources share memory in just the same way. */
     OVERLAP_NONE,
-    /* It is the same memory as a block before it in `order`, and so are their sources: skip it. */
+    /* It is the same memory as a block that a plan moves earlier, and so are their sources: skip
+     * it. */
     OVERLAP_TIED,
     /* Some of its bytes may get two values, from different places. */
     OVERLAP_DOUBTFUL,

@@ -53,6 +53,7 @@ typedef struct {
     placement place;
     const covey_handle *handle;
     size_t other;
+    bool in_doubt;
 } offer;
 
 typedef VECTOR(box) box_vector;
@@ -206,12 +207,6 @@ static const offer *least_loaded(const planner *plan, const offer *replicas, siz
 static covey_status add_range(planner *plan, const covey_block *block, const placement *place,
                               const box *area, const offer *from)
 {
-    block_overlap overlap =
-        plan->overlaps ? plan->overlaps[block - plan->local->blocks] : OVERLAP_NONE;
-    if (overlap == OVERLAP_TIED)
-        return COVEY_OK;
-    if (overlap == OVERLAP_DOUBTFUL)
-        VECTOR_ADD(&plan->doubts, (doubtful_box){block, *area, from->other});
     row_pattern rows;
     COVEY_TRY(box_rows(block, area, place, &from->place, &rows));
     covey_range range = {.local = {block->buffer, rows.local, rows.bytes, 0},
@@ -235,28 +230,23 @@ static covey_status add_range(planner *plan, const covey_block *block, const pla
     return COVEY_OK;
 }
 
-/* Adds what is left of `area` without `hole`, which lies inside it. */
-static covey_status add_remainder(box_vector *boxes, box area, const box *hole, uint32_t dims)
+/* Lists the offer's whole box as a doubt, once for it and its replicas. `from` has served it first.
+ */
+static covey_status add_doubt(planner *plan, const covey_block *block, bool overlaps,
+                              offer *replicas, const offer *from)
 {
-    for (uint32_t i = 0; i < dims; i++) {
-        box before = area, after = area;
-        before.shape[i] = hole->start[i] - area.start[i];
-        after.start[i] = hole->start[i] + hole->shape[i];
-        after.shape[i] = area.start[i] + area.shape[i] - after.start[i];
-        if (before.shape[i])
-            VECTOR_ADD(boxes, before);
-        if (after.shape[i])
-            VECTOR_ADD(boxes, after);
-        area.start[i] = hole->start[i];
-        area.shape[i] = hole->shape[i];
-    }
+    if (!replicas->in_doubt)
+        VECTOR_ADD(&plan->doubts, (doubtful_box){block, from->area, from->other, overlaps});
+    replicas->in_doubt = true;
     return COVEY_OK;
 }
 
 static covey_status take_offer(planner *plan, const covey_block *block, const placement *place,
-                               const offer *replicas, size_t count)
+                               offer *replicas, size_t count)
 {
     uint32_t dims = block->layout.dims;
+    block_overlap overlap =
+        plan->overlaps ? plan->overlaps[block - plan->local->blocks] : OVERLAP_NONE;
     box_vector *left = &plan->scratch;
     left->count = 0;
     for (size_t i = 0; i < plan->uncovered.count; i++) {
@@ -266,8 +256,14 @@ static covey_status take_offer(planner *plan, const covey_block *block, const pl
             VECTOR_ADD(left, *area);
             continue;
         }
-        COVEY_TRY(add_range(plan, block, place, &shared, least_loaded(plan, replicas, count)));
-        COVEY_TRY(add_remainder(left, *area, &shared, dims));
+        const offer *from = least_loaded(plan, replicas, count);
+        if (overlap != OVERLAP_TIED)
+            COVEY_TRY(add_range(plan, block, place, &shared, from));
+        if (overlap == OVERLAP_DOUBTFUL || plan->request->doubts_all)
+            COVEY_TRY(add_doubt(plan, block, overlap == OVERLAP_DOUBTFUL, replicas, from));
+        box parts[2 * COVEY_MAX_DIMS];
+        for (size_t part = 0, end = box_remainder(*area, &shared, dims, parts); part < end; part++)
+            VECTOR_ADD(left, parts[part]);
     }
     box_vector before = plan->uncovered;
     plan->uncovered = *left;
@@ -278,7 +274,7 @@ static covey_status take_offer(planner *plan, const covey_block *block, const pl
 static covey_status cover_slab(planner *plan, const covey_block *block, const box *slab)
 {
     placement place = block_placement(block, block_offset(block));
-    const offer *offers = plan->offers.items;
+    offer *offers = plan->offers.items;
     plan->uncovered.count = 0;
     VECTOR_ADD(&plan->uncovered, *slab);
     for (size_t i = 0, end = 0; i < plan->offers.count && plan->uncovered.count; i = end) {
@@ -447,15 +443,15 @@ covey_status reshard_digest(const reshard *moves, const covey_tensors *local, ui
 {
     const bucket_start *from = &moves->buckets[first], *to = &moves->buckets[end];
     digester digest = {.sum = *sum};
-    for (size_t i = from->position; i < to->position + (to->skipped != 0); i++) {
+    for (size_t i = from->position; i < to->position + (to->before != 0); i++) {
         const covey_block *block = local->order[i].block;
         box area = block_box(block);
         uint32_t cut = cut_dimension(block);
         if (i == to->position)
-            area.shape[cut] = to->skipped;
+            area.shape[cut] = to->before;
         if (i == from->position) {
-            area.start[cut] += from->skipped;
-            area.shape[cut] -= from->skipped;
+            area.start[cut] += from->before;
+            area.shape[cut] -= from->before;
         }
         COVEY_TRY(digest_add(&digest, block, &area));
     }

@@ -13,24 +13,27 @@ typedef struct {
     bool all;           /* a local element that no other has is an error */
     char *const *names; /* if there are any, only these, which both sides must have */
     size_t name_count;
-    bool compares; /* the caller of a read will check `doubts`; otherwise any doubt is an error */
+    bool compares;   /* the caller of a read will check `doubts`; otherwise any doubt is an error */
+    bool doubts_all; /* the sources may change during the read, so every box is a doubt */
 } reshard_request;
 
 /* Where a bucket starts: in the plan, and in the local set's `order`. */
 typedef struct {
     uint32_t range;
     size_t position;
-    int64_t skipped; /* of that block, along the dimension that it is cut on */
+    int64_t
+        before; /* how much of that block earlier buckets hold, along the dimension that is cut */
 } bucket_start;
 
 /*
- * A box that lands in memory which other elements land in too, from another source. It is right
- * afterwards only if the sources hold equal values, which comparing it with its source will tell.
+ * A box that must be compared with its source after the read. If it `overlaps`, other elements land
+ * in its memory too, and it is right only if their sources hold equal values.
  */
 typedef struct {
     const covey_block *block;
     box area;
     size_t other;
+    bool overlaps;
 } doubtful_box;
 
 /*

@@ -112,15 +112,20 @@ Test(origin, generators_on_the_trainers_host_read_from_the_trainer)
     }
 }
 
-Test(origin, a_kept_offer_ends_when_its_values_change)
+Test(origin, a_kept_offer_is_refused_while_its_values_are_changed)
 {
     trainer source = start_trainer(0, 1);
     for (uint64_t version = 1; version <= CHANGE_COUNT; version++) {
         assert_ok(covey_finish(publish(source, version, SYNC(.keep = true))));
         changes[version - 1](source.tensors);
-        covey_weights *late = start_generator(false, NULL, 0, 1);
-        assert_status(covey_finish(covey_weights_update(late, 0, A_WHILE)), COVEY_DEADLINE);
+        covey_weights *late = subscriber_of(matrices(ROWS, 1, version % 2, 2), NULL, NULL, 0, 0);
+        assert_fails(covey_finish(covey_weights_update(late, 0, SYNC(.timeout = PATIENCE))),
+                     COVEY_STALE, "was changed at its publisher");
         cr_assert_eq(served(late), 0);
+        close_end(late);
+        matrices_fill(source.tensors, version);
+        late = subscriber_of(matrices(ROWS, 1, version % 2, 2), NULL, NULL, 0, 0);
+        cr_assert_eq(update(late, 0), version);
         close_end(late);
         covey_weights_withdraw(source.weights);
     }

@@ -183,6 +183,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_future_notification": (pointer, pointer, c_size_t),
     "covey_notifications_discard": (c_size_t, pointer, c_uint64),
     "covey_notifications_keep": (None, pointer, c_uint64),
+    "covey_notifications_return": (status, pointer),
     "covey_plan_create": (status, pointer, c_uint32, pointer, c_size_t, pointer),
     "covey_plan_create_paged": (status, pointer, c_uint32, pointer, c_size_t, pointer),
     "covey_plan_destroy": (None, pointer),

@@ -13,7 +13,7 @@ from ._lifetime import POST, Resource, expect, forget, lock
 from ._native import lib
 from ._storages import Claim, Evictor
 from ._streams import Gpu, gpus_of
-from ._torch import Owners
+from ._torch import Owners, change_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +129,7 @@ class Set(Resource):
                 raise Error(status, f"tensor {name!r}: {message}") from cause
         # Another thread may have moved a storage between the look and the lock.
         look.places = {name: loan.place for name, loan in zip(look.state, loans, strict=True)}
+        self.changes = change_count(look.tensors.values())  # as of the latest update's start
         claim = Claim(loans, evict)
         released = expect(claim.release)
         options = c.options(c.TensorsOptions, access=c.READ, release=POST, release_arg=released)

@@ -63,6 +63,8 @@ def _guard(storage: Any, name: str, *arguments: Any, **keywords: Any) -> Any:
     move = functools.partial(getattr(type(storage), name), storage, *arguments, **keywords)
     if name != "resize_" and storage.is_shared():
         return move()  # it is in shared memory already, and stays there
+    if name == "resize_" and arguments == (storage.nbytes(),):
+        return storage
     with _moving, contextlib.ExitStack() as evictions:
         while True:
             with lock:

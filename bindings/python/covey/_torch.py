@@ -1,5 +1,6 @@
 """What a PyTorch tensor can be that DLPack does not tell. Covey never imports PyTorch itself."""
 
+import bisect
 import gc
 import itertools
 import operator
@@ -62,6 +63,11 @@ def mark_changed(tensors: Iterable[Any]) -> None:
                 increment(tensor)
 
 
+def change_count(tensors: Iterable[Any]) -> int:
+    """Rises with each in-place change that autograd knows of."""
+    return sum(each._version for each in tensors if is_torch(each) and not each.is_inference())
+
+
 def _all_modules() -> list[Any]:
     """Every torch.nn.Module of the process.
 
@@ -72,7 +78,16 @@ def _all_modules() -> list[Any]:
         itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
     )
     is_module = map(sys.modules["torch"].nn.Module.__subclasscheck__, map(type, again))
-    return list(itertools.compress(objects, is_module))
+    frozen = gc.get_freeze_count()  # inference engines freeze their heap, which hides it
+    gc.unfreeze()
+    modules = list(itertools.compress(objects, is_module))
+    if frozen:
+        gc.freeze()
+    return modules
+
+
+# A tensor's name and its offset in a parameter or buffer; that one's module, table and key.
+_Place = tuple[str, int, weakref.ref[Any], str, str]
 
 
 class Owners:
@@ -84,14 +99,19 @@ class Owners:
 
     def __init__(self, tensors: Mapping[str, object]) -> None:
         self._tensors: dict[str, Any] = dict(tensors)
-        self._places: list[tuple[str, weakref.ref[Any], str, str]] = []
-        names = {_address(tensor): name for name, tensor in tensors.items()}
-        names.pop(0, None)
-        for module in _all_modules() if names else ():
+        self._places: list[_Place] = []
+        starts = sorted((_address(tensor), name) for name, tensor in tensors.items())
+        for module in _all_modules() if starts and starts[-1][0] else ():
             for table in ("_parameters", "_buffers"):
                 for key, held in list(_table(module, table).items()):
-                    if (name := names.get(_address(held))) is not None:
-                        self._places.append((name, weakref.ref(module), table, key))
+                    # A tensor that starts inside `held` is that parameter, or a slice of it.
+                    address = _address(held)
+                    at = bisect.bisect_left(starts, (address, ""))
+                    if address and at < len(starts) and starts[at][0] < address + held.nbytes:
+                        start, name = starts[at]
+                        self._places.append(
+                            (name, start - address, weakref.ref(module), table, key)
+                        )
 
     def are_of(self, tensors: Mapping[str, object]) -> bool:
         known = self._tensors
@@ -100,10 +120,10 @@ class Owners:
         )
 
     def check(self) -> None:
-        for name, module, table, key in self._places:
+        for name, offset, module, table, key in self._places:
             owner = module()
             held = None if owner is None else owner.__dict__[table].get(key)
-            if held is not None and not _has_address(held, self._tensors[name].data_ptr()):
+            if held is not None and not _has_address(held, self._tensors[name].data_ptr() - offset):
                 raise Error(
                     Status.STALE,
                     f"tensor {name!r}: its module has other memory now than the state_dict that "

@@ -193,7 +193,12 @@ class Transport(Resource):
         verdict: list[str] = []  # so that every wait() of the future gives the same
 
         def result(wait: int) -> list[Notification]:
-            verdict[:] = verdict or [self._moved_target()]
+            if not verdict:
+                verdict.append(self._moved_target())
+                if verdict[
+                    0
+                ]:  # the writes may have been to other tensors, so the next wait has them
+                    lib.covey_notifications_return(wait)
             if verdict[0]:
                 raise Error(Status.STALE, f"the write may have missed its tensor: {verdict[0]}")
             return [_notification(wait, i) for i in range(count)]

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from . import _native as c
+from ._errors import Error, Status
 from ._future import Future, blocking, interruptible, nothing
 from ._lifetime import Resource, lock
 from ._native import lib
 from ._state import Look, Model, Set, Source
 from ._streams import Stream, after
-from ._torch import mark_changed
+from ._torch import change_count, mark_changed
 
 T = TypeVar("T")
 
@@ -63,7 +64,28 @@ class _End(Resource):
     # ---- Following the memory ----
 
     def _look(self) -> list[Look]:
-        return [source.look() for source in self._sources]
+        """Not under `_turn`: it runs the program's code, which may move storages."""
+        looks = [source.look() for source in self._sources]
+        for copy, look in enumerate(looks) if self._filled else ():
+            if not self._fitting_set(copy, look):
+                self._sources[copy].check_fillable(look)
+        return looks
+
+    def _fitting_set(self, copy: int, look: Look) -> Set | None:
+        with lock:
+            present = self._sets[copy] if copy < len(self._sets) else None
+            if not present or not present.has(look):
+                return None
+            if len(self._sets) == 1 or present._address == self._served()[1]:
+                return present
+            # What has landed in a spare is not a version any more if the program has written there.
+            return present if present.changes == change_count(look.tensors.values()) else None
+
+    def _served(self) -> tuple[int, int | None]:
+        """The version, and the address of its set. Needs the lock."""
+        version = ctypes.c_uint64()
+        served = lib.covey_weights_current(self._live(), ctypes.byref(version))
+        return version.value, served
 
     @contextlib.contextmanager
     def _sets_for(self, looks: list[Look]) -> Iterator[list[Set]]:
@@ -80,11 +102,8 @@ class _End(Resource):
             raise
 
     def _set_for(self, copy: int, look: Look) -> Set:
-        with lock:
-            if (present := self._sets[copy]) and present.has(look):
-                return present
-        if self._filled:
-            self._sources[copy].check_fillable(look)
+        if present := self._fitting_set(copy, look):
+            return present
         with lock:
             self._hub._live()
             evict = functools.partial(self._evict, copy, look)
@@ -129,13 +148,15 @@ class _End(Resource):
     ) -> Future[T]:
         """Starts a publish or an update, on the memory that the models have now."""
         self._live()
-        looks = self._look()  # outside the turn, since the program's code may move storages
+        looks = self._look()
         with self._turn:
             with self._sets_for(looks) as sets:
                 if sets != self._sets or not self._in_step:
                     self._replace(sets)
             if self._filled:
                 mark_changed(tensor for look in looks for tensor in look.tensors.values())
+            for tensors, look in zip(sets, looks, strict=True) if len(sets) > 1 else ():
+                tensors.changes = change_count(look.tensors.values())
             gpus = {gpu for tensors in sets for gpu in tensors.gpus}
             given = c.options(c.SyncOptions, after_stream=after(stream, gpus), **options)
             with lock:
@@ -192,7 +213,7 @@ class Publisher(_End):
         """Offers the model's values as `version`. They must not change until this has ended.
 
         It waits for every subscriber that the hub knows, and for at least `subscribers` ranks.
-        With `keep` the values stay on offer until withdraw(), or until they change.
+        With `keep` the values stay on offer until withdraw(); a latecomer refuses changed ones.
         """
         return self._sync(
             lib.covey_weights_publish,
@@ -232,17 +253,36 @@ class Subscriber(_End):
         It waits for a version if there is none yet, or the newest is below `at_least`.
         """
         at_least, duration = c.unsigned(at_least, "at_least"), c.nanoseconds(timeout)
-        return self._sync(lib.covey_weights_update, at_least, stream, _version, timeout=duration)
+        checked = False
+
+        def result(update: int) -> int:
+            nonlocal checked
+            if not checked:
+                self._check_landed()
+            checked = True
+            return _version(update)
+
+        return self._sync(lib.covey_weights_update, at_least, stream, result, timeout=duration)
+
+    def _check_landed(self) -> None:
+        """The model may have been given other tensors while the update was open."""
+        for source, tensors in zip(self._sources, self._sets, strict=True):
+            filled = tensors and tensors.look
+            if filled and source.look().places != filled.places:
+                raise Error(
+                    Status.STALE,
+                    "the model was given other memory during the update, which went to the old: "
+                    "update again",
+                )
 
     update = blocking(update_async)
 
     def _current(self) -> tuple[int, Any]:
-        version = ctypes.c_uint64()
         with lock:
-            served = lib.covey_weights_current(self._live(), ctypes.byref(version))
+            version, served = self._served()
             for source, tensors in zip(self._sources, self._sets, strict=True):
                 if tensors and tensors.look and tensors._address == served:
-                    return version.value, source.served(tensors.look)
+                    return version, source.served(tensors.look)
         return 0, None
 
     @property

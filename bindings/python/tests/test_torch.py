@@ -1,6 +1,7 @@
 """PyTorch's ways of moving a tensor's memory, and its tensors that are not what their bytes say."""
 
 import copy
+import gc
 import multiprocessing.reduction
 import os
 import subprocess
@@ -115,6 +116,39 @@ def test_a_state_dict_that_its_module_has_left_is_refused(hub: covey.Hub, change
     publisher.publish(1, timeout=0.01)
 
 
+def test_a_slice_of_a_frozen_module_is_watched_too(hub: covey.Hub) -> None:
+    trainer = model()
+    gc.freeze()
+    publisher = hub.publisher({"w": trainer[0].weight.detach()[2:]})
+    assert gc.get_freeze_count()
+    gc.unfreeze()
+    publisher.publish(1)
+    set_data(trainer)
+    with fails(Status.STALE, "its module has other memory"):
+        publisher.publish(2)
+
+
+def test_an_update_fails_if_the_model_moves_while_it_is_open(hub: covey.Hub) -> None:
+    trainer, generator = model(), model()
+    publisher, subscriber = hub.publisher(trainer), hub.subscriber(generator)
+    updating = subscriber.update_async(timeout=PATIENCE)
+    set_data(generator)
+    publisher.publish(1, subscribers=1, keep=True, timeout=PATIENCE)
+    with fails(Status.STALE, "during the update"):
+        updating.wait()
+    assert subscriber.update(timeout=PATIENCE) == 1 and same(trainer, generator)
+
+
+def test_a_spare_that_the_program_overwrites_is_fetched_again(hub: covey.Hub) -> None:
+    trainer, first, spare = model(), model(), model()
+    publisher, subscriber = hub.publisher(trainer), hub.subscriber(first, spare=spare)
+    sync(publisher, subscriber, 1)
+    train(trainer)
+    publisher.publish(2, keep=True, timeout=PATIENCE)
+    spare.load_state_dict(first.state_dict())
+    assert subscriber.update(2, timeout=PATIENCE) == 2 and same(trainer, subscriber.current)
+
+
 def test_an_offloaded_model_is_refused_and_keeps_its_place(hub: covey.Hub) -> None:
     trainer, generator = model(), model()
     publisher, subscriber = hub.publisher(trainer), hub.subscriber(generator)
@@ -220,6 +254,7 @@ def test_a_write_that_missed_its_tensor_fails_the_wait(
     transport.write(transport.register_tensor(torch.ones(8)).to_view(), remote, notify=1)
     with fails(Status.STALE, "F32[4096, 4096] has left"):
         other.wait_for_write(1, timeout=PATIENCE)
+    assert len(other.wait_for_write(1, timeout=PATIENCE)) == 1
 
 
 # ---- Values ----
