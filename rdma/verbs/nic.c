@@ -54,16 +54,17 @@ covey_status nic_fail_pinning(const nic *self, int error, const char *what)
     return fail_errno(error, "%s cannot %s", self->name, what);
 }
 
+static int fork_error;
+
 /*
- * Before Linux 5.12 a fork could leave a NIC writing to the child's copy of a page. It must come
- * before the process's first registration, which may have been another library's.
+ * Before Linux 5.12 a fork can leave a NIC using the child's copy of a page, so that transfers
+ * succeed with wrong bytes. ibv_fork_init() prevents that, but only before the process's first
+ * registration, which may have been another library's.
  */
 static void prepare_for_fork(void)
 {
-    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED && ibv_fork_init() != 0)
-        log_write(COVEY_LOG_WARNING,
-                  "memory was registered with a NIC before Covey started, so fork() is unsafe on "
-                  "this kernel; set RDMAV_FORK_SAFE=1");
+    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
+        fork_error = ibv_fork_init();
 }
 
 static void nic_close(nic *self)
@@ -145,6 +146,14 @@ covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg)
                                        "ibverbs-providers, and give a container /dev/infiniband");
     }
     pthread_once(&once, prepare_for_fork);
+    if (fork_error) {
+        ibv_free_device_list(devices);
+        return fail(COVEY_UNAVAILABLE,
+                    "a fork() would make transfers move wrong bytes, since ibv_fork_init() failed "
+                    "with error %d, as it does after another library has registered memory; set "
+                    "RDMAV_FORK_SAFE=1, or use Linux 5.12 or later",
+                    fork_error);
+    }
     qsort(devices, (size_t)count, sizeof(struct ibv_device *), compare_devices);
 
     const char *filter = setting_text(SETTING_VERBS_DEVICES);

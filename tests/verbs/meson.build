@@ -9,6 +9,15 @@ test(
   ),
 )
 
+wrapped = []
+foreach name : ['access', 'ibv_fork_init', 'ibv_free_device_list', 'ibv_get_device_list', 'ibv_is_fork_initialized']
+  wrapped += '-Wl,--wrap=' + name
+endforeach
+test(
+  'verbs-fork',
+  executable('test-verbs-fork', 'fork.c', dependencies: verbs_test_deps, link_args: wrapped),
+)
+
 # See rig.h.
 wrapped = []
 foreach name : [

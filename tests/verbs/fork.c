@@ -1,0 +1,56 @@
+/* A host on which fork() cannot be made safe. It needs no device: the wrappers stand in for one. */
+#include "rdma/verbs/nic.h"
+#include "tests/support/support.h"
+
+#include <errno.h>
+#include <string.h>
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+int __real_access(const char *path, int mode);
+int __wrap_access(const char *path, int mode);
+struct ibv_device **__wrap_ibv_get_device_list(int *count);
+void __wrap_ibv_free_device_list(struct ibv_device **list);
+enum ibv_fork_status __wrap_ibv_is_fork_initialized(void);
+int __wrap_ibv_fork_init(void);
+
+static int lists;
+
+int __wrap_access(const char *path, int mode)
+{
+    return strcmp(path, "/sys/class/infiniband_verbs") == 0 ? 0 : __real_access(path, mode);
+}
+
+struct ibv_device **__wrap_ibv_get_device_list(int *count)
+{
+    static struct ibv_device device = {.name = "made_up"}, *list[] = {&device, NULL};
+    lists++;
+    *count = 1;
+    return list;
+}
+
+void __wrap_ibv_free_device_list(struct ibv_device **list)
+{
+    (void)list;
+    lists--;
+}
+
+enum ibv_fork_status __wrap_ibv_is_fork_initialized(void)
+{
+    return IBV_FORK_DISABLED;
+}
+
+int __wrap_ibv_fork_init(void)
+{
+    return EINVAL;
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+Test(fork, that_is_unsafe_rules_out_every_nic_each_time)
+{
+    for (int round = 0; round < 2; round++) {
+        nic_set set;
+        assert_fails(nic_set_open(&set, NULL, NULL), COVEY_UNAVAILABLE, "RDMAV_FORK_SAFE=1");
+        cr_assert_eq(set.count, 0);
+        cr_assert_eq(lists, 0);
+    }
+}
