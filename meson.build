@@ -65,6 +65,7 @@ proto_objects = static_library(
   pic: true,
 )
 
+version_parts = meson.project_version().split('.')
 libcovey = shared_library(
   'covey',
   link_whole: [objects, proto_objects],
@@ -73,6 +74,8 @@ libcovey = shared_library(
   include_directories: public_includes,
   dependencies: libraries,
   version: meson.project_version(),
+  # A minor release may change the ABI.
+  soversion: '@0@.@1@'.format(version_parts[0], version_parts[1]),
   install: true,
 )
 
