@@ -42,6 +42,13 @@ COVEY_API covey_status covey_channel_create(covey_transport *transport,
                                             covey_channel **channel);
 
 /**
+ * A channel that an actor's handler makes on covey_transport_of() is aborted, reclaimed and freed
+ * if that actor fails; calls on it then give COVEY_CANCELLED. After this call it is not, and
+ * somebody else must close it.
+ */
+COVEY_API void covey_channel_disown(covey_channel *channel);
+
+/**
  * Writes the bytes that the other end needs for covey_channel_connect(). They hold the transport's
  * secret if it made its own, and never a secret that it was given, such as a job's. Any thread.
  */

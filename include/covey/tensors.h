@@ -3,7 +3,8 @@
  *
  * A set's blocks never change, only their values, and every function may be called from any thread.
  * Those that create, load, save, copy or hash take time in proportion to the bytes: call them from
- * the controller or a dedicated actor. They do not wait for GPU work that the program has queued.
+ * the controller or a dedicated actor. Copies, saves and hashes of GPU memory follow the default
+ * stream, as cudaMemcpy() does.
  */
 #ifndef COVEY_TENSORS_H
 #define COVEY_TENSORS_H
@@ -68,7 +69,11 @@ COVEY_API void covey_tensors_disown(covey_tensors *tensors);
 /** Takes another reference. Returns `tensors`. */
 COVEY_API covey_tensors *covey_tensors_retain(covey_tensors *tensors);
 
-/** Gives up a reference without blocking; the last one drops the buffers. Accepts NULL. */
+/**
+ * Gives up a reference without blocking; the last one drops the buffers. Accepts NULL. In a handler
+ * of the actor that owns the set, it gives up the actor's own reference. So call
+ * covey_tensors_disown() before handing that reference on.
+ */
 COVEY_API void covey_tensors_release(covey_tensors *tensors);
 
 /**

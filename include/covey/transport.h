@@ -132,7 +132,10 @@ COVEY_API covey_status covey_buffer_register(covey_transport *transport, void *d
                                              const covey_buffer_options *options,
                                              covey_buffer **buffer);
 
-/** Lets the buffer outlive the failure of the actor that made it. Somebody else must drop it. */
+/**
+ * Lets the buffer outlive the failure of the actor that made it. The grants that are made of it
+ * from now on belong to no actor either. Somebody else must drop it, and revoke those.
+ */
 COVEY_API void covey_buffer_disown(covey_buffer *buffer);
 
 /** Ends the `grants_only` option for good, so that the buffer's own handle works. */
@@ -371,11 +374,14 @@ typedef covey_status covey_notified_fn(void *arg, const covey_notification *noti
 
 /**
  * Gives `notified` each notification of `tag` that no wait claims. A tag has one subscription,
- * which the caller owns.
+ * which the caller owns. The failure of the actor that made it ends it, as it drops a buffer.
  */
 COVEY_API covey_status covey_subscribe(covey_transport *transport, uint64_t tag,
                                        covey_notified_fn *notified, void *arg,
                                        covey_subscription **subscription);
+
+/** Lets it outlive the failure of the actor that made it. Somebody else must unsubscribe. */
+COVEY_API void covey_subscription_disown(covey_subscription *subscription);
 
 /** Offers again what `notified` refused with COVEY_FULL. Harmless if it is not paused. */
 COVEY_API void covey_subscription_resume(covey_subscription *subscription);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rdma/channel/outlet.h"
+#include "rdma/core/owner.h"
 #include "rdma/cuda/order.h"
 
 typedef enum {
@@ -44,6 +45,9 @@ struct covey_channel_op {
 
 struct covey_channel {
     channel_outlet outlet;
+    resource owned;
+    _Atomic size_t references; /* to this struct: the outlet's, and one after a failure */
+    _Atomic bool given_up;     /* by a close or a failure */
     _Atomic channel_state state;
     uint64_t id, peer_id;
     covey_ring ring;
@@ -51,17 +55,33 @@ struct covey_channel {
     covey_buffer *incoming, *staging, *window;
     covey_cursors cursors; /* but `posted`, which the outlet keeps */
     covey_channel_op ops[COVEY_ROLE_TOTAL];
-    struct channel_loan *loan;
+    struct channel_loan *_Atomic loan;
+    bool direct; /* the loan's kernels store to the peer */
 
     outlet_flight connect_step;
     int64_t connect_deadline;
     covey_future *connecting, *closing;
+    covey_future *released; /* ends with `closing`, but always well: the owner waits for it */
 };
+
+_Static_assert(sizeof(covey_channel) < 20 << 10, "docs/actors.md states what a failure keeps");
+
+/*
+ * The owner's failure may close the channel while another thread is in a call on it. So each call
+ * holds the board and the rings, and fails if they have gone. channel_unhold() returns `status`.
+ */
+covey_status channel_hold(covey_channel *channel);
+
+static inline covey_status channel_unhold(covey_channel *channel, covey_status status)
+{
+    outlet_release(&channel->outlet);
+    return status;
+}
 
 /* Moves the state from `from` to `to`, or fails and says what the channel is doing instead. */
 covey_status channel_enter(covey_channel *channel, channel_state from, channel_state to);
 
-/* Ends the loan once the GPU is idle. If that fails, the channel is aborted. */
+/* Ends the loan, if there is one, once the GPU is idle. If that fails, the channel is aborted. */
 void channel_take_back(covey_channel *channel);
 
 /* Fails on a thread that others depend on. */

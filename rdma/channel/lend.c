@@ -184,25 +184,27 @@ static void loan_free(channel_loan *loan)
     free(loan);
 }
 
-covey_status covey_channel_lend(covey_channel *channel, covey_device device,
-                                const covey_lend_options *options, covey_device_channel **lent)
+static covey_status lend_held(covey_channel *channel, covey_device device,
+                              covey_lend_options *options, covey_device_channel **lent)
 {
-    covey_lend_options chosen;
-    COVEY_TRY(options_copy(options, sizeof chosen, &chosen));
-    COVEY_TRY(channel_may_block());
-    if (!lent)
-        return fail(COVEY_INVALID, "the place for the lent end is NULL");
     COVEY_TRY(channel_enter(channel, CHANNEL_CONNECTED, CHANNEL_LENT));
     channel_loan *loan = calloc(1, sizeof *loan);
     covey_status status = loan ? COVEY_OK : fail_no_memory();
     if (loan) {
         loan->channel = channel;
         loan->device = device;
-        status = loan_open(loan, &chosen);
+        status = loan_open(loan, options);
     }
     if (status == COVEY_OK) {
+        covey_device_channel *on_device = covey_buffer_data(loan->on_device);
+        channel->direct = loan->image.peer_board;
+        /* The owner's failure sets `given_up` and then takes `loan`, so one of us ends the loan. */
         channel->loan = loan;
-        *lent = covey_buffer_data(loan->on_device);
+        if (channel->given_up) {
+            channel_take_back(channel);
+            return outlet_explain(&channel->outlet, COVEY_CANCELLED);
+        }
+        *lent = on_device;
         return COVEY_OK;
     }
     char message[2 * OUTLET_CAUSE_BYTES];
@@ -213,9 +215,21 @@ covey_status covey_channel_lend(covey_channel *channel, covey_device device,
     return fail(status, "cannot lend the channel: %s", message);
 }
 
+covey_status covey_channel_lend(covey_channel *channel, covey_device device,
+                                const covey_lend_options *options, covey_device_channel **lent)
+{
+    covey_lend_options chosen;
+    COVEY_TRY(options_copy(options, sizeof chosen, &chosen));
+    COVEY_TRY(channel_may_block());
+    if (!lent)
+        return fail(COVEY_INVALID, "the place for the lent end is NULL");
+    COVEY_TRY(channel_hold(channel));
+    return channel_unhold(channel, lend_held(channel, device, &chosen, lent));
+}
+
 bool covey_channel_direct(const covey_channel *channel)
 {
-    return channel && channel->loan && channel->loan->image.peer_board;
+    return channel && channel->loan && channel->direct;
 }
 
 /* ---- Taking back ---- */
@@ -235,22 +249,29 @@ static covey_status cursors_fetch(channel_loan *loan)
 
 void channel_take_back(covey_channel *channel)
 {
-    channel_loan *loan = channel->loan;
+    channel_loan *loan = atomic_exchange(&channel->loan, NULL);
+    if (!loan)
+        return;
     covey_status status = cursors_fetch(loan);
     if (status != COVEY_OK)
         outlet_abort(&channel->outlet, status);
     loan_free(loan);
     (void)outlet_notice_abort(&channel->outlet);
-    channel->loan = NULL;
     atomic_store(&channel->state, CHANNEL_CONNECTED);
 }
 
-covey_status covey_channel_reclaim(covey_channel *channel)
+static covey_status reclaim_held(covey_channel *channel)
 {
-    COVEY_TRY(channel_may_block());
     COVEY_TRY(channel_enter(channel, CHANNEL_LENT, CHANNEL_LENT));
     channel_take_back(channel);
     COVEY_TRY(covey_channel_drain(channel, 0));
     covey_status verdict = outlet_verdict(&channel->outlet);
     return verdict == COVEY_STOPPED ? COVEY_OK : outlet_explain(&channel->outlet, verdict);
+}
+
+covey_status covey_channel_reclaim(covey_channel *channel)
+{
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(channel_hold(channel));
+    return channel_unhold(channel, reclaim_held(channel));
 }

@@ -5,16 +5,15 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "rdma/channel/channel.h"
-#include "rdma/core/services.h"
-#include "wire/channel.pb-c.h"
+#include "rdma/channel/offer.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define PROTOCOL_VERSION 1
 #define LEAST_FLIGHT_LIMIT ((uint64_t)16 << 10)
+#define OWNER_FAILED "the actor that made it failed before covey_channel_disown() was called"
 #define CLAIM_OFFSET (COVEY_COUNTER_CLAIM * sizeof(covey_word))
 
 covey_status channel_enter(covey_channel *channel, channel_state from, channel_state to)
@@ -33,6 +32,15 @@ covey_status channel_enter(covey_channel *channel, channel_state from, channel_s
         (from == to || atomic_compare_exchange_strong(&channel->state, &state, to)))
         return COVEY_OK;
     return fail(COVEY_INVALID, "the channel %s", doing[state]);
+}
+
+covey_status channel_hold(covey_channel *channel)
+{
+    if (!channel)
+        return fail(COVEY_INVALID, "the channel is NULL");
+    if (outlet_try_retain(&channel->outlet))
+        return COVEY_OK;
+    return fail(COVEY_CANCELLED, "the channel was aborted: " OWNER_FAILED);
 }
 
 /* ---- The futures of a connect and a close ---- */
@@ -54,12 +62,9 @@ static void channel_future_cancel(covey_future *future)
     channel_future *self = CONTAINER_OF(future, channel_future, future);
     lock_take(&self->lock);
     channel_outlet *outlet = self->outlet;
-    uint32_t references = outlet ? atomic_load(&outlet->references) : 0;
-    while (references &&
-           !atomic_compare_exchange_weak(&outlet->references, &references, references + 1)) {
-    }
+    bool open = outlet && outlet_try_retain(outlet);
     lock_drop(&self->lock);
-    if (!references)
+    if (!open)
         return;
     outlet_abandon(outlet, fail(COVEY_CANCELLED, "its connect or close was cancelled"));
     outlet_release(outlet);
@@ -134,6 +139,15 @@ static uint64_t flight_limit(const covey_ring *ring)
     return share > LEAST_FLIGHT_LIMIT ? share : LEAST_FLIGHT_LIMIT;
 }
 
+static void channel_release(covey_channel *channel)
+{
+    if (atomic_fetch_sub(&channel->references, 1) != 1)
+        return;
+    covey_future_release(channel->closing);
+    covey_future_release(channel->released);
+    free(channel);
+}
+
 /* Nobody waits for the drops: a peer whose kernels store here delays only the memory's release. */
 static void channel_destroy(channel_outlet *outlet)
 {
@@ -141,7 +155,7 @@ static void channel_destroy(channel_outlet *outlet)
     covey_status status = outlet_explain(outlet, outlet->outcome);
     char message[2 * OUTLET_CAUSE_BYTES];
     (void)snprintf(message, sizeof message, "%s", error_for(status));
-    covey_future *closing = channel->closing;
+    covey_future *closing = channel->closing, *released = channel->released;
     if (closing) {
         channel_future_detach(closing);
         if (status == COVEY_CANCELLED && word_load(&outlet->board->aborted) == COVEY_DEADLINE)
@@ -150,11 +164,49 @@ static void channel_destroy(channel_outlet *outlet)
     covey_future_release(covey_buffer_drop(channel->incoming, COVEY_FOREVER));
     covey_future_release(covey_buffer_drop(channel->staging, COVEY_FOREVER));
     covey_future_release(covey_buffer_drop(outlet->buffer, COVEY_FOREVER));
-    free(channel);
+    for (size_t role = 0; role < COVEY_ROLE_TOTAL; role++)
+        mark_clear(&channel->ops[role].ready);
+    channel_release(channel);
+    if (released)
+        (void)future_end(released, COVEY_OK, NULL);
+    covey_future_release(released);
     if (closing)
         (void)future_end(closing, status, message);
     covey_future_release(closing);
 }
+
+/* The program's close, or that of the owner's failure, which aborts first. */
+static covey_future *owned_drop(resource *item, covey_duration timeout)
+{
+    covey_channel *channel = CONTAINER_OF(item, covey_channel, owned);
+    channel_outlet *outlet = &channel->outlet;
+    channel_state state = atomic_load(&channel->state);
+    if (item->dropped) {
+        outlet_abort(outlet, fail(COVEY_CANCELLED, OWNER_FAILED));
+        timeout = setting_number(SETTING_LEASE);
+    } else if (state == CHANNEL_LENT || state == CHANNEL_CONNECTING) {
+        outlet_abort(outlet, fail(COVEY_CANCELLED, "it was closed while %s",
+                                  state == CHANNEL_LENT ? "lent to kernels" : "connecting"));
+    }
+    channel->given_up = true;
+    channel_take_back(channel);
+    covey_future *released = covey_future_retain(channel->released);
+    outlet_close(outlet, channel_timeout(channel, timeout));
+    outlet_release(outlet);
+    return released;
+}
+
+static void owned_retain(resource *item)
+{
+    CONTAINER_OF(item, covey_channel, owned)->references++;
+}
+
+static void owned_release(resource *item)
+{
+    channel_release(CONTAINER_OF(item, covey_channel, owned));
+}
+
+static const resource_kind channel_kind = {owned_drop, owned_retain, owned_release};
 
 static covey_status channel_init(covey_channel *channel, covey_transport *transport,
                                  const covey_channel_options *options)
@@ -180,7 +232,8 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
     covey_buffer_disown(channel->incoming);
     /* A close cannot go without: only its end says that the sources and the transport are free. */
     channel->closing = channel_future_create(&channel->outlet);
-    return channel->closing ? COVEY_OK : fail_no_memory();
+    channel->released = future_create(NULL);
+    return channel->closing && channel->released ? COVEY_OK : fail_no_memory();
 }
 
 covey_status covey_channel_create(covey_transport *transport, const covey_channel_options *options,
@@ -190,10 +243,13 @@ covey_status covey_channel_create(covey_transport *transport, const covey_channe
     COVEY_TRY(options_copy(options, sizeof chosen, &chosen));
     if (!transport || !channel)
         return fail(COVEY_INVALID, "the transport or the place for the channel is NULL");
+    resource_owner *owner;
+    COVEY_TRY(owner_for_new(transport, &owner));
     covey_channel *made = aligned_alloc(_Alignof(covey_channel), sizeof *made);
     if (!made)
         return fail_no_memory();
     memset(made, 0, sizeof *made);
+    made->references = 1;
     covey_status status = channel_init(made, transport, &chosen);
     if (status != COVEY_OK) {
         char message[OUTLET_CAUSE_BYTES];
@@ -201,85 +257,15 @@ covey_status covey_channel_create(covey_transport *transport, const covey_channe
         outlet_release(&made->outlet);
         return fail(status, "%s", message);
     }
+    resource_init(&made->owned, &channel_kind, transport, owner);
     *channel = made;
     return COVEY_OK;
 }
 
-/* ---- Offers ---- */
-
-static covey_status handle_encode(const covey_buffer *buffer, uint8_t bytes[COVEY_HANDLE_BYTES],
-                                  ProtobufCBinaryData *field)
+void covey_channel_disown(covey_channel *channel)
 {
-    if (!buffer)
-        return COVEY_OK;
-    covey_handle handle = *covey_buffer_handle(buffer);
-    handle.layout = (covey_layout){.dtype = COVEY_U8, .dims = 1, .shape = {(int64_t)handle.bytes}};
-    field->data = bytes;
-    return covey_handle_to_bytes(&handle, bytes, &field->len);
-}
-
-covey_status covey_channel_bind(covey_channel *channel, uint8_t bytes[COVEY_CHANNEL_BIND_BYTES],
-                                size_t *length)
-{
-    if (!channel || !bytes || !length)
-        return fail(COVEY_INVALID, "the channel or the place for its bytes is NULL");
-    uint8_t transport[COVEY_BIND_BYTES], handles[3][COVEY_HANDLE_BYTES];
-    Wire__ChannelOffer offer = WIRE__CHANNEL_OFFER__INIT;
-    offer.version = PROTOCOL_VERSION;
-    offer.id = channel->id;
-    offer.ring_bytes = channel->ring.bytes;
-    offer.signal_bytes = channel->ring.signal_bytes;
-    offer.depth = (uint32_t)(channel->ring.bytes >> channel->ring.slot_log2);
-    offer.lanes = channel->ring.lanes;
-    offer.transport.data = transport;
-    COVEY_TRY(transport_bind_in_job(channel->outlet.transport, transport, &offer.transport.len));
-    COVEY_TRY(handle_encode(channel->outlet.buffer, handles[0], &offer.board));
-    COVEY_TRY(handle_encode(channel->incoming, handles[1], &offer.ring));
-    COVEY_TRY(handle_encode(channel->window, handles[2], &offer.window));
-    if (wire__channel_offer__get_packed_size(&offer) > COVEY_CHANNEL_BIND_BYTES)
-        return fail(COVEY_LIMIT, "the channel's addresses do not fit in its bytes");
-    *length = wire__channel_offer__pack(&offer, bytes);
-    return COVEY_OK;
-}
-
-static covey_status number_agree(const char *name, setting_id id, uint64_t ours, uint64_t theirs)
-{
-    if (ours == theirs)
-        return COVEY_OK;
-    return fail(COVEY_INVALID,
-                "the channel's %s is %" PRIu64 " here and %" PRIu64
-                " at the peer: give both ends the same options and %s",
-                name, ours, theirs, setting_rows[id].variable);
-}
-
-static covey_status offer_read(covey_channel *channel, const Wire__ChannelOffer *offer)
-{
-    channel_outlet *outlet = &channel->outlet;
-    const covey_ring *ring = &channel->ring;
-    if (offer->version && offer->version != PROTOCOL_VERSION)
-        return fail(COVEY_INCOMPATIBLE,
-                    "the peer's channel speaks version %u, and this one version %u", offer->version,
-                    PROTOCOL_VERSION);
-    outlet->peer_window = (covey_handle){0};
-    if (!offer->version || !offer->id ||
-        covey_handle_from_bytes(offer->board.data, offer->board.len, &outlet->peer_board) ||
-        covey_handle_from_bytes(offer->ring.data, offer->ring.len, &outlet->peer_ring) ||
-        (offer->window.len &&
-         covey_handle_from_bytes(offer->window.data, offer->window.len, &outlet->peer_window)) ||
-        outlet->peer_ring.bytes != offer->ring_bytes ||
-        outlet->peer_board.bytes < sizeof outlet->board->counters)
-        return fail(COVEY_CORRUPT, "these are not the bytes that covey_channel_bind() gives");
-    if (offer->id == channel->id)
-        return fail(COVEY_INVALID, "these are this end's own bytes: connect with the peer's");
-    COVEY_TRY(
-        number_agree("ring_bytes", SETTING_CHANNEL_RING_BYTES, ring->bytes, offer->ring_bytes));
-    COVEY_TRY(
-        number_agree("depth", SETTING_CHANNEL_DEPTH, ring->bytes >> ring->slot_log2, offer->depth));
-    COVEY_TRY(number_agree("lanes", SETTING_CHANNEL_LANES, ring->lanes, offer->lanes));
-    COVEY_TRY(number_agree("signal_bytes", SETTING_CHANNEL_SIGNAL_BYTES, ring->signal_bytes,
-                           offer->signal_bytes));
-    channel->peer_id = offer->id;
-    return COVEY_OK;
+    if (channel)
+        resource_disown(&channel->owned);
 }
 
 /* ---- Connecting: reach the peer's transport, claim its board, then attach its ring ---- */
@@ -387,7 +373,7 @@ static covey_status connect_start(covey_channel *channel, const void *bytes, siz
     if (!bytes || length > COVEY_CHANNEL_BIND_BYTES ||
         decode_message(&wire__channel_offer__descriptor, bytes, length, memory, &offer))
         return fail(COVEY_CORRUPT, "these are not the bytes that covey_channel_bind() gives");
-    COVEY_TRY(offer_read(channel, offer));
+    COVEY_TRY(channel_offer_read(channel, offer));
     *future = channel->connecting = channel_future_create(&channel->outlet);
     if (!*future)
         return fail_no_memory();
@@ -399,8 +385,8 @@ static covey_status connect_start(covey_channel *channel, const void *bytes, siz
     return COVEY_OK;
 }
 
-covey_future *covey_channel_connect(covey_channel *channel, const void *bytes, size_t length,
-                                    covey_duration timeout)
+static covey_future *connect_held(covey_channel *channel, const void *bytes, size_t length,
+                                  covey_duration timeout)
 {
     covey_status status = channel_enter(channel, CHANNEL_NEW, CHANNEL_CONNECTING);
     if (status != COVEY_OK)
@@ -415,27 +401,32 @@ covey_future *covey_channel_connect(covey_channel *channel, const void *bytes, s
     return future_ended(status);
 }
 
+covey_future *covey_channel_connect(covey_channel *channel, const void *bytes, size_t length,
+                                    covey_duration timeout)
+{
+    covey_status status = channel_hold(channel);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    covey_future *future = connect_held(channel, bytes, length, timeout);
+    (void)channel_unhold(channel, COVEY_OK);
+    return future;
+}
+
 /* ---- Closing ---- */
 
 void covey_channel_abort(covey_channel *channel)
 {
-    if (channel)
-        outlet_abort(&channel->outlet, fail(COVEY_CANCELLED, "covey_channel_abort() was called"));
+    if (!channel || channel_hold(channel) != COVEY_OK)
+        return;
+    outlet_abort(&channel->outlet, fail(COVEY_CANCELLED, "covey_channel_abort() was called"));
+    (void)channel_unhold(channel, COVEY_OK);
 }
 
 covey_future *covey_channel_close(covey_channel *channel, covey_duration timeout)
 {
     if (!channel)
         return future_ended(COVEY_OK);
-    channel_outlet *outlet = &channel->outlet;
-    channel_state state = atomic_load(&channel->state);
-    if (state == CHANNEL_LENT || state == CHANNEL_CONNECTING)
-        outlet_abort(outlet, fail(COVEY_CANCELLED, "it was closed while %s",
-                                  state == CHANNEL_LENT ? "lent to kernels" : "connecting"));
-    if (state == CHANNEL_LENT)
-        channel_take_back(channel);
-    covey_future *closing = channel->closing;
-    outlet_close(outlet, channel_timeout(channel, timeout));
-    outlet_release(outlet);
+    covey_future *closing = covey_future_retain(channel->closing);
+    covey_future_release(resource_drop(&channel->owned, timeout));
     return closing;
 }

@@ -175,14 +175,12 @@ static covey_status op_advance(covey_channel_op *op, bool *went)
 static void op_close(covey_channel_op *op)
 {
     mark_clear(&op->ready);
-    atomic_store_explicit(&op->open, false, memory_order_release); /* to op_open()'s exchange */
+    atomic_store_explicit(&op->open, false, memory_order_release); /* to op_open_held() */
 }
 
-static covey_status op_open(covey_channel *channel, op_request request, covey_duration timeout,
-                            covey_channel_op **opened)
+static covey_status op_open_held(covey_channel *channel, op_request request, covey_duration timeout,
+                                 covey_channel_op **opened)
 {
-    if (!channel || !opened)
-        return fail(COVEY_INVALID, "the channel or the place for the operation is NULL");
     covey_channel_op *op = &channel->ops[kinds[request.kind].role];
     /* Before the look at the state, as a lend does the reverse: one of the two sees the other. */
     if (atomic_exchange(&op->open, true))
@@ -208,6 +206,15 @@ static covey_status op_open(covey_channel *channel, op_request request, covey_du
     return COVEY_OK;
 }
 
+static covey_status op_open(covey_channel *channel, op_request request, covey_duration timeout,
+                            covey_channel_op **opened)
+{
+    if (!channel || !opened)
+        return fail(COVEY_INVALID, "the channel or the place for the operation is NULL");
+    COVEY_TRY(channel_hold(channel));
+    return channel_unhold(channel, op_open_held(channel, request, timeout, opened));
+}
+
 /* An operation has waited past its deadline. Only a drain goes on, until the abort is through. */
 static covey_status op_expire(covey_channel_op *op)
 {
@@ -223,10 +230,15 @@ static covey_status op_expire(covey_channel_op *op)
                                                                : "");
 }
 
-covey_status covey_channel_progress(covey_channel_op *op, covey_step *step)
+static covey_status op_hold(const covey_channel_op *op)
 {
-    if (!op || !step || !atomic_load_explicit(&op->open, memory_order_relaxed))
+    if (!op || !atomic_load_explicit(&op->open, memory_order_relaxed))
         return fail(COVEY_INVALID, "the operation is NULL or has ended");
+    return channel_hold(op->channel);
+}
+
+static covey_status op_progress(covey_channel_op *op, covey_step *step)
+{
     channel_outlet *outlet = &op->channel->outlet;
     bool went = false;
     covey_status status = op_advance(op, &went);
@@ -245,6 +257,14 @@ covey_status covey_channel_progress(covey_channel_op *op, covey_step *step)
     if (last || status != COVEY_OK)
         op_close(op);
     return status;
+}
+
+covey_status covey_channel_progress(covey_channel_op *op, covey_step *step)
+{
+    if (!step)
+        return fail(COVEY_INVALID, "the place for the step is NULL");
+    COVEY_TRY(op_hold(op));
+    return channel_unhold(op->channel, op_progress(op, step));
 }
 
 covey_status covey_channel_send_init(covey_channel *channel, const void *data, uint64_t bytes,
@@ -298,12 +318,11 @@ covey_status channel_may_block(void)
                                "resumable forms, or give the actor a dedicated thread");
 }
 
-covey_status covey_channel_finish(covey_channel_op *op)
+static covey_status op_finish(covey_channel_op *op)
 {
-    COVEY_TRY(channel_may_block());
     for (;;) {
         covey_step step = COVEY_STEP_WAITING;
-        COVEY_TRY(covey_channel_progress(op, &step));
+        COVEY_TRY(op_progress(op, &step));
         if (step >= COVEY_STEP_DONE)
             return COVEY_OK;
         if (step == COVEY_STEP_WAITING) {
@@ -311,6 +330,13 @@ covey_status covey_channel_finish(covey_channel_op *op)
             backoff_pause(&op->waiting, aborting ? COVEY_FOREVER : op->deadline);
         }
     }
+}
+
+covey_status covey_channel_finish(covey_channel_op *op)
+{
+    COVEY_TRY(channel_may_block());
+    COVEY_TRY(op_hold(op));
+    return channel_unhold(op->channel, op_finish(op));
 }
 
 covey_status covey_channel_send(covey_channel *channel, const void *data, uint64_t bytes,

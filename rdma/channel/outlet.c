@@ -53,6 +53,15 @@ static void outlet_retain(channel_outlet *outlet)
     atomic_fetch_add_explicit(&outlet->references, 1, memory_order_relaxed);
 }
 
+bool outlet_try_retain(channel_outlet *outlet)
+{
+    uint32_t references = atomic_load(&outlet->references);
+    while (references &&
+           !atomic_compare_exchange_weak(&outlet->references, &references, references + 1)) {
+    }
+    return references;
+}
+
 void outlet_release(channel_outlet *outlet)
 {
     if (atomic_fetch_sub_explicit(&outlet->references, 1, memory_order_acq_rel) == 1)

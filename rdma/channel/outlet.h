@@ -102,6 +102,9 @@ covey_status outlet_init(channel_outlet *outlet, covey_transport *transport,
                          void (*destroy)(channel_outlet *outlet));
 void outlet_release(channel_outlet *outlet);
 
+/* False if the last reference has gone. */
+bool outlet_try_retain(channel_outlet *outlet);
+
 /* Takes over `future`, which a failure of the outlet cancels, and runs `flight->ended` at its end.
  */
 void outlet_track(channel_outlet *outlet, outlet_flight *flight, covey_future *future);

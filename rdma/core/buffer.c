@@ -1,16 +1,15 @@
 #include "rdma/core/buffer.h"
 
+#include "base/page.h"
 #include "rdma/core/backends.h"
 #include "rdma/core/shared.h"
 #include "rdma/cuda/memory.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <linux/futex.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 void buffer_retain(covey_buffer *buffer)
@@ -256,15 +255,6 @@ covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
     return status;
 }
 
-/* Adds 0 to a word in the kernel, which reports what a store from here would be killed for. */
-static bool is_read_only(const char *near)
-{
-    uintptr_t word = ((uintptr_t)near + 3) / 4 * 4;
-    return syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
-                   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) < 0 &&
-           errno == EFAULT;
-}
-
 static covey_status host_memory_check(const covey_buffer_options *options, covey_buffer *model)
 {
     char *data = model->memory.data;
@@ -272,7 +262,9 @@ static covey_status host_memory_check(const covey_buffer_options *options, covey
     size_t lead = (uintptr_t)data % (size_t)getpagesize();
     if (msync(data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
         return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
-    model->read_only = bytes >= 8 && (is_read_only(data) || is_read_only(data + bytes - 7));
+    /* The first and the last word that lie wholly inside, so that no other memory is touched. */
+    model->read_only =
+        bytes >= 8 && !(page_allows(data + 3, true) && page_allows(data + bytes - 4, true));
     if (!(model->base.handle.access & COVEY_WRITE) || !model->read_only)
         return COVEY_OK;
     if (options->access)
@@ -313,8 +305,10 @@ covey_status covey_buffer_register(covey_transport *transport, void *data, uint6
 
 void covey_buffer_disown(covey_buffer *buffer)
 {
-    if (buffer)
-        resource_disown(&buffer->owned);
+    if (!buffer)
+        return;
+    buffer->disowned = true;
+    resource_disown(&buffer->owned);
 }
 
 covey_status covey_buffer_share(covey_buffer *buffer)

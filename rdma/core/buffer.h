@@ -21,9 +21,10 @@ struct covey_buffer {
     _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
     bool allocated;
-    bool grants_only;    /* under the lock */
-    bool read_only;      /* its first or last page is mapped so */
-    uint64_t gpu_memory; /* gpu_memory_id() when it was registered; 0 for other memory */
+    _Atomic bool disowned; /* by covey_buffer_disown(): its grants have no owner */
+    bool grants_only;      /* under the lock */
+    bool read_only;        /* its first or last page is mapped so */
+    uint64_t gpu_memory;   /* gpu_memory_id() when it was registered; 0 for other memory */
     covey_release_fn *release;
     void *release_arg;
     struct DLManagedTensor *tensor;

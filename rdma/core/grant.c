@@ -51,8 +51,9 @@ covey_status covey_grant_create(covey_buffer *buffer, covey_peer id, const covey
     const covey_handle *whole = &buffer->base.handle;
     if (access & ~whole->access)
         return fail(COVEY_DENIED, "a grant cannot allow more than its buffer does");
-    resource_owner *owner;
-    COVEY_TRY(owner_for_new(buffer->base.transport, &owner));
+    resource_owner *owner = NULL;
+    if (!buffer->disowned)
+        COVEY_TRY(owner_for_new(buffer->base.transport, &owner));
     covey_grant *grant = malloc(sizeof *grant);
     if (!grant)
         return fail_no_memory();

@@ -1,5 +1,6 @@
 #include "rdma/core/request.h"
 
+#include "base/page.h"
 #include "rdma/core/buffer.h"
 #include "rdma/core/stage.h"
 #include "rdma/cuda/memory.h"
@@ -21,7 +22,7 @@ covey_status request_send(peer *owner, request *asked, wire_request *what)
 covey_status request_access(peer *owner, request *asked, uint64_t id)
 {
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
-    what.kind = REQUEST_KIND(FLUSH);
+    what.kind = REQUEST_KIND(ACCESS);
     what.operand = id;
     return request_send(owner, asked, &what);
 }
@@ -164,6 +165,8 @@ static covey_status serve_atomic(service *work, const wire_request *asked)
         return fail(COVEY_INVALID, "an atomic's word must be at a multiple of 8 in memory");
     bool adds = asked->kind == REQUEST_KIND(FETCH_ADD);
     if (work->job.device == COVEY_HOST) {
+        if (!page_allows(word, true))
+            return fail(COVEY_INVALID, "the atomic's word is read-only or no longer mapped");
         work->job.previous = atomic_apply(word, adds ? COVEY_FETCH_ADD : COVEY_COMPARE_SWAP,
                                           asked->operand, asked->expected);
         return COVEY_OK;
@@ -207,9 +210,9 @@ static covey_status serve_copy(service *work, const wire_request *asked)
 static covey_status serve(service *work, const wire_request *asked)
 {
     switch (asked->kind) {
+    case REQUEST_KIND(ACCESS):
+        return serve_access(work, asked->operand);
     case REQUEST_KIND(FLUSH):
-        if (asked->operand)
-            return serve_access(work, asked->operand);
         work->job.kind = GPU_FLUSH;
         return asked->device == COVEY_HOST ? COVEY_OK : COVEY_PENDING;
     case REQUEST_KIND(FETCH_ADD):
@@ -221,7 +224,7 @@ static covey_status serve(service *work, const wire_request *asked)
     case REQUEST_KIND(GATHER):
         return serve_copy(work, asked);
     default:
-        return fail(COVEY_NOT_IMPLEMENTED, "it does not know that request");
+        return fail(COVEY_CORRUPT, "the request is of no known kind");
     }
 }
 

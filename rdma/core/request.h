@@ -19,8 +19,8 @@ covey_status request_send(peer *owner, request *asked, wire_request *what);
 void request_withdraw(peer *owner, request *asked);
 
 /*
- * Sends a barrier that names a buffer. It is answered with what the buffer's own handle allows now,
- * or fails if that is nothing.
+ * Asks what a buffer's own handle allows now, and fails if that is nothing. Like any request, it is
+ * served after the messages that went before it.
  */
 covey_status request_access(peer *owner, request *asked, uint64_t id);
 

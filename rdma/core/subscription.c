@@ -1,17 +1,19 @@
 /* Gives a tag's notifications to a function, on the transport's thread for callbacks. */
 #include "base/log.h"
+#include "rdma/core/owner.h"
 #include "rdma/core/tags.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 struct covey_subscription {
-    tag_queue *queue;
+    resource owned;
+    _Atomic size_t references; /* the queue's, a due delivery's, and one after a failure */
+    tag_queue *queue;          /* valid until `stopped`, and while `due` */
     covey_notified_fn *notified;
     void *arg;
     job delivery;
-    bool due, paused, calling;
-    bool stopping, cancelled; /* covey_unsubscribe() has begun, and has returned */
+    bool due, paused, calling, stopped;
     pthread_t caller;
 };
 
@@ -44,11 +46,10 @@ static void deliver_one(covey_subscription *subscription, tag_queue *queue)
     free(first);
 }
 
-static void subscription_free(covey_subscription *subscription)
+static void subscription_release(covey_subscription *subscription)
 {
-    subscription->queue->subscription = NULL;
-    step_schedule(subscription->queue->transport, &subscription->queue->step);
-    free(subscription);
+    if (atomic_fetch_sub(&subscription->references, 1) == 1)
+        free(subscription);
 }
 
 static void deliver_on_callbacks(job *work)
@@ -57,64 +58,111 @@ static void deliver_on_callbacks(job *work)
     tag_queue *queue = subscription->queue;
     covey_transport *transport = queue->transport;
     transport_lock(transport);
-    if (!subscription->stopping && !list_empty(&queue->notes))
+    if (!subscription->stopped && !list_empty(&queue->notes))
         deliver_one(subscription, queue);
     subscription->due = false;
+    queue->deliveries--;
     step_schedule(transport, &queue->step);
-    if (subscription->cancelled)
-        subscription_free(subscription);
     transport_unlock(transport);
+    subscription_release(subscription);
 }
 
 void subscription_wake(covey_subscription *subscription)
 {
     covey_transport *transport = subscription->queue->transport;
-    if (subscription->due || subscription->stopping || subscription->paused || transport->closing)
+    if (subscription->due || subscription->paused || transport->closing)
         return;
     subscription->due = true;
+    subscription->references++;
+    subscription->queue->deliveries++;
     work_post(&transport->callbacks, &subscription->delivery, deliver_on_callbacks);
 }
 
+/* Frees the tag, and waits for a call on another thread. The program and a failure may both. */
+static void subscription_stop(covey_subscription *subscription)
+{
+    covey_transport *transport = subscription->owned.transport;
+    transport_lock(transport);
+    if (!subscription->stopped) {
+        subscription->stopped = true;
+        subscription->queue->subscription = NULL;
+        step_schedule(transport, &subscription->queue->step);
+    }
+    while (subscription->calling && !pthread_equal(subscription->caller, pthread_self()))
+        pthread_cond_wait(&transport->changed, &transport->lock);
+    transport_unlock(transport);
+}
+
+static void owned_retain(resource *item)
+{
+    CONTAINER_OF(item, covey_subscription, owned)->references++;
+}
+
+static void owned_release(resource *item)
+{
+    subscription_release(CONTAINER_OF(item, covey_subscription, owned));
+}
+
+static covey_future *owned_drop(resource *item, covey_duration timeout)
+{
+    (void)timeout;
+    subscription_stop(CONTAINER_OF(item, covey_subscription, owned));
+    owned_release(item);
+    return NULL;
+}
+
+static const resource_kind subscription_kind = {owned_drop, owned_retain, owned_release};
+
 static covey_status subscription_enter(covey_transport *transport, uint64_t tag,
-                                       covey_notified_fn *notified, void *arg,
-                                       covey_subscription **made)
+                                       covey_subscription *subscription, covey_subscription **made)
 {
     COVEY_TRY(transport_check_open(transport));
-    tag_queue *queue;
-    COVEY_TRY(queue_get(transport, tag, &queue));
-    /* One that was cancelled with a delivery still due is taken over. */
-    covey_subscription *subscription = queue->subscription;
-    if (subscription && !subscription->cancelled)
+    COVEY_TRY(queue_get(transport, tag, &subscription->queue));
+    if (subscription->queue->subscription)
         return fail(COVEY_INVALID, "tag %" PRIu64 " has a subscription already", tag);
-    if (!subscription && !(subscription = calloc(1, sizeof *subscription)))
-        return fail_no_memory();
-    subscription->queue = queue;
-    subscription->notified = notified;
-    subscription->arg = arg;
-    subscription->stopping = subscription->cancelled = subscription->paused = false;
-    *made = queue->subscription = subscription;
+    *made = subscription->queue->subscription = subscription;
     return COVEY_OK;
 }
 
 covey_status covey_subscribe(covey_transport *transport, uint64_t tag, covey_notified_fn *notified,
-                             void *arg, covey_subscription **subscription)
+                             void *arg, covey_subscription **made)
 {
-    if (!transport || !notified || !subscription)
+    if (!transport || !notified || !made)
         return fail(COVEY_INVALID, "an argument of covey_subscribe() is NULL");
+    resource_owner *owner;
+    COVEY_TRY(owner_for_new(transport, &owner));
     COVEY_TRY(work_ensure(&transport->callbacks));
+    covey_subscription *subscription = malloc(sizeof *subscription);
+    if (!subscription)
+        return fail_no_memory();
+    *subscription = (covey_subscription){.references = 1, .notified = notified, .arg = arg};
+    /* First, since `notified` may run and unsubscribe as soon as the tag is taken. */
+    resource_init(&subscription->owned, &subscription_kind, transport, owner);
     transport_lock(transport);
-    return transport_unlock_with(transport,
-                                 subscription_enter(transport, tag, notified, arg, subscription));
+    covey_status status =
+        transport_unlock_with(transport, subscription_enter(transport, tag, subscription, made));
+    if (status != COVEY_OK) {
+        resource_disown(&subscription->owned);
+        free(subscription);
+    }
+    return status;
+}
+
+void covey_subscription_disown(covey_subscription *subscription)
+{
+    if (subscription)
+        resource_disown(&subscription->owned);
 }
 
 void covey_subscription_resume(covey_subscription *subscription)
 {
     if (!subscription)
         return;
-    covey_transport *transport = subscription->queue->transport;
+    covey_transport *transport = subscription->owned.transport;
     transport_lock(transport);
     subscription->paused = false;
-    step_schedule(transport, &subscription->queue->step);
+    if (!subscription->stopped)
+        step_schedule(transport, &subscription->queue->step);
     transport_unlock(transport);
 }
 
@@ -122,14 +170,6 @@ void covey_unsubscribe(covey_subscription *subscription)
 {
     if (!subscription)
         return;
-    covey_transport *transport = subscription->queue->transport;
-    transport_lock(transport);
-    bool inside = subscription->calling && pthread_equal(subscription->caller, pthread_self());
-    subscription->stopping = true;
-    while (subscription->calling && !inside)
-        pthread_cond_wait(&transport->changed, &transport->lock);
-    subscription->cancelled = true;
-    if (!subscription->due)
-        subscription_free(subscription);
-    transport_unlock(transport);
+    subscription_stop(subscription); /* resource_drop() does not wait for a failure's drop */
+    covey_future_release(resource_drop(&subscription->owned, 0));
 }

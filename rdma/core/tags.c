@@ -60,6 +60,7 @@ void note_queue(note *arrived)
 {
     tag_queue *queue = arrived->queue;
     queue->arriving--;
+    arrived->arrival = ++queue->transport->serial;
     note_insert(arrived, &queue->notes);
     if (waits_offer(arrived))
         return;
@@ -75,7 +76,10 @@ void note_put_back(tag_queue *queue, note *returned, note_kind kind)
 {
     returned->queue = queue;
     returned->kind = kind;
-    note_insert(returned, queue->notes.next);
+    list_node *later = queue->notes.next;
+    while (later != &queue->notes && CONTAINER_OF(later, note, node)->arrival < returned->arrival)
+        later = later->next;
+    note_insert(returned, later);
 }
 
 /* ---- Abandoned tags ---- */
@@ -178,8 +182,8 @@ static void queue_step(step *work)
     leftovers_trim(queue->transport);
     if (queue->subscription && !list_empty(&queue->notes))
         subscription_wake(queue->subscription);
-    if (queue->subscription || queue->arriving || queue->charge || !list_empty(&queue->notes) ||
-        !list_empty(&queue->waits))
+    if (queue->subscription || queue->deliveries || queue->arriving || queue->charge ||
+        !list_empty(&queue->notes) || !list_empty(&queue->waits))
         return;
     step_cancel(&queue->step);
     map_clear(&queue->lacked);

@@ -28,6 +28,7 @@ typedef struct {
     list_node waits;
     list_node failed; /* waits whose claims the step is to put back */
     covey_subscription *subscription;
+    size_t deliveries; /* due or running, also for subscriptions that have ended */
     step step;
 
     list_node abandoned; /* in the transport's, while `charge` is not 0 */
@@ -40,6 +41,7 @@ typedef struct {
     list_node node;
     tag_queue *queue; /* not valid once a wait that claimed the note has succeeded */
     note_kind kind;
+    uint64_t arrival;    /* rises along a queue */
     uint64_t connection; /* whose credit it holds; 0 once that is given back */
     covey_notification content;
 } note;
@@ -58,7 +60,7 @@ void note_queue(note *arrived);
 void note_remove(note *queued);
 void note_return_credit(note *claimed);
 
-/* Puts a note at the front of `queue`. The caller offers it to the waits. */
+/* Puts a note in `queue`, by order of arrival. The caller offers it to the waits. */
 void note_put_back(tag_queue *queue, note *returned, note_kind kind);
 
 /* Makes the tag the newest abandoned one. */

@@ -1,7 +1,8 @@
 #include "rdma/tcp/runs.h"
 
+#include "base/page.h"
+
 #include <errno.h>
-#include <linux/futex.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -58,19 +59,6 @@ static size_t vectors_list(run_cursor cursor, char *stand_in, struct iovec *vect
         listed += bytes;
     }
     return count;
-}
-
-/*
- * Asks the kernel, which answers EFAULT where an access from here would kill the process. One futex
- * operation adds 0 to a word, and the other compares it.
- */
-static bool page_allows(const char *byte, bool store)
-{
-    uintptr_t word = (uintptr_t)byte / sizeof(uint32_t) * sizeof(uint32_t);
-    long result = store ? syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
-                                  FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0))
-                        : syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, word, 0);
-    return result >= 0 || errno != EFAULT;
 }
 
 static bool is_aligned(const char *word)

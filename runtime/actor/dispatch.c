@@ -70,16 +70,10 @@ void actor_explain_status(const covey_ctx *actor, const char *name, covey_status
                    actor->type->name, name, status, covey_status_name(status));
 }
 
-/* A table from a newer header has longer rows. */
-static const covey_handler *handler_after(const covey_handler *handler)
-{
-    return (const covey_handler *)((const char *)handler + handler->size);
-}
-
 const covey_handler *handler_find(const covey_actor_type *type, const char *message_type)
 {
     const covey_handler *handler = type->handlers, *catch_all = NULL;
-    for (size_t i = 0; i < type->handler_count; i++, handler = handler_after(handler)) {
+    for (size_t i = 0; i < type->handler_count; i++, handler++) {
         if (handler->descriptor == &covey__raw__descriptor)
             catch_all = handler;
         else if (strcmp(handler->descriptor->name, message_type) == 0)
@@ -91,7 +85,7 @@ const covey_handler *handler_find(const covey_actor_type *type, const char *mess
 bool handles_bounces(const covey_actor_type *type)
 {
     const covey_handler *handler = type->handlers;
-    for (size_t i = 0; i < type->handler_count; i++, handler = handler_after(handler)) {
+    for (size_t i = 0; i < type->handler_count; i++, handler++) {
         if (handler->descriptor == &covey__undelivered__descriptor ||
             handler->descriptor == &covey__raw__descriptor)
             return true;
@@ -246,7 +240,7 @@ ALWAYS_INLINE void actor_dispatch(covey_ctx *actor, letter *mail)
                 (void)handler_run(actor, mail, handler, message);
                 return;
             }
-            handler = handler_after(handler);
+            handler++;
         }
     }
     dispatch_by_name(actor, mail);

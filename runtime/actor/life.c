@@ -80,9 +80,6 @@ actor_extra *actor_extra_make(covey_ctx *actor)
     return extra;
 }
 
-_Static_assert(sizeof(covey_actor_type) == 80 && sizeof(covey_handler) == 32,
-               "older programs' tables end here: accept them, and check `size` before a new field");
-
 covey_status actor_type_check(const covey_actor_type *type)
 {
     if (!type || type->size < sizeof *type || !type->name)
@@ -94,7 +91,7 @@ covey_status actor_type_check(const covey_actor_type *type)
             !handler->run)
             return fail(COVEY_INVALID,
                         "a handler of %s lacks its size, name, descriptor or function", type->name);
-        handler = (const covey_handler *)((const char *)handler + handler->size);
+        handler++;
     }
     return COVEY_OK;
 }

@@ -10,6 +10,7 @@ sources += files(
   'loop.c',
   'loop_token.c',
   'map.c',
+  'page.c',
   'pool.c',
   'random.c',
   'settings.c',

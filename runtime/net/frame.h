@@ -1,7 +1,7 @@
 /*
  * What crosses a link: a fixed header, `meta_length` bytes about the payload, and the payload.
- * Numbers are little-endian. Kinds, flags and fields keep their meaning for good; a kind that the
- * receiver does not know is skipped.
+ * Numbers are little-endian. Both ends are of one release, so a frame of an unknown kind is
+ * corrupt.
  */
 #pragma once
 

@@ -467,8 +467,10 @@ void remote_received(net_peer *from, const frame *content)
     case FRAME_FULL:
         full_receive(from, content->header.target);
         break;
-    default:
+    case FRAME_HEARTBEAT:
         break;
+    default:
+        net_peer_lose(from, "it sent a corrupt frame, of an unknown kind");
     }
 }
 

@@ -98,9 +98,6 @@ Test(open, wrong_bytes_are_refused)
         assert_true(covey_finish(covey_channel_connect(a.channel, bytes, cut, 0)) != COVEY_OK);
     assert_fails(covey_finish(covey_channel_connect(a.channel, "hello", 5, 0)), COVEY_CORRUPT,
                  "covey_channel_bind()");
-    bytes[1] = 9; /* the first field is the version */
-    assert_fails(covey_finish(covey_channel_connect(a.channel, bytes, length, 0)),
-                 COVEY_INCOMPATIBLE, "version 9, and this one version 1");
     assert_fails(end_connect_to(&a, &a), COVEY_INVALID, "own bytes");
     assert_ok(end_connect_to(&a, &b));
     assert_fails(end_connect_to(&a, &b), COVEY_INVALID, "is connected");

@@ -14,6 +14,8 @@ test(
     probe_tests,
     'rig.c',
     'test_bounds.c',
+    'test_frames.c',
+    'test_listeners.c',
     'test_main.c',
     'test_mesh.c',
     'test_reports.c',

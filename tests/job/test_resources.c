@@ -2,7 +2,6 @@
 #include "rdma/core/services.h"
 #include "tests/job/rig.h"
 
-#include <covey/channel.h>
 #include <covey/tensors.h>
 #include <covey/transport.pb-c.h>
 #include <covey/weights.h>
@@ -19,12 +18,10 @@ static struct {
         DROPS_IN_CLEANUP,
         SERVES_ITS_SET,
         GIVES_ITS_SET_AWAY,
-        OPENS_A_CHANNEL,
     } habit;
     covey_buffer *buffer, *registered, *roots;
-    covey_grant *grant;
+    covey_grant *grant, *grant_of_disowned;
     covey_tensors *tensors;
-    covey_channel *channel;
     covey_handle handles[4];
     atomic_int released;
 } made;
@@ -64,13 +61,13 @@ static covey_status make_more(covey_ctx *ctx, void *self, covey_future *future, 
     if (made.habit == DISOWNS) {
         covey_buffer_disown(made.buffer);
         covey_tensors_disown(made.tensors);
+        COVEY_TRY(covey_grant_create(made.buffer, covey_transport_id(transport),
+                                     &(covey_span){0, BYTES}, 1, 0, &made.grant_of_disowned));
     }
     if (made.habit == SERVES_ITS_SET)
         COVEY_TRY(covey_buffer_actor_spawn(ctx, made.tensors, NULL));
     if (made.habit == GIVES_ITS_SET_AWAY)
         covey_tensors_release(covey_tensors_retain(made.tensors));
-    if (made.habit == OPENS_A_CHANNEL)
-        COVEY_TRY(covey_channel_create(transport, NULL, &made.channel));
     return covey_token_reply(token, NULL);
 }
 
@@ -200,6 +197,10 @@ Test(resources, outlive_a_failure_once_disowned)
     made.habit = DISOWNS;
     maker_fail(maker_start());
     cr_assert_str_eq(writes(), "wSSw");
+    memset(covey_buffer_data(made.buffer), 0, BYTES);
+    assert_ok(write_to(covey_grant_handle(made.grant_of_disowned)));
+    cr_assert_eq(((char *)covey_buffer_data(made.buffer))[BYTES - 1], 7);
+    assert_ok(covey_finish(covey_grant_revoke(made.grant_of_disowned, 0)));
     cr_assert_eq(((char *)covey_tensors_block(made.tensors, 0)->data)[BYTES - 1], 7);
     assert_ok(covey_finish(drop_all()));
     cr_assert_eq(made.released, 3);
@@ -234,14 +235,6 @@ Test(resources, other_references_to_a_set_stay_valid)
         assert_ok(covey_finish(covey_tensors_drop(made.tensors, 0)));
         cr_assert_eq(made.released, 3 * round);
     }
-}
-
-Test(resources, a_channel_keeps_its_rings_until_it_is_closed)
-{
-    made.habit = OPENS_A_CHANNEL;
-    maker_fail(maker_start());
-    (void)covey_finish(covey_channel_close(made.channel, 0));
-    assert_eventually(buffer_count() == 2);
 }
 
 /* The handle of the buffer that the mesh's present actor holds. */

@@ -110,3 +110,31 @@ Test(bad_memory, fails_only_its_own_transfer_on_shm)
 {
     check_backend("shm", "read-only or no longer mapped", "read-only or no longer mapped");
 }
+
+Test(bad_memory, fails_only_its_own_atomic)
+{
+    setenv("TEST_LOCAL", "caller", 1);
+    setenv("TEST_REMOTE", "caller", 1);
+    for (int round = 0; round < 4; round++) {
+        setenv("TEST_BACKEND", round < 2 ? "tcp" : "shm", 1);
+        pair_start();
+        int protection = round % 2 ? PROT_NONE : PROT_READ;
+        covey_handle remote;
+        far_run(&far, spoil_there, &protection, sizeof protection);
+        child_receive(&far.child, &remote, sizeof remote);
+        for (uint64_t sum = 0; sum < 10; sum += 5) {
+            assert_fails(covey_finish(covey_fetch_add(here.transport, &remote, BAD_PAGE, 1, NULL)),
+                         COVEY_INVALID, "read-only or no longer mapped");
+            assert_fails(
+                covey_finish(covey_compare_swap(here.transport, &remote, BAD_PAGE, 0, 1, NULL)),
+                COVEY_INVALID, "read-only or no longer mapped");
+            COVEY_AUTO covey_future *sound =
+                covey_fetch_add(here.transport, &remote, BAD_PAGE - 8, 5, NULL);
+            uint64_t before;
+            assert_ok(covey_wait(sound));
+            assert_ok(covey_atomic_result(sound, &before));
+            cr_assert_eq(before, sum);
+        }
+        pair_finish();
+    }
+}

@@ -241,3 +241,22 @@ Test(leftovers, notifications_that_nobody_awaits_are_named_at_both_ends)
     assert_ok(covey_finish(patient));
     assert_claims(wait_start(TAG + 1, 1), "a");
 }
+
+Test(leftovers, of_several_waits_go_back_in_order_of_arrival)
+{
+    far_end other = far_start();
+    far_end *writers[] = {&far, &other};
+    for (uint64_t first = 0; first < 2; first++) {
+        covey_future *waits[2];
+        for (size_t i = 0; i < 2; i++)
+            waits[i] =
+                covey_wait_for_write(here.transport, TAG + first, 3, &writers[i]->id, 1, PATIENCE);
+        for (size_t i = 0; i < 4; i++)
+            notify(writers[i % 2], TAG + first, "abcd"[i]);
+        abandon(waits[first]);
+        abandon(waits[!first]);
+        covey_notifications_keep(here.transport, TAG + first);
+        assert_claims(wait_start(TAG + first, 4), "abcd");
+    }
+    far_finish(&other);
+}
