@@ -260,6 +260,13 @@ COVEY_API covey_ref covey_port_ref(const covey_port *port);
 /** A future whose reply is the next message, or that gives COVEY_STOPPED after the last. */
 COVEY_API COVEY_MUST_USE covey_future *covey_port_next(covey_port *port, covey_duration timeout);
 
+/**
+ * Makes the message that `next` has got unread again, behind the port's other mail; `next` then has
+ * no reply. If the port takes no more mail, or is NULL because it has been closed, the message is
+ * discarded with a warning in the log. Does nothing if `next` has got no message, or only a total.
+ */
+COVEY_API void covey_port_put_back(covey_port *port, covey_future *next);
+
 /** Frees the port; unread mail goes back to its senders. Accepts NULL. */
 COVEY_API void covey_port_close(covey_port *port);
 

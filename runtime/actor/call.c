@@ -76,6 +76,19 @@ const void *covey_future_reply(covey_future *future, size_t index,
     return NULL;
 }
 
+letter *call_take_reply(covey_future *future)
+{
+    const reply_kind *kind = reply_kind_of(future);
+    reply_slot *reply;
+    if (!kind || future_status(future) != COVEY_OK || kind->reply(future, 0, &reply) != COVEY_OK)
+        return NULL;
+    letter *mail = reply->mail;
+    reply->mail = NULL;
+    reply_clear(reply);
+    reply->opened = NULL;
+    return mail;
+}
+
 size_t covey_future_rank(const covey_future *future)
 {
     const reply_kind *kind = reply_kind_of(future);

@@ -25,6 +25,9 @@ typedef struct {
 
 covey_status reply_result(covey_future *future, size_t index);
 
+/* Takes the reply out of a future that has succeeded; NULL if it has none. */
+letter *call_take_reply(covey_future *future);
+
 /* Why a call waits at an actor. */
 enum {
     PARKED_KEPT = 1,

@@ -9,6 +9,7 @@
 #include "actor/request.h"
 #include "actor/runtime.h"
 #include "actor/values.h"
+#include "base/log.h"
 
 struct covey_port {
     executor base;
@@ -206,6 +207,20 @@ covey_future *covey_port_next(covey_port *port, covey_duration timeout)
         reader_disappoint(port, reader);
     }
     return call_started(reader, COVEY_OK);
+}
+
+void covey_port_put_back(covey_port *port, covey_future *next)
+{
+    letter *mail = port && port->options.accumulate ? NULL : call_take_reply(next);
+    if (!mail)
+        return;
+    uint64_t id = port ? port->ref.actor : 0;
+    covey_ctx *actor = port ? slot_of(&port->runtime->slots, id) : NULL;
+    if (mailbox_push(actor, id, mail, ADMIT_ARRIVED) != REFUSED_GONE)
+        return;
+    log_write(COVEY_LOG_WARNING, "discarded an unread %s, since its port has ended",
+              letter_type(mail));
+    letter_free(mail);
 }
 
 void covey_port_close(covey_port *port)

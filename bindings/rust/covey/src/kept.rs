@@ -7,15 +7,15 @@
 //! - A cancel takes time. A new call that the cancelled one is in the way of waits for its end, and
 //!   then starts on the thread that ended it, whether or not anybody polls.
 
-use crate::ffi::lock;
+use crate::ffi::{lock, AnyThread};
 use crate::future::{defer_wakers, RawFuture};
 use crate::pending::{Progress, Work, TAKEN};
 use crate::{sys, ActorRef, Error, Pending, Result, Status};
 use std::collections::BTreeMap;
-use std::mem;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 use std::time::{Duration, Instant};
+use std::{mem, ptr};
 
 /// How many dropped calls that go on are kept. The oldest is given up to make room.
 const MOST_KEPT: usize = 1024;
@@ -94,9 +94,14 @@ impl Started {
     }
 
     /// Nobody will read its result. An order to stop must still reach every rank.
-    fn abandon(self) {
+    fn abandon(self, port: Option<&AnyThread<sys::covey_port>>) {
         if !matches!(self.call, Call::Stop(_) | Call::Kill(_)) {
             self.future.cancel();
+        }
+        if self.call == Call::Next {
+            let port = port.map_or(ptr::null_mut(), AnyThread::get);
+            // SAFETY: a port is given only while it is open, and nothing borrows the reply.
+            unsafe { sys::covey_port_put_back(port, self.future.get()) }
         }
     }
 
@@ -158,7 +163,7 @@ impl Calls {
 
     fn keep(&mut self, mut started: Started) {
         if self.closed {
-            return started.abandon();
+            return started.abandon(None);
         }
         if started.call == Call::Next {
             if started.state == State::Live && !started.future.has_ended() {
@@ -176,7 +181,7 @@ impl Calls {
 
     fn abandon(&mut self, order: u64) {
         if let Some(started) = self.dropped.remove(&order) {
-            started.abandon();
+            started.abandon(None);
         }
     }
 
@@ -361,9 +366,16 @@ impl Kept {
 
     /// The owner calls this before its C object ends. Nothing starts afterwards.
     pub fn close(&self) {
+        self.close_with(None);
+    }
+
+    /// For a port, which gets back the messages that dropped reads have taken.
+    pub fn close_with(&self, port: Option<&AnyThread<sys::covey_port>>) {
         self.with(|calls| {
             calls.closed = true;
-            (mem::take(&mut calls.dropped).into_values()).for_each(Started::abandon);
+            for started in mem::take(&mut calls.dropped).into_values() {
+                started.abandon(port);
+            }
             calls.settle();
         });
     }

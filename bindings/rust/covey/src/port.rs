@@ -6,8 +6,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A mailbox that is read through futures. Dropping it returns to its senders the mail that no
-/// [`next`](Self::next) has taken.
+/// A mailbox that is read through futures. Dropping it returns to its senders the mail that has not
+/// been read, also what a dropped [`next`](Self::next) had taken. If it can no longer go back, as
+/// after a stream's end, the log says so.
 pub struct Port<M> {
     raw: AnyThread<sys::covey_port>,
     kept: Arc<Kept>,
@@ -67,7 +68,7 @@ impl<M: Message> Port<M> {
 
 impl<M> Drop for Port<M> {
     fn drop(&mut self) {
-        self.kept.close();
+        self.kept.close_with(Some(&self.raw));
         unsafe { sys::covey_port_close(self.raw.get()) }
     }
 }

@@ -37,6 +37,8 @@ pub struct SubscriberOptions<'a> {
     pub spare: Option<Tensors>,
     /// Fail rather than use another backend.
     pub backend: Option<&'a str>,
+    /// Without a spare: always take the digest that a copy needs if others are to read it.
+    pub serve_latecomers: bool,
 }
 
 /// The settings of one publish or update.
@@ -73,7 +75,14 @@ impl SyncOptions {
         self
     }
 
-    /// Waits first for the work that is in a CUDA stream; NULL is stream 0.
+    /// Says that the GPU memory is ready, so the publish or update waits for no stream.
+    pub fn no_stream(mut self) -> Self {
+        self.stream = ffi::NO_STREAM;
+        self
+    }
+
+    /// Waits first for the work that is in this CUDA stream; NULL is stream 0. By default a publish
+    /// or update of GPU memory follows the default stream, as `cudaMemcpy` does.
     ///
     /// # Safety
     /// The stream is valid until each publish or update with these options has ended.
@@ -142,7 +151,8 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    /// `tensors` must be of [`Context::transport`].
+    /// `tensors` must be of [`Context::transport`]. While another publisher has the rank, this one
+    /// is refused: here if that one is in this process, and otherwise by its first publish.
     pub fn new(
         ctx: &Context,
         hub: ActorRef,
@@ -221,6 +231,7 @@ impl Subscriber {
             ranks,
             spare: spare.as_ref().map_or(ptr::null_mut(), Tensors::as_raw),
             backend: backend.as_ptr(),
+            serve_latecomers: options.serve_latecomers,
         });
         let (ctx, hub) = (ctx.as_raw(), hub.into());
         let raw = ffi::output(|made| unsafe {

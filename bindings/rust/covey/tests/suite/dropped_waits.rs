@@ -3,10 +3,10 @@
 use crate::actors::{add, spawn, supervised};
 use crate::buffers::{contents, counting, pair, stalled, COUNT};
 use crate::meshes::job;
-use crate::probe::{act, Add, Probe};
+use crate::probe::{act, Add, Hold, Probe};
 use crate::{amid_drops, assert_fails, drop_unfinished, TIMEOUT};
 use covey::{Access, Actor, ActorContext, Context, Direction, Handlers, Notification, Pending};
-use covey::{Port, Result, Runtime, Status, TransferOptions, Transport};
+use covey::{Port, Result, Runtime, Status, TransferOptions, Transport, Undelivered};
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -113,6 +113,45 @@ fn a_waker_may_use_the_port_that_woke_it() {
     drop(first);
     assert!(task.0.lock().unwrap().is_none());
     assert_eq!(port.next(TIMEOUT).wait().unwrap().amount, 7);
+}
+
+#[test]
+fn a_dropped_port_returns_what_dropped_reads_had_taken() {
+    struct Sender(std::sync::mpsc::Sender<Undelivered>);
+    impl Actor for Sender {
+        const NAME: &'static str = "sender";
+        type Init = ();
+
+        fn start(_: &ActorContext<Self>, _: ()) -> Result<Self> {
+            unreachable!("it is spawned with its state")
+        }
+
+        fn handlers(handlers: &mut Handlers<Self>) {
+            handlers.on(|_, ctx, _: Hold| {
+                let port = ctx.port::<Add>()?;
+                fill(ctx, &port, 1..4);
+                drop([(); 2].map(|()| port.next(TIMEOUT)));
+                Ok(Default::default())
+            });
+            handlers.on(|this, _, bounce: Undelivered| {
+                assert!(this.0.send(bounce).is_ok());
+                Ok(())
+            });
+        }
+    }
+    let (runtime, _) = supervised();
+    let (ctx, (sender, bounces)) = (runtime.root(), std::sync::mpsc::channel());
+    let actor = ctx.spawn(Sender(sender)).unwrap();
+    ctx.call(actor, &Hold {}, TIMEOUT).wait().unwrap();
+    let mut amounts = [(); 3].map(|()| {
+        let bounce = bounces.recv_timeout(TIMEOUT).unwrap();
+        let payload = bounce.message.unwrap().data;
+        <Add as prost::Message>::decode(&payload[..])
+            .unwrap()
+            .amount
+    });
+    amounts.sort_unstable();
+    assert_eq!(amounts, [1, 2, 3]);
 }
 
 #[tokio::test]

@@ -146,8 +146,8 @@ fn memory_outlives_its_actor_only_if_it_was_moved_out() {
     assert_eq!(moved.private.as_slice().unwrap(), [1, 2]);
     moved.private.write(&moved.shared.handle()).wait().unwrap();
     assert_eq!(contents(&moved.shared), [1, 2]);
-    let mut returned = moved.lent.revoke(TIMEOUT).wait().unwrap();
-    returned.read(&moved.shared.handle()).wait().unwrap();
+    moved.private.write(&moved.lent.handle()).wait().unwrap();
+    let returned = moved.lent.revoke(TIMEOUT).wait().unwrap();
     assert_eq!(returned.as_slice().unwrap(), [1, 2]);
     let mut values = [0u32; 2];
     moved.tensors.copy_to(0, &mut values).unwrap();

@@ -113,3 +113,25 @@ fn rows_reach_a_subscriber_as_columns() {
     assert!(subscriber.current().is_none());
     assert_eq!(four(publishers[1].tensors()), [8, 10, 12, 14]);
 }
+
+#[test]
+fn a_rank_has_one_publisher_until_that_is_dropped() {
+    let runtime = Runtime::builder().join().unwrap();
+    let (ctx, ready) = (runtime.root(), SyncOptions::new().no_stream());
+    let (transport, hub) = (ctx.transport().unwrap(), ctx.spawn_weights_hub().unwrap());
+    let publisher = || Publisher::new(ctx, hub, part(&transport, 0, 0, 1), Default::default());
+    let options = SubscriberOptions {
+        serve_latecomers: true,
+        ..Default::default()
+    };
+    let mut subscriber = Subscriber::new(ctx, hub, part(&transport, 0, 1, 2), options).unwrap();
+    for version in 1..=20 {
+        let mut only = publisher().unwrap();
+        assert_fails(publisher().map(drop), Status::INVALID, "publisher");
+        only.copy_from(0, &[version as i32; 8]).unwrap();
+        let publish = only.publish(version, ready.subscribers(1));
+        assert_eq!(subscriber.update(version, ready).wait(), Ok(version));
+        publish.wait().unwrap();
+        assert_eq!(four(subscriber.current().unwrap().1), [version as i32; 4]);
+    }
+}
