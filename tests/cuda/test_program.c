@@ -109,7 +109,7 @@ Test(program, a_plan_follows_the_default_stream_of_each_of_its_gpus, .init = nee
     assert_ok(covey_finish(covey_plan_run(plan, NULL)));
     for (int gpu = 0; gpu < 2; gpu++) {
         assert_ok(covey_cuda_context_push(COVEY_GPU(gpu)));
-        for (uint8_t value = 1; value <= 50 - 40 * gpu; value++)
+        for (int value = 1; value <= 50 - 40 * gpu; value++)
             cr_assert_eq(CUDA("cuMemsetD8Async", void *, uint8_t, size_t, void *)(locals[gpu].data,
                                                                                   value, MIB, NULL),
                          0);

@@ -204,7 +204,9 @@ static covey_status reach_every_way(side *from, const covey_handle *handle)
     assert_status(covey_finish(covey_read(all, handle, 0, NULL)), first);
     covey_status atomic =
         covey_finish(covey_fetch_add(from->transport, handle, 0, first != COVEY_OK, NULL));
-    cr_assert(atomic == first || atomic == COVEY_NOT_IMPLEMENTED, "%s", covey_error());
+    bool unserved = strcmp(rig_backend(), "cuda") == 0 && handle->device == COVEY_HOST;
+    cr_assert(atomic == first || atomic == (unserved ? COVEY_UNAVAILABLE : COVEY_NOT_IMPLEMENTED),
+              "%s", covey_error());
     cr_assert(buffer_holds(local, 0, 64 * KIB, 7, 0));
     covey_plan_destroy(plan);
     covey_plan_destroy(paged);

@@ -221,8 +221,13 @@ Test(stripes, no_write_follows_one_that_was_given_up_until_the_peer_has_closed_i
     covey_future *older = covey_write(view_of(source.buffer, 0, BATCH), &target, 0, faulty);
     covey_future_cancel(older);
     cr_assert_neq(covey_finish(older), COVEY_OK);
+    /* A staged write may have been cancelled before any batch of it met the fault. */
+    bool broke = faults.writes == faults.break_at;
+    cr_assert(broke || rig_is_staged());
+    faults.break_at = 0;
+    int writes = faults.writes;
     covey_future *retry = covey_write(newer, &target, 0, faulty);
-    cr_assert(!real->lane_open || faults.writes == faults.break_at);
+    cr_assert(!real->lane_open || !broke || faults.writes == writes);
     process_resume(far.child.pid);
     assert_ok(covey_finish(retry));
     cr_assert(far_holds(&far, &target, 0, BATCH, 2, 0));

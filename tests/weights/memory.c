@@ -81,7 +81,7 @@ Test(memory, a_replacement_is_refused_while_it_cannot_be_right)
                  "without a spare");
     assert_fails(covey_finish(covey_weights_replace(with_spare, whole, half)), COVEY_INVALID,
                  "same blocks");
-    COVEY_AUTO covey_future *open = covey_weights_update(in_place, 0, NULL);
+    covey_future_release(covey_weights_update(in_place, 0, NULL));
     assert_fails(covey_finish(covey_weights_replace(in_place, whole, NULL)), COVEY_INVALID,
                  "not ended");
     assert_ok(covey_finish(covey_tensors_drop(whole, 0)));
