@@ -246,7 +246,10 @@ Test(grant, is_the_only_way_into_a_private_buffer_until_that_is_shared)
     covey_buffer *buffer = private_buffer(0);
     const covey_handle *own = covey_buffer_handle(buffer);
     assert_status(far_reach(own), COVEY_DENIED);
-    assert_status(reach_every_way(&here, own), COVEY_DENIED);
+    /* Within this side both ends are of one kind, and `cuda` needs one on a GPU. */
+    bool unserved = strcmp(rig_backend(), "cuda") == 0 && here.memory != MEMORY_GPU;
+    covey_status refusal = unserved ? COVEY_UNAVAILABLE : COVEY_DENIED;
+    assert_status(reach_every_way(&here, own), refusal);
 
     covey_grant *grant = grant_all(buffer);
     covey_handle lent = *covey_grant_handle(grant);
