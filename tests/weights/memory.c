@@ -16,8 +16,8 @@ Test(memory, readers_follow_a_publisher_to_its_new_set_while_the_old_one_lives_o
 {
     covey_tensors *old = WHOLE(), *new = WHOLE();
     trainer source = {old, publisher_of(covey_tensors_retain(old), 0, 1)};
-    covey_weights *generator = start_generator(false, NULL, 0, 1);
     assert_ok(covey_finish(publish(source, 1, SYNC(.keep = true))));
+    covey_weights *generator = start_generator(false, NULL, 0, 1);
     cr_assert_eq(update(generator, 1), 1);
     replace(source.weights, source.tensors = new, NULL);
     covey_future *published = publish(source, 2, NULL);
