@@ -194,6 +194,8 @@ int child_wait(test_child *child)
 {
     close(child->socket);
     child->socket = -1;
+    /* A test that failed may have left it stopped, and would otherwise wait here for ever. */
+    kill(child->pid, SIGCONT);
     return process_reap(child->pid);
 }
 
