@@ -1,5 +1,5 @@
 /* The `covey` command. */
-#include "launcher/cli.h"
+#include "launcher/support/cli.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

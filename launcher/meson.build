@@ -1,38 +1,20 @@
+launcher_sources = []
+subdir('support')
+subdir('inspect')
+subdir('agent')
+subdir('launch')
+subdir('commands')
+
 # The tests link this too.
 launcher_parts = static_library(
   'launcher-parts',
-  files(
-    'child.c',
-    'cli.c',
-    'daemon.c',
-    'doctor.c',
-    'exec.c',
-    'export.c',
-    'fleet.c',
-    'fleet_starters.c',
-    'hostlist.c',
-    'job_agent.c',
-    'launch.c',
-    'options.c',
-    'output.c',
-    'probe.c',
-    'ps.c',
-    'run.c',
-    'session.c',
-    'settings.c',
-    'starter.c',
-    'stop.c',
-    'survey.c',
-    'timeline.c',
-    'top.c',
-    'tree.c',
-  ),
+  launcher_sources,
   dependencies: covey_internal_dep.partial_dependency(compile_args: true, includes: true, sources: true),
 )
 
 covey_command = executable(
   'covey',
-  files('bench_hosts.c', 'main.c'),
+  files('commands/bench_hosts.c', 'main.c'),
   bench_sources,
   link_with: launcher_parts,
   dependencies: [covey_internal_dep, bench_libraries],

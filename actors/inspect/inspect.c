@@ -3,15 +3,15 @@
 #include "actor/call.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
+#include "actors/agent/agent.h"
+#include "actors/cast/cast.h"
 #include "actors/inspect/record.h"
 #include "actors/inspect/recorder.h"
-#include "actors/job/agent.h"
-#include "actors/job/cast.h"
-#include "actors/job/members.h"
+#include "actors/shape/members.h"
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -304,7 +304,7 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
     if (status == COVEY_OK && made.short_of_memory)
         status = fail_no_memory();
     if (status == COVEY_OK) {
-        parcel content = parcel_wrap(&made.snapshot.base);
+        message_view content = message_view_wrap(&made.snapshot.base);
         call_answer(asked->call, &content);
     }
     arena_clear(&made.memory);

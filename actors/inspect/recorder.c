@@ -13,7 +13,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/status.h"
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 #include "wire/inspect.pb-c.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "actors/job/hosts.h"
 
-#include "actors/job/cast.h"
+#include "actors/cast/cast.h"
 #include "actors/job/job.h"
 #include "base/log.h"
 

@@ -2,16 +2,16 @@
 #include "actors/job/job.h"
 
 #include "actor/dedicated.h"
+#include "actors/agent/agent.h"
+#include "actors/cast/cast.h"
+#include "actors/cast/relay.h"
 #include "actors/inspect/inspect.h"
-#include "actors/job/agent.h"
-#include "actors/job/cast.h"
 #include "actors/job/hosts.h"
-#include "actors/job/rank.h"
-#include "actors/job/relay.h"
 #include "actors/job/service.h"
-#include "actors/job/ticket.h"
+#include "actors/mesh/rank.h"
+#include "actors/shape/bootstrap.h"
 #include "base/settings.h"
-#include "rdma/core/owner.h"
+#include "rdma/engine/owner.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -171,17 +171,17 @@ static covey_status controller_start(job *within, Covey__Ref *const *agents, siz
     return status;
 }
 
-static covey_status proc_start(job *within, const Wire__Ticket *ticket)
+static covey_status proc_start(job *within, const Wire__Bootstrap *bootstrap)
 {
     covey_runtime *runtime = within->runtime;
-    covey_ref agent_root = covey_ref_from_message(ticket->agent);
+    covey_ref agent_root = covey_ref_from_message(bootstrap->agent);
     runtime->self.port = agent_root.port | PORT_OF_AGENT;
     runtime->services[OPERATION_SPAWN] = rank_spawn;
     within->own_agent = agent_root.process;
-    within->agent_pid = (pid_t)ticket->agent_pid;
-    within->procs = ticket->procs;
-    within->rank = ticket->rank;
-    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__PROC, ticket->label));
+    within->agent_pid = (pid_t)bootstrap->agent_pid;
+    within->procs = bootstrap->procs;
+    within->rank = bootstrap->rank;
+    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__PROC, bootstrap->label));
     COVEY_TRY(hosts_add(within, &agent_root, 1, false));
     COVEY_TRY(job_listen(within));
     net_peer *agent_peer;
@@ -190,7 +190,7 @@ static covey_status proc_start(job *within, const Wire__Ticket *ticket)
     return COVEY_OK;
 }
 
-static net_address ticket_address(ProtobufCBinaryData host, uint32_t port)
+static net_address bootstrap_address(ProtobufCBinaryData host, uint32_t port)
 {
     net_address address = address_loopback();
     if (host.len == sizeof address.host)
@@ -199,19 +199,19 @@ static net_address ticket_address(ProtobufCBinaryData host, uint32_t port)
     return address;
 }
 
-static covey_status join_by_ticket(covey_runtime *runtime, const Wire__Ticket *ticket)
+static covey_status join_by_bootstrap(covey_runtime *runtime, const Wire__Bootstrap *bootstrap)
 {
     job *within;
     shared_secret secret;
-    memcpy(secret.bytes, ticket->secret.data, SECRET_BYTES);
-    net_address bind = ticket_address(ticket->bind_host, ticket->bind_port);
+    memcpy(secret.bytes, bootstrap->secret.data, SECRET_BYTES);
+    net_address bind = bootstrap_address(bootstrap->bind_host, bootstrap->bind_port);
     net_address advertise =
-        ticket->advertise_host.len ? ticket_address(ticket->advertise_host, 0) : bind;
+        bootstrap->advertise_host.len ? bootstrap_address(bootstrap->advertise_host, 0) : bind;
     COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &within));
-    if (ticket->process)
-        runtime->self.process = ticket->process;
-    return ticket->agent ? proc_start(within, ticket)
-                         : controller_start(within, ticket->hosts, ticket->n_hosts);
+    if (bootstrap->process)
+        runtime->self.process = bootstrap->process;
+    return bootstrap->agent ? proc_start(within, bootstrap)
+                            : controller_start(within, bootstrap->hosts, bootstrap->n_hosts);
 }
 
 static covey_status join_alone(covey_runtime *runtime, const covey_join_options *options)
@@ -239,12 +239,12 @@ covey_status covey_runtime_join(covey_runtime *runtime, const covey_join_options
     covey_join_options options;
     COVEY_TRY(options_copy(given, sizeof options, &options));
     arena memory = {0};
-    const Wire__Ticket *ticket = NULL;
-    covey_status status = ticket_take(&memory, &ticket);
+    const Wire__Bootstrap *bootstrap = NULL;
+    covey_status status = bootstrap_take(&memory, &bootstrap);
     if (status == COVEY_OK)
-        status = ticket ? join_by_ticket(runtime, ticket) : join_alone(runtime, &options);
+        status = bootstrap ? join_by_bootstrap(runtime, bootstrap) : join_alone(runtime, &options);
     if (status == COVEY_OK && is_proc)
-        *is_proc = ticket && ticket->agent;
+        *is_proc = bootstrap && bootstrap->agent;
     arena_clear(&memory);
     return status;
 }

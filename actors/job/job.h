@@ -24,8 +24,8 @@ typedef struct {
 
 /*
  * Makes a fresh runtime one host's agent for one job; covey_self() of its root is what the
- * controller's ticket lists. covey_runtime_ended() ends when the controller has let go or is lost,
- * and destroying the runtime kills the procs that are left and drains their output.
+ * controller's bootstrap lists. covey_runtime_ended() ends when the controller has let go or is
+ * lost, and destroying the runtime kills the procs that are left and drains their output.
  */
 covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *options);
 
@@ -37,7 +37,7 @@ covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *se
 covey_future *job_offer_host(covey_ctx *ctx, covey_ref controller, covey_ref agent);
 
 /*
- * A descriptor that holds the ticket; it is close-on-exec. A process that inherits it, with its
- * number in COVEY_TICKET_FD, joins as the ticket says.
+ * A descriptor that holds the bootstrap; it is close-on-exec. A process that inherits it, with its
+ * number in COVEY_TICKET_FD, joins as the bootstrap says.
  */
-covey_status ticket_write(const Wire__Ticket *ticket, int *fd);
+covey_status bootstrap_write(const Wire__Bootstrap *bootstrap, int *fd);

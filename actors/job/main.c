@@ -5,8 +5,8 @@
  * told. A thread of its own then ends the job, since the controller may be anywhere.
  */
 #include "actor/dedicated.h"
+#include "actors/agent/agent.h"
 #include "actors/inspect/inspect.h"
-#include "actors/job/agent.h"
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/settings.h"

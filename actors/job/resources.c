@@ -4,10 +4,10 @@
 #include "actor/life.h"
 #include "base/future.h"
 #include "base/log.h"
-#include "rdma/core/owner.h"
+#include "rdma/engine/owner.h"
 
 typedef struct {
-    belonging belonging;
+    owned_resource owned_resource;
     future_watcher watcher;
     resource_owner *owner;
 } actor_resources;
@@ -15,7 +15,7 @@ typedef struct {
 static void on_dropped(future_watcher *watcher, covey_future *dropped)
 {
     actor_resources *held = CONTAINER_OF(watcher, actor_resources, watcher);
-    covey_ctx *actor = held->belonging.owner;
+    covey_ctx *actor = held->owned_resource.owner;
     if (future_status(dropped) != COVEY_OK)
         log_write(COVEY_LOG_WARNING, "%s has ended, but not all of its buffers are dropped yet: %s",
                   actor->type->name, future_message(dropped));
@@ -25,9 +25,9 @@ static void on_dropped(future_watcher *watcher, covey_future *dropped)
 }
 
 /* A replacement starts when the actor has gone, so that waits until no old handle works. */
-static void on_actor_end(belonging *item)
+static void on_actor_end(owned_resource *item)
 {
-    actor_resources *held = CONTAINER_OF(item, actor_resources, belonging);
+    actor_resources *held = CONTAINER_OF(item, actor_resources, owned_resource);
     if (item->owner->status == COVEY_OK) {
         owner_stop(held->owner);
         free(held);
@@ -42,10 +42,10 @@ static covey_status resources_create(covey_ctx *actor, resource_owner **owner)
     actor_resources *held = malloc(sizeof *held);
     if (!held)
         return fail_no_memory();
-    *held = (actor_resources){.belonging.release = on_actor_end, .watcher.fire = on_dropped};
+    *held = (actor_resources){.owned_resource.release = on_actor_end, .watcher.fire = on_dropped};
     covey_status status = owner_create(actor->runtime->job->transport, &held->owner);
     if (status == COVEY_OK)
-        status = actor_own(actor->runtime, actor_slot_id(actor), &held->belonging);
+        status = actor_own(actor->runtime, actor_slot_id(actor), &held->owned_resource);
     if (status == COVEY_OK) {
         *owner = held->owner;
         return COVEY_OK;
@@ -63,10 +63,10 @@ static covey_status owner_find(void *runtime, bool create, resource_owner **owne
     if (!actor || actor->runtime != runtime || actor == actor->runtime->root)
         return COVEY_OK;
     lock_take(&actor->lock);
-    belonging *item = actor_belonging(actor, on_actor_end);
+    owned_resource *item = actor_owned_resource(actor, on_actor_end);
     lock_drop(&actor->lock);
     if (item)
-        *owner = CONTAINER_OF(item, actor_resources, belonging)->owner;
+        *owner = CONTAINER_OF(item, actor_resources, owned_resource)->owner;
     return item || !create ? COVEY_OK : resources_create(actor, owner);
 }
 

@@ -3,10 +3,10 @@
 #include "actor/dispatch.h"
 #include "actors/inspect/inspect.h"
 #include "actors/job/resources.h"
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 
 typedef struct {
-    belonging belonging;
+    owned_resource owned_resource;
     future_watcher room;
     _Atomic int references;
     covey_runtime *runtime;
@@ -78,7 +78,7 @@ static covey_status on_notified(void *arg, const covey_notification *notificatio
     return COVEY_FULL;
 }
 
-static void on_actor_end(belonging *item)
+static void on_actor_end(owned_resource *item)
 {
     write_receiver *receiver = (write_receiver *)item;
     lock_take(&receiver->lock);
@@ -98,7 +98,7 @@ covey_status covey_receive_writes(covey_ctx *ctx, uint64_t tag)
     write_receiver *receiver = malloc(sizeof *receiver);
     if (!receiver)
         return fail_no_memory();
-    *receiver = (write_receiver){.belonging.release = on_actor_end,
+    *receiver = (write_receiver){.owned_resource.release = on_actor_end,
                                  .room.fire = on_room,
                                  .references = 1,
                                  .runtime = ctx->runtime,
@@ -106,8 +106,8 @@ covey_status covey_receive_writes(covey_ctx *ctx, uint64_t tag)
     covey_status status =
         covey_subscribe(transport, tag, on_notified, receiver, &receiver->subscription);
     if (status == COVEY_OK)
-        status = actor_own(ctx->runtime, actor_slot_id(ctx), &receiver->belonging);
+        status = actor_own(ctx->runtime, actor_slot_id(ctx), &receiver->owned_resource);
     if (status != COVEY_OK)
-        on_actor_end(&receiver->belonging);
+        on_actor_end(&receiver->owned_resource);
     return status;
 }

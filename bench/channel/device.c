@@ -1,7 +1,7 @@
 /* One thread block drives a channel to a host end in another process. The kernel keeps the time. */
 #include "bench/channel/kernels.h"
 #include "bench/channel/session.h"
-#include "rdma/cuda/driver.h"
+#include "rdma/gpu/driver.h"
 
 #include <covey/cuda.h>
 

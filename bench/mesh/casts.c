@@ -187,7 +187,7 @@ static covey_status casts_measure(bench *run, covey_ctx *ctx)
     return COVEY_OK;
 }
 
-/* Starts the agents, and leaves this process the ticket that `covey run` would have given it. */
+/* Starts the agents, and leaves this process the bootstrap that `covey run` would have given it. */
 static covey_status hosts_start(bench_peer *agents, size_t count)
 {
     shared_secret secret;
@@ -200,13 +200,13 @@ static covey_status hosts_start(bench_peer *agents, size_t count)
         COVEY_TRY(bench_receive(&agents[i], &root, sizeof root));
         covey_ref_to_message(root, hosts[i] = &roots[i]);
     }
-    Wire__Ticket ticket = WIRE__TICKET__INIT;
-    ticket.secret = (ProtobufCBinaryData){SECRET_BYTES, secret.bytes};
-    ticket.hosts = hosts;
-    ticket.n_hosts = count;
+    Wire__Bootstrap bootstrap = WIRE__BOOTSTRAP__INIT;
+    bootstrap.secret = (ProtobufCBinaryData){SECRET_BYTES, secret.bytes};
+    bootstrap.hosts = hosts;
+    bootstrap.n_hosts = count;
     int fd;
     char number[16];
-    COVEY_TRY(ticket_write(&ticket, &fd));
+    COVEY_TRY(bootstrap_write(&bootstrap, &fd));
     (void)snprintf(number, sizeof number, "%d", fd);
     return setenv("COVEY_TICKET_FD", number, 1) == 0 ? COVEY_OK : fail_no_memory();
 }

@@ -1,8 +1,8 @@
 /* Large writes between two processes through this host's NICs, from host and from GPU memory. */
 #include "base/status.h"
 #include "bench/bench.h"
-#include "rdma/verbs/diagnose.h"
-#include "rdma/verbs/nic.h"
+#include "rdma/backends/verbs/diagnose.h"
+#include "rdma/backends/verbs/nic.h"
 
 #include <covey/cuda.h>
 #include <covey/transport.h>

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "rdma/channel/outlet.h"
-#include "rdma/core/owner.h"
-#include "rdma/cuda/order.h"
+#include "rdma/engine/owner.h"
+#include "rdma/gpu/order.h"
 
 typedef enum {
     CHANNEL_NEW,

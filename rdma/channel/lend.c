@@ -4,7 +4,7 @@
 #include "base/status.h"
 #include "rdma/channel/channel.h"
 #include "rdma/channel/proxy.h"
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 
 #include <covey/cuda.h>
 #include <stdio.h>

@@ -1,4 +1,12 @@
-sources += files('backoff.c', 'lend.c', 'offer.c', 'open.c', 'operation.c', 'outlet.c', 'proxy.c')
+sources += files(
+  'backoff.c',
+  'lend.c',
+  'offer.c',
+  'open.c',
+  'operation.c',
+  'outlet.c',
+  'proxy.c',
+)
 
 if nvcc.found()
   # For our own kernels that use covey/device.cuh, in a custom_target with a depfile.

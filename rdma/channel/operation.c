@@ -2,7 +2,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "rdma/channel/channel.h"
-#include "rdma/shm/copy.h"
+#include "rdma/engine/copy.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "rdma/tensors/digest.h"
 
-#include "rdma/cuda/kernels.h"
+#include "rdma/gpu/kernels.h"
 #include "rdma/tensors/set.h"
 
 #include <pthread.h>

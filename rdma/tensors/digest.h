@@ -2,14 +2,14 @@
  * A fast checksum of boxes of tensors, by which two processes compare values without moving them.
  *
  * Each byte adds a term that depends on its value and its *position*: the tensor's name, and the
- * byte's place in the whole tensor (digest_term() in rdma/cuda/kernels.h). So the digests of the
+ * byte's place in the whole tensor (digest_term() in rdma/gpu/kernels.h). So the digests of the
  * parts of a box add up to the box's, whatever their strides and devices. A change goes unnoticed
  * about once in 2^32 times. Unlike covey_tensors_hash(), it runs at the speed of memory, and no
  * program stores it. It follows no CUDA stream.
  */
 #pragma once
 
-#include "rdma/cuda/memory.h"
+#include "rdma/gpu/memory.h"
 #include "rdma/tensors/geometry.h"
 
 #define DIGEST_PIECES 256

@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "rdma/core/tensor.h"
+#include "rdma/memory/dlpack.h"
 
 #include <inttypes.h>
 #include <stdio.h>

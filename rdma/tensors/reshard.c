@@ -189,10 +189,11 @@ static covey_status gather_offers(planner *plan, const covey_block *block, const
     return COVEY_OK;
 }
 
-/* Ties go by the set's outline, so that the ranks of a group do not all start on one replica. */
+/* Ties go by the set's layout_hash, so that the ranks of a group do not all start on one replica.
+ */
 static const offer *least_loaded(const planner *plan, const offer *replicas, size_t count)
 {
-    size_t first = plan->local->outline % count;
+    size_t first = plan->local->layout_hash % count;
     const offer *best = &replicas[first];
     for (size_t i = 1; i < count; i++) {
         const offer *next = &replicas[(first + i) % count];

@@ -38,7 +38,7 @@ typedef struct {
 
 /*
  * Each local element is in one range at most. The local set is cut into buckets in a way that
- * depends only on its outline, and bucket b reaches from `buckets[b]` to the next.
+ * depends only on its layout_hash, and bucket b reaches from `buckets[b]` to the next.
  */
 typedef struct {
     covey_plan *plan;

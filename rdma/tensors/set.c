@@ -2,8 +2,8 @@
 
 #include "base/future.h"
 #include "base/status.h"
-#include "rdma/core/buffer.h"
-#include "rdma/cuda/memory.h"
+#include "rdma/gpu/memory.h"
+#include "rdma/memory/buffer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -126,18 +126,18 @@ static covey_status order_blocks(covey_tensors *tensors)
         end = tensors_name_end(tensors, i);
         COVEY_TRY(check_namesakes(&tensors->order[i], end - i));
     }
-    uint64_t outline = 0;
+    uint64_t layout_hash = 0;
     for (size_t i = 0; i < tensors->count; i++) {
         const covey_block *block = tensors->order[i].block;
-        outline = hash_mix(hash_mix(outline ^ tensors->order[i].name_hash) ^
-                           (uint64_t)block->layout.dtype);
+        layout_hash = hash_mix(hash_mix(layout_hash ^ tensors->order[i].name_hash) ^
+                               (uint64_t)block->layout.dtype);
         for (uint32_t d = 0; d < block->layout.dims; d++) {
-            outline = hash_mix(outline ^ (uint64_t)block->whole[d]);
-            outline = hash_mix(outline ^ (uint64_t)block->start[d]);
-            outline = hash_mix(outline ^ (uint64_t)block->layout.shape[d]);
+            layout_hash = hash_mix(layout_hash ^ (uint64_t)block->whole[d]);
+            layout_hash = hash_mix(layout_hash ^ (uint64_t)block->start[d]);
+            layout_hash = hash_mix(layout_hash ^ (uint64_t)block->layout.shape[d]);
         }
     }
-    tensors->outline = outline;
+    tensors->layout_hash = layout_hash;
     return COVEY_OK;
 }
 

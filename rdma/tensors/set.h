@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/decode.h"
-#include "rdma/core/owner.h"
+#include "rdma/engine/owner.h"
 #include "rdma/tensors/geometry.h"
 
 #include <covey/tensors.pb-c.h>
@@ -35,7 +35,7 @@ struct covey_tensors {
     Covey__Tensors description;
 
     /* Equal for sets of the same blocks, whatever their memory and the order they were given in. */
-    uint64_t outline;
+    uint64_t layout_hash;
 };
 
 /* Undoes a covey_tensors_retain(), even in a handler of the actor that made the set. */

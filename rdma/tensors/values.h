@@ -1,7 +1,7 @@
 /* Passing a block's values through host memory, whatever its strides and its device. */
 #pragma once
 
-#include "rdma/cuda/memory.h"
+#include "rdma/gpu/memory.h"
 #include "rdma/tensors/geometry.h"
 
 typedef struct value_stream value_stream;

@@ -7,13 +7,14 @@
  */
 #pragma once
 
-#include "actor/letter.h"
+#include "actor/envelope.h"
 #include "base/list.h"
 #include "base/thread.h"
 
 #include <covey/job.h>
 
-/* An actor's id is its slot's generation and index; with this bit, it is a key (keyed.h). */
+/* An actor's id is its slot's generation and index; with this bit, it is a key
+ * (mesh_actor_table.h). */
 #define ACTOR_KEYED ((uint64_t)1 << 63)
 
 /* The root is the first generation of the first slot. */
@@ -22,7 +23,8 @@
 typedef enum {
     ACTOR_RUNNING,
     ACTOR_ENDING,  /* waits for its children, and returns its mail */
-    ACTOR_CLEANED, /* waits for what its belongings began, and for senders that passed the gate */
+    ACTOR_CLEANED, /* waits for what its owned_resources began, and for senders that passed the gate
+                    */
 } actor_phase;
 
 /* Runs an actor somewhere other than the pool. */
@@ -31,7 +33,7 @@ typedef struct executor {
 } executor;
 
 /* Something outside this layer that lives no longer than an actor. */
-typedef struct belonging {
+typedef struct owned_resource {
     list_node node;
     covey_ctx *owner;
 
@@ -39,19 +41,19 @@ typedef struct belonging {
      * If set, it is a child: the owner's end calls this, and waits until actor_disown(). It runs
      * under the owner's lock, so it may only pass the request on.
      */
-    void (*stop)(struct belonging *self, bool kill);
+    void (*stop)(struct owned_resource *self, bool kill);
 
     /* Otherwise, this runs after the owner's cleanup. */
-    void (*release)(struct belonging *self);
-} belonging;
+    void (*release)(struct owned_resource *self);
+} owned_resource;
 
 /* What few actors need. */
 typedef struct {
-    list_node rooms;       /* calls that wait for the mailbox to drain; under the lock */
-    list_node belongings;  /* under the lock, as is `children` */
-    size_t children;       /* how many belongings are */
-    _Atomic size_t delays; /* actor_delay_end() calls that are not resumed yet */
-    letter *held, **held_end;
+    list_node rooms;           /* calls that wait for the mailbox to drain; under the lock */
+    list_node owned_resources; /* under the lock, as is `children` */
+    size_t children;           /* how many owned_resources are */
+    _Atomic size_t delays;     /* actor_delay_end() calls that are not resumed yet */
+    envelope *held, **held_end;
     char *cause;
 } actor_extra;
 
@@ -70,7 +72,7 @@ struct covey_ctx {
     list_node queued;   /* in a run queue, or among the free slots */
     list_node children; /* under the lock */
     list_node parked;   /* calls, under the lock */
-    letter *head;       /* mail taken from the inbox, oldest first; runner */
+    envelope *head;     /* mail taken from the inbox, oldest first; runner */
     actor_extra *_Atomic extra;
 
     /* The line that handlers use. */
@@ -78,7 +80,7 @@ struct covey_ctx {
     uint64_t id;
     const covey_actor_type *type; /* set under the lock; NULL while only reserved */
     void *state;
-    letter *current;             /* runner */
+    envelope *current;           /* runner */
     const char *_Atomic running; /* the handler's name, or NULL */
     _Atomic int64_t since;       /* when it began, by the coarse clock */
     _Atomic uint8_t phase;       /* changes under the lock */
@@ -91,13 +93,13 @@ struct covey_ctx {
 
 /* Mail from the runtime itself. `run` frees it; `actor` is NULL if it is only being discarded. */
 typedef struct actor_task {
-    letter base;
+    envelope base;
     void (*run)(struct actor_task *task, covey_ctx *actor);
 } actor_task;
 
 static inline actor_task task_make(void (*run)(actor_task *, covey_ctx *), uint8_t flags)
 {
-    return (actor_task){{.charge = 1, .kind = LETTER_TASK, .flags = flags}, run};
+    return (actor_task){{.charge = 1, .kind = ENVELOPE_TASK, .flags = flags}, run};
 }
 
 /* The id that names this slot now, whoever is in it. */

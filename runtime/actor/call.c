@@ -20,7 +20,7 @@ void reply_clear(reply_slot *reply)
         arena_clear(&opened->memory);
         pool_free(opened, sizeof *opened);
     }
-    letter_free(reply->mail);
+    envelope_free(reply->mail);
 }
 
 static const reply_kind *reply_kind_of(const covey_future *future)
@@ -39,7 +39,7 @@ static const void *reply_open(reply_slot *reply, const ProtobufCMessageDescripto
         if (opened->descriptor == descriptor)
             return opened->message;
     }
-    const char *type = letter_type(reply->mail);
+    const char *type = envelope_type(reply->mail);
     if (descriptor != &covey__raw__descriptor && strcmp(type, descriptor->name) != 0) {
         (void)fail(COVEY_INVALID, "the reply is %s%s, not a %s", *type ? "a " : "empty", type,
                    descriptor->name);
@@ -52,7 +52,7 @@ static const void *reply_open(reply_slot *reply, const ProtobufCMessageDescripto
     }
     opened->descriptor = descriptor;
     opened->memory = ARENA_ON(opened->space);
-    if (letter_open(reply->mail, descriptor, &opened->memory, &opened->message) != COVEY_OK) {
+    if (envelope_open(reply->mail, descriptor, &opened->memory, &opened->message) != COVEY_OK) {
         arena_clear(&opened->memory);
         pool_free(opened, sizeof *opened);
         return NULL;
@@ -76,13 +76,13 @@ const void *covey_future_reply(covey_future *future, size_t index,
     return NULL;
 }
 
-letter *call_take_reply(covey_future *future)
+envelope *call_take_reply(covey_future *future)
 {
     const reply_kind *kind = reply_kind_of(future);
     reply_slot *reply;
     if (!kind || future_status(future) != COVEY_OK || kind->reply(future, 0, &reply) != COVEY_OK)
         return NULL;
-    letter *mail = reply->mail;
+    envelope *mail = reply->mail;
     reply->mail = NULL;
     reply_clear(reply);
     reply->opened = NULL;
@@ -254,7 +254,7 @@ void call_leave_actor(covey_token *call)
         call_release(call);
 }
 
-bool call_end(covey_token *call, covey_status status, const char *message, letter *reply)
+bool call_end(covey_token *call, covey_status status, const char *message, envelope *reply)
 {
     if (atomic_exchange(&call->claimed, true))
         return false;
@@ -274,12 +274,12 @@ bool call_end(covey_token *call, covey_status status, const char *message, lette
     return true;
 }
 
-void call_answer(covey_token *call, const parcel *content)
+void call_answer(covey_token *call, const message_view *content)
 {
     bool empty = !content->type || !*content->type;
-    letter *reply = empty ? NULL : letter_encoded(content, NULL);
+    envelope *reply = empty ? NULL : envelope_encoded(content, NULL);
     if (!call_end(call, reply || empty ? COVEY_OK : COVEY_NO_MEMORY, NULL, reply))
-        letter_free(reply);
+        envelope_free(reply);
 }
 
 void call_settle(covey_token *call, covey_status status, const char *message)
@@ -300,16 +300,16 @@ covey_future *call_started(covey_token *call, covey_status status)
     return refusal;
 }
 
-covey_status letter_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,
-                         letter **mail)
+covey_status envelope_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,
+                           envelope **mail)
 {
     if (message_is_flat(message)) {
-        *mail = letter_flat(message, sender);
+        *mail = envelope_flat(message, sender);
     } else {
-        parcel content;
-        COVEY_TRY(parcel_of(message, runtime->message_bytes, &content));
+        message_view content;
+        COVEY_TRY(message_view_of(message, runtime->message_bytes, &content));
         covey_ref from = runtime_ref(runtime, sender);
-        *mail = letter_encoded(&content, &from);
+        *mail = envelope_encoded(&content, &from);
     }
     return *mail ? COVEY_OK : fail_no_memory();
 }

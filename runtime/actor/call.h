@@ -9,7 +9,7 @@
 
 /* A reply, and the messages that have been made from it. */
 typedef struct {
-    letter *mail;
+    envelope *mail;
     struct opened_reply *_Atomic opened;
 } reply_slot;
 
@@ -26,7 +26,7 @@ typedef struct {
 covey_status reply_result(covey_future *future, size_t index);
 
 /* Takes the reply out of a future that has succeeded; NULL if it has none. */
-letter *call_take_reply(covey_future *future);
+envelope *call_take_reply(covey_future *future);
 
 /* Why a call waits at an actor. */
 enum {
@@ -88,10 +88,10 @@ static inline void call_release(covey_token *call)
 }
 
 /* Ends the call and takes over `reply`; or returns false, and leaves it, if the call had ended. */
-bool call_end(covey_token *call, covey_status status, const char *message, letter *reply);
+bool call_end(covey_token *call, covey_status status, const char *message, envelope *reply);
 
 /* Ends the call with a copy of `content`, or with the lack of memory for one. */
-void call_answer(covey_token *call, const parcel *content);
+void call_answer(covey_token *call, const message_view *content);
 
 /* call_end() with no reply, and call_release(). */
 void call_settle(covey_token *call, covey_status status, const char *message);
@@ -118,5 +118,5 @@ covey_token *call_unpark(covey_ctx *actor, list_node *list, unsigned roles);
 void call_leave_actor(covey_token *call);
 
 /* Copies a user's message, flat if it can be. */
-covey_status letter_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,
-                         letter **mail);
+covey_status envelope_make(covey_runtime *runtime, const ProtobufCMessage *message, uint64_t sender,
+                           envelope **mail);

@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define TURN_LETTERS 1024
+#define TURN_ENVELOPES 1024
 #define RELEASE_CHARGE 512
 
 /* After a batch this long the sender is streaming, and a pause gathers a longer one. */
@@ -93,10 +93,10 @@ bool handles_bounces(const covey_actor_type *type)
     return false;
 }
 
-static covey_ref letter_sender(const covey_ctx *actor, const letter *mail)
+static covey_ref envelope_sender(const covey_ctx *actor, const envelope *mail)
 {
-    if (mail->kind == LETTER_ENCODED)
-        return ((const encoded_letter *)mail)->sender;
+    if (mail->kind == ENVELOPE_ENCODED)
+        return ((const encoded_envelope *)mail)->sender;
     return runtime_ref(actor->runtime, mail->sender);
 }
 
@@ -104,32 +104,33 @@ covey_ref covey_sender(const covey_ctx *ctx)
 {
     if (!actor_check_running(ctx, __func__) || !ctx->current)
         return (covey_ref){0};
-    return letter_sender(ctx, ctx->current);
+    return envelope_sender(ctx, ctx->current);
 }
 
 /* Returns false unless it is known that whoever sent it will hear of this. */
-static bool letter_refuse(covey_ctx *actor, letter *mail, covey_status status, const char *reason)
+static bool envelope_refuse(covey_ctx *actor, envelope *mail, covey_status status,
+                            const char *reason)
 {
     if (mail->call) {
         call_settle(mail->call, status, reason);
         mail->call = NULL;
-    } else if (!(mail->flags & (LETTER_BOUNCE | LETTER_INIT))) {
-        parcel content = letter_parcel(mail);
-        return request_bounce(actor->runtime, letter_sender(actor, mail), covey_self(actor),
+    } else if (!(mail->flags & (ENVELOPE_BOUNCE | ENVELOPE_INIT))) {
+        message_view content = envelope_message_view(mail);
+        return request_bounce(actor->runtime, envelope_sender(actor, mail), covey_self(actor),
                               COVEY_NOT_DELIVERED, reason, &content);
     }
     return true;
 }
 
-void letter_return(covey_ctx *actor, letter *mail, const char *reason)
+void envelope_return(covey_ctx *actor, envelope *mail, const char *reason)
 {
-    if (mail->kind == LETTER_TASK) {
+    if (mail->kind == ENVELOPE_TASK) {
         actor_task *task = (actor_task *)mail;
         task->run(task, NULL);
         return;
     }
-    letter_refuse(actor, mail, COVEY_NOT_DELIVERED, reason);
-    letter_free(mail);
+    envelope_refuse(actor, mail, COVEY_NOT_DELIVERED, reason);
+    envelope_free(mail);
 }
 
 static void call_conclude(covey_ctx *actor, const covey_handler *handler, covey_status status)
@@ -147,23 +148,23 @@ static __attribute__((noinline)) bool handler_conclude(covey_ctx *actor,
                                                        const covey_handler *handler,
                                                        const covey_token *call, covey_status status)
 {
-    const letter *mail = actor->current;
+    const envelope *mail = actor->current;
     if (status == COVEY_NOT_IMPLEMENTED && handler->descriptor == &covey__raw__descriptor &&
-        !(mail->flags & LETTER_INIT) && !actor->exiting && mail->call == call)
+        !(mail->flags & ENVELOPE_INIT) && !actor->exiting && mail->call == call)
         return false;
     actor_explain_status(actor, handler->name, status);
     if (mail->call)
         call_conclude(actor, handler, status);
     else
         actor_fail(actor, status);
-    if (status != COVEY_OK && mail->flags & LETTER_INIT)
+    if (status != COVEY_OK && mail->flags & ENVELOPE_INIT)
         actor_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
     return true;
 }
 
 /* Returns false if a handler for any message declines this one. */
-static ALWAYS_INLINE bool handler_run(covey_ctx *actor, letter *mail, const covey_handler *handler,
-                                      const void *message)
+static ALWAYS_INLINE bool handler_run(covey_ctx *actor, envelope *mail,
+                                      const covey_handler *handler, const void *message)
 {
     const covey_token *call = mail->call;
     actor->current = mail;
@@ -185,18 +186,18 @@ static covey_log_level warning_level(covey_ctx *actor)
 }
 
 /* A message that cannot be handled is a mistake, which must show even if its sender is ending. */
-static void letter_reject(covey_ctx *actor, letter *mail, covey_status status)
+static void envelope_reject(covey_ctx *actor, envelope *mail, covey_status status)
 {
     char reason[ERROR_MESSAGE_BYTES];
     (void)snprintf(reason, sizeof reason, "%s", error_for(status));
-    if (!letter_refuse(actor, mail, status, reason))
+    if (!envelope_refuse(actor, mail, status, reason))
         log_write(warning_level(actor), "a send was refused: %s", reason);
 }
 
-static void bounce_log(covey_ctx *actor, const letter *mail, arena *memory)
+static void bounce_log(covey_ctx *actor, const envelope *mail, arena *memory)
 {
     const void *message;
-    if (letter_open(mail, &covey__undelivered__descriptor, memory, &message) != COVEY_OK)
+    if (envelope_open(mail, &covey__undelivered__descriptor, memory, &message) != COVEY_OK)
         return;
     const Covey__Undelivered *bounce = message;
     log_write(warning_level(actor), "a %s from %s was %s: %s",
@@ -205,35 +206,35 @@ static void bounce_log(covey_ctx *actor, const letter *mail, arena *memory)
               bounce->reason);
 }
 
-static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, letter *mail)
+static __attribute__((noinline)) void dispatch_by_name(covey_ctx *actor, envelope *mail)
 {
     const covey_actor_type *type = actor->type;
     const covey_handler *handler =
-        mail->flags & LETTER_INIT ? type->init : handler_find(type, letter_type(mail));
+        mail->flags & ENVELOPE_INIT ? type->init : handler_find(type, envelope_type(mail));
     uint64_t space[256];
     arena memory = ARENA_ON(space);
     const void *message = NULL;
     covey_status status =
-        handler ? letter_open(mail, handler->descriptor, &memory, &message) : COVEY_OK;
+        handler ? envelope_open(mail, handler->descriptor, &memory, &message) : COVEY_OK;
     if (status == COVEY_OK && !(handler && handler_run(actor, mail, handler, message)))
         status = handler ? COVEY_NOT_IMPLEMENTED
                          : fail(COVEY_NOT_IMPLEMENTED, "%s has no handler for %s", type->name,
-                                letter_type(mail));
+                                envelope_type(mail));
 
-    if (status != COVEY_OK && mail->flags & LETTER_BOUNCE)
+    if (status != COVEY_OK && mail->flags & ENVELOPE_BOUNCE)
         bounce_log(actor, mail, &memory);
-    else if (status != COVEY_OK && mail->flags & LETTER_INIT)
+    else if (status != COVEY_OK && mail->flags & ENVELOPE_INIT)
         actor_fail(actor, status);
     else if (status != COVEY_OK)
-        letter_reject(actor, mail, status);
+        envelope_reject(actor, mail, status);
     arena_clear(&memory);
 }
 
-ALWAYS_INLINE void actor_dispatch(covey_ctx *actor, letter *mail)
+ALWAYS_INLINE void actor_dispatch(covey_ctx *actor, envelope *mail)
 {
-    if (LIKELY(mail->kind == LETTER_FLAT)) {
+    if (LIKELY(mail->kind == ENVELOPE_FLAT)) {
         const ProtobufCMessage *message = (const ProtobufCMessage *)(mail + 1);
-        bool init = mail->flags & LETTER_INIT;
+        bool init = mail->flags & ENVELOPE_INIT;
         const covey_handler *handler = init ? actor->type->init : actor->type->handlers;
         for (size_t left = init ? 1 : actor->type->handler_count; left; left--) {
             if (handler->descriptor == message->descriptor) {
@@ -259,15 +260,15 @@ void actor_release_hold(covey_ctx *actor)
 }
 
 /* Whatever is not a plain message for a running actor. Returns the charge that is now free. */
-static __attribute__((noinline)) uint32_t handle_unusual(covey_ctx *actor, letter *mail)
+static __attribute__((noinline)) uint32_t handle_unusual(covey_ctx *actor, envelope *mail)
 {
     uint32_t charge = mail->charge;
-    bool urgent = mail->flags & LETTER_URGENT;
+    bool urgent = mail->flags & ENVELOPE_URGENT;
     bool ending = actor->exiting || actor->killed;
-    if (actor->phase == ACTOR_CLEANED || (!urgent && (ending || mail->flags & LETTER_LATE))) {
+    if (actor->phase == ACTOR_CLEANED || (!urgent && (ending || mail->flags & ENVELOPE_LATE))) {
         char reason[ERROR_MESSAGE_BYTES];
         actor_explain_end(actor, reason);
-        letter_return(actor, mail, reason);
+        envelope_return(actor, mail, reason);
     } else if (actor->holding && !urgent) {
         actor_extra *extra = actor->extra;
         mail->next = NULL;
@@ -293,9 +294,9 @@ static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
     for (size_t handled = 0, batch = 0;;) {
         uint64_t charge = 0;
         bool turn_over = false;
-        for (letter *mail; (mail = actor->head) && charge < RELEASE_CHARGE && !turn_over;) {
+        for (envelope *mail; (mail = actor->head) && charge < RELEASE_CHARGE && !turn_over;) {
             actor->head = mail->next;
-            if (UNLIKELY(mail->kind == LETTER_TASK || actor->holding || actor->exiting ||
+            if (UNLIKELY(mail->kind == ENVELOPE_TASK || actor->holding || actor->exiting ||
                          atomic_load_explicit(&actor->killed, memory_order_relaxed))) {
                 charge += handle_unusual(actor, mail);
             } else {
@@ -305,12 +306,12 @@ static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
                     charge = 0;
                 }
                 actor_dispatch(actor, mail);
-                letter_free(mail);
+                envelope_free(mail);
             }
             /* A turn lasts a tick of the coarse clock, so slow handlers share the worker too. */
             int64_t since = atomic_load_explicit(&actor->since, memory_order_relaxed);
             turn_began = handled++ ? turn_began : since;
-            turn_over = handled >= TURN_LETTERS || since != turn_began;
+            turn_over = handled >= TURN_ENVELOPES || since != turn_began;
         }
         uint64_t gate = mailbox_release(actor, charge);
         if (UNLIKELY(gate & GATE_CLOSED) && actor_wind_down(actor))

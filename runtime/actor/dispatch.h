@@ -26,8 +26,9 @@ const covey_handler *handler_find(const covey_actor_type *type, const char *mess
 /* Whether the type has a handler that takes a covey.Undelivered. */
 bool handles_bounces(const covey_actor_type *type);
 
-/* Runs the handler for a flat or encoded letter, and settles its call. The letter stays whole. */
-void actor_dispatch(covey_ctx *actor, letter *mail);
+/* Runs the handler for a flat or encoded envelope, and settles its call. The envelope stays whole.
+ */
+void actor_dispatch(covey_ctx *actor, envelope *mail);
 
 /* Around user code other than a handler, so that it shows as running. */
 int64_t actor_enter(covey_ctx *actor, const char *name);
@@ -36,8 +37,8 @@ void actor_leave(covey_ctx *actor, int64_t began);
 /* For the runner: puts the mail that a hold kept back in front of the rest. */
 void actor_release_hold(covey_ctx *actor);
 
-/* Fails the letter's call, or sends its message back, and frees it. */
-void letter_return(covey_ctx *actor, letter *mail, const char *reason);
+/* Fails the envelope's call, or sends its message back, and frees it. */
+void envelope_return(covey_ctx *actor, envelope *mail, const char *reason);
 
 /* Gives covey_error() a cause, if the function `name` returned a failure without one. */
 void actor_explain_status(const covey_ctx *actor, const char *name, covey_status status);

@@ -112,7 +112,7 @@ void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *f
             release(failure->mesh);
         return;
     }
-    *news = (failure_task){task_make(failure_run, LETTER_URGENT), *failure, release};
+    *news = (failure_task){task_make(failure_run, ENVELOPE_URGENT), *failure, release};
     char *end = news->text;
     news->failure.size = sizeof news->failure;
     news->failure.name = text_append(&end, failure->name);

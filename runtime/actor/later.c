@@ -9,7 +9,8 @@
 typedef struct {
     actor_task task;
     future_watcher watcher;
-    belonging belonging; /* if the future is the actor's own call, which then ends with it */
+    owned_resource
+        owned_resource; /* if the future is the actor's own call, which then ends with it */
     _Atomic int references;
     covey_runtime *runtime;
     uint64_t actor;
@@ -27,9 +28,9 @@ static void continuation_release(continuation *next)
     pool_free(next, sizeof *next);
 }
 
-static void on_caller_end(belonging *item)
+static void on_caller_end(owned_resource *item)
 {
-    continuation *next = CONTAINER_OF(item, continuation, belonging);
+    continuation *next = CONTAINER_OF(item, continuation, owned_resource);
     covey_future_cancel(next->future);
     continuation_release(next);
 }
@@ -37,7 +38,7 @@ static void on_caller_end(belonging *item)
 static void continuation_run(actor_task *task, covey_ctx *actor)
 {
     continuation *next = (continuation *)task;
-    if (actor && task->base.flags & LETTER_URGENT)
+    if (actor && task->base.flags & ENVELOPE_URGENT)
         actor_release_hold(actor);
     if (actor && !actor->exiting && !actor->killed) {
         int64_t began = actor_enter(actor, "continuation");
@@ -49,7 +50,7 @@ static void continuation_run(actor_task *task, covey_ctx *actor)
     } else if (next->discard) {
         next->discard(next->arg);
     }
-    if (actor && next->belonging.owner && actor_disown(&next->belonging))
+    if (actor && next->owned_resource.owner && actor_disown(&next->owned_resource))
         next->references--;
     continuation_release(next);
 }
@@ -94,9 +95,9 @@ covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *the
         covey_future_release(future);
         return status;
     }
-    *next = (continuation){.task = task_make(continuation_run, options.hold ? LETTER_URGENT : 0),
+    *next = (continuation){.task = task_make(continuation_run, options.hold ? ENVELOPE_URGENT : 0),
                            .watcher.fire = on_future_end,
-                           .belonging.release = on_caller_end,
+                           .owned_resource.release = on_caller_end,
                            .references = 2,
                            .runtime = runtime_retain(ctx->runtime),
                            .actor = actor_slot_id(ctx),
@@ -105,7 +106,7 @@ covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *the
                            .discard = options.discard,
                            .arg = arg};
     if (!call_is_by(future, ctx) ||
-        actor_own(ctx->runtime, next->actor, &next->belonging) != COVEY_OK)
+        actor_own(ctx->runtime, next->actor, &next->owned_resource) != COVEY_OK)
         next->references--;
     future_watch(future, &next->watcher);
     return COVEY_OK;
@@ -122,7 +123,7 @@ typedef struct {
     _Atomic int references;
     covey_token *call;
     uint64_t actor;
-    letter *message;
+    envelope *message;
     int64_t due;
     covey_duration period;
 } ticker;
@@ -131,7 +132,7 @@ static void ticker_release(ticker *ticks)
 {
     if (atomic_fetch_sub(&ticks->references, 1) != 1)
         return;
-    letter_free(ticks->message);
+    envelope_free(ticks->message);
     call_release(ticks->call);
     pool_free(ticks, sizeof *ticks);
 }
@@ -191,15 +192,15 @@ covey_future *covey_timer(covey_ctx *ctx, const ProtobufCMessage *message, covey
 {
     if (period < 0 || (period && !message))
         return future_ended(fail(COVEY_INVALID, "a period must be positive, and needs a message"));
-    letter *mail = NULL;
-    covey_status status = message ? letter_make(ctx->runtime, message, ctx->id, &mail) : COVEY_OK;
-    if (status == COVEY_OK && mail && !handler_find(ctx->type, letter_type(mail)))
+    envelope *mail = NULL;
+    covey_status status = message ? envelope_make(ctx->runtime, message, ctx->id, &mail) : COVEY_OK;
+    if (status == COVEY_OK && mail && !handler_find(ctx->type, envelope_type(mail)))
         status = fail(COVEY_NOT_IMPLEMENTED, "%s has no handler for %s", ctx->type->name,
-                      letter_type(mail));
+                      envelope_type(mail));
     covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
     ticker *ticks = call ? pool_alloc(sizeof *ticks) : NULL;
     if (!ticks) {
-        letter_free(mail);
+        envelope_free(mail);
         return call_started(call, status == COVEY_OK ? fail_no_memory() : status);
     }
     *ticks = (ticker){.timer.fire = on_tick_due,

@@ -74,7 +74,7 @@ actor_extra *actor_extra_make(covey_ctx *actor)
     if (!extra && (extra = pool_alloc(sizeof *extra))) {
         *extra = (actor_extra){.held_end = &extra->held};
         list_init(&extra->rooms);
-        list_init(&extra->belongings);
+        list_init(&extra->owned_resources);
         actor->extra = extra;
     }
     return extra;
@@ -99,13 +99,13 @@ covey_status actor_type_check(const covey_actor_type *type)
 static covey_status init_prepare(covey_ctx *actor, const covey_actor_type *type)
 {
     const covey_handler *init = type->init;
-    if (!actor->head && init && !(actor->head = letter_encoded(&(parcel){0}, NULL)))
+    if (!actor->head && init && !(actor->head = envelope_encoded(&(message_view){0}, NULL)))
         return fail_no_memory();
     if (!actor->head)
         return COVEY_OK;
-    actor->head->flags = LETTER_INIT;
+    actor->head->flags = ENVELOPE_INIT;
     actor->head->charge = 0;
-    const char *given = letter_type(actor->head);
+    const char *given = envelope_type(actor->head);
     if (!init)
         return fail(COVEY_INVALID, "%s has no init to take a %s", type->name, given);
     if (*given && given != init->descriptor->name && init->descriptor != &covey__raw__descriptor &&
@@ -187,11 +187,11 @@ covey_status covey_spawn(covey_ctx *ctx, const covey_actor_type *type,
     COVEY_TRY(actor_type_check(type));
     actor_recipe recipe = {ctx, type, NULL, options.state, options.mailbox_bytes};
     if (options.init)
-        COVEY_TRY(letter_make(ctx->runtime, options.init, ctx->id, &recipe.init));
+        COVEY_TRY(envelope_make(ctx->runtime, options.init, ctx->id, &recipe.init));
     covey_ctx *actor;
     covey_status status = actor_reserve(ctx->runtime, &actor);
     if (status != COVEY_OK) {
-        letter_free(recipe.init);
+        envelope_free(recipe.init);
         return status;
     }
     uint64_t id = actor->id;
@@ -206,9 +206,9 @@ const covey_actor_type *covey_type(const covey_ctx *ctx)
     return ctx->type;
 }
 
-/* ---- Belongings ---- */
+/* ---- Owned_resources ---- */
 
-covey_status actor_own(covey_runtime *runtime, uint64_t id, belonging *item)
+covey_status actor_own(covey_runtime *runtime, uint64_t id, owned_resource *item)
 {
     covey_status status = COVEY_OK;
     covey_ctx *owner = actor_lock(runtime, id);
@@ -221,14 +221,14 @@ covey_status actor_own(covey_runtime *runtime, uint64_t id, belonging *item)
         status = fail_no_memory();
     if (extra) {
         item->owner = owner;
-        list_append(&extra->belongings, &item->node);
+        list_append(&extra->owned_resources, &item->node);
         extra->children += !!item->stop;
     }
     lock_drop(&owner->lock);
     return status;
 }
 
-bool actor_disown(belonging *item)
+bool actor_disown(owned_resource *item)
 {
     covey_ctx *owner = item->owner;
     lock_take(&owner->lock);
@@ -241,27 +241,27 @@ bool actor_disown(belonging *item)
     return owned;
 }
 
-belonging *actor_belonging(covey_ctx *actor, void (*release)(belonging *))
+owned_resource *actor_owned_resource(covey_ctx *actor, void (*release)(owned_resource *))
 {
     actor_extra *extra = actor->extra;
     if (!extra)
         return NULL;
-    LIST_FOR_EACH (node, &extra->belongings) {
-        if (CONTAINER_OF(node, belonging, node)->release == release)
-            return CONTAINER_OF(node, belonging, node);
+    LIST_FOR_EACH (node, &extra->owned_resources) {
+        if (CONTAINER_OF(node, owned_resource, node)->release == release)
+            return CONTAINER_OF(node, owned_resource, node);
     }
     return NULL;
 }
 
-static void belongings_release(covey_ctx *actor)
+static void owned_resources_release(covey_ctx *actor)
 {
     for (actor_extra *extra = actor->extra; extra;) {
         lock_take(&actor->lock);
-        list_node *node = list_shift(&extra->belongings);
+        list_node *node = list_shift(&extra->owned_resources);
         lock_drop(&actor->lock);
         if (!node)
             return;
-        CONTAINER_OF(node, belonging, node)->release(CONTAINER_OF(node, belonging, node));
+        CONTAINER_OF(node, owned_resource, node)->release(CONTAINER_OF(node, owned_resource, node));
     }
 }
 
@@ -414,8 +414,8 @@ static void children_halt(covey_ctx *actor, bool kill)
     actor_extra *extra = actor->extra;
     if (!extra)
         return;
-    LIST_FOR_EACH (node, &extra->belongings) {
-        belonging *item = CONTAINER_OF(node, belonging, node);
+    LIST_FOR_EACH (node, &extra->owned_resources) {
+        owned_resource *item = CONTAINER_OF(node, owned_resource, node);
         if (item->stop)
             item->stop(item, kill);
     }
@@ -458,7 +458,7 @@ static void cleanup_run(covey_ctx *actor)
     atomic_store_explicit(&actor->phase, ACTOR_CLEANED, memory_order_relaxed);
     lock_drop(&actor->lock);
     if (actor != actor->runtime->root)
-        belongings_release(actor);
+        owned_resources_release(actor);
 }
 
 static void family_leave(covey_ctx *actor)
@@ -513,7 +513,7 @@ static bool retire(covey_ctx *actor)
 
 void root_dispose(covey_ctx *root)
 {
-    belongings_release(root);
+    owned_resources_release(root);
     extra_free(root);
 }
 

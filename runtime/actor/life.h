@@ -9,7 +9,7 @@ covey_status actor_reserve(covey_runtime *runtime, covey_ctx **reserved);
 typedef struct {
     covey_ctx *owner; /* NULL for the root and for ports */
     const covey_actor_type *type;
-    letter *init; /* taken over, even on failure */
+    envelope *init; /* taken over, even on failure */
     const void *state;
     uint64_t mailbox_bytes;
 } actor_recipe;
@@ -43,7 +43,8 @@ void actor_fail(covey_ctx *actor, covey_status status);
 /* For the runner of an actor whose gate is closed: takes the next steps. True once it has gone. */
 bool actor_wind_down(covey_ctx *actor);
 
-/* Other threads act as the root even after its end, so it keeps its slot and belongings until this.
+/* Other threads act as the root even after its end, so it keeps its slot and owned_resources until
+ * this.
  */
 void root_dispose(covey_ctx *root);
 
@@ -52,17 +53,17 @@ void actor_explain_end(covey_ctx *actor, char text[ERROR_MESSAGE_BYTES]);
 
 /* Gives `item` to the actor in slot `id`. Fails if that has gone, or is ending and this is a child.
  */
-covey_status actor_own(covey_runtime *runtime, uint64_t id, belonging *item);
+covey_status actor_own(covey_runtime *runtime, uint64_t id, owned_resource *item);
 
 /* False if the owner's end has already taken the item to release it. */
-bool actor_disown(belonging *item);
+bool actor_disown(owned_resource *item);
 
-/* Under the lock: the first belonging with that release function, or NULL. */
-belonging *actor_belonging(covey_ctx *actor, void (*release)(belonging *));
+/* Under the lock: the first owned_resource with that release function, or NULL. */
+owned_resource *actor_owned_resource(covey_ctx *actor, void (*release)(owned_resource *));
 
 /*
- * From a belonging's `release`: the actor keeps its state, and its monitors and its replacement
- * wait, until actor_resume_end(). That may come from any thread.
+ * From an owned_resource's `release`: the actor keeps its state, and its monitors and its
+ * replacement wait, until actor_resume_end(). That may come from any thread.
  */
 void actor_delay_end(covey_ctx *actor);
 void actor_resume_end(covey_ctx *actor);

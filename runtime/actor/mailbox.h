@@ -5,7 +5,7 @@
  * let in. One compare-and-swap checks the reference, applies the limit and pins the actor: a
  * generation ends only at a charge of zero.
  *
- * The *inbox* is a stack of letters whose low bits say that the actor is scheduled, and that it
+ * The *inbox* is a stack of envelopes whose low bits say that the actor is scheduled, and that it
  * must look at its flags once more. The runner takes the whole stack and reverses it. A push is a
  * single step, so a sender that is preempted never holds the runner up.
  */
@@ -39,12 +39,12 @@ typedef enum {
     REFUSED_GONE,
 } push_result;
 
-static inline void inbox_push(covey_ctx *actor, letter *mail, uint64_t gate)
+static inline void inbox_push(covey_ctx *actor, envelope *mail, uint64_t gate)
 {
     uintptr_t inbox = atomic_load_explicit(&actor->inbox, memory_order_relaxed);
-    /* Acquires from the runner's move to idle; releases the letter to inbox_take(). */
+    /* Acquires from the runner's move to idle; releases the envelope to inbox_take(). */
     do
-        mail->next = (letter *)(inbox & ~INBOX_BITS);
+        mail->next = (envelope *)(inbox & ~INBOX_BITS);
     while (!atomic_compare_exchange_weak_explicit(
         &actor->inbox, &inbox, inbox ? (uintptr_t)mail | (inbox & INBOX_BITS) : INBOX_SCHEDULED,
         memory_order_acq_rel, memory_order_relaxed));
@@ -66,9 +66,10 @@ static inline bool inbox_try_idle(covey_ctx *actor)
 
 /*
  * The short way to an idle actor with an empty mailbox. Becoming its runner pins the slot, so the
- * letter needs no charge, which saves two atomic steps of five. False if the letter was not taken.
+ * envelope needs no charge, which saves two atomic steps of five. False if the envelope was not
+ * taken.
  */
-static inline bool mailbox_hand_over(covey_ctx *actor, uint64_t id, letter *mail)
+static inline bool mailbox_hand_over(covey_ctx *actor, uint64_t id, envelope *mail)
 {
     uintptr_t idle = 0;
     uint64_t empty = id >> 32 << 32;
@@ -77,7 +78,7 @@ static inline bool mailbox_hand_over(covey_ctx *actor, uint64_t id, letter *mail
         !atomic_compare_exchange_strong_explicit(&actor->inbox, &idle, INBOX_SCHEDULED,
                                                  memory_order_acq_rel, memory_order_relaxed))
         return false;
-    /* A port or a hold would keep the letter, and what is kept must be charged. */
+    /* A port or a hold would keep the envelope, and what is kept must be charged. */
     if (atomic_load_explicit(&actor->gate, memory_order_relaxed) == empty && !actor->executor &&
         !actor->holding) {
         mail->next = NULL;
@@ -91,8 +92,8 @@ static inline bool mailbox_hand_over(covey_ctx *actor, uint64_t id, letter *mail
     return false;
 }
 
-/* `actor` is slot_of(id). A refused letter is still the caller's. */
-static inline push_result mailbox_push(covey_ctx *actor, uint64_t id, letter *mail, admission how)
+/* `actor` is slot_of(id). A refused envelope is still the caller's. */
+static inline push_result mailbox_push(covey_ctx *actor, uint64_t id, envelope *mail, admission how)
 {
     if (UNLIKELY(!actor))
         return REFUSED_GONE;
@@ -110,7 +111,7 @@ static inline push_result mailbox_push(covey_ctx *actor, uint64_t id, letter *ma
     } while (!atomic_compare_exchange_weak_explicit(&actor->gate, &gate, gate + charge,
                                                     memory_order_acquire, memory_order_acquire));
     if (how == ADMIT_TASK && gate & GATE_CLOSED)
-        mail->flags |= LETTER_LATE;
+        mail->flags |= ENVELOPE_LATE;
     inbox_push(actor, mail, gate);
     return (gate & GATE_CHARGE) >= limit ? PUSHED_OVER_LIMIT : PUSHED;
 }
@@ -123,13 +124,13 @@ static inline void mailbox_poke(covey_ctx *actor)
 }
 
 /* For the runner: everything in the inbox, oldest first, and how much that is. */
-static inline letter *inbox_take(covey_ctx *actor, size_t *count)
+static inline envelope *inbox_take(covey_ctx *actor, size_t *count)
 {
     uintptr_t inbox =
         atomic_exchange_explicit(&actor->inbox, INBOX_SCHEDULED, memory_order_acq_rel);
-    letter *oldest = NULL;
+    envelope *oldest = NULL;
     *count = 0;
-    for (letter *mail = (letter *)(inbox & ~INBOX_BITS), *next; mail; mail = next, ++*count) {
+    for (envelope *mail = (envelope *)(inbox & ~INBOX_BITS), *next; mail; mail = next, ++*count) {
         next = mail->next;
         mail->next = oldest;
         oldest = mail;

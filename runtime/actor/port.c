@@ -23,7 +23,7 @@ struct covey_port {
     list_node readers; /* under the actor's lock */
 
     /* The runner's. */
-    letter *unread, **unread_end;
+    envelope *unread, **unread_end;
     values_total total;
     bool total_is_new, spent, drained;
 };
@@ -49,18 +49,18 @@ static void reader_disappoint(covey_port *port, covey_token *reader)
                        future_message(&port->stream->future), NULL);
 }
 
-static void port_take(covey_port *port, covey_ctx *actor, letter *mail)
+static void port_take(covey_port *port, covey_ctx *actor, envelope *mail)
 {
     covey_status status =
         port->spent ? fail(COVEY_STOPPED, "the port takes one message") : COVEY_OK;
     if (status == COVEY_OK && port->options.accumulate) {
-        parcel content = letter_parcel(mail);
-        status = values_fold_parcel(&port->total, port->options.accumulate, &content);
+        message_view content = envelope_message_view(mail);
+        status = values_fold_view(&port->total, port->options.accumulate, &content);
         port->total_is_new |= status == COVEY_OK;
     }
     uint32_t charge = mail->charge;
     if (status != COVEY_OK) {
-        letter_return(actor, mail, covey_error());
+        envelope_return(actor, mail, covey_error());
         (void)mailbox_release(actor, charge);
         return;
     }
@@ -72,7 +72,7 @@ static void port_take(covey_port *port, covey_ctx *actor, letter *mail)
         call_settle(mail->call, COVEY_OK, NULL);
     mail->call = NULL;
     if (port->options.accumulate) {
-        letter_free(mail);
+        envelope_free(mail);
         (void)mailbox_release(actor, charge);
     } else {
         mail->next = NULL;
@@ -86,12 +86,12 @@ static void port_serve(covey_port *port, covey_ctx *actor)
     covey_token *reader;
     while ((port->unread || port->total_is_new) &&
            (reader = call_unpark(actor, &port->readers, PARKED_ANY))) {
-        letter *mail = port->unread;
-        letter *next = mail ? mail->next : NULL;
+        envelope *mail = port->unread;
+        envelope *next = mail ? mail->next : NULL;
         uint32_t charge = mail ? mail->charge : 0;
         if (!mail) {
-            parcel total = parcel_wrap(&port->total.values.base);
-            mail = letter_encoded(&total, NULL);
+            message_view total = message_view_wrap(&port->total.values.base);
+            mail = envelope_encoded(&total, NULL);
         }
         if (call_end(reader, mail ? COVEY_OK : COVEY_NO_MEMORY, NULL, mail)) {
             port->total_is_new &= !mail;
@@ -99,7 +99,7 @@ static void port_serve(covey_port *port, covey_ctx *actor)
             port->unread_end = next ? port->unread_end : &port->unread;
             (void)mailbox_release(actor, charge);
         } else if (!port->unread) {
-            letter_free(mail);
+            envelope_free(mail);
         }
         call_release(reader);
     }
@@ -109,7 +109,7 @@ static void port_serve(covey_port *port, covey_ctx *actor)
 static bool port_drain(covey_port *port, covey_ctx *actor)
 {
     for (size_t count;; actor->head = inbox_take(actor, &count)) {
-        for (letter *mail; (mail = actor->head);) {
+        for (envelope *mail; (mail = actor->head);) {
             actor->head = mail->next;
             port_take(port, actor, mail);
         }
@@ -211,7 +211,7 @@ covey_future *covey_port_next(covey_port *port, covey_duration timeout)
 
 void covey_port_put_back(covey_port *port, covey_future *next)
 {
-    letter *mail = port && port->options.accumulate ? NULL : call_take_reply(next);
+    envelope *mail = port && port->options.accumulate ? NULL : call_take_reply(next);
     if (!mail)
         return;
     uint64_t id = port ? port->ref.actor : 0;
@@ -219,8 +219,8 @@ void covey_port_put_back(covey_port *port, covey_future *next)
     if (mailbox_push(actor, id, mail, ADMIT_ARRIVED) != REFUSED_GONE)
         return;
     log_write(COVEY_LOG_WARNING, "discarded an unread %s, since its port has ended",
-              letter_type(mail));
-    letter_free(mail);
+              envelope_type(mail));
+    envelope_free(mail);
 }
 
 void covey_port_close(covey_port *port)
@@ -237,12 +237,12 @@ static void on_stream_end(future_watcher *watcher, covey_future *future)
 {
     (void)future;
     covey_port *port = CONTAINER_OF(watcher, covey_port, stream_watcher);
-    letter *last = port->stream->reply.mail;
+    envelope *last = port->stream->reply.mail;
     port->stream->reply.mail = NULL;
     uint64_t id = port->ref.actor;
     if (last &&
         mailbox_push(slot_of(&port->runtime->slots, id), id, last, ADMIT_ARRIVED) == REFUSED_GONE)
-        letter_free(last);
+        envelope_free(last);
     (void)actor_halt(port->runtime, id, false);
     port_release(port);
 }
@@ -251,7 +251,7 @@ covey_status covey_call_stream(covey_ctx *ctx, covey_ref to, const ProtobufCMess
                                covey_duration timeout, covey_port **opened)
 {
     request asked = {.operation = OPERATION_MESSAGE, .to = to, .stream = true};
-    COVEY_TRY(parcel_of(message, ctx->runtime->message_bytes, &asked.content));
+    COVEY_TRY(message_view_of(message, ctx->runtime->message_bytes, &asked.content));
     COVEY_TRY(call_open(ctx, &to, asked.content.type, timeout, &asked.call));
     covey_port *port = NULL;
     covey_status status = port_open(ctx, &(covey_port_options){0}, asked.call, &port);

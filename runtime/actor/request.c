@@ -1,9 +1,9 @@
 #include "actor/request.h"
 
 #include "actor/call.h"
-#include "actor/keyed.h"
 #include "actor/life.h"
 #include "actor/mailbox.h"
+#include "actor/mesh_actor_table.h"
 #include "actor/runtime.h"
 #include "base/log.h"
 
@@ -59,19 +59,19 @@ static covey_status message_deliver(covey_runtime *runtime, request *asked, uint
         return fail(COVEY_INVALID, "a bounce cannot be a call");
     admission how = bounce ? ADMIT_BOUNCE : asked->arrived ? ADMIT_ARRIVED : ADMIT_WITHIN_LIMIT;
     const ProtobufCMessage *message = asked->content.message;
-    letter *mail = message_is_flat(message) && asked->from.process == runtime->self.process
-                       ? letter_flat(message, asked->from.actor)
-                       : letter_encoded(&asked->content, &asked->from);
+    envelope *mail = message_is_flat(message) && asked->from.process == runtime->self.process
+                         ? envelope_flat(message, asked->from.actor)
+                         : envelope_encoded(&asked->content, &asked->from);
     if (!mail)
         return fail_no_memory();
-    mail->flags = bounce ? LETTER_BOUNCE : 0;
+    mail->flags = bounce ? ENVELOPE_BOUNCE : 0;
     mail->call = asked->call ? call_retain(asked->call) : NULL;
     push_result result = mailbox_push(slot_of(&runtime->slots, id), id, mail, how);
     asked->filled = result == PUSHED_OVER_LIMIT;
     if (result == PUSHED || result == PUSHED_OVER_LIMIT)
         return COVEY_OK;
     call_release(mail->call);
-    letter_free(mail);
+    envelope_free(mail);
     return refusal(runtime, asked->to.actor, result);
 }
 
@@ -140,7 +140,7 @@ covey_status request_route(covey_runtime *runtime, request *asked)
 }
 
 bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
-                    const char *reason, const parcel *content)
+                    const char *reason, const message_view *content)
 {
     Covey__Ref target;
     covey_ref_to_message(to, &target);
@@ -149,8 +149,8 @@ bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
     bounce.to = &target;
     bounce.status = status;
     bounce.reason = (char *)reason;
-    parcel encoded = {0};
-    if (content && content->type && parcel_share(content, &encoded) == COVEY_OK) {
+    message_view encoded = {0};
+    if (content && content->type && message_view_share(content, &encoded) == COVEY_OK) {
         raw.type = (char *)encoded.type;
         raw.data = (ProtobufCBinaryData){encoded.length, (uint8_t *)encoded.data};
         bounce.message = &raw;
@@ -158,7 +158,7 @@ bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
     request asked = {.operation = OPERATION_BOUNCE,
                      .to = sender,
                      .from = to,
-                     .content = parcel_wrap(&bounce.base)};
+                     .content = message_view_wrap(&bounce.base)};
     covey_status routed = sender.process ? request_route(runtime, &asked) : COVEY_NOT_DELIVERED;
     if (routed == COVEY_FULL ||
         routed == COVEY_NO_MEMORY) /* one warning, since these come in floods */
@@ -176,17 +176,17 @@ static __attribute__((noinline)) covey_status send_any(covey_ctx *ctx, const cov
                      .to = *to,
                      .from = covey_self(ctx),
                      .sender_type = ctx->type};
-    COVEY_TRY(parcel_of(message, ctx->runtime->message_bytes, &asked.content));
+    COVEY_TRY(message_view_of(message, ctx->runtime->message_bytes, &asked.content));
     return request_route(ctx->runtime, &asked);
 }
 
 static __attribute__((noinline)) covey_status send_queued(covey_runtime *runtime, covey_ctx *actor,
-                                                          uint64_t id, letter *mail)
+                                                          uint64_t id, envelope *mail)
 {
     push_result result = mailbox_push(actor, id, mail, ADMIT_WITHIN_LIMIT);
     if (LIKELY(result == PUSHED || result == PUSHED_OVER_LIMIT))
         return COVEY_OK;
-    letter_free(mail);
+    envelope_free(mail);
     return refusal(runtime, id, result);
 }
 
@@ -196,7 +196,7 @@ covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *me
     if (UNLIKELY(to.process != runtime->self.process || (int64_t)to.actor <= 0 ||
                  !message_is_flat(message)))
         return send_any(ctx, &to, message);
-    letter *mail = letter_flat(message, ctx->id);
+    envelope *mail = envelope_flat(message, ctx->id);
     if (UNLIKELY(!mail))
         return fail_no_memory();
     covey_ctx *actor = slot_of(&runtime->slots, to.actor);
@@ -210,7 +210,7 @@ covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
     request asked = {.operation = what, .to = to, .from = covey_self(ctx)};
     covey_status status = COVEY_OK;
     if (message || what == OPERATION_MESSAGE)
-        status = parcel_of(message, ctx->runtime->message_bytes, &asked.content);
+        status = message_view_of(message, ctx->runtime->message_bytes, &asked.content);
     if (status == COVEY_OK && what == OPERATION_MESSAGE)
         status = call_open(ctx, &to, asked.content.type, timeout, &asked.call);
     else if (status == COVEY_OK && (asked.call = call_create(ctx->runtime, timeout)))

@@ -26,7 +26,7 @@ typedef struct {
     operation operation;
     covey_ref to, from;
     const covey_actor_type *sender_type; /* of a one-way message from this process */
-    parcel content;
+    message_view content;
     covey_token *call; /* NULL if no answer is wanted. Borrowed: whoever keeps it retains it. */
     bool stream;       /* the answer must follow what is sent to `from` */
     bool arrived;      /* from another process, so that a full mailbox cannot refuse it */
@@ -49,4 +49,4 @@ covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
  * news is in its mailbox, which cannot be known of a sender in another process.
  */
 bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
-                    const char *reason, const parcel *content);
+                    const char *reason, const message_view *content);

@@ -1,7 +1,7 @@
 /* One runtime: its actors, its pool and its loop, and the places where the layers above plug in. */
 #pragma once
 
-#include "actor/keyed.h"
+#include "actor/mesh_actor_table.h"
 #include "actor/request.h"
 #include "actor/scheduler.h"
 #include "base/random.h"

@@ -6,10 +6,10 @@ covey_status covey_token_reply(covey_token *token, const ProtobufCMessage *messa
 {
     if (!token)
         return COVEY_OK;
-    letter *reply = NULL;
-    covey_status status = message ? letter_make(token->runtime, message, 0, &reply) : COVEY_OK;
+    envelope *reply = NULL;
+    covey_status status = message ? envelope_make(token->runtime, message, 0, &reply) : COVEY_OK;
     if (!call_end(token, status, status == COVEY_OK ? NULL : covey_error(), reply))
-        letter_free(reply);
+        envelope_free(reply);
     call_release(token);
     return status;
 }
@@ -22,12 +22,12 @@ covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message)
     covey_token *call = ctx->current->call;
     if (!call)
         return COVEY_OK;
-    letter *reply = NULL;
+    envelope *reply = NULL;
     if (message) /* on failure the call stays open, for the error that the handler returns */
-        COVEY_TRY(letter_make(ctx->runtime, message, 0, &reply));
+        COVEY_TRY(envelope_make(ctx->runtime, message, 0, &reply));
     ctx->current->call = NULL;
     if (!call_end(call, COVEY_OK, NULL, reply))
-        letter_free(reply);
+        envelope_free(reply);
     call_release(call);
     return COVEY_OK;
 }
@@ -95,7 +95,7 @@ static void on_source_end(future_watcher *watcher, covey_future *source)
     covey_status status = future_status(source);
     if (status == COVEY_OK && source->kind->result == reply_result)
         (void)((const reply_kind *)source->kind)->reply(source, 0, &reply);
-    parcel content = letter_parcel(reply ? reply->mail : NULL);
+    message_view content = envelope_message_view(reply ? reply->mail : NULL);
     if (status == COVEY_OK)
         call_answer(link->call, &content);
     else

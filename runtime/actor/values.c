@@ -53,8 +53,8 @@ covey_status values_fold(values_total *total, covey_reduction reduction, const C
     return COVEY_OK;
 }
 
-covey_status values_fold_parcel(values_total *total, covey_reduction reduction,
-                                const parcel *content)
+covey_status values_fold_view(values_total *total, covey_reduction reduction,
+                                      const message_view *content)
 {
     const char *type = content->type && *content->type ? content->type : "empty message";
     if (strcmp(type, covey__values__descriptor.name) != 0)

@@ -1,7 +1,7 @@
 /* Folding covey.Values messages, for accumulating ports and reductions. */
 #pragma once
 
-#include "actor/letter.h"
+#include "actor/envelope.h"
 
 /* All zero is empty. */
 typedef struct {
@@ -15,7 +15,7 @@ covey_status reduction_check(covey_reduction reduction);
 covey_status values_fold(values_total *total, covey_reduction reduction, const Covey__Values *more);
 
 /* The same for a message that should be a covey.Values. */
-covey_status values_fold_parcel(values_total *total, covey_reduction reduction,
-                                const parcel *content);
+covey_status values_fold_view(values_total *total, covey_reduction reduction,
+                                      const message_view *content);
 
 void values_clear(values_total *total);

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "actor/letter.h"
+#include "actor/envelope.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers are sent as they are in memory");
 
@@ -50,7 +50,7 @@ _Static_assert(sizeof(frame_header) == 40, "the header has no padding");
 /* A frame with its parts borrowed. When it is sent, the header's lengths are taken from them. */
 typedef struct {
     frame_header header;
-    parcel meta, payload;
+    message_view meta, payload;
 } frame;
 
 #define LARGEST_FRAME (((size_t)1 << 30) + ((size_t)64 << 20))
@@ -63,7 +63,7 @@ static inline size_t frame_size(const frame *content)
 /* A frame that owns its bytes: header and meta in `start`, and the payload shared. */
 typedef struct {
     blob *start;
-    parcel payload;
+    message_view payload;
 } stored_frame;
 
 /* Writes the header and the meta, and returns the byte after them. */
@@ -74,7 +74,7 @@ bool frame_read(const uint8_t *bytes, size_t size, blob *shared, frame *content)
 
 /* The meta as text; "" if it is not terminated. */
 const char *frame_text(const frame *content);
-parcel frame_meta_of(const char *text);
+message_view frame_meta_of(const char *text);
 
 covey_status frame_store(const frame *content, stored_frame *stored);
 frame frame_view(const stored_frame *stored);

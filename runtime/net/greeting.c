@@ -46,7 +46,7 @@ static covey_status hello_send(network *net, net_link *link, frame_kind kind,
         .header = {.kind = kind,
                    .flags = wanted && wanted->port & PORT_OF_AGENT ? FRAME_FOR_PROC : 0,
                    .target = (uint64_t)net->runtime->lease},
-        .meta = parcel_wrap(&hello.base)};
+        .meta = message_view_wrap(&hello.base)};
     return link_send(link, &content, ORDER_NONE);
 }
 
@@ -293,7 +293,7 @@ static void on_identity(void *arg, net_link *link, const frame *content)
     Wire__Hello *hello;
     covey_status status = hello_read(content, &memory, &hello);
     if (status == COVEY_OK) {
-        parcel root = parcel_wrap(&hello->root->base);
+        message_view root = message_view_wrap(&hello->root->base);
         call_answer(asker->inquiry, &root);
         stranger_close(asker);
     } else {

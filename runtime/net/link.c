@@ -226,7 +226,7 @@ static covey_status out_append(net_link *link, const frame *content)
         link->out_start = 0;
         link->out_end = waiting;
     }
-    parcel_write(&content->payload, frame_write_start(content, link->out + link->out_end));
+    message_view_write(&content->payload, frame_write_start(content, link->out + link->out_end));
     link->out_end += size;
     return COVEY_OK;
 }

@@ -152,7 +152,7 @@ static covey_status request_transmit(net_peer *to, const request *asked)
         lock_drop(&to->lock);
         if (!room)
             return fail(COVEY_FULL, "the receiver is behind: wait for covey_room()");
-        COVEY_TRY(parcel_share(&asked->content, &content.payload));
+        COVEY_TRY(message_view_share(&asked->content, &content.payload));
     }
     twin *pair = asked->call ? twin_create(to, asked->call, on_call_end) : NULL;
     covey_status status = asked->call && !pair ? fail_no_memory() : COVEY_OK;
@@ -302,10 +302,10 @@ covey_future *remote_sync(network *net, bool (*wanted)(const void *arg, uint64_t
 /* ---- Receiving ---- */
 
 static void reply_send(net_peer *to, uint64_t id, uint64_t port, covey_status status,
-                       const char *cause, const letter *reply)
+                       const char *cause, const envelope *reply)
 {
     frame content = {.header = {.kind = FRAME_REPLY, .status = status, .call = id},
-                     .payload = letter_parcel(reply)};
+                     .payload = envelope_message_view(reply)};
     content.meta = frame_meta_of(status == COVEY_OK ? content.payload.type : cause);
     net_peer_send(to, &content, port, port != ORDER_NONE);
 }
@@ -394,7 +394,7 @@ static void reply_receive(net_peer *from, const frame *content)
     covey_token *call = twin_take(from, &from->calls, content->header.call);
     if (!call)
         return;
-    parcel reply = content->payload;
+    message_view reply = content->payload;
     reply.type = frame_text(content);
     if (content->header.status == COVEY_OK)
         call_answer(call, &reply);
@@ -477,7 +477,7 @@ void remote_received(net_peer *from, const frame *content)
 /* ---- Loss ---- */
 
 static void bounce(net_peer *to, uint64_t sender, uint64_t target, covey_status status,
-                   const char *cause, const parcel *content)
+                   const char *cause, const message_view *content)
 {
     covey_ref ref = to->root;
     ref.actor = target;
@@ -491,7 +491,7 @@ void remote_unsent(net_peer *to, const frame *content, const char *cause)
     if (header->kind != FRAME_REQUEST)
         return;
     covey_token *call = header->call ? twin_take(to, &to->calls, header->call) : NULL;
-    parcel message = content->payload;
+    message_view message = content->payload;
     message.type = frame_text(content);
     if (call)
         call_settle(call, COVEY_NOT_DELIVERED, cause);

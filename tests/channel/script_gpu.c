@@ -1,5 +1,5 @@
 /* Scripts on a GPU. */
-#include "rdma/cuda/driver.h"
+#include "rdma/gpu/driver.h"
 #include "tests/channel/script.h"
 #include "tests/support/support.h"
 

@@ -1,7 +1,7 @@
 /* Opening, closing and misuse. */
 #include "base/future.h"
 #include "base/thread.h"
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 #include "tests/channel/ends.h"
 
 static covey_status create_with(covey_transport *transport, covey_channel_options options)

@@ -1,5 +1,5 @@
-/* Holds rdma/cuda/driver_api.h against the toolkit's header. */
-#include "rdma/cuda/driver_api.h"
+/* Holds rdma/gpu/driver_api.h against the toolkit's header. */
+#include "rdma/gpu/driver_api.h"
 
 #include <assert.h>
 #include <criterion/criterion.h>

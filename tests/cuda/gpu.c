@@ -1,6 +1,6 @@
 #include "tests/cuda/gpu.h"
 
-#include "rdma/cuda/driver.h"
+#include "rdma/gpu/driver.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* The `cuda` backend: kinds of memory, shared mappings, plans and atomics. */
-#include "rdma/cuda/driver.h"
+#include "rdma/gpu/driver.h"
 #include "tests/cuda/owner.h"
 
 #include <covey/plan.h>

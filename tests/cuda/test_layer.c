@@ -1,6 +1,6 @@
 /* covey/cuda.h. */
-#include "rdma/cuda/driver.h"
-#include "rdma/cuda/memory.h"
+#include "rdma/gpu/driver.h"
+#include "rdma/gpu/memory.h"
 #include "tests/cuda/gpu.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The copy kernel, the cutting of jobs into chunks, and the queue that runs them. */
-#include "rdma/cuda/memory.h"
-#include "rdma/cuda/slot.h"
+#include "rdma/gpu/memory.h"
+#include "rdma/gpu/slot.h"
 #include "tests/cuda/gpu.h"
 
 #include <semaphore.h>

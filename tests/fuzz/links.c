@@ -14,8 +14,8 @@
  * and $8 the subscriber.
  */
 #include "actors/job/job.h"
-#include "actors/job/rank.h"
-#include "actors/tensors/end.h"
+#include "actors/mesh/rank.h"
+#include "actors/weights/endpoint.h"
 #include "net/greeting.h"
 #include "tests/fuzz/feed.h"
 #include "tests/fuzz/notation.h"

@@ -3,7 +3,7 @@
  *   m SHAPE   / SELECTION   s NAME INTO   f NAME   r OLD NEW   g NAMES
  * make, slice, split, flatten, rename and group; and `w`, in notation.h's form, reads a wire.View.
  */
-#include "actors/job/view.h"
+#include "actors/shape/view.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
 

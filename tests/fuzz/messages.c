@@ -1,7 +1,7 @@
 /*
  * Protobuf messages, and the readers of those that no other target's connection carries. Steps:
  *   a to z MESSAGE   decoded as one of `types`
- *   T MESSAGE        a ticket
+ *   T MESSAGE        a bootstrap
  *   J MESSAGE        a job's record
  *   N MESSAGE        a snapshot, which is printed
  *   V MESSAGE        a covey.Values, folded into the earlier ones
@@ -14,12 +14,12 @@
 #include "actor/values.h"
 #include "actors/inspect/packet.h"
 #include "actors/job/job.h"
-#include "actors/job/ticket.h"
-#include "launcher/session.h"
-#include "launcher/view.h"
-#include "rdma/core/builtin.h"
-#include "rdma/cuda/mapping.h"
-#include "rdma/verbs/wire.h"
+#include "actors/shape/bootstrap.h"
+#include "launcher/inspect/view.h"
+#include "launcher/support/session.h"
+#include "rdma/backends/cuda/mapping.h"
+#include "rdma/backends/verbs/wire.h"
+#include "rdma/engine/builtin.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
 #include "wire/channel.pb-c.h"
@@ -64,20 +64,20 @@ static bool round_trip(const ProtobufCMessageDescriptor *type, const script *ste
     return true;
 }
 
-static bool ticket_read(const script *step, arena *memory)
+static bool bootstrap_read(const script *step, arena *memory)
 {
-    const Wire__Ticket *ticket;
+    const Wire__Bootstrap *bootstrap;
     int fd;
-    if (!taken(
-            decode_message(&wire__ticket__descriptor, step->bytes, step->length, memory, &ticket)))
+    if (!taken(decode_message(&wire__bootstrap__descriptor, step->bytes, step->length, memory,
+                              &bootstrap)))
         return false;
-    expect_ok(ticket_write(ticket, &fd));
+    expect_ok(bootstrap_write(bootstrap, &fd));
     static char variable[32];
     snprintf(variable, sizeof variable, "COVEY_TICKET_FD=%d", fd);
     putenv(variable);
-    bool sound = taken(ticket_take(memory, &ticket));
+    bool sound = taken(bootstrap_take(memory, &bootstrap));
     unsetenv("COVEY_TICKET_FD");
-    expect(!sound || ticket->secret.len == SECRET_BYTES);
+    expect(!sound || bootstrap->secret.len == SECRET_BYTES);
     return sound;
 }
 
@@ -182,16 +182,16 @@ static bool session_read(const script *step, arena *memory)
 
 static bool step_run(const script *step, arena *memory, values_total *total)
 {
-    parcel values = {.type = "covey.Values", .data = step->bytes, .length = step->length};
+    message_view values = {.type = "covey.Values", .data = step->bytes, .length = step->length};
     switch (step->command) {
     case 'T':
-        return ticket_read(step, memory);
+        return bootstrap_read(step, memory);
     case 'J':
         return record_read(step);
     case 'N':
         return snapshot_print(step, memory);
     case 'V':
-        return taken(values_fold_parcel(total, COVEY_SUM + step->length % 3, &values));
+        return taken(values_fold_view(total, COVEY_SUM + step->length % 3, &values));
     case 'G':
     case 'O':
     case 'K':

@@ -7,8 +7,8 @@
 
 #include "base/address.h"
 #include "base/settings.h"
-#include "launcher/hostlist.h"
-#include "launcher/session.h"
+#include "launcher/support/hostlist.h"
+#include "launcher/support/session.h"
 #include "tests/fuzz/target.h"
 
 #include <stdio.h>

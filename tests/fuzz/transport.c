@@ -12,7 +12,7 @@
  * $0 is the transport, $1 its writable buffer, $2 a read-only one, $3 the grant's generation, and
  * $4 the number of its latest request.
  */
-#include "rdma/core/transport.h"
+#include "rdma/engine/transport.h"
 #include "base/handshake.h"
 #include "tests/fuzz/exits.h"
 #include "tests/fuzz/feed.h"

@@ -59,12 +59,12 @@ static void controller_start(shared_secret *secret, const covey_ref *agents, siz
     Covey__Ref refs[MOST_HOSTS], *hosts[MOST_HOSTS];
     for (size_t i = 0; i < count; i++)
         hosts[i] = ref_message(agents[i], &refs[i]);
-    Wire__Ticket ticket = WIRE__TICKET__INIT;
-    ticket.secret = (ProtobufCBinaryData){SECRET_BYTES, secret->bytes};
-    ticket.hosts = hosts;
-    ticket.n_hosts = count;
+    Wire__Bootstrap bootstrap = WIRE__BOOTSTRAP__INIT;
+    bootstrap.secret = (ProtobufCBinaryData){SECRET_BYTES, secret->bytes};
+    bootstrap.hosts = hosts;
+    bootstrap.n_hosts = count;
     int fd;
-    assert_ok(ticket_write(&ticket, &fd));
+    assert_ok(bootstrap_write(&bootstrap, &fd));
     assert_true(setenv("COVEY_TICKET_FD", test_format("%d", fd), 1) == 0);
     rig_start();
     assert_ok(covey_runtime_join(runtime, NULL, NULL));

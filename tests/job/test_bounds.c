@@ -1,6 +1,6 @@
 /* What a long job's processes remember is bounded by what is alive, or by a limit. */
 #include "actor/call.h"
-#include "actors/job/recall.h"
+#include "actors/cast/recall.h"
 #include "tests/job/rig.h"
 
 #include <stdlib.h>

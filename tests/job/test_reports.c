@@ -1,7 +1,7 @@
 /* What relays gather, and what they refuse from the wire. */
-#include "actors/job/gather.h"
-#include "actors/job/stops.h"
-#include "actors/job/view.h"
+#include "actors/cast/cast_tree.h"
+#include "actors/cast/gather.h"
+#include "actors/shape/view.h"
 #include "tests/support/support.h"
 
 #include <string.h>
@@ -18,7 +18,7 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
             assert_ok(gather_range(&batch, &batch.reduced, first, first + count));
             memset(added + first, true, count);
         }
-        parcel payload;
+        message_view payload;
         Wire__Report report = gather_report(&batch, &payload);
         assert_ok(report_check(&report, &payload));
         for (size_t at = 0; at < report.n_reduced; at += 2)
@@ -33,10 +33,11 @@ Test(report, gives_back_replies_of_mixed_types_and_lengths)
     static const uint8_t bytes[] = "abcdefghijklmnopqrstuvwxyz0123456789";
     gathered batch = {0};
     for (uint32_t i = 0; i < 30; i++)
-        assert_ok(gather_reply(
-            &batch, 100 - i,
-            &(parcel){.type = test_format("T%u", i * i % 23), .data = bytes + i, .length = i % 5}));
-    parcel payload, reply;
+        assert_ok(gather_reply(&batch, 100 - i,
+                               &(message_view){.type = test_format("T%u", i * i % 23),
+                                               .data = bytes + i,
+                                               .length = i % 5}));
+    message_view payload, reply;
     Wire__Report report = gather_report(&batch, &payload);
     assert_ok(report_check(&report, &payload));
     reply_reader reader = {&report, &payload, 0, 0};
@@ -64,7 +65,7 @@ Test(report, is_refused_if_its_ranges_repeat_or_pass_the_largest_mesh)
         Wire__Report report = WIRE__REPORT__INIT;
         report.reduced = ranges[i];
         report.n_reduced = 4;
-        assert_status(report_check(&report, &(parcel){0}), COVEY_CORRUPT);
+        assert_status(report_check(&report, &(message_view){0}), COVEY_CORRUPT);
     }
 }
 

@@ -1,5 +1,5 @@
 /* What becomes of an actor's buffers, grants and sets when it ends. */
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 #include "tests/job/rig.h"
 
 #include <covey/tensors.h>
@@ -125,15 +125,15 @@ static covey_status write_to(const covey_handle *handle)
     return covey_finish(covey_write(covey_buffer_view(source), handle, 0, NULL));
 }
 
-/* A letter for each handle: the write landed, or was Stale. */
+/* An envelope for each handle: the write landed, or was Stale. */
 static const char *writes(void)
 {
-    static char letters[5];
+    static char envelopes[5];
     for (size_t i = 0; i < 4; i++) {
         covey_status status = write_to(&made.handles[i]);
-        letters[i] = status == COVEY_OK ? 'w' : status == COVEY_STALE ? 'S' : '?';
+        envelopes[i] = status == COVEY_OK ? 'w' : status == COVEY_STALE ? 'S' : '?';
     }
-    return letters;
+    return envelopes;
 }
 
 static size_t buffer_count(void)

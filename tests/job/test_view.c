@@ -1,4 +1,4 @@
-#include "actors/job/view.h"
+#include "actors/shape/view.h"
 #include "tests/support/support.h"
 
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "launcher/hostlist.h"
+#include "launcher/support/hostlist.h"
 
 #include "tests/launcher/jobs.h"
 

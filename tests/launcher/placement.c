@@ -1,4 +1,4 @@
-#include "actors/job/placement.h"
+#include "actors/agent/placement.h"
 
 #include "tests/launcher/jobs.h"
 

@@ -1,5 +1,5 @@
 /*
- * A drop against an attach: the owner's side of rdma/core/loan.c and buffer.c, and the borrower's of
+ * A drop against an attach: the owner's side of rdma/memory/export.c and buffer.c, and the borrower's of
  * attach.c, route.c and pin.c, with peer.c's loss of the connection. Each inline has the name of the
  * function that it follows. Each `atomic` is one hold of that side's lock, with the steps that run
  * before it is dropped.

@@ -4,27 +4,27 @@
  * `atomic` is one atomic instruction or one section under the actor's lock.
  *
  * Two threads send to the actor, and a third may stop it, after which the slot begins a new life.
- * The actor never has two runners; every letter that was let in is handled once, in its sender's
+ * The actor never has two runners; every envelope that was let in is handled once, in its sender's
  * order, by the life that it was sent to; a stop ends the actor; and nobody waits for room for
  * ever. Each -DWITHOUT_* removes one rule, and must make the check fail.
  */
 #define LIMIT 2
 
-/* Letters 1 and 2 are the first sender's; 3 is the second's, and 4 a task that follows it. */
-#define LETTERS 5
+/* Envelopes 1 and 2 are the first sender's; 3 is the second's, and 4 a task that follows it. */
+#define ENVELOPES 5
 #define TASK 4
 
 byte generation, charge; /* the gate */
 bool closed;
-byte inbox;              /* its newest letter */
+byte inbox;              /* its newest envelope */
 bool scheduled, poked;
-byte head, link[LETTERS];
-bool charged[LETTERS];
+byte head, link[ENVELOPES];
+bool charged[ENVELOPES];
 
 bool has_runner, runnable; /* the second: scheduler_wake() has it */
 bool has_rooms, parked, locked;
 bool buffered;             /* has_rooms = true, in its writer's store buffer */
-bool admitted[LETTERS], handled[LETTERS], stopping;
+bool admitted[ENVELOPES], handled[ENVELOPES], stopping;
 
 #define IDLE (!scheduled && !poked && !inbox)
 #define EMPTY (generation == 0 && !closed && charge == 0)

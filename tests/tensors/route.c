@@ -1,5 +1,5 @@
 /* The plans that a subscriber keeps. Running another's would overwrite the copy that it serves. */
-#include "actors/tensors/fetch.h"
+#include "actors/weights/fetch.h"
 #include "tests/support/support.h"
 
 Test(route, serves_only_its_own_copy_and_sources)

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "rdma/core/services.h"
+#include "rdma/engine/services.h"
 #include "tests/support/support.h"
 
 #include <covey/plan.h>

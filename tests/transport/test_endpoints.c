@@ -1,8 +1,8 @@
 /* Connecting, the choice of backend, and what the ports do with strangers. */
 #include "base/handshake.h"
 #include "base/limits.h"
-#include "rdma/core/builtin.h"
-#include "rdma/core/peer.h"
+#include "rdma/engine/builtin.h"
+#include "rdma/peer/peer.h"
 #include "tests/transport/rig.h"
 
 #include <covey/backend.h>

@@ -1,5 +1,5 @@
 /* What becomes of the notifications of a wait that was abandoned. */
-#include "rdma/core/transport.h"
+#include "rdma/engine/transport.h"
 #include "tests/transport/rig.h"
 
 #include <covey/log.h>

@@ -1,6 +1,6 @@
 /* What a connection leaves behind, seen from inside the transport. */
 #include "base/clock.h"
-#include "rdma/core/peer.h"
+#include "rdma/peer/peer.h"
 #include "tests/transport/rig.h"
 
 #include <stdlib.h>

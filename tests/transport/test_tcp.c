@@ -1,6 +1,6 @@
 /* A data stream of `tcp` that breaks, or on which the peer says what is not so. */
-#include "rdma/core/peer.h"
-#include "rdma/tcp/frame.h"
+#include "rdma/backends/tcp/frame.h"
+#include "rdma/peer/peer.h"
 #include "tests/transport/rig.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* What `covey doctor` is told. */
-#include "rdma/verbs/diagnose.h"
+#include "rdma/backends/verbs/diagnose.h"
 #include "tests/verbs/rig.h"
 
 #include <sys/resource.h>

@@ -1,5 +1,5 @@
 /* A host on which fork() cannot be made safe. It needs no device: the wrappers stand in for one. */
-#include "rdma/verbs/nic.h"
+#include "rdma/backends/verbs/nic.h"
 #include "tests/support/support.h"
 
 #include <errno.h>

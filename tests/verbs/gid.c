@@ -1,5 +1,5 @@
 /* GID choice, on tables laid out as real drivers lay them out. */
-#include "rdma/verbs/gid.h"
+#include "rdma/backends/verbs/gid.h"
 
 #include <arpa/inet.h>
 #include <criterion/criterion.h>

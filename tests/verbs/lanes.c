@@ -1,9 +1,9 @@
 /* The backend's table, called directly: what the core never lets a user provoke. */
 #include "base/clock.h"
 #include "base/thread.h"
-#include "rdma/core/builtin.h"
-#include "rdma/core/parcel.h"
-#include "rdma/verbs/lane.h"
+#include "rdma/backends/verbs/lane.h"
+#include "rdma/engine/builtin.h"
+#include "rdma/engine/parcel.h"
 #include "tests/verbs/rig.h"
 
 #include <stdio.h>

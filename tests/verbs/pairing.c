@@ -1,5 +1,5 @@
 /* Which NICs are joined and used, on hosts wired as real clusters are. */
-#include "rdma/verbs/pairing.h"
+#include "rdma/backends/verbs/pairing.h"
 #include "tests/support/support.h"
 
 #include <arpa/inet.h>

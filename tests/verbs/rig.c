@@ -1,8 +1,8 @@
 #include "tests/verbs/rig.h"
 
 #include "base/status.h"
-#include "rdma/cuda/memory.h"
-#include "rdma/verbs/nic.h"
+#include "rdma/backends/verbs/nic.h"
+#include "rdma/gpu/memory.h"
 
 #include <errno.h>
 #include <fcntl.h>

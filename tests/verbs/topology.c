@@ -1,6 +1,6 @@
 /* NIC distance, on sysfs trees shaped like real hosts'. */
-#include "rdma/verbs/topology.h"
-#include "rdma/verbs/nic.h"
+#include "rdma/backends/verbs/topology.h"
+#include "rdma/backends/verbs/nic.h"
 
 #include <criterion/criterion.h>
 #include <ftw.h>

@@ -2,7 +2,7 @@
 #include "standin.h"
 
 #include "base/clock.h"
-#include "rdma/cuda/kernels.h"
+#include "rdma/gpu/kernels.h"
 #include "tests/cuda/kernels.h"
 
 #include <stdlib.h>

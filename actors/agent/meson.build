@@ -1,0 +1,1 @@
+sources += files('agent.c', 'forker.c', 'output.c', 'placement.c', 'process.c')

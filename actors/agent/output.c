@@ -1,0 +1,267 @@
+/* While the writer is behind, streams are not read, and so the procs block as on any full pipe. */
+#include "actors/agent/output.h"
+
+#include "base/clock.h"
+#include "base/status.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define LONGEST_LINE 65536
+#define MOST_QUEUED ((uint32_t)1 << 20)
+#define LABEL_BYTES 24
+
+/* Of a process that has ended; more than this comes from one that escaped its group. */
+#define LAST_READS 32
+
+typedef struct {
+    list_node node;
+    char label[LABEL_BYTES];
+    int number;
+    size_t length;
+    char text[];
+} lines;
+
+struct output {
+    event_loop *loop;
+    job_output_fn *write;
+    void *arg;
+    pthread_t thread;
+    small_lock lock;
+    list_node queue;
+    _Atomic uint32_t queued; /* bytes; the futex that output_await() sleeps on */
+    bool closing, resume_wanted;
+    loop_waiter waiter;
+    loop_timer resume;
+    list_node paused; /* the loop's */
+};
+
+struct output_stream {
+    output *writer;
+    int fd, number;
+    char label[LABEL_BYTES];
+    struct event *readable;
+    list_node paused;
+    char *partial;
+    size_t partial_length;
+    char tail[STDERR_TAIL_BYTES];
+    size_t tail_length;
+};
+
+void job_output_labelled(void *arg, const char *label, int stream, const char *text, size_t length)
+{
+    (void)arg;
+    char prefix[64];
+    (void)snprintf(prefix, sizeof prefix, "[%s] ", label);
+    bool ended = length && (text[length - 1] == '\n' || text[length - 1] == '\r');
+    struct iovec parts[] = {{prefix, strlen(prefix)}, {(void *)text, length}, {"\n", !ended}};
+    for (size_t first = 0; first < 3;) {
+        ssize_t written = writev(stream, parts + first, (int)(3 - first));
+        if (written < 0 && errno != EINTR &&
+            (errno != EAGAIN || poll(&(struct pollfd){.fd = stream, .events = POLLOUT}, 1, -1) < 0))
+            return;
+        size_t left = written > 0 ? (size_t)written : 0;
+        for (; first < 3 && left >= parts[first].iov_len; first++)
+            left -= parts[first].iov_len;
+        if (first < 3)
+            parts[first] =
+                (struct iovec){(char *)parts[first].iov_base + left, parts[first].iov_len - left};
+    }
+}
+
+/* The length of the first line; a carriage return ends one too, so that progress bars move. */
+static size_t line_length(const char *text, size_t length)
+{
+    for (size_t i = 0; i < length; i++) {
+        if (text[i] == '\n' || (text[i] == '\r' && (i + 1 == length || text[i + 1] != '\n')))
+            return i + 1;
+    }
+    return length;
+}
+
+static void *writer_run(void *arg)
+{
+    output *writer = arg;
+    for (;;) {
+        lock_take(&writer->lock);
+        lines *next = (lines *)list_shift(&writer->queue);
+        bool closing = writer->closing, resumes = !next && writer->resume_wanted;
+        writer->resume_wanted &= !resumes;
+        lock_drop(&writer->lock);
+        if (!next && closing)
+            return NULL;
+        if (resumes)
+            loop_timer_start(writer->loop, &writer->resume, 0);
+        if (!next) {
+            (void)loop_wait(&writer->waiter, COVEY_FOREVER);
+            continue;
+        }
+        for (size_t at = 0, length; at < next->length; at += length) {
+            length = line_length(next->text + at, next->length - at);
+            writer->write(writer->arg, next->label, next->number, next->text + at, length);
+        }
+        if (atomic_fetch_sub(&writer->queued, next->length) == next->length)
+            futex_wake(&writer->queued, INT32_MAX);
+        free(next);
+    }
+}
+
+static void lines_queue(output_stream *stream, const char *text, size_t length)
+{
+    output *writer = stream->writer;
+    lines *made = length ? malloc(sizeof *made + length) : NULL;
+    if (!made)
+        return;
+    *made = (lines){.number = stream->number, .length = length};
+    memcpy(made->label, stream->label, LABEL_BYTES);
+    memcpy(made->text, text, length);
+    lock_take(&writer->lock);
+    list_append(&writer->queue, &made->node);
+    writer->queued += length;
+    lock_drop(&writer->lock);
+    loop_wake(&writer->waiter);
+}
+
+static void tail_keep(output_stream *stream, const char *text, size_t length)
+{
+    size_t room = STDERR_TAIL_BYTES - 1;
+    size_t fresh = length < room ? length : room;
+    size_t kept = stream->tail_length < room - fresh ? stream->tail_length : room - fresh;
+    memmove(stream->tail, stream->tail + stream->tail_length - kept, kept);
+    memcpy(stream->tail + kept, text + length - fresh, fresh);
+    stream->tail_length = kept + fresh;
+}
+
+/* One read. Returns as read() does. */
+static ssize_t stream_read(output_stream *stream)
+{
+    char text[LONGEST_LINE];
+    size_t length = stream->partial_length;
+    ssize_t count = read(stream->fd, text + length, sizeof text - length);
+    if (count <= 0)
+        return count;
+    if (length)
+        memcpy(text, stream->partial, length);
+    tail_keep(stream, text + length, (size_t)count);
+    size_t whole = length += (size_t)count;
+    while (whole && text[whole - 1] != '\n' && text[whole - 1] != '\r')
+        whole--;
+    char *partial =
+        whole || length < sizeof text ? realloc(stream->partial, length - whole + 1) : NULL;
+    whole = partial ? whole : length;
+    stream->partial = partial ? memcpy(partial, text + whole, length - whole) : stream->partial;
+    stream->partial_length = length - whole;
+    lines_queue(stream, text, whole);
+    return count;
+}
+
+static void on_readable(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    output_stream *stream = arg;
+    output *writer = stream->writer;
+    ssize_t count = stream_read(stream);
+    bool ended = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
+    bool pauses = !ended && writer->queued > MOST_QUEUED;
+    if (ended || pauses)
+        (void)event_del(stream->readable);
+    if (!pauses)
+        return;
+    list_append(&writer->paused, &stream->paused);
+    lock_take(&writer->lock);
+    writer->resume_wanted = true;
+    lock_drop(&writer->lock);
+    loop_wake(&writer->waiter);
+}
+
+static void on_resume(loop_timer *timer)
+{
+    output *writer = CONTAINER_OF(timer, output, resume);
+    for (list_node *node; (node = list_shift(&writer->paused));)
+        (void)event_add(CONTAINER_OF(node, output_stream, paused)->readable, NULL);
+}
+
+output_stream *output_open(output *writer, int fd, int number, const char *label)
+{
+    output_stream *stream = calloc(1, sizeof *stream);
+    if (!stream) {
+        close(fd);
+        return NULL;
+    }
+    stream->writer = writer;
+    stream->fd = fd;
+    stream->number = number;
+    (void)snprintf(stream->label, sizeof stream->label, "%s", label);
+    list_init(&stream->paused);
+    stream->readable =
+        event_new(loop_base(writer->loop), fd, EV_READ | EV_PERSIST, on_readable, stream);
+    if (stream->readable && event_add(stream->readable, NULL) == 0)
+        return stream;
+    output_close(stream, NULL);
+    return NULL;
+}
+
+void output_close(output_stream *stream, char tail[STDERR_TAIL_BYTES])
+{
+    if (!stream)
+        return;
+    for (int i = 0; i < LAST_READS && stream_read(stream) > 0; i++) {
+    }
+    lines_queue(stream, stream->partial, stream->partial_length);
+    /* It travels as a protobuf string, which may not hold a NUL. */
+    for (size_t i = 0; tail && i <= stream->tail_length; i++)
+        tail[i] = (char)(i == stream->tail_length ? '\0' : stream->tail[i] ? stream->tail[i] : ' ');
+    list_remove(&stream->paused);
+    if (stream->readable)
+        event_free(stream->readable);
+    close(stream->fd);
+    free(stream->partial);
+    free(stream);
+}
+
+covey_status output_create(event_loop *loop, job_output_fn *write, void *arg, output **made)
+{
+    output *writer = malloc(sizeof *writer);
+    if (!writer)
+        return fail_no_memory();
+    *writer = (output){.loop = loop, .write = write, .arg = arg, .resume.fire = on_resume};
+    list_init(&writer->queue);
+    list_init(&writer->paused);
+    covey_status status = thread_start("covey-output", writer_run, writer, &writer->thread);
+    if (status == COVEY_OK)
+        *made = writer;
+    else
+        free(writer);
+    return status;
+}
+
+void output_await(output *writer, int64_t until)
+{
+    for (uint32_t queued; (queued = writer->queued) && clock_now() < until;)
+        futex_wait(&writer->queued, queued, until);
+}
+
+static void resume_stop(void *arg)
+{
+    output *writer = arg;
+    (void)loop_timer_stop(writer->loop, &writer->resume);
+}
+
+void output_destroy(output *writer)
+{
+    if (!writer)
+        return;
+    lock_take(&writer->lock);
+    writer->closing = true;
+    lock_drop(&writer->lock);
+    loop_wake(&writer->waiter);
+    pthread_join(writer->thread, NULL);
+    loop_call(writer->loop, resume_stop, writer);
+    free(writer);
+}

@@ -1,0 +1,229 @@
+/*
+ * The child leads a process group. Its *guard* is a pipe of which this process alone holds both
+ * ends, each set to send SIGKILL to that group when the other closes. So the kernel ends the group
+ * however this process dies. A descendant that leaves the group, as a daemon does, is out of reach.
+ */
+#include "actors/agent/process.h"
+
+#include "base/status.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    OUT,
+    ERR,
+    FAULT,
+    GUARD,
+    PIPES
+};
+
+static bool same_variable(const char *first, const char *second)
+{
+    return strncmp(first, second, strcspn(second, "=") + 1) == 0;
+}
+
+static char **env_merge(char *const *additions)
+{
+    size_t inherited = 0, added = 0, count = 0;
+    while (environ && environ[inherited])
+        inherited++;
+    while (additions[added])
+        added++;
+    char **env = calloc(inherited + added + 1, sizeof *env);
+    for (size_t i = 0; env && i < inherited + added; i++) {
+        char *entry = i < inherited ? environ[i] : additions[i - inherited];
+        size_t later = i < inherited ? 0 : i - inherited + 1;
+        while (later < added && !same_variable(entry, additions[later]))
+            later++;
+        if (later == added)
+            env[count++] = entry;
+    }
+    return env;
+}
+
+/* Runs on the parent's memory, so it makes nothing but system calls. */
+static __attribute__((noinline, noreturn)) void child_exec(const process_recipe *recipe, char **env,
+                                                           int pipes[PIPES][2], pid_t parent)
+{
+    const proc_placement *placement = recipe->placement;
+    unsigned long nodes[16] = {0};
+    if (placement->numa_node >= 0 && placement->numa_node < 1024) {
+        nodes[placement->numa_node / 64] = 1UL << placement->numa_node % 64;
+        (void)syscall(SYS_set_mempolicy, MPOL_PREFERRED, nodes, sizeof nodes * 8);
+    }
+    if (*recipe->directory)
+        (void)syscall(SYS_chdir, recipe->directory);
+    long nothing = syscall(SYS_openat, AT_FDCWD, "/dev/null", O_RDONLY | O_CLOEXEC);
+    if (syscall(SYS_setpgid, 0, 0) == 0 && syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) == 0 &&
+        syscall(SYS_getppid) == parent && (nothing <= 0 || syscall(SYS_dup3, nothing, 0, 0) == 0) &&
+        syscall(SYS_dup3, pipes[OUT][1], 1, 0) == 1 &&
+        syscall(SYS_dup3, pipes[ERR][1], 2, 0) == 2 &&
+        syscall(SYS_fcntl, recipe->bootstrap, F_SETFD, 0) == 0 &&
+        (!placement->has_cpus ||
+         syscall(SYS_sched_setaffinity, 0, sizeof placement->cpus, &placement->cpus) == 0)) {
+        /* The parent's handlers must not run here, and what it ignores is not the child's choice.
+         */
+        unsigned long standard[4] = {0};
+        for (int signal = 1; signal < NSIG; signal++)
+            (void)syscall(SYS_rt_sigaction, signal, standard, NULL, 8);
+        (void)syscall(SYS_rt_sigprocmask, SIG_SETMASK, standard, NULL, 8);
+        execvpe(recipe->command[0], recipe->command, env);
+    }
+    int error = errno;
+    (void)syscall(SYS_write, pipes[FAULT][1], &error, sizeof error);
+    syscall(SYS_exit_group, 127);
+    __builtin_unreachable();
+}
+
+static __attribute__((noinline)) pid_t child_fork(const process_recipe *recipe, char **env,
+                                                  int pipes[PIPES][2])
+{
+    pid_t parent = getpid();
+    /* fork would copy the page tables of a process that may have mapped a model. */
+    pid_t pid = vfork();
+    if (pid == 0)
+        child_exec(recipe, env, pipes, parent); // NOLINT(clang-analyzer-unix.Vfork)
+    return pid;
+}
+
+/* Keeps the ends clear of 0 to 2, which a program may have closed. */
+static covey_status pipe_open(int ends[2])
+{
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return fail_errno(errno, "cannot make a pipe for a proc");
+    for (int i = 0; i < 2; i++) {
+        if (ends[i] > 2)
+            continue;
+        int moved = fcntl(ends[i], F_DUPFD_CLOEXEC, 3);
+        close(ends[i]);
+        if ((ends[i] = moved) < 0)
+            return fail_errno(errno, "cannot make a pipe for a proc");
+    }
+    return COVEY_OK;
+}
+
+static void fd_close(int *fd)
+{
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+}
+
+static int fd_take(int *fd)
+{
+    int taken = *fd;
+    *fd = -1;
+    return taken;
+}
+
+static covey_status child_start(const process_recipe *recipe, char **env, int pipes[PIPES][2],
+                                child_process *child)
+{
+    for (int i = 0; i < PIPES; i++)
+        COVEY_TRY(pipe_open(pipes[i]));
+    pid_t pid = child_fork(recipe, env, pipes);
+    if (pid < 0)
+        return fail_errno(errno, "cannot start a process (see `ulimit -u`)");
+    fd_close(&pipes[FAULT][1]);
+    int error;
+    if (read(pipes[FAULT][0], &error, sizeof error) == sizeof error) {
+        (void)waitpid(pid, NULL, 0);
+        return fail_errno(error, "cannot run %s", recipe->command[0]);
+    }
+    for (int i = 0; i < 2; i++) {
+        (void)fcntl(pipes[GUARD][i], F_SETOWN, -pid);
+        (void)fcntl(pipes[GUARD][i], F_SETSIG, SIGKILL);
+        (void)fcntl(pipes[GUARD][i], F_SETFL, O_ASYNC);
+        (void)fcntl(pipes[i == 0 ? OUT : ERR][0], F_SETFL, O_NONBLOCK);
+    }
+    *child = (child_process){pid,
+                             (int)syscall(SYS_pidfd_open, pid, 0),
+                             fd_take(&pipes[OUT][0]),
+                             fd_take(&pipes[ERR][0]),
+                             {fd_take(&pipes[GUARD][0]), fd_take(&pipes[GUARD][1])}};
+    return COVEY_OK;
+}
+
+covey_status process_start(const process_recipe *recipe, child_process *child)
+{
+    int pipes[PIPES][2];
+    memset(pipes, -1, sizeof pipes);
+    char **env = env_merge(recipe->env);
+    covey_status status = env ? child_start(recipe, env, pipes, child) : fail_no_memory();
+    for (int i = 0; i < 2 * PIPES; i++)
+        fd_close(&pipes[i / 2][i % 2]);
+    free(env);
+    return status;
+}
+
+void process_signal(const child_process *child, int signal)
+{
+    if (kill(-child->pid, signal) != 0 || getpgid(child->pid) != child->pid)
+        (void)kill(child->pid, signal);
+}
+
+bool process_reap(child_process *child, int *exit_code, int *signal)
+{
+    siginfo_t info = {0};
+    /* This fails if the program reaps every child itself, and then how it ended is not known. */
+    bool known = waitid(P_PID, (id_t)child->pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
+    if (known && !info.si_pid)
+        return false;
+    if (known) {
+        (void)kill(-child->pid, SIGKILL);
+        (void)waitpid(child->pid, NULL, 0);
+    }
+    *exit_code = !known ? -1 : info.si_code == CLD_EXITED ? info.si_status : 0;
+    *signal = known && info.si_code != CLD_EXITED ? info.si_status : 0;
+    fd_close(&child->pidfd);
+    fd_close(&child->guard[0]);
+    fd_close(&child->guard[1]);
+    return true;
+}
+
+/* glibc gives constructors main's arguments, before the program can reorder or overwrite them. */
+static char **own_arguments;
+static size_t own_argument_count;
+static char *own_program;
+
+__attribute__((constructor)) static void arguments_keep(int argc, char **argv)
+{
+    size_t count = argc > 0 && argv ? (size_t)argc : 0, bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += argv[i] ? strlen(argv[i]) + 1 : 1;
+    char program[PATH_MAX];
+    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
+    if (!count || length <= 0 ||
+        !(own_arguments = malloc(count * sizeof(char *) + bytes + (size_t)length + 1)))
+        return;
+    program[length] = '\0';
+    char *text = (char *)(own_arguments + count);
+    for (size_t i = 0; i < count; i++)
+        text = stpcpy(own_arguments[i] = text, argv[i] ? argv[i] : "") + 1;
+    own_program = memcpy(text, program, (size_t)length + 1);
+    own_argument_count = count;
+}
+
+covey_status process_own_command(arena *memory, char ***command, size_t *count)
+{
+    if (!own_argument_count)
+        return fail(COVEY_UNAVAILABLE,
+                    "this program's own command is not known: give the procs one");
+    if (!(*command = arena_alloc(memory, own_argument_count * sizeof **command)))
+        return fail_no_memory();
+    memcpy(*command, own_arguments, own_argument_count * sizeof **command);
+    **command = own_program;
+    *count = own_argument_count;
+    return COVEY_OK;
+}

@@ -1,0 +1,40 @@
+/*
+ * The way to some ranks of a mesh. Hosts form a fixed tree under whoever sends: the first `fan_out`
+ * are on top, and host h relays to the next `fan_out` from (h + 1) * fan_out. So whatever the
+ * slice, casts from one process reach a given proc by one path, and stay in order.
+ */
+#pragma once
+
+#include "actors/cast/cast_tree.h"
+#include "actors/shape/members.h"
+
+/* It does not change once it is built. */
+typedef struct {
+    _Atomic size_t references;
+    members *group;
+    members *procs; /* NULL for hosts */
+    uint64_t tree;
+    uint32_t count;
+    uint32_t *ranks;      /* in `group`, for each result index */
+    uint32_t *proc_ranks; /* rising */
+    stop_tree *stops;     /* the top one stands for the sender */
+} route;
+
+covey_status route_to_view(members *group, const view *shape, route **built);
+covey_status route_to_rank(members *group, uint32_t rank, route **built);
+
+/* The stops for `count` rising result indices of the route; NULL is all of them. */
+covey_status route_stops(const route *way, const uint32_t *indices, uint32_t count,
+                         stop_tree **built);
+
+route *route_retain(route *way);
+void route_release(route *way);
+
+/* The result index of a proc rank, if the route has it. */
+bool route_find(const route *way, uint32_t proc, uint32_t *index);
+
+/* The result index of the proc that is that process, if the route has it. */
+bool route_find_process(const route *way, uint64_t process, uint32_t *index);
+
+/* Whether it leads to that process; `way` is a route. */
+bool route_covers(const void *way, uint64_t process);

@@ -1,0 +1,103 @@
+/* What the files of a cast share. cast_order.c says how it leaves. */
+#pragma once
+
+#include "actor/values.h"
+#include "actors/cast/cast.h"
+#include "actors/cast/relay.h"
+
+typedef struct cast cast;
+
+typedef struct {
+    _Atomic bool known;
+    covey_status status;
+    char *cause;
+    reply_slot reply;
+    uint32_t arrival; /* not of this rank: the index of the result that came in this place */
+} rank_result;
+
+/* Ranks of a cast that leave together. Most casts have one leg. */
+typedef struct {
+    list_node node;
+    cast *sent;
+    const uint32_t *indices; /* NULL: all of the route's */
+    uint32_t count;
+    bool queued;
+    relay *relay;
+} cast_leg;
+
+static inline uint32_t leg_index(const cast_leg *leg, uint32_t at)
+{
+    return leg->indices ? leg->indices[at] : at;
+}
+
+struct cast {
+    covey_future future;
+    job *job;
+    cast_request asked;
+    Wire__Cast header;
+    Covey__Ref sender;
+    int64_t began;
+    list_node unsent, unqueued, open; /* the job's lists */
+    size_t charge;
+    bool counted;
+    bool *reached;   /* once it is slow: which ranks have it; under the job's lock */
+    uint64_t number; /* in the order of issue */
+    arena memory;
+
+    /* If the sender's own proc is a target: the call that it has delivered itself. */
+    covey_token *own_call;
+    uint32_t own_index;
+    bool own_filled;
+    bool withdrawn; /* it has been refused since it took its place in the order, and goes nowhere */
+
+    loop_task start, cancel;
+    _Atomic bool cancel_posted;
+    loop_timer deadline;
+
+    /* The loop's, for leaving. */
+    struct direct_mail *mail;
+    uint32_t awaited_mail;
+    bool ready, forced;
+    loop_timer patience;
+    cast_leg first_leg;
+    list_node held, under_way; /* legs */
+    uint32_t legs_unqueued, legs_undone;
+
+    /* The loop's, for results. */
+    uint32_t known;
+    bool queued, bounced, given_up, results_hold_memory;
+    covey_status first_status;
+    char *first_cause;
+    values_total total;
+    reply_slot reduced;
+
+    /* Under the future's lock, for covey_mesh_next(). */
+    uint32_t arrived, taken;
+    list_node takers;
+
+    char type[NAME_BYTES + 1];
+    rank_result results[];
+};
+
+static inline bool cast_is_large(const cast_request *asked)
+{
+    return asked->content.length > SMALL_MESSAGE_BYTES;
+}
+
+/* cast_order.c: notes what the cast must follow; and, once it is admitted, lets it leave. */
+covey_status cast_find_direct_mail(cast *sent);
+void cast_drop_direct_mail(cast *sent);
+void cast_start(cast *sent);
+
+/* cast_room.c. The first is under the job's lock, and the rest on the loop. */
+bool cast_has_room(const route *way, bool large);
+void cast_note_full(cast *sent, uint32_t index);
+void cast_note_progress(cast_leg *leg, const Wire__Report *report);
+void cast_note_queued(cast *sent);
+
+/* cast_future.c, on the loop. */
+extern const reply_kind cast_kind;
+relay_sink_fn leg_on_report;
+void leg_fail_short(cast_leg *leg); /* ends one that has no memory to leave */
+void cast_on_cancel(loop_task *task);
+void cast_on_deadline(loop_timer *timer);

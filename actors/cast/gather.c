@@ -1,0 +1,198 @@
+#include "actors/cast/gather.h"
+
+#include "actors/shape/view.h"
+
+#include <string.h>
+
+/* Only a relay that has lost its parent gathers this much, which must still fit in a frame. */
+#define MOST_DATA_BYTES ((size_t)512 << 20)
+
+/* A type is looked for among this many of the latest, and otherwise listed again. */
+#define TYPES_SEARCHED 8
+
+typedef struct {
+    uint32_t first, end;
+} index_range;
+
+static void *arena_copy(arena *memory, const void *bytes, size_t length)
+{
+    void *copy = arena_alloc(memory, length);
+    return copy ? memcpy(copy, bytes, length) : NULL;
+}
+
+static char *text_copy(arena *memory, const char *text)
+{
+    return arena_copy(memory, text, strlen(text) + 1);
+}
+
+/* Makes room for `more` items of `size` bytes, and gives the first. NULL if there is no memory. */
+static void *pile_reserve(arena *memory, pile *array, size_t more, size_t size)
+{
+    if (!array->items || more > array->room - array->count) {
+        size_t room = 2 * array->count + more + 64 / size;
+        void *grown = arena_alloc(memory, room * size);
+        if (!grown)
+            return NULL;
+        array->items = array->items ? memcpy(grown, array->items, array->count * size) : grown;
+        array->room = room;
+    }
+    return (char *)array->items + array->count * size;
+}
+
+covey_status gather_failure(gathered *batch, const Wire__RankFailure *failure)
+{
+    arena *memory = &batch->memory;
+    Wire__RankFailure **place = pile_reserve(memory, &batch->failures, 1, sizeof *place);
+    Wire__RankFailure *copy = place ? arena_copy(memory, failure, sizeof *failure) : NULL;
+    if (!copy || !(copy->cause = text_copy(memory, failure->cause)))
+        return fail_no_memory();
+    copy->base.n_unknown_fields = 0;
+    if (failure->death) {
+        if (!(copy->death = arena_copy(memory, failure->death, sizeof *failure->death)) ||
+            !(copy->death->stderr_tail = text_copy(memory, failure->death->stderr_tail)))
+            return fail_no_memory();
+        copy->death->base.n_unknown_fields = 0;
+    }
+    *place = copy;
+    batch->failures.count++;
+    return COVEY_OK;
+}
+
+static covey_status type_number(gathered *batch, const char *type, uint32_t *number)
+{
+    char **known = batch->types.items;
+    uint32_t count = (uint32_t)batch->types.count;
+    for (*number = count < TYPES_SEARCHED ? 0 : count - TYPES_SEARCHED; *number < count;
+         ++*number) {
+        if (strcmp(known[*number], type) == 0)
+            return COVEY_OK;
+    }
+    char **place = pile_reserve(&batch->memory, &batch->types, 1, sizeof *place);
+    if (!place || !(*place = text_copy(&batch->memory, type)))
+        return fail_no_memory();
+    batch->types.count++;
+    return COVEY_OK;
+}
+
+covey_status gather_reply(gathered *batch, uint32_t index, const message_view *reply)
+{
+    uint32_t *entry = pile_reserve(&batch->memory, &batch->replies, 3, sizeof *entry);
+    uint8_t *data = batch->data.count + reply->length <= MOST_DATA_BYTES
+                        ? pile_reserve(&batch->memory, &batch->data, reply->length, 1)
+                        : NULL;
+    if (!entry || !data)
+        return fail_no_memory();
+    entry[0] = index;
+    COVEY_TRY(type_number(batch, reply->type ? reply->type : "", &entry[1]));
+    entry[2] = (uint32_t)reply->length;
+    message_view_write(reply, data);
+    batch->replies.count += 3;
+    batch->data.count += reply->length;
+    return COVEY_OK;
+}
+
+covey_status gather_range(gathered *batch, pile *ranges, uint32_t first, uint32_t end)
+{
+    if (first >= end || end > MESH_RANKS)
+        return COVEY_OK;
+    if (!pile_reserve(&batch->memory, ranges, 1, sizeof(index_range)))
+        return fail_no_memory();
+    /* It takes the place of those that it touches, from `at` up to `after`. */
+    index_range *all = ranges->items;
+    size_t after = ranges->count;
+    while (after && all[after - 1].first > end)
+        after--;
+    size_t at = after;
+    while (at && all[at - 1].end >= first)
+        at--;
+    if (at < after) {
+        first = all[at].first < first ? all[at].first : first;
+        end = all[after - 1].end > end ? all[after - 1].end : end;
+    }
+    memmove(all + at + 1, all + after, (ranges->count - after) * sizeof *all);
+    all[at] = (index_range){first, end};
+    ranges->count = ranges->count + 1 - (after - at);
+    return COVEY_OK;
+}
+
+covey_status gather_ranges(gathered *batch, pile *ranges, const uint32_t *pairs, size_t numbers)
+{
+    for (size_t at = 0; at + 2 <= numbers; at += 2)
+        COVEY_TRY(gather_range(batch, ranges, pairs[at], pairs[at + 1]));
+    return COVEY_OK;
+}
+
+bool gather_is_empty(const gathered *batch)
+{
+    return !batch->failures.count && !batch->replies.count && !batch->full.count &&
+           !batch->reduced.count && !batch->reached.count;
+}
+
+Wire__Report gather_report(gathered *batch, message_view *payload)
+{
+    Wire__Report report = WIRE__REPORT__INIT;
+    report.failures = batch->failures.items;
+    report.n_failures = batch->failures.count;
+    report.replies = batch->replies.items;
+    report.n_replies = batch->replies.count;
+    report.types = batch->types.items;
+    report.n_types = batch->types.count;
+    report.full = batch->full.items;
+    report.n_full = 2 * batch->full.count;
+    report.reduced = batch->reduced.items;
+    report.n_reduced = 2 * batch->reduced.count;
+    report.reached = batch->reached.items;
+    report.n_reached = 2 * batch->reached.count;
+    report.total = batch->total.started ? &batch->total.values : NULL;
+    *payload = (message_view){.data = batch->data.items, .length = batch->data.count};
+    return report;
+}
+
+void gather_clear(gathered *batch)
+{
+    values_clear(&batch->total);
+    arena_clear(&batch->memory);
+    *batch = (gathered){0};
+}
+
+static bool ranges_are_sound(const uint32_t *pairs, size_t numbers)
+{
+    for (size_t at = 0; at < numbers; at++) {
+        if (pairs[at] > MESH_RANKS || (at && pairs[at] <= pairs[at - 1]))
+            return false;
+    }
+    return numbers % 2 == 0;
+}
+
+covey_status report_check(const Wire__Report *report, const message_view *payload)
+{
+    bool sound = report->n_replies % 3 == 0 && ranges_are_sound(report->full, report->n_full) &&
+                 ranges_are_sound(report->reduced, report->n_reduced) &&
+                 ranges_are_sound(report->reached, report->n_reached);
+    uint64_t bytes = 0;
+    for (size_t at = 0; sound && at < report->n_replies; at += 3) {
+        sound = report->replies[at + 1] < report->n_types;
+        bytes += report->replies[at + 2];
+    }
+    for (size_t i = 0; sound && i < report->n_types; i++)
+        sound = strlen(report->types[i]) <= NAME_BYTES;
+    return sound && bytes == payload->length ? COVEY_OK
+                                             : fail(COVEY_CORRUPT, "a cast's report is malformed");
+}
+
+bool reply_next(reply_reader *reader, uint32_t *index, message_view *reply)
+{
+    const Wire__Report *report = reader->report;
+    if (reader->at + 3 > report->n_replies)
+        return false;
+    const uint32_t *entry = report->replies + reader->at;
+    *index = entry[0];
+    *reply = *reader->payload;
+    reply->type = report->types[entry[1]];
+    reply->length = entry[2];
+    if (reader->offset)
+        reply->data += reader->offset;
+    reader->at += 3;
+    reader->offset += entry[2];
+    return true;
+}

@@ -1,0 +1,41 @@
+/* One process's part in a cast: passing it on, and passing its results back. All on the loop. */
+#pragma once
+
+#include "actors/cast/cast_tree.h"
+
+typedef struct relay relay;
+
+/* Hears of a cast where it began. */
+typedef void relay_sink_fn(void *arg, const Wire__Report *report, const message_view *payload);
+
+typedef struct {
+    const Wire__Cast *header; /* copied, but what it points to is lent until a report says done */
+    stop_tree *stops;         /* the top one stands for the sender */
+    const message_view *payload; /* shared */
+    relay_sink_fn *sink;
+    void *arg;
+
+    /* If the sender's own proc is a target: the call that it has delivered itself. Taken over. */
+    covey_token *own_call;
+    uint32_t own_index;
+    bool own_filled;
+} relay_origin;
+
+/* The sink is called later, never from here. NULL, with `own_call` left, if there is no memory. */
+relay *relay_begin(job *within, const relay_origin *origin);
+
+void relay_cancel(relay *cast);
+
+/*
+ * Tells a proc directly that this cast is over for it, and so are those before it. One that a lost
+ * agent still holds is then skipped as a repeat, and cannot arrive after later direct messages.
+ */
+void relay_fence(const relay *cast, net_peer *proc);
+
+/* The network's events. */
+void relays_receive(job *within, net_peer *from, const frame *content);
+void relays_lose(job *within, net_peer *gone);
+
+/* Once every peer is lost: lets go of the casts that wait for a new parent. */
+void relays_close(job *within);
+void relays_free(job *within);

@@ -1,0 +1,38 @@
+/* A handle: a view of some members, and the actor that it belongs to. */
+#pragma once
+
+#include "actors/cast/cast_route.h"
+
+#include <covey/mesh.h>
+
+struct covey_mesh {
+    _Atomic size_t references;
+    members *group;
+    view shape;
+    uint64_t owner, sender;        /* the actor's slot, and its id */
+    owned_resource owned_resource; /* if it is freed with that actor */
+    bool lent;
+    route *_Atomic way;
+    struct mesh_encoding *_Atomic encodings;
+};
+
+covey_status output_check(const void *place, const char *what);
+
+/* A handle for the same actor as `like`. */
+covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
+                         covey_mesh **mesh);
+
+/* Makes the handle end with its actor. On failure it is freed. */
+covey_status mesh_entrust(covey_mesh *mesh);
+
+covey_mesh *mesh_retain(covey_mesh *mesh);
+void mesh_drop(covey_mesh *mesh);
+
+/* Fails, naming `doing`, unless the mesh's kind has its bit in `kinds`. */
+covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doing);
+covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank);
+
+/* Lent for as long as the handle lives. */
+covey_status mesh_route(const covey_mesh *shared, route **way);
+
+void mesh_encodings_free(covey_mesh *mesh);

@@ -1,0 +1,151 @@
+/* The ways to address a mesh: all its ranks, one, or the best one. */
+#include "actor/values.h"
+#include "actors/cast/cast.h"
+#include "actors/mesh/mesh.h"
+#include "actors/mesh/supervisor.h"
+#include "base/clock.h"
+
+static covey_status message_request(covey_ctx *ctx, const covey_mesh *mesh,
+                                    const ProtobufCMessage *message, covey_duration timeout,
+                                    cast_request *asked)
+{
+    COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to"));
+    if (ctx->runtime != mesh->group->job->runtime)
+        return fail(COVEY_INVALID, "the mesh is another runtime's: pass it as a covey.Mesh");
+    *asked = (cast_request){.operation = OPERATION_MESSAGE,
+                            .sender = ctx->id,
+                            .timeout = call_timeout(ctx->runtime, timeout)};
+    return message_view_of(message, ctx->runtime->message_bytes, &asked->content);
+}
+
+covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
+                             const ProtobufCMessage *message)
+{
+    cast_request asked;
+    COVEY_TRY(message_request(ctx, mesh, message, COVEY_FOREVER, &asked));
+    COVEY_TRY(mesh_route(mesh, &asked.way));
+    asked.one_way = true;
+    return cast_issue(&asked, NULL);
+}
+
+static covey_future *call_all(covey_ctx *ctx, const covey_mesh *mesh,
+                              const ProtobufCMessage *message, covey_reduction reduction,
+                              covey_duration timeout)
+{
+    cast_request asked;
+    covey_status status = message_request(ctx, mesh, message, timeout, &asked);
+    if (status == COVEY_OK)
+        status = mesh_route(mesh, &asked.way);
+    asked.reduction = reduction;
+    return status == COVEY_OK ? cast_call(&asked) : future_ended(status);
+}
+
+covey_future *covey_mesh_call(covey_ctx *ctx, const covey_mesh *mesh,
+                              const ProtobufCMessage *message, covey_duration timeout)
+{
+    return call_all(ctx, mesh, message, 0, timeout);
+}
+
+covey_future *covey_mesh_reduce(covey_ctx *ctx, const covey_mesh *mesh,
+                                const ProtobufCMessage *message, covey_reduction reduction,
+                                covey_duration timeout)
+{
+    covey_status status = reduction_check(reduction);
+    return status == COVEY_OK ? call_all(ctx, mesh, message, reduction, timeout)
+                              : future_ended(status);
+}
+
+covey_future *covey_mesh_call_one(covey_ctx *ctx, const covey_mesh *mesh, size_t rank,
+                                  const ProtobufCMessage *message, covey_duration timeout)
+{
+    cast_request asked;
+    covey_status status = message_request(ctx, mesh, message, timeout, &asked);
+    if (status == COVEY_OK)
+        status = mesh_check_rank(mesh, rank);
+    if (status == COVEY_OK)
+        status = route_to_rank(mesh->group, view_resolve(&mesh->shape, (uint32_t)rank), &asked.way);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    asked.only_rank = rank + 1;
+    covey_future *call = cast_call(&asked);
+    route_release(asked.way);
+    return call;
+}
+
+/* Ranks that failed lately or are full come last; ties go round in turn. */
+static covey_status rank_choose(const route *way, uint32_t *chosen)
+{
+    members *group = way->group;
+    uint32_t start = atomic_fetch_add_explicit(&group->last_chosen, 1, memory_order_relaxed);
+    uint64_t least = UINT64_MAX;
+    int64_t now = clock_now();
+    lock_take(&group->job->lock);
+    for (uint32_t i = 0; i < way->count && least; i++) {
+        uint32_t index = (uint32_t)(((uint64_t)start + i) % way->count);
+        const rank_state *state = &group->ranks[way->ranks[index]];
+        uint32_t open = state->calls - state->answered;
+        uint64_t load = open + ((uint64_t)(now < state->unwell_until) << 32) +
+                        ((uint64_t) !!map_get(&group->full, way->proc_ranks[index]) << 33);
+        if (state->life == RANK_RUNNING && load < least) {
+            least = load;
+            *chosen = index;
+        }
+    }
+    lock_drop(&group->job->lock);
+    return least == UINT64_MAX
+               ? fail(COVEY_NOT_DELIVERED, "every rank of %s has ended", group->name)
+               : COVEY_OK;
+}
+
+covey_future *covey_mesh_choose(covey_ctx *ctx, const covey_mesh *mesh,
+                                const ProtobufCMessage *message, covey_duration timeout)
+{
+    route *way;
+    uint32_t rank = 0;
+    covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to");
+    if (status == COVEY_OK)
+        status = mesh_route(mesh, &way);
+    if (status == COVEY_OK)
+        status = rank_choose(way, &rank);
+    return status == COVEY_OK ? covey_mesh_call_one(ctx, mesh, rank, message, timeout)
+                              : future_ended(status);
+}
+
+covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh)
+{
+    route *way;
+    covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to");
+    if (status == COVEY_OK)
+        status = mesh_route(mesh, &way);
+    covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
+    return call_started(call, call ? cast_await_room(way, call) : status);
+}
+
+static covey_future *end_await(const covey_mesh *mesh, operation what, const char *doing)
+{
+    cast_request asked = {.operation = what, .timeout = COVEY_FOREVER};
+    covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, doing);
+    if (status == COVEY_OK)
+        status = mesh_route(mesh, &asked.way);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    asked.sender = mesh->sender;
+    if (what != OPERATION_MONITOR)
+        supervisor_expect_end(asked.way);
+    return cast_call(&asked);
+}
+
+covey_future *covey_mesh_monitor(const covey_mesh *mesh)
+{
+    return end_await(mesh, OPERATION_MONITOR, "monitor");
+}
+
+covey_future *covey_mesh_stop(const covey_mesh *mesh)
+{
+    return end_await(mesh, OPERATION_STOP, "stop");
+}
+
+covey_future *covey_mesh_kill(const covey_mesh *mesh)
+{
+    return end_await(mesh, OPERATION_KILL, "kill");
+}

@@ -1,0 +1,169 @@
+/* Meshes that travel in messages. */
+#include "actors/mesh/mesh.h"
+
+/* Earlier ones stay, since messages may still point to them. */
+typedef struct mesh_encoding {
+    struct mesh_encoding *next;
+    uint32_t respawns;
+    size_t length;
+    uint8_t bytes[];
+} mesh_encoding;
+
+void mesh_encodings_free(covey_mesh *mesh)
+{
+    for (mesh_encoding *encoding = mesh->encodings, *next; encoding; encoding = next) {
+        next = encoding->next;
+        free(encoding);
+    }
+}
+
+static covey_status members_to_wire(const members *group, arena *memory, Wire__Members *message)
+{
+    wire__members__init(message);
+    message->id = group->id;
+    message->name = group->name;
+    message->per_place = group->per_place;
+    message->respawned = arena_alloc(memory, 3 * (size_t)group->count * sizeof(uint32_t));
+    if (!message->respawned)
+        return fail_no_memory();
+    for (uint32_t rank = 0; rank < group->count; rank++) {
+        uint32_t *entry = message->respawned + message->n_respawned;
+        entry[0] = rank;
+        entry[1] = group->ranks[rank].incarnation;
+        entry[2] = group->ranks[rank].proc_incarnation;
+        message->n_respawned += entry[1] || entry[2] ? 3 : 0;
+    }
+    return view_to_wire(&group->placed_on, memory, &message->placed_on);
+}
+
+static covey_status mesh_encode(const covey_mesh *mesh, arena *memory, mesh_encoding **encoded)
+{
+    Wire__Mesh message = WIRE__MESH__INIT;
+    Wire__Members parts[3];
+    const members *group = mesh->group;
+    for (; group->base; group = group->base) {
+        *(group->kind == MEMBERS_ACTORS ? &message.actors : &message.procs) = &parts[group->kind];
+        COVEY_TRY(members_to_wire(group, memory, &parts[group->kind]));
+    }
+    message.tree = group->id;
+    message.fan_out = group->fan_out;
+    message.n_hosts = group->count;
+    message.hosts = arena_alloc(memory, group->count * sizeof *message.hosts);
+    Covey__Ref *hosts = arena_alloc(memory, group->count * sizeof *hosts);
+    if (!message.hosts || !hosts)
+        return fail_no_memory();
+    for (uint32_t i = 0; i < group->count; i++)
+        covey_ref_to_message(group->agents[i], message.hosts[i] = &hosts[i]);
+    COVEY_TRY(view_to_wire(&mesh->shape, memory, &message.view));
+
+    size_t length = wire__mesh__get_packed_size(&message);
+    if (!(*encoded = malloc(sizeof **encoded + length)))
+        return fail_no_memory();
+    (*encoded)->length = wire__mesh__pack(&message, (*encoded)->bytes);
+    return COVEY_OK;
+}
+
+covey_status covey_mesh_to_message(const covey_mesh *shared, Covey__Mesh *message)
+{
+    COVEY_TRY(mesh_check(shared, ~0U, "encode"));
+    COVEY_TRY(output_check(message, "the covey.Mesh"));
+    covey_mesh *mesh = (covey_mesh *)shared;
+    uint32_t respawns = mesh->group->respawns;
+    mesh_encoding *encoding = mesh->encodings;
+    if (!encoding || encoding->respawns != respawns) {
+        arena memory = {0};
+        covey_status status = mesh_encode(mesh, &memory, &encoding);
+        arena_clear(&memory);
+        COVEY_TRY(status);
+        encoding->respawns = respawns;
+        encoding->next = mesh->encodings;
+        while (!atomic_compare_exchange_weak(&mesh->encodings, &encoding->next, encoding)) {
+        }
+    }
+    covey__mesh__init(message);
+    message->encoded = (ProtobufCBinaryData){encoding->length, encoding->bytes};
+    return COVEY_OK;
+}
+
+static covey_status malformed(void)
+{
+    return fail(COVEY_CORRUPT, "the covey.Mesh is malformed");
+}
+
+static covey_status hosts_from_wire(job *within, const Wire__Mesh *message, arena *memory,
+                                    members **hosts)
+{
+    if (!message->n_hosts || message->n_hosts > MESH_RANKS || message->fan_out < 2)
+        return malformed();
+    covey_ref *agents = arena_alloc(memory, message->n_hosts * sizeof *agents);
+    if (!agents)
+        return fail_no_memory();
+    for (size_t i = 0; i < message->n_hosts; i++)
+        agents[i] = covey_ref_from_message(message->hosts[i]);
+    COVEY_TRY(members_of_hosts(within, NULL, agents, (uint32_t)message->n_hosts, hosts));
+    (*hosts)->id = message->tree;
+    (*hosts)->fan_out = message->fan_out;
+    return COVEY_OK;
+}
+
+/* Replaces `*group` by the members that are placed on it. */
+static covey_status members_from_wire(const Wire__Members *message, members **group)
+{
+    view placed_on;
+    members *base = *group, *made;
+    COVEY_TRY(view_from_wire(message->placed_on, base->count, &placed_on));
+    bool actors = base->kind == MEMBERS_PROCS;
+    bool keyed = message->id & ACTOR_KEYED && message->id % KEY_INCARNATIONS == 0;
+    if (!message->per_place || message->per_place > PROCS_PER_HOST ||
+        message->per_place > MESH_RANKS / view_size(&placed_on) || !message->id ||
+        (actors && (message->per_place != 1 || !keyed)))
+        return malformed();
+    COVEY_TRY(members_on(base, &placed_on, message->per_place, message->id, message->name, &made));
+    members_release(base);
+    *group = made;
+    lock_take(&made->job->lock);
+    for (size_t at = 0; at + 3 <= message->n_respawned; at += 3) {
+        const uint32_t *entry = message->respawned + at;
+        rank_state *state = entry[0] < made->count ? &made->ranks[entry[0]] : NULL;
+        if (state && entry[1] <= MOST_RESPAWNS && entry[2] <= MOST_RESPAWNS &&
+            (entry[1] > state->incarnation || entry[2] > state->proc_incarnation)) {
+            state->incarnation = entry[1];
+            state->proc_incarnation = entry[2];
+            made->respawns++;
+        }
+    }
+    lock_drop(&made->job->lock);
+    return COVEY_OK;
+}
+
+static covey_status mesh_decode(covey_ctx *ctx, const Covey__Mesh *encoded, arena *memory,
+                                members **group, covey_mesh **mesh)
+{
+    job *within;
+    const Wire__Mesh *message;
+    COVEY_TRY(job_of(ctx->runtime, &within));
+    if (!encoded)
+        return fail(COVEY_INVALID, "the covey.Mesh is absent");
+    COVEY_TRY(decode_message(&wire__mesh__descriptor, encoded->encoded.data, encoded->encoded.len,
+                             memory, &message));
+    if (message->actors && !message->procs)
+        return malformed();
+    COVEY_TRY(hosts_from_wire(within, message, memory, group));
+    if (message->procs)
+        COVEY_TRY(members_from_wire(message->procs, group));
+    if (message->actors)
+        COVEY_TRY(members_from_wire(message->actors, group));
+    covey_mesh like = {.owner = actor_slot_id(ctx), .sender = ctx->id};
+    COVEY_TRY(view_from_wire(message->view, (*group)->count, &like.shape));
+    return mesh_create(&like, *group, &like.shape, mesh);
+}
+
+covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh *message, covey_mesh **mesh)
+{
+    arena memory = {0};
+    members *group = NULL;
+    covey_status status = mesh_decode(ctx, message, &memory, &group, mesh);
+    members_release(group);
+    arena_clear(&memory);
+    return status;
+}

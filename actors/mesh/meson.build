@@ -1,0 +1,8 @@
+sources += files(
+  'mesh.c',
+  'mesh_call.c',
+  'mesh_wire.c',
+  'rank.c',
+  'spawn.c',
+  'supervisor.c',
+)

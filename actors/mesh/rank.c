@@ -1,0 +1,195 @@
+#include "actors/mesh/rank.h"
+
+#include "actor/call.h"
+#include "actors/mesh/mesh.h"
+
+#include <covey/mesh.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    owned_resource owned_resource;
+    uint32_t rank;
+    view shape;
+} place;
+
+/* An actor starts after its delay, and once the one before it has gone: that may hold a GPU. */
+typedef struct {
+    future_watcher watcher;
+    covey_ctx *actor;
+    actor_recipe recipe;
+    covey_future *predecessor;
+    loop_task start;
+} delayed_start;
+
+/* Kills the actor if its spawn is cancelled. */
+typedef struct {
+    future_watcher watcher;
+    uint64_t slot;
+} owner_watch;
+
+static void place_release(owned_resource *item)
+{
+    free(item);
+}
+
+static const place *place_of(const covey_ctx *shared)
+{
+    static const place alone = {.shape.depth = 1};
+    covey_ctx *ctx = (covey_ctx *)shared;
+    lock_take(&ctx->lock);
+    const place *found = (const place *)actor_owned_resource(ctx, place_release);
+    lock_drop(&ctx->lock);
+    return found ? found : &alone;
+}
+
+size_t covey_rank(const covey_ctx *ctx)
+{
+    return place_of(ctx)->rank;
+}
+
+size_t covey_rank_count(const covey_ctx *ctx)
+{
+    return view_size(&place_of(ctx)->shape);
+}
+
+covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *coordinate)
+{
+    const place *own = place_of(ctx);
+    uint32_t dimension;
+    COVEY_TRY(output_check(coordinate, "the coordinate"));
+    COVEY_TRY(view_dimension(&own->shape, name, &dimension));
+    *coordinate = view_coordinate(&own->shape, own->rank, dimension);
+    return COVEY_OK;
+}
+
+static covey_status place_give(covey_ctx *actor, const Wire__SpawnActors *spawn, uint32_t index)
+{
+    char text[MESH_DIMENSIONS * (DIMENSION_NAME_BYTES + 12)] = "";
+    for (size_t i = 0, used = 0;
+         i < spawn->n_dimensions && i < spawn->n_sizes && used < sizeof text; i++)
+        used += (size_t)snprintf(text + used, sizeof text - used, "%s=%u,", spawn->dimensions[i],
+                                 spawn->sizes[i]);
+    place *own = calloc(1, sizeof *own);
+    if (!own)
+        return fail_no_memory();
+    own->owned_resource.release = place_release;
+    own->rank = spawn->first_rank + index;
+    covey_status status = view_make(NULL, text, &own->shape);
+    if (status == COVEY_OK)
+        status = actor_own(actor->runtime, actor_slot_id(actor), &own->owned_resource);
+    if (status != COVEY_OK)
+        free(own);
+    return status;
+}
+
+static covey_status type_find(const covey_runtime *runtime, const char *name,
+                              const covey_actor_type **type)
+{
+    for (size_t i = 0; (*type = runtime->types[i]); i++) {
+        if (strcmp((*type)->name, name) == 0)
+            return COVEY_OK;
+    }
+    return fail(COVEY_NOT_FOUND,
+                "the proc's program has no actor type \"%s\": add it to the types "
+                "that it gives covey_main() or covey_runtime_create()",
+                name);
+}
+
+static void on_start(loop_task *task)
+{
+    delayed_start *start = CONTAINER_OF(task, delayed_start, start);
+    (void)actor_start(start->actor, &start->recipe);
+    covey_future_release(start->predecessor);
+    free(start);
+}
+
+/* This runs within the predecessor's last turn, which is no place to run another actor. */
+static void on_predecessor_gone(future_watcher *watcher, covey_future *gone)
+{
+    (void)gone;
+    delayed_start *start = (delayed_start *)watcher;
+    loop_post(start->actor->runtime->loop, &start->start);
+}
+
+static void on_delay_end(future_watcher *watcher, covey_future *delay)
+{
+    delayed_start *start = (delayed_start *)watcher;
+    watcher->fire = on_predecessor_gone;
+    if (start->predecessor)
+        future_watch(start->predecessor, watcher);
+    else
+        on_start(&start->start);
+    covey_future_release(delay);
+}
+
+static void on_spawn_end(future_watcher *watcher, covey_future *call)
+{
+    owner_watch *watch = (owner_watch *)watcher;
+    if (future_status(call) == COVEY_CANCELLED)
+        (void)actor_halt(((covey_token *)call)->runtime, watch->slot, true);
+    free(watch);
+}
+
+/* Ends after `delay`, or sooner if the actor or the root is told to end. */
+static covey_future *delay_begin(covey_ctx *actor, covey_duration delay)
+{
+    covey_token *wait = delay > 0 ? call_create(actor->runtime, COVEY_FOREVER) : NULL;
+    if (!wait)
+        return future_ended(COVEY_OK);
+    covey_token_forward(call_retain(wait), covey_timer(actor->runtime->root, NULL, delay, 0));
+    lock_take(&actor->lock);
+    call_park(actor, &actor->parked, wait, PARKED_DELAY);
+    lock_drop(&actor->lock);
+    return &wait->future;
+}
+
+/* On failure the claim is still the caller's. */
+static covey_status actor_prepare(const key_claim *claim, const Wire__SpawnActors *spawn,
+                                  const request *asked)
+{
+    covey_ctx *actor = claim->actor;
+    covey_runtime *runtime = actor->runtime;
+    actor_recipe recipe = {.owner = runtime->root, .mailbox_bytes = spawn->mailbox_bytes};
+    COVEY_TRY(type_find(runtime, spawn->type, &recipe.type));
+    COVEY_TRY(place_give(actor, spawn, asked->index));
+    const Covey__Raw *init = spawn->init;
+    if (init)
+        recipe.init = envelope_encoded(
+            &(message_view){init->type, NULL, init->data.data, init->data.len, NULL}, &asked->from);
+    owner_watch *watch = malloc(sizeof *watch);
+    delayed_start *start = malloc(sizeof *start);
+    if (!watch || !start || (init && !recipe.init)) {
+        envelope_free(recipe.init);
+        free(watch);
+        free(start);
+        return fail_no_memory();
+    }
+    *watch = (owner_watch){{.fire = on_spawn_end}, actor_slot_id(actor)};
+    *start = (delayed_start){
+        {.fire = on_delay_end}, actor, recipe, claim->predecessor, {.run = on_start}};
+    future_watch(&asked->call->future, &watch->watcher);
+    future_watch(delay_begin(actor, spawn->delay), &start->watcher);
+    return COVEY_OK;
+}
+
+covey_status rank_spawn(covey_runtime *runtime, request *asked)
+{
+    arena memory = {0};
+    const Wire__SpawnActors *spawn;
+    key_claim claim;
+    covey_status status = decode_message(&wire__spawn_actors__descriptor, asked->content.data,
+                                         asked->content.length, &memory, &spawn);
+    if (status == COVEY_OK)
+        status = keyed_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &claim);
+    if (status == COVEY_OK) {
+        covey_token_forward(call_retain(asked->call), covey_future_retain(claim.life));
+        covey_status prepared = actor_prepare(&claim, spawn, asked);
+        if (prepared != COVEY_OK) {
+            (void)actor_abandon(claim.actor, prepared);
+            covey_future_release(claim.predecessor);
+        }
+    }
+    arena_clear(&memory);
+    return status;
+}

@@ -1,0 +1,151 @@
+/* Asking for a mesh of procs or of actors. */
+#include "actors/agent/process.h"
+#include "actors/mesh/supervisor.h"
+
+#include <limits.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_BACKOFF COVEY_MILLISECONDS(100)
+
+static size_t list_length(const char *const *list)
+{
+    size_t count = 0;
+    while (list && list[count])
+        count++;
+    return count;
+}
+
+/* A job has one set of settings: the spawner's COVEY_* variables, under the caller's additions. */
+static covey_status env_collect(const char *const *additions, arena *memory,
+                                Wire__StartProcs *recipe)
+{
+    size_t inherited = list_length((const char *const *)environ), added = list_length(additions);
+    recipe->env = arena_alloc(memory, (inherited + added) * sizeof *recipe->env);
+    if (!recipe->env)
+        return fail_no_memory();
+    for (size_t i = 0; i < inherited; i++) {
+        if (strncmp(environ[i], "COVEY_", 6) == 0 && strchr(environ[i], '='))
+            recipe->env[recipe->n_env++] = environ[i];
+    }
+    for (size_t i = 0; i < added; i++) {
+        if (!strchr(additions[i], '=') || *additions[i] == '=')
+            return fail(COVEY_INVALID, "\"%.200s\" in the procs' env is not NAME=VALUE",
+                        additions[i]);
+        recipe->env[recipe->n_env++] = (char *)additions[i];
+    }
+    return COVEY_OK;
+}
+
+static covey_status mesh_begin(const covey_mesh *on, const view *shape, uint64_t id,
+                               const char *name, const ProtobufCMessage *recipe,
+                               const restart_policy *policy, covey_mesh **begun)
+{
+    members *group;
+    covey_mesh *mesh;
+    COVEY_TRY(members_on(on->group, &on->shape, view_size(shape) / view_size(&on->shape), id, name,
+                         &group));
+    covey_status status = mesh_create(on, group, shape, &mesh);
+    members_release(group);
+    COVEY_TRY(status);
+    COVEY_TRY(supervisor_start(mesh, recipe, policy));
+    if (begun)
+        *begun = mesh;
+    return COVEY_OK;
+}
+
+static covey_status procs_spawn(const covey_mesh *hosts, const view *shape,
+                                const covey_procs_options *options, arena *memory,
+                                covey_procs **procs)
+{
+    Wire__StartProcs recipe = WIRE__START_PROCS__INIT;
+    recipe.command = (char **)options->command;
+    recipe.n_command = list_length(options->command);
+    if (!options->command)
+        COVEY_TRY(process_own_command(memory, &recipe.command, &recipe.n_command));
+    if (!recipe.n_command || !*recipe.command[0])
+        return fail(COVEY_INVALID, "the procs' command is empty");
+    COVEY_TRY(env_collect(options->env, memory, &recipe));
+    char directory[PATH_MAX];
+    if (getcwd(directory, sizeof directory))
+        recipe.directory = directory;
+    recipe.count = view_size(shape);
+    recipe.per_host = recipe.count / view_size(&hosts->shape);
+    recipe.gpus = options->gpus;
+    recipe.cpus = options->cpus;
+    recipe.numa = options->numa;
+    recipe.ordinal = atomic_fetch_add(&hosts->group->job->proc_meshes, 1);
+
+    uint64_t id;
+    COVEY_TRY(random_id(&id));
+    const char *slash = strrchr(recipe.command[0], '/');
+    return mesh_begin(hosts, shape, id, slash ? slash + 1 : recipe.command[0], &recipe.base,
+                      &(restart_policy){0}, procs);
+}
+
+covey_status covey_procs_spawn(const covey_mesh *hosts, const char *per_host,
+                               const covey_procs_options *given, covey_procs **procs)
+{
+    covey_procs_options options;
+    view shape;
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    COVEY_TRY(mesh_check(hosts, 1U << MEMBERS_HOSTS, "spawn procs on"));
+    COVEY_TRY(view_make(&hosts->shape, per_host, &shape));
+    if (view_size(&shape) / view_size(&hosts->shape) > PROCS_PER_HOST)
+        return fail(COVEY_LIMIT, "a mesh may have %d procs on each host at most", PROCS_PER_HOST);
+    arena memory = {0};
+    covey_status status = procs_spawn(hosts, &shape, &options, &memory, procs);
+    arena_clear(&memory);
+    return status;
+}
+
+covey_status covey_mesh_spawn_named(const covey_procs *procs, const char *type,
+                                    const covey_mesh_options *given, covey_mesh **mesh)
+{
+    covey_mesh_options options;
+    view shape;
+    uint64_t key;
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    COVEY_TRY(mesh_check(procs, 1U << MEMBERS_PROCS, "spawn actors on"));
+    if (!type || !*type)
+        return fail(COVEY_INVALID, "the actor type has no name");
+    if (options.backoff < 0 || options.backoff > COVEY_SECONDS(86400))
+        return fail(COVEY_INVALID, "the back-off must be between 0 and a day");
+    COVEY_TRY(view_make(&procs->shape, NULL, &shape));
+    restart_policy policy = {options.restarts, options.backoff ? options.backoff : DEFAULT_BACKOFF,
+                             0};
+    if (options.restart_group)
+        COVEY_TRY(view_mask(&shape, options.restart_group, &policy.group));
+    COVEY_TRY(random_id(&key));
+
+    char *names[MESH_DIMENSIONS];
+    for (size_t i = 0; i < MESH_DIMENSIONS; i++)
+        names[i] = shape.names[i];
+    Wire__SpawnActors recipe = WIRE__SPAWN_ACTORS__INIT;
+    recipe.type = (char *)type;
+    recipe.mailbox_bytes = options.mailbox_bytes;
+    recipe.dimensions = names;
+    recipe.sizes = shape.levels->sizes;
+    recipe.n_dimensions = recipe.n_sizes = shape.levels->dims;
+    Covey__Raw init = COVEY__RAW__INIT;
+    message_view content = {0};
+    if (options.init) {
+        COVEY_TRY(
+            message_view_of(options.init, procs->group->job->runtime->message_bytes, &content));
+        COVEY_TRY(message_view_share(&content, &content));
+        init.type = (char *)content.type;
+        init.data = (ProtobufCBinaryData){content.length, (uint8_t *)content.data};
+        recipe.init = &init;
+    }
+    covey_status status = mesh_begin(procs, &shape, (key | ACTOR_KEYED) & -KEY_INCARNATIONS, type,
+                                     &recipe.base, &policy, mesh);
+    blob_release(content.shared);
+    return status;
+}
+
+covey_status covey_mesh_spawn(const covey_procs *procs, const covey_actor_type *type,
+                              const covey_mesh_options *options, covey_mesh **mesh)
+{
+    COVEY_TRY(actor_type_check(type));
+    return covey_mesh_spawn_named(procs, type->name, options, mesh);
+}

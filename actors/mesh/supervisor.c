@@ -1,0 +1,436 @@
+/*
+ * A spawn is a cast that stays open: each rank's result is how it ended, and a lost owner cancels
+ * it, which kills the ranks. A respawn is one more such cast, for one rank, and what the earlier
+ * incarnation says after that is ignored.
+ *
+ * Everything here is under the job's `supervising` lock.
+ */
+#include "actors/mesh/supervisor.h"
+
+#include "actor/failure.h"
+#include "actors/cast/cast.h"
+#include "base/clock.h"
+#include "base/log.h"
+
+#define LONGEST_BACKOFF_DOUBLINGS 6
+
+typedef struct {
+    uint32_t restarts;
+    bool ending; /* asked to */
+} rank_record;
+
+typedef struct supervisor {
+    list_node node;
+    _Atomic size_t references; /* the owner's, each open spawn's, and the stop task's */
+    owned_resource child;
+    covey_mesh *mesh;
+    members *group;
+    arena memory;
+    ProtobufCMessage *recipe;
+    restart_policy policy;
+    uint32_t running;
+    list_node watches;
+    bool stopping, unwanted, retired, cancelled;
+    loop_task stop;
+    _Atomic bool stop_posted, kill;
+    rank_record ranks[];
+} supervisor;
+
+/* One open spawn. */
+typedef struct {
+    list_node node;
+    supervisor *owner;
+    covey_future *spawn;
+    uint32_t incarnation, left;
+} watch;
+
+/* The owner's stop or kill, on its way. */
+typedef struct {
+    future_watcher watcher;
+    supervisor *owner;
+} halt;
+
+static void supervisor_release(supervisor *self)
+{
+    if (atomic_fetch_sub(&self->references, 1) != 1)
+        return;
+    arena_clear(&self->memory);
+    mesh_drop(self->mesh);
+    free(self);
+}
+
+/* Returns whether the owner's reference is now the caller's to release, outside the lock. */
+static bool supervisor_retire(supervisor *self)
+{
+    if (self->running || self->retired || !(self->stopping || self->unwanted))
+        return false;
+    self->retired = true;
+    self->group->supervisor = NULL;
+    list_remove(&self->node);
+    (void)actor_disown(&self->child);
+    return true;
+}
+
+/* ---- Starting ranks ---- */
+
+static cast_result_fn on_rank_end;
+
+static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnation,
+                                covey_duration delay)
+{
+    if (self->group->kind == MEMBERS_PROCS) {
+        Wire__StartProcs *recipe = (Wire__StartProcs *)self->recipe;
+        recipe->incarnation = incarnation;
+        recipe->delay = delay;
+    } else {
+        Wire__SpawnActors *recipe = (Wire__SpawnActors *)self->recipe;
+        recipe->incarnation = incarnation;
+        recipe->delay = delay;
+        recipe->first_rank = way->ranks[0];
+    }
+    watch *open = malloc(sizeof *open);
+    if (!open)
+        return fail_no_memory();
+    *open = (watch){.owner = self, .incarnation = incarnation, .left = way->count};
+    cast_request asked = {.way = way,
+                          .operation = OPERATION_SPAWN,
+                          .sender = self->mesh->sender,
+                          .content = message_view_wrap(self->recipe),
+                          .timeout = COVEY_FOREVER,
+                          .on_result = on_rank_end,
+                          .arg = open};
+    covey_status status = cast_issue(&asked, &open->spawn);
+    if (status != COVEY_OK) {
+        free(open);
+        return status;
+    }
+    list_append(&self->watches, &open->node);
+    self->references++;
+    self->running += way->count;
+    return COVEY_OK;
+}
+
+static void proc_incarnation_note(members *group, uint32_t rank)
+{
+    if (group->kind == MEMBERS_ACTORS)
+        group->ranks[rank].proc_incarnation =
+            group->base->ranks[members_place(group, rank)].incarnation;
+}
+
+static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration delay)
+{
+    members *group = self->group;
+    rank_state *state = &group->ranks[rank];
+    if (self->stopping)
+        return fail(COVEY_STOPPED, "cannot respawn a rank of %s: its owner is ending", group->name);
+    if (state->incarnation == MOST_RESPAWNS)
+        return fail(COVEY_LIMIT, "a rank can be respawned %d times at most", MOST_RESPAWNS);
+    route *way;
+    COVEY_TRY(route_to_rank(group, rank, &way));
+    covey_status status = ranks_start(self, way, state->incarnation + 1, delay);
+    route_release(way);
+    COVEY_TRY(status);
+    self->running -= state->life == RANK_RUNNING;
+    self->ranks[rank].ending = false;
+    state->life = RANK_RUNNING;
+    state->told = false;
+    state->unwell_until = delay ? clock_after(delay) : 0;
+    state->incarnation++;
+    proc_incarnation_note(group, rank);
+    group->respawns++;
+    return COVEY_OK;
+}
+
+static covey_status rank_respawn(supervisor *self, uint32_t rank, bool new_proc,
+                                 covey_duration delay)
+{
+    members *group = self->group, *procs = group->base;
+    if (group->kind == MEMBERS_PROCS)
+        return rank_replace(self, rank, delay);
+    uint32_t proc = members_place(group, rank);
+    const rank_state *state = &group->ranks[rank], *of_proc = &procs->ranks[proc];
+    bool same_proc = state->proc_incarnation == of_proc->incarnation;
+    bool dead = of_proc->life != RANK_RUNNING || (same_proc && state->life == RANK_DIED);
+    if (dead && !procs->supervisor)
+        return fail(COVEY_INVALID,
+                    "rank %u of %s died with its proc, which only the process that "
+                    "spawned the procs can respawn",
+                    rank, group->name);
+    if (procs->supervisor && (dead || (new_proc && same_proc))) {
+        COVEY_TRY(rank_replace(procs->supervisor, proc, delay));
+        covey_status status = rank_replace(self, rank, 0);
+        group->ranks[rank].unwell_until = of_proc->unwell_until;
+        return status;
+    }
+    return rank_replace(self, rank, delay);
+}
+
+covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank)
+{
+    COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, "respawn in"));
+    COVEY_TRY(mesh_check_rank(mesh, rank));
+    members *group = mesh->group;
+    pthread_mutex_lock(&group->job->supervising);
+    covey_status status =
+        group->supervisor
+            ? rank_respawn(group->supervisor, view_resolve(&mesh->shape, (uint32_t)rank), false, 0)
+            : fail(COVEY_INVALID, "only the process of its living owner can respawn a rank of %s",
+                   group->name);
+    pthread_mutex_unlock(&group->job->supervising);
+    return status;
+}
+
+/* ---- Hearing how ranks end ---- */
+
+static bool restart_together(const supervisor *self, uint32_t first, uint32_t second)
+{
+    const view *shape = &self->mesh->shape;
+    for (uint32_t i = 0; i < view_top(shape)->dims; i++) {
+        if (!(self->policy.group & 1U << i) &&
+            view_coordinate(shape, first, i) != view_coordinate(shape, second, i))
+            return false;
+    }
+    return true;
+}
+
+/* Returns whether the policy has dealt with the failure. */
+static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *failure)
+{
+    const restart_policy *policy = &self->policy;
+    uint32_t earlier = self->ranks[rank].restarts;
+    if (earlier >= policy->restarts || self->ranks[rank].ending || self->stopping)
+        return false;
+    uint32_t doublings = earlier < LONGEST_BACKOFF_DOUBLINGS ? earlier : LONGEST_BACKOFF_DOUBLINGS;
+    covey_duration delay = policy->backoff * (1 << doublings);
+    uint32_t first = policy->group ? 0 : rank, end = policy->group ? self->group->count : rank + 1;
+    for (uint32_t each = first; each < end; each++) {
+        if (!restart_together(self, rank, each) || self->ranks[each].ending)
+            continue;
+        self->ranks[each].restarts = earlier + 1;
+        if (rank_respawn(self, each, policy->group, delay) != COVEY_OK) {
+            log_write(COVEY_LOG_WARNING, "%s", covey_error());
+            return false;
+        }
+    }
+    (void)failure_describe(failure);
+    log_write(COVEY_LOG_WARNING, "%s; restart %u of %u", covey_error(), earlier + 1,
+              policy->restarts);
+    return true;
+}
+
+/* A proc's death is told through the actors that were on it, so that it is told once. */
+static bool told_by_actors(const supervisor *self, uint32_t proc)
+{
+    LIST_FOR_EACH (node, &self->group->job->supervisors) {
+        const members *actors = CONTAINER_OF(node, supervisor, node)->group;
+        uint32_t rank;
+        if (actors->base == self->group && view_find(&actors->placed_on, proc, &rank) &&
+            actors->ranks[rank].life != RANK_ENDED &&
+            actors->ranks[rank].proc_incarnation == self->group->ranks[proc].incarnation)
+            return true;
+    }
+    return self->group->ranks[proc].told;
+}
+
+static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *result)
+{
+    members *group = self->group;
+    bool of_actors = group->kind == MEMBERS_ACTORS;
+    rank_state *of_proc = of_actors ? &group->base->ranks[members_place(group, rank)] : NULL;
+    group->ranks[rank].life = result && result->death ? RANK_DIED : RANK_ENDED;
+    self->running--;
+    const supervisor *of_procs = of_actors ? group->base->supervisor : NULL;
+    self->ranks[rank].ending |=
+        of_procs && (of_procs->stopping || of_procs->ranks[members_place(group, rank)].ending);
+    bool expected = self->stopping || self->ranks[rank].ending;
+    if (!result || result->status == COVEY_KILLED ||
+        (self->cancelled && result->status == COVEY_CANCELLED) ||
+        (expected && failure_is_of_stopping(result->status, result->death)) ||
+        (!of_actors && told_by_actors(self, rank)))
+        return;
+    if (of_proc && result->death && of_proc->incarnation == group->ranks[rank].proc_incarnation)
+        of_proc->told = true;
+    covey_failure failure = {.actor = members_ref(group, rank),
+                             .name = group->name,
+                             .mesh = self->mesh,
+                             .rank = rank,
+                             .status = result->status,
+                             .cause = result->cause};
+    if (result->death) {
+        failure.stderr_tail = result->death->stderr_tail;
+        failure.exit_code = result->death->exit_code;
+        failure.signal = result->death->signal;
+    }
+    if (policy_apply(self, rank, &failure))
+        return;
+    mesh_retain(self->mesh);
+    failure_post(group->job->runtime, self->mesh->owner, &failure, mesh_drop);
+}
+
+static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *result)
+{
+    watch *open = arg;
+    supervisor *self = open->owner;
+    job *within = self->group->job;
+    pthread_mutex_lock(&within->supervising);
+    if (self->group->ranks[rank].incarnation == open->incarnation)
+        rank_end(self, rank, result);
+    if (supervisor_retire(self))
+        self->references--; /* this watch holds another */
+    bool last = --open->left == 0;
+    if (last)
+        list_remove(&open->node);
+    pthread_mutex_unlock(&within->supervising);
+    if (!last)
+        return;
+    covey_future_release(open->spawn);
+    free(open);
+    supervisor_release(self);
+}
+
+/* ---- The owner's end ---- */
+
+/* For ranks that a stop may have missed. A cancel kills them, and needs no memory. */
+static void spawns_cancel(supervisor *self)
+{
+    self->cancelled = true;
+    LIST_FOR_EACH (node, &self->watches)
+        covey_future_cancel(CONTAINER_OF(node, watch, node)->spawn);
+}
+
+static void on_halted(future_watcher *watcher, covey_future *future)
+{
+    halt *sent = CONTAINER_OF(watcher, halt, watcher);
+    supervisor *self = sent->owner;
+    covey_status status = future_status(future);
+    pthread_mutex_lock(&self->group->job->supervising);
+    if (status == COVEY_NO_MEMORY || status == COVEY_PEER_LOST)
+        spawns_cancel(self);
+    pthread_mutex_unlock(&self->group->job->supervising);
+    covey_future_release(future);
+    free(sent);
+    supervisor_release(self);
+}
+
+/* On the loop, so the cast cannot end before it is watched. */
+static covey_status halt_send(supervisor *self)
+{
+    cast_request asked = {.way = self->mesh->way,
+                          .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
+                          .timeout = COVEY_FOREVER};
+    covey_future *future;
+    halt *sent = malloc(sizeof *sent);
+    covey_status status = sent ? cast_issue(&asked, &future) : fail_no_memory();
+    if (status != COVEY_OK) {
+        free(sent);
+        return status;
+    }
+    *sent = (halt){{.fire = on_halted}, self};
+    self->references++;
+    future_watch(future, &sent->watcher);
+    return COVEY_OK;
+}
+
+static void on_stop(loop_task *task)
+{
+    supervisor *self = CONTAINER_OF(task, supervisor, stop);
+    job *within = self->group->job;
+    self->stop_posted = false;
+    pthread_mutex_lock(&within->supervising);
+    self->stopping = true;
+    if (self->running && halt_send(self) != COVEY_OK) {
+        log_write(COVEY_LOG_ERROR, "cannot stop %s, which is killed: %s", self->group->name,
+                  covey_error());
+        spawns_cancel(self);
+    }
+    if (supervisor_retire(self))
+        self->references--; /* this task holds another */
+    pthread_mutex_unlock(&within->supervising);
+    supervisor_release(self);
+}
+
+static void on_owner_ending(owned_resource *child, bool kill)
+{
+    supervisor *self = CONTAINER_OF(child, supervisor, child);
+    if (kill)
+        self->kill = true;
+    if (atomic_exchange(&self->stop_posted, true))
+        return;
+    self->references++;
+    loop_post(self->group->job->loop, &self->stop);
+}
+
+void supervisor_expect_end(const route *way)
+{
+    members *group = way->group;
+    pthread_mutex_lock(&group->job->supervising);
+    for (uint32_t i = 0; group->supervisor && i < way->count; i++)
+        group->supervisor->ranks[way->ranks[i]].ending = true;
+    pthread_mutex_unlock(&group->job->supervising);
+}
+
+void supervisor_let_go(members *group)
+{
+    pthread_mutex_lock(&group->job->supervising);
+    supervisor *self = group->supervisor;
+    if (self)
+        self->unwanted = true;
+    bool retired = self && supervisor_retire(self);
+    pthread_mutex_unlock(&group->job->supervising);
+    if (retired)
+        supervisor_release(self);
+}
+
+static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage *recipe,
+                                       route **way)
+{
+    message_view encoded = message_view_wrap(recipe);
+    if (encoded.length > self->group->job->runtime->message_bytes + SMALL_MESSAGE_BYTES)
+        return fail(COVEY_LIMIT, "the spawn's arguments are over COVEY_MESSAGE_BYTES");
+    COVEY_TRY(message_view_share(&encoded, &encoded));
+    covey_status status = decode_message(recipe->descriptor, encoded.data, encoded.length,
+                                         &self->memory, &self->recipe);
+    blob_release(encoded.shared);
+    return status == COVEY_OK ? mesh_route(self->mesh, way) : status;
+}
+
+covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
+                              const restart_policy *policy)
+{
+    members *group = mesh->group;
+    job *within = group->job;
+    supervisor *self = calloc(1, sizeof *self + group->count * sizeof(rank_record));
+    if (!self) {
+        mesh_drop(mesh);
+        return fail_no_memory();
+    }
+    *self = (supervisor){.references = 1,
+                         .child.stop = on_owner_ending,
+                         .mesh = mesh_retain(mesh),
+                         .group = group,
+                         .policy = *policy,
+                         .stop.run = on_stop};
+    list_init(&self->watches);
+    route *way = NULL;
+    covey_status status = mesh_entrust(mesh);
+    bool entrusted = status == COVEY_OK;
+    if (status == COVEY_OK)
+        status = supervisor_prepare(self, recipe, &way);
+    pthread_mutex_lock(&within->supervising);
+    if (status == COVEY_OK)
+        status = actor_own(within->runtime, mesh->owner, &self->child);
+    bool owned = status == COVEY_OK;
+    if (owned) {
+        group->supervisor = self;
+        list_append(&within->supervisors, &self->node);
+        for (uint32_t rank = 0; rank < group->count; rank++)
+            proc_incarnation_note(group, rank);
+        status = ranks_start(self, way, 0, 0);
+    }
+    pthread_mutex_unlock(&within->supervising);
+    if (status != COVEY_OK && entrusted)
+        covey_mesh_release(mesh);
+    if (!owned)
+        supervisor_release(self);
+    return status;
+}

@@ -1,0 +1,24 @@
+/* The owner's side of a proc mesh or an actor mesh: it starts the ranks, and hears how each ends.
+ */
+#pragma once
+
+#include "actors/mesh/mesh.h"
+
+typedef struct {
+    uint32_t restarts;
+    covey_duration backoff;
+    uint32_t group; /* one bit for each dimension along which ranks restart together */
+} restart_policy;
+
+/*
+ * Starts the ranks of a new mesh as `recipe` (a wire.StartProcs or a wire.SpawnActors) says. The
+ * handle becomes its owner's; on failure it is freed.
+ */
+covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
+                              const restart_policy *policy);
+
+/* The ranks on this route have been asked to end, and so are not to be restarted. */
+void supervisor_expect_end(const route *way);
+
+/* The spawn's handle is released: forget the mesh once its ranks have ended. */
+void supervisor_let_go(members *group);

@@ -1,0 +1,130 @@
+#include "actors/shape/members.h"
+
+#include "base/settings.h"
+
+#include <string.h>
+
+static members *members_create(job *within, members_kind kind, uint32_t count)
+{
+    members *made = calloc(1, sizeof *made);
+    if (!made)
+        return NULL;
+    *made = (members){.references = 1, .job = within, .kind = kind, .count = count, .per_place = 1};
+    list_init(&made->rooms);
+    runtime_retain(within->runtime);
+    return made;
+}
+
+covey_status members_of_hosts(job *within, const members *earlier, const covey_ref *agents,
+                              uint32_t count, members **hosts)
+{
+    uint32_t before = earlier ? earlier->count : 0;
+    if (!count || count > MESH_RANKS - before)
+        return fail(COVEY_LIMIT, "a job has from 1 to %u hosts", MESH_RANKS);
+    members *made = members_create(within, MEMBERS_HOSTS, before + count);
+    if (!made || !(made->agents = calloc(made->count, sizeof *made->agents))) {
+        members_release(made);
+        return fail_no_memory();
+    }
+    memcpy(made->agents + before, agents, count * sizeof *agents);
+    covey_status status = COVEY_OK;
+    if (earlier) {
+        memcpy(made->agents, earlier->agents, before * sizeof *agents);
+        made->id = earlier->id;
+        made->fan_out = earlier->fan_out;
+    } else {
+        made->fan_out = (uint32_t)setting_number(SETTING_FAN_OUT);
+        status = random_id(&made->id);
+    }
+    if (status == COVEY_OK)
+        *hosts = made;
+    else
+        members_release(made);
+    return status;
+}
+
+static members *members_find(job *within, uint64_t id)
+{
+    members *known = map_get(&within->members, id);
+    if (known)
+        known->references++;
+    return known;
+}
+
+covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
+                        const char *name, members **group)
+{
+    job *within = base->job;
+    members_kind kind = base->kind == MEMBERS_HOSTS ? MEMBERS_PROCS : MEMBERS_ACTORS;
+    uint32_t count = view_size(placed_on) * per_place;
+    members *made = members_create(within, kind, count);
+    if (!made || !(made->ranks = calloc(count, sizeof *made->ranks)) ||
+        !(made->name = strdup(name))) {
+        members_release(made);
+        return fail_no_memory();
+    }
+    made->id = id;
+    made->base = members_retain(base);
+    made->placed_on = *placed_on;
+    made->per_place = per_place;
+
+    lock_take(&within->lock);
+    members *known = members_find(within, id);
+    covey_status status = known ? COVEY_OK : map_put(&within->members, id, made);
+    lock_drop(&within->lock);
+    if (known || status != COVEY_OK)
+        members_release(made);
+    if (known && (known->kind != kind || known->count != count)) {
+        members_release(known);
+        return fail(COVEY_CORRUPT, "the mesh differs from the one that has its id");
+    }
+    if (status == COVEY_OK)
+        *group = known ? known : made;
+    return status;
+}
+
+members *members_retain(members *group)
+{
+    lock_take(&group->job->lock);
+    group->references++;
+    lock_drop(&group->job->lock);
+    return group;
+}
+
+void members_release(members *group)
+{
+    while (group) {
+        job *within = group->job;
+        lock_take(&within->lock);
+        bool last = --group->references == 0;
+        if (last && map_get(&within->members, group->id) == group)
+            (void)map_remove(&within->members, group->id);
+        lock_drop(&within->lock);
+        if (!last)
+            return;
+        members *base = group->base;
+        map_clear(&group->full);
+        map_clear(&group->holds);
+        free(group->agents);
+        free(group->ranks);
+        free(group->name);
+        free(group);
+        runtime_release(within->runtime);
+        group = base;
+    }
+}
+
+covey_ref members_ref(const members *group, uint32_t rank)
+{
+    if (group->kind == MEMBERS_HOSTS)
+        return group->agents[rank];
+    const rank_state *state = &group->ranks[rank];
+    bool actors = group->kind == MEMBERS_ACTORS;
+    const members *procs = actors ? group->base : group;
+    uint32_t proc = actors ? members_place(group, rank) : rank;
+    covey_ref ref = procs->base->agents[members_place(procs, proc)];
+    ref.port |= PORT_OF_AGENT;
+    ref.process = proc_id(procs->id, proc, actors ? state->proc_incarnation : state->incarnation);
+    ref.actor = actors ? group->id + 1 + state->incarnation : ROOT_ACTOR;
+    return ref;
+}

@@ -1,0 +1,76 @@
+/* What a mesh is a view of: a job's hosts, the procs of one spawn, or the actors of one. */
+#pragma once
+
+#include "actors/job/state.h"
+#include "actors/shape/view.h"
+
+#define MOST_RESPAWNS 1000000
+
+typedef enum {
+    MEMBERS_HOSTS,
+    MEMBERS_PROCS,
+    MEMBERS_ACTORS,
+} members_kind;
+
+typedef enum {
+    RANK_RUNNING,
+    RANK_ENDED,
+    RANK_DIED, /* with its proc */
+} rank_life;
+
+typedef struct {
+    _Atomic uint32_t incarnation, proc_incarnation;
+    uint32_t calls;            /* from this process; under the job's lock */
+    _Atomic uint32_t answered; /* of those; only the loop writes it */
+    _Atomic uint8_t life;      /* known only in the owner's process */
+    size_t lagging[2]; /* bytes of slow casts that it has yet to queue; under the job's lock */
+    bool told;         /* of a proc: its death has been told; under `supervising` */
+    _Atomic int64_t unwell_until;
+} rank_state;
+
+typedef struct members {
+    size_t references; /* under the job's lock */
+    job *job;
+    members_kind kind;
+    uint64_t id; /* the tree's, the base of the procs' ids, or the actors' key */
+    uint32_t count;
+    char *name;
+
+    /* Rank r is on rank r / per_place of `placed_on`, a view of `base`. */
+    struct members *base;
+    view placed_on;
+    uint32_t per_place;
+    rank_state *ranks;
+    _Atomic uint32_t respawns, last_chosen;
+    struct supervisor *supervisor; /* in the owner's process; under `supervising` */
+
+    /* Of hosts. */
+    covey_ref *agents;
+    uint32_t fan_out;
+
+    /* Back-pressure on casts from this process; under the job's lock. */
+    size_t unqueued[2]; /* of small and of large casts that are not known to be slow */
+    size_t slow_casts;
+    id_map full; /* by proc rank */
+    list_node rooms;
+
+    id_map holds; /* of procs, by rank: the oldest cast that waits for it; see cast_order.c */
+} members;
+
+/* Hosts: those of `earlier` (may be NULL), whose tree it keeps, and `count` more. */
+covey_status members_of_hosts(job *within, const members *earlier, const covey_ref *agents,
+                              uint32_t count, members **hosts);
+
+/* Procs or actors with this id: those that the process knows already, or new ones. */
+covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
+                        const char *name, members **group);
+
+members *members_retain(members *group);
+void members_release(members *group);
+
+static inline uint32_t members_place(const members *group, uint32_t rank)
+{
+    return view_resolve(&group->placed_on, rank / group->per_place);
+}
+
+covey_ref members_ref(const members *group, uint32_t rank);

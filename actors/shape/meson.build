@@ -1,0 +1,1 @@
+sources += files('bootstrap.c', 'members.c', 'view.c')

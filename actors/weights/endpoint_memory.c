@@ -1,0 +1,213 @@
+/* An end's sets: checking them, replacing them, and answering peers' questions about them. */
+#include "actors/weights/endpoint.h"
+#include "base/status.h"
+#include "rdma/tensors/digest.h"
+#include "rdma/tensors/overlap.h"
+#include "rdma/tensors/set.h"
+
+#include <stdlib.h>
+
+/* ---- Checks ---- */
+
+covey_status end_check_sets(const covey_transport *transport, const covey_tensors *tensors,
+                            const covey_tensors *spare)
+{
+    if ((tensors && tensors->transport != transport) || (spare && spare->transport != transport))
+        return fail(COVEY_INVALID,
+                    "the set must be made with the transport of covey_transport_of()");
+    if (!tensors || !spare)
+        return COVEY_OK;
+    if (spare->layout_hash != tensors->layout_hash || spare->count != tensors->count)
+        return fail(COVEY_INVALID, "the spare must have the same blocks as the first set");
+    const covey_block *shared;
+    COVEY_TRY(sets_share_memory(tensors, spare, &shared));
+    if (shared)
+        return fail(COVEY_INVALID, "the spare shares the memory of tensor \"%s\"",
+                    NAME_TEXT(shared->name));
+    return COVEY_OK;
+}
+
+/* Adds the set's GPUs to `gpus`. */
+static covey_status set_check(const covey_tensors *set, uint64_t *gpus)
+{
+    const covey_buffer *last = NULL;
+    for (const covey_block *block = set->blocks; block < set->blocks + set->count; block++) {
+        if (!block->buffer || block->buffer == last)
+            continue;
+        last = block->buffer;
+        *gpus |= gpu_bit(covey_buffer_handle(last)->device);
+        covey_status status = covey_buffer_check(last);
+        if (status != COVEY_OK)
+            return fail(status,
+                        "tensor \"%s\": %s, and give the new set to covey_weights_replace()",
+                        NAME_TEXT(block->name), covey_error());
+    }
+    return COVEY_OK;
+}
+
+covey_status end_check_memory(const covey_weights *end, uint64_t *gpus)
+{
+    *gpus = 0;
+    for (uint32_t copy = 0; copy < end->copies; copy++) {
+        if (!end->sets[copy])
+            return fail(COVEY_INVALID,
+                        "the end lacks a set: give it one by covey_weights_replace()");
+        COVEY_TRY(set_check(end->sets[copy], gpus));
+    }
+    return COVEY_OK;
+}
+
+/* ---- Replacing ---- */
+
+static covey_status replace_admit(covey_weights *end, covey_tensors *const sets[2],
+                                  covey_future *replaced)
+{
+    if (end->open || end->replacing)
+        return fail(COVEY_INVALID, "this end's last publish, update or replacement has not ended");
+    COVEY_TRY(end_wake(end));
+    end->replacing = replaced;
+    end->offered = 0;
+    for (uint32_t copy = 0; copy < 2; copy++) {
+        end->replacements[copy] = covey_tensors_retain(sets[copy]);
+        if (end->current == end->sets[copy] && end->current != sets[copy]) {
+            end->current = NULL;
+            end->current_version = 0;
+        }
+    }
+    return COVEY_OK;
+}
+
+covey_future *covey_weights_replace(covey_weights *end, covey_tensors *tensors,
+                                    covey_tensors *spare)
+{
+    if (!end || (spare && end->copies == 1))
+        return future_ended(fail(COVEY_INVALID, "the end is NULL, or was opened without a spare"));
+    covey_status status = end_check_sets(end->transport, tensors, spare);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    covey_future *replaced = future_create(NULL);
+    if (!replaced)
+        return future_ended(fail_no_memory());
+    pthread_mutex_lock(&end->lock);
+    bool ended = end->ended;
+    if (!ended)
+        status = replace_admit(end, (covey_tensors *[]){tensors, spare}, replaced);
+    pthread_mutex_unlock(&end->lock);
+    if (ended || status != COVEY_OK)
+        future_settle(replaced, status);
+    if (!ended)
+        return replaced;
+    covey_future_release(replaced);
+    return covey_future_retain(end->closed);
+}
+
+/* Makes the replacements the sets, and lets go of the old ones. */
+static void swap_sets(covey_weights *end)
+{
+    covey_tensors *old[2];
+    pthread_mutex_lock(&end->lock);
+    covey_future *replaced = end->replacing;
+    end->replacing = NULL;
+    for (uint32_t copy = 0; copy < 2; copy++) {
+        old[copy] = end->sets[copy];
+        end->sets[copy] = end->replacements[copy];
+        end->replacements[copy] = NULL;
+    }
+    pthread_mutex_unlock(&end->lock);
+    tensors_release_retained(old[0]);
+    tensors_release_retained(old[1]);
+    if (replaced)
+        future_settle(replaced, COVEY_OK);
+}
+
+void end_take_replacements(covey_weights *end)
+{
+    pthread_mutex_lock(&end->lock);
+    bool waits = end->replacing != NULL;
+    pthread_mutex_unlock(&end->lock);
+    if (!waits)
+        return;
+    for (uint32_t copy = 0; copy < end->copies; copy++)
+        if (end->replacements[copy] != end->sets[copy])
+            end->role->forget(end, copy);
+    end->generation++;
+    swap_sets(end);
+}
+
+/* The first swap ends a replacement that waits, and the second lets go of its sets. */
+void end_release_sets(covey_weights *end)
+{
+    swap_sets(end);
+    swap_sets(end);
+}
+
+/* ---- Peers' questions ---- */
+
+covey_status end_set(const covey_weights *end, uint32_t copy, const covey_tensors **set)
+{
+    if (copy >= end->copies)
+        return fail(COVEY_OUT_OF_BOUNDS, "there is no such copy of the weights");
+    if (!(*set = end->sets[copy]))
+        return fail(COVEY_STALE, "its program has taken the weights' memory back");
+    return set_check(*set, &(uint64_t){0});
+}
+
+covey_status end_on_describe(covey_ctx *ctx, end_actor *self, const Wire__DescribeCopy *describe)
+{
+    const covey_tensors *set;
+    COVEY_TRY(end_set(self->end, describe->copy, &set));
+    return covey_reply(ctx, &set->description.base);
+}
+
+/*
+ * The digest that `area` had when its block was published: the block's then, less that of the rest
+ * of the block now. If the program has changed the rest, no reader's digest will match.
+ */
+static covey_status published_digest(const covey_block *block, uint64_t whole, const box *area,
+                                     uint64_t *digest)
+{
+    box rest[2 * COVEY_MAX_DIMS];
+    size_t count = box_remainder(block_box(block), area, block->layout.dims, rest);
+    COVEY_TRY(boxes_digest(block, rest, count, digest));
+    *digest = whole - *digest;
+    return COVEY_OK;
+}
+
+static covey_status digest_box(const covey_tensors *set, const uint64_t *published,
+                               const Covey__Block *message, uint64_t *digest)
+{
+    covey_block wanted;
+    COVEY_TRY(block_from_message(message, &wanted));
+    box area = block_box(&wanted), shared;
+    uint32_t dims = wanted.layout.dims;
+    size_t position = tensors_position(set, wanted.name);
+    size_t end = position < set->count ? tensors_name_end(set, position) : position;
+    for (; position < end; position++) {
+        const covey_block *block = set->order[position].block;
+        box held = block_box(block);
+        COVEY_TRY(block_match(block, &wanted, "in the request"));
+        if (box_intersect(&area, &held, dims, &shared) &&
+            box_elements(&shared, dims) == box_elements(&area, dims))
+            return published
+                       ? published_digest(block, published[block - set->blocks], &shared, digest)
+                       : boxes_digest(block, &shared, 1, digest);
+    }
+    return fail(COVEY_NOT_FOUND, "no block of tensor \"%s\" holds the box", NAME_TEXT(wanted.name));
+}
+
+covey_status end_on_digest(covey_ctx *ctx, end_actor *self, const Wire__DigestBoxes *request)
+{
+    const covey_tensors *set;
+    COVEY_TRY(end_set(self->end, request->copy, &set));
+    Wire__Digests answer = WIRE__DIGESTS__INIT;
+    answer.n_digests = request->n_boxes;
+    if (!(answer.digests = calloc(request->n_boxes + 1, sizeof *answer.digests)))
+        return fail_no_memory();
+    covey_status status = COVEY_OK;
+    for (size_t i = 0; i < request->n_boxes && status == COVEY_OK; i++)
+        status = digest_box(set, self->end->published, request->boxes[i], &answer.digests[i]);
+    if (status == COVEY_OK)
+        status = covey_reply(ctx, &answer.base);
+    free(answer.digests);
+    return status;
+}

@@ -1,0 +1,104 @@
+/*
+ * The hub's view of one model's ends. hub.c keeps it current and runs the publishers' rounds;
+ * groups.c decides what each group of subscribers does next.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "base/map.h"
+#include "wire/weights.pb-c.h"
+
+#include <covey/weights.h>
+
+typedef struct member member;
+
+/* The publishers, or subscribers that switch versions together. */
+typedef struct {
+    list_node node;
+    char *name; /* "" for a lone subscriber */
+    member **ranks;
+    uint32_t size, present;
+
+    /* A staged version gives way to a newer one, until that has cost the group a flip. */
+    bool skipped, keep_staged;
+} group;
+
+struct member {
+    covey_ref ref;
+    uint64_t key;
+    covey_future *monitor;
+    group *group;
+    uint32_t rank;
+    uint64_t generation;
+    uint64_t request; /* the publish or update that waits for a verdict, or 0 */
+    uint64_t wanted;  /* the version that it offers, or the least that it will take */
+    bool expired;
+
+    /* A publisher. */
+    uint64_t epoch, subscribers;
+    bool keep;
+
+    /* A subscriber, as it last said. */
+    uint64_t layout_hash, versions[2], epochs[2], served;
+    int64_t opened; /* by its process's clock */
+    uint32_t copies, serving;
+    bool detached; /* it has no memory to fetch into */
+    bool serves_latecomers, copies_by_cpu;
+    bool in_chains; /* it has been one of several that read from each other */
+    uint64_t order;
+    bool busy;   /* it has not yet answered `order` */
+    bool absent; /* it let a publish time out, and has been silent since */
+
+    /* Its latest fetch. A fill that will succeed has a chain of upstreams that ends at a whole
+     * copy. */
+    struct {
+        bool running, doomed, relayable;
+        uint64_t version, epoch;
+        uint64_t source; /* its upstream's epoch */
+        uint32_t copy;
+    } fill;
+    member *upstream, *reader;
+    uint64_t suspect; /* an epoch of its own that a reader failed on, and so a last resort */
+    uint64_t changed; /* an epoch of its own whose values its program has changed */
+    bool silent;      /* it has not been heard from since that failure, and so relays nothing */
+
+    /* Its fetches of one version that failed. */
+    struct {
+        uint64_t version;
+        uint32_t count;
+        bool refused;
+        covey_status status;
+        char *cause;
+    } failure;
+};
+
+typedef struct {
+    covey_ctx *ctx;
+    id_map members;
+    group publishers;
+    list_node groups;
+    uint64_t orders;
+    uint64_t version; /* of the latest round */
+    uint64_t used;    /* the highest version that anybody may hold */
+    bool on_offer;    /* every publisher holds `version` still */
+    bool in_round;    /* and they wait for their verdict */
+} hub;
+
+/* Returns a send's status. With no memory the hub fails, or the end would wait for its deadline. */
+covey_status hub_check_sent(hub *self, covey_status status);
+
+/* Ends the member's request. */
+void member_verdict(hub *self, member *end, Wire__WeightsVerdict *verdict);
+
+bool member_holds(const member *end, uint64_t version);
+
+/* Why the group cannot get the latest version, in covey_error(); COVEY_OK if it still may. */
+covey_status group_failure(const hub *self, const group *team);
+
+void fill_ended(hub *self, member *end, const Wire__SubscriberState *state);
+
+/* Takes it out of its chain, as if its fill had failed. */
+void fill_cut(member *end);
+
+/* Gives whatever orders the group is ready for. */
+void group_advance(hub *self, group *team);

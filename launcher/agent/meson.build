@@ -1,0 +1,1 @@
+launcher_sources += files('daemon.c', 'job_agent.c')

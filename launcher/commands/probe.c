@@ -1,0 +1,260 @@
+#include "launcher/commands/probe.h"
+
+#include "base/address.h"
+#include "base/clock.h"
+#include "base/decode.h"
+#include "base/settings.h"
+#include "base/status.h"
+#include "launcher/support/cli.h"
+#include "rdma/backends/verbs/diagnose.h"
+
+#include <covey/cuda.h>
+#include <covey/transport.pb-c.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define MOST_FINDINGS 128
+#define ENOUGH_DESCRIPTORS 4096
+#define STEP_TIMEOUT COVEY_SECONDS(30)
+#define WHOLE_TIMEOUT COVEY_SECONDS(600)
+
+/* ---- Examining a host ---- */
+
+typedef struct {
+    Wire__Findings findings;
+    Wire__Findings__Finding items[MOST_FINDINGS], *list[MOST_FINDINGS];
+    arena memory;
+} examination;
+
+static char *text_keep(examination *exam, const char *text)
+{
+    char *copy = arena_alloc(&exam->memory, strlen(text) + 1);
+    return copy ? memcpy(copy, text, strlen(text) + 1) : "(out of memory)";
+}
+
+static void note(void *arg, verbs_verdict verdict, const char *subject, const char *text)
+{
+    examination *exam = arg;
+    if (exam->findings.n_findings == MOST_FINDINGS)
+        return;
+    Wire__Findings__Finding *item = &exam->items[exam->findings.n_findings];
+    wire__findings__finding__init(item);
+    item->verdict = (int32_t)verdict;
+    item->subject = text_keep(exam, subject);
+    item->text = text_keep(exam, text);
+    exam->list[exam->findings.n_findings++] = item;
+}
+
+static void examine_process(examination *exam, covey_ctx *ctx)
+{
+    char text[256], where[ADDRESS_TEXT_BYTES];
+    net_address address = {0};
+    memcpy(address.host, covey_self(ctx).host, sizeof address.host);
+    *strrchr(address_format(&address, where), ':') = '\0';
+    snprintf(text, sizeof text, "version %s, at %s", covey_version(), where);
+    note(exam, VERBS_GOOD, "covey", text);
+
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_max < ENOUGH_DESCRIPTORS) {
+        snprintf(text, sizeof text,
+                 "a process may open only %lu, and needs several for each peer; raise the hard "
+                 "limit (limits.conf: nofile; systemd: LimitNOFILE)",
+                 (unsigned long)files.rlim_max);
+        note(exam, VERBS_WARNING, "files", text);
+    }
+}
+
+/* Having no GPU is no fault, unless the host has the device and CUDA cannot use it. */
+static bool examine_gpus(examination *exam)
+{
+    int32_t count = 0;
+    char subject[32], text[512];
+    if (covey_cuda_device_count(&count) != COVEY_OK) {
+        bool installed = access("/dev/nvidiactl", F_OK) == 0;
+        snprintf(text, sizeof text, "none can be used: %s", covey_error());
+        note(exam, installed ? VERBS_FAULT : VERBS_WARNING, "GPU", text);
+    }
+    for (int32_t ordinal = 0; ordinal < count; ordinal++) {
+        covey_cuda_device_info info = {.size = sizeof info};
+        snprintf(subject, sizeof subject, "GPU %d", ordinal);
+        bool known = covey_cuda_device_describe(COVEY_GPU(ordinal), &info) == COVEY_OK;
+        char size[FIGURE_BYTES];
+        snprintf(text, sizeof text, "%s, %s, at %s", info.name,
+                 bytes_text((double)info.bytes, size), info.pci_address);
+        note(exam, known ? VERBS_GOOD : VERBS_FAULT, subject, known ? text : covey_error());
+    }
+    return count > 0;
+}
+
+typedef struct {
+    covey_buffer *target;
+} probe_state;
+
+static covey_status on_examine(covey_ctx *ctx, probe_state *self, const Wire__Examine *message)
+{
+    (void)self, (void)message;
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    examination exam = {.findings = WIRE__FINDINGS__INIT};
+    exam.findings.host = host;
+    exam.findings.findings = exam.list;
+    examine_process(&exam, ctx);
+    exam.findings.has_gpu = examine_gpus(&exam);
+    exam.findings.has_rdma = verbs_diagnose(note, &exam);
+    covey_status status = covey_reply(ctx, &exam.findings.base);
+    arena_clear(&exam.memory);
+    return status;
+}
+
+/* ---- Moving bytes ---- */
+
+static covey_status buffer_make(covey_ctx *ctx, const Wire__Target *like, covey_buffer **buffer)
+{
+    covey_transport *transport;
+    COVEY_TRY(covey_transport_of(ctx, &transport));
+    return covey_buffer_alloc(transport, like->bytes,
+                              COVEY_OPTIONS(covey_buffer_options, .device = like->device), buffer);
+}
+
+static void on_cleanup(covey_ctx *ctx, probe_state *self, covey_status status, const char *cause)
+{
+    (void)ctx, (void)status, (void)cause;
+    covey_future_release(covey_buffer_drop(self->target, STEP_TIMEOUT));
+    self->target = NULL;
+}
+
+/* With no bytes it is only a ping. */
+static covey_status on_target(covey_ctx *ctx, probe_state *self, const Wire__Target *wanted)
+{
+    if (!wanted->bytes)
+        return covey_reply(ctx, NULL);
+    on_cleanup(ctx, self, COVEY_OK, NULL);
+    COVEY_TRY(buffer_make(ctx, wanted, &self->target));
+    Covey__Handle handle = COVEY__HANDLE__INIT;
+    covey_handle_to_message(covey_buffer_handle(self->target), &handle);
+    return covey_reply(ctx, &handle.base);
+}
+
+static covey_status time_calls(covey_ctx *ctx, covey_ref peer, uint32_t repeats)
+{
+    Wire__Target ping = WIRE__TARGET__INIT;
+    COVEY_TRY(covey_finish(covey_call(ctx, peer, &ping.base, STEP_TIMEOUT)));
+    int64_t start = clock_now();
+    for (uint32_t i = 0; i < repeats; i++)
+        COVEY_TRY(covey_finish(covey_call(ctx, peer, &ping.base, STEP_TIMEOUT)));
+    Wire__Probed result = WIRE__PROBED__INIT;
+    result.time = (clock_now() - start) / repeats;
+    return covey_reply(ctx, &result.base);
+}
+
+/* `sent` and `seen` are host memory of the buffer's size. */
+static covey_status time_writes(covey_ctx *ctx, const Wire__Probe *probe,
+                                const covey_handle *target, covey_buffer *local, uint8_t *sent,
+                                uint8_t *seen)
+{
+    const covey_transfer_options *options =
+        COVEY_OPTIONS(covey_transfer_options, .backend = probe->backend, .timeout = STEP_TIMEOUT);
+    covey_view view = covey_buffer_view(local);
+    uint8_t seed[randombytes_SEEDBYTES] = {0};
+    int64_t start = clock_now();
+    memcpy(seed, &start, sizeof start);
+    randombytes_buf_deterministic(sent, view.bytes, seed);
+    COVEY_TRY(covey_cuda_copy(covey_buffer_data(local), sent, view.bytes));
+
+    COVEY_AUTO covey_future *first = covey_write(view, target, 0, options);
+    COVEY_TRY(covey_wait(first));
+    start = clock_now();
+    for (uint32_t i = 0; i < probe->repeats; i++)
+        COVEY_TRY(covey_finish(covey_write(view, target, 0, options)));
+    Wire__Probed result = WIRE__PROBED__INIT;
+    result.time = (clock_now() - start) / probe->repeats;
+    result.path = (char *)covey_transfer_path(first, 0);
+
+    COVEY_TRY(covey_cuda_fill(covey_buffer_data(local), 0, view.bytes));
+    COVEY_TRY(covey_finish(covey_read(view, target, 0, options)));
+    COVEY_TRY(covey_cuda_copy(seen, covey_buffer_data(local), view.bytes));
+    if (memcmp(sent, seen, view.bytes) != 0)
+        return fail(COVEY_CORRUPT, "the bytes that came back differ from those written");
+    return covey_reply(ctx, &result.base);
+}
+
+static covey_status on_probe(covey_ctx *ctx, probe_state *self, const Wire__Probe *probe)
+{
+    (void)self;
+    covey_ref peer = covey_ref_from_message(probe->peer);
+    if (!probe->repeats || !probe->target)
+        return fail(COVEY_INVALID, "a probe needs a target and a count of repeats");
+    if (!*probe->backend)
+        return time_calls(ctx, peer, probe->repeats);
+
+    COVEY_AUTO covey_future *offer = covey_call(ctx, peer, &probe->target->base, STEP_TIMEOUT);
+    COVEY_TRY(covey_wait(offer));
+    covey_handle target;
+    COVEY_TRY(
+        covey_handle_from_message(COVEY_REPLY(offer, 0, Covey__Handle, covey__handle), &target));
+    covey_buffer *local;
+    COVEY_TRY(buffer_make(ctx, probe->target, &local));
+    uint8_t *copies = malloc(2 * probe->target->bytes);
+    covey_status status =
+        copies ? time_writes(ctx, probe, &target, local, copies, copies + probe->target->bytes)
+               : fail_no_memory();
+    char cause[ERROR_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", covey_error());
+    free(copies);
+    covey_future_release(covey_buffer_drop(local, STEP_TIMEOUT));
+    return status == COVEY_OK ? COVEY_OK : fail(status, "%s", cause);
+}
+
+COVEY_ACTOR(probe, probe_state, COVEY_ON(Wire__Examine, wire__examine, on_examine),
+            COVEY_ON(Wire__Target, wire__target, on_target),
+            COVEY_ON(Wire__Probe, wire__probe, on_probe), COVEY_CLEANUP(on_cleanup),
+            COVEY_DEDICATED);
+
+static covey_status refuse_to_drive(covey_ctx *ctx, int argc, char **argv)
+{
+    (void)ctx, (void)argc, (void)argv;
+    return fail(COVEY_INVALID, "this is for `covey doctor` to start");
+}
+
+int probe_main(int argc, char **argv)
+{
+    if (sodium_init() < 0)
+        return exit_status_of(fail(COVEY_FAILED, "cannot start libsodium"));
+    return covey_main(argc, argv, refuse_to_drive, COVEY_TYPES(&probe));
+}
+
+/* ---- For the controller ---- */
+
+covey_status probes_spawn(covey_ctx *ctx, const char *per_host, covey_mesh **probes)
+{
+    const char *command[] = {remote_path(), "internal", "probe", NULL};
+    covey_procs *procs;
+    COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), per_host,
+                                COVEY_OPTIONS(covey_procs_options, .command = command), &procs));
+    return covey_mesh_spawn(procs, &probe, NULL, probes);
+}
+
+covey_future *probe_path(covey_ctx *ctx, const covey_mesh *probes, size_t from, size_t to,
+                         const probe_plan *plan)
+{
+    Covey__Ref peer = COVEY__REF__INIT;
+    covey_ref_to_message(covey_mesh_ref(probes, to), &peer);
+    Wire__Target target = WIRE__TARGET__INIT;
+    target.device = plan->device;
+    target.bytes = plan->bytes;
+    Wire__Probe message = WIRE__PROBE__INIT;
+    message.peer = &peer;
+    message.target = &target;
+    message.backend = (char *)plan->backend;
+    message.repeats = plan->repeats;
+    return covey_mesh_call_one(ctx, probes, from, &message.base, WHOLE_TIMEOUT);
+}
+
+covey_future *probes_examine(covey_ctx *ctx, const covey_mesh *probes)
+{
+    Wire__Examine message = WIRE__EXAMINE__INIT;
+    return covey_mesh_call(ctx, probes, &message.base, WHOLE_TIMEOUT);
+}

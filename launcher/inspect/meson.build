@@ -1,0 +1,1 @@
+launcher_sources += files('export.c', 'survey.c', 'timeline.c', 'tree.c')

@@ -1,0 +1,45 @@
+/* The options of every subcommand that starts a job. */
+#pragma once
+
+#include "launcher/support/cli.h"
+#include "launcher/support/hostlist.h"
+
+typedef enum {
+    HOSTS_HERE,
+    HOSTS_BY_SSH,
+    HOSTS_BY_SLURM,
+    HOSTS_BY_MPI,
+    HOSTS_BY_DAEMONS,
+} host_source;
+
+typedef struct {
+    host_source source;
+    host_list hosts;
+    const char *starter_options; /* for srun or mpirun, as shell text; may be NULL */
+    uint32_t nodes;              /* 0 leaves it to srun or mpirun */
+    const char *secret_file, *output_directory, *trace_file;
+    char **shared; /* the names of the variables that --env has put in our environment */
+    size_t shared_count;
+    bool wants_master_port; /* the controller gets a free port of the first host in MASTER_PORT */
+} launch_options;
+
+enum {
+    OPTION_OWN = 512 /* a subcommand numbers its own options from here */
+};
+
+typedef struct {
+    const char *help;
+    bool runs_ranks;          /* takes --output and --trace */
+    const struct option *own; /* ends in zeroes; may be NULL */
+    covey_status (*take)(void *arg, int option, const char *value);
+    void *arg;
+} launch_syntax;
+
+/* As command_parse(). After KEEP_GOING, the caller clears `options`. */
+int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
+                         launch_options *options);
+
+void launch_options_clear(launch_options *options);
+
+/* Whether an argument is one of the options that choose hosts. */
+bool is_host_option(const char *argument);

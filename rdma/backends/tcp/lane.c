@@ -1,0 +1,391 @@
+#include "rdma/backends/tcp/lane.h"
+
+#include "base/status.h"
+#include "rdma/backends/tcp/frame.h"
+#include "rdma/engine/spans.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* A batch up to this size is sent by the thread that submits it. */
+#define DIRECT_BYTES ((uint64_t)32 << 10)
+
+/* What one lane may move in each direction before the thread's others have a turn. */
+#define TURN_BYTES ((ssize_t)1 << 20)
+
+/*
+ * In a batch's scratch space. The batch ends when it is both sent and answered: the answer can be
+ * read while the thread that sent the last bytes has yet to return from its system call.
+ */
+typedef struct {
+    list_node node;
+    bool writes;
+    bool sent, answered;
+    bool bad_here, bad_there; /* a page at that end could not be read or written */
+} pending;
+
+typedef enum {
+    AWAITING_HEAD,
+    AWAITING_SPANS,
+    AWAITING_BYTES,
+} receive_state;
+
+struct tcp_lane {
+    polled socket;
+    tcp_link *link;
+    uint32_t index;
+    poller *thread;
+    pair_stream *stream;
+
+    small_lock lock;
+    list_node outgoing, pending;
+    bool watched, wants_writing;
+    bool sending; /* a thread has the first frame */
+    bool failed;
+
+    /* The poller's own. */
+    receive_state state;
+    run_cursor cursor;
+    struct {
+        frame_head head;
+        frame_span more[TCP_BATCH_PIECES - 1];
+    } in;
+    byte_run runs[TCP_BATCH_PIECES + 1];
+    size_t memory_runs;  /* how many of those are registered memory, in AWAITING_BYTES */
+    bool spoilt;         /* some of it could not be written */
+    uint8_t peer_padded; /* the byte that ends FRAME_DATA */
+};
+
+static const char early_answer[] = "the peer answered a request before it had been sent";
+
+static covey_batch *batch_of(list_node *node)
+{
+    return CONTAINER_OF(CONTAINER_OF(node, pending, node), covey_batch, scratch);
+}
+
+static void lane_fail(tcp_lane *lane, const char *why)
+{
+    lock_take(&lane->lock);
+    bool first = !lane->failed;
+    lane->failed = true;
+    if (lane->watched)
+        (void)poller_watch(lane->thread, &lane->socket, EPOLL_CTL_DEL, false);
+    lane->watched = false;
+    lock_drop(&lane->lock);
+    if (first)
+        covey_lane_failed(lane->link->pair, lane->index, why);
+}
+
+static void batch_end(pending *request)
+{
+    covey_batch *batch = batch_of(&request->node);
+    bool bad = request->bad_here || request->bad_there;
+    batch->done(batch, bad ? fail_bad_memory(request->bad_here) : COVEY_OK);
+}
+
+/* ---- Sending ---- */
+
+/* Under the lane's lock. */
+static void interest_update(tcp_lane *lane)
+{
+    bool wanted = !list_empty(&lane->outgoing) && !lane->sending;
+    if (lane->watched && wanted != lane->wants_writing &&
+        poller_watch(lane->thread, &lane->socket, EPOLL_CTL_MOD, wanted) == 0)
+        lane->wants_writing = wanted;
+}
+
+/*
+ * Under the lane's lock, after a system call on the first frame. If the frame's answer came during
+ * that call, its batch goes on `ended`. Returns false if that answer came too early to be true.
+ */
+static bool frame_settle(tcp_lane *lane, frame_out *frame, list_node *ended)
+{
+    pending *request = frame->batch ? (pending *)frame->batch->scratch : NULL;
+    bool done = runs_done(&frame->cursor), answered = request && request->answered;
+    if (request) {
+        request->sent = done;
+        request->bad_here |= frame->padded;
+    }
+    if (answered) {
+        request->answered = false;
+        list_append(done ? ended : &lane->pending, &request->node);
+    }
+    if (done) {
+        list_remove(&frame->node);
+        free(frame);
+    }
+    return done || !answered;
+}
+
+/* Sends up to about `budget` bytes, unless another thread is at it. Drops the lane's lock. */
+static void lane_send(tcp_lane *lane, ssize_t budget)
+{
+    int error = 0;
+    bool sound = true;
+    list_node ended;
+    list_init(&ended);
+    while (budget > 0 && !error && sound && lane->watched && !lane->sending &&
+           !list_empty(&lane->outgoing)) {
+        frame_out *frame = CONTAINER_OF(lane->outgoing.next, frame_out, node);
+        lane->sending = true;
+        lock_drop(&lane->lock);
+        ssize_t sent = frame_send(frame, lane->socket.fd);
+        error = sent < 0 ? errno : 0;
+        budget -= sent;
+        lock_take(&lane->lock);
+        lane->sending = false;
+        sound = frame_settle(lane, frame, &ended);
+    }
+    interest_update(lane);
+    lock_drop(&lane->lock);
+    if (!sound)
+        lane_fail(lane, early_answer);
+    else if (error && error != EAGAIN && error != EINTR)
+        lane_fail(lane, strerrordesc_np(error));
+    for (list_node *node; (node = list_shift(&ended));)
+        batch_end(CONTAINER_OF(node, pending, node));
+}
+
+covey_status tcp_lane_submit(tcp_lane *lane, covey_batch *batch, bool writes)
+{
+    frame_out *frame;
+    COVEY_TRY(frame_request(batch, writes, &frame));
+    pending *waiting = (pending *)batch->scratch;
+    *waiting = (pending){.writes = writes};
+    bool brief = !writes || batch->bytes <= DIRECT_BYTES;
+    lock_take(&lane->lock);
+    brief &= list_empty(&lane->outgoing);
+    list_append(&lane->pending, &waiting->node);
+    list_append(&lane->outgoing, &frame->node);
+    lane_send(lane, brief);
+    return COVEY_PENDING;
+}
+
+/* ---- Receiving. These return NULL, or what is wrong. ---- */
+
+static void await(tcp_lane *lane, receive_state state, size_t run_count)
+{
+    lane->state = state;
+    lane->cursor = runs_begin(lane->runs, run_count);
+}
+
+static void await_head(tcp_lane *lane)
+{
+    lane->runs[0] = (byte_run){(char *)&lane->in.head, sizeof lane->in.head, 1, 0};
+    await(lane, AWAITING_HEAD, 1);
+}
+
+static const char *answer(tcp_lane *lane, uint32_t kind, size_t run_count)
+{
+    frame_out *frame = frame_answer(kind, lane->runs, run_count);
+    if (!frame)
+        return "out of memory";
+    await_head(lane);
+    lock_take(&lane->lock);
+    list_append(&lane->outgoing, &frame->node);
+    lane_send(lane, 1);
+    return NULL;
+}
+
+static const char *spans_find(tcp_lane *lane, covey_access access)
+{
+    const frame_span *spans = (const frame_span *)((char *)&lane->in + offsetof(frame_head, spans));
+    const char *fault = NULL;
+    lock_take(&lane->link->lock);
+    for (size_t i = 0; i < lane->in.head.count && !fault; i++) {
+        const frame_span *span = &spans[i];
+        const covey_region *memory = map_get(&lane->link->exports, span->key);
+        if (memory && (memory->access & access) && span->bytes && span->rows &&
+            span->rows <= UINT32_MAX && span->bytes <= UINT32_MAX &&
+            rows_fit(span->offset, span->bytes, span->rows, span->stride, memory->bytes))
+            lane->runs[i] = (byte_run){(char *)memory->data + span->offset, span->bytes, span->rows,
+                                       span->stride};
+        else
+            fault = "the peer named memory that it was not lent";
+    }
+    lock_drop(&lane->link->lock);
+    return fault;
+}
+
+static void await_bytes(tcp_lane *lane, size_t run_count)
+{
+    lane->spoilt = false;
+    lane->peer_padded = 0;
+    if (is_word(lane->runs, run_count)) {
+        lane->spoilt = !word_store(lane->runs->base, lane->in.head.word);
+        run_count = 0;
+    }
+    lane->memory_runs = run_count;
+    if (run_count && lane->in.head.kind == FRAME_DATA)
+        lane->runs[run_count++] = (byte_run){(char *)&lane->peer_padded, 1, 1, 0};
+    await(lane, AWAITING_BYTES, run_count);
+}
+
+static const char *on_spans(tcp_lane *lane)
+{
+    bool writes = lane->in.head.kind == FRAME_WRITE;
+    const char *fault = spans_find(lane, writes ? COVEY_WRITE : COVEY_READ);
+    if (fault || !writes)
+        return fault ? fault : answer(lane, FRAME_DATA, lane->in.head.count);
+    await_bytes(lane, lane->in.head.count);
+    return NULL;
+}
+
+static const char *on_head(tcp_lane *lane)
+{
+    const frame_head *head = &lane->in.head;
+    if (head->kind == FRAME_WRITE || head->kind == FRAME_READ) {
+        if (!head->count || head->count > TCP_BATCH_PIECES)
+            return "the peer sent a malformed request";
+        lane->runs[0] =
+            (byte_run){(char *)lane->in.more, (head->count - 1) * sizeof(frame_span), 1, 0};
+        await(lane, AWAITING_SPANS, head->count > 1);
+        return NULL;
+    }
+    lock_take(&lane->lock);
+    list_node *oldest = list_empty(&lane->pending) ? NULL : lane->pending.next;
+    lock_drop(&lane->lock);
+    if (!oldest)
+        return "the peer answered what was not asked";
+    uint32_t expected = CONTAINER_OF(oldest, pending, node)->writes ? FRAME_WRITTEN : FRAME_DATA;
+    if (head->kind != expected && head->kind != FRAME_FAULT)
+        return "the peer answered what was not asked";
+    const covey_batch *batch = batch_of(oldest);
+    size_t count = head->kind == FRAME_DATA ? batch->count : 0;
+    for (size_t i = 0; i < count; i++)
+        lane->runs[i] = local_run(&batch->pieces[i]);
+    await_bytes(lane, count);
+    return NULL;
+}
+
+/* Under the lane's lock. */
+static bool is_being_sent(const tcp_lane *lane, pending *request)
+{
+    return lane->sending &&
+           CONTAINER_OF(lane->outgoing.next, frame_out, node)->batch == batch_of(&request->node);
+}
+
+static const char *on_bytes(tcp_lane *lane)
+{
+    if (lane->in.head.kind == FRAME_WRITE)
+        return answer(lane, lane->spoilt ? FRAME_FAULT : FRAME_WRITTEN, 0);
+    lock_take(&lane->lock);
+    pending *request = CONTAINER_OF(lane->pending.next, pending, node);
+    bool sent = request->sent, early = !sent && !is_being_sent(lane, request);
+    if (!early) {
+        list_remove(&request->node);
+        request->answered = true;
+        request->bad_here |= lane->spoilt;
+        request->bad_there = lane->in.head.kind == FRAME_FAULT || lane->peer_padded;
+    }
+    lock_drop(&lane->lock);
+    await_head(lane);
+    if (sent)
+        batch_end(request);
+    return early ? early_answer : NULL;
+}
+
+/* As runs_receive(). A call that fails with EFAULT leaves its bytes in the socket. */
+static ssize_t receive_once(tcp_lane *lane)
+{
+    ssize_t count = runs_receive(&lane->cursor, lane->socket.fd, lane->state == AWAITING_HEAD);
+    if (count >= 0 || errno != EFAULT || lane->state != AWAITING_BYTES || lane->spoilt)
+        return count;
+    lane->spoilt = true;
+    runs_skip(&lane->cursor, lane->runs, lane->memory_runs);
+    return 0;
+}
+
+static const char *lane_receive(tcp_lane *lane)
+{
+    static const char *(*const handlers[])(tcp_lane *) = {
+        [AWAITING_HEAD] = on_head, [AWAITING_SPANS] = on_spans, [AWAITING_BYTES] = on_bytes};
+    const char *fault = NULL;
+    for (ssize_t budget = TURN_BYTES; !fault && budget > 0;) {
+        ssize_t count = receive_once(lane);
+        if (count < 0)
+            return errno == EAGAIN || errno == EINTR ? NULL : strerrordesc_np(errno);
+        budget -= count + (ssize_t)DIRECT_BYTES;
+        while (!fault && runs_done(&lane->cursor))
+            fault = handlers[lane->state](lane);
+    }
+    return fault;
+}
+
+static void on_ready(polled *socket, uint32_t events)
+{
+    tcp_lane *lane = CONTAINER_OF(socket, tcp_lane, socket);
+    lock_take(&lane->lock);
+    bool watched = lane->watched;
+    lock_drop(&lane->lock);
+    const char *fault = watched && (events & ~EPOLLOUT) ? lane_receive(lane) : NULL;
+    if (fault) {
+        lane_fail(lane, fault);
+    } else if (events & EPOLLOUT) {
+        lock_take(&lane->lock);
+        lane_send(lane, TURN_BYTES);
+    }
+}
+
+/* ---- Opening and closing ---- */
+
+static void on_stream(void *arg, int fd)
+{
+    tcp_lane *lane = arg;
+    if (fd < 0) {
+        lane_fail(lane, covey_error());
+        return;
+    }
+    lock_take(&lane->lock);
+    lane->socket.fd = fd;
+    int error = poller_watch(lane->thread, &lane->socket, EPOLL_CTL_ADD, true);
+    lane->watched = lane->wants_writing = !error;
+    lock_drop(&lane->lock);
+    if (error)
+        lane_fail(lane, strerrordesc_np(error));
+}
+
+covey_status tcp_lane_create(tcp_link *link, uint32_t index, poller *thread, tcp_lane **made)
+{
+    tcp_lane *lane = calloc(1, sizeof *lane);
+    if (!lane)
+        return fail_no_memory();
+    lane->socket = (polled){on_ready, -1};
+    lane->link = link;
+    lane->index = index;
+    lane->thread = thread;
+    list_init(&lane->outgoing);
+    list_init(&lane->pending);
+    await_head(lane);
+    *made = lane;
+    return COVEY_OK;
+}
+
+covey_status tcp_lane_connect(tcp_lane *lane, uint64_t token)
+{
+    if (lane->stream)
+        return fail(COVEY_CORRUPT, "both ends have made the lane's token");
+    return stream_open(lane->link->pair, token, on_stream, lane, &lane->stream);
+}
+
+void tcp_lane_close(tcp_lane *lane)
+{
+    stream_close(lane->stream);
+    lane_fail(lane, "it was closed");
+    poller_settle(lane->thread);
+    if (lane->socket.fd >= 0) {
+        /* A reset drops what is still queued; after a plain close it would go on being sent. */
+        if (!list_empty(&lane->pending))
+            (void)setsockopt(lane->socket.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
+                             sizeof(struct linger));
+        close(lane->socket.fd);
+    }
+    for (list_node *node; (node = list_shift(&lane->outgoing));)
+        free(CONTAINER_OF(node, frame_out, node));
+    for (list_node *node; (node = list_shift(&lane->pending));)
+        batch_of(node)->done(batch_of(node), fail(COVEY_IO, "the connection broke"));
+    free(lane);
+}

@@ -1,0 +1,127 @@
+#include "rdma/backends/tcp/runs.h"
+
+#include "base/page.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define VECTORS 1024
+
+/* More would not fit in the socket, and would be listed again and again. */
+#define LISTED_BYTES ((uint64_t)1 << 20)
+
+/* Stand in for the memory of skipped runs. Only the kernel touches them. */
+#define STAND_IN_BYTES 16384
+static char zeros[STAND_IN_BYTES], sink[STAND_IN_BYTES];
+
+static void cursor_advance(run_cursor *cursor, uint64_t bytes)
+{
+    while (bytes) {
+        const byte_run *run = cursor->next;
+        uint64_t at = cursor->row * run->bytes + cursor->within + bytes,
+                 whole = run->rows * run->bytes;
+        if (at < whole) {
+            cursor->row = at / run->bytes;
+            cursor->within = at % run->bytes;
+            return;
+        }
+        bytes = at - whole;
+        cursor->next++;
+        cursor->row = cursor->within = 0;
+    }
+}
+
+static size_t vectors_list(run_cursor cursor, char *stand_in, struct iovec *vectors)
+{
+    size_t count = 0;
+    for (uint64_t listed = 0; !runs_done(&cursor) && count < VECTORS && listed < LISTED_BYTES;) {
+        const byte_run *run = cursor.next;
+        bool dense = run->stride == run->bytes;
+        uint64_t rows = dense ? run->rows - cursor.row : 1;
+        uint64_t bytes = rows * run->bytes - cursor.within;
+        if (cursor.skip && run >= cursor.skip && run < cursor.skip_end) {
+            bytes = bytes < STAND_IN_BYTES ? bytes : STAND_IN_BYTES;
+            vectors[count++] = (struct iovec){stand_in, bytes};
+            cursor_advance(&cursor, bytes);
+        } else {
+            vectors[count++] =
+                (struct iovec){run->base + cursor.row * run->stride + cursor.within, bytes};
+            cursor.within = 0;
+            cursor.row += rows;
+            if (cursor.row == run->rows) {
+                cursor.next++;
+                cursor.row = 0;
+            }
+        }
+        listed += bytes;
+    }
+    return count;
+}
+
+static bool is_aligned(const char *word)
+{
+    return (uintptr_t)word % sizeof(uint64_t) == 0;
+}
+
+static bool word_allows(const char *word, bool store)
+{
+    return page_allows(word, store) &&
+           (is_aligned(word) || page_allows(word + sizeof(uint64_t) - 1, store));
+}
+
+bool word_load(const char *from, uint64_t *word)
+{
+    if (!word_allows(from, false))
+        return false;
+    if (is_aligned(from))
+        *word = __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
+    else
+        memcpy(word, from, sizeof *word);
+    return true;
+}
+
+bool word_store(char *to, uint64_t word)
+{
+    if (!word_allows(to, true))
+        return false;
+    if (is_aligned(to))
+        __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE);
+    else
+        memcpy(to, &word, sizeof word);
+    return true;
+}
+
+static ssize_t runs_moved(run_cursor *cursor, ssize_t moved)
+{
+    if (moved > 0)
+        cursor_advance(cursor, (uint64_t)moved);
+    if (moved == 0)
+        errno = ECONNRESET;
+    return moved > 0 ? moved : -1;
+}
+
+/*
+ * A peer's accesses are ordered through that peer, which ThreadSanitizer learns from the heads that
+ * pass libc. Registered memory must not: it would count a read at the return of sendmsg(), when the
+ * peer may already have answered.
+ */
+ssize_t runs_send(run_cursor *cursor, int socket, bool head_only)
+{
+    struct iovec vectors[VECTORS];
+    struct msghdr message = {.msg_iov = vectors,
+                             .msg_iovlen = vectors_list(*cursor, zeros, vectors)};
+    return runs_moved(cursor, head_only ? sendmsg(socket, &message, MSG_NOSIGNAL)
+                                        : syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL));
+}
+
+ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only)
+{
+    struct iovec vectors[VECTORS];
+    struct msghdr message = {.msg_iov = vectors,
+                             .msg_iovlen = vectors_list(*cursor, sink, vectors)};
+    return runs_moved(cursor, head_only ? recvmsg(socket, &message, 0)
+                                        : syscall(SYS_recvmsg, socket, &message, 0));
+}

@@ -1,0 +1,66 @@
+/* This host's RDMA ports. Each is a "NIC" here, with its own context and protection domain. */
+#pragma once
+
+#include "rdma/backends/verbs/gid.h"
+#include "rdma/backends/verbs/topology.h"
+
+#define NIC_MAX 32
+#define NIC_NAME_BYTES (IBV_SYSFS_NAME_MAX + 4)
+
+/* What a peer must know to address a port. Subnet managers and DHCP change it: query it afresh. */
+typedef struct {
+    char name[NIC_NAME_BYTES];
+    bool needs_grh;
+    uint16_t lid;
+    enum ibv_mtu mtu;
+    uint32_t message_bytes; /* the longest work request */
+    uint32_t reads;         /* reads and atomics that it answers at once */
+    gid_list gids;
+} nic_port;
+
+typedef struct {
+    char name[NIC_NAME_BYTES]; /* "mlx5_0:1" */
+    uint8_t port;
+    struct ibv_context *context;
+    struct ibv_pd *domain;
+    struct ibv_device_attr limits;
+    place place;
+} nic;
+
+typedef struct {
+    nic nics[NIC_MAX];
+    size_t count;
+} nic_set;
+
+/* Whether a value of COVEY_VERBS_DEVICES lets a port in. */
+bool nic_is_wanted(const char *filter, const char *device, unsigned port);
+
+/*
+ * Opens every wanted port, active or not. Fails with COVEY_UNAVAILABLE and the remedy if there is
+ * none. `skipped`, which may be NULL, is told of each device that cannot be used.
+ */
+typedef void nic_skipped_fn(void *arg, const char *device, const char *why);
+covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg);
+void nic_set_close(nic_set *set);
+
+/* Closes the ports that nic_query() refuses, and describes the rest. Fails if none is left. */
+covey_status nic_set_keep_active(nic_set *set, nic_port ports[NIC_MAX]);
+
+/* Fails at once on a host with no RDMA driver. Opens nothing. */
+covey_status nic_driver_check(void);
+
+/* Fails, with the remedy, if the port is down or has no address. */
+covey_status nic_query(const nic *self, nic_port *port);
+
+/* The index of COVEY_VERBS_PKEY in the port's table. */
+covey_status nic_pkey_index(const nic *self, uint16_t *index);
+
+/* Fails for a verbs call that pins memory, naming the memlock limit if that may be the cause. */
+covey_status nic_fail_pinning(const nic *self, int error, const char *what);
+
+/* The locked bytes that this process may have; UINT64_MAX if nothing limits it. */
+uint64_t memlock_limit(void);
+
+#define MEMLOCK_REMEDY                                                                             \
+    "raise it with `ulimit -l unlimited` (limits.conf: memlock; systemd: LimitMEMLOCK=infinity; "  \
+    "Docker: --ulimit memlock=-1; Slurm: PropagateResourceLimitsExcept=MEMLOCK)"

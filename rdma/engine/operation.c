@@ -1,0 +1,72 @@
+#include "rdma/engine/operation.h"
+
+#include "base/clock.h"
+
+#include <stdlib.h>
+
+void operation_destroy(covey_future *future)
+{
+    operation *op = CONTAINER_OF(future, operation, future);
+    if (operation_kind_of(op)->clear)
+        operation_kind_of(op)->clear(op);
+    failure_clear(&op->result);
+    transport_release(op->transport);
+    free(op);
+}
+
+static void abort_if_open(operation *op, covey_status status)
+{
+    transport_lock(op->transport);
+    if (!op->ended)
+        operation_kind_of(op)->abort(op, status);
+    transport_unlock(op->transport);
+}
+
+void operation_cancel(covey_future *future)
+{
+    abort_if_open(CONTAINER_OF(future, operation, future), COVEY_CANCELLED);
+}
+
+static void on_deadline(loop_timer *timer)
+{
+    operation *op = CONTAINER_OF(timer, operation, timer);
+    abort_if_open(op, COVEY_DEADLINE);
+    covey_future_release(&op->future);
+}
+
+void operation_begin(operation *op, covey_transport *transport, const operation_kind *kind,
+                     covey_duration timeout)
+{
+    future_init(&op->future, &kind->future, transport->loop);
+    op->transport = transport_retain(transport);
+    op->timer.fire = on_deadline;
+    list_append(&transport->operations, &op->node);
+    if (timeout == COVEY_FOREVER)
+        return;
+    /* A running timer holds a reference. */
+    (void)covey_future_retain(&op->future);
+    loop_timer_start(transport->loop, &op->timer, clock_after(timeout));
+}
+
+static void ending_run(job *work)
+{
+    operation *op = CONTAINER_OF(work, operation, ending);
+    (void)future_end(&op->future, op->result.status, op->result.text);
+    covey_future_release(&op->future);
+}
+
+void operation_end(operation *op)
+{
+    op->ended = true;
+    list_remove(&op->node);
+    if (loop_timer_stop(op->transport->loop, &op->timer))
+        covey_future_release(&op->future);
+    transport_defer(op->transport, &op->ending, ending_run);
+}
+
+const char *abort_words(covey_status status)
+{
+    if (status == COVEY_DEADLINE)
+        return "timed out";
+    return status == COVEY_CANCELLED ? "was cancelled" : "ended with its transport";
+}

@@ -1,0 +1,51 @@
+# For this folder and others: `nvcc` (maybe not found), `nvcc_args` (architectures and warnings),
+# and `cuda_root`, the toolkit's folder.
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+nvcc_args = []
+cuda_root = ''
+if nvcc.found()
+  cuda_root = import('fs').parent(import('fs').parent(nvcc.full_path()))
+  # Machine code for the A100 and the H100; the driver compiles the PTX for every other GPU.
+  nvcc_args = [
+    '-O2',
+    '-std=c++17',
+    '-gencode=arch=compute_75,code=[compute_75,sm_80,sm_90]',
+    get_option('werror') ? ['-Werror', 'all-warnings'] : [],
+  ]
+endif
+
+library_args += '-DWITH_CUDA=@0@'.format(nvcc.found().to_int())
+sources += files(
+  'chunk.c',
+  'device.c',
+  'driver.c',
+  'export.c',
+  'job.c',
+  'memory.c',
+  'order.c',
+  'pointer.c',
+  'queue.c',
+  'slot.c',
+  'stream.c',
+  'vmm.c',
+)
+
+if nvcc.found()
+  # The commands that make a fatbin of a .cu file, and a C array of that.
+  nvcc_fatbin = [nvcc, nvcc_args, '-fatbin', '@INPUT@', '-o', '@OUTPUT@']
+  embed_as = [
+    find_program('bin2c', dirs: cuda_root / 'bin'),
+    ['--const', '--type', 'longlong', '--padd', '0', '--name'],
+  ]
+  sources += custom_target(
+    input: custom_target(
+      input: 'kernels.cu',
+      output: 'kernels.fatbin',
+      depend_files: 'kernels.h',
+      command: nvcc_fatbin,
+    ),
+    output: 'kernel_image.c',
+    command: [embed_as, 'kernel_image', '@INPUT@'],
+    capture: true,
+  )
+endif

@@ -1,0 +1,46 @@
+/*
+ * Slots: a stream and the memory to run one chunk of a job on a GPU.
+ *
+ * Loading kernels and freeing memory wait for every running kernel, and a program's kernel may be
+ * spinning until a transfer ends. So a GPU's slots are made once, before its first transfer, are
+ * shared by the process's transports, and are never freed.
+ */
+#pragma once
+
+#include "rdma/gpu/kernels.h"
+#include "rdma/gpu/memory.h"
+
+#define SLOT_SEGMENTS 8192
+#define SLOT_PAGES 16384
+#define SLOT_BOUNCE_BYTES ((uint64_t)2 << 20)
+
+/* Each segment in the bounce buffer may be moved along by less than this, for alignment. */
+#define SLOT_BOUNCE_ALIGNMENT 16
+
+/* A copy from the bounce buffer to pageable memory, owed once the chunk has run. */
+typedef struct {
+    void *to;
+    const void *from;
+    uint64_t bytes;
+} slot_landing;
+
+typedef struct gpu_slot {
+    covey_device device;
+    void *stream;
+    void *copy_kernel, *digest_kernel, *atomic_kernel;
+    char *table;        /* pinned: pages and then segments, or a digest's or atomic's result */
+    char *device_table; /* where the kernel reads them */
+    char *bounce;       /* pinned */
+    slot_landing *landings;
+    size_t landing_count;
+} gpu_slot;
+
+/* Starts the device's context, loads the kernels and makes the slots, the first time. */
+covey_status slots_prepare(covey_device device);
+
+/* `preferred` if it is prepared; else the first GPU that is; else `preferred` after all. */
+covey_device slots_device_in_use(covey_device preferred);
+
+/* An idle slot of a prepared device, if more than `spare` are; else NULL. */
+gpu_slot *slot_take(covey_device device, size_t spare);
+void slot_give(gpu_slot *slot);

@@ -1,0 +1,276 @@
+/* A link's lanes: opening and closing them in step with the peer, and choosing one. */
+#include "base/clock.h"
+#include "base/log.h"
+#include "rdma/engine/parcel.h"
+#include "rdma/link/link.h"
+
+#include <string.h>
+
+#define FIRST_REST COVEY_MILLISECONDS(50)
+#define MOST_REST_DOUBLINGS 9
+#define FAULTS_BEFORE_GIVING_UP 3
+
+/* ---- On the setup thread ---- */
+
+static void lane_tell(peer_link *link, uint32_t index, bool ready, const covey_parcel *offer)
+{
+    const link_lane *lane = &link->lanes[index];
+    Wire__TransportLane news = WIRE__TRANSPORT_LANE__INIT;
+    news.backend = (char *)link->table->name;
+    news.index = index;
+    news.epoch = lane->epoch;
+    news.ready = ready;
+    if (offer)
+        news.offer = (ProtobufCBinaryData){offer->length, (uint8_t *)offer->bytes};
+    if (lane->epoch % 2 == 0) {
+        news.deliberate = lane->deliberate;
+        news.fault = lane->deliberate ? "" : (char *)failure_text(&link->last_fault);
+    }
+    if (!peer_is_lost(link->remote))
+        peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &news), (covey_parcel *)offer);
+}
+
+static void lane_blame(peer_link *link, link_lane *lane, const char *fault)
+{
+    lane->deliberate = !fault;
+    if (!fault)
+        return;
+    unsigned doublings = lane->faults < MOST_REST_DOUBLINGS ? lane->faults : MOST_REST_DOUBLINGS;
+    lane->faults++;
+    lane->rest_until = clock_after(FIRST_REST << doublings);
+    failure_clear(&link->last_fault);
+    failure_set(&link->last_fault, COVEY_IO, "%s", fault);
+    log_write(COVEY_LOG_INFO, "%s lane %td to %s failed: %s", link->table->name, lane - link->lanes,
+              link->remote->name, fault);
+}
+
+/* Closes this end, and moves to `epoch`. */
+static void lane_shut(peer_link *link, uint32_t index, uint64_t epoch)
+{
+    covey_transport *transport = link->remote->transport;
+    link_lane *lane = &link->lanes[index];
+    if (lane->opened) {
+        lane->state = LANE_BROKEN;
+        while (lane->submitting)
+            pthread_cond_wait(&transport->changed, &transport->lock);
+        transport_unlock(transport);
+        link->table->lane_close(lane->object);
+        transport_lock(transport);
+    }
+    lane->state = LANE_CLOSED;
+    lane->opened = lane->connected = false;
+    lane->epoch = epoch;
+    if (epoch % 2 == 0)
+        lane_tell(link, index, false, NULL);
+    link_changed(link);
+}
+
+static void lane_give_up(peer_link *link, uint32_t index, failure *fault)
+{
+    lane_blame(link, &link->lanes[index], failure_text(fault));
+    failure_clear(fault);
+    lane_shut(link, index, link->lanes[index].epoch + 1);
+}
+
+static bool lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
+{
+    covey_transport *transport = link->remote->transport;
+    link_lane *lane = &link->lanes[index];
+    lane->state = LANE_OPENING;
+    lane->epoch = epoch;
+    link->lanes_opened++;
+    covey_parcel offer = {0};
+    failure fault = {0};
+    void *object = NULL;
+    transport_unlock(transport);
+    failure_catch(&fault, link->table->lane_open(link->object, index, &offer, &object));
+    transport_lock(transport);
+    lane->object = object;
+    lane->opened = fault.status == COVEY_OK;
+    if (lane->opened)
+        lane_tell(link, index, false, &offer);
+    else
+        lane_give_up(link, index, &fault);
+    parcel_clear(&offer);
+    return lane->opened;
+}
+
+static void lane_accept(peer_link *link, uint32_t index, const covey_parcel *offer)
+{
+    covey_transport *transport = link->remote->transport;
+    link_lane *lane = &link->lanes[index];
+    failure fault = {0};
+    transport_unlock(transport);
+    if (link->table->lane_connect)
+        failure_catch(&fault, link->table->lane_connect(lane->object, offer));
+    transport_lock(transport);
+    lane->connected = fault.status == COVEY_OK;
+    if (lane->connected)
+        lane_tell(link, index, true, NULL);
+    else
+        lane_give_up(link, index, &fault);
+}
+
+static void lane_hear_closed(peer_link *link, const Wire__TransportLane *news)
+{
+    link_lane *lane = &link->lanes[news->index];
+    bool is_news = news->epoch > lane->epoch;
+    if (news->deliberate) {
+        /* This end may have taken the peer's close for a fault. */
+        lane_excuse(lane);
+    } else if (is_news && lane->state != LANE_BROKEN) {
+        lane_blame(link, lane, news->fault);
+    }
+    if (*news->fault && strcmp(news->fault, failure_text(&link->last_fault)) != 0) {
+        failure_clear(&link->peer_fault);
+        failure_set(&link->peer_fault, COVEY_IO, "%s", news->fault);
+    }
+    if (is_news)
+        lane_shut(link, news->index, news->epoch);
+}
+
+void link_on_lane(inbound *in)
+{
+    const Wire__TransportLane *news = in->message->lane;
+    peer_link *link = link_named(in->from, news->backend);
+    if (!link || !link->lanes || !link_has_lanes(link) || news->index >= link->limits.lanes)
+        return;
+    link_lane *lane = &link->lanes[news->index];
+    if (news->epoch > lane->peer_epoch)
+        lane->peer_epoch = news->epoch;
+    if (news->epoch % 2 == 0) {
+        lane_hear_closed(link, news);
+    } else if (news->epoch > lane->epoch) {
+        lane_shut(link, news->index, news->epoch);
+        (void)lane_offer(link, news->index, news->epoch);
+    }
+    link_changed(link);
+    if (news->epoch != lane->epoch || lane->state != LANE_OPENING)
+        return;
+    covey_parcel offer = {news->offer.data, news->offer.len, in->parcel.fds, in->parcel.fd_count};
+    if (!news->ready && !lane->connected) {
+        lane_accept(link, news->index, &offer);
+    } else if (news->ready && lane->connected) {
+        lane->state = LANE_UP;
+        link->worked = true;
+    }
+}
+
+void link_cut(peer_link *link)
+{
+    for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++) {
+        if (!link->lanes[i].opened)
+            continue;
+        link->lanes[i].deliberate = true;
+        lane_shut(link, i, link->lanes[i].epoch + 1);
+    }
+}
+
+void links_cut(peer *remote)
+{
+    for (int i = 0; i < MOST_BACKENDS; i++)
+        if (remote->links[i])
+            link_cut(remote->links[i]);
+}
+
+void lanes_tend(peer_link *link)
+{
+    for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++) {
+        link_lane *lane = &link->lanes[i];
+        if (lane->state == LANE_BROKEN)
+            lane_shut(link, i, lane->epoch + 1);
+        if (lane->state == LANE_WANTED && !peer_is_lost(link->remote))
+            (void)lane_offer(link, i, lane->epoch + 1);
+    }
+}
+
+/* ---- From any thread ---- */
+
+void lane_break(peer_link *link, int index, const char *fault)
+{
+    link_lane *lane = &link->lanes[index];
+    if (!link_has_lanes(link) || (lane->state != LANE_OPENING && lane->state != LANE_UP))
+        return;
+    lane->state = LANE_BROKEN;
+    lane_blame(link, lane, fault);
+    link_tend(link);
+}
+
+void lane_excuse(link_lane *lane)
+{
+    lane->faults = 0;
+    lane->rest_until = 0;
+    lane->deliberate = true;
+}
+
+void covey_lane_failed(const covey_pair *pair, uint32_t index, const char *why)
+{
+    peer_link *link = CONTAINER_OF(pair, peer_link, pair);
+    covey_transport *transport = link->remote->transport;
+    transport_lock(transport);
+    if (link->lanes && index < link->limits.lanes)
+        lane_break(link, (int)index, why ? why : "no reason was given");
+    transport_unlock(transport);
+}
+
+typedef enum {
+    AMONG_BEST,
+    AMONG_RESTED,
+    AMONG_UP,
+    AMONG_HOPEFUL,
+    AMONG_NONE,
+} lane_tier;
+
+static bool lane_is_among(const link_lane *lane, lane_tier tier, bool best, int64_t now)
+{
+    bool rested = !lane->faults || lane->rest_until <= now;
+    switch (tier) {
+    case AMONG_BEST:
+        return rested && best;
+    case AMONG_RESTED:
+        return rested;
+    case AMONG_UP:
+        return lane->state == LANE_UP;
+    default:
+        return lane->faults < FAULTS_BEFORE_GIVING_UP || lane->state == LANE_WANTED ||
+               lane->state == LANE_OPENING;
+    }
+}
+
+covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index)
+{
+    for (uint32_t i = 0; i < link->limits.lanes; i++)
+        if (link->lanes[i].peer_epoch < link->lanes[i].awaited_epoch)
+            return COVEY_PENDING;
+    int64_t now = link->last_fault.status == COVEY_OK ? 0 : clock_now();
+    for (lane_tier tier = AMONG_BEST; tier < AMONG_NONE; tier++) {
+        bool any = false;
+        link_lane *chosen = NULL;
+        for (uint32_t i = 0; i < link->limits.lanes; i++) {
+            link_lane *lane = &link->lanes[i];
+            if (!(lanes.usable >> i & 1) || !lane_is_among(lane, tier, lanes.best >> i & 1, now))
+                continue;
+            any = true;
+            if (lane->state == LANE_CLOSED) {
+                lane->state = LANE_WANTED;
+                link_tend(link);
+            }
+            if (lane->state == LANE_UP && lane->batches < depth &&
+                (!chosen || lane->bytes < chosen->bytes))
+                chosen = lane;
+        }
+        if (chosen)
+            *index = (int)(chosen - link->lanes);
+        if (any)
+            return chosen ? COVEY_OK : COVEY_PENDING;
+    }
+    return lanes_fail(link, "every lane keeps failing");
+}
+
+covey_status lanes_fail(const peer_link *link, const char *what)
+{
+    bool has_other = link->peer_fault.status != COVEY_OK;
+    return fail(COVEY_IO, "%s; the last said: %s%s%s", what, failure_text(&link->last_fault),
+                has_other ? "; at the peer: " : "",
+                has_other ? failure_text(&link->peer_fault) : "");
+}

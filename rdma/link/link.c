@@ -1,0 +1,217 @@
+#include "rdma/link/link.h"
+
+#include "rdma/engine/parcel.h"
+#include "rdma/link/backends.h"
+#include "rdma/transfer/batch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void link_changed(peer_link *link)
+{
+    step_schedule(link->remote->transport, &link->pump);
+    if (!link->worked)
+        anchor_changed(link->remote->transport, &link->remote->anchor);
+}
+
+peer_link *link_named(peer *remote, const char *name)
+{
+    int backend = backend_find(remote->transport, name);
+    return backend == NO_BACKEND ? NULL : remote->links[backend];
+}
+
+/* ---- Greetings, on the setup thread ---- */
+
+static void greeting_send(peer *remote, const char *name, const failure *refusal,
+                          const covey_parcel *parcel)
+{
+    Wire__TransportGreeting greeting = WIRE__TRANSPORT_GREETING__INIT;
+    greeting.backend = (char *)name;
+    greeting.status = refusal->status;
+    covey_parcel copy = {0};
+    if (refusal->status != COVEY_OK) {
+        greeting.why = (char *)failure_text(refusal);
+    } else {
+        greeting.parcel = (ProtobufCBinaryData){parcel->length, (uint8_t *)parcel->bytes};
+        for (size_t i = 0; i < parcel->fd_count; i++)
+            if (covey_parcel_add_fd(&copy, parcel->fds[i]) != COVEY_OK)
+                peer_lose(remote, COVEY_NO_MEMORY);
+    }
+    if (!peer_is_lost(remote))
+        peer_send(remote, WIRE_MESSAGE(GREETING, greeting, &greeting), &copy);
+    parcel_clear(&copy);
+}
+
+static void link_refuse(peer_link *link, const failure *why)
+{
+    failure_set(&link->refusal, why->status, "%s", failure_text(why));
+    link->state = LINK_REFUSED;
+    link_changed(link);
+}
+
+static void link_greet(peer_link *link)
+{
+    if (link->greeted)
+        return;
+    link->greeted = true;
+    covey_transport *transport = link->remote->transport;
+    backend_slot *slot = &transport->backends[link->backend];
+    transport_unlock(transport);
+    (void)backend_open(slot);
+    transport_lock(transport);
+    greeting_send(link->remote, link->table->name, &slot->refusal, &slot->greeting);
+    if (slot->refusal.status != COVEY_OK)
+        link_refuse(link, &slot->refusal);
+}
+
+/* Without the lock. */
+static covey_status link_open(peer_link *link, const covey_parcel *greeting, link_lane **lanes)
+{
+    covey_link_limits *limits = &link->limits;
+    *limits = (covey_link_limits){sizeof *limits, 1, 4, 1 << 20, 256, UINT64_MAX};
+    void *state = link->remote->transport->backends[link->backend].state;
+    if (link->table->link_open)
+        COVEY_TRY(link->table->link_open(state, &link->pair, greeting, limits, &link->object));
+    link->opened = true;
+    if (!limits->lanes || limits->lanes > COVEY_BACKEND_LANES || !limits->depth ||
+        limits->batch_bytes < sizeof(uint64_t) || !limits->batch_pieces || !limits->batch_rows)
+        return fail(COVEY_INVALID, "its link's limits are out of range");
+    *lanes = calloc(limits->lanes, sizeof **lanes);
+    if (!*lanes)
+        return fail_no_memory();
+    for (uint32_t i = 0; i < limits->lanes && !link_has_lanes(link); i++)
+        (*lanes)[i].state = LANE_UP;
+    return COVEY_OK;
+}
+
+static void link_meet(peer_link *link, const covey_parcel *greeting)
+{
+    covey_transport *transport = link->remote->transport;
+    failure refusal = {0};
+    link_lane *lanes = NULL;
+    transport_unlock(transport);
+    failure_catch(&refusal, link_open(link, greeting, &lanes));
+    transport_lock(transport);
+    link->lanes = lanes;
+    if (refusal.status == COVEY_OK) {
+        link->state = LINK_OPEN;
+        link_changed(link);
+        link->worked = !link_has_lanes(link);
+    } else {
+        greeting_send(link->remote, link->table->name, &refusal, NULL);
+        link_refuse(link, &refusal);
+    }
+    failure_clear(&refusal);
+}
+
+void link_on_greeting(inbound *in)
+{
+    const Wire__TransportGreeting *greeting = in->message->greeting;
+    covey_transport *transport = in->from->transport;
+    const char *name = greeting->backend, *only = transport->only_backend;
+    int backend = backend_find(transport, name);
+    peer_link *link = link_named(in->from, name);
+    failure refusal = {0};
+    if (greeting->status != COVEY_OK) {
+        failure_set(&refusal, greeting->status, "at the peer: %s", greeting->why);
+        if (link)
+            link_refuse(link, &refusal);
+    } else if (backend == NO_BACKEND) {
+        failure_set(&refusal, COVEY_UNAVAILABLE, "it has no such backend");
+    } else if (!link && only && strcmp(only, name) != 0) {
+        failure_set(&refusal, COVEY_UNAVAILABLE, "its transport is set to use only %s", only);
+    } else {
+        failure_catch(&refusal, link_get(in->from, backend, &link));
+    }
+    if (link && refusal.status == COVEY_OK) {
+        if (link->greeted && link->state == LINK_REFUSED) /* it may have had no link to tell yet */
+            greeting_send(in->from, name, &link->refusal, NULL);
+        link_greet(link);
+        covey_parcel parcel = {greeting->parcel.data, greeting->parcel.len, in->parcel.fds,
+                               in->parcel.fd_count};
+        if (link->state == LINK_GREETING)
+            link_meet(link, &parcel);
+    } else if (greeting->status == COVEY_OK) {
+        greeting_send(in->from, name, &refusal, NULL);
+    }
+    failure_clear(&refusal);
+}
+
+static void tend_on_setup(job *work)
+{
+    peer_link *link = CONTAINER_OF(work, peer_link, tending);
+    peer *remote = link->remote;
+    covey_transport *transport = remote->transport;
+    transport_lock(transport);
+    link->tending_due = false;
+    if (!peer_is_lost(remote))
+        link_greet(link);
+    lanes_tend(link);
+    peer_unhold(remote);
+    transport_unlock(transport);
+}
+
+/* ---- From any thread ---- */
+
+void link_tend(peer_link *link)
+{
+    if (link->tending_due)
+        return;
+    link->tending_due = true;
+    peer_hold(link->remote);
+    work_post(&link->remote->transport->setup, &link->tending, tend_on_setup);
+}
+
+covey_status link_get(peer *remote, int backend, peer_link **found)
+{
+    if (!remote->links[backend]) {
+        peer_link *link = malloc(sizeof *link);
+        if (!link)
+            return fail_no_memory();
+        *link = (peer_link){.pair = remote->pair,
+                            .remote = remote,
+                            .backend = backend,
+                            .table = backend_table(remote->transport, backend)};
+        step_init(&link->pump, link_pump);
+        list_init(&link->small);
+        list_init(&link->bulk);
+        list_init(&link->failed);
+        list_init(&link->wanted);
+        remote->links[backend] = link;
+        link_tend(link);
+    }
+    *found = remote->links[backend];
+    return COVEY_OK;
+}
+
+covey_status link_ready(peer_link *link, lane_set lanes)
+{
+    if (link->state != LINK_OPEN)
+        return link->state == LINK_GREETING ? COVEY_PENDING : failure_raise(&link->refusal);
+    int lane;
+    return link->worked ? COVEY_OK : lane_choose(link, lanes, UINT32_MAX, &lane);
+}
+
+void links_free(peer *remote)
+{
+    for (int i = 0; i < MOST_BACKENDS; i++) {
+        transport_lock(remote->transport);
+        peer_link *link = remote->links[i];
+        remote->links[i] = NULL;
+        transport_unlock(remote->transport);
+        if (!link)
+            continue;
+        if (link->opened && link->table->link_close)
+            link->table->link_close(link->object);
+        failure_clear(&link->refusal);
+        failure_clear(&link->last_fault);
+        failure_clear(&link->peer_fault);
+        free(link->lanes);
+        free(link);
+    }
+}
+
+peer *peer_of_pair(const covey_pair *pair)
+{
+    return CONTAINER_OF(pair, peer_link, pair)->remote;
+}

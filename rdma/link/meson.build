@@ -1,0 +1,1 @@
+sources += files('backends.c', 'lane.c', 'link.c')

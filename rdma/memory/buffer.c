@@ -1,0 +1,368 @@
+#include "rdma/memory/buffer.h"
+
+#include "base/page.h"
+#include "rdma/engine/shared.h"
+#include "rdma/gpu/memory.h"
+#include "rdma/link/backends.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+void buffer_retain(covey_buffer *buffer)
+{
+    atomic_fetch_add_explicit(&buffer->references, 1, memory_order_relaxed);
+}
+
+void buffer_release(covey_buffer *buffer)
+{
+    if (atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) != 1)
+        return;
+    failure_clear(&buffer->base.anchor.closed);
+    free(buffer);
+}
+
+static covey_status access_resolve(covey_access given, covey_access *access)
+{
+    if (given & ~(covey_access)(COVEY_READ | COVEY_WRITE))
+        return fail(COVEY_INVALID, "the access %" PRIu32 " is not COVEY_READ, COVEY_WRITE or both",
+                    given);
+    *access = given ? given : COVEY_READ | COVEY_WRITE;
+    return COVEY_OK;
+}
+
+/* ---- The backends' registrations ---- */
+
+covey_status region_open_now(covey_buffer *buffer, int backend)
+{
+    covey_transport *transport = buffer->base.transport;
+    const backend_slot *slot = &transport->backends[backend];
+    buffer_region *region = &buffer->regions[backend];
+    if (region->state != REGION_TRIED || region->refusal.status != COVEY_OK) {
+        buffer_region tried = {.state = REGION_TRIED};
+        transport_unlock(transport);
+        if (slot->table.region_open)
+            failure_catch(&tried.refusal,
+                          slot->table.region_open(slot->state, &buffer->memory, &tried.object));
+        transport_lock(transport);
+        failure_clear(&region->refusal);
+        *region = tried;
+        anchor_changed(transport, &buffer->base.anchor);
+    }
+    return failure_raise(&region->refusal);
+}
+
+static void open_on_setup(job *work)
+{
+    covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, opening);
+    covey_transport *transport = buffer->base.transport;
+    transport_lock(transport);
+    buffer->opening_due = false;
+    for (int i = 0; i < MOST_BACKENDS && !anchor_closed(&buffer->base.anchor); i++)
+        if (buffer->regions[i].state == REGION_WANTED)
+            (void)region_open_now(buffer, i);
+    lendable_unbusy(&buffer->base);
+    transport_unlock(transport);
+}
+
+covey_status region_ready(covey_buffer *buffer, int backend)
+{
+    covey_transport *transport = buffer->base.transport;
+    buffer_region *region = &buffer->regions[backend];
+    if (!buffer->memory.bytes || !backend_table(transport, backend)->region_open)
+        return COVEY_OK;
+    if (region->state == REGION_TRIED)
+        return failure_raise(&region->refusal);
+    region->state = REGION_WANTED;
+    if (!buffer->opening_due) {
+        buffer->opening_due = true;
+        buffer->base.busy++;
+        work_post(&transport->setup, &buffer->opening, open_on_setup);
+    }
+    return COVEY_PENDING;
+}
+
+void regions_forget_refusals(covey_buffer *buffer)
+{
+    for (buffer_region *region = buffer->regions; region < buffer->regions + MOST_BACKENDS;
+         region++) {
+        if (region->refusal.status == COVEY_OK)
+            continue;
+        failure_clear(&region->refusal);
+        region->state = REGION_UNTRIED;
+    }
+}
+
+/* ---- Memory ---- */
+
+static void memory_free(const covey_region *memory)
+{
+    if (!memory->bytes)
+        return;
+    if (memory->device != COVEY_HOST) {
+        gpu_free(memory->device, memory->data);
+        return;
+    }
+    munmap(memory->data, memory->bytes);
+    close(memory->fd);
+}
+
+static void free_on_cleanup(job *work)
+{
+    covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, freeing);
+    covey_transport *transport = buffer->base.transport;
+    for (int i = 0; i < MOST_BACKENDS; i++) {
+        buffer_region *region = &buffer->regions[i];
+        const backend_slot *slot = &transport->backends[i];
+        if (region->state == REGION_TRIED && region->refusal.status == COVEY_OK &&
+            slot->table.region_close)
+            slot->table.region_close(slot->state, region->object);
+        failure_clear(&region->refusal);
+    }
+    /* A stalled peer's own mapping keeps shared memory alive, so that can always go. */
+    bool safe = !buffer->base.abandoned || buffer->memory.fd >= 0;
+    if (safe && buffer->allocated)
+        memory_free(&buffer->memory);
+    if (safe && buffer->tensor_delete)
+        buffer->tensor_delete(buffer->tensor);
+    if (safe && buffer->release)
+        buffer->release(buffer->release_arg);
+    transport_lock(transport);
+    lendable_finished(&buffer->base);
+    transport_unlock(transport);
+    buffer_release(buffer);
+}
+
+static void buffer_finish(lendable *item)
+{
+    covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
+    id_map *tensors = &item->transport->tensors;
+    if (buffer->tensor && map_get(tensors, (uintptr_t)buffer->tensor) == buffer)
+        (void)map_remove(tensors, (uintptr_t)buffer->tensor);
+    work_post(&item->transport->cleanup, &buffer->freeing, free_on_cleanup);
+}
+
+/* ---- Making and dropping ---- */
+
+static covey_status handle_describe(const covey_buffer_options *options, uint64_t bytes,
+                                    covey_handle *handle)
+{
+    if (bytes > INT64_MAX)
+        return fail(COVEY_LIMIT, "no buffer holds %" PRIu64 " bytes", bytes);
+    *handle = (covey_handle){.bytes = bytes, .layout = {.dims = 1, .shape = {(int64_t)bytes}}};
+    COVEY_TRY(access_resolve(options->access, &handle->access));
+    if (!options->layout)
+        return COVEY_OK;
+    uint64_t needed;
+    COVEY_TRY(covey_layout_bytes(options->layout, &needed));
+    if (needed > bytes)
+        return fail(COVEY_OUT_OF_BOUNDS,
+                    "the layout needs %" PRIu64 " bytes, and the buffer has %" PRIu64, needed,
+                    bytes);
+    handle->layout = (covey_layout){.dtype = options->layout->dtype, .dims = options->layout->dims};
+    memcpy(handle->layout.shape, options->layout->shape, handle->layout.dims * sizeof(int64_t));
+    memcpy(handle->layout.strides, options->layout->strides, handle->layout.dims * sizeof(int64_t));
+    return COVEY_OK;
+}
+
+static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffer)
+{
+    uint64_t key = (uintptr_t)buffer->tensor;
+    const covey_buffer *twin = key ? map_get(&transport->tensors, key) : NULL;
+    if (twin && !anchor_closed(&twin->base.anchor))
+        return fail(COVEY_INVALID, "the tensor is registered already");
+    if (key)
+        COVEY_TRY(map_put(&transport->tensors, key, buffer));
+    covey_status status = lendable_add(&buffer->base, transport, false);
+    if (status != COVEY_OK && key)
+        (void)map_remove(&transport->tensors, key);
+    return status;
+}
+
+static covey_future *owned_drop(resource *item, covey_duration timeout)
+{
+    return lendable_close_within(&CONTAINER_OF(item, covey_buffer, owned)->base, timeout);
+}
+
+static void owned_retain(resource *item)
+{
+    buffer_retain(CONTAINER_OF(item, covey_buffer, owned));
+}
+
+static void owned_release(resource *item)
+{
+    buffer_release(CONTAINER_OF(item, covey_buffer, owned));
+}
+
+static const resource_kind buffer_kind = {owned_drop, owned_retain, owned_release};
+
+/* Copies `model`, whose handle and memory are described. */
+static covey_status buffer_create(covey_transport *transport, const covey_buffer *model,
+                                  const covey_buffer_options *options, covey_buffer **made)
+{
+    resource_owner *owner;
+    COVEY_TRY(owner_for_new(transport, &owner));
+    COVEY_TRY(work_ensure(&transport->cleanup));
+    covey_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return fail_no_memory();
+    *buffer = *model;
+    covey_handle *handle = &buffer->base.handle;
+    handle->owner = transport->id;
+    memcpy(handle->host, transport->address.host, sizeof handle->host);
+    handle->port = transport->address.port;
+    handle->device = buffer->memory.device;
+    buffer->memory.size = sizeof buffer->memory;
+    buffer->memory.access = handle->access;
+    buffer->base.finish = buffer_finish;
+    buffer->references = 1;
+    buffer->grants_only = options->grants_only;
+    buffer->release = options->release;
+    buffer->release_arg = options->release_arg;
+    transport_lock(transport);
+    covey_status status = transport_unlock_with(transport, buffer_enter(transport, buffer));
+    if (status != COVEY_OK) {
+        free(buffer);
+        return status;
+    }
+    resource_init(&buffer->owned, &buffer_kind, transport, owner);
+    *made = buffer;
+    return COVEY_OK;
+}
+
+covey_status covey_buffer_alloc(covey_transport *transport, uint64_t bytes,
+                                const covey_buffer_options *given, covey_buffer **buffer)
+{
+    covey_buffer_options options;
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    if (!transport || !buffer)
+        return fail(COVEY_INVALID, "the transport or the place for the buffer is NULL");
+    if (options.device < COVEY_HOST)
+        return fail(COVEY_INVALID, "there is no device %" PRId32, options.device);
+    covey_buffer model = {.memory = {.bytes = bytes, .device = options.device, .fd = -1},
+                          .allocated = true};
+    COVEY_TRY(handle_describe(&options, bytes, &model.base.handle));
+    if (bytes)
+        COVEY_TRY(options.device == COVEY_HOST
+                      ? shared_make("covey-buffer", bytes, &model.memory.fd, &model.memory.data)
+                      : gpu_alloc(options.device, bytes, &model.memory.data));
+    covey_status status = buffer_create(transport, &model, &options, buffer);
+    if (status != COVEY_OK)
+        memory_free(&model.memory);
+    return status;
+}
+
+static covey_status host_memory_check(const covey_buffer_options *options, covey_buffer *model)
+{
+    char *data = model->memory.data;
+    uint64_t bytes = model->memory.bytes;
+    size_t lead = (uintptr_t)data % (size_t)getpagesize();
+    if (msync(data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
+        return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
+    /* The first and the last word that lie wholly inside, so that no other memory is touched. */
+    model->read_only =
+        bytes >= 8 && !(page_allows(data + 3, true) && page_allows(data + bytes - 4, true));
+    if (!(model->base.handle.access & COVEY_WRITE) || !model->read_only)
+        return COVEY_OK;
+    if (options->access)
+        return fail(COVEY_INVALID, "the memory at %p is read-only: ask for COVEY_READ alone", data);
+    model->base.handle.access = COVEY_READ;
+    return COVEY_OK;
+}
+
+covey_status buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                             const covey_buffer_options *options, struct DLManagedTensor *tensor,
+                             void (*tensor_delete)(struct DLManagedTensor *tensor),
+                             covey_buffer **buffer)
+{
+    if (!transport || !buffer)
+        return fail(COVEY_INVALID, "the transport or the place for the buffer is NULL");
+    if (bytes && (!data || bytes > UINTPTR_MAX - (uintptr_t)data))
+        return fail(COVEY_INVALID, "there are no %" PRIu64 " bytes at %p", bytes, data);
+    covey_buffer model = {.memory = {.data = data, .bytes = bytes, .fd = -1},
+                          .tensor = tensor,
+                          .tensor_delete = tensor_delete};
+    COVEY_TRY(handle_describe(options, bytes, &model.base.handle));
+    if (bytes)
+        COVEY_TRY(gpu_locate(data, bytes, &model.memory.device));
+    if (bytes && model.memory.device == COVEY_HOST)
+        COVEY_TRY(host_memory_check(options, &model));
+    if (model.memory.device != COVEY_HOST)
+        model.gpu_memory = gpu_memory_id(data, bytes);
+    return buffer_create(transport, &model, options, buffer);
+}
+
+covey_status covey_buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                                   const covey_buffer_options *given, covey_buffer **buffer)
+{
+    covey_buffer_options options;
+    COVEY_TRY(options_copy(given, sizeof options, &options));
+    return buffer_register(transport, data, bytes, &options, NULL, NULL, buffer);
+}
+
+void covey_buffer_disown(covey_buffer *buffer)
+{
+    if (!buffer)
+        return;
+    buffer->disowned = true;
+    resource_disown(&buffer->owned);
+}
+
+covey_status covey_buffer_share(covey_buffer *buffer)
+{
+    if (!buffer)
+        return fail(COVEY_INVALID, "the buffer is NULL");
+    covey_transport *transport = buffer->base.transport;
+    transport_lock(transport);
+    buffer->grants_only = false;
+    return transport_unlock_with(transport, failure_raise(&buffer->base.anchor.closed));
+}
+
+covey_status covey_buffer_check(const covey_buffer *buffer)
+{
+    if (!buffer)
+        return fail(COVEY_INVALID, "the buffer is NULL");
+    const covey_region *memory = &buffer->memory;
+    if (!buffer->gpu_memory || gpu_memory_id(memory->data, memory->bytes) == buffer->gpu_memory)
+        return COVEY_OK;
+    return fail(COVEY_STALE,
+                "the GPU memory at %p was freed or mapped anew after it was registered: "
+                "register it again",
+                memory->data);
+}
+
+void *covey_buffer_data(const covey_buffer *buffer)
+{
+    return buffer ? buffer->memory.data : NULL;
+}
+
+const covey_handle *covey_buffer_handle(const covey_buffer *buffer)
+{
+    return buffer ? &buffer->base.handle : NULL;
+}
+
+covey_future *covey_buffer_drop(covey_buffer *buffer, covey_duration timeout)
+{
+    return buffer ? resource_drop(&buffer->owned, timeout) : future_ended(COVEY_OK);
+}
+
+covey_view covey_buffer_view(covey_buffer *buffer)
+{
+    return (covey_view){.buffer = buffer, .bytes = buffer ? buffer->memory.bytes : 0};
+}
+
+covey_status covey_view_slice(covey_view view, uint64_t offset, uint64_t bytes, covey_view *slice)
+{
+    if (!view.buffer || !slice)
+        return fail(COVEY_INVALID, "the view's buffer or the place for the slice is NULL");
+    if (!rows_fit(view.offset, view.bytes, 1, 0, view.buffer->memory.bytes) ||
+        !rows_fit(offset, bytes, 1, 0, view.bytes))
+        return fail(COVEY_OUT_OF_BOUNDS,
+                    "%" PRIu64 " bytes at %" PRIu64 " lie outside the view of %" PRIu64 " bytes",
+                    bytes, offset, view.bytes);
+    *slice = (covey_view){view.buffer, view.offset + offset, bytes, view.access};
+    return COVEY_OK;
+}

@@ -1,0 +1,68 @@
+/* Local buffers and their grants. */
+#pragma once
+
+#include "rdma/memory/export.h"
+
+typedef enum {
+    REGION_UNTRIED,
+    REGION_WANTED,
+    REGION_TRIED,
+} region_state;
+
+typedef struct {
+    region_state state;
+    void *object;
+    failure refusal;
+} buffer_region;
+
+struct covey_buffer {
+    lendable base;
+    resource owned;
+    _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
+    covey_region memory;
+    bool allocated;
+    _Atomic bool disowned; /* by covey_buffer_disown(): its grants have no owner */
+    bool grants_only;      /* under the lock */
+    bool read_only;        /* its first or last page is mapped so */
+    uint64_t gpu_memory;   /* gpu_memory_id() when it was registered; 0 for other memory */
+    covey_release_fn *release;
+    void *release_arg;
+    struct DLManagedTensor *tensor;
+    void (*tensor_delete)(struct DLManagedTensor *tensor);
+    buffer_region regions[MOST_BACKENDS];
+    job opening, freeing;
+    bool opening_due;
+};
+
+struct covey_grant {
+    lendable base;
+    resource owned;
+    _Atomic size_t references; /* to this struct */
+    covey_peer peer;
+    span_set spans;
+};
+
+/* These need no lock. */
+void buffer_retain(covey_buffer *buffer);
+void buffer_release(covey_buffer *buffer);
+
+/* Without the lock. covey_buffer_register(), for a tensor if `tensor` is not NULL. */
+covey_status buffer_register(covey_transport *transport, void *data, uint64_t bytes,
+                             const covey_buffer_options *options, struct DLManagedTensor *tensor,
+                             void (*tensor_delete)(struct DLManagedTensor *tensor),
+                             covey_buffer **buffer);
+
+/* What peers may do with the buffer's own handle. It changes at most once, from 0. */
+static inline covey_access buffer_own_access(const covey_buffer *buffer)
+{
+    return buffer->grants_only ? 0 : buffer->base.handle.access;
+}
+
+/* COVEY_OK once the backend has the buffer, COVEY_PENDING until then (it asks), or the refusal. */
+covey_status region_ready(covey_buffer *buffer, int backend);
+
+/* Tries now, again if it was refused. On the setup thread, which drops the lock; keep it in use. */
+covey_status region_open_now(covey_buffer *buffer, int backend);
+
+/* region_ready() asks those backends again. */
+void regions_forget_refusals(covey_buffer *buffer);

@@ -1,0 +1,330 @@
+#include "rdma/memory/import.h"
+
+#include "rdma/link/backends.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* Keys come with descriptors, which must not pile up. */
+#define MOST_ASKED 128
+
+static void item_send(peer *owner, Wire__TransportMessage__BodyCase body, uint64_t id,
+                      uint64_t generation, const char *backend)
+{
+    Wire__TransportItem item = WIRE__TRANSPORT_ITEM__INIT;
+    item.id = id;
+    item.generation = generation;
+    item.backend = (char *)backend;
+    wire_message *message = WIRE_MESSAGE(ATTACH, attach, &item);
+    message->body_case = body;
+    if (!peer_is_lost(owner))
+        peer_send(owner, message, NULL);
+}
+
+static void returned_send(peer *owner, uint64_t id, uint64_t generation)
+{
+    item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_RETURNED, id, generation, "");
+}
+
+/* ---- Giving back ---- */
+
+static id_map *import_table(const import *held, uint64_t *key)
+{
+    bool is_buffer = held->generation == BUFFER_GENERATION;
+    *key = is_buffer ? held->id : held->generation;
+    return is_buffer ? &held->owner->attachments : &held->owner->permits;
+}
+
+static void import_free(import *held)
+{
+    peer *owner = held->owner;
+    if (held->recalled)
+        returned_send(owner, held->id, held->generation);
+    uint64_t key;
+    id_map *table = import_table(held, &key);
+    (void)map_remove(table, key);
+    step_cancel(&held->anchor.step);
+    failure_clear(&held->anchor.closed);
+    free(held);
+    owner->import_count--;
+    step_schedule(owner->transport, &owner->anchor.step);
+}
+
+static bool import_is_idle(const import *held)
+{
+    return anchor_free(&held->anchor) && !held->awaited;
+}
+
+static void release_on_cleanup(job *work)
+{
+    attachment *remote = CONTAINER_OF(work, attachment, releasing);
+    peer *owner = remote->base.owner;
+    covey_transport *transport = owner->transport;
+    for (int i = 0; i < MOST_BACKENDS; i++) {
+        attached_keys *keys = &remote->keys[i];
+        if (keys->state == KEYS_IMPORTED && remote->bytes && owner->links[i]->table->keys_release)
+            owner->links[i]->table->keys_release(owner->links[i]->object, keys->object);
+        failure_clear(&keys->refusal);
+    }
+    transport_lock(transport);
+    import_free(&remote->base);
+    transport_unlock(transport);
+}
+
+static void attachment_step(step *work)
+{
+    attachment *remote = CONTAINER_OF(work, attachment, base.anchor.step);
+    if (import_is_idle(&remote->base) && !remote->releasing.run)
+        work_post(&remote->base.owner->transport->cleanup, &remote->releasing, release_on_cleanup);
+}
+
+static void permit_step(step *work)
+{
+    permit *grant = CONTAINER_OF(work, permit, base.anchor.step);
+    if (!import_is_idle(&grant->base))
+        return;
+    free(grant->spans.spans);
+    import_free(&grant->base);
+}
+
+static void import_close(import *held, covey_status status, const char *why)
+{
+    if (anchor_closed(&held->anchor))
+        return;
+    failure_set(&held->anchor.closed, status, "%s", why);
+    for (int i = 0; i < MOST_BACKENDS && held->generation == BUFFER_GENERATION; i++)
+        list_remove(&CONTAINER_OF(held, attachment, base)->keys[i].wanted);
+    anchor_changed(held->owner->transport, &held->anchor);
+}
+
+void attach_on_recall(inbound *in)
+{
+    const Wire__TransportItem *item = in->message->recall;
+    bool is_buffer = item->generation == BUFFER_GENERATION;
+    import *held = is_buffer ? map_get(&in->from->attachments, item->id)
+                             : map_get(&in->from->permits, item->generation);
+    if (!held) {
+        returned_send(in->from, item->id, item->generation);
+        return;
+    }
+    held->recalled = true;
+    (void)covey_fail(COVEY_STALE, "%s has %s", in->from->name,
+                     is_buffer ? "dropped the buffer" : "revoked the grant");
+    import_close(held, COVEY_STALE, covey_error());
+}
+
+void imports_close(peer *owner)
+{
+    const failure *loss = &owner->anchor.closed;
+    MAP_FOR_EACH (entry, &owner->attachments) {
+        attachment *remote = entry->value;
+        for (int i = 0; i < MOST_BACKENDS; i++)
+            remote->base.awaited -= remote->keys[i].state == KEYS_ASKED;
+        import_close(&remote->base, loss->status, failure_text(loss));
+        step_schedule(owner->transport, &remote->base.anchor.step);
+    }
+    MAP_FOR_EACH (entry, &owner->permits) {
+        import *held = entry->value;
+        held->awaited = 0;
+        import_close(held, loss->status, failure_text(loss));
+        step_schedule(owner->transport, &held->anchor.step);
+    }
+}
+
+/* ---- Asking ---- */
+
+static covey_status import_add(import *held, peer *owner, uint64_t id, uint64_t generation,
+                               void (*run)(step *work))
+{
+    *held = (import){.owner = owner, .id = id, .generation = generation};
+    anchor_init(&held->anchor, run);
+    uint64_t key;
+    id_map *table = import_table(held, &key);
+    covey_status status = map_put(table, key, held);
+    if (status == COVEY_OK)
+        owner->import_count++;
+    else
+        free(held);
+    return status;
+}
+
+covey_status attachment_get(peer *owner, uint64_t id, attachment **found)
+{
+    attachment *remote = map_get(&owner->attachments, id);
+    if (!remote) {
+        if (!(remote = calloc(1, sizeof *remote)))
+            return fail_no_memory();
+        remote->usual_backend = NO_BACKEND;
+        for (int i = 0; i < MOST_BACKENDS; i++) {
+            remote->keys[i].backend = i;
+            list_init(&remote->keys[i].wanted);
+        }
+        COVEY_TRY(import_add(&remote->base, owner, id, BUFFER_GENERATION, attachment_step));
+    }
+    *found = remote;
+    return failure_raise(&remote->base.anchor.closed);
+}
+
+void attachment_put(attachment *remote)
+{
+    if (anchor_closed(&remote->base.anchor) || !list_empty(&remote->base.anchor.uses))
+        return;
+    for (int i = 0; i < MOST_BACKENDS; i++)
+        if (remote->keys[i].state != KEYS_UNASKED)
+            return;
+    import_free(&remote->base);
+}
+
+covey_status permit_get(peer *owner, uint64_t id, uint64_t generation, permit **found)
+{
+    permit *grant = map_get(&owner->permits, generation);
+    if (!grant) {
+        if (!(grant = calloc(1, sizeof *grant)))
+            return fail_no_memory();
+        COVEY_TRY(import_add(&grant->base, owner, id, generation, permit_step));
+        grant->base.awaited = 1;
+        item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_ASK_PERMIT, id, generation, "");
+    }
+    if (grant->base.id != id)
+        return fail(COVEY_STALE, "%s has no such grant", owner->name);
+    *found = grant;
+    return failure_raise(&grant->base.anchor.closed);
+}
+
+static void keys_ask(peer_link *link)
+{
+    for (list_node *node; link->asked < MOST_ASKED && (node = list_shift(&link->wanted));) {
+        attached_keys *keys = CONTAINER_OF(node, attached_keys, wanted);
+        attachment *remote = CONTAINER_OF(keys - keys->backend, attachment, keys);
+        keys->state = KEYS_ASKED;
+        remote->base.awaited++;
+        link->asked++;
+        item_send(link->remote, WIRE__TRANSPORT_MESSAGE__BODY_ATTACH, remote->base.id,
+                  BUFFER_GENERATION, link->table->name);
+    }
+}
+
+covey_status attachment_keys(attachment *remote, peer_link *link)
+{
+    attached_keys *keys = &remote->keys[link->backend];
+    COVEY_TRY(failure_raise(&remote->base.anchor.closed));
+    if (keys->state == KEYS_UNASKED) {
+        keys->state = KEYS_WANTED;
+        list_append(&link->wanted, &keys->wanted);
+        keys_ask(link);
+    }
+    return keys->state >= KEYS_IMPORTED ? failure_raise(&keys->refusal) : COVEY_PENDING;
+}
+
+void attachment_allow(attachment *remote, covey_access access)
+{
+    if (!remote->base.access)
+        remote->base.access = access;
+}
+
+void attachment_forget_refusals(attachment *remote)
+{
+    for (attached_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
+        if (keys->state != KEYS_REFUSED)
+            continue;
+        failure_clear(&keys->refusal);
+        keys->state = KEYS_UNASKED;
+    }
+}
+
+/* ---- The owner's answers ---- */
+
+/* Without the lock. */
+static covey_status keys_import(const peer_link *link, const inbound *in, attached_keys *keys)
+{
+    const Wire__TransportKeys *answer = in->message->keys;
+    if (!answer->bytes || !link->table->keys_import)
+        return COVEY_OK;
+    for (size_t i = 0; i < in->parcel.fd_count; i++)
+        if (in->parcel.fds[i] < 0)
+            return fail(COVEY_NO_MEMORY, "no descriptor is left for the buffer: raise `ulimit -n`");
+    /* Keys with no access of their own must serve whatever a later grant allows. */
+    covey_handle handle = {.owner = link->pair.peer,
+                           .access = answer->access ? answer->access : COVEY_READ | COVEY_WRITE,
+                           .id = answer->id,
+                           .generation = BUFFER_GENERATION,
+                           .bytes = answer->bytes,
+                           .device = answer->device};
+    covey_parcel parcel = {answer->parcel.data, answer->parcel.len, in->parcel.fds,
+                           in->parcel.fd_count};
+    COVEY_TRY(link->table->keys_import(link->object, &handle, &parcel, &keys->object));
+    if (link->table->pointer && answer->device == COVEY_HOST)
+        keys->direct = link->table->pointer(link->object, keys->object, COVEY_HOST);
+    return COVEY_OK;
+}
+
+static void keys_take(attachment *remote, peer_link *link, const inbound *in)
+{
+    covey_transport *transport = in->from->transport;
+    const Wire__TransportKeys *answer = in->message->keys;
+    attached_keys *keys = &remote->keys[link->backend], got = {0};
+    keys->state = KEYS_WANTED; /* no longer the owner's to answer, so a loss leaves it awaited */
+    if (remote->described && remote->bytes != answer->bytes)
+        failure_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
+    transport_unlock(transport);
+    if (got.refusal.status == COVEY_OK)
+        failure_catch(&got.refusal, keys_import(link, in, &got));
+    transport_lock(transport);
+    keys->object = got.object;
+    keys->direct = got.direct;
+    keys->refusal = got.refusal;
+    if (got.refusal.status != COVEY_OK) {
+        item_send(in->from, WIRE__TRANSPORT_MESSAGE__BODY_DECLINED, answer->id, BUFFER_GENERATION,
+                  link->table->name);
+        return;
+    }
+    remote->bytes = answer->bytes;
+    remote->device = answer->device;
+    remote->misalignment = answer->misalignment;
+    remote->described = true;
+    attachment_allow(remote, answer->access);
+}
+
+void attach_on_keys(inbound *in)
+{
+    const Wire__TransportKeys *answer = in->message->keys;
+    peer *owner = in->from;
+    int backend = backend_find(owner->transport, answer->backend);
+    attachment *remote = map_get(&owner->attachments, answer->id);
+    if (backend == NO_BACKEND || !remote || remote->keys[backend].state != KEYS_ASKED)
+        return;
+    peer_link *link = owner->links[backend];
+    attached_keys *keys = &remote->keys[backend];
+    link->asked--;
+    keys_ask(link);
+    if (peer_is_lost(owner))
+        return;
+    if (answer->status == COVEY_OK)
+        keys_take(remote, link, in);
+    else
+        failure_set(&keys->refusal, answer->status, "at the peer: %s", answer->why);
+    keys->state = keys->refusal.status == COVEY_OK ? KEYS_IMPORTED : KEYS_REFUSED;
+    remote->base.awaited--;
+    if (answer->status == COVEY_STALE) {
+        (void)covey_fail(COVEY_STALE, "%s: %s", owner->name, answer->why);
+        import_close(&remote->base, COVEY_STALE, covey_error());
+    }
+    anchor_changed(owner->transport, &remote->base.anchor);
+}
+
+void attach_on_permit(inbound *in)
+{
+    const Wire__TransportPermit *answer = in->message->permit;
+    permit *grant = map_get(&in->from->permits, answer->generation);
+    if (!grant || !grant->base.awaited)
+        return;
+    grant->base.awaited = 0;
+    grant->base.access = answer->access;
+    covey_status status = answer->status == COVEY_OK
+                              ? spans_make((const covey_span *)answer->spans, answer->n_spans / 2,
+                                           UINT64_MAX, &grant->spans)
+                              : fail(answer->status, "%s: %s", in->from->name, answer->why);
+    if (status != COVEY_OK)
+        import_close(&grant->base, status, covey_error());
+    anchor_changed(in->from->transport, &grant->base.anchor);
+}

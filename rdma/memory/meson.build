@@ -1,0 +1,1 @@
+sources += files('buffer.c', 'dlpack.c', 'export.c', 'grant.c', 'import.c')

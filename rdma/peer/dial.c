@@ -1,0 +1,378 @@
+/*
+ * A dialer sends its hello and nothing more until it is answered. If both ends dial, the connection
+ * from the lower id wins: the other is parked unanswered, and serves only if the first fails. A
+ * connection from a peer that still seems connected is parked likewise.
+ */
+#include "rdma/peer/dial.h"
+
+#include "base/clock.h"
+#include "base/decode.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <inttypes.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define MOST_HELLO_BYTES 4096
+#define PARKED_RETRY COVEY_MILLISECONDS(10)
+
+struct greeter {
+    covey_transport *transport;
+    list_node node;
+    peer *dialer; /* NULL for a connection that was accepted */
+    net_dial *dial;
+    bool local; /* the dial is to the Unix socket */
+    int socket;
+    struct event *readable;
+    loop_timer timer;
+    int64_t until;
+    frame_queue in;
+    arena memory;
+    Wire__TransportHello *hello;
+};
+
+static socklen_t local_address(covey_peer id, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length =
+        snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "covey-%016" PRIx64, id);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+void socket_limit_silence(const covey_transport *transport, int socket)
+{
+    unsigned patience = (unsigned)(3 * transport->lease / COVEY_MILLISECONDS(1));
+    (void)setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience);
+}
+
+covey_status hello_send(const covey_transport *transport, int socket, covey_peer to,
+                        uint64_t stream, bool probe)
+{
+    char hostname[72] = "";
+    (void)gethostname(hostname, sizeof hostname - 1);
+    Wire__TransportHello hello = WIRE__TRANSPORT_HELLO__INIT;
+    hello.from = transport->id;
+    hello.to = to;
+    hello.machine = (char *)transport->machine;
+    hello.hostname = hostname;
+    hello.pid = getpid();
+    hello.notifications = transport->note_window;
+    hello.stream = stream;
+    hello.probe = probe;
+    frame_queue out = {0};
+    int error =
+        frames_add(&out, &hello.base, NULL, 0) == COVEY_OK ? frames_send(&out, socket) : ENOMEM;
+    frames_clear(&out);
+    return error ? fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error)) : COVEY_OK;
+}
+
+static int socket_take(greeter *greeting)
+{
+    if (greeting->readable)
+        event_free(greeting->readable);
+    greeting->readable = NULL;
+    int socket = greeting->socket;
+    greeting->socket = -1;
+    return socket;
+}
+
+void greeter_cancel(greeter *greeting)
+{
+    if (!greeting)
+        return;
+    if (greeting->dialer)
+        greeting->dialer->dial = NULL;
+    dial_cancel(greeting->dial);
+    int socket = socket_take(greeting);
+    if (socket >= 0)
+        close(socket);
+    (void)loop_timer_stop(greeting->transport->loop, &greeting->timer);
+    list_remove(&greeting->node);
+    frames_clear(&greeting->in);
+    arena_clear(&greeting->memory);
+    free(greeting);
+}
+
+/* ---- The end that accepts. These hold the lock. ---- */
+
+static void adopt(greeter *greeting, peer *remote)
+{
+    greeter_cancel(remote->dial);
+    covey_status status =
+        hello_send(remote->transport, greeting->socket, remote->pair.peer, 0, false);
+    if (status == COVEY_OK)
+        peer_establish(remote, socket_take(greeting), greeting->hello, false);
+    else
+        peer_lose(remote, status);
+    greeter_cancel(greeting);
+}
+
+static void admit(greeter *greeting)
+{
+    covey_transport *transport = greeting->transport;
+    covey_peer id = greeting->hello->from;
+    /* The accepting end of a connection to oneself stays out of the table. */
+    peer *remote = id == transport->id ? NULL : map_get(&transport->peers, id);
+    if (remote && (remote->state == PEER_UP || transport->id < id)) {
+        loop_timer_start(transport->loop, &greeting->timer, clock_after(PARKED_RETRY));
+        return;
+    }
+    if (!remote && peer_create(transport, id, &remote) != COVEY_OK) {
+        greeter_cancel(greeting);
+    } else if (id != transport->id && map_put(&transport->peers, id, remote) != COVEY_OK) {
+        peer_lose(remote, COVEY_NO_MEMORY);
+        greeter_cancel(greeting);
+    } else {
+        adopt(greeting, remote);
+    }
+}
+
+/* ---- Either end. These take the lock. ---- */
+
+static void greeter_fail(greeter *greeting, covey_status status)
+{
+    covey_transport *transport = greeting->transport;
+    peer *remote = greeting->dialer;
+    greeter_cancel(greeting);
+    if (!remote)
+        return;
+    transport_lock(transport);
+    greeter *parked = NULL;
+    LIST_FOR_EACH (node, &transport->greeters) {
+        greeter *other = CONTAINER_OF(node, greeter, node);
+        if (!other->dialer && other->hello && other->hello->from == remote->pair.peer)
+            parked = other;
+    }
+    if (status == COVEY_DENIED)
+        (void)covey_fail(status,
+                         "%s; give both the same secret, or pass covey_transport_bind()'s "
+                         "bytes to covey_transport_connect(); a job's transport needs the job's "
+                         "COVEY_SECRET_FILE",
+                         covey_error());
+    if (parked && remote->state == PEER_DIALING)
+        adopt(parked, remote);
+    else
+        peer_lose(remote, status);
+    transport_unlock(transport);
+}
+
+static void hello_answered(greeter *greeting)
+{
+    covey_transport *transport = greeting->transport;
+    peer *remote = greeting->dialer;
+    if (greeting->hello->from != remote->pair.peer) {
+        greeter_fail(greeting, fail(COVEY_PEER_LOST, "another transport has its address now, so it "
+                                                     "has ended and its handles are stale"));
+        return;
+    }
+    transport_lock(transport);
+    if (remote->state == PEER_DIALING)
+        peer_establish(remote, socket_take(greeting), greeting->hello, true);
+    greeter_cancel(greeting);
+    transport_unlock(transport);
+}
+
+static void hello_received(greeter *greeting)
+{
+    covey_transport *transport = greeting->transport;
+    const Wire__TransportHello *hello = greeting->hello;
+    if (hello->to != transport->id) {
+        (void)hello_send(transport, greeting->socket, hello->from, 0, false);
+        greeter_cancel(greeting);
+    } else if (hello->stream) {
+        stream_arrived(transport, hello->stream, socket_take(greeting));
+        greeter_cancel(greeting);
+    } else if (hello->probe) {
+        transport_lock(transport);
+        peer *remote = map_get(&transport->peers, hello->from);
+        if (remote)
+            remote->silent_ticks = 0;
+        greeter_cancel(greeting);
+        transport_unlock(transport);
+    } else {
+        transport_lock(transport);
+        admit(greeting);
+        transport_unlock(transport);
+    }
+}
+
+/* Reads no further than the hello, since what follows belongs to whoever takes the socket. */
+static covey_status hello_read(greeter *greeting)
+{
+    for (size_t missing; (missing = frames_missing(&greeting->in));) {
+        if (missing > MOST_HELLO_BYTES)
+            return fail(COVEY_CORRUPT, "its hello is too long");
+        int error = frames_receive(&greeting->in, greeting->socket, missing);
+        if (error == EAGAIN || error == EINTR)
+            return COVEY_PENDING;
+        if (error)
+            return fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error));
+    }
+    const uint8_t *body;
+    size_t length;
+    COVEY_TRY(frames_next(&greeting->in, &body, &length));
+    return decode_message(&wire__transport_hello__descriptor, body, length, &greeting->memory,
+                          &greeting->hello);
+}
+
+static void on_readable(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    greeter *greeting = arg;
+    /* All that a parked connection can say is that it has ended. */
+    covey_status status = greeting->hello ? COVEY_PEER_LOST : hello_read(greeting);
+    if (status == COVEY_OK)
+        (greeting->dialer ? hello_answered : hello_received)(greeting);
+    else if (status != COVEY_PENDING)
+        greeter_fail(greeting, status);
+}
+
+static void on_timer(loop_timer *timer)
+{
+    greeter *greeting = CONTAINER_OF(timer, greeter, timer);
+    if (greeting->hello && clock_now() < greeting->until)
+        hello_received(greeting);
+    else
+        greeter_fail(greeting, fail(COVEY_PEER_LOST, "no answer in time"));
+}
+
+static covey_status hello_await(greeter *greeting)
+{
+    event_loop *loop = greeting->transport->loop;
+    greeting->readable =
+        event_new(loop_base(loop), greeting->socket, EV_READ | EV_PERSIST, on_readable, greeting);
+    if (!greeting->readable || event_add(greeting->readable, NULL) != 0)
+        return fail_no_memory();
+    greeting->until = clock_after(2 * greeting->transport->lease);
+    loop_timer_start(loop, &greeting->timer, greeting->until);
+    return COVEY_OK;
+}
+
+static greeter *greeter_create(covey_transport *transport, int socket)
+{
+    greeter *greeting = malloc(sizeof *greeting);
+    if (!greeting)
+        return NULL;
+    *greeting = (greeter){.transport = transport, .socket = socket, .timer.fire = on_timer};
+    list_append(&transport->greeters, &greeting->node);
+    return greeting;
+}
+
+/* ---- The end that dials ---- */
+
+covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, net_dial **dial)
+{
+    covey_transport *transport = remote->transport;
+    struct sockaddr_storage address;
+    socklen_t length = address_to_socket(&remote->address, &address);
+    connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT, connected, arg};
+    return dial_start(&options, (struct sockaddr *)&address, length, clock_after(transport->lease),
+                      dial);
+}
+
+static void on_dialed(void *arg, int socket, covey_status status)
+{
+    greeter *greeting = arg;
+    peer *remote = greeting->dialer;
+    greeting->dial = NULL;
+    greeting->socket = socket;
+    /* Over TCP a neighbour would count as another host, for as long as the connection lasts. */
+    if (status != COVEY_OK && status != COVEY_NO_MEMORY && greeting->local) {
+        greeting->local = false;
+        status = dial_again(remote, on_dialed, greeting, &greeting->dial);
+    } else if (status == COVEY_OK) {
+        status = hello_send(greeting->transport, socket, remote->pair.peer, 0, false);
+        if (status == COVEY_OK)
+            status = hello_await(greeting);
+    }
+    if (status != COVEY_OK)
+        greeter_fail(greeting, status);
+}
+
+static void dial_local(greeter *greeting)
+{
+    covey_transport *transport = greeting->transport;
+    peer *remote = greeting->dialer;
+    struct sockaddr_un address;
+    socklen_t length = local_address(remote->pair.peer, &address);
+    connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT_LOCAL, on_dialed,
+                               greeting};
+    greeting->local = true;
+    covey_status status = dial_start(&options, (struct sockaddr *)&address, length,
+                                     clock_after(transport->lease), &greeting->dial);
+    if (status != COVEY_OK)
+        on_dialed(greeting, -1, status);
+}
+
+static void dial_on_loop(loop_task *task)
+{
+    peer *remote = CONTAINER_OF(task, peer, task);
+    covey_transport *transport = remote->transport;
+    transport_lock(transport);
+    greeter *greeting = remote->state == PEER_DIALING ? greeter_create(transport, -1) : NULL;
+    if (greeting) {
+        greeting->dialer = remote;
+        remote->dial = greeting;
+    } else if (remote->state == PEER_DIALING) {
+        peer_lose(remote, fail_no_memory());
+    }
+    peer_unhold(remote);
+    transport_unlock(transport);
+    if (greeting)
+        dial_local(greeting);
+}
+
+void dial_post(peer *remote)
+{
+    peer_hold(remote);
+    remote->task.run = dial_on_loop;
+    loop_post(remote->transport->loop, &remote->task);
+}
+
+/* ---- Listening ---- */
+
+static void on_accepted(void *arg, int socket, covey_status status)
+{
+    (void)status;
+    greeter *greeting = greeter_create(arg, socket);
+    if (!greeting)
+        close(socket);
+    else if (hello_await(greeting) != COVEY_OK)
+        greeter_cancel(greeting);
+}
+
+covey_status listeners_start(covey_transport *transport, net_address *address)
+{
+    connect_options options = {transport->loop, &transport->secret, PURPOSE_TRANSPORT, on_accepted,
+                               transport};
+    int fd;
+    COVEY_TRY(listen_socket_open(address, &fd));
+    COVEY_TRY(listener_start(&options, fd, &transport->listener));
+
+    struct sockaddr_un local;
+    socklen_t length = local_address(transport->id, &local);
+    fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&local, length) != 0 || listen(fd, SOMAXCONN) != 0) {
+        int error = errno;
+        if (fd >= 0)
+            close(fd);
+        return fail_errno(error, "cannot listen on a Unix socket");
+    }
+    options.purpose = PURPOSE_TRANSPORT_LOCAL;
+    return listener_start(&options, fd, &transport->local_listener);
+}
+
+void listeners_stop(covey_transport *transport)
+{
+    listener_close(transport->listener);
+    listener_close(transport->local_listener);
+    LIST_FOR_EACH (node, &transport->greeters) {
+        greeter_cancel(CONTAINER_OF(node, greeter, node));
+    }
+}

@@ -1,0 +1,14 @@
+/* What a transport remembers of others between connections, and the futures that wait on them. */
+#pragma once
+
+#include "rdma/peer/peer.h"
+
+/* The secret that `id`'s bind bytes gave, or else this transport's own. */
+const shared_secret *contact_secret(const covey_transport *transport, covey_peer id);
+
+/* Why the last connection to `id` ended; NULL if there is one now, or never was. */
+const failure *contact_loss(const covey_transport *transport, covey_peer id);
+
+void contact_connected(covey_transport *transport, covey_peer id);
+void contact_lost(covey_transport *transport, const peer *lost);
+void contacts_clear(covey_transport *transport);

@@ -1,0 +1,223 @@
+/* Reads a peer's control messages, and hands each to its handler on the right thread. */
+#include "base/decode.h"
+#include "base/pool.h"
+#include "rdma/engine/parcel.h"
+#include "rdma/link/link.h"
+#include "rdma/memory/export.h"
+#include "rdma/memory/import.h"
+#include "rdma/peer/peer.h"
+#include "rdma/transfer/notify.h"
+#include "rdma/transfer/request.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define READ_BYTES 16384
+
+typedef struct {
+    inbound in;
+    job work;
+    arena memory;
+    _Alignas(16) char first[320];
+} envelope;
+
+static void on_ping(inbound *in)
+{
+    peer_send(in->from, WIRE_MESSAGE(PONG, pong, true), NULL);
+}
+
+static void on_leave(inbound *in)
+{
+    peer_lose(in->from, fail(COVEY_PEER_LOST, "it closed the connection: %s", in->message->leave));
+}
+
+static void on_drained(inbound *in)
+{
+    peer_mark_harmless(in->from);
+}
+
+static void on_exited(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    peer *remote = arg;
+    while (peer_receive(remote))
+        continue;
+    transport_lock(remote->transport);
+    if (remote->state != PEER_FREEING) {
+        peer_lose(remote, fail(COVEY_PEER_LOST, "its process has exited"));
+        peer_mark_harmless(remote);
+        peer_stop_sending(remote);
+    }
+    transport_unlock(remote->transport);
+}
+
+static covey_status lifeline_take(peer *remote, covey_parcel *parcel)
+{
+    if (remote->lifeline || !parcel->fd_count)
+        return fail(COVEY_CORRUPT, "it sent a bad lifeline");
+    COVEY_TRY(lifeline_map(parcel->fds[0], &remote->lifeline));
+    if (parcel->fd_count < 2 || parcel->fds[1] < 0)
+        return COVEY_OK;
+    remote->pidfd = parcel->fds[1];
+    ((int *)parcel->fds)[1] = -1;
+    remote->exited =
+        event_new(loop_base(remote->transport->loop), remote->pidfd, EV_READ, on_exited, remote);
+    return remote->exited && event_add(remote->exited, NULL) == 0 ? COVEY_OK : fail_no_memory();
+}
+
+static void on_lifeline(inbound *in)
+{
+    covey_status status = lifeline_take(in->from, &in->parcel);
+    if (status != COVEY_OK)
+        peer_lose(in->from, status);
+}
+
+#define BODY(name) [WIRE__TRANSPORT_MESSAGE__BODY_##name]
+
+static const struct {
+    inbound_fn *handle;
+    bool on_setup;
+    bool after_loss;
+} handlers[] = {
+    BODY(PING) = {on_ping},
+    BODY(LIFELINE) = {on_lifeline},
+    BODY(LEAVE) = {on_leave},
+    BODY(DRAINED) = {on_drained, .after_loss = true},
+    BODY(GREETING) = {link_on_greeting, .on_setup = true},
+    BODY(LANE) = {link_on_lane, .on_setup = true},
+    BODY(ATTACH) = {loan_on_attach, .on_setup = true},
+    BODY(KEYS) = {attach_on_keys, .on_setup = true},
+    BODY(DECLINED) = {loan_on_declined, .on_setup = true},
+    BODY(ASK_PERMIT) = {loan_on_ask_permit},
+    BODY(PERMIT) = {attach_on_permit},
+    BODY(RECALL) = {attach_on_recall},
+    BODY(RETURNED) = {loan_on_returned, .on_setup = true, .after_loss = true},
+    BODY(NOTE) = {notify_on_note},
+    BODY(ACK) = {notify_on_ack},
+    BODY(REQUEST) = {request_on_request, .on_setup = true},
+    BODY(REPLY) = {request_on_reply},
+};
+
+static void envelope_free(envelope *letter)
+{
+    parcel_clear(&letter->in.parcel);
+    arena_clear(&letter->memory);
+    pool_free(letter, sizeof *letter);
+}
+
+static void envelope_handle(envelope *letter)
+{
+    size_t body = letter->in.message->body_case;
+    if (!peer_is_lost(letter->in.from) || handlers[body].after_loss)
+        handlers[body].handle(&letter->in);
+    envelope_free(letter);
+}
+
+static void handle_on_setup(job *work)
+{
+    envelope *letter = CONTAINER_OF(work, envelope, work);
+    peer *remote = letter->in.from;
+    covey_transport *transport = remote->transport;
+    transport_lock(transport);
+    envelope_handle(letter);
+    peer_unhold(remote);
+    transport_unlock(transport);
+}
+
+static covey_status envelope_fill(envelope *letter, const uint8_t *body, size_t length)
+{
+    inbound *in = &letter->in;
+    COVEY_TRY(decode_message(&wire__transport_message__descriptor, body, length, &letter->memory,
+                             &in->message));
+    size_t count = in->message->descriptors.len;
+    if (!count)
+        return COVEY_OK;
+    if (count > frames_fd_count(&in->from->in))
+        return fail(COVEY_CORRUPT, "it announced descriptors that it did not send");
+    int *fds = malloc(count * sizeof *fds);
+    if (!fds)
+        return fail_no_memory();
+    for (size_t i = 0; i < count; i++)
+        fds[i] = frames_next_fd(&in->from->in);
+    in->parcel = (covey_parcel){.fds = fds, .fd_count = count};
+    return COVEY_OK;
+}
+
+static covey_status dispatch(peer *remote, const uint8_t *bytes, size_t length)
+{
+    envelope *letter = pool_alloc(sizeof *letter);
+    if (!letter)
+        return fail_no_memory();
+    letter->in = (inbound){.from = remote};
+    letter->memory = ARENA_ON(letter->first);
+    covey_status status = envelope_fill(letter, bytes, length);
+    const wire_message *message = letter->in.message;
+    size_t body = status == COVEY_OK ? message->body_case : 0;
+    if (body >= sizeof handlers / sizeof *handlers || !handlers[body].handle) {
+        envelope_free(letter);
+    } else if (handlers[body].on_setup && !request_is_brief(message)) {
+        peer_hold(remote);
+        work_post(&remote->transport->setup, &letter->work, handle_on_setup);
+    } else {
+        envelope_handle(letter);
+    }
+    return status;
+}
+
+static covey_status dispatch_all(peer *remote)
+{
+    for (;;) {
+        const uint8_t *body;
+        size_t length;
+        covey_status status = frames_next(&remote->in, &body, &length);
+        if (status != COVEY_OK)
+            return status == COVEY_PENDING ? COVEY_OK : status;
+        COVEY_TRY(dispatch(remote, body, length));
+    }
+}
+
+/*
+ * A transport closes a socket only once it has drained. A dying process may close it before its GPU
+ * has stopped, so then the pidfd decides, if there is one.
+ */
+static bool close_is_final(const peer *remote)
+{
+    return remote->pair.same_host && (remote->pidfd < 0 || !lifeline_died(remote->lifeline));
+}
+
+/* As frames_receive(), but it keeps nothing, and so needs no memory. */
+static int input_discard(int socket)
+{
+    char bytes[READ_BYTES];
+    ssize_t count = recv(socket, bytes, sizeof bytes, 0);
+    return count > 0 ? 0 : count ? errno : ECONNRESET;
+}
+
+bool peer_receive(peer *remote)
+{
+    int error = remote->deaf ? input_discard(remote->socket)
+                             : frames_receive(&remote->in, remote->socket, READ_BYTES);
+    if (error == EAGAIN || error == EINTR)
+        return false;
+    transport_lock(remote->transport);
+    bool over = remote->state == PEER_FREEING;
+    remote->silent_ticks = 0;
+    if (!over && (error || (!remote->deaf && dispatch_all(remote) != COVEY_OK))) {
+        over = error && (error != ENOMEM || remote->deaf);
+        remote->deaf = true;
+        step_schedule(remote->transport, &remote->anchor.step);
+        if (error)
+            (void)covey_fail(COVEY_PEER_LOST, "%s",
+                             error == ECONNRESET ? "the connection ended; its process may have died"
+                                                 : strerrordesc_np(error));
+        peer_lose(remote, fail(COVEY_PEER_LOST, "%s", covey_error()));
+        if (error == ECONNRESET && close_is_final(remote))
+            peer_mark_harmless(remote);
+    }
+    if (over)
+        (void)event_del(remote->readable);
+    transport_unlock(remote->transport);
+    return !over;
+}

@@ -1,1 +1,0 @@
-sources += files('backend.c', 'copy.c')

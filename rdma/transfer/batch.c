@@ -1,0 +1,373 @@
+#include "rdma/transfer/batch.h"
+
+#include <stdlib.h>
+
+#define MOST_ATTEMPTS 8
+
+typedef struct {
+    covey_batch work;
+    part *share;
+    peer_link *link;
+    list_node node;   /* in the part */
+    list_node failed; /* in the link, after its lane failed */
+    job submission;
+    int lane;
+    void *lane_object;
+    uint64_t epoch;
+    unsigned attempts;
+    bool judged; /* it is known whether the latest attempt counts */
+    const covey_selection *selection;
+    covey_piece pieces[];
+} batch;
+
+/* ---- Cutting ---- */
+
+static covey_piece item_at(const part *share, size_t item)
+{
+    const leg_pick *pick = &share->run->picks[share->leg];
+    const covey_selection *selection = &pick->selection;
+    const covey_piece *pieces = share->way->all.pieces;
+    if (!selection->local_rows)
+        return pieces[pick->whole ? item : selection->indices[item]];
+    covey_piece page = pieces[item / selection->count];
+    page.local =
+        (char *)page.local + selection->local_rows[item % selection->count] * page.local_stride;
+    page.offset += selection->remote_rows[item % selection->count] * page.remote_stride;
+    page.rows = 1;
+    return page;
+}
+
+static bool piece_continues(const covey_piece *last, const covey_piece *next)
+{
+    return last->rows == 1 && next->rows == 1 && last->region == next->region &&
+           last->remote == next->remote && (char *)last->local + last->bytes == next->local &&
+           last->offset + last->bytes == next->offset;
+}
+
+/* Takes whole rows from the cursor, or a stretch of one that is too long for what is left. */
+static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t bytes_left,
+                               uint64_t rows_left)
+{
+    uint64_t rows = next.rows, row_bytes = next.bytes;
+    if (!cursor->row && !cursor->within && rows <= rows_left && rows * row_bytes <= bytes_left) {
+        cursor->item++;
+        return next;
+    }
+    if (next.local)
+        next.local = (char *)next.local + cursor->row * next.local_stride + cursor->within;
+    next.offset += cursor->row * next.remote_stride + cursor->within;
+    if (cursor->within || row_bytes > bytes_left) {
+        next.rows = 1;
+        next.bytes =
+            row_bytes - cursor->within < bytes_left ? row_bytes - cursor->within : bytes_left;
+        cursor->within = (cursor->within + next.bytes) % row_bytes;
+        cursor->row += !cursor->within;
+    } else {
+        uint64_t fitting = bytes_left / row_bytes < rows_left ? bytes_left / row_bytes : rows_left;
+        next.rows = rows - cursor->row < fitting ? rows - cursor->row : fitting;
+        cursor->row += next.rows;
+    }
+    if (cursor->row == rows)
+        *cursor = (cut_cursor){.item = cursor->item + 1, .items = cursor->items};
+    return next;
+}
+
+/* The most that the next cut can give. */
+static size_t part_cut_size(const part *share, const covey_link_limits *limits)
+{
+    size_t left = share->cursor.items - share->cursor.item + 2;
+    return left < limits->batch_pieces ? left : limits->batch_pieces;
+}
+
+size_t part_cut(part *share, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes)
+{
+    cut_cursor *cursor = &share->cursor;
+    size_t count = 0, most = part_cut_size(share, limits);
+    uint64_t bytes_left = limits->batch_bytes, rows_left = limits->batch_rows;
+    while (count < most && cursor->item < cursor->items && bytes_left && rows_left) {
+        covey_piece next = item_at(share, cursor->item);
+        if (count && next.bytes > bytes_left && next.bytes <= limits->batch_bytes)
+            break;
+        next = cursor_take(cursor, next, bytes_left, rows_left);
+        bytes_left -= next.bytes * next.rows;
+        rows_left -= next.rows;
+        if (count && piece_continues(&pieces[count - 1], &next))
+            pieces[count - 1].bytes += next.bytes;
+        else
+            pieces[count++] = next;
+    }
+    *bytes = limits->batch_bytes - bytes_left;
+    return count;
+}
+
+/* ---- Coming back ---- */
+
+static void batch_free(batch *sent)
+{
+    list_remove(&sent->node);
+    list_remove(&sent->failed);
+    if (list_empty(&sent->share->in_flight))
+        part_wake(sent->share);
+    free(sent);
+}
+
+static void batch_fail(batch *sent, covey_status status)
+{
+    const failure *broken = &sent->share->way->broken;
+    part_fail(sent->share, broken->status != COVEY_OK
+                               ? failure_raise(broken)
+                               : fail(status, "%s to %s: %s", sent->link->table->name,
+                                      sent->link->remote->name, error_for(status)));
+}
+
+static void batch_return(batch *sent, covey_status status)
+{
+    part *share = sent->share;
+    peer_link *link = sent->link;
+    link_lane *lane = &link->lanes[sent->lane];
+    bool is_atomic = transfer_is_atomic(share->run);
+    lane->batches--;
+    lane->bytes -= sent->work.bytes;
+    step_schedule(link->remote->transport, &link->pump);
+    if (status == COVEY_IO && link_has_lanes(link)) {
+        if (lane->epoch == sent->epoch)
+            lane_break(link, sent->lane, error_for(status));
+        sent->judged = false;
+        if (is_atomic)
+            batch_fail(sent, fail(COVEY_PEER_LOST, "%s", error_for(status)));
+        list_append(&link->failed, &sent->failed);
+        return;
+    }
+    if (status == COVEY_OK) {
+        lane->faults = 0;
+        share->bytes_done += sent->work.bytes;
+        *(share->way->writes ? &link->bytes_written : &link->bytes_read) += sent->work.bytes;
+        share->run->previous = sent->work.previous;
+    } else if (status == COVEY_NOT_IMPLEMENTED && is_atomic && share->result.status == COVEY_OK &&
+               (link->table->flags & COVEY_BACKEND_OWNER_ATOMICS)) {
+        part_fail(share, part_ask_owner(share));
+    } else {
+        if (lane->state == LANE_BROKEN && lane->epoch == sent->epoch)
+            lane_excuse(lane);
+        batch_fail(sent, status);
+    }
+    batch_free(sent);
+}
+
+static void on_batch_done(covey_batch *work, covey_status status)
+{
+    batch *sent = CONTAINER_OF(work, batch, work);
+    covey_transport *transport = sent->link->remote->transport;
+    transport_lock(transport);
+    batch_return(sent, status);
+    transport_unlock(transport);
+}
+
+/* ---- Going out ---- */
+
+static covey_status backend_submit(batch *sent)
+{
+    const covey_backend *table = sent->link->table;
+    const route *way = sent->share->way;
+    void *link = sent->link->object;
+    error_clear();
+    if (way->is_prepared)
+        return table->run(link, way->prepared, sent->selection, &sent->work);
+    if (transfer_is_atomic(sent->share->run))
+        return table->atomic(link, sent->lane_object, &sent->work);
+    return (way->writes ? table->write : table->read)(link, sent->lane_object, &sent->work);
+}
+
+static void batch_submit(job *work)
+{
+    batch *sent = CONTAINER_OF(work, batch, submission);
+    peer_link *link = sent->link;
+    covey_transport *transport = link->remote->transport;
+    link_lane *lane = &link->lanes[sent->lane];
+    covey_status status = backend_submit(sent);
+    transport_lock(transport);
+    if (status != COVEY_PENDING)
+        batch_return(sent, status);
+    if (--lane->submitting == 0 && lane->state == LANE_BROKEN)
+        pthread_cond_broadcast(&transport->changed);
+    peer_unhold(link->remote);
+    transport_unlock(transport);
+}
+
+static bool part_is_small(const part *share)
+{
+    return share->bytes <= INLINE_BYTES;
+}
+
+static covey_status batch_send(batch *sent, int index)
+{
+    peer_link *link = sent->link;
+    covey_transport *transport = link->remote->transport;
+    bool long_copy = (link->table->flags & COVEY_BACKEND_COPIES) && !part_is_small(sent->share);
+    bool elsewhere = long_copy || loop_is_current(transport->loop);
+    if (elsewhere)
+        COVEY_TRY(work_ensure(&transport->copiers));
+    link_lane *lane = &link->lanes[index];
+    sent->lane = index;
+    sent->lane_object = lane->object;
+    sent->epoch = lane->epoch;
+    lane->batches++;
+    lane->submitting++;
+    lane->bytes += sent->work.bytes;
+    peer_hold(link->remote);
+    if (elsewhere)
+        work_post(&transport->copiers, &sent->submission, batch_submit);
+    else
+        transport_defer(transport, &sent->submission, batch_submit);
+    return COVEY_OK;
+}
+
+static bool is_batch_of(job *work, void *run)
+{
+    return CONTAINER_OF(work, batch, submission)->share->run == run;
+}
+
+bool batch_steal(transfer *run)
+{
+    job *work = work_steal(&run->op.transport->copiers, is_batch_of, run);
+    if (work)
+        batch_submit(work);
+    return work != NULL;
+}
+
+static covey_status batch_cut(part *share, int lane)
+{
+    const route *way = share->way;
+    const transfer *run = share->run;
+    const leg_pick *pick = &run->picks[share->leg];
+    size_t most = way->is_prepared ? 0 : part_cut_size(share, &way->link->limits);
+    batch *sent = malloc(sizeof *sent + most * sizeof(covey_piece));
+    if (!sent)
+        return fail_no_memory();
+    *sent = (batch){.work = way->all, .share = share, .link = way->link};
+    covey_batch *work = &sent->work;
+    work->bytes = work->transfer_bytes = pick->bytes;
+    work->atomic = run->atomic;
+    work->operand = run->operand;
+    work->expected = run->expected;
+    work->done = on_batch_done;
+    if (way->is_prepared) {
+        sent->selection = pick->whole ? NULL : &pick->selection;
+        share->cursor.item = share->cursor.items;
+    } else {
+        work->pieces = sent->pieces;
+        work->count = part_cut(share, &way->link->limits, sent->pieces, &work->bytes);
+    }
+    list_init(&sent->failed);
+    list_append(&share->in_flight, &sent->node);
+    covey_status status = batch_send(sent, lane);
+    if (status != COVEY_OK)
+        batch_free(sent);
+    return status;
+}
+
+/* Bulk leaves a place on each lane for small transfers, and those that are copied need none. */
+static covey_status part_choose_lane(const part *share, int *lane)
+{
+    peer_link *link = share->way->link;
+    uint32_t depth = link->limits.depth;
+    if (part_is_small(share) && (link->table->flags & COVEY_BACKEND_COPIES))
+        depth = UINT32_MAX;
+    else if (!part_is_small(share) && depth > 2)
+        depth--;
+    covey_status status = lane_choose(link, share->way->lanes, depth, lane);
+    if (status == COVEY_OK || status == COVEY_PENDING)
+        return status;
+    return fail(status, "%s to %s: %s", link->table->name, link->remote->name, covey_error());
+}
+
+/* Parts take turns, a batch at a time, until the lanes are full. */
+static void queue_pump(list_node *queue)
+{
+    while (!list_empty(queue)) {
+        part *share = CONTAINER_OF(queue->next, part, queued);
+        int lane;
+        covey_status status = share->result.status;
+        if (status == COVEY_OK)
+            status = failure_raise(&share->way->broken);
+        if (status == COVEY_OK)
+            status = part_choose_lane(share, &lane);
+        if (status == COVEY_PENDING)
+            return;
+        if (status == COVEY_OK)
+            status = batch_cut(share, lane);
+        list_remove(&share->queued);
+        if (status != COVEY_OK)
+            part_fail(share, status);
+        else if (share->cursor.item < share->cursor.items)
+            list_append(queue, &share->queued);
+    }
+}
+
+/* Once both ends have closed its lane, since either may know that the lane was not at fault. */
+static void batch_judge(batch *sent, const link_lane *closed)
+{
+    if (sent->judged)
+        return;
+    sent->judged = true;
+    if (!closed->deliberate && ++sent->attempts == MOST_ATTEMPTS)
+        batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
+}
+
+/* Gives a batch up once this end of its lane is closed, and sends it again once both are. */
+static void batch_recover(batch *sent)
+{
+    part *share = sent->share;
+    link_lane *old = &sent->link->lanes[sent->lane];
+    if (share->way->broken.status != COVEY_OK && share->result.status == COVEY_OK)
+        part_fail(share, failure_raise(&share->way->broken));
+    if (old->epoch == sent->epoch)
+        return;
+    bool both_closed = old->peer_epoch > sent->epoch;
+    if (both_closed)
+        batch_judge(sent, old);
+    if (share->result.status == COVEY_OK && both_closed) {
+        int lane;
+        covey_status status = part_choose_lane(share, &lane);
+        if (status == COVEY_OK)
+            status = batch_send(sent, lane);
+        if (status == COVEY_OK)
+            list_remove(&sent->failed);
+        else if (status != COVEY_PENDING)
+            part_fail(share, status);
+    }
+    if (share->result.status == COVEY_OK)
+        return;
+    if (share->way->writes && old->awaited_epoch <= sent->epoch)
+        old->awaited_epoch = sent->epoch + 1;
+    batch_free(sent);
+}
+
+void link_pump(step *work)
+{
+    peer_link *link = CONTAINER_OF(work, peer_link, pump);
+    LIST_FOR_EACH (node, &link->failed) {
+        batch_recover(CONTAINER_OF(node, batch, failed));
+    }
+    queue_pump(&link->small);
+    queue_pump(&link->bulk);
+}
+
+void batches_start(part *share)
+{
+    peer_link *link = share->way->link;
+    list_append(part_is_small(share) ? &link->small : &link->bulk, &share->queued);
+    step_schedule(link->remote->transport, &link->pump);
+}
+
+void batches_abort(part *share)
+{
+    peer_link *link = share->way->link;
+    LIST_FOR_EACH (node, &share->in_flight) {
+        batch *sent = CONTAINER_OF(node, batch, node);
+        __atomic_store_n(&sent->work.aborted, true, __ATOMIC_RELAXED);
+        if (share->impatient && link->lanes[sent->lane].epoch == sent->epoch)
+            lane_break(link, sent->lane, NULL);
+    }
+    step_schedule(link->remote->transport, &link->pump);
+}

@@ -1,0 +1,16 @@
+sources += files(
+  'batch.c',
+  'notify.c',
+  'path.c',
+  'peer_transfer.c',
+  'pin.c',
+  'plan.c',
+  'request.c',
+  'snapshot.c',
+  'staging.c',
+  'start.c',
+  'subscription.c',
+  'tags.c',
+  'transfer.c',
+  'write_wait.c',
+)

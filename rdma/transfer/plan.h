@@ -1,0 +1,82 @@
+/*
+ * Every transfer is the run of a plan; covey_write() makes one of a single range.
+ *
+ * A plan's pieces are grouped into *legs*, one for each peer and pair of devices, since a leg goes
+ * by one backend. Apart from each leg's route, a plan does not change once it is built.
+ */
+#pragma once
+
+#include "rdma/memory/buffer.h"
+
+#include <covey/plan.h>
+
+#define NO_LEG UINT32_MAX
+#define MOST_PIECES ((size_t)1 << 24)
+
+/* A buffer or grant of the leg's peer, as its handle describes it. */
+typedef struct {
+    uint64_t id, generation;
+    uint64_t reach; /* past the last byte that the plan can touch */
+} plan_remote;
+
+typedef struct {
+    uint32_t local, remote; /* in the leg's lists */
+    uint64_t local_offset, remote_offset;
+    uint64_t bytes, rows, local_stride, remote_stride;
+} plan_piece;
+
+typedef struct {
+    size_t count, capacity;
+    void *items;
+} plan_list;
+
+typedef struct {
+    uint32_t next; /* of the same peer */
+    covey_device local_device, remote_device;
+    plan_list locals;                     /* of covey_buffer *, retained */
+    plan_list remotes;                    /* of plan_remote */
+    plan_list pieces;                     /* of plan_piece, none empty */
+    uint64_t bytes;                       /* of a whole run, or of one page of each piece */
+    id_map local_numbers, remote_numbers; /* only while it is built */
+    struct route *route;
+} plan_leg;
+
+typedef struct {
+    covey_peer id;
+    net_address address;
+    uint32_t first_leg;
+} plan_peer;
+
+typedef struct {
+    uint32_t leg, first_piece, piece_count;
+    uint64_t bytes;
+} plan_range;
+
+struct covey_plan {
+    covey_transport *transport;
+    size_t references;
+    covey_access access; /* needed of the remote buffers: both, for an atomic */
+    bool kept;           /* the user's, to be run again */
+    bool paged;
+    bool uniform; /* one leg, whose piece i is range i, all of one size */
+    uint64_t local_pages, remote_pages;
+    plan_list peers;  /* of plan_peer */
+    plan_list legs;   /* of plan_leg */
+    plan_list ranges; /* of plan_range, if it is kept */
+    size_t piece_count;
+    id_map peer_numbers; /* only while it is built */
+};
+
+#define PLAN_ITEM(list, type, index) (&((type *)(list).items)[index])
+
+static inline plan_leg *plan_leg_at(const covey_plan *plan, size_t index)
+{
+    return PLAN_ITEM(plan->legs, plan_leg, index);
+}
+
+/* A plan for one run. An atomic's range has no local buffer. Needs no lock. */
+covey_status plan_make(covey_transport *transport, covey_access access, const covey_range *ranges,
+                       size_t count, covey_plan **plan);
+
+/* Needs the lock only if the plan has run. */
+void plan_release(covey_plan *plan);

@@ -1,0 +1,36 @@
+/* Work that only the owner's CPU can do: some atomics, GPU flushes, and its end of staging. */
+#pragma once
+
+#include "rdma/peer/peer.h"
+
+typedef Wire__TransportRequest wire_request;
+
+#define REQUEST_KIND(name) WIRE__TRANSPORT_REQUEST__KIND__##name
+#define REQUEST_PIECE_WORDS 6
+
+typedef struct request {
+    uint64_t number; /* 0 unless it is out */
+    /* Runs once, unless withdrawn. It may only record the answer and schedule a step. */
+    void (*answered)(struct request *asked, const failure *fault, uint64_t value);
+} request;
+
+/* On failure, `answered` does not run. */
+covey_status request_send(peer *owner, request *asked, wire_request *what);
+void request_withdraw(peer *owner, request *asked);
+
+/*
+ * Asks what a buffer's own handle allows now, and fails if that is nothing. Like any request, it is
+ * served after the messages that went before it.
+ */
+covey_status request_access(peer *owner, request *asked, uint64_t id);
+
+/* The peer is lost. */
+void requests_fail(peer *owner);
+
+/* Whether the message is a request that can be served on the loop. */
+bool request_is_brief(const wire_message *message);
+
+/* Does an atomic on host memory. Needs no lock. */
+uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected);
+
+inbound_fn request_on_request, request_on_reply;

@@ -1,0 +1,30 @@
+/*
+ * GPU memory that no backend reaches goes through pinned host memory at that end.
+ *
+ * The side that starts a transfer owns a few *slots* for each peer: a stretch of its own staging
+ * buffer and the same stretch of one at the peer. Each slot takes a batch through three hops, and
+ * the slots overlap. The middle hop is an ordinary transfer between host memory.
+ */
+#pragma once
+
+#include "rdma/transfer/transfer.h"
+
+/* Queues the part for slots. */
+covey_status stage_start(part *share);
+
+/* For a part that has failed. */
+void stage_abort(part *share);
+
+/* The peer is lost. */
+void staging_close(peer *remote);
+
+/* Without the lock. Accepts NULL. */
+void staging_free(struct staging *area);
+
+/* On the setup thread, which drops the lock: makes the staging buffer that `asker` will use here.
+ */
+covey_status landing_make(peer *asker, covey_device device, uint64_t bytes, uint64_t *id);
+
+/* A copy between strided GPU memory and the same rows, packed. */
+gpu_piece staged_piece(char *gpu, uint64_t stride, char *packed, uint64_t bytes, uint64_t rows,
+                       bool to_gpu);

@@ -1,0 +1,91 @@
+/*
+ * The notifications that have arrived: a queue for each tag, with its waits and its subscription.
+ *
+ * A wait that fails *abandons* its tag. What it had claimed, and what it lacked once that arrives,
+ * are *leftovers*, which make later waits fail until the program keeps or discards them.
+ *
+ * Nobody may ever ask for leftovers, even for kept ones, so they hold no credit: they would block
+ * their sender for good. Instead the oldest abandoned tags are forgotten, with their leftovers,
+ * when the transport has more than COVEY_NOTIFICATIONS.
+ */
+#pragma once
+
+#include "rdma/engine/transport.h"
+
+typedef enum {
+    NOTE_ORDINARY,
+    NOTE_LEFTOVER,
+    NOTE_KEPT, /* a leftover that waits may claim */
+    NOTE_KINDS,
+} note_kind;
+
+typedef struct {
+    covey_transport *transport;
+    uint64_t tag;
+    list_node notes;
+    size_t counts[NOTE_KINDS]; /* of `notes` */
+    size_t arriving;           /* notes that wait for their acknowledgement to be sent */
+    list_node waits;
+    list_node failed; /* waits whose claims the step is to put back */
+    covey_subscription *subscription;
+    size_t deliveries; /* due or running, also for subscriptions that have ended */
+    step step;
+
+    list_node abandoned; /* in the transport's, while `charge` is not 0 */
+    size_t charge;       /* its part of the transport's `leftover_charge` */
+    id_map lacked;       /* from a writer, or ANY_WRITER, to how many failed waits lack of it */
+    note_kind late_kind; /* what those become when they arrive */
+} tag_queue;
+
+typedef struct {
+    list_node node;
+    tag_queue *queue; /* not valid once a wait that claimed the note has succeeded */
+    note_kind kind;
+    uint64_t arrival;    /* rises along a queue */
+    uint64_t connection; /* whose credit it holds; 0 once that is given back */
+    covey_notification content;
+} note;
+
+#define ANY_WRITER ((covey_peer)0)
+
+/* Schedules the queue's step, which frees it if it is then unused. */
+covey_status queue_get(covey_transport *transport, uint64_t tag, tag_queue **found);
+
+/* A note that is on no list yet. Its queue lasts until note_queue(), which cannot fail. */
+covey_status note_create(covey_transport *transport, uint64_t connection,
+                         const covey_notification *content, note **made);
+void note_queue(note *arrived);
+
+/* Takes a note off its queue. It still holds its credit. */
+void note_remove(note *queued);
+void note_return_credit(note *claimed);
+
+/* Puts a note in `queue`, by order of arrival. The caller offers it to the waits. */
+void note_put_back(tag_queue *queue, note *returned, note_kind kind);
+
+/* Makes the tag the newest abandoned one. */
+void queue_abandon(tag_queue *queue);
+
+/* A failed wait lacks `count` notifications of `writer`. */
+void queue_lack(tag_queue *queue, covey_peer writer, size_t count);
+
+/* Takes up to `count` off what is lacked of `writer`, and returns how many that was. */
+size_t queue_unlack(tag_queue *queue, covey_peer writer, size_t count);
+
+void queue_keep(tag_queue *queue);
+
+/* Frees what is unclaimed, and the subscriptions. */
+void tags_clear(covey_transport *transport);
+
+/* ---- write_wait.c ---- */
+
+/* Lets the first open wait that wants the queued note claim it. False if none does. */
+bool waits_offer(note *offered);
+
+/* Ends the waits in `queue->failed`. */
+void waits_give_up(tag_queue *queue);
+
+/* ---- subscription.c ---- */
+
+/* Has the first note delivered, unless the subscription is busy or paused. */
+void subscription_wake(covey_subscription *subscription);
