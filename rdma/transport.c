@@ -147,13 +147,13 @@ covey_status covey_transport_create(const covey_transport_options *given,
     work_init(&made->cleanup, "covey-cleanup", 1);
     work_init(&made->copiers, "covey-copy", copy_thread_count());
     work_init(&made->callbacks, "covey-notify", 1);
-    failure refusal = {0};
-    failure_catch(&refusal, transport_start(made, &options));
+    kept_error refusal = {0};
+    kept_catch(&refusal, transport_start(made, &options));
     if (refusal.status == COVEY_OK)
         *transport = made;
     else
         covey_transport_destroy(made);
-    return failure_hand_over(&refusal);
+    return kept_hand_over(&refusal);
 }
 
 static void closing_begin(covey_transport *transport)

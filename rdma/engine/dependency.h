@@ -8,7 +8,7 @@
 
 typedef struct {
     list_node uses;
-    failure closed;
+    kept_error closed;
     step step;
 } anchor;
 

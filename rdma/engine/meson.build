@@ -9,5 +9,4 @@ sources += files(
   'parcel.c',
   'shared.c',
   'spans.c',
-  'work.c',
 )

@@ -9,7 +9,7 @@ void operation_destroy(covey_future *future)
     operation *op = CONTAINER_OF(future, operation, future);
     if (operation_kind_of(op)->clear)
         operation_kind_of(op)->clear(op);
-    failure_clear(&op->result);
+    kept_clear(&op->result);
     transport_release(op->transport);
     free(op);
 }
@@ -48,7 +48,7 @@ void operation_begin(operation *op, covey_transport *transport, const operation_
     loop_timer_start(transport->loop, &op->timer, clock_after(timeout));
 }
 
-static void ending_run(job *work)
+static void ending_run(work_item *work)
 {
     operation *op = CONTAINER_OF(work, operation, ending);
     (void)future_end(&op->future, op->result.status, op->result.text);

@@ -25,8 +25,8 @@ struct operation {
     covey_transport *transport;
     list_node node; /* in the transport's, from begin to end */
     loop_timer timer;
-    job ending;
-    failure result;
+    work_item ending;
+    kept_error result;
     bool ended;
 };
 

@@ -11,7 +11,7 @@ struct resource_owner {
     covey_transport *transport;
     list_node resources;
     size_t drops; /* under way, and one more until owner_fail() has begun them all */
-    failure result;
+    kept_error result;
     loop_timer timer;
 };
 
@@ -28,7 +28,7 @@ static void drop_count_down(resource_owner *owner, covey_status status, const ch
     covey_transport *transport = owner->transport;
     transport_lock(transport);
     if (status != COVEY_OK)
-        failure_set(&owner->result, status, "%s", why);
+        kept_set(&owner->result, status, "%s", why);
     bool last = --owner->drops == 0;
     transport_unlock(transport);
     if (last && loop_timer_stop(transport->loop, &owner->timer))
@@ -159,7 +159,7 @@ void transport_forget_owners(covey_transport *transport)
 static void owner_destroy(covey_future *future)
 {
     resource_owner *owner = CONTAINER_OF(future, resource_owner, dropped);
-    failure_clear(&owner->result);
+    kept_clear(&owner->result);
     transport_release(owner->transport);
     free(owner);
 }

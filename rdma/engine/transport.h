@@ -17,12 +17,13 @@
 
 #include "base/connect.h"
 #include "base/future.h"
+#include "base/kept_error.h"
 #include "base/map.h"
 #include "base/status.h"
+#include "base/work_queue.h"
 #include "rdma/engine/liveness_page.h"
 #include "rdma/engine/owner.h"
 #include "rdma/engine/services.h"
-#include "rdma/engine/work.h"
 
 #include <covey/backend.h>
 
@@ -38,17 +39,11 @@ typedef struct step {
     void (*run)(struct step *step);
 } step;
 
-/* A failure that is kept. All zero is success. */
-typedef struct {
-    covey_status status;
-    char *text; /* NULL if memory ran out */
-} failure;
-
 typedef struct {
     covey_backend table;
     covey_future *done; /* the result of every transfer that ends within its call */
     bool opened;        /* this and the rest belong to the setup thread */
-    failure refusal;
+    kept_error refusal;
     covey_parcel greeting;
     void *state;
 } backend_slot;
@@ -121,7 +116,7 @@ void transport_unlock(covey_transport *transport);
 /* Unlocks and returns `status`, with this thread's message kept. */
 covey_status transport_unlock_with(covey_transport *transport, covey_status status);
 
-void transport_defer(covey_transport *transport, job *work, void (*run)(job *work));
+void transport_defer(covey_transport *transport, work_item *work, void (*run)(work_item *work));
 
 /* Fails once the transport is being destroyed. */
 covey_status transport_check_open(const covey_transport *transport);
@@ -142,18 +137,3 @@ static inline void step_cancel(step *work)
 {
     list_remove(&work->node);
 }
-
-/* Keeps the first failure only. */
-void failure_set(failure *kept, covey_status status, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
-
-/* Keeps `status`, if it is a failure, with this thread's message. */
-void failure_catch(failure *kept, covey_status status);
-const char *failure_text(const failure *kept);
-
-/* Returns the status, with this thread's message set if it is a failure. */
-covey_status failure_raise(const failure *kept);
-void failure_clear(failure *kept);
-
-/* Raises it and clears it. */
-covey_status failure_hand_over(failure *kept);

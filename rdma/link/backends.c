@@ -72,13 +72,13 @@ covey_status backend_require(const covey_transport *transport, const char *name,
 covey_status backend_open(backend_slot *slot)
 {
     if ((!slot->opened || slot->refusal.status == COVEY_NO_MEMORY) && slot->table.open) {
-        failure_clear(&slot->refusal);
+        kept_clear(&slot->refusal);
         parcel_clear(&slot->greeting);
         error_clear();
-        failure_catch(&slot->refusal, slot->table.open(&slot->greeting, &slot->state));
+        kept_catch(&slot->refusal, slot->table.open(&slot->greeting, &slot->state));
     }
     slot->opened = true;
-    return failure_raise(&slot->refusal);
+    return kept_raise(&slot->refusal);
 }
 
 static covey_status table_copy(const covey_backend *given, covey_backend *table)
@@ -160,6 +160,6 @@ void backends_stop(covey_transport *transport)
         if (slot->opened && slot->refusal.status == COVEY_OK && slot->table.close)
             slot->table.close(slot->state);
         parcel_clear(&slot->greeting);
-        failure_clear(&slot->refusal);
+        kept_clear(&slot->refusal);
     }
 }

@@ -24,7 +24,7 @@ static void lane_tell(peer_link *link, uint32_t index, bool ready, const covey_p
         news.offer = (ProtobufCBinaryData){offer->length, (uint8_t *)offer->bytes};
     if (lane->epoch % 2 == 0) {
         news.deliberate = lane->deliberate;
-        news.fault = lane->deliberate ? "" : (char *)failure_text(&link->last_fault);
+        news.fault = lane->deliberate ? "" : (char *)kept_text(&link->last_fault);
     }
     if (!peer_is_lost(link->remote))
         peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &news), (covey_parcel *)offer);
@@ -38,8 +38,8 @@ static void lane_blame(peer_link *link, link_lane *lane, const char *fault)
     unsigned doublings = lane->faults < MOST_REST_DOUBLINGS ? lane->faults : MOST_REST_DOUBLINGS;
     lane->faults++;
     lane->rest_until = clock_after(FIRST_REST << doublings);
-    failure_clear(&link->last_fault);
-    failure_set(&link->last_fault, COVEY_IO, "%s", fault);
+    kept_clear(&link->last_fault);
+    kept_set(&link->last_fault, COVEY_IO, "%s", fault);
     log_write(COVEY_LOG_INFO, "%s lane %td to %s failed: %s", link->table->name, lane - link->lanes,
               link->remote->name, fault);
 }
@@ -65,10 +65,10 @@ static void lane_shut(peer_link *link, uint32_t index, uint64_t epoch)
     link_changed(link);
 }
 
-static void lane_give_up(peer_link *link, uint32_t index, failure *fault)
+static void lane_give_up(peer_link *link, uint32_t index, kept_error *fault)
 {
-    lane_blame(link, &link->lanes[index], failure_text(fault));
-    failure_clear(fault);
+    lane_blame(link, &link->lanes[index], kept_text(fault));
+    kept_clear(fault);
     lane_shut(link, index, link->lanes[index].epoch + 1);
 }
 
@@ -80,10 +80,10 @@ static bool lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
     lane->epoch = epoch;
     link->lanes_opened++;
     covey_parcel offer = {0};
-    failure fault = {0};
+    kept_error fault = {0};
     void *object = NULL;
     transport_unlock(transport);
-    failure_catch(&fault, link->table->lane_open(link->object, index, &offer, &object));
+    kept_catch(&fault, link->table->lane_open(link->object, index, &offer, &object));
     transport_lock(transport);
     lane->object = object;
     lane->opened = fault.status == COVEY_OK;
@@ -99,10 +99,10 @@ static void lane_accept(peer_link *link, uint32_t index, const covey_parcel *off
 {
     covey_transport *transport = link->remote->transport;
     link_lane *lane = &link->lanes[index];
-    failure fault = {0};
+    kept_error fault = {0};
     transport_unlock(transport);
     if (link->table->lane_connect)
-        failure_catch(&fault, link->table->lane_connect(lane->object, offer));
+        kept_catch(&fault, link->table->lane_connect(lane->object, offer));
     transport_lock(transport);
     lane->connected = fault.status == COVEY_OK;
     if (lane->connected)
@@ -121,9 +121,9 @@ static void lane_hear_closed(peer_link *link, const Wire__TransportLane *news)
     } else if (is_news && lane->state != LANE_BROKEN) {
         lane_blame(link, lane, news->fault);
     }
-    if (*news->fault && strcmp(news->fault, failure_text(&link->last_fault)) != 0) {
-        failure_clear(&link->peer_fault);
-        failure_set(&link->peer_fault, COVEY_IO, "%s", news->fault);
+    if (*news->fault && strcmp(news->fault, kept_text(&link->last_fault)) != 0) {
+        kept_clear(&link->peer_fault);
+        kept_set(&link->peer_fault, COVEY_IO, "%s", news->fault);
     }
     if (is_news)
         lane_shut(link, news->index, news->epoch);
@@ -270,7 +270,6 @@ covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *i
 covey_status lanes_fail(const peer_link *link, const char *what)
 {
     bool has_other = link->peer_fault.status != COVEY_OK;
-    return fail(COVEY_IO, "%s; the last said: %s%s%s", what, failure_text(&link->last_fault),
-                has_other ? "; at the peer: " : "",
-                has_other ? failure_text(&link->peer_fault) : "");
+    return fail(COVEY_IO, "%s; the last said: %s%s%s", what, kept_text(&link->last_fault),
+                has_other ? "; at the peer: " : "", has_other ? kept_text(&link->peer_fault) : "");
 }

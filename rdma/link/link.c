@@ -22,7 +22,7 @@ peer_link *link_named(peer *remote, const char *name)
 
 /* ---- Greetings, on the setup thread ---- */
 
-static void greeting_send(peer *remote, const char *name, const failure *refusal,
+static void greeting_send(peer *remote, const char *name, const kept_error *refusal,
                           const covey_parcel *parcel)
 {
     Wire__TransportGreeting greeting = WIRE__TRANSPORT_GREETING__INIT;
@@ -30,7 +30,7 @@ static void greeting_send(peer *remote, const char *name, const failure *refusal
     greeting.status = refusal->status;
     covey_parcel copy = {0};
     if (refusal->status != COVEY_OK) {
-        greeting.why = (char *)failure_text(refusal);
+        greeting.why = (char *)kept_text(refusal);
     } else {
         greeting.parcel = (ProtobufCBinaryData){parcel->length, (uint8_t *)parcel->bytes};
         for (size_t i = 0; i < parcel->fd_count; i++)
@@ -42,9 +42,9 @@ static void greeting_send(peer *remote, const char *name, const failure *refusal
     parcel_clear(&copy);
 }
 
-static void link_refuse(peer_link *link, const failure *why)
+static void link_refuse(peer_link *link, const kept_error *why)
 {
-    failure_set(&link->refusal, why->status, "%s", failure_text(why));
+    kept_set(&link->refusal, why->status, "%s", kept_text(why));
     link->state = LINK_REFUSED;
     link_changed(link);
 }
@@ -87,10 +87,10 @@ static covey_status link_open(peer_link *link, const covey_parcel *greeting, lin
 static void link_meet(peer_link *link, const covey_parcel *greeting)
 {
     covey_transport *transport = link->remote->transport;
-    failure refusal = {0};
+    kept_error refusal = {0};
     link_lane *lanes = NULL;
     transport_unlock(transport);
-    failure_catch(&refusal, link_open(link, greeting, &lanes));
+    kept_catch(&refusal, link_open(link, greeting, &lanes));
     transport_lock(transport);
     link->lanes = lanes;
     if (refusal.status == COVEY_OK) {
@@ -101,7 +101,7 @@ static void link_meet(peer_link *link, const covey_parcel *greeting)
         greeting_send(link->remote, link->table->name, &refusal, NULL);
         link_refuse(link, &refusal);
     }
-    failure_clear(&refusal);
+    kept_clear(&refusal);
 }
 
 void link_on_greeting(inbound *in)
@@ -111,17 +111,17 @@ void link_on_greeting(inbound *in)
     const char *name = greeting->backend, *only = transport->only_backend;
     int backend = backend_find(transport, name);
     peer_link *link = link_named(in->from, name);
-    failure refusal = {0};
+    kept_error refusal = {0};
     if (greeting->status != COVEY_OK) {
-        failure_set(&refusal, greeting->status, "at the peer: %s", greeting->why);
+        kept_set(&refusal, greeting->status, "at the peer: %s", greeting->why);
         if (link)
             link_refuse(link, &refusal);
     } else if (backend == NO_BACKEND) {
-        failure_set(&refusal, COVEY_UNAVAILABLE, "it has no such backend");
+        kept_set(&refusal, COVEY_UNAVAILABLE, "it has no such backend");
     } else if (!link && only && strcmp(only, name) != 0) {
-        failure_set(&refusal, COVEY_UNAVAILABLE, "its transport is set to use only %s", only);
+        kept_set(&refusal, COVEY_UNAVAILABLE, "its transport is set to use only %s", only);
     } else {
-        failure_catch(&refusal, link_get(in->from, backend, &link));
+        kept_catch(&refusal, link_get(in->from, backend, &link));
     }
     if (link && refusal.status == COVEY_OK) {
         if (link->greeted && link->state == LINK_REFUSED) /* it may have had no link to tell yet */
@@ -134,10 +134,10 @@ void link_on_greeting(inbound *in)
     } else if (greeting->status == COVEY_OK) {
         greeting_send(in->from, name, &refusal, NULL);
     }
-    failure_clear(&refusal);
+    kept_clear(&refusal);
 }
 
-static void tend_on_setup(job *work)
+static void tend_on_setup(work_item *work)
 {
     peer_link *link = CONTAINER_OF(work, peer_link, tending);
     peer *remote = link->remote;
@@ -187,7 +187,7 @@ covey_status link_get(peer *remote, int backend, peer_link **found)
 covey_status link_ready(peer_link *link, lane_set lanes)
 {
     if (link->state != LINK_OPEN)
-        return link->state == LINK_GREETING ? COVEY_PENDING : failure_raise(&link->refusal);
+        return link->state == LINK_GREETING ? COVEY_PENDING : kept_raise(&link->refusal);
     int lane;
     return link->worked ? COVEY_OK : lane_choose(link, lanes, UINT32_MAX, &lane);
 }
@@ -203,9 +203,9 @@ void links_free(peer *remote)
             continue;
         if (link->opened && link->table->link_close)
             link->table->link_close(link->object);
-        failure_clear(&link->refusal);
-        failure_clear(&link->last_fault);
-        failure_clear(&link->peer_fault);
+        kept_clear(&link->refusal);
+        kept_clear(&link->last_fault);
+        kept_clear(&link->peer_fault);
         free(link->lanes);
         free(link);
     }

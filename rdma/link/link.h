@@ -46,14 +46,14 @@ typedef struct peer_link {
     int backend;
     const covey_backend *table;
     link_state state;
-    failure refusal;
+    kept_error refusal;
     bool greeted, opened;
     void *object;
     covey_link_limits limits;
     link_lane *lanes;
-    bool worked;                    /* a lane has been up */
-    failure last_fault, peer_fault; /* of any lane; the second as the other end saw it */
-    job tending;
+    bool worked;                       /* a lane has been up */
+    kept_error last_fault, peer_fault; /* of any lane; the second as the other end saw it */
+    work_item tending;
     bool tending_due;
 
     step pump;

@@ -21,7 +21,7 @@ void buffer_release(covey_buffer *buffer)
 {
     if (atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) != 1)
         return;
-    failure_clear(&buffer->base.anchor.closed);
+    kept_clear(&buffer->base.anchor.closed);
     free(buffer);
 }
 
@@ -45,17 +45,17 @@ covey_status region_open_now(covey_buffer *buffer, int backend)
         buffer_region tried = {.state = REGION_TRIED};
         transport_unlock(transport);
         if (slot->table.region_open)
-            failure_catch(&tried.refusal,
-                          slot->table.region_open(slot->state, &buffer->memory, &tried.object));
+            kept_catch(&tried.refusal,
+                       slot->table.region_open(slot->state, &buffer->memory, &tried.object));
         transport_lock(transport);
-        failure_clear(&region->refusal);
+        kept_clear(&region->refusal);
         *region = tried;
         anchor_changed(transport, &buffer->base.anchor);
     }
-    return failure_raise(&region->refusal);
+    return kept_raise(&region->refusal);
 }
 
-static void open_on_setup(job *work)
+static void open_on_setup(work_item *work)
 {
     covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, opening);
     covey_transport *transport = buffer->base.transport;
@@ -75,7 +75,7 @@ covey_status region_ready(covey_buffer *buffer, int backend)
     if (!buffer->memory.bytes || !backend_table(transport, backend)->region_open)
         return COVEY_OK;
     if (region->state == REGION_TRIED)
-        return failure_raise(&region->refusal);
+        return kept_raise(&region->refusal);
     region->state = REGION_WANTED;
     if (!buffer->opening_due) {
         buffer->opening_due = true;
@@ -91,7 +91,7 @@ void regions_forget_refusals(covey_buffer *buffer)
          region++) {
         if (region->refusal.status == COVEY_OK)
             continue;
-        failure_clear(&region->refusal);
+        kept_clear(&region->refusal);
         region->state = REGION_UNTRIED;
     }
 }
@@ -110,7 +110,7 @@ static void memory_free(const covey_region *memory)
     close(memory->fd);
 }
 
-static void free_on_cleanup(job *work)
+static void free_on_cleanup(work_item *work)
 {
     covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, freeing);
     covey_transport *transport = buffer->base.transport;
@@ -120,7 +120,7 @@ static void free_on_cleanup(job *work)
         if (region->state == REGION_TRIED && region->refusal.status == COVEY_OK &&
             slot->table.region_close)
             slot->table.region_close(slot->state, region->object);
-        failure_clear(&region->refusal);
+        kept_clear(&region->refusal);
     }
     /* A stalled peer's own mapping keeps shared memory alive, so that can always go. */
     bool safe = !buffer->base.abandoned || buffer->memory.fd >= 0;
@@ -318,7 +318,7 @@ covey_status covey_buffer_share(covey_buffer *buffer)
     covey_transport *transport = buffer->base.transport;
     transport_lock(transport);
     buffer->grants_only = false;
-    return transport_unlock_with(transport, failure_raise(&buffer->base.anchor.closed));
+    return transport_unlock_with(transport, kept_raise(&buffer->base.anchor.closed));
 }
 
 covey_status covey_buffer_check(const covey_buffer *buffer)

@@ -12,7 +12,7 @@ typedef enum {
 typedef struct {
     region_state state;
     void *object;
-    failure refusal;
+    kept_error refusal;
 } buffer_region;
 
 struct covey_buffer {
@@ -30,7 +30,7 @@ struct covey_buffer {
     struct DLManagedTensor *tensor;
     void (*tensor_delete)(struct DLManagedTensor *tensor);
     buffer_region regions[MOST_BACKENDS];
-    job opening, freeing;
+    work_item opening, freeing;
     bool opening_due;
 };
 

@@ -21,7 +21,7 @@ typedef struct {
 typedef struct closing {
     operation op;
     lendable *item;
-    job cutting;
+    work_item cutting;
 } closing;
 
 static bool is_buffer(const lendable *item)
@@ -179,16 +179,16 @@ static covey_status buffer_lend(covey_buffer *buffer, peer_link *link, covey_par
     if (lent->backends >> link->backend & 1)
         return fail(COVEY_INVALID, "its keys were given already");
     COVEY_TRY(region_open_now(buffer, link->backend));
-    failure refusal = {0};
+    kept_error refusal = {0};
     void *exported = NULL;
     transport_unlock(transport);
-    failure_catch(&refusal, keys_export(buffer, link, keys, &exported));
+    kept_catch(&refusal, keys_export(buffer, link, keys, &exported));
     transport_lock(transport);
     if (refusal.status == COVEY_OK) {
         lent->backends |= 1U << link->backend;
         lent->exported[link->backend] = exported;
     }
-    return failure_hand_over(&refusal);
+    return kept_hand_over(&refusal);
 }
 
 void loan_on_attach(inbound *in)
@@ -204,7 +204,7 @@ void loan_on_attach(inbound *in)
     answer.status = lendable_find(in->from, ask->id, BUFFER_GENERATION, &item);
     if (answer.status == COVEY_OK && (!link || link->state != LINK_OPEN))
         answer.status = link && link->state == LINK_REFUSED
-                            ? failure_raise(&link->refusal)
+                            ? kept_raise(&link->refusal)
                             : fail(COVEY_UNAVAILABLE, "the backend is not open");
     if (answer.status == COVEY_OK) {
         covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
@@ -306,7 +306,7 @@ void lendable_close(lendable *item)
 {
     if (anchor_closed(&item->anchor))
         return;
-    failure_set(&item->anchor.closed, COVEY_STALE, "the local buffer was dropped");
+    kept_set(&item->anchor.closed, COVEY_STALE, "the local buffer was dropped");
     LIST_FOR_EACH (node, &item->loans) {
         recall_send(CONTAINER_OF(node, loan, node));
     }
@@ -330,8 +330,8 @@ static void closing_end(lendable *item)
 void lendable_finished(lendable *item)
 {
     if (item->closing && item->abandoned)
-        failure_set(&item->closing->op.result, COVEY_STOPPED,
-                    "the transport was destroyed while a stalled peer held the memory");
+        kept_set(&item->closing->op.result, COVEY_STOPPED,
+                 "the transport was destroyed while a stalled peer held the memory");
     closing_end(item);
     step_cancel(&item->anchor.step);
     item->transport->lendable_count--;
@@ -350,7 +350,7 @@ static void loan_cut(loan *lent)
     loan_end(lent);
 }
 
-static void cut_on_setup(job *work)
+static void cut_on_setup(work_item *work)
 {
     closing *late = CONTAINER_OF(work, closing, cutting);
     lendable *item = late->item;
@@ -368,10 +368,10 @@ static void cut_on_setup(job *work)
         }
     }
     if (stalled) {
-        failure_set(&late->op.result, COVEY_DEADLINE,
-                    "cannot %s: %s%s has not let go of the memory; resume or kill it",
-                    is_buffer(item) ? "drop the buffer" : "revoke the grant",
-                    stalled->borrower->name, stalled_count > 1 ? ", among others," : "");
+        kept_set(&late->op.result, COVEY_DEADLINE,
+                 "cannot %s: %s%s has not let go of the memory; resume or kill it",
+                 is_buffer(item) ? "drop the buffer" : "revoke the grant", stalled->borrower->name,
+                 stalled_count > 1 ? ", among others," : "");
         closing_end(item);
     }
     lendable_unbusy(item);

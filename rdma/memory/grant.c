@@ -6,7 +6,7 @@ static void grant_release(covey_grant *grant)
 {
     if (atomic_fetch_sub(&grant->references, 1) != 1)
         return;
-    failure_clear(&grant->base.anchor.closed);
+    kept_clear(&grant->base.anchor.closed);
     free(grant->spans.spans);
     free(grant);
 }
@@ -39,7 +39,7 @@ static const resource_kind grant_kind = {owned_drop, owned_retain, owned_release
 
 static covey_status grant_enter(const covey_buffer *buffer, covey_grant *grant)
 {
-    COVEY_TRY(failure_raise(&buffer->base.anchor.closed));
+    COVEY_TRY(kept_raise(&buffer->base.anchor.closed));
     return lendable_add(&grant->base, buffer->base.transport, true);
 }
 

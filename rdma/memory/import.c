@@ -44,7 +44,7 @@ static void import_free(import *held)
     id_map *table = import_table(held, &key);
     (void)map_remove(table, key);
     step_cancel(&held->anchor.step);
-    failure_clear(&held->anchor.closed);
+    kept_clear(&held->anchor.closed);
     free(held);
     owner->import_count--;
     step_schedule(owner->transport, &owner->anchor.step);
@@ -55,7 +55,7 @@ static bool import_is_idle(const import *held)
     return anchor_free(&held->anchor) && !held->awaited;
 }
 
-static void release_on_cleanup(job *work)
+static void release_on_cleanup(work_item *work)
 {
     attachment *remote = CONTAINER_OF(work, attachment, releasing);
     peer *owner = remote->base.owner;
@@ -64,7 +64,7 @@ static void release_on_cleanup(job *work)
         attached_keys *keys = &remote->keys[i];
         if (keys->state == KEYS_IMPORTED && remote->bytes && owner->links[i]->table->keys_release)
             owner->links[i]->table->keys_release(owner->links[i]->object, keys->object);
-        failure_clear(&keys->refusal);
+        kept_clear(&keys->refusal);
     }
     transport_lock(transport);
     import_free(&remote->base);
@@ -91,7 +91,7 @@ static void import_close(import *held, covey_status status, const char *why)
 {
     if (anchor_closed(&held->anchor))
         return;
-    failure_set(&held->anchor.closed, status, "%s", why);
+    kept_set(&held->anchor.closed, status, "%s", why);
     for (int i = 0; i < MOST_BACKENDS && held->generation == BUFFER_GENERATION; i++)
         list_remove(&CONTAINER_OF(held, attachment, base)->keys[i].wanted);
     anchor_changed(held->owner->transport, &held->anchor);
@@ -115,18 +115,18 @@ void attach_on_recall(inbound *in)
 
 void imports_close(peer *owner)
 {
-    const failure *loss = &owner->anchor.closed;
+    const kept_error *loss = &owner->anchor.closed;
     MAP_FOR_EACH (entry, &owner->attachments) {
         attachment *remote = entry->value;
         for (int i = 0; i < MOST_BACKENDS; i++)
             remote->base.awaited -= remote->keys[i].state == KEYS_ASKED;
-        import_close(&remote->base, loss->status, failure_text(loss));
+        import_close(&remote->base, loss->status, kept_text(loss));
         step_schedule(owner->transport, &remote->base.anchor.step);
     }
     MAP_FOR_EACH (entry, &owner->permits) {
         import *held = entry->value;
         held->awaited = 0;
-        import_close(held, loss->status, failure_text(loss));
+        import_close(held, loss->status, kept_text(loss));
         step_schedule(owner->transport, &held->anchor.step);
     }
 }
@@ -162,7 +162,7 @@ covey_status attachment_get(peer *owner, uint64_t id, attachment **found)
         COVEY_TRY(import_add(&remote->base, owner, id, BUFFER_GENERATION, attachment_step));
     }
     *found = remote;
-    return failure_raise(&remote->base.anchor.closed);
+    return kept_raise(&remote->base.anchor.closed);
 }
 
 void attachment_put(attachment *remote)
@@ -188,7 +188,7 @@ covey_status permit_get(peer *owner, uint64_t id, uint64_t generation, permit **
     if (grant->base.id != id)
         return fail(COVEY_STALE, "%s has no such grant", owner->name);
     *found = grant;
-    return failure_raise(&grant->base.anchor.closed);
+    return kept_raise(&grant->base.anchor.closed);
 }
 
 static void keys_ask(peer_link *link)
@@ -207,13 +207,13 @@ static void keys_ask(peer_link *link)
 covey_status attachment_keys(attachment *remote, peer_link *link)
 {
     attached_keys *keys = &remote->keys[link->backend];
-    COVEY_TRY(failure_raise(&remote->base.anchor.closed));
+    COVEY_TRY(kept_raise(&remote->base.anchor.closed));
     if (keys->state == KEYS_UNASKED) {
         keys->state = KEYS_WANTED;
         list_append(&link->wanted, &keys->wanted);
         keys_ask(link);
     }
-    return keys->state >= KEYS_IMPORTED ? failure_raise(&keys->refusal) : COVEY_PENDING;
+    return keys->state >= KEYS_IMPORTED ? kept_raise(&keys->refusal) : COVEY_PENDING;
 }
 
 void attachment_allow(attachment *remote, covey_access access)
@@ -227,7 +227,7 @@ void attachment_forget_refusals(attachment *remote)
     for (attached_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
         if (keys->state != KEYS_REFUSED)
             continue;
-        failure_clear(&keys->refusal);
+        kept_clear(&keys->refusal);
         keys->state = KEYS_UNASKED;
     }
 }
@@ -265,10 +265,10 @@ static void keys_take(attachment *remote, peer_link *link, const inbound *in)
     attached_keys *keys = &remote->keys[link->backend], got = {0};
     keys->state = KEYS_WANTED; /* no longer the owner's to answer, so a loss leaves it awaited */
     if (remote->described && remote->bytes != answer->bytes)
-        failure_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
+        kept_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
     transport_unlock(transport);
     if (got.refusal.status == COVEY_OK)
-        failure_catch(&got.refusal, keys_import(link, in, &got));
+        kept_catch(&got.refusal, keys_import(link, in, &got));
     transport_lock(transport);
     keys->object = got.object;
     keys->direct = got.direct;
@@ -302,7 +302,7 @@ void attach_on_keys(inbound *in)
     if (answer->status == COVEY_OK)
         keys_take(remote, link, in);
     else
-        failure_set(&keys->refusal, answer->status, "at the peer: %s", answer->why);
+        kept_set(&keys->refusal, answer->status, "at the peer: %s", answer->why);
     keys->state = keys->refusal.status == COVEY_OK ? KEYS_IMPORTED : KEYS_REFUSED;
     remote->base.awaited--;
     if (answer->status == COVEY_STALE) {

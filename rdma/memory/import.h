@@ -39,7 +39,7 @@ typedef struct {
     list_node wanted;
     void *object;
     char *direct; /* the buffer's address here, if the CPU can reach it */
-    failure refusal;
+    kept_error refusal;
 } attached_keys;
 
 typedef struct {
@@ -49,7 +49,7 @@ import base;
     covey_device device;
     uint32_t misalignment;
     int usual_backend; /* the one last chosen freely for host memory */
-    job releasing;
+    work_item releasing;
     attached_keys keys[MOST_BACKENDS];
 } attachment;
 

@@ -111,7 +111,7 @@ static void free_on_loop(loop_task *task)
     map_clear(&remote->permits);
     map_clear(&remote->loans);
     map_clear(&remote->requests);
-    failure_clear(&remote->anchor.closed);
+    kept_clear(&remote->anchor.closed);
     step_cancel(&remote->flush);
     step_cancel(&remote->acks);
     step_cancel(&remote->anchor.step);
@@ -120,7 +120,7 @@ static void free_on_loop(loop_task *task)
     transport_unlock(transport);
 }
 
-static void close_on_cleanup(job *work)
+static void close_on_cleanup(work_item *work)
 {
     peer *remote = CONTAINER_OF(work, peer, teardown);
     links_free(remote);
@@ -175,7 +175,7 @@ void peer_unhold(peer *remote)
 }
 
 /* Runs after the loss, and again if the peer turns out harmless only later. */
-static void cut_on_setup(job *work)
+static void cut_on_setup(work_item *work)
 {
     peer *remote = CONTAINER_OF(work, peer, teardown);
     covey_transport *transport = remote->transport;
@@ -215,14 +215,14 @@ void peer_lose(peer *remote, covey_status status)
     if (peer_is_lost(remote))
         return;
     covey_transport *transport = remote->transport;
-    failure cause = {0}, *closed = &remote->anchor.closed;
-    failure_catch(&cause, status);
-    failure_set(closed, status, "%s %s: %s", remote->state == PEER_UP ? "lost" : "cannot reach",
-                remote->name, failure_text(&cause));
-    log_write(COVEY_LOG_DEBUG, "%s", failure_text(closed));
+    kept_error cause = {0}, *closed = &remote->anchor.closed;
+    kept_catch(&cause, status);
+    kept_set(closed, status, "%s %s: %s", remote->state == PEER_UP ? "lost" : "cannot reach",
+             remote->name, kept_text(&cause));
+    log_write(COVEY_LOG_DEBUG, "%s", kept_text(closed));
     remote->state = PEER_CUTTING;
-    peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)failure_text(&cause)), NULL);
-    failure_clear(&cause);
+    peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)kept_text(&cause)), NULL);
+    kept_clear(&cause);
     /* Before the waits hear of the loss, since these may be all that they lack. */
     acks_abandon(remote);
     notifiers_wake(remote);

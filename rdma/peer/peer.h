@@ -44,7 +44,7 @@ struct peer {
     struct greeter *dial; /* on the loop only, as are `probe`, `in` and the events' lives */
     net_dial *probe;
     loop_task task;
-    job teardown;
+    work_item teardown;
 
     int socket, pidfd;
     struct event *readable, *writable, *exited;

@@ -13,7 +13,7 @@
 typedef struct {
     covey_peer id;
     list_node lost; /* oldest first */
-    failure loss;
+    kept_error loss;
     bool has_secret;
     shared_secret secret;
     list_node connects;
@@ -57,7 +57,7 @@ const shared_secret *contact_secret(const covey_transport *transport, covey_peer
     return known && known->has_secret ? &known->secret : &transport->secret;
 }
 
-const failure *contact_loss(const covey_transport *transport, covey_peer id)
+const kept_error *contact_loss(const covey_transport *transport, covey_peer id)
 {
     const contact *known = map_get(&transport->contacts, id);
     bool lost = known && known->loss.status != COVEY_OK && !map_get(&transport->peers, id);
@@ -68,7 +68,7 @@ static void loss_forget(covey_transport *transport, contact *known)
 {
     transport->lost_contact_count -= !list_empty(&known->lost);
     list_remove(&known->lost);
-    failure_clear(&known->loss);
+    kept_clear(&known->loss);
 }
 
 static void wait_end(contact_wait *wait)
@@ -94,7 +94,7 @@ void contact_lost(covey_transport *transport, const peer *lost)
     if (!known)
         return;
     loss_forget(transport, known);
-    failure_set(&known->loss, COVEY_PEER_LOST, "%s", failure_text(&lost->anchor.closed));
+    kept_set(&known->loss, COVEY_PEER_LOST, "%s", kept_text(&lost->anchor.closed));
     list_append(&transport->lost_contacts, &known->lost);
     if (++transport->lost_contact_count <= MOST_LOST_CONTACTS)
         return;
@@ -107,7 +107,7 @@ void contact_lost(covey_transport *transport, const peer *lost)
 void contacts_clear(covey_transport *transport)
 {
     MAP_FOR_EACH (entry, &transport->contacts) {
-        failure_clear(&((contact *)entry->value)->loss);
+        kept_clear(&((contact *)entry->value)->loss);
         free(entry->value);
     }
     map_clear(&transport->contacts);
@@ -116,8 +116,8 @@ void contacts_clear(covey_transport *transport)
 static void wait_abort(operation *op, covey_status status)
 {
     contact_wait *wait = CONTAINER_OF(op, contact_wait, op);
-    failure_set(&op->result, status, "the wait for peer %016" PRIx64 " %s", wait->id,
-                abort_words(status));
+    kept_set(&op->result, status, "the wait for peer %016" PRIx64 " %s", wait->id,
+             abort_words(status));
     wait_end(wait);
 }
 
@@ -126,7 +126,7 @@ static void wait_peer_lost(operation *op, const peer *lost)
     contact_wait *wait = CONTAINER_OF(op, contact_wait, op);
     if (lost->pair.peer != wait->id)
         return;
-    failure_catch(&op->result, failure_raise(&lost->anchor.closed));
+    kept_catch(&op->result, kept_raise(&lost->anchor.closed));
     wait_end(wait);
 }
 
@@ -153,9 +153,8 @@ covey_future *covey_transport_monitor(covey_transport *transport, covey_peer id)
         return future_ended(fail(COVEY_INVALID, "the transport is NULL, or the peer 0"));
     contact_wait *wait = NULL;
     transport_lock(transport);
-    const failure *loss = contact_loss(transport, id);
-    covey_status status =
-        loss ? failure_raise(loss) : wait_begin(transport, id, COVEY_FOREVER, &wait);
+    const kept_error *loss = contact_loss(transport, id);
+    covey_status status = loss ? kept_raise(loss) : wait_begin(transport, id, COVEY_FOREVER, &wait);
     status = transport_unlock_with(transport, status);
     return wait ? &wait->op.future : future_ended(status);
 }

@@ -7,7 +7,7 @@
 const shared_secret *contact_secret(const covey_transport *transport, covey_peer id);
 
 /* Why the last connection to `id` ended; NULL if there is one now, or never was. */
-const failure *contact_loss(const covey_transport *transport, covey_peer id);
+const kept_error *contact_loss(const covey_transport *transport, covey_peer id);
 
 void contact_connected(covey_transport *transport, covey_peer id);
 void contact_lost(covey_transport *transport, const peer *lost);

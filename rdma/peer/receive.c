@@ -18,7 +18,7 @@
 
 typedef struct {
     inbound in;
-    job work;
+    work_item work;
     arena memory;
     _Alignas(16) char first[320];
 } envelope;
@@ -115,7 +115,7 @@ static void envelope_handle(envelope *letter)
     envelope_free(letter);
 }
 
-static void handle_on_setup(job *work)
+static void handle_on_setup(work_item *work)
 {
     envelope *letter = CONTAINER_OF(work, envelope, work);
     peer *remote = letter->in.from;

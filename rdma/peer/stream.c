@@ -11,7 +11,7 @@ struct pair_stream {
     stream_ready_fn *ready;
     void *arg;
     net_dial *dial;
-    failure refusal;
+    kept_error refusal;
 };
 
 void stream_arrived(covey_transport *transport, uint64_t token, int socket)
@@ -43,8 +43,8 @@ static void open_on_loop(void *arg)
 {
     pair_stream *stream = arg;
     peer *remote = stream->remote;
-    failure_catch(&stream->refusal,
-                  remote->pair.first ? dial_again(remote, on_dialed, stream, &stream->dial)
+    kept_catch(&stream->refusal, remote->pair.first
+                                     ? dial_again(remote, on_dialed, stream, &stream->dial)
                                      : map_put(&remote->transport->streams, stream->token, stream));
 }
 
@@ -56,7 +56,7 @@ covey_status stream_open(const covey_pair *pair, uint64_t token, stream_ready_fn
         return fail_no_memory();
     *made = (pair_stream){.remote = peer_of_pair(pair), .token = token, .ready = ready, .arg = arg};
     loop_call(made->remote->transport->loop, open_on_loop, made);
-    covey_status status = failure_hand_over(&made->refusal);
+    covey_status status = kept_hand_over(&made->refusal);
     if (status == COVEY_OK)
         *stream = made;
     else

@@ -6,6 +6,7 @@
  */
 #include "rdma/tensors/reshard.h"
 
+#include "base/array.h"
 #include "base/future.h"
 #include "base/status.h"
 #include "rdma/tensors/overlap.h"
@@ -17,32 +18,12 @@
 #define BUCKETS_WANTED 256
 #define BUCKET_LEAST_BYTES ((uint64_t)1 << 20)
 
-/* A growing array. All zero is empty. */
-#define VECTOR(type)                                                                               \
-    struct {                                                                                       \
-        type *items;                                                                               \
-        size_t count, capacity;                                                                    \
-    }
-
-#define VECTOR_ADD(vector, ...)                                                                    \
-    do {                                                                                           \
-        if ((vector)->count == (vector)->capacity) {                                               \
-            size_t capacity = 2 * (vector)->capacity + 16;                                         \
-            void *grown = reallocarray((vector)->items, capacity, sizeof *(vector)->items);        \
-            if (!grown)                                                                            \
-                return fail_no_memory();                                                           \
-            (vector)->items = grown;                                                               \
-            (vector)->capacity = capacity;                                                         \
-        }                                                                                          \
-        (vector)->items[(vector)->count++] = __VA_ARGS__;                                          \
-    } while (0)
-
 /*
  * The others' blocks of one name. There may be half a million in all, so they are packed, and read
  * in order: for each, its other, buffer and offset, then start, length and stride by dimension.
  */
 typedef struct {
-    VECTOR(int64_t) numbers;
+    ARRAY(int64_t) numbers;
     bool skipped; /* the request names other tensors */
     bool found;   /* the others have it, if only tied to another tensor and so not listed */
 } namesakes;
@@ -56,7 +37,7 @@ typedef struct {
     bool in_doubt;
 } offer;
 
-typedef VECTOR(box) box_vector;
+typedef ARRAY(box) box_array;
 
 typedef struct {
     const covey_tensors *local;
@@ -67,12 +48,12 @@ typedef struct {
     uint64_t *loads;         /* bytes, by other */
     block_overlap *overlaps; /* by local block, in a read */
 
-    VECTOR(offer) offers;
-    box_vector uncovered, scratch;
+    ARRAY(offer) offers;
+    box_array uncovered, scratch;
 
-    VECTOR(covey_range) ranges;
-    VECTOR(bucket_start) buckets;
-    VECTOR(doubtful_box) doubts;
+    ARRAY(covey_range) ranges;
+    ARRAY(bucket_start) buckets;
+    ARRAY(doubtful_box) doubts;
     uint64_t bytes, bucket_bytes, bucket_filled;
 } planner;
 
@@ -91,13 +72,13 @@ static covey_status index_block(planner *plan, size_t other, const Covey__Block 
     if (tied)
         return COVEY_OK;
     placement place = block_placement(&theirs, message->offset);
-    VECTOR_ADD(&list->numbers, (int64_t)other);
-    VECTOR_ADD(&list->numbers, message->buffer);
-    VECTOR_ADD(&list->numbers, (int64_t)place.offset);
+    COVEY_TRY(ARRAY_ADD(&list->numbers, (int64_t)other));
+    COVEY_TRY(ARRAY_ADD(&list->numbers, message->buffer));
+    COVEY_TRY(ARRAY_ADD(&list->numbers, (int64_t)place.offset));
     for (uint32_t i = 0; i < theirs.layout.dims; i++) {
-        VECTOR_ADD(&list->numbers, theirs.start[i]);
-        VECTOR_ADD(&list->numbers, theirs.layout.shape[i]);
-        VECTOR_ADD(&list->numbers, place.strides[i]);
+        COVEY_TRY(ARRAY_ADD(&list->numbers, theirs.start[i]));
+        COVEY_TRY(ARRAY_ADD(&list->numbers, theirs.layout.shape[i]));
+        COVEY_TRY(ARRAY_ADD(&list->numbers, place.strides[i]));
     }
     return COVEY_OK;
 }
@@ -180,7 +161,7 @@ static covey_status gather_offers(planner *plan, const covey_block *block, const
                         plan->request->where);
         next.handle = &plan->handles[next.other][numbers[1]];
         next.place.offset = (uint64_t)numbers[2];
-        VECTOR_ADD(&plan->offers, next);
+        COVEY_TRY(ARRAY_ADD(&plan->offers, next));
         const offer *last = &plan->offers.items[plan->offers.count - 1];
         ordered = ordered && (plan->offers.count == 1 || box_order(last - 1, last) <= 0);
     }
@@ -223,7 +204,7 @@ static covey_status add_range(planner *plan, const covey_block *block, const pla
     }
     if (plan->ranges.count == UINT32_MAX)
         return fail(COVEY_LIMIT, "the two layouts meet in too many pieces");
-    VECTOR_ADD(&plan->ranges, range);
+    COVEY_TRY(ARRAY_ADD(&plan->ranges, range));
     uint64_t bytes =
         box_elements(area, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
     plan->loads[from->other] += bytes;
@@ -237,7 +218,8 @@ static covey_status add_doubt(planner *plan, const covey_block *block, bool over
                               offer *replicas, const offer *from)
 {
     if (!replicas->in_doubt)
-        VECTOR_ADD(&plan->doubts, (doubtful_box){block, from->area, from->other, overlaps});
+        COVEY_TRY(
+            ARRAY_ADD(&plan->doubts, (doubtful_box){block, from->area, from->other, overlaps}));
     replicas->in_doubt = true;
     return COVEY_OK;
 }
@@ -248,13 +230,13 @@ static covey_status take_offer(planner *plan, const covey_block *block, const pl
     uint32_t dims = block->layout.dims;
     block_overlap overlap =
         plan->overlaps ? plan->overlaps[block - plan->local->blocks] : OVERLAP_NONE;
-    box_vector *left = &plan->scratch;
+    box_array *left = &plan->scratch;
     left->count = 0;
     for (size_t i = 0; i < plan->uncovered.count; i++) {
         const box *area = &plan->uncovered.items[i];
         box shared;
         if (!box_intersect(area, &replicas->area, dims, &shared)) {
-            VECTOR_ADD(left, *area);
+            COVEY_TRY(ARRAY_ADD(left, *area));
             continue;
         }
         const offer *from = least_loaded(plan, replicas, count);
@@ -264,9 +246,9 @@ static covey_status take_offer(planner *plan, const covey_block *block, const pl
             COVEY_TRY(add_doubt(plan, block, overlap == OVERLAP_DOUBTFUL, replicas, from));
         box parts[2 * COVEY_MAX_DIMS];
         for (size_t part = 0, end = box_remainder(*area, &shared, dims, parts); part < end; part++)
-            VECTOR_ADD(left, parts[part]);
+            COVEY_TRY(ARRAY_ADD(left, parts[part]));
     }
-    box_vector before = plan->uncovered;
+    box_array before = plan->uncovered;
     plan->uncovered = *left;
     *left = before;
     return COVEY_OK;
@@ -277,7 +259,7 @@ static covey_status cover_slab(planner *plan, const covey_block *block, const bo
     placement place = block_placement(block, block_offset(block));
     offer *offers = plan->offers.items;
     plan->uncovered.count = 0;
-    VECTOR_ADD(&plan->uncovered, *slab);
+    COVEY_TRY(ARRAY_ADD(&plan->uncovered, *slab));
     for (size_t i = 0, end = 0; i < plan->offers.count && plan->uncovered.count; i = end) {
         while (++end < plan->offers.count && box_order(&offers[i], &offers[end]) == 0)
             continue;
@@ -305,8 +287,8 @@ static covey_status add_slab(planner *plan, size_t position, const box *slab)
     const covey_block *block = plan->local->order[position].block;
     if (plan->bucket_filled >= plan->bucket_bytes) {
         uint32_t cut = cut_dimension(block);
-        VECTOR_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, position,
-                                                  slab->start[cut] - block->start[cut]});
+        COVEY_TRY(ARRAY_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, position,
+                                                           slab->start[cut] - block->start[cut]}));
         plan->bucket_filled = 0;
     }
     plan->bucket_filled +=
@@ -367,7 +349,7 @@ static covey_status plan_set(planner *plan)
     if (request->direction == COVEY_READ)
         COVEY_TRY(find_overlaps(plan, &local->description, local->blocks, &plan->overlaps));
 
-    VECTOR_ADD(&plan->buckets, (bucket_start){0});
+    COVEY_TRY(ARRAY_ADD(&plan->buckets, (bucket_start){0}));
     for (size_t first = 0, end; first < local->count; first = end) {
         end = tensors_name_end(local, first);
         const namesakes *list = &plan->named[first];
@@ -377,7 +359,8 @@ static covey_status plan_set(planner *plan)
         for (size_t i = first; i < end; i++)
             COVEY_TRY(plan_block(plan, i, list));
     }
-    VECTOR_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, local->count, 0});
+    COVEY_TRY(
+        ARRAY_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, local->count, 0}));
     return COVEY_OK;
 }
 

@@ -10,7 +10,7 @@ typedef struct {
     peer_link *link;
     list_node node;   /* in the part */
     list_node failed; /* in the link, after its lane failed */
-    job submission;
+    work_item submission;
     int lane;
     void *lane_object;
     uint64_t epoch;
@@ -113,9 +113,9 @@ static void batch_free(batch *sent)
 
 static void batch_fail(batch *sent, covey_status status)
 {
-    const failure *broken = &sent->share->way->broken;
+    const kept_error *broken = &sent->share->way->broken;
     part_fail(sent->share, broken->status != COVEY_OK
-                               ? failure_raise(broken)
+                               ? kept_raise(broken)
                                : fail(status, "%s to %s: %s", sent->link->table->name,
                                       sent->link->remote->name, error_for(status)));
 }
@@ -178,7 +178,7 @@ static covey_status backend_submit(batch *sent)
     return (way->writes ? table->write : table->read)(link, sent->lane_object, &sent->work);
 }
 
-static void batch_submit(job *work)
+static void batch_submit(work_item *work)
 {
     batch *sent = CONTAINER_OF(work, batch, submission);
     peer_link *link = sent->link;
@@ -222,14 +222,14 @@ static covey_status batch_send(batch *sent, int index)
     return COVEY_OK;
 }
 
-static bool is_batch_of(job *work, void *run)
+static bool is_batch_of(work_item *work, void *run)
 {
     return CONTAINER_OF(work, batch, submission)->share->run == run;
 }
 
 bool batch_steal(transfer *run)
 {
-    job *work = work_steal(&run->op.transport->copiers, is_batch_of, run);
+    work_item *work = work_steal(&run->op.transport->copiers, is_batch_of, run);
     if (work)
         batch_submit(work);
     return work != NULL;
@@ -289,7 +289,7 @@ static void queue_pump(list_node *queue)
         int lane;
         covey_status status = share->result.status;
         if (status == COVEY_OK)
-            status = failure_raise(&share->way->broken);
+            status = kept_raise(&share->way->broken);
         if (status == COVEY_OK)
             status = part_choose_lane(share, &lane);
         if (status == COVEY_PENDING)
@@ -320,7 +320,7 @@ static void batch_recover(batch *sent)
     part *share = sent->share;
     link_lane *old = &sent->link->lanes[sent->lane];
     if (share->way->broken.status != COVEY_OK && share->result.status == COVEY_OK)
-        part_fail(share, failure_raise(&share->way->broken));
+        part_fail(share, kept_raise(&share->way->broken));
     if (old->epoch == sent->epoch)
         return;
     bool both_closed = old->peer_epoch > sent->epoch;

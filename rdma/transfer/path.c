@@ -14,7 +14,7 @@ void anchor_changed(covey_transport *transport, anchor *changed)
     LIST_FOR_EACH (node, &changed->uses) {
         route *way = CONTAINER_OF(node, anchor_use, node)->route;
         if (anchor_closed(changed))
-            failure_set(&way->broken, changed->closed.status, "%s", failure_text(&changed->closed));
+            kept_set(&way->broken, changed->closed.status, "%s", kept_text(&changed->closed));
         if (anchor_closed(changed) || way->state == ROUTE_CHOOSING)
             step_schedule(transport, &way->step);
     }
@@ -24,7 +24,7 @@ void anchor_changed(covey_transport *transport, anchor *changed)
 
 static covey_status use_take(route *way, anchor_use *use, anchor *used)
 {
-    COVEY_TRY(failure_raise(&used->closed));
+    COVEY_TRY(kept_raise(&used->closed));
     use->anchor = used;
     use->route = way;
     list_append(&used->uses, &use->node);
@@ -192,10 +192,10 @@ static void backend_pass_over(route *way, int backend, covey_status status)
     way->reasons = longer;
 }
 
-static void on_access(request *asked, const failure *fault, uint64_t access)
+static void on_access(request *asked, const kept_error *fault, uint64_t access)
 {
     route *way = CONTAINER_OF(asked, route, asked);
-    failure_catch(&way->broken, failure_raise(fault));
+    kept_catch(&way->broken, kept_raise(fault));
     if (fault->status == COVEY_OK)
         attachment_allow(route_attachment(way, way->checked), (covey_access)access);
     step_schedule(way->remote->transport, &way->step);
@@ -257,12 +257,12 @@ static covey_status route_give_up(route *way)
         regions_forget_refusals(route_local(way, i));
     for (size_t i = 0; i < way->remote_count; i++)
         attachment_forget_refusals(route_attachment(way, i));
-    failure_set(&way->broken, way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
-                "no backend reaches the buffer of %s: %s", way->remote->name,
-                way->reasons ? way->reasons : "out of memory");
+    kept_set(&way->broken, way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
+             "no backend reaches the buffer of %s: %s", way->remote->name,
+             way->reasons ? way->reasons : "out of memory");
     if (links_are_starved(way->remote))
-        peer_lose(way->remote, fail(COVEY_PEER_LOST, "%s", failure_text(&way->broken)));
-    return failure_raise(&way->broken);
+        peer_lose(way->remote, fail(COVEY_PEER_LOST, "%s", kept_text(&way->broken)));
+    return kept_raise(&way->broken);
 }
 
 static covey_status route_choose(route *way)
@@ -308,7 +308,7 @@ static void riders_wake(route *way)
     }
 }
 
-static void prepare_on_setup(job *work)
+static void prepare_on_setup(work_item *work)
 {
     route *way = CONTAINER_OF(work, route, work);
     covey_transport *transport = way->remote->transport;
@@ -338,13 +338,13 @@ static void route_free(route *way)
         request_withdraw(way->remote, &way->asked);
     use_drop(transport, &way->connection);
     step_cancel(&way->step);
-    failure_clear(&way->broken);
+    kept_clear(&way->broken);
     free(way->reasons);
     free(way->path);
     free(way);
 }
 
-static void discard_on_cleanup(job *work)
+static void discard_on_cleanup(work_item *work)
 {
     route *way = CONTAINER_OF(work, route, work);
     covey_transport *transport = way->remote->transport;
@@ -359,7 +359,7 @@ static void route_advance(route *way)
     covey_status status = route_choose(way);
     if (status != COVEY_OK) {
         if (status != COVEY_PENDING)
-            failure_catch(&way->broken, status);
+            kept_catch(&way->broken, status);
         return;
     }
     path_describe(way);

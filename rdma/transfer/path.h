@@ -36,10 +36,10 @@ typedef struct route {
     bool kept; /* the leg points here */
     int required;
     route_state state;
-    failure broken;
+    kept_error broken;
     list_node riders;
     step step;
-    job work;
+    work_item work;
 
     uint32_t tried; /* a bit for each backend passed over */
     int trying;

@@ -54,7 +54,7 @@ transfer_report part_report(const part *share)
 
 void part_fail(part *share, covey_status status)
 {
-    failure_catch(&share->result, status);
+    kept_catch(&share->result, status);
     part_wake(share);
 }
 
@@ -71,7 +71,7 @@ static const char *lane_trouble(const part *share)
             continue;
         for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++)
             if (link->lanes[i].faults)
-                return failure_text(&link->last_fault);
+                return kept_text(&link->last_fault);
     }
     return NULL;
 }
@@ -86,11 +86,11 @@ void part_interrupt(part *share, covey_status status)
     if (share->state == PART_NOTIFYING)
         cause = "; the target must await or discard this sender's earlier notifications, of "
                 "whatever tags (COVEY_NOTIFICATIONS)";
-    failure_set(&share->result, status,
-                "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s%s%s",
-                operation_name(share->run), abort_words(status), state, share->bytes_done,
-                share->bytes, remote ? ", with " : "", remote ? remote->name : "", cause,
-                trouble ? trouble : "");
+    kept_set(&share->result, status,
+             "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s%s%s",
+             operation_name(share->run), abort_words(status), state, share->bytes_done,
+             share->bytes, remote ? ", with " : "", remote ? remote->name : "", cause,
+             trouble ? trouble : "");
     part_wake(share);
 }
 
@@ -157,11 +157,11 @@ static void part_abort(part *share)
 
 /* ---- Going forward ---- */
 
-static void on_answer(request *asked, const failure *fault, uint64_t value)
+static void on_answer(request *asked, const kept_error *fault, uint64_t value)
 {
     part *share = CONTAINER_OF(asked, part, asked);
     share->run->previous = value;
-    part_fail(share, failure_raise(fault));
+    part_fail(share, kept_raise(fault));
 }
 
 covey_status part_ask_owner(part *share)
@@ -317,7 +317,7 @@ static void first_notifier_wake(peer *target)
 static covey_status part_notify(part *share)
 {
     peer *target = share->way->remote;
-    COVEY_TRY(failure_raise(&share->way->broken));
+    COVEY_TRY(kept_raise(&share->way->broken));
     COVEY_TRY(alive_check(target));
     if (list_empty(&share->queued))
         list_append(&target->notifiers, &share->queued);
@@ -340,7 +340,7 @@ static covey_status part_take_ack(part *share)
 {
     const peer *target = share->notified;
     if (target->notes_acked < share->note_number)
-        return peer_is_lost(target) ? failure_raise(&target->anchor.closed) : COVEY_PENDING;
+        return peer_is_lost(target) ? kept_raise(&target->anchor.closed) : COVEY_PENDING;
     list_remove(&share->queued);
     share->state = PART_ENDED;
     return COVEY_OK;
@@ -370,7 +370,7 @@ static void part_heed_route(part *share)
     if (on_its_way && !share->impatient)
         grace_start(share);
     else
-        failure_catch(&share->result, failure_raise(&share->way->broken));
+        kept_catch(&share->result, kept_raise(&share->way->broken));
 }
 
 static void part_step(step *work)
@@ -385,7 +385,7 @@ static void part_step(step *work)
     while (status == COVEY_OK && share->result.status == COVEY_OK && share->state != PART_ENDED)
         status = advance[share->state](share);
     if (status != COVEY_PENDING)
-        failure_catch(&share->result, status);
+        kept_catch(&share->result, status);
     if (share->result.status != COVEY_OK) {
         peer *target = share->state == PART_NOTIFYING ? share->way->remote : NULL;
         part_abort(share);

@@ -20,13 +20,13 @@ struct remote_pin {
     void *address;
     pin_recalled_fn *recalled;
     void *arg;
-    job recall;
+    work_item recall;
     pin_state state;
     pthread_t caller;
     bool unpinned; /* the recall that is on its way frees it */
 };
 
-static void recall_run(job *work)
+static void recall_run(work_item *work)
 {
     remote_pin *pin = CONTAINER_OF(work, remote_pin, recall);
     covey_transport *transport = pin->transport;
@@ -103,16 +103,15 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
         return fail_no_memory();
     *pin = (remote_pin){.transport = local->base.transport, .arg = arg};
     covey_range nothing = {.local.buffer = local, .remote = remote};
-    failure refusal = {0};
-    failure_catch(&refusal,
-                  covey_plan_create(pin->transport, COVEY_WRITE, &nothing, 1, &pin->plan));
+    kept_error refusal = {0};
+    kept_catch(&refusal, covey_plan_create(pin->transport, COVEY_WRITE, &nothing, 1, &pin->plan));
     if (refusal.status == COVEY_OK)
-        failure_catch(&refusal, pin_map(pin, remote->bytes, options, recalled));
+        kept_catch(&refusal, pin_map(pin, remote->bytes, options, recalled));
     if (refusal.status == COVEY_OK)
         *made = pin;
     else
         remote_unpin(pin);
-    return failure_hand_over(&refusal);
+    return kept_hand_over(&refusal);
 }
 
 void *remote_pin_address(const remote_pin *pin)

@@ -11,7 +11,7 @@
 
 covey_status request_send(peer *owner, request *asked, wire_request *what)
 {
-    COVEY_TRY(failure_raise(&owner->anchor.closed));
+    COVEY_TRY(kept_raise(&owner->anchor.closed));
     what->number = ++owner->transport->serial;
     COVEY_TRY(map_put(&owner->requests, what->number, asked));
     asked->number = what->number;
@@ -39,12 +39,12 @@ void request_on_reply(inbound *in)
     request *asked = map_remove(&in->from->requests, reply->number);
     if (!asked)
         return;
-    failure fault = {0};
+    kept_error fault = {0};
     if (reply->status != COVEY_OK)
-        failure_set(&fault, reply->status, "%s: %s", in->from->name, reply->why);
+        kept_set(&fault, reply->status, "%s: %s", in->from->name, reply->why);
     asked->number = 0;
     asked->answered(asked, &fault, reply->value);
-    failure_clear(&fault);
+    kept_clear(&fault);
 }
 
 void requests_fail(peer *owner)

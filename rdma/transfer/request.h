@@ -11,7 +11,7 @@ typedef Wire__TransportRequest wire_request;
 typedef struct request {
     uint64_t number; /* 0 unless it is out */
     /* Runs once, unless withdrawn. It may only record the answer and schedule a step. */
-    void (*answered)(struct request *asked, const failure *fault, uint64_t value);
+    void (*answered)(struct request *asked, const kept_error *fault, uint64_t value);
 } request;
 
 /* On failure, `answered` does not run. */

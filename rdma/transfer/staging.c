@@ -43,9 +43,9 @@ typedef struct staging {
     uint64_t landing; /* the id of the peer's buffer */
     bool making;
     covey_device device; /* for which the buffer is being made */
-    job maker;
+    work_item maker;
     request asked;
-    failure refusal; /* for the parts that wait now */
+    kept_error refusal; /* for the parts that wait now */
     slot slots[SLOTS];
 } staging;
 
@@ -102,16 +102,16 @@ static covey_status pinned_make_for(peer *remote, covey_device device, uint64_t 
 {
     covey_transport *transport = remote->transport;
     covey_buffer *buffer = NULL;
-    failure refusal = {0};
+    kept_error refusal = {0};
     transport_unlock(transport);
-    failure_catch(&refusal, pinned_make(transport, device, bytes, &buffer));
+    kept_catch(&refusal, pinned_make(transport, device, bytes, &buffer));
     transport_lock(transport);
     if (!peer_is_lost(remote))
         *kept = buffer;
     else if (buffer && !transport->closing)
         lendable_close(&buffer->base);
-    covey_status status = failure_raise(peer_is_lost(remote) ? &remote->anchor.closed : &refusal);
-    failure_clear(&refusal);
+    covey_status status = kept_raise(peer_is_lost(remote) ? &remote->anchor.closed : &refusal);
+    kept_clear(&refusal);
     return status;
 }
 
@@ -126,24 +126,24 @@ covey_status landing_make(peer *asker, covey_device device, uint64_t bytes, uint
     return status;
 }
 
-static void make_on_setup(job *work)
+static void make_on_setup(work_item *work)
 {
     staging *area = CONTAINER_OF(work, staging, maker);
     covey_transport *transport = area->remote->transport;
     transport_lock(transport);
-    failure_catch(&area->refusal, pinned_make_for(area->remote, area->device,
-                                                  transport->staging_bytes, &area->buffer));
+    kept_catch(&area->refusal, pinned_make_for(area->remote, area->device, transport->staging_bytes,
+                                               &area->buffer));
     area->making = false;
     step_schedule(transport, &area->pump);
     peer_unhold(area->remote);
     transport_unlock(transport);
 }
 
-static void on_landing(request *asked, const failure *fault, uint64_t id)
+static void on_landing(request *asked, const kept_error *fault, uint64_t id)
 {
     staging *area = CONTAINER_OF(asked, staging, asked);
     area->landing = id;
-    failure_catch(&area->refusal, failure_raise(fault));
+    kept_catch(&area->refusal, kept_raise(fault));
     step_schedule(area->remote->transport, &area->pump);
 }
 
@@ -153,7 +153,7 @@ static covey_status buffers_ready(staging *area, const route *way)
     bool needs_local = way->all.local_device != COVEY_HOST && !area->buffer;
     bool needs_remote = way->all.remote_device != COVEY_HOST && !area->landing;
     if (needs_local || needs_remote)
-        COVEY_TRY(failure_raise(&area->refusal));
+        COVEY_TRY(kept_raise(&area->refusal));
     if (needs_local && !area->making) {
         area->making = true;
         area->device = way->all.local_device;
@@ -184,7 +184,7 @@ void staging_close(peer *remote)
 void staging_free(staging *area)
 {
     if (area)
-        failure_clear(&area->refusal);
+        kept_clear(&area->refusal);
     free(area);
 }
 
@@ -311,17 +311,17 @@ static void across_collect(slot *place)
     if (across->parts[0].backend)
         place->share->backend = across->parts[0].backend;
     place->tainted = across->op.result.status != COVEY_OK;
-    part_fail(place->share, failure_raise(&across->op.result));
+    part_fail(place->share, kept_raise(&across->op.result));
     place->across = NULL;
     covey_future_release(&across->op.future);
 }
 
-static void on_answer(request *asked, const failure *fault, uint64_t value)
+static void on_answer(request *asked, const kept_error *fault, uint64_t value)
 {
     (void)value;
     slot *place = CONTAINER_OF(asked, slot, asked);
     if (place->share)
-        part_fail(place->share, failure_raise(fault));
+        part_fail(place->share, kept_raise(fault));
     step_schedule(place->area->remote->transport, &place->step);
 }
 
@@ -371,7 +371,7 @@ static void slot_advance(slot *place)
     while (place->hops_done < HOP_END && share->result.status == COVEY_OK &&
            !slot_is_waiting(place)) {
         unsigned next = place->hops_done++;
-        covey_status status = failure_raise(&share->way->broken);
+        covey_status status = kept_raise(&share->way->broken);
         part_fail(share, status != COVEY_OK
                              ? status
                              : hops[share->way->writes ? next : HOP_REMOTE - next](place));
@@ -433,7 +433,7 @@ static void staging_pump(step *work)
         part *share = CONTAINER_OF(area->waiting.next, part, queued);
         covey_status status = share->result.status;
         if (status == COVEY_OK)
-            status = failure_raise(&share->way->broken);
+            status = kept_raise(&share->way->broken);
         if (status == COVEY_OK)
             status = buffers_ready(area, share->way);
         if (status == COVEY_PENDING)
@@ -448,7 +448,7 @@ static void staging_pump(step *work)
             list_append(&area->waiting, &share->queued);
     }
     if (list_empty(&area->waiting))
-        failure_clear(&area->refusal);
+        kept_clear(&area->refusal);
 }
 
 covey_status stage_start(part *share)

@@ -12,7 +12,7 @@ struct covey_subscription {
     tag_queue *queue;          /* valid until `stopped`, and while `due` */
     covey_notified_fn *notified;
     void *arg;
-    job delivery;
+    work_item delivery;
     bool due, paused, calling, stopped;
     pthread_t caller;
 };
@@ -52,7 +52,7 @@ static void subscription_release(covey_subscription *subscription)
         free(subscription);
 }
 
-static void deliver_on_callbacks(job *work)
+static void deliver_on_callbacks(work_item *work)
 {
     covey_subscription *subscription = CONTAINER_OF(work, covey_subscription, delivery);
     tag_queue *queue = subscription->queue;

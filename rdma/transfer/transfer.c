@@ -13,9 +13,9 @@ void transfer_end(transfer *run)
 {
     covey_transport *transport = run->op.transport;
     for (size_t i = 0; i < run->part_count; i++) {
-        const failure *result = &run->parts[i].result;
+        const kept_error *result = &run->parts[i].result;
         if (result->status != COVEY_OK)
-            failure_set(&run->op.result, result->status, "%s", failure_text(result));
+            kept_set(&run->op.result, result->status, "%s", kept_text(result));
     }
     if (run->gate_armed)
         gpu_queue_cancel(transport->gpu, &run->gate);
@@ -39,7 +39,7 @@ static void transfer_clear(operation *op)
 {
     transfer *run = CONTAINER_OF(op, transfer, op);
     for (size_t i = 0; i < run->part_count; i++) {
-        failure_clear(&run->parts[i].result);
+        kept_clear(&run->parts[i].result);
         free(run->parts[i].path);
     }
     free(run->indices);
@@ -91,7 +91,7 @@ static covey_status transfer_result(covey_future *future, size_t index)
     transport_lock(run->op.transport);
     bool ended = share->state == PART_ENDED;
     transport_unlock(run->op.transport);
-    return ended ? failure_raise(&share->result)
+    return ended ? kept_raise(&share->result)
                  : fail(COVEY_PENDING, "that peer's part has not ended");
 }
 

@@ -47,7 +47,7 @@ typedef struct {
     request asked;
     peer *notified; /* held in place of the route, once the notification has been sent */
     uint64_t note_number;
-    failure result;
+    kept_error result;
     bool in_grace;
     bool impatient; /* its grace is over: lanes are closed to get its batches back */
 

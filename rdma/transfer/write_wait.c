@@ -99,23 +99,23 @@ static void wait_abort(operation *op, covey_status status)
 {
     write_wait *wait = CONTAINER_OF(op, write_wait, op);
     const peer *blocked = status == COVEY_DEADLINE ? sender_without_credit(op->transport) : NULL;
-    failure_set(&op->result, status,
-                "the wait for tag %" PRIu64 " %s with %zu of %zu notifications%s%s%s", wait->tag,
-                abort_words(status), wait->claimed_count, wait->count, blocked ? "; " : "",
-                blocked ? blocked->name : "",
-                blocked ? " can send no more until its unclaimed ones are awaited or discarded "
-                          "(COVEY_NOTIFICATIONS)"
-                        : "");
+    kept_set(&op->result, status,
+             "the wait for tag %" PRIu64 " %s with %zu of %zu notifications%s%s%s", wait->tag,
+             abort_words(status), wait->claimed_count, wait->count, blocked ? "; " : "",
+             blocked ? blocked->name : "",
+             blocked ? " can send no more until its unclaimed ones are awaited or discarded "
+                       "(COVEY_NOTIFICATIONS)"
+                     : "");
     wait_fail_soon(wait);
 }
 
-static void writer_lost(write_wait *wait, covey_peer id, const failure *loss)
+static void writer_lost(write_wait *wait, covey_peer id, const kept_error *loss)
 {
     size_t count = writer_count(wait, id);
     if (!count || count - 1 >= wait->share)
         return;
-    failure_set(&wait->op.result, COVEY_PEER_LOST, "a write with tag %" PRIu64 " will not come: %s",
-                wait->tag, failure_text(loss));
+    kept_set(&wait->op.result, COVEY_PEER_LOST, "a write with tag %" PRIu64 " will not come: %s",
+             wait->tag, kept_text(loss));
     wait_fail_soon(wait);
 }
 
@@ -195,7 +195,7 @@ static covey_status wait_begin(covey_transport *transport, write_wait *wait, uin
     if (!wait->op.ended)
         lacks_take_over(wait);
     MAP_FOR_EACH (entry, &wait->writers) {
-        const failure *loss = contact_loss(transport, entry->key);
+        const kept_error *loss = contact_loss(transport, entry->key);
         if (loss && !wait->op.ended)
             writer_lost(wait, entry->key, loss);
     }

@@ -1,11 +1,13 @@
 sources += files(
   'address.c',
+  'array.c',
   'connect.c',
   'decode.c',
   'future.c',
   'handshake.c',
   'heap.c',
   'join.c',
+  'kept_error.c',
   'log.c',
   'loop.c',
   'loop_token.c',
@@ -17,4 +19,5 @@ sources += files(
   'status.c',
   'text.c',
   'thread.c',
+  'work_queue.c',
 )

@@ -3,10 +3,10 @@
  * The caller's own memory is reached with process_vm_writev() and process_vm_readv().
  */
 #include "base/status.h"
+#include "base/work_queue.h"
 #include "rdma/engine/builtin.h"
 #include "rdma/engine/copy.h"
 #include "rdma/engine/shared.h"
-#include "rdma/engine/work.h"
 
 #include <errno.h>
 #include <stdlib.h>

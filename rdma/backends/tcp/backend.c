@@ -2,8 +2,8 @@
 #include "base/random.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "base/work_queue.h"
 #include "rdma/backends/tcp/lane.h"
-#include "rdma/engine/work.h"
 
 #include <stdlib.h>
 

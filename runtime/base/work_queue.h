@@ -1,5 +1,4 @@
-/* A queue of jobs whose threads start when they are first needed. With one thread, it keeps order.
- */
+/* A queue of work whose threads start when first needed. With one thread, it keeps order. */
 #pragma once
 
 #include "base/list.h"
@@ -7,15 +6,15 @@
 
 #define WORK_MOST_THREADS 32
 
-typedef struct job {
+typedef struct work_item {
     list_node node;
-    void (*run)(struct job *job);
-} job;
+    void (*run)(struct work_item *job);
+} work_item;
 
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    list_node jobs;
+    list_node items;
     const char *name;
     unsigned most, started, idle, waiting;
     bool stopping;
@@ -28,10 +27,10 @@ void work_init(work_queue *queue, const char *name, unsigned most_threads);
 covey_status work_ensure(work_queue *queue);
 
 /* After work_ensure(). */
-void work_post(work_queue *queue, job *work, void (*run)(job *work));
+void work_post(work_queue *queue, work_item *work, void (*run)(work_item *work));
 
-/* Takes back the first of the next few jobs that `wanted` accepts, for the caller to run. */
-job *work_steal(work_queue *queue, bool (*wanted)(job *work, void *arg), void *arg);
+/* Takes back the first of the next few items that `wanted` accepts, for the caller to run. */
+work_item *work_steal(work_queue *queue, bool (*wanted)(work_item *work, void *arg), void *arg);
 
 /* Runs what is queued, and joins the threads. */
 void work_stop(work_queue *queue);

@@ -1,4 +1,4 @@
-#include "rdma/engine/work.h"
+#include "base/work_queue.h"
 
 #include "base/settings.h"
 
@@ -19,7 +19,7 @@ void work_init(work_queue *queue, const char *name, unsigned most_threads)
                           .wake = PTHREAD_COND_INITIALIZER,
                           .name = name,
                           .most = most_threads};
-    list_init(&queue->jobs);
+    list_init(&queue->items);
 }
 
 static void *worker_run(void *arg)
@@ -27,7 +27,7 @@ static void *worker_run(void *arg)
     work_queue *queue = arg;
     pthread_mutex_lock(&queue->lock);
     while (queue->waiting || !queue->stopping) {
-        list_node *node = list_shift(&queue->jobs);
+        list_node *node = list_shift(&queue->items);
         if (!node) {
             queue->idle++;
             pthread_cond_wait(&queue->wake, &queue->lock);
@@ -36,7 +36,7 @@ static void *worker_run(void *arg)
         }
         queue->waiting--;
         pthread_mutex_unlock(&queue->lock);
-        job *work = CONTAINER_OF(node, job, node);
+        work_item *work = CONTAINER_OF(node, work_item, node);
         work->run(work);
         pthread_mutex_lock(&queue->lock);
     }
@@ -59,11 +59,11 @@ covey_status work_ensure(work_queue *queue)
     return status;
 }
 
-void work_post(work_queue *queue, job *work, void (*run)(job *work))
+void work_post(work_queue *queue, work_item *work, void (*run)(work_item *work))
 {
     work->run = run;
     pthread_mutex_lock(&queue->lock);
-    list_append(&queue->jobs, &work->node);
+    list_append(&queue->items, &work->node);
     queue->waiting++;
     /* A thread that cannot be started only costs speed. */
     if (queue->waiting > queue->idle && queue->started < queue->most && !queue->stopping)
@@ -72,14 +72,14 @@ void work_post(work_queue *queue, job *work, void (*run)(job *work))
     pthread_mutex_unlock(&queue->lock);
 }
 
-job *work_steal(work_queue *queue, bool (*wanted)(job *work, void *arg), void *arg)
+work_item *work_steal(work_queue *queue, bool (*wanted)(work_item *work, void *arg), void *arg)
 {
-    job *found = NULL;
+    work_item *found = NULL;
     pthread_mutex_lock(&queue->lock);
-    list_node *node = queue->jobs.next;
-    for (int i = 0; i < STEAL_DEPTH && node != &queue->jobs && !found; i++, node = node->next)
-        if (wanted(CONTAINER_OF(node, job, node), arg))
-            found = CONTAINER_OF(node, job, node);
+    list_node *node = queue->items.next;
+    for (int i = 0; i < STEAL_DEPTH && node != &queue->items && !found; i++, node = node->next)
+        if (wanted(CONTAINER_OF(node, work_item, node), arg))
+            found = CONTAINER_OF(node, work_item, node);
     if (found) {
         list_remove(&found->node);
         queue->waiting--;
