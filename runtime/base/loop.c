@@ -17,6 +17,11 @@ struct event_base *loop_base(event_loop *loop)
     return loop->base;
 }
 
+bool loop_has_stopped(const event_loop *loop)
+{
+    return atomic_load(&loop->stopped);
+}
+
 static void on_poke(evutil_socket_t fd, short what, void *arg)
 {
     (void)what, (void)arg;
@@ -74,7 +79,7 @@ static void blocking_call_run(loop_task *task)
 
 void loop_call(event_loop *loop, void (*run)(void *arg), void *arg)
 {
-    if (loop_is_current(loop) || atomic_load(&loop->stopped)) {
+    if (loop_is_current(loop) || loop_has_stopped(loop)) {
         run(arg);
         return;
     }

@@ -34,6 +34,11 @@ struct event_base *loop_base(event_loop *loop);
 /* Whether this thread holds the token. */
 bool loop_is_current(const event_loop *loop);
 
+bool loop_has_stopped(const event_loop *loop);
+
+/* After loop_stop() nothing else runs, so the thread that tears down may touch the loop's state. */
+#define assert_on_loop(loop) assert(loop_is_current(loop) || loop_has_stopped(loop))
+
 /* Work for the loop, run once for each post, in order. It may be posted again once it starts. */
 typedef struct loop_task {
     struct loop_task *next;

@@ -1,6 +1,7 @@
 sources += files(
   'address.c',
   'array.c',
+  'bounded_table.c',
   'connect.c',
   'decode.c',
   'future.c',
@@ -19,5 +20,6 @@ sources += files(
   'status.c',
   'text.c',
   'thread.c',
+  'wait_list.c',
   'work_queue.c',
 )

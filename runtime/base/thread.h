@@ -1,6 +1,7 @@
 /* Threads, and the two ways they wait: a futex and a small lock. */
 #pragma once
 
+#include <assert.h>
 #include <covey/status.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -47,3 +48,20 @@ static inline void lock_drop(small_lock *lock)
     if (atomic_exchange_explicit(&lock->word, 0, memory_order_release) == 2)
         futex_wake(&lock->word, 1);
 }
+
+static inline bool lock_is_held(const small_lock *lock)
+{
+    return atomic_load_explicit(&lock->word, memory_order_relaxed) != 0;
+}
+
+/* Reads glibc's futex word, because pthread_mutex_trylock() would cost an atomic write. */
+static inline bool mutex_is_held(const pthread_mutex_t *mutex)
+{
+    return __atomic_load_n(&mutex->__data.__lock, __ATOMIC_RELAXED) != 0;
+}
+
+#define IS_LOCKED(lock)                                                                            \
+    _Generic(*(lock), small_lock : lock_is_held, pthread_mutex_t : mutex_is_held)(lock)
+
+/* Checks that some thread holds a small_lock or a pthread_mutex_t: neither tells which, cheaply. */
+#define assert_locked(lock) assert(IS_LOCKED(lock))

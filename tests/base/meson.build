@@ -2,11 +2,13 @@ test(
   'base',
   executable(
     'test-base',
+    'test_bounded_table.c',
     'test_future.c',
     'test_handshake.c',
     'test_input.c',
     'test_log.c',
     'test_structures.c',
+    'test_wait_list.c',
     dependencies: [test_support_dep, covey_internal_dep],
   ),
   timeout: 300,
