@@ -178,7 +178,7 @@ static void proc_end(proc *ended)
     loop_timer *timers[] = {&ended->delay, &ended->overdue, &ended->unlinked, &ended->poll};
     for (size_t i = 0; i < sizeof timers / sizeof *timers; i++)
         (void)loop_timer_stop(loop, timers[i]);
-    ended->peer->owner = NULL;
+    ended->peer->connection.owner = NULL;
     net_peer_lose(ended->peer, ended->ending.cause);
     for (list_node *node; (node = list_shift(&ended->waiters));) {
         proc_waiter *waiter = CONTAINER_OF(node, proc_waiter, node);
@@ -341,7 +341,7 @@ static void on_unlinked(loop_timer *timer)
 
 void agent_child_unlinked(net_peer *child, bool silent)
 {
-    proc *subject = child->owner;
+    proc *subject = child->connection.owner;
     if (silent)
         proc_halt(subject, END_SILENT);
     loop_timer_start(child->net->loop, &subject->unlinked,
@@ -355,7 +355,7 @@ static void proc_stop(proc *subject)
         return;
     net_peer *child = subject->peer;
     lock_take(&child->lock);
-    bool is_covey = child->was_linked || !list_empty(&child->held);
+    bool is_covey = child->connection.was_linked || !list_empty(&child->barrier.held);
     lock_drop(&child->lock);
     loop_timer_start(child->net->loop, &subject->overdue, clock_after(subject->host->stop_timeout));
     if (is_covey)
@@ -406,7 +406,7 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank,
     made->order.procs = procs;
     made->order.rank = rank;
     made->incarnation = recipe->incarnation;
-    made->peer->owner = made;
+    made->peer->connection.owner = made;
     int prefix = recipe->ordinal
                      ? snprintf(made->order.label, sizeof made->order.label, "%u.", recipe->ordinal)
                      : 0;

@@ -95,8 +95,8 @@ static void cast_enter(cast *sent)
 {
     job *within = sent->job;
     const route *way = sent->asked.way;
-    within->net->casts_open++;
-    sent->number = ++within->net->casts_issued;
+    within->net->barrier.casts_open++;
+    sent->number = ++within->net->barrier.casts_issued;
     way->group->unqueued[cast_is_large(&sent->asked)] += sent->charge;
     list_append(&within->unsent, &sent->unsent);
     list_append(&within->unqueued, &sent->unqueued);

@@ -298,13 +298,13 @@ static void peer_search(net_peer *to, void *arg)
     if (!route_find_process(sent->asked.way, to->root.process, &index))
         return;
     lock_take(&to->lock);
-    bool on_its_way = to->sync && future_status(&to->sync->future) == COVEY_PENDING;
+    bool on_its_way = to->barrier.sync && future_status(&to->barrier.sync->future) == COVEY_PENDING;
     direct_mail *mail = on_its_way ? arena_alloc(&sent->memory, sizeof *mail) : NULL;
     if (mail) {
         *mail = (direct_mail){.next = sent->mail,
                               .sent = sent,
                               .index = index,
-                              .arrival = covey_future_retain(&to->sync->future),
+                              .arrival = covey_future_retain(&to->barrier.sync->future),
                               .watcher.fire = on_arrival,
                               .arrived.run = on_mail_arrived};
         sent->mail = mail;

@@ -146,7 +146,7 @@ void cast_note_queued(cast *sent)
         group->unqueued[cast_is_large(&sent->asked)] -= sent->charge;
     }
     list_remove(&sent->unqueued);
-    sent->job->net->casts_open--;
+    sent->job->net->barrier.casts_open--;
     progress_publish(sent);
     blob_release(sent->asked.content.shared);
     sent->asked.content = (message_view){0};

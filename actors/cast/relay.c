@@ -414,9 +414,10 @@ void relays_lose(job *within, net_peer *gone)
             if (way->stop) {
                 way->bypassed = true;
                 agent_bury(within, covey_ref_from_message(way->stop->agent), cause);
-                relay_bypass(cast, way->stop, way->reached || gone->was_linked, way->queued, cause);
+                relay_bypass(cast, way->stop, way->reached || gone->connection.was_linked,
+                             way->queued, cause);
             } else {
-                relay_fail_proc(cast, way->index, way->rank, gone->was_linked, cause);
+                relay_fail_proc(cast, way->index, way->rank, gone->connection.was_linked, cause);
             }
             branch_advance(way, true, true);
             relay_review(cast);

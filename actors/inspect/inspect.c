@@ -224,7 +224,7 @@ static void add_proc(covey_ref root, pid_t pid, const char *label, const char *p
     net_peer *child;
     if (net_peer_get(made->job->net, &root, &child) == COVEY_OK) {
         lock_take(&child->lock);
-        about.unjoined = !child->was_linked;
+        about.unjoined = !child->connection.was_linked;
         lock_drop(&child->lock);
         net_peer_release(child);
     }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "net/peer.h"
+#include "net/connection.h"
 
 #define PROCS_PER_HOST 4096
 

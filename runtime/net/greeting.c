@@ -7,6 +7,7 @@
 
 #include "actor/call.h"
 #include "base/clock.h"
+#include "net/connection.h"
 #include "net/liveness.h"
 #include "wire/job.pb-c.h"
 
@@ -78,24 +79,25 @@ static int64_t pause_next(covey_duration *pause)
 
 static void timer_set(net_peer *other, void (*fire)(loop_timer *), int64_t when)
 {
-    other->timer.fire = fire;
-    loop_timer_start(other->net->loop, &other->timer, when);
+    other->connection.timer.fire = fire;
+    loop_timer_start(other->net->loop, &other->connection.timer, when);
 }
 
 static void on_unanswered(loop_timer *timer)
 {
-    net_peer *other = CONTAINER_OF(timer, net_peer, timer);
-    if (!other->is_child)
+    net_peer *other = CONTAINER_OF(timer, net_peer, connection.timer);
+    if (!other->connection.is_child)
         net_peer_lose(other, "the process did not answer a hello");
-    else if (!other->owner)
+    else if (!other->connection.owner)
         net_peer_lose(other, "no such proc was started on this host");
 }
 
 static void peer_greet(loop_timer *timer)
 {
-    net_peer *other = CONTAINER_OF(timer, net_peer, timer);
+    net_peer *other = CONTAINER_OF(timer, net_peer, connection.timer);
     timer_set(other, on_unanswered, clock_after(other->net->runtime->lease));
-    if (hello_send(other->net, other->greeting, FRAME_HELLO, &other->root, 0, NULL) != COVEY_OK)
+    if (hello_send(other->net, other->connection.greeting, FRAME_HELLO, &other->root, 0, NULL) !=
+        COVEY_OK)
         net_peer_lose(other, covey_error());
 }
 
@@ -107,14 +109,15 @@ static void on_answer(void *arg, net_link *link, const frame *content)
     if (hello_read(content, &memory, &hello) != COVEY_OK) {
         net_peer_lose(other, covey_error());
     } else if (content->header.kind == FRAME_WELCOME) {
-        other->greeting = NULL;
-        other->dialed = true;
+        other->connection.greeting = NULL;
+        other->connection.dialed = true;
         liveness_begin(other, link, (covey_duration)content->header.target);
     } else if (content->header.kind == FRAME_LATER) {
-        timer_set(other, peer_greet, pause_next(&other->pause));
-    } else if (content->header.kind == FRAME_REDIRECT && other->address.port != hello->port) {
+        timer_set(other, peer_greet, pause_next(&other->connection.pause));
+    } else if (content->header.kind == FRAME_REDIRECT &&
+               other->connection.address.port != hello->port) {
         net_peer_unlink(other);
-        other->address.port = (uint16_t)hello->port;
+        other->connection.address.port = (uint16_t)hello->port;
         greeting_begin(other);
     } else {
         net_peer_lose(other, hello->reason);
@@ -133,20 +136,21 @@ static void on_dialed(void *arg, int fd, covey_status status)
 {
     static const link_events events = {on_answer, on_greeting_broken};
     net_peer *other = arg;
-    other->dial = NULL;
+    other->connection.dial = NULL;
     if (status == COVEY_OK)
-        status = link_open(other->net->loop, fd, &events, other, &other->greeting);
+        status = link_open(other->net->loop, fd, &events, other, &other->connection.greeting);
     if (status == COVEY_OK)
-        peer_greet(&other->timer);
+        peer_greet(&other->connection.timer);
     else
         net_peer_lose(other, covey_error());
 }
 
 void greeting_begin(net_peer *other)
 {
-    if (other->is_child)
+    if (other->connection.is_child)
         timer_set(other, on_unanswered, clock_after(LEASES_TO_START * other->net->runtime->lease));
-    else if (dial_to(other->net, &other->address, on_dialed, other, &other->dial) != COVEY_OK)
+    else if (dial_to(other->net, &other->connection.address, on_dialed, other,
+                     &other->connection.dial) != COVEY_OK)
         net_peer_lose(other, covey_error());
 }
 
@@ -170,8 +174,9 @@ static covey_status answer_for_proc(network *net, net_link *link, uint64_t proce
     wanted.port = net->address.port | PORT_OF_AGENT;
     net_peer *child;
     COVEY_TRY(net_peer_get(net, &wanted, &child));
-    covey_status status = hello_send(net, link, child->link ? FRAME_REDIRECT : FRAME_LATER, NULL,
-                                     child->link ? child->address.port : 0, NULL);
+    covey_status status =
+        hello_send(net, link, child->connection.link ? FRAME_REDIRECT : FRAME_LATER, NULL,
+                   child->connection.link ? child->connection.address.port : 0, NULL);
     net_peer_release(child);
     return status;
 }
@@ -183,9 +188,11 @@ static covey_status answer_as_self(network *net, net_link *link, const frame *co
     covey_ref root = covey_ref_from_message(hello->root);
     net_peer *other;
     COVEY_TRY(net_peer_get(net, &root, &other));
-    bool ours_stays = (other->link ? other->dialed : other->dial || other->greeting) &&
-                      net->runtime->self.process < root.process;
-    if (!ours_stays && other->was_linked) {
+    bool ours_stays =
+        (other->connection.link ? other->connection.dialed
+                                : other->connection.dial || other->connection.greeting) &&
+        net->runtime->self.process < root.process;
+    if (!ours_stays && other->connection.was_linked) {
         net_peer_lose(other, "it lost the connection, and made a new one");
         net_peer_release(other);
         COVEY_TRY(net_peer_get(net, &root, &other));
@@ -194,7 +201,7 @@ static covey_status answer_as_self(network *net, net_link *link, const frame *co
         hello_send(net, link, ours_stays ? FRAME_LATER : FRAME_WELCOME, NULL, 0, NULL);
     *welcomed = status == COVEY_OK && !ours_stays;
     if (*welcomed) {
-        other->address.port = (uint16_t)hello->port;
+        other->connection.address.port = (uint16_t)hello->port;
         liveness_begin(other, link, (covey_duration)content->header.target);
     }
     net_peer_release(other);
@@ -257,13 +264,13 @@ void greeting_accept(void *arg, int fd, covey_status status)
     }
     *visitor = (stranger){.net = net, .link = link, .timer.fire = on_stranger_silent};
     link_rebind(link, &events, visitor);
-    list_append(&net->strangers, &visitor->node);
+    list_append(&net->connections.strangers, &visitor->node);
     loop_timer_start(net->loop, &visitor->timer, clock_after(net->runtime->lease));
 }
 
 void greetings_close(network *net)
 {
-    for (list_node *node; (node = list_shift(&net->strangers));)
+    for (list_node *node; (node = list_shift(&net->connections.strangers));)
         stranger_close(CONTAINER_OF(node, stranger, node));
 }
 
@@ -341,7 +348,7 @@ static void inquiry_try(loop_timer *timer)
 static void inquiry_start(loop_task *task)
 {
     stranger *asker = CONTAINER_OF(task, stranger, start);
-    list_append(&asker->net->strangers, &asker->node);
+    list_append(&asker->net->connections.strangers, &asker->node);
     inquiry_try(&asker->timer);
 }
 

@@ -8,6 +8,7 @@
 #include "net/liveness.h"
 
 #include "base/clock.h"
+#include "net/connection.h"
 #include "net/remote.h"
 
 #include <stdio.h>
@@ -27,12 +28,12 @@ static void link_end(net_peer *other, const char *cause, bool silent)
 {
     network *net = other->net;
     char address[ADDRESS_TEXT_BYTES];
-    if (other->owner) {
+    if (other->connection.owner) {
         net_peer_unlink(other);
         net->events.child_unlinked(other, silent);
     } else {
         (void)fail(COVEY_PEER_LOST, "lost the process at %s: %s",
-                   address_format(&other->address, address), cause);
+                   address_format(&other->connection.address, address), cause);
         net_peer_lose(other, covey_error());
     }
 }
@@ -57,64 +58,70 @@ static void on_frame(void *arg, net_link *link, const frame *content)
 static void on_proof(void *arg, int fd, covey_status status)
 {
     net_peer *other = arg;
-    other->dial = NULL;
+    other->connection.dial = NULL;
     if (status != COVEY_OK)
         return;
     close(fd);
-    other->proven = clock_now();
+    other->connection.proven = clock_now();
 }
 
 static bool is_local(const net_peer *other)
 {
-    return memcmp(other->address.host, other->net->address.host, sizeof other->address.host) == 0;
+    return memcmp(other->connection.address.host, other->net->address.host,
+                  sizeof other->connection.address.host) == 0;
 }
 
 static void proof_seek(net_peer *other)
 {
     network *net = other->net;
     struct sockaddr_storage target;
-    socklen_t length = address_to_socket(&other->address, &target);
+    socklen_t length = address_to_socket(&other->connection.address, &target);
     connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, on_proof, other};
-    if (!other->dial)
+    if (!other->connection.dial)
         (void)dial_start(&options, (struct sockaddr *)&target, length,
-                         clock_after(other->beat - other->beat / 8), &other->dial);
+                         clock_after(other->connection.beat - other->connection.beat / 8),
+                         &other->connection.dial);
 }
 
 bool liveness_was_faint(const net_peer *other)
 {
     covey_duration lease = other->net->runtime->lease;
     int64_t now = clock_now();
-    return other->link && (now - other->beaten > lease - lease / FAINT_SHARE ||
-                           (other->faint && now - other->faint < LEASES_BY_PROOF * lease));
+    return other->connection.link &&
+           (now - other->connection.beaten > lease - lease / FAINT_SHARE ||
+            (other->connection.faint && now - other->connection.faint < LEASES_BY_PROOF * lease));
 }
 
 static void on_beat(loop_timer *timer)
 {
-    net_peer *other = CONTAINER_OF(timer, net_peer, timer);
+    net_peer *other = CONTAINER_OF(timer, net_peer, connection.timer);
     covey_duration lease = other->net->runtime->lease;
-    int64_t now = clock_now(), heard = link_last_heard(other->link);
-    int64_t proven = now - heard < (LEASES_BY_PROOF - 1) * lease ? other->proven : 0;
+    int64_t now = clock_now(), heard = link_last_heard(other->connection.link);
+    int64_t proven = now - heard < (LEASES_BY_PROOF - 1) * lease ? other->connection.proven : 0;
     int64_t alive = heard > proven ? heard : proven;
     int64_t due = timer->node.key > alive ? timer->node.key : alive;
-    other->excused = (alive > other->beaten ? 0 : other->excused) + (now > due ? now - due : 0);
-    int64_t expiry = alive + lease + other->excused;
+    other->connection.excused = (alive > other->connection.beaten ? 0 : other->connection.excused) +
+                                (now > due ? now - due : 0);
+    int64_t expiry = alive + lease + other->connection.excused;
     if (now >= expiry) {
         char cause[64];
         (void)snprintf(cause, sizeof cause, "it was silent for %.3g s (COVEY_LEASE)",
                        clock_seconds(lease));
-        link_discard_output(other->link); /* or it might arrive after what is sent another way */
+        link_discard_output(
+            other->connection.link); /* or it might arrive after what is sent another way */
         link_end(other, cause, true);
         return;
     }
-    if (expiry - now < lease / FAINT_SHARE || now - other->beaten > lease - lease / FAINT_SHARE)
-        other->faint = now;
-    other->beaten = now;
+    if (expiry - now < lease / FAINT_SHARE ||
+        now - other->connection.beaten > lease - lease / FAINT_SHARE)
+        other->connection.faint = now;
+    other->connection.beaten = now;
     if (expiry - now < lease / 2 && !is_local(other))
         proof_seek(other);
     net_peer_send(other, &(frame){.header.kind = FRAME_HEARTBEAT}, ORDER_NONE, false);
     /* On a grid that the host's processes share, so that one wake serves all of a process's links.
      */
-    int64_t next = (now / other->beat + 1) * other->beat;
+    int64_t next = (now / other->connection.beat + 1) * other->connection.beat;
     loop_timer_start(other->net->loop, timer, next < expiry ? next : expiry);
 }
 
@@ -126,9 +133,11 @@ void liveness_begin(net_peer *other, net_link *link, covey_duration its_lease)
         lease = its_lease;
     link_rebind(link, &events, other);
     net_peer_link(other, link);
-    other->beat = lease / (is_local(other) ? LOCAL_BEATS_PER_LEASE : REMOTE_BEATS_PER_LEASE);
-    other->beaten = clock_now();
-    other->excused = 0;
-    other->timer.fire = on_beat;
-    loop_timer_start(other->net->loop, &other->timer, clock_after(other->beat));
+    other->connection.beat =
+        lease / (is_local(other) ? LOCAL_BEATS_PER_LEASE : REMOTE_BEATS_PER_LEASE);
+    other->connection.beaten = clock_now();
+    other->connection.excused = 0;
+    other->connection.timer.fire = on_beat;
+    loop_timer_start(other->net->loop, &other->connection.timer,
+                     clock_after(other->connection.beat));
 }

@@ -1,4 +1,5 @@
 sources += files(
+  'connection.c',
   'frame.c',
   'greeting.c',
   'link.c',

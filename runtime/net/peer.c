@@ -3,12 +3,11 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "net/greeting.h"
+#include "net/connection.h"
 #include "net/remote.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef struct {
     list_node node;
@@ -39,14 +38,6 @@ void net_peer_release(net_peer *other)
     free(other);
 }
 
-static void on_start(loop_task *task)
-{
-    net_peer *other = CONTAINER_OF(task, net_peer, start);
-    if (!other->lost && !other->was_linked)
-        greeting_begin(other);
-    net_peer_release(other);
-}
-
 static void on_doom(loop_task *task)
 {
     net_peer *other = CONTAINER_OF(task, net_peer, doom);
@@ -65,18 +56,14 @@ static covey_status peer_add(network *net, const covey_ref *ref, net_peer **adde
         free(made);
         return fail_no_memory();
     }
-    made->references = 2; /* the table's and the start task's */
+    made->references = 1; /* the table's */
     made->net = net;
     made->root = *ref;
     made->root.actor = 0;
-    made->address = ref_address(ref);
-    made->is_child = ref->port == (net->address.port | PORT_OF_AGENT) &&
-                     memcmp(ref->host, net->address.host, sizeof ref->host) == 0;
-    made->start.run = on_start;
     made->doom.run = on_doom;
-    list_init(&made->held);
-    list_init(&made->rooms);
-    loop_post(net->loop, &made->start);
+    list_init(&made->barrier.held);
+    list_init(&made->flow.rooms);
+    connection_start(made);
     *added = made;
     return COVEY_OK;
 }
@@ -105,7 +92,8 @@ void net_peers_visit(network *net, void (*visit)(net_peer *each, void *arg), voi
 static bool cast_blocks(net_peer *to, uint64_t sequence)
 {
     network *net = to->net;
-    return net->casts_open && net->events.cast_blocks(net->events.arg, to->root.process, sequence);
+    return net->barrier.casts_open &&
+           net->events.cast_blocks(net->events.arg, to->root.process, sequence);
 }
 
 covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered)
@@ -113,27 +101,28 @@ covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t o
     network *net = to->net;
     if (to->lost)
         return fail(COVEY_NOT_DELIVERED, "%s", to->cause ? to->cause : "the peer is lost");
-    if (LIKELY(to->link && (!ordered || (list_empty(&to->held) && !net->casts_open))))
-        return link_send(to->link, content, order);
+    if (LIKELY(to->connection.link &&
+               (!ordered || (list_empty(&to->barrier.held) && !net->barrier.casts_open))))
+        return link_send(to->connection.link, content, order);
 
     /* Counted first: a cast that arrives after the look below then finds something to release. */
-    net->holding++;
-    uint64_t after_cast = net->casts_issued;
-    if (to->link && list_empty(&to->held) && !cast_blocks(to, after_cast)) {
-        net->holding--;
-        return link_send(to->link, content, order);
+    net->barrier.holding++;
+    uint64_t after_cast = net->barrier.casts_issued;
+    if (to->connection.link && list_empty(&to->barrier.held) && !cast_blocks(to, after_cast)) {
+        net->barrier.holding--;
+        return link_send(to->connection.link, content, order);
     }
     held_frame *held = pool_alloc(sizeof *held);
     if (!held || frame_store(content, &held->stored) != COVEY_OK) {
         if (held)
             pool_free(held, sizeof *held);
-        net->holding--;
+        net->barrier.holding--;
         return fail_no_memory();
     }
     held->order = order;
     held->after_cast = after_cast;
     held->ordered = ordered;
-    list_append(&to->held, &held->node);
+    list_append(&to->barrier.held, &held->node);
     return COVEY_OK;
 }
 
@@ -157,14 +146,14 @@ static void held_free(network *net, held_frame *held)
 {
     frame_discard(&held->stored);
     pool_free(held, sizeof *held);
-    net->holding--;
+    net->barrier.holding--;
 }
 
 /* Under the lock. Unordered frames are held only until the link is up, and then pass the rest. */
 static void held_send(net_peer *to, bool link_is_new)
 {
     bool blocked = false;
-    LIST_FOR_EACH (node, &to->held) {
+    LIST_FOR_EACH (node, &to->barrier.held) {
         held_frame *held = CONTAINER_OF(node, held_frame, node);
         blocked = blocked || (held->ordered && cast_blocks(to, held->after_cast));
         if (blocked && !link_is_new)
@@ -172,7 +161,7 @@ static void held_send(net_peer *to, bool link_is_new)
         if (blocked && held->ordered)
             continue;
         frame content = frame_view(&held->stored);
-        if (link_send(to->link, &content, held->order) != COVEY_OK) {
+        if (link_send(to->connection.link, &content, held->order) != COVEY_OK) {
             doom_locked(to);
             return;
         }
@@ -185,52 +174,23 @@ static void held_release(net_peer *to, void *unused)
 {
     (void)unused;
     lock_take(&to->lock);
-    if (to->link)
+    if (to->connection.link)
         held_send(to, false);
     lock_drop(&to->lock);
 }
 
 void net_peers_release_held(network *net)
 {
-    if (net->holding)
+    if (net->barrier.holding)
         net_peers_visit(net, held_release, NULL);
 }
 
-/* ---- Links coming and going ---- */
-
-void net_peer_link(net_peer *other, net_link *link)
+void net_peer_flush_locked(net_peer *to)
 {
-    net_peer_unlink(other);
-    other->was_linked = true;
-    lock_take(&other->lock);
-    other->link = link;
-    held_send(other, true);
-    lock_drop(&other->lock);
+    held_send(to, true);
 }
 
-void net_drain(network *net, uint64_t process)
-{
-    lock_take(&net->lock);
-    net_peer *other = net_peer_retain(map_get(&net->peers, process));
-    lock_drop(&net->lock);
-    while (other && other->link && link_read_waiting(other->link)) {
-    }
-    net_peer_release(other);
-}
-
-void net_peer_unlink(net_peer *other)
-{
-    lock_take(&other->lock);
-    net_link *link = other->link;
-    other->link = NULL;
-    lock_drop(&other->lock);
-    link_close(link);
-    link_close(other->greeting);
-    dial_cancel(other->dial);
-    other->greeting = NULL;
-    other->dial = NULL;
-    (void)loop_timer_stop(other->net->loop, &other->timer);
-}
+/* ---- Loss ---- */
 
 /* Under the network's lock. A proc that is left out is waited for, like one that has yet to start.
  */
@@ -257,7 +217,7 @@ void net_peer_lose(net_peer *gone, const char *cause)
     (void)snprintf(text, sizeof text, "%s", cause);
     lock_take(&net->lock);
     (void)map_remove(&net->peers, gone->root.process);
-    if (gone->is_child)
+    if (gone->connection.is_child)
         departure_note(net, gone->root.process, text);
     lock_drop(&net->lock);
 
@@ -267,7 +227,7 @@ void net_peer_lose(net_peer *gone, const char *cause)
     lock_take(&gone->lock);
     gone->cause = strdup(text);
     gone->lost = true;
-    list_splice(&unsent, &gone->held);
+    list_splice(&unsent, &gone->barrier.held);
     lock_drop(&gone->lock);
 
     net->events.lost(net->events.arg, gone);
@@ -283,29 +243,6 @@ void net_peer_lose(net_peer *gone, const char *cause)
 
 /* ---- The network's life ---- */
 
-covey_status network_listen(network *net, net_address *address)
-{
-    int fd;
-    COVEY_TRY(listen_socket_open(address, &fd));
-    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, greeting_accept, net};
-    size_t most = sizeof net->listeners / sizeof *net->listeners;
-    covey_status status;
-    lock_take(&net->lock);
-    if (net->closed || net->listener_count == most) {
-        close(fd);
-        status = fail(COVEY_LIMIT, "a process listens on %zu addresses at most", most);
-    } else {
-        if (!net->address.port) /* before the first connection can ask for it */
-            net->address.port = address->port;
-        if (!net->runtime->self.port)
-            net->runtime->self.port = address->port;
-        status = listener_start(&options, fd, &net->listeners[net->listener_count]);
-        net->listener_count += status == COVEY_OK;
-    }
-    lock_drop(&net->lock);
-    return status;
-}
-
 covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
                             const net_address *advertise, const network_events *events)
 {
@@ -317,7 +254,7 @@ covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
     net->secret = *secret;
     net->events = *events;
     net->window = (size_t)setting_number(SETTING_WINDOW_BYTES);
-    list_init(&net->strangers);
+    list_init(&net->connections.strangers);
     list_init(&net->departures);
     memcpy(net->address.host, advertise->host, sizeof net->address.host);
     memcpy(runtime->self.host, advertise->host, sizeof runtime->self.host);
@@ -332,9 +269,7 @@ static void network_end(void *arg)
     lock_take(&net->lock);
     net->closed = true;
     lock_drop(&net->lock);
-    for (size_t i = 0; i < net->listener_count; i++)
-        listener_close(net->listeners[i]);
-    greetings_close(net);
+    connections_close(net);
     for (;;) {
         lock_take(&net->lock);
         map_entry *entry = map_next(&net->peers, NULL);

@@ -16,32 +16,12 @@
 
 typedef struct network network;
 
-typedef struct net_peer {
-    _Atomic size_t references;
-    network *net;
-    covey_ref root;
-    bool is_child; /* a proc of this agent: it dials us, and the agent says when it is lost */
-
-    small_lock lock;
-    net_link *link; /* changes on the loop */
-    bool lost, dooming;
-    list_node held; /* frames that wait for the link, or for an earlier cast */
-
-    /* remote.c's, under the lock. */
-    id_map calls, requests; /* open calls to it, and from it */
-    uint64_t last_call;
-    uint64_t unacknowledged[2]; /* bytes of small and of large messages */
-    id_map full;                /* its actors that take no more */
-    list_node rooms;
-    id_map senders; /* actors to tell if it is lost, with whom each last sent to */
-    size_t senders_pruned;
-    _Atomic bool unsynced; /* something sent to it may not have arrived */
-    covey_token *sync;
-    bool sync_is_stale; /* something was sent after it */
-
-    /* The loop's. */
-    uint64_t uncredited[2], last_full;
-    loop_task start, doom;
+/* Dialing, greeting and liveness: connection.c, greeting.c, liveness.c. Used on the loop. */
+typedef struct {
+    net_link *link; /* changed under the peer's lock, so other threads may use it under that */
+    bool is_child;  /* a proc of this agent: it dials us, and the agent says when it is lost */
+    void *owner;    /* the agent's record of a child */
+    loop_task start;
     loop_timer timer;
     net_dial *dial;
     net_link *greeting;  /* dialed, but not yet welcomed */
@@ -51,8 +31,46 @@ typedef struct net_peer {
     covey_duration excused; /* of its present silence */
     int64_t proven;         /* when a new connection last showed it alive */
     int64_t beaten, faint;  /* the last beat, and the last that found the lease nearly spent */
-    char *cause;            /* once it is lost */
-    void *owner;            /* the agent's record of a child */
+} peer_connection;
+
+/* Remote calls: remote.c. Under the peer's lock. */
+typedef struct {
+    id_map outgoing, incoming; /* the open calls, by id */
+    uint64_t last_id;
+    id_map senders; /* actors to tell if the peer is lost, with whom each last sent to */
+    size_t senders_pruned;
+} peer_calls;
+
+/* Flow control. Under the peer's lock, except for the last line, which is the loop's. */
+typedef struct {
+    uint64_t unacknowledged[2]; /* bytes of small and of large messages */
+    id_map full;                /* its actors that take no more */
+    list_node rooms;
+    uint64_t uncredited[2], last_full;
+} peer_flow;
+
+/* The ordering barrier. Under the peer's lock. */
+typedef struct {
+    list_node held;        /* frames that wait for the link, or for an earlier cast */
+    _Atomic bool unsynced; /* something sent to the peer may not have arrived */
+    covey_token *sync;
+    bool sync_is_stale; /* something was sent after it */
+} peer_barrier;
+
+typedef struct net_peer {
+    _Atomic size_t references;
+    network *net;
+    covey_ref root;
+
+    small_lock lock;
+    bool lost, dooming;
+    char *cause; /* once it is lost */
+    loop_task doom;
+
+    peer_connection connection;
+    peer_calls calls;
+    peer_flow flow;
+    peer_barrier barrier;
 } net_peer;
 
 typedef struct {
@@ -66,6 +84,19 @@ typedef struct {
     bool (*cast_blocks)(void *arg, uint64_t process, uint64_t sequence);
 } network_events;
 
+typedef struct {
+    net_listener *listeners[8]; /* under the network's lock */
+    size_t listener_count;
+    list_node strangers; /* the loop's: links that have not said hello, and inquiries */
+} network_connections;
+
+typedef struct {
+    /* Kept by the casts: how many are on their way, and the number of the latest. */
+    _Atomic size_t casts_open;
+    _Atomic uint64_t casts_issued;
+    _Atomic size_t holding; /* never less than the frames that are held */
+} network_barrier;
+
 struct network {
     covey_runtime *runtime;
     event_loop *loop;
@@ -74,29 +105,19 @@ struct network {
     net_address address; /* what peers dial */
     size_t window;
 
-    /* Kept by the casts: how many are on their way, and the number of the latest. */
-    _Atomic size_t casts_open;
-    _Atomic uint64_t casts_issued;
-    _Atomic size_t holding; /* never less than the frames that are held */
-
     small_lock lock;
     id_map peers;
     id_map departed;      /* the last ENDINGS_KEPT of this agent's procs to go */
     list_node departures; /* the same, oldest first */
     bool closed;
-    net_listener *listeners[8];
-    size_t listener_count;
 
-    /* The loop's. */
-    list_node strangers; /* links that have not said hello, and inquiries */
+    network_connections connections;
+    network_barrier barrier;
 };
 
 /* Gives the runtime its host and its way to other processes. It listens nowhere yet. */
 covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
                             const net_address *advertise, const network_events *events);
-
-/* Listens on `address`, which gets the port. The first is the one that references name. */
-covey_status network_listen(network *net, net_address *address);
 
 /* Waits, up to COVEY_STOP_TIMEOUT, until the peers have what was sent. Then loses them all. */
 void network_close(network *net);
@@ -124,17 +145,11 @@ void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool orde
 /* Sends the frames that no longer wait for a cast. */
 void net_peers_release_held(network *net);
 
-/* On the loop, as are the rest. */
+/* On the loop, under the peer's lock: the link has come up, so sends the frames that awaited it. */
+void net_peer_flush_locked(net_peer *to);
+
+/* On the loop. */
 void net_peer_lose(net_peer *gone, const char *cause);
-
-/* Makes `link` the peer's, and sends what was held. */
-void net_peer_link(net_peer *other, net_link *link);
-
-/* Takes in what has arrived on the link to that process, if there is one. */
-void net_drain(network *net, uint64_t process);
-
-/* Closes the link, and any attempt at one. */
-void net_peer_unlink(net_peer *other);
 
 static inline net_address ref_address(const covey_ref *ref)
 {

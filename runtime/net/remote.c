@@ -80,7 +80,7 @@ static bool twin_withdraw(twin *pair, id_map *table)
 static void on_call_end(future_watcher *watcher, covey_future *future)
 {
     twin *pair = (twin *)watcher;
-    if (future_status(future) != COVEY_OK && twin_withdraw(pair, &pair->other->calls))
+    if (future_status(future) != COVEY_OK && twin_withdraw(pair, &pair->other->calls.outgoing))
         net_peer_send(pair->other, &(frame){.header = {.kind = FRAME_CANCEL, .call = pair->id}},
                       pair->actor, true);
     twin_free(pair);
@@ -89,20 +89,20 @@ static void on_call_end(future_watcher *watcher, covey_future *future)
 /* Under the lock, as are the next two. */
 static bool has_room(const net_peer *to, uint64_t actor, bool large)
 {
-    return to->unacknowledged[large] < to->net->window && !map_get(&to->full, actor);
+    return to->flow.unacknowledged[large] < to->net->window && !map_get(&to->flow.full, actor);
 }
 
 static void senders_prune(net_peer *to)
 {
     id_map alive = {0};
-    MAP_FOR_EACH (entry, &to->senders) {
+    MAP_FOR_EACH (entry, &to->calls.senders) {
         covey_ctx *actor = slot_of(&to->net->runtime->slots, entry->key);
         if (entry->key & ACTOR_KEYED || (actor && slot_present_id(actor) == entry->key))
             (void)map_put(&alive, entry->key, entry->value);
     }
-    map_clear(&to->senders);
-    to->senders = alive;
-    to->senders_pruned = alive.count;
+    map_clear(&to->calls.senders);
+    to->calls.senders = alive;
+    to->calls.senders_pruned = alive.count;
 }
 
 static covey_status request_queue(net_peer *to, const request *asked, frame *content, twin *pair)
@@ -112,25 +112,26 @@ static covey_status request_queue(net_peer *to, const request *asked, frame *con
     if (message && !to->lost && !has_room(to, asked->to.actor, is_large(content)))
         return fail(COVEY_FULL, "the receiver is behind: wait for covey_room()");
     if (!pair && asked->sender_type && !to->lost && handles_bounces(asked->sender_type)) {
-        if (to->senders.count > 2 * to->senders_pruned + 1024)
+        if (to->calls.senders.count > 2 * to->calls.senders_pruned + 1024)
             senders_prune(to);
-        COVEY_TRY(map_put(&to->senders, asked->from.actor, (void *)~(uintptr_t)asked->to.actor));
+        COVEY_TRY(
+            map_put(&to->calls.senders, asked->from.actor, (void *)~(uintptr_t)asked->to.actor));
     }
     if (pair && !to->lost) {
-        pair->id = content->header.call = ++to->last_call;
-        COVEY_TRY(map_put(&to->calls, pair->id, pair));
+        pair->id = content->header.call = ++to->calls.last_id;
+        COVEY_TRY(map_put(&to->calls.outgoing, pair->id, pair));
     }
     /* A request to the process as a whole follows everything else. */
     uint64_t order = asked->to.actor ? asked->to.actor : ORDER_ALL;
     bool ordered = asked->operation != OPERATION_ROOM && asked->operation != OPERATION_INSPECT;
     covey_status status = net_peer_send_locked(to, content, ordered ? order : ORDER_NONE, ordered);
     if (status != COVEY_OK && pair)
-        (void)map_remove(&to->calls, pair->id);
+        (void)map_remove(&to->calls.outgoing, pair->id);
     if (status == COVEY_OK && message)
-        to->unacknowledged[is_large(content)] += charge_of(content);
+        to->flow.unacknowledged[is_large(content)] += charge_of(content);
     if (status == COVEY_OK && ordered && !sync) {
-        atomic_store_explicit(&to->unsynced, true, memory_order_relaxed);
-        to->sync_is_stale = true;
+        atomic_store_explicit(&to->barrier.unsynced, true, memory_order_relaxed);
+        to->barrier.sync_is_stale = true;
     }
     return status;
 }
@@ -177,7 +178,7 @@ static void rooms_offer(net_peer *other)
     list_node ready;
     list_init(&ready);
     lock_take(&other->lock);
-    LIST_FOR_EACH (node, &other->rooms) {
+    LIST_FOR_EACH (node, &other->flow.rooms) {
         room_waiter *waiter = CONTAINER_OF(node, room_waiter, node);
         if (other->lost || waiter->call->claimed ||
             (has_room(other, waiter->actor, false) && has_room(other, waiter->actor, true))) {
@@ -200,7 +201,7 @@ static covey_status room_await(net_peer *to, const request *asked)
         return fail_no_memory();
     *waiter = (room_waiter){.call = call_retain(asked->call), .actor = asked->to.actor};
     lock_take(&to->lock);
-    list_append(&to->rooms, &waiter->node);
+    list_append(&to->flow.rooms, &waiter->node);
     lock_drop(&to->lock);
     rooms_offer(to);
     return COVEY_OK;
@@ -235,7 +236,7 @@ typedef struct {
 /* The future is NULL if nothing is on its way. A new twin is left for the caller to watch. */
 static covey_status sync_locked(net_peer *to, bool always, covey_future **future, twin **made)
 {
-    if (to->sync_is_stale || always) {
+    if (to->barrier.sync_is_stale || always) {
         request asked = {.operation = OPERATION_SYNC,
                          .call = call_create(to->net->runtime, COVEY_FOREVER)};
         twin *pair = asked.call ? twin_create(to, asked.call, on_call_end) : NULL;
@@ -247,22 +248,22 @@ static covey_status sync_locked(net_peer *to, bool always, covey_future **future
             return COVEY_NO_MEMORY;
         }
         asked.call->shared = true;
-        call_release(to->sync);
-        to->sync = asked.call;
-        to->sync_is_stale = false;
+        call_release(to->barrier.sync);
+        to->barrier.sync = asked.call;
+        to->barrier.sync_is_stale = false;
         *made = pair;
     }
-    if (to->sync && future_status(&to->sync->future) == COVEY_PENDING)
-        *future = covey_future_retain(&to->sync->future);
+    if (to->barrier.sync && future_status(&to->barrier.sync->future) == COVEY_PENDING)
+        *future = covey_future_retain(&to->barrier.sync->future);
     else
-        atomic_store_explicit(&to->unsynced, false, memory_order_relaxed);
+        atomic_store_explicit(&to->barrier.unsynced, false, memory_order_relaxed);
     return COVEY_OK;
 }
 
 static void sync_visit(net_peer *to, void *arg)
 {
     sync_round *round = arg;
-    if (round->wanted && (!atomic_load_explicit(&to->unsynced, memory_order_relaxed) ||
+    if (round->wanted && (!atomic_load_explicit(&to->barrier.unsynced, memory_order_relaxed) ||
                           !round->wanted(round->arg, to->root.process)))
         return;
     if (!round->futures) {
@@ -271,7 +272,7 @@ static void sync_visit(net_peer *to, void *arg)
     }
     round->short_of_memory |= !round->futures || !round->made;
     lock_take(&to->lock);
-    if (!round->short_of_memory && (round->wanted || to->link || to->unsynced)) {
+    if (!round->short_of_memory && (round->wanted || to->connection.link || to->barrier.unsynced)) {
         round->short_of_memory = sync_locked(to, !round->wanted, &round->futures[round->count],
                                              &round->made[round->count]) != COVEY_OK;
         round->count += !!round->futures[round->count];
@@ -313,7 +314,7 @@ static void reply_send(net_peer *to, uint64_t id, uint64_t port, covey_status st
 static void on_request_end(future_watcher *watcher, covey_future *future)
 {
     twin *pair = (twin *)watcher;
-    if (twin_withdraw(pair, &pair->other->requests))
+    if (twin_withdraw(pair, &pair->other->calls.incoming))
         reply_send(pair->other, pair->id, pair->actor, future_status(future),
                    future_message(future), pair->call->reply.mail);
     twin_free(pair);
@@ -325,8 +326,9 @@ static covey_token *request_adopt(net_peer *from, const frame_header *header)
     covey_token *call = call_create(from->net->runtime, COVEY_FOREVER);
     twin *pair = call ? twin_create(from, call, on_request_end) : NULL;
     lock_take(&from->lock);
-    bool repeated = map_get(&from->requests, header->call);
-    bool listed = pair && !repeated && map_put(&from->requests, header->call, pair) == COVEY_OK;
+    bool repeated = map_get(&from->calls.incoming, header->call);
+    bool listed =
+        pair && !repeated && map_put(&from->calls.incoming, header->call, pair) == COVEY_OK;
     lock_drop(&from->lock);
     if (!listed) {
         if (pair)
@@ -345,23 +347,23 @@ static covey_token *request_adopt(net_peer *from, const frame_header *header)
 
 static void full_say(net_peer *from, uint64_t actor)
 {
-    if (from->last_full == actor)
+    if (from->flow.last_full == actor)
         return;
-    from->last_full = actor;
+    from->flow.last_full = actor;
     net_peer_send(from, &(frame){.header = {.kind = FRAME_FULL, .target = actor}}, ORDER_NONE,
                   false);
 }
 
 static void credit_give(net_peer *from, const frame *content)
 {
-    uint64_t *owed = from->uncredited;
+    uint64_t *owed = from->flow.uncredited;
     owed[is_large(content)] += charge_of(content);
     if (owed[0] + owed[1] < CREDIT_BYTES)
         return;
     net_peer_send(from,
                   &(frame){.header = {.kind = FRAME_CREDIT, .target = owed[0], .call = owed[1]}},
                   ORDER_NONE, false);
-    owed[0] = owed[1] = from->last_full = 0;
+    owed[0] = owed[1] = from->flow.last_full = 0;
 }
 
 static void request_receive(net_peer *from, const frame *content)
@@ -391,7 +393,7 @@ static void request_receive(net_peer *from, const frame *content)
 
 static void reply_receive(net_peer *from, const frame *content)
 {
-    covey_token *call = twin_take(from, &from->calls, content->header.call);
+    covey_token *call = twin_take(from, &from->calls.outgoing, content->header.call);
     if (!call)
         return;
     message_view reply = content->payload;
@@ -408,7 +410,7 @@ static void on_room(future_watcher *watcher, covey_future *future)
     (void)future;
     twin *pair = (twin *)watcher;
     lock_take(&pair->other->lock);
-    (void)map_remove(&pair->other->full, pair->actor);
+    (void)map_remove(&pair->other->flow.full, pair->actor);
     lock_drop(&pair->other->lock);
     rooms_offer(pair->other);
     twin_free(pair);
@@ -417,7 +419,8 @@ static void on_room(future_watcher *watcher, covey_future *future)
 static void full_receive(net_peer *from, uint64_t actor)
 {
     lock_take(&from->lock);
-    bool known = map_get(&from->full, actor) || map_put(&from->full, actor, from) != COVEY_OK;
+    bool known =
+        map_get(&from->flow.full, actor) || map_put(&from->flow.full, actor, from) != COVEY_OK;
     lock_drop(&from->lock);
     if (known)
         return;
@@ -441,8 +444,8 @@ static void credit_receive(net_peer *from, const frame_header *header)
     uint64_t credit[2] = {header->target, header->call};
     lock_take(&from->lock);
     for (size_t i = 0; i < 2; i++)
-        from->unacknowledged[i] -=
-            credit[i] < from->unacknowledged[i] ? credit[i] : from->unacknowledged[i];
+        from->flow.unacknowledged[i] -=
+            credit[i] < from->flow.unacknowledged[i] ? credit[i] : from->flow.unacknowledged[i];
     lock_drop(&from->lock);
     rooms_offer(from);
 }
@@ -458,7 +461,7 @@ void remote_received(net_peer *from, const frame *content)
         reply_receive(from, content);
         break;
     case FRAME_CANCEL:
-        if ((call = twin_take(from, &from->requests, content->header.call)))
+        if ((call = twin_take(from, &from->calls.incoming, content->header.call)))
             call_settle(call, COVEY_CANCELLED, "the caller has stopped waiting");
         break;
     case FRAME_CREDIT:
@@ -490,7 +493,7 @@ void remote_unsent(net_peer *to, const frame *content, const char *cause)
     const frame_header *header = &content->header;
     if (header->kind != FRAME_REQUEST)
         return;
-    covey_token *call = header->call ? twin_take(to, &to->calls, header->call) : NULL;
+    covey_token *call = header->call ? twin_take(to, &to->calls.outgoing, header->call) : NULL;
     message_view message = content->payload;
     message.type = frame_text(content);
     if (call)
@@ -514,18 +517,18 @@ static void twins_end(net_peer *gone, id_map *table, covey_status status, const 
 
 void remote_lost(net_peer *gone, const char *cause)
 {
-    twins_end(gone, &gone->calls, COVEY_PEER_LOST, cause);
-    twins_end(gone, &gone->requests, COVEY_CANCELLED, cause);
+    twins_end(gone, &gone->calls.outgoing, COVEY_PEER_LOST, cause);
+    twins_end(gone, &gone->calls.incoming, COVEY_CANCELLED, cause);
     rooms_offer(gone);
     lock_take(&gone->lock);
-    id_map senders = gone->senders;
-    covey_token *sync = gone->sync;
-    gone->senders = (id_map){0};
-    gone->sync = NULL;
-    map_clear(&gone->full);
+    id_map senders = gone->calls.senders;
+    covey_token *sync = gone->barrier.sync;
+    gone->calls.senders = (id_map){0};
+    gone->barrier.sync = NULL;
+    map_clear(&gone->flow.full);
     lock_drop(&gone->lock);
     call_release(sync);
-    if (gone->was_linked) {
+    if (gone->connection.was_linked) {
         MAP_FOR_EACH (entry, &senders)
             bounce(gone, entry->key, ~(uintptr_t)entry->value, COVEY_PEER_LOST, cause, NULL);
     }

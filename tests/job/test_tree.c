@@ -281,7 +281,7 @@ static void missed_cast_check(bool laggard)
     message.sequence = 1;
     covey_future *missed = covey_mesh_call(sender, theirs, &message.base, PATIENCE);
     assert_eventually(covey_future_result(missed, 2) != COVEY_PENDING);
-    assert_eventually(laggard || !agents[1]->network->casts_open);
+    assert_eventually(laggard || !agents[1]->network->barrier.casts_open);
     link_cut(agents[1], agents[0]);
     cr_assert_neq(covey_wait(missed), COVEY_OK);
     assert_status(covey_future_result(missed, 2), COVEY_NOT_DELIVERED);

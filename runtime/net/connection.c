@@ -1,0 +1,90 @@
+#include "net/connection.h"
+
+#include "net/greeting.h"
+
+#include <string.h>
+#include <unistd.h>
+
+static void on_start(loop_task *task)
+{
+    net_peer *other = CONTAINER_OF(task, net_peer, connection.start);
+    if (!other->lost && !other->connection.was_linked)
+        greeting_begin(other);
+    net_peer_release(other);
+}
+
+void connection_start(net_peer *other)
+{
+    const network *net = other->net;
+    const covey_ref *ref = &other->root;
+    other->connection.address = ref_address(ref);
+    other->connection.is_child = ref->port == (net->address.port | PORT_OF_AGENT) &&
+                                 memcmp(ref->host, net->address.host, sizeof ref->host) == 0;
+    other->connection.start.run = on_start;
+    loop_post(net->loop, &net_peer_retain(other)->connection.start);
+}
+
+void net_peer_link(net_peer *other, net_link *link)
+{
+    net_peer_unlink(other);
+    other->connection.was_linked = true;
+    lock_take(&other->lock);
+    other->connection.link = link;
+    net_peer_flush_locked(other);
+    lock_drop(&other->lock);
+}
+
+void net_drain(network *net, uint64_t process)
+{
+    lock_take(&net->lock);
+    net_peer *other = net_peer_retain(map_get(&net->peers, process));
+    lock_drop(&net->lock);
+    while (other && other->connection.link && link_read_waiting(other->connection.link)) {
+    }
+    net_peer_release(other);
+}
+
+void net_peer_unlink(net_peer *other)
+{
+    lock_take(&other->lock);
+    net_link *link = other->connection.link;
+    other->connection.link = NULL;
+    lock_drop(&other->lock);
+    link_close(link);
+    link_close(other->connection.greeting);
+    dial_cancel(other->connection.dial);
+    other->connection.greeting = NULL;
+    other->connection.dial = NULL;
+    (void)loop_timer_stop(other->net->loop, &other->connection.timer);
+}
+
+covey_status network_listen(network *net, net_address *address)
+{
+    int fd;
+    COVEY_TRY(listen_socket_open(address, &fd));
+    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, greeting_accept, net};
+    size_t most = sizeof net->connections.listeners / sizeof *net->connections.listeners;
+    covey_status status;
+    lock_take(&net->lock);
+    if (net->closed || net->connections.listener_count == most) {
+        close(fd);
+        status = fail(COVEY_LIMIT, "a process listens on %zu addresses at most", most);
+    } else {
+        if (!net->address.port) /* before the first connection can ask for it */
+            net->address.port = address->port;
+        if (!net->runtime->self.port)
+            net->runtime->self.port = address->port;
+        status = listener_start(&options, fd,
+                                &net->connections.listeners[net->connections.listener_count]);
+        net->connections.listener_count += status == COVEY_OK;
+    }
+    lock_drop(&net->lock);
+    return status;
+}
+
+void connections_close(network *net)
+{
+    for (size_t i = 0; i < net->connections.listener_count; i++)
+        listener_close(net->connections.listeners[i]);
+    greetings_close(net);
+}

@@ -1,0 +1,22 @@
+/* A peer's link coming and going, and the network's listeners. */
+#pragma once
+
+#include "net/peer.h"
+
+/* Listens on `address`, which gets the port. The first is the one that references name. */
+covey_status network_listen(network *net, net_address *address);
+
+/* Under the network's lock: has the loop dial a new peer, or wait for it if it is a child. */
+void connection_start(net_peer *other);
+
+/* On the loop, as are the rest. Closes the listeners, and the links that belong to no peer. */
+void connections_close(network *net);
+
+/* Makes `link` the peer's, and sends what was held. */
+void net_peer_link(net_peer *other, net_link *link);
+
+/* Takes in what has arrived on the link to that process, if there is one. */
+void net_drain(network *net, uint64_t process);
+
+/* Closes the link, and any attempt at one. */
+void net_peer_unlink(net_peer *other);
