@@ -1,3 +1,4 @@
 subdir('base')
+subdir('conn')
 subdir('actor')
 subdir('net')

@@ -5,6 +5,7 @@ endif
 
 subdir('support')
 subdir('base')
+subdir('conn')
 subdir('actor')
 subdir('job')
 subdir('transport')

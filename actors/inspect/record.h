@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/handshake.h"
+#include "conn/handshake.h"
 
 #include <covey/actor.h>
 #include <sys/types.h>

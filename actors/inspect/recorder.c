@@ -8,11 +8,11 @@
 #include "actor/runtime.h"
 #include "actors/inspect/packet.h"
 #include "base/clock.h"
-#include "base/connect.h"
 #include "base/future.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/dialer.h"
 #include "rdma/engine/services.h"
 #include "wire/inspect.pb-c.h"
 

@@ -1,7 +1,7 @@
 /* Records a process's handlers, calls and transfers, and sends them to COVEY_TRACE_TO. */
 #pragma once
 
-#include "base/handshake.h"
+#include "conn/handshake.h"
 
 #include <covey/job.h>
 

@@ -1,8 +1,8 @@
 /* What the `covey` command needs of a job: to be its agent, and to hand a controller its hosts. */
 #pragma once
 
-#include "base/address.h"
-#include "base/handshake.h"
+#include "conn/address.h"
+#include "conn/handshake.h"
 #include "wire/job.pb-c.h"
 
 #include <covey/job.h>

@@ -1,9 +1,9 @@
 /* `covey agent`: a long-lived daemon that starts an agent process for each job. */
 #include "actors/inspect/packet.h"
 #include "base/clock.h"
-#include "base/connect.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/dialer.h"
 #include "launcher/support/child.h"
 #include "launcher/support/cli.h"
 #include "launcher/support/session.h"

@@ -1,8 +1,8 @@
 /* `covey exec`: runs any command on every rank, with the variables that torchrun would give it. */
 #include "actors/shape/view.h"
-#include "base/address.h"
 #include "base/future.h"
 #include "base/status.h"
+#include "conn/address.h"
 #include "launcher/launch/launch.h"
 #include "launcher/support/cli.h"
 

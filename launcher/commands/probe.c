@@ -1,10 +1,10 @@
 #include "launcher/commands/probe.h"
 
-#include "base/address.h"
 #include "base/clock.h"
 #include "base/decode.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/address.h"
 #include "launcher/support/cli.h"
 #include "rdma/backends/verbs/diagnose.h"
 

@@ -3,9 +3,9 @@
 
 #include "actors/inspect/packet.h"
 #include "base/clock.h"
-#include "base/connect.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "conn/dialer.h"
 #include "launcher/support/cli.h"
 #include "launcher/support/session.h"
 #include "wire/inspect.pb-c.h"

@@ -1,9 +1,9 @@
 /* Collects the spans of a job's processes into a file in the Trace Event format. */
 #pragma once
 
-#include "base/address.h"
-#include "base/handshake.h"
 #include "base/loop.h"
+#include "conn/address.h"
+#include "conn/handshake.h"
 
 typedef struct timeline timeline;
 

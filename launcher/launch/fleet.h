@@ -1,7 +1,7 @@
 /* The agents of one job, as `covey run` sees them: started, heard, and seen off. */
 #pragma once
 
-#include "base/handshake.h"
+#include "conn/handshake.h"
 #include "launcher/support/options.h"
 #include "launcher/support/output.h"
 #include "launcher/support/session.h"

@@ -1,8 +1,8 @@
 /* What fleet.c and fleet_starters.c share. */
 #pragma once
 
-#include "base/connect.h"
 #include "base/future.h"
+#include "conn/dialer.h"
 #include "launcher/launch/fleet.h"
 #include "launcher/launch/starter.h"
 

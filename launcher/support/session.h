@@ -11,9 +11,9 @@
  */
 #pragma once
 
-#include "base/address.h"
 #include "base/decode.h"
 #include "base/loop.h"
+#include "conn/address.h"
 #include "wire/launch.pb-c.h"
 
 /* "covey-agent INDEX COUNT HOST ADDRESS", or "covey-agent-failed HOST" from the shell around it. */

@@ -15,12 +15,12 @@
  */
 #pragma once
 
-#include "base/connect.h"
 #include "base/future.h"
 #include "base/kept_error.h"
 #include "base/map.h"
 #include "base/status.h"
 #include "base/work_queue.h"
+#include "conn/dialer.h"
 #include "rdma/engine/liveness_page.h"
 #include "rdma/engine/owner.h"
 #include "rdma/engine/services.h"

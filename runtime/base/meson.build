@@ -1,11 +1,8 @@
 sources += files(
-  'address.c',
   'array.c',
   'bounded_table.c',
-  'connect.c',
   'decode.c',
   'future.c',
-  'handshake.c',
   'heap.c',
   'join.c',
   'kept_error.c',

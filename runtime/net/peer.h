@@ -8,7 +8,7 @@
 #pragma once
 
 #include "actor/runtime.h"
-#include "base/connect.h"
+#include "conn/dialer.h"
 #include "net/link.h"
 
 /* In a reference's port: it is an agent's, who tells where the proc itself listens. */

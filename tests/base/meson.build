@@ -4,7 +4,6 @@ test(
     'test-base',
     'test_bounded_table.c',
     'test_future.c',
-    'test_handshake.c',
     'test_input.c',
     'test_log.c',
     'test_structures.c',

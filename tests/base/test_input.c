@@ -1,10 +1,10 @@
 /* Settings, addresses, messages and text that come from outside. */
-#include "base/address.h"
 #include "base/decode.h"
-#include "base/handshake.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "conn/address.h"
+#include "conn/handshake.h"
 #include "tests/support/support.h"
 #include "wire/job.pb-c.h"
 

@@ -4,7 +4,7 @@
  *   x PIECE AT MASK   two sides meet, in pieces of that size, and a byte is flipped on the way
  *   s BYTES           a secret file
  */
-#include "base/handshake.h"
+#include "conn/handshake.h"
 
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"

@@ -1,6 +1,6 @@
 /* Runs each target on its sound inputs (seeds/), and on those that once broke it (faults/). */
-#include "base/address.h"
-#include "base/connect.h"
+#include "conn/address.h"
+#include "conn/dialer.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/support.h"
 

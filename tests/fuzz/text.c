@@ -5,8 +5,8 @@
  */
 #include "base/text.h"
 
-#include "base/address.h"
 #include "base/settings.h"
+#include "conn/address.h"
 #include "launcher/support/hostlist.h"
 #include "launcher/support/session.h"
 #include "tests/fuzz/target.h"

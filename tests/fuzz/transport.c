@@ -13,7 +13,7 @@
  * $4 the number of its latest request.
  */
 #include "rdma/engine/transport.h"
-#include "base/handshake.h"
+#include "conn/handshake.h"
 #include "tests/fuzz/exits.h"
 #include "tests/fuzz/feed.h"
 #include "tests/fuzz/notation.h"

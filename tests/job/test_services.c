@@ -1,6 +1,6 @@
 /* Jobs that are started apart, and what a job's own port does with strangers. */
-#include "base/address.h"
-#include "base/handshake.h"
+#include "conn/address.h"
+#include "conn/handshake.h"
 #include "tests/job/rig.h"
 
 #include <string.h>

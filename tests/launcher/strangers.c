@@ -1,5 +1,5 @@
 /* Every port of a running job of the test's own, against those who lack its secret. */
-#include "base/handshake.h"
+#include "conn/handshake.h"
 #include "tests/launcher/jobs.h"
 
 #include <arpa/inet.h>

@@ -1,6 +1,6 @@
 /* Connecting, the choice of backend, and what the ports do with strangers. */
-#include "base/handshake.h"
 #include "base/limits.h"
+#include "conn/handshake.h"
 #include "rdma/engine/builtin.h"
 #include "rdma/peer/peer.h"
 #include "tests/transport/rig.h"

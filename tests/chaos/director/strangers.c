@@ -3,7 +3,7 @@
  * noise, or the listener's own hello with a guess at the proof, or nothing. It must be hung up on,
  * having heard no more than a hello and a proof of zeroes.
  */
-#include "base/handshake.h"
+#include "conn/handshake.h"
 #include "tests/chaos/dice.h"
 #include "tests/chaos/director/stage.h"
 

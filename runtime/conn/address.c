@@ -1,4 +1,4 @@
-#include "base/address.h"
+#include "conn/address.h"
 
 #include "base/status.h"
 

@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "base/address.h"
-#include "base/handshake.h"
 #include "base/loop.h"
+#include "conn/address.h"
+#include "conn/handshake.h"
 
 typedef struct net_listener net_listener;
 typedef struct net_dial net_dial;

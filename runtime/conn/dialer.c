@@ -2,7 +2,7 @@
  * Strangers cost little: a listener keeps a bounded number of unproven connections, each for a
  * bounded time, and evicts the oldest. A real dialer caught by that simply dials again.
  */
-#include "base/connect.h"
+#include "conn/dialer.h"
 
 #include "base/clock.h"
 #include "base/log.h"

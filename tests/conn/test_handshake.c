@@ -1,5 +1,5 @@
 /* Processes of different releases refuse each other, whatever the port is for and whoever dials. */
-#include "base/handshake.h"
+#include "conn/handshake.h"
 #include "tests/support/support.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "base/handshake.h"
+#include "conn/handshake.h"
 
 #include "base/log.h"
 #include "base/random.h"

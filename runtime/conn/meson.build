@@ -1,0 +1,5 @@
+sources += files(
+  'address.c',
+  'dialer.c',
+  'handshake.c',
+)
