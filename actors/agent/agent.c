@@ -74,10 +74,10 @@ typedef struct {
 } proc_waiter;
 
 struct agent {
-    job *job;
+    job_state *job;
     job_output_fn *write;
     void *write_arg;
-    output *_Atomic output; /* made at the first start, as is the forker */
+    output_writer *_Atomic output; /* made at the first start, as is the forker */
     forker *forker;
     covey_duration stop_timeout;
     id_map ranks;           /* the present proc of each */
@@ -92,18 +92,18 @@ static proc *proc_find(agent *host, uint64_t procs, uint32_t rank)
     return host ? map_get(&host->ranks, proc_id(procs, rank, 0)) : NULL;
 }
 
-static covey_ref proc_root(job *within, uint64_t process)
+static covey_ref proc_root(job_state *job, uint64_t process)
 {
-    covey_ref root = within->runtime->self;
+    covey_ref root = job->runtime->self;
     root.process = process;
     root.port |= PORT_OF_AGENT;
     return root;
 }
 
-covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank)
+covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank)
 {
-    const proc *present = proc_find(within->agent, procs, rank);
-    return proc_root(within, proc_id(procs, rank, present ? present->incarnation : 0));
+    const proc *present = proc_find(job->agent, procs, rank);
+    return proc_root(job, proc_id(procs, rank, present ? present->incarnation : 0));
 }
 
 const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank)
@@ -441,7 +441,7 @@ static covey_status threads_start(agent *host)
 {
     if (!host->forker)
         COVEY_TRY(forker_create(host->job, &host->forker));
-    output *writer = host->output;
+    output_writer *writer = host->output;
     if (!writer)
         COVEY_TRY(output_create(host->job->loop, host->write, host->write_arg, &writer));
     host->output = writer;
@@ -482,18 +482,18 @@ covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *as
 
 /* ---- The agent's own life ---- */
 
-covey_status agent_create(job *within, job_output_fn *write, void *write_arg)
+covey_status agent_create(job_state *job, job_output_fn *write, void *write_arg)
 {
     agent *host = malloc(sizeof *host);
     if (!host)
         return fail_no_memory();
-    *host = (agent){.job = within,
+    *host = (agent){.job = job,
                     .write = write ? write : job_output_labelled,
                     .write_arg = write_arg,
                     .stop_timeout = setting_number(SETTING_STOP_TIMEOUT)};
     list_init(&host->procs);
     list_init(&host->ended);
-    within->agent = host;
+    job->agent = host;
     return COVEY_OK;
 }
 

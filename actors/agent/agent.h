@@ -1,12 +1,13 @@
 /* A host's agent: it starts, watches, stops and reaps the job's procs there. */
 #pragma once
 
-#include "actors/job/job.h"
-#include "actors/job/state.h"
+#include "actors/agent/output.h"
+#include "actors/shape/job_state.h"
+#include "wire/job.pb-c.h"
 
 typedef struct agent agent;
 
-covey_status agent_create(job *within, job_output_fn *write, void *write_arg);
+covey_status agent_create(job_state *job, job_output_fn *write, void *write_arg);
 
 /* Not on the loop: kills the procs that are left, and waits until `until` for them to end. */
 void agent_halt(agent *host, int64_t until);
@@ -21,7 +22,7 @@ void agent_destroy(agent *host);
 covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *asked);
 
 /* The root of the rank's present proc, or of its first if none has been asked for yet. */
-covey_ref agent_proc(job *within, uint64_t procs, uint32_t rank);
+covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank);
 
 /* Cuts short the back-off of the rank's proc, because something there is to end. */
 void agent_hasten(agent *host, uint64_t procs, uint32_t rank);

@@ -1,6 +1,6 @@
 #include "actors/agent/forker.h"
 
-#include "actors/job/job.h"
+#include "actors/shape/bootstrap.h"
 #include "base/future.h"
 
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 struct forker {
-    job *job;
+    job_state *job;
     pthread_t thread;
     loop_waiter waiter;
     small_lock lock;
@@ -16,15 +16,15 @@ struct forker {
     bool closing;
 };
 
-static covey_status bootstrap_make(job *within, fork_order *order, int *fd)
+static covey_status bootstrap_make(job_state *job, fork_order *order, int *fd)
 {
     Covey__Ref agent_root;
-    covey_ref_to_message(within->runtime->self, &agent_root);
+    covey_ref_to_message(job->runtime->self, &agent_root);
     Wire__Bootstrap bootstrap = WIRE__BOOTSTRAP__INIT;
-    bootstrap.secret = (ProtobufCBinaryData){SECRET_BYTES, within->net->secret.bytes};
+    bootstrap.secret = (ProtobufCBinaryData){SECRET_BYTES, job->net->secret.bytes};
     bootstrap.process = proc_id(order->procs, order->rank, order->recipe->incarnation);
-    bootstrap.bind_host = (ProtobufCBinaryData){16, within->bind.host};
-    bootstrap.advertise_host = (ProtobufCBinaryData){16, within->net->address.host};
+    bootstrap.bind_host = (ProtobufCBinaryData){16, job->bind.host};
+    bootstrap.advertise_host = (ProtobufCBinaryData){16, job->net->address.host};
     bootstrap.agent = &agent_root;
     bootstrap.agent_pid = (uint32_t)getpid();
     bootstrap.procs = order->procs;
@@ -77,12 +77,12 @@ static covey_status child_launch(fork_order *order, proc_placement *placement, i
     return status;
 }
 
-static covey_status order_run(job *within, fork_order *order)
+static covey_status order_run(job_state *job, fork_order *order)
 {
     proc_placement placement;
     int bootstrap;
     COVEY_TRY(placement_plan(order->recipe, order->rank % order->recipe->per_host, &placement));
-    COVEY_TRY(bootstrap_make(within, order, &bootstrap));
+    COVEY_TRY(bootstrap_make(job, order, &bootstrap));
     covey_status status = child_launch(order, &placement, bootstrap);
     close(bootstrap);
     return status;
@@ -107,12 +107,12 @@ static void *forker_run(void *arg)
     }
 }
 
-covey_status forker_create(job *within, forker **made)
+covey_status forker_create(job_state *job, forker **made)
 {
     forker *self = malloc(sizeof *self);
     if (!self)
         return fail_no_memory();
-    *self = (forker){.job = within};
+    *self = (forker){.job = job};
     list_init(&self->orders);
     covey_status status = thread_start("covey-agent", forker_run, self, &self->thread);
     if (status == COVEY_OK)

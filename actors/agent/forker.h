@@ -5,7 +5,7 @@
 #pragma once
 
 #include "actors/agent/process.h"
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
 
 typedef struct forker forker;
 
@@ -22,7 +22,7 @@ typedef struct {
     child_process child;   /* if that is a success */
 } fork_order;
 
-covey_status forker_create(job *within, forker **made);
+covey_status forker_create(job_state *job, forker **made);
 
 void forker_submit(forker *self, fork_order *order);
 

@@ -28,7 +28,7 @@ typedef struct {
     char text[];
 } lines;
 
-struct output {
+struct output_writer {
     event_loop *loop;
     job_output_fn *write;
     void *arg;
@@ -43,7 +43,7 @@ struct output {
 };
 
 struct output_stream {
-    output *writer;
+    output_writer *writer;
     int fd, number;
     char label[LABEL_BYTES];
     struct event *readable;
@@ -87,7 +87,7 @@ static size_t line_length(const char *text, size_t length)
 
 static void *writer_run(void *arg)
 {
-    output *writer = arg;
+    output_writer *writer = arg;
     for (;;) {
         lock_take(&writer->lock);
         lines *next = (lines *)list_shift(&writer->queue);
@@ -114,7 +114,7 @@ static void *writer_run(void *arg)
 
 static void lines_queue(output_stream *stream, const char *text, size_t length)
 {
-    output *writer = stream->writer;
+    output_writer *writer = stream->writer;
     lines *made = length ? malloc(sizeof *made + length) : NULL;
     if (!made)
         return;
@@ -165,7 +165,7 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
     output_stream *stream = arg;
-    output *writer = stream->writer;
+    output_writer *writer = stream->writer;
     ssize_t count = stream_read(stream);
     bool ended = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
     bool pauses = !ended && writer->queued > MOST_QUEUED;
@@ -182,12 +182,12 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 
 static void on_resume(loop_timer *timer)
 {
-    output *writer = CONTAINER_OF(timer, output, resume);
+    output_writer *writer = CONTAINER_OF(timer, output_writer, resume);
     for (list_node *node; (node = list_shift(&writer->paused));)
         (void)event_add(CONTAINER_OF(node, output_stream, paused)->readable, NULL);
 }
 
-output_stream *output_open(output *writer, int fd, int number, const char *label)
+output_stream *output_open(output_writer *writer, int fd, int number, const char *label)
 {
     output_stream *stream = calloc(1, sizeof *stream);
     if (!stream) {
@@ -225,12 +225,12 @@ void output_close(output_stream *stream, char tail[STDERR_TAIL_BYTES])
     free(stream);
 }
 
-covey_status output_create(event_loop *loop, job_output_fn *write, void *arg, output **made)
+covey_status output_create(event_loop *loop, job_output_fn *write, void *arg, output_writer **made)
 {
-    output *writer = malloc(sizeof *writer);
+    output_writer *writer = malloc(sizeof *writer);
     if (!writer)
         return fail_no_memory();
-    *writer = (output){.loop = loop, .write = write, .arg = arg, .resume.fire = on_resume};
+    *writer = (output_writer){.loop = loop, .write = write, .arg = arg, .resume.fire = on_resume};
     list_init(&writer->queue);
     list_init(&writer->paused);
     covey_status status = thread_start("covey-output", writer_run, writer, &writer->thread);
@@ -241,7 +241,7 @@ covey_status output_create(event_loop *loop, job_output_fn *write, void *arg, ou
     return status;
 }
 
-void output_await(output *writer, int64_t until)
+void output_await(output_writer *writer, int64_t until)
 {
     for (uint32_t queued; (queued = writer->queued) && clock_now() < until;)
         futex_wait(&writer->queued, queued, until);
@@ -249,11 +249,11 @@ void output_await(output *writer, int64_t until)
 
 static void resume_stop(void *arg)
 {
-    output *writer = arg;
+    output_writer *writer = arg;
     (void)loop_timer_stop(writer->loop, &writer->resume);
 }
 
-void output_destroy(output *writer)
+void output_destroy(output_writer *writer)
 {
     if (!writer)
         return;

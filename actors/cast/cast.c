@@ -8,33 +8,33 @@
 #define CAST_OVERHEAD 2048
 
 /* Under the job's lock. */
-static covey_status admission_check(const job *within, const cast_request *asked)
+static covey_status admission_check(const job_state *job, const cast_request *asked)
 {
-    if (within->closed)
+    if (job->closed)
         return fail(COVEY_STOPPED, "the runtime has been destroyed");
     if (asked->operation == OPERATION_MESSAGE && !cast_has_room(asked->way, cast_is_large(asked)))
         return fail(COVEY_FULL, "a rank is behind: wait for covey_mesh_room()");
     return COVEY_OK;
 }
 
-static cast *cast_create(job *within, const cast_request *asked)
+static cast *cast_create(job_state *job, const cast_request *asked)
 {
     route *way = asked->way;
     cast *sent = calloc(1, sizeof *sent + (asked->one_way ? 0 : way->count) * sizeof(rank_result));
     if (!sent)
         return NULL;
-    sent->job = within;
+    sent->job = job;
     sent->asked = *asked;
     if (message_view_share(&asked->content, &sent->asked.content) != COVEY_OK) {
         free(sent);
         return NULL;
     }
-    future_init(&sent->future, &cast_kind.base, within->loop);
+    future_init(&sent->future, &cast_kind.base, job->loop);
     route_retain(way);
     (void)snprintf(sent->type, sizeof sent->type, "%s",
                    asked->content.type ? asked->content.type : "");
     sent->asked.content.type = sent->type;
-    covey_ref_to_message(runtime_ref(within->runtime, asked->sender), &sent->sender);
+    covey_ref_to_message(runtime_ref(job->runtime, asked->sender), &sent->sender);
     Wire__Cast *header = &sent->header;
     wire__cast__init(header);
     header->sender = &sent->sender;
@@ -59,11 +59,11 @@ static cast *cast_create(job *within, const cast_request *asked)
 /* The agents skip the sender's own proc, so a cast that cannot deliver there must not leave. */
 static covey_status own_prepare(cast *sent)
 {
-    job *within = sent->job;
-    if (!sent->header.actor || sent->header.procs != within->procs ||
-        !route_find(sent->asked.way, within->rank, &sent->own_index))
+    job_state *job = sent->job;
+    if (!sent->header.actor || sent->header.procs != job->procs ||
+        !route_find(sent->asked.way, job->rank, &sent->own_index))
         return COVEY_OK;
-    sent->own_call = call_create(within->runtime, COVEY_FOREVER);
+    sent->own_call = call_create(job->runtime, COVEY_FOREVER);
     return sent->own_call ? COVEY_OK : fail_no_memory();
 }
 
@@ -73,17 +73,17 @@ static covey_status own_prepare(cast *sent)
  */
 static void own_deliver(cast *sent)
 {
-    job *within = sent->job;
+    job_state *job = sent->job;
     if (!sent->own_call)
         return;
     request asked = {.operation = sent->asked.operation,
-                     .to = runtime_ref(within->runtime, sent->header.actor),
-                     .from = runtime_ref(within->runtime, sent->asked.sender),
+                     .to = runtime_ref(job->runtime, sent->header.actor),
+                     .from = runtime_ref(job->runtime, sent->asked.sender),
                      .content = sent->asked.content,
                      .call = sent->asked.one_way ? NULL : sent->own_call,
                      .arrived = true,
                      .index = sent->own_index};
-    covey_status status = request_deliver(within->runtime, &asked);
+    covey_status status = request_deliver(job->runtime, &asked);
     if (status != COVEY_OK || !asked.call)
         (void)call_end(sent->own_call, status, covey_error(), NULL);
     sent->own_filled = asked.filled;
@@ -93,46 +93,46 @@ static void own_deliver(cast *sent)
 /* Under the job's lock. */
 static void cast_enter(cast *sent)
 {
-    job *within = sent->job;
+    job_state *job = sent->job;
     const route *way = sent->asked.way;
-    within->net->barrier.casts_open++;
-    sent->number = ++within->net->barrier.casts_issued;
+    job->net->barrier.casts_open++;
+    sent->number = ++job->net->barrier.casts_issued;
     way->group->unqueued[cast_is_large(&sent->asked)] += sent->charge;
-    list_append(&within->unsent, &sent->unsent);
-    list_append(&within->unqueued, &sent->unqueued);
+    list_append(&job->casts->unsent, &sent->unsent);
+    list_append(&job->casts->unqueued, &sent->unqueued);
     if (!sent->counted)
         return;
-    list_append(&within->open, &sent->open);
+    list_append(&job->casts->open, &sent->open);
     for (uint32_t i = 0; i < way->count; i++)
         way->group->ranks[way->ranks[i]].calls++;
 }
 
 static covey_status cast_admit(cast *sent)
 {
-    job *within = sent->job;
+    job_state *job = sent->job;
     /* Before it has a number, so that no mail which it follows can wait behind this very cast. */
     COVEY_TRY(cast_find_direct_mail(sent));
     sent->counted = sent->asked.operation == OPERATION_MESSAGE && !sent->asked.one_way;
     if (sent->counted)
-        COVEY_TRY(runtime_count_call(within->runtime, NULL));
-    lock_take(&within->lock);
-    covey_status status = admission_check(within, &sent->asked);
+        COVEY_TRY(runtime_count_call(job->runtime, NULL));
+    lock_take(&job->lock);
+    covey_status status = admission_check(job, &sent->asked);
     if (status == COVEY_OK)
         cast_enter(sent);
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
     if (status != COVEY_OK && sent->counted)
-        runtime_uncount_call(within->runtime, NULL);
+        runtime_uncount_call(job->runtime, NULL);
     return status;
 }
 
 covey_status cast_issue(const cast_request *asked, covey_future **future)
 {
-    job *within = asked->way->group->job;
-    lock_take(&within->lock); /* a first look, to spare the copy */
-    covey_status status = admission_check(within, asked);
-    lock_drop(&within->lock);
+    job_state *job = asked->way->group->job;
+    lock_take(&job->lock); /* a first look, to spare the copy */
+    covey_status status = admission_check(job, asked);
+    lock_drop(&job->lock);
     COVEY_TRY(status);
-    cast *sent = cast_create(within, asked);
+    cast *sent = cast_create(job, asked);
     if (!sent)
         return fail_no_memory();
     status = own_prepare(sent);
@@ -161,10 +161,10 @@ covey_future *cast_call(const cast_request *asked)
     return future ? future : future_ended(status);
 }
 
-void casts_visit(job *within, void (*visit)(const cast_summary *call, void *arg), void *arg)
+void casts_visit(job_state *job, void (*visit)(const cast_summary *call, void *arg), void *arg)
 {
-    lock_take(&within->lock);
-    LIST_FOR_EACH (node, &within->open) {
+    lock_take(&job->lock);
+    LIST_FOR_EACH (node, &job->casts->open) {
         const cast *sent = CONTAINER_OF(node, cast, open);
         const route *way = sent->asked.way;
         uint32_t first = 0;
@@ -175,5 +175,5 @@ void casts_visit(job *within, void (*visit)(const cast_summary *call, void *arg)
                               members_ref(way->group, way->ranks[first])},
               arg);
     }
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
 }

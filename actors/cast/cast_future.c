@@ -316,12 +316,12 @@ static void failure_fence(const cast_leg *leg, const Wire__RankFailure *failure)
         failure->status != COVEY_PEER_LOST || !death || death->signal || death->exit_code ||
         !way->procs || failure->index >= way->count)
         return;
-    job *within = leg->sent->job;
+    job_state *job = leg->sent->job;
     covey_ref known = members_ref(way->group, way->ranks[failure->index]);
     net_peer *proc = NULL;
-    if (known.process != within->runtime->self.process) /* so that it is among the peers */
-        (void)net_peer_get(within->net, &known, &proc);
-    net_peers_visit(within->net, fence_visit, &(fence){leg, failure->index});
+    if (known.process != job->runtime->self.process) /* so that it is among the peers */
+        (void)net_peer_get(job->net, &known, &proc);
+    net_peers_visit(job->net, fence_visit, &(fence){leg, failure->index});
     net_peer_release(proc);
 }
 

@@ -185,16 +185,17 @@ static void cast_depart(cast *sent)
         cast_note_progress(first, &(Wire__Report){.slow = true});
 }
 
-static void unsent_review(job *within)
+static void unsent_review(job_state *job)
 {
     for (;;) {
-        lock_take(&within->lock);
-        cast *oldest =
-            list_empty(&within->unsent) ? NULL : CONTAINER_OF(within->unsent.next, cast, unsent);
+        lock_take(&job->lock);
+        cast *oldest = list_empty(&job->casts->unsent)
+                           ? NULL
+                           : CONTAINER_OF(job->casts->unsent.next, cast, unsent);
         bool leaves = oldest && oldest->ready && !oldest->awaited_mail;
         if (leaves)
             list_remove(&oldest->unsent);
-        lock_drop(&within->lock);
+        lock_drop(&job->lock);
         if (!leaves)
             return;
         cast_depart(oldest);
@@ -335,11 +336,11 @@ void cast_drop_direct_mail(cast *sent)
 
 bool cast_blocks(void *arg, uint64_t process, uint64_t sequence)
 {
-    job *within = arg;
+    job_state *job = arg;
     bool blocks = false;
     const route *elsewhere = NULL;
-    lock_take(&within->lock);
-    for (list_node *node = within->unqueued.next; node != &within->unqueued && !blocks;
+    lock_take(&job->lock);
+    for (list_node *node = job->casts->unqueued.next; node != &job->casts->unqueued && !blocks;
          node = node->next) {
         const cast *sent = CONTAINER_OF(node, cast, unqueued);
         uint32_t index;
@@ -351,6 +352,6 @@ bool cast_blocks(void *arg, uint64_t process, uint64_t sequence)
         blocks = covers && !(sent->reached && sent->reached[index]);
         elsewhere = covers ? NULL : sent->asked.way;
     }
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
     return blocks;
 }

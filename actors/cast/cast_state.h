@@ -32,7 +32,7 @@ static inline uint32_t leg_index(const cast_leg *leg, uint32_t at)
 
 struct cast {
     covey_future future;
-    job *job;
+    job_state *job;
     cast_request asked;
     Wire__Cast header;
     Covey__Ref sender;

@@ -89,33 +89,33 @@ static uint64_t key_of(const net_peer *from, uint64_t name)
     return from->root.process ^ name;
 }
 
-static void kept_drop(job *within, stop_tree *tree)
+static void kept_drop(job_state *job, stop_tree *tree)
 {
-    (void)map_remove(&within->kept_stops_by_key, tree->key);
+    (void)map_remove(&job->relays->kept_stops_by_key, tree->key);
     list_remove(&tree->node);
     stops_release(tree);
 }
 
-void stops_forget(job *within, const net_peer *from, uint64_t name)
+void stops_forget(job_state *job, const net_peer *from, uint64_t name)
 {
-    stop_tree *tree = map_get(&within->kept_stops_by_key, key_of(from, name));
+    stop_tree *tree = map_get(&job->relays->kept_stops_by_key, key_of(from, name));
     if (tree)
-        kept_drop(within, tree);
+        kept_drop(job, tree);
 }
 
-void stops_forget_all(job *within, const net_peer *from)
+void stops_forget_all(job_state *job, const net_peer *from)
 {
-    LIST_FOR_EACH (node, &within->kept_stops) {
+    LIST_FOR_EACH (node, &job->relays->kept_stops) {
         if (CONTAINER_OF(node, stop_tree, node)->from == from)
-            kept_drop(within, CONTAINER_OF(node, stop_tree, node));
+            kept_drop(job, CONTAINER_OF(node, stop_tree, node));
     }
 }
 
 /* The header is decoded once more, into memory that outlives its cast. */
-static covey_status stop_keep(job *within, const net_peer *from, uint64_t name,
+static covey_status stop_keep(job_state *job, const net_peer *from, uint64_t name,
                               const message_view *encoded)
 {
-    stops_forget(within, from, name);
+    stops_forget(job, from, name);
     stop_tree *tree = stops_create();
     if (!tree)
         return fail_no_memory();
@@ -123,7 +123,7 @@ static covey_status stop_keep(job *within, const net_peer *from, uint64_t name,
     covey_status status = decode_message(&wire__cast__descriptor, encoded->data, encoded->length,
                                          &tree->memory, &header);
     if (status == COVEY_OK)
-        status = map_put(&within->kept_stops_by_key, key_of(from, name), tree);
+        status = map_put(&job->relays->kept_stops_by_key, key_of(from, name), tree);
     if (status != COVEY_OK) {
         stops_release(tree);
         return status;
@@ -131,15 +131,15 @@ static covey_status stop_keep(job *within, const net_peer *from, uint64_t name,
     tree->top = header->stop;
     tree->key = key_of(from, name);
     tree->from = from;
-    list_append(&within->kept_stops, &tree->node);
+    list_append(&job->relays->kept_stops, &tree->node);
     return COVEY_OK;
 }
 
-covey_status stops_read(job *within, const net_peer *from, const Wire__Cast *header,
+covey_status stops_read(job_state *job, const net_peer *from, const Wire__Cast *header,
                         const message_view *encoded, stop_tree **tree)
 {
     if (header->stop)
-        COVEY_TRY(stop_keep(within, from, header->stop_name, encoded));
-    *tree = stops_retain(map_get(&within->kept_stops_by_key, key_of(from, header->stop_name)));
+        COVEY_TRY(stop_keep(job, from, header->stop_name, encoded));
+    *tree = stops_retain(map_get(&job->relays->kept_stops_by_key, key_of(from, header->stop_name)));
     return *tree ? COVEY_OK : fail(COVEY_CORRUPT, "a cast names a stop that was never sent");
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "actors/job/state.h"
+#include "actors/cast/cast_tables.h"
 #include "wire/job.pb-c.h"
 
 typedef struct {
@@ -38,8 +38,8 @@ covey_status stop_check(const Wire__Stop *stop);
 void stops_write(stop_tree *tree, const Wire__Stop *stop, net_peer *to, Wire__Cast *header);
 
 /* Keeps, or finds, the stop that a header names. `encoded` is the header as it came. */
-covey_status stops_read(job *within, const net_peer *from, const Wire__Cast *header,
+covey_status stops_read(job_state *job, const net_peer *from, const Wire__Cast *header,
                         const message_view *encoded, stop_tree **tree);
 
-void stops_forget(job *within, const net_peer *from, uint64_t name);
-void stops_forget_all(job *within, const net_peer *from);
+void stops_forget(job_state *job, const net_peer *from, uint64_t name);
+void stops_forget_all(job_state *job, const net_peer *from);

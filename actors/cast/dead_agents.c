@@ -16,75 +16,75 @@ typedef struct {
     char cause[];
 } grave;
 
-static void grave_inquire(job *within, grave *buried)
+static void grave_inquire(job_state *job, grave *buried)
 {
-    within->inquiries += !buried->inquiry;
+    job->relays->inquiries += !buried->inquiry;
     covey_future_release(buried->inquiry);
     buried->asked_at = clock_now();
     buried->inquiry =
-        request_call(within->runtime->root, buried->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
+        request_call(job->runtime->root, buried->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
 }
 
-static void grave_free(job *within, grave *buried)
+static void grave_free(job_state *job, grave *buried)
 {
-    within->inquiries -= buried->inquiry != NULL;
+    job->relays->inquiries -= buried->inquiry != NULL;
     covey_future_release(buried->inquiry);
     free(buried);
 }
 
-static bool may_return(job *within, uint64_t process)
+static bool may_return(job_state *job, uint64_t process)
 {
-    if (within->own_agent)
-        return process != within->own_agent;
-    lock_take(&within->lock);
-    const members *hosts = within->hosts; /* NULL in an agent */
+    if (job->own_agent)
+        return process != job->own_agent;
+    lock_take(&job->lock);
+    const members *hosts = job->hosts; /* NULL in an agent */
     bool of_another_job = hosts;
     for (uint32_t i = 0; of_another_job && i < hosts->count; i++)
         of_another_job = hosts->agents[i].process != process;
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
     return of_another_job;
 }
 
-void agent_bury(job *within, covey_ref agent, const char *cause)
+void agent_bury(job_state *job, covey_ref agent, const char *cause)
 {
     size_t bytes = strlen(cause) + 1;
-    grave *buried = agent_burial(within, agent.process) ? NULL : calloc(1, sizeof *buried + bytes);
-    if (!buried || map_put(&within->dead_agents, agent.process, buried) != COVEY_OK) {
+    grave *buried = agent_burial(job, agent.process) ? NULL : calloc(1, sizeof *buried + bytes);
+    if (!buried || map_put(&job->relays->dead_agents, agent.process, buried) != COVEY_OK) {
         free(buried);
         return;
     }
     buried->agent = agent;
     memcpy(buried->cause, cause, bytes);
-    if (may_return(within, agent.process) && !within->net->closed)
-        grave_inquire(within, buried);
+    if (may_return(job, agent.process) && !job->net->closed)
+        grave_inquire(job, buried);
 }
 
-const char *agent_burial(job *within, uint64_t process)
+const char *agent_burial(job_state *job, uint64_t process)
 {
-    const grave *buried = map_get(&within->dead_agents, process);
+    const grave *buried = map_get(&job->relays->dead_agents, process);
     return buried ? buried->cause : NULL;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): once for each agent that is back
-void burials_review(job *within)
+void burials_review(job_state *job)
 {
-    MAP_FOR_EACH (entry, &within->dead_agents) {
+    MAP_FOR_EACH (entry, &job->relays->dead_agents) {
         grave *buried = entry->value;
         covey_status status = buried->inquiry ? future_status(buried->inquiry) : COVEY_PENDING;
         if (status == COVEY_OK) { /* a removal moves the other entries */
-            grave_free(within, map_remove(&within->dead_agents, entry->key));
-            burials_review(within);
+            grave_free(job, map_remove(&job->relays->dead_agents, entry->key));
+            burials_review(job);
             return;
         }
         if (status != COVEY_PENDING &&
-            clock_now() - buried->asked_at > within->runtime->lease / INQUIRIES_PER_LEASE)
-            grave_inquire(within, buried);
+            clock_now() - buried->asked_at > job->runtime->lease / INQUIRIES_PER_LEASE)
+            grave_inquire(job, buried);
     }
 }
 
-void burials_free(job *within)
+void burials_free(job_state *job)
 {
-    MAP_FOR_EACH (entry, &within->dead_agents)
-        grave_free(within, entry->value);
-    map_clear(&within->dead_agents);
+    MAP_FOR_EACH (entry, &job->relays->dead_agents)
+        grave_free(job, entry->value);
+    map_clear(&job->relays->dead_agents);
 }

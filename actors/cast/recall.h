@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "actors/job/state.h"
+#include "actors/cast/cast_tables.h"
 
 /* A cast is sent again within three leases for each relay above, and no tree is 21 deep. */
 #define ORIGIN_LEASES 64
@@ -21,10 +21,10 @@ typedef struct {
  * Finds it or makes it; NULL if there is no memory. Beyond ENDINGS_KEPT, those are forgotten that
  * have had no cast open for ORIGIN_LEASES.
  */
-cast_origin *origin_get(job *within, uint64_t key);
+cast_origin *origin_get(job_state *job, uint64_t key);
 
 covey_status origin_open(cast_origin *origin, uint64_t sequence, void *cast);
-void origin_close(job *within, cast_origin *origin, uint64_t sequence);
+void origin_close(job_state *job, cast_origin *origin, uint64_t sequence);
 
 /*
  * An agent's note of the process that a mesh's rank was last spawned in. A new proc knows nothing
@@ -33,12 +33,12 @@ void origin_close(job *within, cast_origin *origin, uint64_t sequence);
 typedef struct resident resident;
 
 /* NULL if there is no memory. */
-resident *resident_spawned(job *within, uint64_t key, uint64_t process);
+resident *resident_spawned(job_state *job, uint64_t key, uint64_t process);
 
 /* That spawn has ended. The last RESIDENTS_KEPT to end are recalled. Accepts NULL. */
-void resident_ended(job *within, resident *actor);
+void resident_ended(job_state *job, resident *actor);
 
 /* Whether it is known to have been in another process than this one. */
-bool resident_is_elsewhere(job *within, uint64_t key, uint64_t process);
+bool resident_is_elsewhere(job_state *job, uint64_t key, uint64_t process);
 
-void recall_free(job *within);
+void recall_free(job_state *job);

@@ -44,16 +44,16 @@ void relay_cancel(relay *cast)
 // NOLINTNEXTLINE(misc-no-recursion): once
 static void relay_abandon(relay *cast)
 {
-    job *within = cast->job;
+    job_state *job = cast->job;
     net_peer_release(cast->parent);
     cast->parent = NULL;
     cast->abandoned = true;
     relay_cancel(cast);
     relay_review(cast);
-    if (cast->header->operation != OPERATION_LEASE || cast->sink || within->resigned)
+    if (cast->header->operation != OPERATION_LEASE || cast->sink || job->relays->resigned)
         return;
-    within->resigned = true;
-    LIST_FOR_EACH (node, &within->relays) {
+    job->relays->resigned = true;
+    LIST_FOR_EACH (node, &job->relays->all) {
         relay *other = CONTAINER_OF(node, relay, node);
         if (!other->sink && !other->abandoned)
             relay_abandon(other);
@@ -73,18 +73,19 @@ static void relay_run(relay *cast)
     relay_review(cast);
 }
 
-static relay *relay_create(job *within)
+static relay *relay_create(job_state *job)
 {
     enum {
         SPACE = 1536
     };
     relay *cast = malloc(sizeof *cast + SPACE);
-    if (!cast || map_put(&within->relays_by_id, within->last_relay + 1, cast) != COVEY_OK) {
+    if (!cast ||
+        map_put(&job->relays->relays_by_id, job->relays->last_relay + 1, cast) != COVEY_OK) {
         free(cast);
         return NULL;
     }
-    *cast = (relay){.job = within,
-                    .id = ++within->last_relay,
+    *cast = (relay){.job = job,
+                    .id = ++job->relays->last_relay,
                     .memory = {.cursor = (char *)(cast + 1), .left = SPACE},
                     .flush.run = relay_on_flush_task,
                     .flush_timer.fire = relay_on_flush_timer,
@@ -95,9 +96,9 @@ static relay *relay_create(job *within)
     return cast;
 }
 
-static bool detour_is_under_way(const job *within)
+static bool detour_is_under_way(const job_state *job)
 {
-    LIST_FOR_EACH (node, &within->relays) {
+    LIST_FOR_EACH (node, &job->relays->all) {
         const relay *cast = CONTAINER_OF(node, relay, node);
         if (cast->detoured && cast->unqueued)
             return true;
@@ -105,17 +106,17 @@ static bool detour_is_under_way(const job *within)
     return false;
 }
 
-relay *relay_begin(job *within, const relay_origin *origin)
+relay *relay_begin(job_state *job, const relay_origin *origin)
 {
-    if (within->inquiries && !detour_is_under_way(within))
-        burials_review(within);
-    relay *cast = relay_create(within);
+    if (job->relays->inquiries && !detour_is_under_way(job))
+        burials_review(job);
+    relay *cast = relay_create(job);
     if (!cast)
         return NULL;
-    list_append(&within->relays, &cast->node);
+    list_append(&job->relays->all, &cast->node);
     cast->header = arena_alloc(&cast->memory, sizeof *cast->header); /* from its own space */
     *cast->header = *origin->header;
-    cast->header->sequence = ++within->last_sequence;
+    cast->header->sequence = ++job->relays->last_sequence;
     cast->stops = stops_retain(origin->stops);
     cast->stops->casts++;
     cast->payload = *origin->payload;
@@ -251,11 +252,11 @@ static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
     return COVEY_OK;
 }
 
-static covey_status cast_receive(job *within, net_peer *from, const frame *content)
+static covey_status cast_receive(job_state *job, net_peer *from, const frame *content)
 {
-    if (within->resigned) /* the sender takes another way once this process has gone */
+    if (job->relays->resigned) /* the sender takes another way once this process has gone */
         return COVEY_OK;
-    relay *cast = relay_create(within);
+    relay *cast = relay_create(job);
     if (!cast)
         return fail_no_memory();
     covey_status status = cast_open(cast, from, content);
@@ -264,12 +265,12 @@ static covey_status cast_receive(job *within, net_peer *from, const frame *conte
         return status;
     }
     const Wire__Cast *header = cast->header;
-    list_append(&within->relays, &cast->node);
+    list_append(&job->relays->all, &cast->node);
     parent_take(cast, from, content, header->depth);
     if (header->stop)
         relay_reach(cast, header->stop, header->resent, header->queued);
     else if (!header->queued)
-        relay_deliver(cast, header->index, within->rank);
+        relay_deliver(cast, header->index, job->rank);
     if (header->cancelled)
         relay_cancel(cast);
     relay_run(cast);
@@ -313,12 +314,12 @@ static void report_take(relay *cast, const Wire__Report *report, const message_v
 
 /* Buries the agent whose own result has that index. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
-static void stop_bury(job *within, const Wire__Stop *stop, const Wire__RankFailure *failure)
+static void stop_bury(job_state *job, const Wire__Stop *stop, const Wire__RankFailure *failure)
 {
     if (stop->n_runs >= 4 && stop->runs[3] == failure->index)
-        agent_bury(within, covey_ref_from_message(stop->agent), failure->cause);
+        agent_bury(job, covey_ref_from_message(stop->agent), failure->cause);
     for (size_t i = 0; i < stop->n_below; i++)
-        stop_bury(within, stop->below[i], failure);
+        stop_bury(job, stop->below[i], failure);
 }
 
 /* A host that has been given up must not be taken on again when the relay above it is lost. */
@@ -341,9 +342,9 @@ static covey_status skipped_hosts_note(const branch *way, const Wire__Report *re
     return COVEY_OK;
 }
 
-static covey_status report_receive(job *within, net_peer *from, const frame *content)
+static covey_status report_receive(job_state *job, net_peer *from, const frame *content)
 {
-    relay *cast = map_get(&within->relays_by_id, content->header.call);
+    relay *cast = map_get(&job->relays->relays_by_id, content->header.call);
     branch *way = cast ? map_get(&cast->by_number, content->header.target) : NULL;
     if (!way || way->done || way->next != from)
         return COVEY_OK;
@@ -366,11 +367,10 @@ static covey_status report_receive(job *within, net_peer *from, const frame *con
     return status;
 }
 
-void relays_receive(job *within, net_peer *from, const frame *content)
+void relays_receive(job_state *job, net_peer *from, const frame *content)
 {
-    covey_status status = content->header.kind == FRAME_CAST
-                              ? cast_receive(within, from, content)
-                              : report_receive(within, from, content);
+    covey_status status = content->header.kind == FRAME_CAST ? cast_receive(job, from, content)
+                                                             : report_receive(job, from, content);
     if (status != COVEY_OK) /* skipping it would leave the peer waiting for good */
         net_peer_lose(from, covey_error());
 }
@@ -381,9 +381,9 @@ void relays_receive(job *within, net_peer *from, const frame *content)
  * A relay that loses an agent below, and has itself nearly lost the one above, is likely the one
  * that was cut off or stopped. It gives up its own host, so that the hosts behind it stay.
  */
-static net_peer *own_fault_admit(job *within, const net_peer *gone)
+static net_peer *own_fault_admit(job_state *job, const net_peer *gone)
 {
-    LIST_FOR_EACH (each, &within->relays) {
+    LIST_FOR_EACH (each, &job->relays->all) {
         relay *cast = CONTAINER_OF(each, relay, node);
         if (cast->header->operation != OPERATION_LEASE || !cast->parent ||
             !liveness_was_faint(cast->parent))
@@ -399,13 +399,13 @@ static net_peer *own_fault_admit(job *within, const net_peer *gone)
     return NULL;
 }
 
-void relays_lose(job *within, net_peer *gone)
+void relays_lose(job_state *job, net_peer *gone)
 {
     const char *cause = gone->cause ? gone->cause : "it is lost";
-    net_peer *above = own_fault_admit(within, gone);
-    LIST_FOR_EACH (each, &within->relays) {
+    net_peer *above = own_fault_admit(job, gone);
+    LIST_FOR_EACH (each, &job->relays->all) {
         relay *cast = CONTAINER_OF(each, relay, node);
-        if (within->net->closed && !cast->sink && !cast->abandoned)
+        if (job->net->closed && !cast->sink && !cast->abandoned)
             relay_abandon(cast); /* it is this process that goes, so it blames no other */
         LIST_FOR_EACH (node, &cast->branches) {
             branch *way = CONTAINER_OF(node, branch, node);
@@ -413,7 +413,7 @@ void relays_lose(job *within, net_peer *gone)
                 continue;
             if (way->stop) {
                 way->bypassed = true;
-                agent_bury(within, covey_ref_from_message(way->stop->agent), cause);
+                agent_bury(job, covey_ref_from_message(way->stop->agent), cause);
                 relay_bypass(cast, way->stop, way->reached || gone->connection.was_linked,
                              way->queued, cause);
             } else {
@@ -425,26 +425,26 @@ void relays_lose(job *within, net_peer *gone)
         if (cast->parent == gone)
             parent_lose(cast);
     }
-    stops_forget_all(within, gone);
+    stops_forget_all(job, gone);
     if (above) /* so that it goes around this agent at once */
         net_peer_lose(above, "this host was cut off or stopped for too long");
     net_peer_release(above);
 }
 
-void relays_close(job *within)
+void relays_close(job_state *job)
 {
-    LIST_FOR_EACH (node, &within->relays) {
+    LIST_FOR_EACH (node, &job->relays->all) {
         relay *cast = CONTAINER_OF(node, relay, node);
         if (!cast->abandoned)
             relay_abandon(cast);
     }
-    burials_free(within); /* an inquiry's future would keep the runtime's memory */
+    burials_free(job); /* an inquiry's future would keep the runtime's memory */
 }
 
-void relays_free(job *within)
+void relays_free(job_state *job)
 {
-    recall_free(within);
-    burials_free(within);
-    map_clear(&within->kept_stops_by_key);
-    map_clear(&within->relays_by_id);
+    recall_free(job);
+    burials_free(job);
+    map_clear(&job->relays->kept_stops_by_key);
+    map_clear(&job->relays->relays_by_id);
 }

@@ -22,7 +22,7 @@ typedef struct {
 } relay_origin;
 
 /* The sink is called later, never from here. NULL, with `own_call` left, if there is no memory. */
-relay *relay_begin(job *within, const relay_origin *origin);
+relay *relay_begin(job_state *job, const relay_origin *origin);
 
 void relay_cancel(relay *cast);
 
@@ -33,9 +33,9 @@ void relay_cancel(relay *cast);
 void relay_fence(const relay *cast, net_peer *proc);
 
 /* The network's events. */
-void relays_receive(job *within, net_peer *from, const frame *content);
-void relays_lose(job *within, net_peer *gone);
+void relays_receive(job_state *job, net_peer *from, const frame *content);
+void relays_lose(job_state *job, net_peer *gone);
 
 /* Once every peer is lost: lets go of the casts that wait for a new parent. */
-void relays_close(job *within);
-void relays_free(job *within);
+void relays_close(job_state *job);
+void relays_free(job_state *job);

@@ -179,16 +179,16 @@ static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
 /* NULL if there is nothing to wait for. */
 static branch *proc_reach(relay *cast, uint32_t index, uint32_t rank, const covey_ref *proc)
 {
-    job *within = cast->job;
+    job_state *job = cast->job;
     const Wire__Cast *header = cast->header;
     if (is_senders_own(cast->header, rank))
         return NULL; /* it has delivered this to itself */
-    const proc_ending *ending = agent_ending(within->agent, header->procs, rank);
+    const proc_ending *ending = agent_ending(job->agent, header->procs, rank);
     const char *obstacle = ending ? ending->cause : NULL;
     net_peer *next = NULL;
-    if (resident_is_elsewhere(within, header->actor + rank, proc->process))
+    if (resident_is_elsewhere(job, header->actor + rank, proc->process))
         obstacle = "it died with its proc, and has not been respawned";
-    else if (!obstacle && net_peer_get(within->net, proc, &next) != COVEY_OK)
+    else if (!obstacle && net_peer_get(job->net, proc, &next) != COVEY_OK)
         obstacle = covey_error();
     if (obstacle) {
         relay_fail_proc(cast, index, rank, false, obstacle);
@@ -207,23 +207,23 @@ static branch *proc_reach(relay *cast, uint32_t index, uint32_t rank, const cove
 
 static void rank_reach(relay *cast, uint32_t index, uint32_t rank)
 {
-    job *within = cast->job;
+    job_state *job = cast->job;
     const Wire__Cast *header = cast->header;
     if (!header->actor) {
         relay_deliver(cast, index, rank);
         return;
     }
-    covey_ref proc = agent_proc(within, header->procs, rank);
+    covey_ref proc = agent_proc(job, header->procs, rank);
     if (header->operation == OPERATION_STOP || header->operation == OPERATION_KILL)
-        agent_hasten(within->agent, header->procs, rank);
+        agent_hasten(job->agent, header->procs, rank);
     resident *spawned = header->operation == OPERATION_SPAWN
-                            ? resident_spawned(within, header->actor + rank, proc.process)
+                            ? resident_spawned(job, header->actor + rank, proc.process)
                             : NULL;
     branch *way = proc_reach(cast, index, rank, &proc);
     if (way)
         way->spawned = spawned;
     else
-        resident_ended(within, spawned);
+        resident_ended(job, spawned);
 }
 
 /* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
@@ -268,19 +268,19 @@ void relay_bypass(relay *cast, const Wire__Stop *stop, bool reached, bool queued
 // NOLINTNEXTLINE(misc-no-recursion)
 void relay_reach(relay *cast, const Wire__Stop *stop, bool reached, bool queued)
 {
-    job *within = cast->job;
+    job_state *job = cast->job;
     covey_ref root = covey_ref_from_message(stop->agent);
-    const char *dead = agent_burial(within, root.process);
+    const char *dead = agent_burial(job, root.process);
     dead = dead ? dead : map_get(&cast->skipped, root.process);
     net_peer *next;
     branch *way;
-    bool is_here = root.process == within->runtime->self.process;
+    bool is_here = root.process == job->runtime->self.process;
     if (is_here && queued) { /* an agent above went round this one, and is now lost itself */
         relay_bypass(cast, stop, reached, queued, "it was cut off when this was sent");
     } else if (is_here) {
         relay_reach_below(cast, stop, reached, queued);
         ranks_visit(cast, stop, COVEY_OK, NULL);
-    } else if (dead || net_peer_get(within->net, &root, &next) != COVEY_OK) {
+    } else if (dead || net_peer_get(job->net, &root, &next) != COVEY_OK) {
         relay_bypass(cast, stop, reached, queued, dead ? dead : covey_error());
     } else if ((way = branch_add(cast, 0, 0))) {
         way->next = next;

@@ -10,14 +10,14 @@
 
 void relay_free(relay *cast)
 {
-    job *within = cast->job;
+    job_state *job = cast->job;
     list_remove(&cast->node);
-    (void)map_remove(&within->relays_by_id, cast->id);
+    (void)map_remove(&job->relays->relays_by_id, cast->id);
     if (cast->origin)
-        origin_close(within, cast->origin, cast->header->sequence);
-    (void)loop_timer_stop(within->loop, &cast->flush_timer);
-    (void)loop_timer_stop(within->loop, &cast->orphan_timer);
-    (void)loop_timer_stop(within->loop, &cast->slow_timer);
+        origin_close(job, cast->origin, cast->header->sequence);
+    (void)loop_timer_stop(job->loop, &cast->flush_timer);
+    (void)loop_timer_stop(job->loop, &cast->orphan_timer);
+    (void)loop_timer_stop(job->loop, &cast->slow_timer);
     net_peer_release(cast->parent);
     blob_release(cast->payload.shared);
     stops_release(cast->stops);
@@ -142,8 +142,7 @@ void relay_add_reply(relay *cast, uint32_t index, const message_view *reply)
 {
     gathered *batch = &cast->batch;
     if (cast->header->reduction) {
-        covey_status status =
-            values_fold_view(&batch->total, cast->header->reduction, reply);
+        covey_status status = values_fold_view(&batch->total, cast->header->reduction, reply);
         if (status == COVEY_OK)
             (void)gather_range(batch, &batch->reduced, index, index + 1);
         else

@@ -24,7 +24,7 @@ typedef struct {
 
 struct relay {
     list_node node;
-    job *job;
+    job_state *job;
     uint64_t id;
     Wire__Cast *header;
     stop_tree *stops;     /* holds the header's stop, unless that is in `memory` */

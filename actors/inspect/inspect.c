@@ -21,7 +21,7 @@
 #include <unistd.h>
 
 struct inspector {
-    job *job;
+    job_state *job;
     Wire__Snapshot__Role role;
     char host[256];
     int64_t created;
@@ -33,7 +33,7 @@ struct inspector {
 /* A snapshot in the making. Once memory has run out, nothing more is added. */
 typedef struct {
     Wire__Snapshot snapshot;
-    job *job;
+    job_state *job;
     arena memory;
     size_t most;
     int64_t now;
@@ -239,16 +239,16 @@ static void count_proc(covey_ref root, pid_t pid, const char *label, const char 
 
 static void add_hosts_and_procs(draft *made, bool with_hosts)
 {
-    job *within = made->job;
-    lock_take(&within->lock);
-    members *hosts = with_hosts ? within->hosts : NULL;
+    job_state *job = made->job;
+    lock_take(&job->lock);
+    members *hosts = with_hosts ? job->hosts : NULL;
     if (hosts)
         hosts->references++;
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
     made->most = hosts ? hosts->count : 0;
-    if (within->agent) {
-        agent_visit(within->agent, count_proc, &made->most);
-        agent_visit(within->agent, add_proc, made);
+    if (job->agent) {
+        agent_visit(job->agent, count_proc, &made->most);
+        agent_visit(job->agent, add_proc, made);
     }
     for (uint32_t i = 0; hosts && i < hosts->count; i++) {
         char rank[16];
@@ -311,21 +311,21 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
     return status;
 }
 
-covey_status inspector_create(job *within, Wire__Snapshot__Role role, const char *label)
+covey_status inspector_create(job_state *job, Wire__Snapshot__Role role, const char *label)
 {
     inspector *self = malloc(sizeof *self);
     if (!self)
         return fail_no_memory();
-    *self = (inspector){.job = within, .role = role, .created = clock_now()};
+    *self = (inspector){.job = job, .role = role, .created = clock_now()};
     (void)gethostname(self->host, sizeof self->host - 1);
-    within->inspector = self;
-    within->runtime->services[OPERATION_INSPECT] = serve_snapshot;
+    job->inspector = self;
+    job->runtime->services[OPERATION_INSPECT] = serve_snapshot;
     if (role == WIRE__SNAPSHOT__ROLE__AGENT || !*setting_text(SETTING_TRACE_TO))
         return COVEY_OK;
     char name[RECORDER_NAME_BYTES];
     (void)snprintf(name, sizeof name, "%s%s on %s", *label ? "proc " : "controller", label,
                    self->host);
-    return recorder_start(within->runtime, name, &within->net->secret, &self->recorder);
+    return recorder_start(job->runtime, name, &job->net->secret, &self->recorder);
 }
 
 void inspector_publish(inspector *self)

@@ -1,7 +1,7 @@
 /* What a process tells of itself: snapshots for `covey ps`, its job's record, and a trace. */
 #pragma once
 
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
 #include "wire/inspect.pb-c.h"
 
 #include <covey/transport.h>
@@ -12,7 +12,7 @@ typedef struct inspector inspector;
  * Before the job listens: gives it its inspector, which answers OPERATION_INSPECT on the loop, and
  * traces if COVEY_TRACE_TO is set. `label` is a proc's, as on its output, and otherwise "".
  */
-covey_status inspector_create(job *within, Wire__Snapshot__Role role, const char *label);
+covey_status inspector_create(job_state *job, Wire__Snapshot__Role role, const char *label);
 
 /* Once a controller listens: lets `covey ps` find it. */
 void inspector_publish(inspector *self);

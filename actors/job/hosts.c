@@ -7,20 +7,20 @@
 #include <covey/mesh.h>
 
 /* The call's `rank` holds how many hosts it waits for. */
-static void waiters_review(job *within)
+static void waiters_review(job_state *job)
 {
     list_node ready;
     list_init(&ready);
-    lock_take(&within->lock);
-    bool closed = within->closed;
-    LIST_FOR_EACH (node, &within->host_waiters) {
+    lock_take(&job->lock);
+    bool closed = job->closed;
+    LIST_FOR_EACH (node, &job->host_list->waiters) {
         covey_token *call = CONTAINER_OF(node, covey_token, parked);
-        if (closed || call->claimed || (within->hosts && within->hosts->count >= call->rank)) {
+        if (closed || call->claimed || (job->hosts && job->hosts->count >= call->rank)) {
             list_remove(node);
             list_append(&ready, node);
         }
     }
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
     LIST_FOR_EACH (node, &ready)
         call_settle(CONTAINER_OF(node, covey_token, parked), closed ? COVEY_STOPPED : COVEY_OK,
                     NULL);
@@ -28,15 +28,15 @@ static void waiters_review(job *within)
 
 covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
 {
-    job *within;
-    covey_status status = job_of(ctx->runtime, &within);
+    job_state *job;
+    covey_status status = job_of(ctx->runtime, &job);
     covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
     if (call) {
         call->rank = count;
-        lock_take(&within->lock);
-        list_append(&within->host_waiters, &call_retain(call)->parked);
-        lock_drop(&within->lock);
-        waiters_review(within);
+        lock_take(&job->lock);
+        list_append(&job->host_list->waiters, &call_retain(call)->parked);
+        lock_drop(&job->lock);
+        waiters_review(job);
     }
     return call_started(call, status);
 }
@@ -57,33 +57,33 @@ static covey_status hosts_lease(members *hosts, uint32_t first)
     covey_future *lease = NULL;
     covey_status status = cast_issue(&asked, &lease);
     route_release(asked.way);
-    if (lease && map_put(&hosts->job->leases, first, lease) != COVEY_OK)
+    if (lease && map_put(&hosts->job->host_list->leases, first, lease) != COVEY_OK)
         covey_future_release(lease); /* its agents then end when they find this process gone */
     return status;
 }
 
-covey_status hosts_add(job *within, const covey_ref *agents, uint32_t count, bool leased)
+covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, bool leased)
 {
-    pthread_mutex_lock(&within->supervising);
-    members *earlier = within->hosts, *hosts = NULL;
-    covey_status status = within->closed ? fail(COVEY_STOPPED, "the job is ending")
-                                         : members_of_hosts(within, earlier, agents, count, &hosts);
+    pthread_mutex_lock(&job->host_list->lock);
+    members *earlier = job->hosts, *hosts = NULL;
+    covey_status status = job->closed ? fail(COVEY_STOPPED, "the job is ending")
+                                      : members_of_hosts(job, earlier, agents, count, &hosts);
     if (status == COVEY_OK && leased)
         status = hosts_lease(hosts, hosts->count - count);
     if (status == COVEY_OK) {
-        lock_take(&within->lock);
-        within->hosts = hosts;
-        lock_drop(&within->lock);
+        lock_take(&job->lock);
+        job->hosts = hosts;
+        lock_drop(&job->lock);
     }
-    pthread_mutex_unlock(&within->supervising);
+    pthread_mutex_unlock(&job->host_list->lock);
     members_release(status == COVEY_OK ? earlier : hosts);
-    waiters_review(within);
+    waiters_review(job);
     return status;
 }
 
 covey_status hosts_serve_offer(covey_runtime *runtime, request *asked)
 {
-    job *within = runtime->job;
+    job_state *job = runtime->job;
     arena memory = {0};
     const Covey__Ref *offered;
     covey_status status = decode_message(&covey__ref__descriptor, asked->content.data,
@@ -92,10 +92,10 @@ covey_status hosts_serve_offer(covey_runtime *runtime, request *asked)
     arena_clear(&memory);
     COVEY_TRY(status);
     net_address address = ref_address(&agent);
-    if (address_is_loopback(&within->net->address) && !address_is_loopback(&address))
+    if (address_is_loopback(&job->net->address) && !address_is_loopback(&address))
         return fail(COVEY_INVALID,
                     "the job listens on loopback only: start it with COVEY_ADDRESS set");
-    COVEY_TRY(hosts_add(within, &agent, 1, true));
+    COVEY_TRY(hosts_add(job, &agent, 1, true));
     (void)call_end(asked->call, COVEY_OK, NULL, NULL);
     return COVEY_OK;
 }
@@ -125,20 +125,20 @@ covey_status hosts_serve_lease(covey_runtime *runtime, request *asked)
     return COVEY_OK;
 }
 
-void hosts_close(job *within)
+void hosts_close(job_state *job)
 {
-    pthread_mutex_lock(&within->supervising);
-    lock_take(&within->lock);
-    members *hosts = within->hosts;
-    within->hosts = NULL;
-    within->closed = true;
-    lock_drop(&within->lock);
-    pthread_mutex_unlock(&within->supervising);
+    pthread_mutex_lock(&job->host_list->lock);
+    lock_take(&job->lock);
+    members *hosts = job->hosts;
+    job->hosts = NULL;
+    job->closed = true;
+    lock_drop(&job->lock);
+    pthread_mutex_unlock(&job->host_list->lock);
     members_release(hosts);
-    waiters_review(within);
-    MAP_FOR_EACH (entry, &within->leases) {
+    waiters_review(job);
+    MAP_FOR_EACH (entry, &job->host_list->leases) {
         covey_future_cancel(entry->value);
         (void)covey_finish(entry->value);
     }
-    map_clear(&within->leases);
+    map_clear(&job->host_list->leases);
 }

@@ -1,14 +1,20 @@
 /* The job's hosts, in the controller: who they are, and the lease that keeps their agents alive. */
 #pragma once
 
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
+
+typedef struct host_list {
+    pthread_mutex_t lock; /* held while `job->hosts` is replaced, and guards `leases` */
+    id_map leases;        /* futures, by their first host */
+    list_node waiters;    /* of covey_hosts_wait(); under the job's lock */
+} host_list;
 
 /* Adds agents to the job's hosts. With `leased`, they end when this process does. */
-covey_status hosts_add(job *within, const covey_ref *agents, uint32_t count, bool leased);
+covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, bool leased);
 
 service_fn hosts_serve_offer;
 
 /* In an agent: the call stays open, and its cancellation ends the agent. */
 service_fn hosts_serve_lease;
 
-void hosts_close(job *within);
+void hosts_close(job_state *job);

@@ -8,21 +8,25 @@
 #include "actors/inspect/inspect.h"
 #include "actors/job/hosts.h"
 #include "actors/job/service.h"
+#include "actors/job/transport.h"
 #include "actors/mesh/rank.h"
+#include "actors/mesh/supervisor.h"
 #include "actors/shape/bootstrap.h"
 #include "base/settings.h"
-#include "rdma/engine/owner.h"
 
 #include <string.h>
 #include <unistd.h>
 
-covey_status job_of(covey_runtime *runtime, job **joined)
-{
-    *joined = runtime->job;
-    return *joined && (*joined)->net
-               ? COVEY_OK
-               : fail(COVEY_INVALID, "the runtime has not joined a job: call covey_runtime_join()");
-}
+/* The shared state and the parts that it points to, in one allocation. */
+typedef struct {
+    job_state job;
+    cast_lists casts;
+    relay_tables relays;
+    supervisor_list supervisors;
+    host_list host_list;
+    name_service names;
+    job_transport transport;
+} job_parts;
 
 static void on_frame(void *arg, net_peer *from, const frame *content)
 {
@@ -31,10 +35,10 @@ static void on_frame(void *arg, net_peer *from, const frame *content)
 
 static void on_lost(void *arg, net_peer *gone)
 {
-    job *within = arg;
-    covey_runtime *runtime = within->runtime;
-    relays_lose(within, gone);
-    if (gone->root.process != within->own_agent || within->net->closed)
+    job_state *job = arg;
+    covey_runtime *runtime = job->runtime;
+    relays_lose(job, gone);
+    if (gone->root.process != job->own_agent || job->net->closed)
         return;
     (void)actor_halt(runtime, ROOT_ACTOR, true);
     if (runtime->unhandled && future_status(runtime->ended) == COVEY_PENDING) {
@@ -56,136 +60,142 @@ static void do_nothing(void *arg)
 
 static void job_leave(covey_runtime *runtime)
 {
-    job *within = runtime->job;
-    if (within->agent)
-        agent_halt(within->agent, COVEY_FOREVER);
-    hosts_close(within);
-    names_close(within);
-    if (within->net) {
+    job_state *job = runtime->job;
+    if (job->agent)
+        agent_halt(job->agent, COVEY_FOREVER);
+    hosts_close(job);
+    names_close(job->names);
+    if (job->net) {
         /* The last actors' ends are tasks on the loop, and must be sent before the links close. */
         dedicated_reap(runtime, true);
-        loop_call(within->loop, do_nothing, NULL);
-        loop_call(within->loop, do_nothing, NULL);
-        network_close(within->net);
-        loop_call(within->loop, on_leaving, within);
+        loop_call(job->loop, do_nothing, NULL);
+        loop_call(job->loop, do_nothing, NULL);
+        network_close(job->net);
+        loop_call(job->loop, on_leaving, job);
     }
-    agent_destroy(within->agent);
-    pthread_mutex_lock(&within->transport_lock);
-    covey_transport *transport = within->transport;
-    within->transport = NULL;
-    within->transport_closed = true;
-    pthread_mutex_unlock(&within->transport_lock);
-    if (transport)
-        transport_forget_owners(transport);
-    covey_transport_destroy(transport);
-    inspector_finish(within->inspector);
+    agent_destroy(job->agent);
+    job_transport_close(job->transport);
+    inspector_finish(job->inspector);
 }
 
 static void job_dispose(covey_runtime *runtime)
 {
-    job *within = runtime->job;
-    inspector_free(within->inspector);
-    relays_free(within);
-    network_free(within->net);
-    map_clear(&within->members);
-    pthread_mutex_destroy(&within->supervising);
-    pthread_mutex_destroy(&within->transport_lock);
-    free(within);
+    job_state *job = runtime->job;
+    inspector_free(job->inspector);
+    relays_free(job);
+    network_free(job->net);
+    map_clear(&job->members);
+    free(job);
+}
+
+static job_state *job_create(covey_runtime *runtime, const net_address *bind)
+{
+    job_parts *parts = malloc(sizeof *parts);
+    if (!parts)
+        return NULL;
+    *parts = (job_parts){.job = {.runtime = runtime,
+                                 .loop = runtime->loop,
+                                 .bind = *bind,
+                                 .agent_pid = getpid(),
+                                 .casts = &parts->casts,
+                                 .relays = &parts->relays,
+                                 .supervisors = &parts->supervisors,
+                                 .host_list = &parts->host_list,
+                                 .names = &parts->names,
+                                 .transport = &parts->transport},
+                         .supervisors.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .host_list.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .transport.lock = PTHREAD_MUTEX_INITIALIZER};
+    cast_tables_init(&parts->casts, &parts->relays);
+    list_init(&parts->supervisors.all);
+    list_init(&parts->host_list.waiters);
+    list_init(&parts->names.published);
+    list_init(&parts->names.lookups);
+    return &parts->job;
 }
 
 /* Gives the runtime a job and a network, which does not listen yet. */
 static covey_status job_begin(covey_runtime *runtime, const shared_secret *secret,
-                              const net_address *bind, const net_address *advertise, job **begun)
+                              const net_address *bind, const net_address *advertise,
+                              job_state **begun)
 {
     if (runtime->job || runtime->slots.used > 1)
         return fail(COVEY_INVALID, "a runtime joins a job once, before it spawns anything");
-    job *within = calloc(1, sizeof *within);
-    if (!within)
+    job_state *job = job_create(runtime, bind);
+    if (!job)
         return fail_no_memory();
-    within->runtime = runtime;
-    within->loop = runtime->loop;
-    within->bind = *bind;
-    within->agent_pid = getpid();
-    list_node *lists[] = {&within->host_waiters, &within->unsent,         &within->unqueued,
-                          &within->open,         &within->names,          &within->lookups,
-                          &within->supervisors,  &within->relays,         &within->kept_stops,
-                          &within->idle_origins, &within->ended_residents};
-    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
-        list_init(lists[i]);
-    pthread_mutex_init(&within->supervising, NULL);
-    pthread_mutex_init(&within->transport_lock, NULL);
-    runtime->job = within;
+    runtime->job = job;
     runtime->leave = job_leave;
     runtime->dispose = job_dispose;
     runtime->services[OPERATION_LOOKUP] = names_serve_lookup;
-    network_events events = {within, on_frame, on_lost, agent_child_unlinked, cast_blocks};
+    network_events events = {job, on_frame, on_lost, agent_child_unlinked, cast_blocks};
     COVEY_TRY(network_create(runtime, secret, advertise, &events));
-    within->net = runtime->network;
-    *begun = within;
+    job->net = runtime->network;
+    *begun = job;
     return COVEY_OK;
 }
 
-static covey_status job_listen(job *within)
+static covey_status job_listen(job_state *job)
 {
-    net_address bind = within->bind;
-    return network_listen(within->net, &bind);
+    net_address bind = job->bind;
+    return network_listen(job->net, &bind);
 }
 
 covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *options)
 {
-    job *within;
-    COVEY_TRY(job_begin(runtime, &options->secret, &options->bind, &options->advertise, &within));
+    job_state *job;
+    COVEY_TRY(job_begin(runtime, &options->secret, &options->bind, &options->advertise, &job));
     runtime->services[OPERATION_LEASE] = hosts_serve_lease;
-    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__AGENT, ""));
-    COVEY_TRY(agent_create(within, options->output, options->output_arg));
-    return job_listen(within);
+    COVEY_TRY(inspector_create(job, WIRE__SNAPSHOT__ROLE__AGENT, ""));
+    COVEY_TRY(agent_create(job, options->output, options->output_arg));
+    return job_listen(job);
 }
 
 covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *secret)
 {
-    job *within;
+    job_state *job;
     net_address loopback = address_loopback();
-    COVEY_TRY(job_begin(runtime, secret, &loopback, &loopback, &within));
-    return job_listen(within);
+    COVEY_TRY(job_begin(runtime, secret, &loopback, &loopback, &job));
+    return job_listen(job);
 }
 
 /* With no agents given, the controller is its own. */
-static covey_status controller_start(job *within, Covey__Ref *const *agents, size_t count)
+static covey_status controller_start(job_state *job, Covey__Ref *const *agents, size_t count)
 {
-    covey_runtime *runtime = within->runtime;
+    covey_runtime *runtime = job->runtime;
     runtime->services[OPERATION_OFFER_HOST] = hosts_serve_offer;
-    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__CONTROLLER, ""));
+    COVEY_TRY(inspector_create(job, WIRE__SNAPSHOT__ROLE__CONTROLLER, ""));
     if (!count)
-        COVEY_TRY(agent_create(within, NULL, NULL));
-    COVEY_TRY(job_listen(within));
-    inspector_publish(within->inspector);
+        COVEY_TRY(agent_create(job, NULL, NULL));
+    COVEY_TRY(job_listen(job));
+    inspector_publish(job->inspector);
     if (!count)
-        return hosts_add(within, &runtime->self, 1, false);
+        return hosts_add(job, &runtime->self, 1, false);
     covey_ref *hosts = calloc(count, sizeof *hosts);
     if (!hosts)
         return fail_no_memory();
     for (size_t i = 0; i < count; i++)
         hosts[i] = covey_ref_from_message(agents[i]);
-    covey_status status = hosts_add(within, hosts, (uint32_t)count, true);
+    covey_status status = hosts_add(job, hosts, (uint32_t)count, true);
     free(hosts);
     return status;
 }
 
-static covey_status proc_start(job *within, const Wire__Bootstrap *bootstrap)
+static covey_status proc_start(job_state *job, const Wire__Bootstrap *bootstrap)
 {
-    covey_runtime *runtime = within->runtime;
+    covey_runtime *runtime = job->runtime;
     covey_ref agent_root = covey_ref_from_message(bootstrap->agent);
     runtime->self.port = agent_root.port | PORT_OF_AGENT;
     runtime->services[OPERATION_SPAWN] = rank_spawn;
-    within->own_agent = agent_root.process;
-    within->agent_pid = (pid_t)bootstrap->agent_pid;
-    within->procs = bootstrap->procs;
-    within->rank = bootstrap->rank;
-    COVEY_TRY(inspector_create(within, WIRE__SNAPSHOT__ROLE__PROC, bootstrap->label));
-    COVEY_TRY(hosts_add(within, &agent_root, 1, false));
-    COVEY_TRY(job_listen(within));
+    job->own_agent = agent_root.process;
+    job->agent_pid = (pid_t)bootstrap->agent_pid;
+    job->procs = bootstrap->procs;
+    job->rank = bootstrap->rank;
+    COVEY_TRY(inspector_create(job, WIRE__SNAPSHOT__ROLE__PROC, bootstrap->label));
+    COVEY_TRY(hosts_add(job, &agent_root, 1, false));
+    COVEY_TRY(job_listen(job));
     net_peer *agent_peer;
-    COVEY_TRY(net_peer_get(within->net, &agent_root, &agent_peer));
+    COVEY_TRY(net_peer_get(job->net, &agent_root, &agent_peer));
     net_peer_release(agent_peer);
     return COVEY_OK;
 }
@@ -201,17 +211,17 @@ static net_address bootstrap_address(ProtobufCBinaryData host, uint32_t port)
 
 static covey_status join_by_bootstrap(covey_runtime *runtime, const Wire__Bootstrap *bootstrap)
 {
-    job *within;
+    job_state *job;
     shared_secret secret;
     memcpy(secret.bytes, bootstrap->secret.data, SECRET_BYTES);
     net_address bind = bootstrap_address(bootstrap->bind_host, bootstrap->bind_port);
     net_address advertise =
         bootstrap->advertise_host.len ? bootstrap_address(bootstrap->advertise_host, 0) : bind;
-    COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &within));
+    COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &job));
     if (bootstrap->process)
         runtime->self.process = bootstrap->process;
-    return bootstrap->agent ? proc_start(within, bootstrap)
-                            : controller_start(within, bootstrap->hosts, bootstrap->n_hosts);
+    return bootstrap->agent ? proc_start(job, bootstrap)
+                            : controller_start(job, bootstrap->hosts, bootstrap->n_hosts);
 }
 
 static covey_status join_alone(covey_runtime *runtime, const covey_join_options *options)
@@ -227,10 +237,10 @@ static covey_status join_alone(covey_runtime *runtime, const covey_join_options 
     net_address advertise = bind;
     if (address_is_any(&bind))
         COVEY_TRY(address_of_this_host(&advertise));
-    job *within;
-    COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &within));
-    within->has_random_secret = !*file;
-    return controller_start(within, NULL, 0);
+    job_state *job;
+    COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &job));
+    job->names->has_random_secret = !*file;
+    return controller_start(job, NULL, 0);
 }
 
 covey_status covey_runtime_join(covey_runtime *runtime, const covey_join_options *given,

@@ -1,18 +1,12 @@
 /* What the `covey` command needs of a job: to be its agent, and to hand a controller its hosts. */
 #pragma once
 
+#include "actors/agent/output.h"
+#include "actors/shape/bootstrap.h"
 #include "conn/address.h"
 #include "conn/handshake.h"
-#include "wire/job.pb-c.h"
 
 #include <covey/job.h>
-
-/* Gets whole lines, or 64 KiB of one, on a thread of its own where it may block. */
-typedef void job_output_fn(void *arg, const char *label, int stream, const char *text,
-                           size_t length);
-
-/* Writes "[label] text" to this process's own stdout or stderr. The default. */
-job_output_fn job_output_labelled;
 
 typedef struct {
     shared_secret secret;
@@ -35,9 +29,3 @@ covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *se
 
 /* Offers `agent` to the controller whose root is `controller`, as one more host. */
 covey_future *job_offer_host(covey_ctx *ctx, covey_ref controller, covey_ref agent);
-
-/*
- * A descriptor that holds the bootstrap; it is close-on-exec. A process that inherits it, with its
- * number in COVEY_TICKET_FD, joins as the bootstrap says.
- */
-covey_status bootstrap_write(const Wire__Bootstrap *bootstrap, int *fd);

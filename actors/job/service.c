@@ -23,30 +23,30 @@ static covey_status name_check(const char *name)
     return COVEY_OK;
 }
 
-static name_entry *name_find(job *within, const char *name)
+static name_entry *name_find(name_service *names, const char *name)
 {
-    LIST_FOR_EACH (node, &within->names) {
+    LIST_FOR_EACH (node, &names->published) {
         if (strcmp(((name_entry *)node)->name, name) == 0)
             return (name_entry *)node;
     }
     return NULL;
 }
 
-static void lookups_review(job *within)
+static void lookups_review(name_service *names)
 {
     list_node ready;
     list_init(&ready);
-    lock_take(&within->lock);
-    LIST_FOR_EACH (node, &within->lookups) {
-        name_entry *lookup = (name_entry *)node, *found = name_find(within, lookup->name);
+    lock_take(&names->lock);
+    LIST_FOR_EACH (node, &names->lookups) {
+        name_entry *lookup = (name_entry *)node, *found = name_find(names, lookup->name);
         if (found)
             lookup->actor = found->actor;
-        if (found || within->closed || lookup->call->claimed) {
+        if (found || names->closed || lookup->call->claimed) {
             list_remove(node);
             list_append(&ready, node);
         }
     }
-    lock_drop(&within->lock);
+    lock_drop(&names->lock);
     LIST_FOR_EACH (node, &ready) {
         name_entry *lookup = (name_entry *)node;
         Covey__Ref actor;
@@ -61,7 +61,8 @@ static void lookups_review(job *within)
 }
 
 /* Adds a published name, or with `call`, a lookup. */
-static covey_status entry_add(job *within, const char *name, covey_ref actor, covey_token *call)
+static covey_status entry_add(name_service *names, const char *name, covey_ref actor,
+                              covey_token *call)
 {
     COVEY_TRY(name_check(name));
     name_entry *entry = malloc(sizeof *entry);
@@ -69,30 +70,30 @@ static covey_status entry_add(job *within, const char *name, covey_ref actor, co
         return fail_no_memory();
     *entry = (name_entry){.actor = actor, .call = call ? call_retain(call) : NULL};
     memcpy(entry->name, name, strlen(name) + 1);
-    lock_take(&within->lock);
-    name_entry *replaced = call ? NULL : name_find(within, name);
+    lock_take(&names->lock);
+    name_entry *replaced = call ? NULL : name_find(names, name);
     if (replaced)
         list_remove(&replaced->node);
-    list_append(call ? &within->lookups : &within->names, &entry->node);
-    lock_drop(&within->lock);
+    list_append(call ? &names->lookups : &names->published, &entry->node);
+    lock_drop(&names->lock);
     free(replaced);
-    lookups_review(within);
+    lookups_review(names);
     return COVEY_OK;
 }
 
 covey_status covey_publish(covey_ctx *ctx, const char *name, covey_ref actor)
 {
-    job *within;
-    COVEY_TRY(job_of(ctx->runtime, &within));
+    job_state *job;
+    COVEY_TRY(job_of(ctx->runtime, &job));
     if (!actor.process)
         return fail(COVEY_INVALID, "the reference names nothing");
-    return entry_add(within, name, actor, NULL);
+    return entry_add(job->names, name, actor, NULL);
 }
 
 /* The name travels as the type of an empty message. */
 covey_status names_serve_lookup(covey_runtime *runtime, request *asked)
 {
-    return entry_add(runtime->job, asked->content.type, (covey_ref){0}, asked->call);
+    return entry_add(runtime->job->names, asked->content.type, (covey_ref){0}, asked->call);
 }
 
 covey_future *covey_lookup(covey_ctx *ctx, covey_ref service, const char *name,
@@ -111,28 +112,29 @@ covey_future *covey_lookup(covey_ctx *ctx, covey_ref service, const char *name,
     return call_started(asked.call, asked.call ? request_route(ctx->runtime, &asked) : status);
 }
 
-void names_close(job *within)
+void names_close(name_service *names)
 {
-    lookups_review(within);
-    lock_take(&within->lock);
-    for (list_node *node; (node = list_shift(&within->names));)
+    lock_take(&names->lock);
+    names->closed = true;
+    for (list_node *node; (node = list_shift(&names->published));)
         free(node);
-    lock_drop(&within->lock);
+    lock_drop(&names->lock);
+    lookups_review(names);
 }
 
 /* A service's references and handles carry its own address, so that must reach as far as this one.
  */
-static covey_status service_address(covey_ctx *ctx, const char *text, job **within,
+static covey_status service_address(covey_ctx *ctx, const char *text, job_state **job,
                                     net_address *address)
 {
-    COVEY_TRY(job_of(ctx->runtime, within));
+    COVEY_TRY(job_of(ctx->runtime, job));
     COVEY_TRY(address_parse(text ? text : "", 0, address));
-    if (address_is_loopback(&(*within)->net->address) && !address_is_loopback(address))
+    if (address_is_loopback(&(*job)->net->address) && !address_is_loopback(address))
         return fail(COVEY_INVALID,
                     "%s is not on loopback, and this job listens only there: set "
                     "COVEY_ADDRESS to the address at which other hosts reach it",
                     text);
-    if ((*within)->has_random_secret)
+    if ((*job)->names->has_random_secret)
         return fail(COVEY_INVALID, "this job has a random secret, which no other can know: give "
                                    "both the same COVEY_SECRET_FILE");
     return COVEY_OK;
@@ -140,10 +142,10 @@ static covey_status service_address(covey_ctx *ctx, const char *text, job **with
 
 covey_status covey_listen(covey_ctx *ctx, const char *text, uint16_t *port)
 {
-    job *within;
+    job_state *job;
     net_address address;
-    COVEY_TRY(service_address(ctx, text, &within, &address));
-    COVEY_TRY(network_listen(within->net, &address));
+    COVEY_TRY(service_address(ctx, text, &job, &address));
+    COVEY_TRY(network_listen(job->net, &address));
     if (port)
         *port = address.port;
     return COVEY_OK;
@@ -151,13 +153,13 @@ covey_status covey_listen(covey_ctx *ctx, const char *text, uint16_t *port)
 
 covey_future *covey_connect(covey_ctx *ctx, const char *text, covey_duration timeout)
 {
-    job *within;
+    job_state *job;
     net_address address;
     covey_token *call = NULL;
-    covey_status status = service_address(ctx, text, &within, &address);
+    covey_status status = service_address(ctx, text, &job, &address);
     if (status == COVEY_OK && !address.port)
         status = fail(COVEY_INVALID, "\"%s\" has no port: write HOST:PORT", text);
     if (status == COVEY_OK)
         status = call_open(ctx, &(covey_ref){0}, text, timeout, &call);
-    return call_started(call, call ? greeting_inquire(within->net, &address, call) : status);
+    return call_started(call, call ? greeting_inquire(job->net, &address, call) : status);
 }

@@ -1,7 +1,14 @@
 /* Names that a process publishes. */
 #pragma once
 
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
+
+typedef struct name_service {
+    bool has_random_secret; /* so no other job can connect to this one */
+    small_lock lock;
+    bool closed;
+    list_node published, lookups;
+} name_service;
 
 service_fn names_serve_lookup;
-void names_close(job *within);
+void names_close(name_service *names);

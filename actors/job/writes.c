@@ -1,9 +1,11 @@
-/* The process's transport, and its notifications as actors' mail. */
+/* Delivers the transport's notifications to actors, as covey.Written messages. */
 #include "actor/call.h"
 #include "actor/dispatch.h"
-#include "actors/inspect/inspect.h"
-#include "actors/job/resources.h"
-#include "rdma/engine/services.h"
+#include "actor/life.h"
+#include "actor/runtime.h"
+
+#include <covey/job.h>
+#include <covey/transport.h>
 
 typedef struct {
     owned_resource owned_resource;
@@ -14,36 +16,6 @@ typedef struct {
     small_lock lock;
     covey_subscription *subscription; /* NULL once it has ended */
 } write_receiver;
-
-static covey_status transport_make(job *within)
-{
-    char bind[ADDRESS_TEXT_BYTES], advertise[ADDRESS_TEXT_BYTES];
-    net_address any_port = within->bind, host = within->net->address;
-    any_port.port = host.port = 0;
-    if (within->transport_closed)
-        return fail(COVEY_STOPPED, "the runtime is ending");
-    COVEY_TRY(covey_transport_create(
-        COVEY_OPTIONS(covey_transport_options, .bind = address_format(&any_port, bind),
-                      .advertise = address_format(&host, advertise),
-                      .secret = within->net->secret.bytes, .ptracer = within->agent_pid),
-        &within->transport));
-    transport_guard_secret(within->transport);
-    resources_track(within);
-    inspector_watch_transport(within->inspector, within->transport);
-    return COVEY_OK;
-}
-
-covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport)
-{
-    job *within;
-    COVEY_TRY(job_of(ctx->runtime, &within));
-    pthread_mutex_lock(&within->transport_lock);
-    covey_status status = within->transport ? COVEY_OK : transport_make(within);
-    if (status == COVEY_OK)
-        *transport = within->transport;
-    pthread_mutex_unlock(&within->transport_lock);
-    return status;
-}
 
 static void receiver_release(write_receiver *receiver)
 {

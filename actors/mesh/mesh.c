@@ -86,14 +86,14 @@ static covey_mesh *hosts_lent(covey_ctx *ctx, const members *hosts)
 
 covey_mesh *covey_hosts(covey_ctx *ctx)
 {
-    job *within;
-    if (job_of(ctx->runtime, &within) != COVEY_OK)
+    job_state *job;
+    if (job_of(ctx->runtime, &job) != COVEY_OK)
         return NULL;
-    lock_take(&within->lock);
-    members *hosts = within->hosts;
+    lock_take(&job->lock);
+    members *hosts = job->hosts;
     if (hosts)
         hosts->references++;
-    lock_drop(&within->lock);
+    lock_drop(&job->lock);
     covey_mesh *mesh = hosts ? hosts_lent(ctx, hosts) : NULL;
     if (hosts && !mesh) {
         char text[32];

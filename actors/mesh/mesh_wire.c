@@ -90,7 +90,7 @@ static covey_status malformed(void)
     return fail(COVEY_CORRUPT, "the covey.Mesh is malformed");
 }
 
-static covey_status hosts_from_wire(job *within, const Wire__Mesh *message, arena *memory,
+static covey_status hosts_from_wire(job_state *job, const Wire__Mesh *message, arena *memory,
                                     members **hosts)
 {
     if (!message->n_hosts || message->n_hosts > MESH_RANKS || message->fan_out < 2)
@@ -100,7 +100,7 @@ static covey_status hosts_from_wire(job *within, const Wire__Mesh *message, aren
         return fail_no_memory();
     for (size_t i = 0; i < message->n_hosts; i++)
         agents[i] = covey_ref_from_message(message->hosts[i]);
-    COVEY_TRY(members_of_hosts(within, NULL, agents, (uint32_t)message->n_hosts, hosts));
+    COVEY_TRY(members_of_hosts(job, NULL, agents, (uint32_t)message->n_hosts, hosts));
     (*hosts)->id = message->tree;
     (*hosts)->fan_out = message->fan_out;
     return COVEY_OK;
@@ -139,16 +139,16 @@ static covey_status members_from_wire(const Wire__Members *message, members **gr
 static covey_status mesh_decode(covey_ctx *ctx, const Covey__Mesh *encoded, arena *memory,
                                 members **group, covey_mesh **mesh)
 {
-    job *within;
+    job_state *job;
     const Wire__Mesh *message;
-    COVEY_TRY(job_of(ctx->runtime, &within));
+    COVEY_TRY(job_of(ctx->runtime, &job));
     if (!encoded)
         return fail(COVEY_INVALID, "the covey.Mesh is absent");
     COVEY_TRY(decode_message(&wire__mesh__descriptor, encoded->encoded.data, encoded->encoded.len,
                              memory, &message));
     if (message->actors && !message->procs)
         return malformed();
-    COVEY_TRY(hosts_from_wire(within, message, memory, group));
+    COVEY_TRY(hosts_from_wire(job, message, memory, group));
     if (message->procs)
         COVEY_TRY(members_from_wire(message->procs, group));
     if (message->actors)

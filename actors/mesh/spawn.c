@@ -74,7 +74,7 @@ static covey_status procs_spawn(const covey_mesh *hosts, const view *shape,
     recipe.gpus = options->gpus;
     recipe.cpus = options->cpus;
     recipe.numa = options->numa;
-    recipe.ordinal = atomic_fetch_add(&hosts->group->job->proc_meshes, 1);
+    recipe.ordinal = atomic_fetch_add(&hosts->group->job->supervisors->proc_meshes, 1);
 
     uint64_t id;
     COVEY_TRY(random_id(&id));

@@ -3,7 +3,7 @@
  * it, which kills the ranks. A respawn is one more such cast, for one rank, and what the earlier
  * incarnation says after that is ignored.
  *
- * Everything here is under the job's `supervising` lock.
+ * Everything here is under the supervisor_list's lock.
  */
 #include "actors/mesh/supervisor.h"
 
@@ -170,13 +170,13 @@ covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank)
     COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, "respawn in"));
     COVEY_TRY(mesh_check_rank(mesh, rank));
     members *group = mesh->group;
-    pthread_mutex_lock(&group->job->supervising);
+    pthread_mutex_lock(&group->job->supervisors->lock);
     covey_status status =
         group->supervisor
             ? rank_respawn(group->supervisor, view_resolve(&mesh->shape, (uint32_t)rank), false, 0)
             : fail(COVEY_INVALID, "only the process of its living owner can respawn a rank of %s",
                    group->name);
-    pthread_mutex_unlock(&group->job->supervising);
+    pthread_mutex_unlock(&group->job->supervisors->lock);
     return status;
 }
 
@@ -221,7 +221,7 @@ static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *f
 /* A proc's death is told through the actors that were on it, so that it is told once. */
 static bool told_by_actors(const supervisor *self, uint32_t proc)
 {
-    LIST_FOR_EACH (node, &self->group->job->supervisors) {
+    LIST_FOR_EACH (node, &self->group->job->supervisors->all) {
         const members *actors = CONTAINER_OF(node, supervisor, node)->group;
         uint32_t rank;
         if (actors->base == self->group && view_find(&actors->placed_on, proc, &rank) &&
@@ -271,8 +271,8 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
 {
     watch *open = arg;
     supervisor *self = open->owner;
-    job *within = self->group->job;
-    pthread_mutex_lock(&within->supervising);
+    job_state *job = self->group->job;
+    pthread_mutex_lock(&job->supervisors->lock);
     if (self->group->ranks[rank].incarnation == open->incarnation)
         rank_end(self, rank, result);
     if (supervisor_retire(self))
@@ -280,7 +280,7 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
     bool last = --open->left == 0;
     if (last)
         list_remove(&open->node);
-    pthread_mutex_unlock(&within->supervising);
+    pthread_mutex_unlock(&job->supervisors->lock);
     if (!last)
         return;
     covey_future_release(open->spawn);
@@ -303,10 +303,10 @@ static void on_halted(future_watcher *watcher, covey_future *future)
     halt *sent = CONTAINER_OF(watcher, halt, watcher);
     supervisor *self = sent->owner;
     covey_status status = future_status(future);
-    pthread_mutex_lock(&self->group->job->supervising);
+    pthread_mutex_lock(&self->group->job->supervisors->lock);
     if (status == COVEY_NO_MEMORY || status == COVEY_PEER_LOST)
         spawns_cancel(self);
-    pthread_mutex_unlock(&self->group->job->supervising);
+    pthread_mutex_unlock(&self->group->job->supervisors->lock);
     covey_future_release(future);
     free(sent);
     supervisor_release(self);
@@ -334,9 +334,9 @@ static covey_status halt_send(supervisor *self)
 static void on_stop(loop_task *task)
 {
     supervisor *self = CONTAINER_OF(task, supervisor, stop);
-    job *within = self->group->job;
+    job_state *job = self->group->job;
     self->stop_posted = false;
-    pthread_mutex_lock(&within->supervising);
+    pthread_mutex_lock(&job->supervisors->lock);
     self->stopping = true;
     if (self->running && halt_send(self) != COVEY_OK) {
         log_write(COVEY_LOG_ERROR, "cannot stop %s, which is killed: %s", self->group->name,
@@ -345,7 +345,7 @@ static void on_stop(loop_task *task)
     }
     if (supervisor_retire(self))
         self->references--; /* this task holds another */
-    pthread_mutex_unlock(&within->supervising);
+    pthread_mutex_unlock(&job->supervisors->lock);
     supervisor_release(self);
 }
 
@@ -363,20 +363,20 @@ static void on_owner_ending(owned_resource *child, bool kill)
 void supervisor_expect_end(const route *way)
 {
     members *group = way->group;
-    pthread_mutex_lock(&group->job->supervising);
+    pthread_mutex_lock(&group->job->supervisors->lock);
     for (uint32_t i = 0; group->supervisor && i < way->count; i++)
         group->supervisor->ranks[way->ranks[i]].ending = true;
-    pthread_mutex_unlock(&group->job->supervising);
+    pthread_mutex_unlock(&group->job->supervisors->lock);
 }
 
 void supervisor_let_go(members *group)
 {
-    pthread_mutex_lock(&group->job->supervising);
+    pthread_mutex_lock(&group->job->supervisors->lock);
     supervisor *self = group->supervisor;
     if (self)
         self->unwanted = true;
     bool retired = self && supervisor_retire(self);
-    pthread_mutex_unlock(&group->job->supervising);
+    pthread_mutex_unlock(&group->job->supervisors->lock);
     if (retired)
         supervisor_release(self);
 }
@@ -398,7 +398,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
                               const restart_policy *policy)
 {
     members *group = mesh->group;
-    job *within = group->job;
+    job_state *job = group->job;
     supervisor *self = calloc(1, sizeof *self + group->count * sizeof(rank_record));
     if (!self) {
         mesh_drop(mesh);
@@ -416,18 +416,18 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
     bool entrusted = status == COVEY_OK;
     if (status == COVEY_OK)
         status = supervisor_prepare(self, recipe, &way);
-    pthread_mutex_lock(&within->supervising);
+    pthread_mutex_lock(&job->supervisors->lock);
     if (status == COVEY_OK)
-        status = actor_own(within->runtime, mesh->owner, &self->child);
+        status = actor_own(job->runtime, mesh->owner, &self->child);
     bool owned = status == COVEY_OK;
     if (owned) {
         group->supervisor = self;
-        list_append(&within->supervisors, &self->node);
+        list_append(&job->supervisors->all, &self->node);
         for (uint32_t rank = 0; rank < group->count; rank++)
             proc_incarnation_note(group, rank);
         status = ranks_start(self, way, 0, 0);
     }
-    pthread_mutex_unlock(&within->supervising);
+    pthread_mutex_unlock(&job->supervisors->lock);
     if (status != COVEY_OK && entrusted)
         covey_mesh_release(mesh);
     if (!owned)

@@ -4,6 +4,13 @@
 
 #include "actors/mesh/mesh.h"
 
+/* The meshes that this process owns. */
+typedef struct supervisor_list {
+    pthread_mutex_t lock; /* guards every supervisor, since a restart may involve two */
+    list_node all;
+    _Atomic uint32_t proc_meshes; /* spawned so far: it numbers the labels on their output */
+} supervisor_list;
+
 typedef struct {
     uint32_t restarts;
     covey_duration backoff;

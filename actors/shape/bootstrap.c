@@ -6,6 +6,7 @@
 
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/handshake.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -4,24 +4,24 @@
 
 #include <string.h>
 
-static members *members_create(job *within, members_kind kind, uint32_t count)
+static members *members_create(job_state *job, members_kind kind, uint32_t count)
 {
     members *made = calloc(1, sizeof *made);
     if (!made)
         return NULL;
-    *made = (members){.references = 1, .job = within, .kind = kind, .count = count, .per_place = 1};
+    *made = (members){.references = 1, .job = job, .kind = kind, .count = count, .per_place = 1};
     list_init(&made->rooms);
-    runtime_retain(within->runtime);
+    runtime_retain(job->runtime);
     return made;
 }
 
-covey_status members_of_hosts(job *within, const members *earlier, const covey_ref *agents,
+covey_status members_of_hosts(job_state *job, const members *earlier, const covey_ref *agents,
                               uint32_t count, members **hosts)
 {
     uint32_t before = earlier ? earlier->count : 0;
     if (!count || count > MESH_RANKS - before)
         return fail(COVEY_LIMIT, "a job has from 1 to %u hosts", MESH_RANKS);
-    members *made = members_create(within, MEMBERS_HOSTS, before + count);
+    members *made = members_create(job, MEMBERS_HOSTS, before + count);
     if (!made || !(made->agents = calloc(made->count, sizeof *made->agents))) {
         members_release(made);
         return fail_no_memory();
@@ -43,9 +43,9 @@ covey_status members_of_hosts(job *within, const members *earlier, const covey_r
     return status;
 }
 
-static members *members_find(job *within, uint64_t id)
+static members *members_find(job_state *job, uint64_t id)
 {
-    members *known = map_get(&within->members, id);
+    members *known = map_get(&job->members, id);
     if (known)
         known->references++;
     return known;
@@ -54,10 +54,10 @@ static members *members_find(job *within, uint64_t id)
 covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
                         const char *name, members **group)
 {
-    job *within = base->job;
+    job_state *job = base->job;
     members_kind kind = base->kind == MEMBERS_HOSTS ? MEMBERS_PROCS : MEMBERS_ACTORS;
     uint32_t count = view_size(placed_on) * per_place;
-    members *made = members_create(within, kind, count);
+    members *made = members_create(job, kind, count);
     if (!made || !(made->ranks = calloc(count, sizeof *made->ranks)) ||
         !(made->name = strdup(name))) {
         members_release(made);
@@ -68,10 +68,10 @@ covey_status members_on(members *base, const view *placed_on, uint32_t per_place
     made->placed_on = *placed_on;
     made->per_place = per_place;
 
-    lock_take(&within->lock);
-    members *known = members_find(within, id);
-    covey_status status = known ? COVEY_OK : map_put(&within->members, id, made);
-    lock_drop(&within->lock);
+    lock_take(&job->lock);
+    members *known = members_find(job, id);
+    covey_status status = known ? COVEY_OK : map_put(&job->members, id, made);
+    lock_drop(&job->lock);
     if (known || status != COVEY_OK)
         members_release(made);
     if (known && (known->kind != kind || known->count != count)) {
@@ -94,12 +94,12 @@ members *members_retain(members *group)
 void members_release(members *group)
 {
     while (group) {
-        job *within = group->job;
-        lock_take(&within->lock);
+        job_state *job = group->job;
+        lock_take(&job->lock);
         bool last = --group->references == 0;
-        if (last && map_get(&within->members, group->id) == group)
-            (void)map_remove(&within->members, group->id);
-        lock_drop(&within->lock);
+        if (last && map_get(&job->members, group->id) == group)
+            (void)map_remove(&job->members, group->id);
+        lock_drop(&job->lock);
         if (!last)
             return;
         members *base = group->base;
@@ -109,7 +109,7 @@ void members_release(members *group)
         free(group->ranks);
         free(group->name);
         free(group);
-        runtime_release(within->runtime);
+        runtime_release(job->runtime);
         group = base;
     }
 }

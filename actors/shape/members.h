@@ -1,7 +1,7 @@
 /* What a mesh is a view of: a job's hosts, the procs of one spawn, or the actors of one. */
 #pragma once
 
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
 #include "actors/shape/view.h"
 
 #define MOST_RESPAWNS 1000000
@@ -24,13 +24,13 @@ typedef struct {
     _Atomic uint32_t answered; /* of those; only the loop writes it */
     _Atomic uint8_t life;      /* known only in the owner's process */
     size_t lagging[2]; /* bytes of slow casts that it has yet to queue; under the job's lock */
-    bool told;         /* of a proc: its death has been told; under `supervising` */
+    bool told;         /* of a proc: its death has been told; under the supervisors' lock */
     _Atomic int64_t unwell_until;
 } rank_state;
 
 typedef struct members {
     size_t references; /* under the job's lock */
-    job *job;
+    job_state *job;
     members_kind kind;
     uint64_t id; /* the tree's, the base of the procs' ids, or the actors' key */
     uint32_t count;
@@ -42,7 +42,7 @@ typedef struct members {
     uint32_t per_place;
     rank_state *ranks;
     _Atomic uint32_t respawns, last_chosen;
-    struct supervisor *supervisor; /* in the owner's process; under `supervising` */
+    struct supervisor *supervisor; /* in the owner's process; under the supervisors' lock */
 
     /* Of hosts. */
     covey_ref *agents;
@@ -58,7 +58,7 @@ typedef struct members {
 } members;
 
 /* Hosts: those of `earlier` (may be NULL), whose tree it keeps, and `count` more. */
-covey_status members_of_hosts(job *within, const members *earlier, const covey_ref *agents,
+covey_status members_of_hosts(job_state *job, const members *earlier, const covey_ref *agents,
                               uint32_t count, members **hosts);
 
 /* Procs or actors with this id: those that the process knows already, or new ones. */

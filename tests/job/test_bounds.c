@@ -97,49 +97,49 @@ Test(bounds, mail_for_an_actor_that_is_never_spawned_fails_and_a_late_spawn_stil
     rig_finish();
 }
 
-static job *job_alone(void)
+static job_state *job_alone(void)
 {
     static covey_runtime of_job = {0};
-    static job within = {.runtime = &of_job};
-    list_init(&within.idle_origins);
-    list_init(&within.ended_residents);
-    return &within;
+    static relay_tables relays;
+    static job_state job = {.runtime = &of_job, .relays = &relays};
+    cast_tables_init(&(cast_lists){0}, &relays);
+    return &job;
 }
 
 Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
 {
-    job *within = job_alone();
-    within->runtime->lease = COVEY_SECONDS(3600);
-    assert_ok(origin_open(origin_get(within, 0), 5, within));
+    job_state *job = job_alone();
+    job->runtime->lease = COVEY_SECONDS(3600);
+    assert_ok(origin_open(origin_get(job, 0), 5, job));
     for (uint64_t key = 1; key < 3 * (uint64_t)ENDINGS_KEPT; key++) {
-        assert_ok(origin_open(origin_get(within, key), 9, within));
-        origin_close(within, origin_get(within, key), 9);
+        assert_ok(origin_open(origin_get(job, key), 9, job));
+        origin_close(job, origin_get(job, key), 9);
     }
-    cr_assert_eq(origin_get(within, 1)->last_sequence, 9);
-    within->runtime->lease = 0;
-    cr_assert_eq(origin_get(within, UINT64_MAX)->last_sequence, 0);
-    cr_assert_eq(within->origins.count, ENDINGS_KEPT);
-    cr_assert_eq(origin_get(within, 0)->last_sequence, 5, "it has a cast open");
-    recall_free(within);
+    cr_assert_eq(origin_get(job, 1)->last_sequence, 9);
+    job->runtime->lease = 0;
+    cr_assert_eq(origin_get(job, UINT64_MAX)->last_sequence, 0);
+    cr_assert_eq(job->relays->origins.count, ENDINGS_KEPT);
+    cr_assert_eq(origin_get(job, 0)->last_sequence, 5, "it has a cast open");
+    recall_free(job);
 }
 
 Test(bounds, an_agent_recalls_where_living_actors_and_the_latest_to_end_were)
 {
-    job *within = job_alone();
-    resident *replaced = resident_spawned(within, 0, 100);
-    cr_assert_not_null(resident_spawned(within, 0, 101));
-    resident_ended(within, replaced);
+    job_state *job = job_alone();
+    resident *replaced = resident_spawned(job, 0, 100);
+    cr_assert_not_null(resident_spawned(job, 0, 101));
+    resident_ended(job, replaced);
     for (uint64_t key = 1; key <= 2 * RESIDENTS_KEPT; key++)
-        resident_ended(within, resident_spawned(within, key, 100));
-    cr_assert_eq(within->residents.count, 1 + RESIDENTS_KEPT);
-    cr_assert(resident_is_elsewhere(within, 0, 102) && !resident_is_elsewhere(within, 0, 101));
-    cr_assert(resident_is_elsewhere(within, 2 * RESIDENTS_KEPT, 101));
-    recall_free(within);
+        resident_ended(job, resident_spawned(job, key, 100));
+    cr_assert_eq(job->relays->residents.count, 1 + RESIDENTS_KEPT);
+    cr_assert(resident_is_elsewhere(job, 0, 102) && !resident_is_elsewhere(job, 0, 101));
+    cr_assert(resident_is_elsewhere(job, 2 * RESIDENTS_KEPT, 101));
+    recall_free(job);
 }
 
 static size_t stops_kept(covey_runtime *agent)
 {
-    return count_of(agent, &agent->job->kept_stops_by_key);
+    return count_of(agent, &agent->job->relays->kept_stops_by_key);
 }
 
 /* Host 0 relays to 2 and 3, host 1 to 4 and 5, and host 2 to 6. */

@@ -1,5 +1,5 @@
 /* Frames that a link's other end does not expect. */
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
 #include "net/peer.h"
 #include "tests/job/rig.h"
 
@@ -15,10 +15,10 @@ Test(frames, of_an_unknown_kind_end_the_link)
     covey_ctx *receiver = covey_runtime_root(ends[0]), *sender = covey_runtime_root(ends[1]);
     covey_ref to = covey_self(receiver);
     covey_future *lost = covey_monitor(receiver, covey_self(sender));
-    job *within;
+    job_state *job;
     net_peer *link;
-    assert_ok(job_of(ends[1], &within));
-    assert_ok(net_peer_get(within->net, &to, &link));
+    assert_ok(job_of(ends[1], &job));
+    assert_ok(net_peer_get(job->net, &to, &link));
     net_peer_send(link, &(frame){.header.kind = 200}, ORDER_NONE, false);
     net_peer_release(link);
     assert_fails(covey_finish(lost), COVEY_PEER_LOST, "corrupt frame");

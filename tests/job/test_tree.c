@@ -1,5 +1,5 @@
 /* Casts through a tree of agents, each a process of its own. */
-#include "actors/job/state.h"
+#include "actors/shape/job_state.h"
 #include "tests/job/rig.h"
 
 #include <glob.h>

@@ -1,10 +1,14 @@
-#include "actors/job/resources.h"
+#include "actors/job/transport.h"
 
 #include "actor/dispatch.h"
 #include "actor/life.h"
+#include "actors/inspect/inspect.h"
 #include "base/future.h"
 #include "base/log.h"
 #include "rdma/engine/owner.h"
+#include "rdma/engine/services.h"
+
+#include <covey/job.h>
 
 typedef struct {
     owned_resource owned_resource;
@@ -43,7 +47,7 @@ static covey_status resources_create(covey_ctx *actor, resource_owner **owner)
     if (!held)
         return fail_no_memory();
     *held = (actor_resources){.owned_resource.release = on_actor_end, .watcher.fire = on_dropped};
-    covey_status status = owner_create(actor->runtime->job->transport, &held->owner);
+    covey_status status = owner_create(actor->runtime->job->transport->instance, &held->owner);
     if (status == COVEY_OK)
         status = actor_own(actor->runtime, actor_slot_id(actor), &held->owned_resource);
     if (status == COVEY_OK) {
@@ -70,7 +74,44 @@ static covey_status owner_find(void *runtime, bool create, resource_owner **owne
     return item || !create ? COVEY_OK : resources_create(actor, owner);
 }
 
-void resources_track(job *within)
+static covey_status transport_make(job_state *job)
 {
-    transport_track_owners(within->transport, owner_find, within->runtime);
+    char bind[ADDRESS_TEXT_BYTES], advertise[ADDRESS_TEXT_BYTES];
+    net_address any_port = job->bind, host = job->net->address;
+    any_port.port = host.port = 0;
+    if (job->transport->closed)
+        return fail(COVEY_STOPPED, "the runtime is ending");
+    COVEY_TRY(covey_transport_create(
+        COVEY_OPTIONS(covey_transport_options, .bind = address_format(&any_port, bind),
+                      .advertise = address_format(&host, advertise),
+                      .secret = job->net->secret.bytes, .ptracer = job->agent_pid),
+        &job->transport->instance));
+    transport_guard_secret(job->transport->instance);
+    transport_track_owners(job->transport->instance, owner_find, job->runtime);
+    inspector_watch_transport(job->inspector, job->transport->instance);
+    return COVEY_OK;
+}
+
+covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport)
+{
+    job_state *job;
+    COVEY_TRY(job_of(ctx->runtime, &job));
+    pthread_mutex_lock(&job->transport->lock);
+    covey_status status = job->transport->instance ? COVEY_OK : transport_make(job);
+    if (status == COVEY_OK)
+        *transport = job->transport->instance;
+    pthread_mutex_unlock(&job->transport->lock);
+    return status;
+}
+
+void job_transport_close(job_transport *transport)
+{
+    pthread_mutex_lock(&transport->lock);
+    covey_transport *instance = transport->instance;
+    transport->instance = NULL;
+    transport->closed = true;
+    pthread_mutex_unlock(&transport->lock);
+    if (instance)
+        transport_forget_owners(instance);
+    covey_transport_destroy(instance);
 }

@@ -1,0 +1,61 @@
+/*
+ * What every part of a job shares in one process: who the process is, and which meshes it knows.
+ * It lives as long as the runtime's memory.
+ *
+ * Locks nest in this order: the supervisors' or the host list's, the network's, and `lock`.
+ */
+#pragma once
+
+#include "net/connection.h"
+
+#define PROCS_PER_HOST 4096
+
+typedef struct job_state {
+    covey_runtime *runtime;
+    network *net;
+    event_loop *loop;
+    net_address bind;
+
+    /* In a proc. */
+    uint64_t own_agent;
+    pid_t agent_pid;
+    uint64_t procs;
+    uint32_t rank;
+
+    small_lock lock; /* also guards `casts`, and the counts in each `members` */
+    bool closed;
+    struct members *hosts;
+    id_map members; /* by id, so that all handles of a mesh share its state */
+
+    /* Each part's own state, whose type only that part's header defines. */
+    struct agent *agent; /* NULL unless this process starts procs */
+    struct cast_lists *casts;
+    struct relay_tables *relays;
+    struct supervisor_list *supervisors;
+    struct inspector *inspector;
+    struct host_list *host_list;
+    struct name_service *names;
+    struct job_transport *transport;
+} job_state;
+
+/* Fails if the runtime has not joined a job. */
+static inline covey_status job_of(covey_runtime *runtime, job_state **job)
+{
+    *job = runtime->job;
+    return *job && (*job)->net
+               ? COVEY_OK
+               : fail(COVEY_INVALID, "the runtime has not joined a job: call covey_runtime_join()");
+}
+
+/* The process id of a proc. */
+static inline uint64_t proc_id(uint64_t procs, uint32_t rank, uint32_t incarnation)
+{
+    return procs + ((uint64_t)incarnation << 20) + rank;
+}
+
+/* The inverse of proc_id(). Mesh ids are random, so another process passes once in 2^24. */
+static inline bool proc_rank(uint64_t procs, uint64_t process, uint32_t *rank)
+{
+    *rank = (uint32_t)((process - procs) & 0xfffff);
+    return (process - procs) >> 40 == 0;
+}
