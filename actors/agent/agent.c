@@ -45,7 +45,7 @@ typedef enum {
 
 typedef struct proc {
     list_node node;
-    agent *host;
+    host_agent *agent;
     fork_order order; /* its recipe is in `memory`, until the end */
     arena memory;
     uint32_t incarnation;
@@ -73,7 +73,7 @@ typedef struct {
     proc *subject;
 } proc_waiter;
 
-struct agent {
+struct host_agent {
     job_state *job;
     job_output_fn *write;
     void *write_arg;
@@ -87,9 +87,9 @@ struct agent {
     bool halting;
 };
 
-static proc *proc_find(agent *host, uint64_t procs, uint32_t rank)
+static proc *proc_find(host_agent *agent, uint64_t procs, uint32_t rank)
 {
-    return host ? map_get(&host->ranks, proc_id(procs, rank, 0)) : NULL;
+    return agent ? map_get(&agent->ranks, proc_id(procs, rank, 0)) : NULL;
 }
 
 static covey_ref proc_root(job_state *job, uint64_t process)
@@ -106,20 +106,20 @@ covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank)
     return proc_root(job, proc_id(procs, rank, present ? present->incarnation : 0));
 }
 
-const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank)
+const proc_ending *agent_ending(host_agent *agent, uint64_t procs, uint32_t rank)
 {
-    const proc *present = proc_find(host, procs, rank);
+    const proc *present = proc_find(agent, procs, rank);
     return present && (present->state == PROC_ENDED || *present->ending.cause) ? &present->ending
                                                                                : NULL;
 }
 
-void agent_visit(agent *host, void (*visit)(covey_ref, pid_t, const char *, const char *, void *),
-                 void *arg)
+void agent_visit(host_agent *agent,
+                 void (*visit)(covey_ref, pid_t, const char *, const char *, void *), void *arg)
 {
-    LIST_FOR_EACH (node, &host->procs) {
+    LIST_FOR_EACH (node, &agent->procs) {
         const proc *each = CONTAINER_OF(node, proc, node);
         if (each->state == PROC_RUNNING)
-            visit(proc_root(host->job, each->peer->root.process), each->order.child.pid,
+            visit(proc_root(agent->job, each->peer->root.process), each->order.child.pid,
                   each->order.label, each->order.recipe->command[0], arg);
     }
 }
@@ -136,21 +136,21 @@ static void proc_free(proc *ended)
 
 static void proc_forget(proc *ended)
 {
-    agent *host = ended->host;
+    host_agent *agent = ended->agent;
     uint64_t key = proc_id(ended->order.procs, ended->order.rank, 0);
-    if (map_get(&host->ranks, key) == ended)
-        (void)map_remove(&host->ranks, key);
-    host->ended_count--;
+    if (map_get(&agent->ranks, key) == ended)
+        (void)map_remove(&agent->ranks, key);
+    agent->ended_count--;
     proc_free(ended);
 }
 
 static void proc_remember(proc *ended)
 {
-    agent *host = ended->host;
+    host_agent *agent = ended->agent;
     list_remove(&ended->node);
-    list_append(&host->ended, &ended->node);
-    if (++host->ended_count > ENDINGS_KEPT)
-        proc_forget(CONTAINER_OF(host->ended.next, proc, node));
+    list_append(&agent->ended, &ended->node);
+    if (++agent->ended_count > ENDINGS_KEPT)
+        proc_forget(CONTAINER_OF(agent->ended.next, proc, node));
 }
 
 static void proc_try_start(proc *waiting)
@@ -158,7 +158,7 @@ static void proc_try_start(proc *waiting)
     if (waiting->state != PROC_WAITING || waiting->delayed || waiting->predecessor)
         return;
     waiting->state = PROC_STARTING;
-    forker_submit(waiting->host->forker, &waiting->order);
+    forker_submit(waiting->agent->forker, &waiting->order);
 }
 
 static void waiter_answer(const proc *ended, covey_token *call, operation what)
@@ -170,8 +170,8 @@ static void waiter_answer(const proc *ended, covey_token *call, operation what)
 /* Its ending is set. */
 static void proc_end(proc *ended)
 {
-    agent *host = ended->host;
-    event_loop *loop = host->job->loop;
+    host_agent *agent = ended->agent;
+    event_loop *loop = agent->job->loop;
     ended->state = PROC_ENDED;
     ended->order.recipe = NULL;
     arena_clear(&ended->memory);
@@ -195,8 +195,8 @@ static void proc_end(proc *ended)
         proc_free(ended);
     else
         proc_remember(ended);
-    if (atomic_fetch_sub(&host->alive, 1) == 1)
-        futex_wake(&host->alive, INT32_MAX);
+    if (atomic_fetch_sub(&agent->alive, 1) == 1)
+        futex_wake(&agent->alive, INT32_MAX);
 }
 
 static void end_describe(proc *ended)
@@ -215,12 +215,12 @@ static void end_describe(proc *ended)
     } else if (ended->reason == END_SILENT) {
         ending->status = COVEY_PEER_LOST;
         (void)snprintf(how, sizeof how, "was silent for %.3g s (COVEY_LEASE), and was killed",
-                       clock_seconds(ended->host->job->runtime->lease));
+                       clock_seconds(ended->agent->job->runtime->lease));
     } else if (ended->reason == END_OVERDUE && !clean) {
         ending->status = COVEY_DEADLINE;
         (void)snprintf(how, sizeof how,
                        "had not stopped after %.3g s (COVEY_STOP_TIMEOUT), and was killed",
-                       clock_seconds(ended->host->stop_timeout));
+                       clock_seconds(ended->agent->stop_timeout));
     } else if (ended->reason == END_TERMINATE || (ended->reason == END_STOP && clean)) {
         ending->status = COVEY_OK;
         (void)snprintf(how, sizeof how, "was stopped");
@@ -245,14 +245,15 @@ static void proc_check(proc *running)
         (void)event_del(running->exited);
     if (!process_reap(&running->order.child, &running->ending.death.exit_code,
                       &running->ending.death.signal)) {
-        loop_timer_start(running->host->job->loop, &running->poll, clock_after(POLL_WITHOUT_PIDFD));
+        loop_timer_start(running->agent->job->loop, &running->poll,
+                         clock_after(POLL_WITHOUT_PIDFD));
         return;
     }
     if (running->exited)
         event_free(running->exited);
     output_close(running->out, NULL);
     output_close(running->err, running->tail);
-    net_drain(running->host->job->net, running->peer->root.process);
+    net_drain(running->agent->job->net, running->peer->root.process);
     end_describe(running);
     proc_end(running);
 }
@@ -290,7 +291,7 @@ static void proc_halt(proc *subject, end_reason reason)
 static void on_started(loop_task *task)
 {
     proc *started = CONTAINER_OF(task, proc, order.done);
-    agent *host = started->host;
+    host_agent *agent = started->agent;
     started->ending.status = covey_finish(started->order.outcome);
     if (started->ending.status != COVEY_OK) {
         (void)snprintf(started->ending.cause, sizeof started->ending.cause, "%s", covey_error());
@@ -300,12 +301,12 @@ static void on_started(loop_task *task)
     }
     started->state = PROC_RUNNING;
     started->out =
-        output_open(host->output, started->order.child.out, STDOUT_FILENO, started->order.label);
+        output_open(agent->output, started->order.child.out, STDOUT_FILENO, started->order.label);
     started->err =
-        output_open(host->output, started->order.child.err, STDERR_FILENO, started->order.label);
+        output_open(agent->output, started->order.child.err, STDERR_FILENO, started->order.label);
     if (started->order.child.pidfd >= 0)
-        started->exited = event_new(loop_base(host->job->loop), started->order.child.pidfd, EV_READ,
-                                    on_exit_event, started);
+        started->exited = event_new(loop_base(agent->job->loop), started->order.child.pidfd,
+                                    EV_READ, on_exit_event, started);
     reason_act(started);
     if (!started->exited || event_add(started->exited, NULL) != 0)
         proc_check(started);
@@ -318,10 +319,10 @@ static void on_delay(loop_timer *timer)
     proc_try_start(waiting);
 }
 
-void agent_hasten(agent *host, uint64_t procs, uint32_t rank)
+void agent_hasten(host_agent *agent, uint64_t procs, uint32_t rank)
 {
-    proc *present = proc_find(host, procs, rank);
-    if (present && loop_timer_stop(host->job->loop, &present->delay))
+    proc *present = proc_find(agent, procs, rank);
+    if (present && loop_timer_stop(agent->job->loop, &present->delay))
         on_delay(&present->delay);
 }
 
@@ -357,13 +358,14 @@ static void proc_stop(proc *subject)
     lock_take(&child->lock);
     bool is_covey = child->connection.was_linked || !list_empty(&child->barrier.held);
     lock_drop(&child->lock);
-    loop_timer_start(child->net->loop, &subject->overdue, clock_after(subject->host->stop_timeout));
+    loop_timer_start(child->net->loop, &subject->overdue,
+                     clock_after(subject->agent->stop_timeout));
     if (is_covey)
         net_peer_send(child,
                       &(frame){.header = {.kind = FRAME_REQUEST, .operation = OPERATION_STOP}},
                       ORDER_ALL, false);
     if (is_covey)
-        agent_hasten(subject->host, subject->order.procs, subject->order.rank);
+        agent_hasten(subject->agent, subject->order.procs, subject->order.rank);
     proc_halt(subject, is_covey ? END_STOP : END_TERMINATE);
 }
 
@@ -379,13 +381,13 @@ static void on_waiter_end(future_watcher *watcher, covey_future *call)
     free(waiter);
 }
 
-static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank,
+static covey_status proc_add(host_agent *agent, uint64_t procs, uint32_t rank,
                              const message_view *content, proc **added)
 {
-    proc *made = calloc(1, sizeof *made), *before = proc_find(host, procs, rank);
+    proc *made = calloc(1, sizeof *made), *before = proc_find(agent, procs, rank);
     if (!made)
         return fail_no_memory();
-    list_append(&host->procs, &made->node);
+    list_append(&agent->procs, &made->node);
     covey_status status = decode_message(&wire__start_procs__descriptor, content->data,
                                          content->length, &made->memory, &made->order.recipe);
     const Wire__StartProcs *recipe = made->order.recipe;
@@ -393,16 +395,16 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank,
                                (before && before->incarnation >= recipe->incarnation)))
         status = fail(COVEY_INVALID, "the order to start a proc is incomplete, or a repeat");
     covey_ref root =
-        proc_root(host->job, status == COVEY_OK ? proc_id(procs, rank, recipe->incarnation) : 0);
+        proc_root(agent->job, status == COVEY_OK ? proc_id(procs, rank, recipe->incarnation) : 0);
     if (status == COVEY_OK)
-        status = net_peer_get(host->job->net, &root, &made->peer);
+        status = net_peer_get(agent->job->net, &root, &made->peer);
     if (status == COVEY_OK)
-        status = map_put(&host->ranks, proc_id(procs, rank, 0), made);
+        status = map_put(&agent->ranks, proc_id(procs, rank, 0), made);
     if (status != COVEY_OK) {
         proc_free(made);
         return status;
     }
-    made->host = host;
+    made->agent = agent;
     made->order.procs = procs;
     made->order.rank = rank;
     made->incarnation = recipe->incarnation;
@@ -420,10 +422,10 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank,
     made->poll.fire = on_poll;
     wire__death__init(&made->ending.death);
     made->ending.death.stderr_tail = made->tail;
-    host->alive++;
+    agent->alive++;
 
     if ((made->delayed = recipe->delay > 0))
-        loop_timer_start(host->job->loop, &made->delay, clock_after(recipe->delay));
+        loop_timer_start(agent->job->loop, &made->delay, clock_after(recipe->delay));
     if (before && before->state == PROC_ENDED) {
         proc_forget(before);
     } else if (before) { /* it may hold a GPU or a port that the new one needs */
@@ -437,22 +439,22 @@ static covey_status proc_add(agent *host, uint64_t procs, uint32_t rank,
     return COVEY_OK;
 }
 
-static covey_status threads_start(agent *host)
+static covey_status threads_start(host_agent *agent)
 {
-    if (!host->forker)
-        COVEY_TRY(forker_create(host->job, &host->forker));
-    output_writer *writer = host->output;
+    if (!agent->forker)
+        COVEY_TRY(forker_create(agent->job, &agent->forker));
+    output_writer *writer = agent->output;
     if (!writer)
-        COVEY_TRY(output_create(host->job->loop, host->write, host->write_arg, &writer));
-    host->output = writer;
+        COVEY_TRY(output_create(agent->job->loop, agent->write, agent->write_arg, &writer));
+    agent->output = writer;
     return COVEY_OK;
 }
 
-covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *asked)
+covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *asked)
 {
     operation what = asked->operation;
-    proc *subject = proc_find(host, procs, rank);
-    if (!host || !asked->call || host->halting)
+    proc *subject = proc_find(agent, procs, rank);
+    if (!agent || !asked->call || agent->halting)
         return fail(COVEY_NOT_DELIVERED, "the host's agent is stopping");
     if (what != OPERATION_SPAWN && !subject)
         return fail(COVEY_NOT_DELIVERED,
@@ -463,8 +465,9 @@ covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *as
     }
     proc_waiter *waiter = malloc(sizeof *waiter);
     covey_status status = waiter ? COVEY_OK : fail_no_memory();
-    if (status == COVEY_OK && what == OPERATION_SPAWN && (status = threads_start(host)) == COVEY_OK)
-        status = proc_add(host, procs, rank, &asked->content, &subject);
+    if (status == COVEY_OK && what == OPERATION_SPAWN &&
+        (status = threads_start(agent)) == COVEY_OK)
+        status = proc_add(agent, procs, rank, &asked->content, &subject);
     if (status != COVEY_OK) {
         free(waiter);
         return status;
@@ -484,55 +487,55 @@ covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *as
 
 covey_status agent_create(job_state *job, job_output_fn *write, void *write_arg)
 {
-    agent *host = malloc(sizeof *host);
-    if (!host)
+    host_agent *agent = malloc(sizeof *agent);
+    if (!agent)
         return fail_no_memory();
-    *host = (agent){.job = job,
-                    .write = write ? write : job_output_labelled,
-                    .write_arg = write_arg,
-                    .stop_timeout = setting_number(SETTING_STOP_TIMEOUT)};
-    list_init(&host->procs);
-    list_init(&host->ended);
-    job->agent = host;
+    *agent = (host_agent){.job = job,
+                          .write = write ? write : job_output_labelled,
+                          .write_arg = write_arg,
+                          .stop_timeout = setting_number(SETTING_STOP_TIMEOUT)};
+    list_init(&agent->procs);
+    list_init(&agent->ended);
+    job->agent = agent;
     return COVEY_OK;
 }
 
 static void procs_kill(void *arg)
 {
-    agent *host = arg;
-    host->halting = true;
-    LIST_FOR_EACH (node, &host->procs)
+    host_agent *agent = arg;
+    agent->halting = true;
+    LIST_FOR_EACH (node, &agent->procs)
         proc_halt(CONTAINER_OF(node, proc, node), END_AGENT);
 }
 
-void agent_flush(agent *host, int64_t until)
+void agent_flush(host_agent *agent, int64_t until)
 {
-    if (host->output)
-        output_await(host->output, until);
+    if (agent->output)
+        output_await(agent->output, until);
 }
 
-void agent_halt(agent *host, int64_t until)
+void agent_halt(host_agent *agent, int64_t until)
 {
-    loop_call(host->job->loop, procs_kill, host);
-    for (uint32_t alive; (alive = host->alive) && clock_now() < until;)
-        futex_wait(&host->alive, alive, until);
+    loop_call(agent->job->loop, procs_kill, agent);
+    for (uint32_t alive; (alive = agent->alive) && clock_now() < until;)
+        futex_wait(&agent->alive, alive, until);
 }
 
 static void procs_free(void *arg)
 {
-    agent *host = arg;
-    LIST_FOR_EACH (node, &host->ended)
+    host_agent *agent = arg;
+    LIST_FOR_EACH (node, &agent->ended)
         proc_free(CONTAINER_OF(node, proc, node));
-    map_clear(&host->ranks);
-    host->job->agent = NULL;
+    map_clear(&agent->ranks);
+    agent->job->agent = NULL;
 }
 
-void agent_destroy(agent *host)
+void agent_destroy(host_agent *agent)
 {
-    if (!host)
+    if (!agent)
         return;
-    loop_call(host->job->loop, procs_free, host);
-    forker_destroy(host->forker);
-    output_destroy(host->output);
-    free(host);
+    loop_call(agent->job->loop, procs_free, agent);
+    forker_destroy(agent->forker);
+    output_destroy(agent->output);
+    free(agent);
 }

@@ -5,27 +5,27 @@
 #include "actors/shape/job_state.h"
 #include "wire/job.pb-c.h"
 
-typedef struct agent agent;
+typedef struct host_agent host_agent;
 
 covey_status agent_create(job_state *job, job_output_fn *write, void *write_arg);
 
 /* Not on the loop: kills the procs that are left, and waits until `until` for them to end. */
-void agent_halt(agent *host, int64_t until);
+void agent_halt(host_agent *agent, int64_t until);
 
 /* Not on the loop: waits until the procs' output so far is written. */
-void agent_flush(agent *host, int64_t until);
+void agent_flush(host_agent *agent, int64_t until);
 
 /* After agent_halt() has run to its end, and the network has closed. Accepts NULL. */
-void agent_destroy(agent *host);
+void agent_destroy(host_agent *agent);
 
 /* On the loop, as are the rest: starts (a spawn), monitors, stops or kills a proc. */
-covey_status agent_serve(agent *host, uint64_t procs, uint32_t rank, request *asked);
+covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *asked);
 
 /* The root of the rank's present proc, or of its first if none has been asked for yet. */
 covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank);
 
 /* Cuts short the back-off of the rank's proc, because something there is to end. */
-void agent_hasten(agent *host, uint64_t procs, uint32_t rank);
+void agent_hasten(host_agent *agent, uint64_t procs, uint32_t rank);
 
 typedef struct {
     covey_status status;
@@ -35,12 +35,12 @@ typedef struct {
 
 /* How the rank's present proc ended; NULL until that is known, or if ENDINGS_KEPT others have
  * since. */
-const proc_ending *agent_ending(agent *host, uint64_t procs, uint32_t rank);
+const proc_ending *agent_ending(host_agent *agent, uint64_t procs, uint32_t rank);
 
 void agent_child_unlinked(net_peer *child, bool silent);
 
 /* For `covey ps`: each proc that has a process. */
-void agent_visit(agent *host,
+void agent_visit(host_agent *agent,
                  void (*visit)(covey_ref root, pid_t pid, const char *label, const char *program,
                                void *arg),
                  void *arg);

@@ -38,31 +38,31 @@ typedef struct {
     size_t most;
     int64_t now;
     bool short_of_memory;
-} draft;
+} snapshot_builder;
 
-static void *draft_alloc(draft *made, size_t bytes)
+static void *builder_alloc(snapshot_builder *builder, size_t bytes)
 {
-    void *memory = arena_alloc(&made->memory, bytes + 1);
-    made->short_of_memory |= !memory;
+    void *memory = arena_alloc(&builder->memory, bytes + 1);
+    builder->short_of_memory |= !memory;
     return memory;
 }
 
-static char *draft_text(draft *made, const char *text)
+static char *builder_text(snapshot_builder *builder, const char *text)
 {
-    char *copy = draft_alloc(made, strlen(text));
+    char *copy = builder_alloc(builder, strlen(text));
     return copy ? memcpy(copy, text, strlen(text) + 1) : "";
 }
 
 /* Appends a copy of `item` to one of the snapshot's lists, unless that is full. */
-#define DRAFT_ADD(made, list, item)                                                                \
+#define BUILDER_ADD(builder, list, item)                                                           \
     do {                                                                                           \
-        if (!(made)->snapshot.list)                                                                \
-            (made)->snapshot.list = draft_alloc((made), (made)->most * sizeof(void *));            \
-        void *copy = (made)->snapshot.n_##list < (made)->most && (made)->snapshot.list             \
-                         ? draft_alloc((made), sizeof(item))                                       \
+        if (!(builder)->snapshot.list)                                                             \
+            (builder)->snapshot.list = builder_alloc((builder), (builder)->most * sizeof(void *)); \
+        void *copy = (builder)->snapshot.n_##list < (builder)->most && (builder)->snapshot.list    \
+                         ? builder_alloc((builder), sizeof(item))                                  \
                          : NULL;                                                                   \
         if (copy)                                                                                  \
-            (made)->snapshot.list[(made)->snapshot.n_##list++] =                                   \
+            (builder)->snapshot.list[(builder)->snapshot.n_##list++] =                             \
                 memcpy(copy, &(item), sizeof(item));                                               \
     } while (0)
 
@@ -103,16 +103,16 @@ static int by_id(const void *left, const void *right)
 }
 
 /* One pass over the slots, so that each actor is counted once; then the busiest fill the list. */
-static void add_actors(draft *made, covey_runtime *runtime)
+static void add_actors(snapshot_builder *builder, covey_runtime *runtime)
 {
-    Wire__Snapshot *snapshot = &made->snapshot;
+    Wire__Snapshot *snapshot = &builder->snapshot;
     uint32_t used = runtime->slots.used;
-    size_t room = used < made->most ? used : made->most, counts[BUSY_LEVELS] = {0};
-    Wire__Snapshot__Actor *ranked = draft_alloc(made, BUSY_LEVELS * room * sizeof *ranked);
+    size_t room = used < builder->most ? used : builder->most, counts[BUSY_LEVELS] = {0};
+    Wire__Snapshot__Actor *ranked = builder_alloc(builder, BUSY_LEVELS * room * sizeof *ranked);
     for (uint32_t index = 0; ranked && index < used; index++) {
         Wire__Snapshot__Actor about = WIRE__SNAPSHOT__ACTOR__INIT;
         covey_ctx *actor = slot_of(&runtime->slots, GATE_GENERATION | index);
-        if (!actor || !actor_describe(actor, made->now, &about))
+        if (!actor || !actor_describe(actor, builder->now, &about))
             continue;
         snapshot->actor_count++;
         snapshot->running_count += *about.handler != '\0';
@@ -127,25 +127,25 @@ static void add_actors(draft *made, covey_runtime *runtime)
     }
     for (busyness rank = 0; rank < BUSY_LEVELS; rank++) {
         for (size_t i = 0; i < counts[rank]; i++)
-            DRAFT_ADD(made, actors, ranked[rank * room + i]);
+            BUILDER_ADD(builder, actors, ranked[rank * room + i]);
     }
     if (snapshot->n_actors) /* so that they keep their lines in `covey top` */
         qsort(snapshot->actors, snapshot->n_actors, sizeof *snapshot->actors, by_id);
 }
 
-static void add_call(draft *made, const cast_summary *call)
+static void add_call(snapshot_builder *builder, const cast_summary *call)
 {
-    if (made->snapshot.n_calls == made->most)
+    if (builder->snapshot.n_calls == builder->most)
         return;
     Wire__Snapshot__Call about = WIRE__SNAPSHOT__CALL__INIT;
     about.caller = call->caller;
     about.callee_process = call->first_waiting.process;
     about.callee = call->first_waiting.actor;
-    about.type = draft_text(made, call->type ? call->type : "");
-    about.age = made->now > call->began ? made->now - call->began : 0;
+    about.type = builder_text(builder, call->type ? call->type : "");
+    about.age = builder->now > call->began ? builder->now - call->began : 0;
     about.ranks = call->count;
     about.ranks_awaited = call->waiting;
-    DRAFT_ADD(made, calls, about);
+    BUILDER_ADD(builder, calls, about);
 }
 
 static void add_mesh_call(const cast_summary *call, void *arg)
@@ -153,31 +153,31 @@ static void add_mesh_call(const cast_summary *call, void *arg)
     add_call(arg, call);
 }
 
-static void add_calls(draft *made, covey_runtime *runtime)
+static void add_calls(snapshot_builder *builder, covey_runtime *runtime)
 {
-    casts_visit(made->job, add_mesh_call, made);
+    casts_visit(builder->job, add_mesh_call, builder);
     lock_take(&runtime->calls_lock);
-    made->snapshot.call_count = runtime->call_count;
+    builder->snapshot.call_count = runtime->call_count;
     LIST_FOR_EACH (node, &runtime->calls) {
         const covey_token *call = CONTAINER_OF(node, covey_token, open);
-        if (made->snapshot.n_calls == made->most)
+        if (builder->snapshot.n_calls == builder->most)
             break;
-        add_call(made, &(cast_summary){.caller = call->caller,
-                                       .type = call->type,
-                                       .began = call->began,
-                                       .first_waiting = call->callee});
+        add_call(builder, &(cast_summary){.caller = call->caller,
+                                          .type = call->type,
+                                          .began = call->began,
+                                          .first_waiting = call->callee});
     }
     lock_drop(&runtime->calls_lock);
 }
 
-static covey_status add_transport(draft *made, covey_transport *transport)
+static covey_status add_transport(snapshot_builder *builder, covey_transport *transport)
 {
     transport_snapshot taken;
     COVEY_TRY(transport_snapshot_take(transport, &taken));
-    made->snapshot.transport = covey_transport_id(transport);
-    made->snapshot.buffer_count = taken.buffers;
-    made->snapshot.buffer_bytes = taken.buffer_bytes;
-    made->snapshot.transfer_count = taken.transfer_count;
+    builder->snapshot.transport = covey_transport_id(transport);
+    builder->snapshot.buffer_count = taken.buffers;
+    builder->snapshot.buffer_bytes = taken.buffer_bytes;
+    builder->snapshot.transfer_count = taken.transfer_count;
     for (const transfer_report *each = taken.transfers;
          each < taken.transfers + taken.transfer_count; each++) {
         Wire__Snapshot__Transfer about = WIRE__SNAPSHOT__TRANSFER__INIT;
@@ -188,47 +188,47 @@ static covey_status add_transport(draft *made, covey_transport *transport)
         about.bytes = each->bytes;
         about.bytes_done = each->bytes_done;
         about.age = each->age;
-        DRAFT_ADD(made, transfers, about);
+        BUILDER_ADD(builder, transfers, about);
     }
 
     /* Each link has its own counters, so they are all listed. */
-    made->most = taken.link_count;
+    builder->most = taken.link_count;
     for (const link_report *each = taken.links; each < taken.links + taken.link_count; each++) {
         Wire__Snapshot__Link about = WIRE__SNAPSHOT__LINK__INIT;
         about.peer = each->peer;
         about.backend = (char *)each->backend;
         about.bytes_written = each->bytes_written;
         about.bytes_read = each->bytes_read;
-        DRAFT_ADD(made, links, about);
+        BUILDER_ADD(builder, links, about);
     }
     transport_snapshot_free(&taken);
     return COVEY_OK;
 }
 
-static void add_below(draft *made, covey_ref root, Wire__Snapshot__Below about)
+static void add_below(snapshot_builder *builder, covey_ref root, Wire__Snapshot__Below about)
 {
-    if (!(about.root = draft_alloc(made, sizeof *about.root)))
+    if (!(about.root = builder_alloc(builder, sizeof *about.root)))
         return;
     covey_ref_to_message(root, about.root);
-    DRAFT_ADD(made, below, about);
+    BUILDER_ADD(builder, below, about);
 }
 
 static void add_proc(covey_ref root, pid_t pid, const char *label, const char *program, void *arg)
 {
-    draft *made = arg;
+    snapshot_builder *builder = arg;
     Wire__Snapshot__Below about = WIRE__SNAPSHOT__BELOW__INIT;
     about.role = WIRE__SNAPSHOT__ROLE__PROC;
     about.label = (char *)label;
     about.pid = (uint32_t)pid;
     about.program = (char *)program;
     net_peer *child;
-    if (net_peer_get(made->job->net, &root, &child) == COVEY_OK) {
+    if (net_peer_get(builder->job->net, &root, &child) == COVEY_OK) {
         lock_take(&child->lock);
         about.unjoined = !child->connection.was_linked;
         lock_drop(&child->lock);
         net_peer_release(child);
     }
-    add_below(made, root, about);
+    add_below(builder, root, about);
 }
 
 static void count_proc(covey_ref root, pid_t pid, const char *label, const char *program, void *arg)
@@ -237,26 +237,26 @@ static void count_proc(covey_ref root, pid_t pid, const char *label, const char 
     ++*(size_t *)arg;
 }
 
-static void add_hosts_and_procs(draft *made, bool with_hosts)
+static void add_hosts_and_procs(snapshot_builder *builder, bool with_hosts)
 {
-    job_state *job = made->job;
+    job_state *job = builder->job;
     lock_take(&job->lock);
     members *hosts = with_hosts ? job->hosts : NULL;
     if (hosts)
         hosts->references++;
     lock_drop(&job->lock);
-    made->most = hosts ? hosts->count : 0;
+    builder->most = hosts ? hosts->count : 0;
     if (job->agent) {
-        agent_visit(job->agent, count_proc, &made->most);
-        agent_visit(job->agent, add_proc, made);
+        agent_visit(job->agent, count_proc, &builder->most);
+        agent_visit(job->agent, add_proc, builder);
     }
     for (uint32_t i = 0; hosts && i < hosts->count; i++) {
         char rank[16];
         (void)snprintf(rank, sizeof rank, "%u", i);
         Wire__Snapshot__Below about = WIRE__SNAPSHOT__BELOW__INIT;
         about.role = WIRE__SNAPSHOT__ROLE__AGENT;
-        about.label = draft_text(made, rank);
-        add_below(made, hosts->agents[i], about);
+        about.label = builder_text(builder, rank);
+        add_below(builder, hosts->agents[i], about);
     }
     members_release(hosts);
 }
@@ -273,16 +273,16 @@ static uint64_t resident_bytes(void)
     return got ? strtoull(rest, NULL, 10) * (uint64_t)getpagesize() : 0;
 }
 
-static void add_process(draft *made, inspector *self)
+static void add_process(snapshot_builder *builder, inspector *self)
 {
     struct timespec cpu = {0};
     clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &cpu);
-    Wire__Snapshot *snapshot = &made->snapshot;
+    Wire__Snapshot *snapshot = &builder->snapshot;
     snapshot->role = self->role;
     snapshot->host = self->host;
     snapshot->pid = (uint32_t)getpid();
     snapshot->program = program_invocation_short_name;
-    snapshot->age = made->now - self->created;
+    snapshot->age = builder->now - self->created;
     snapshot->cpu_time = COVEY_SECONDS(cpu.tv_sec) + cpu.tv_nsec;
     snapshot->resident_bytes = resident_bytes();
 }
@@ -291,23 +291,23 @@ static void add_process(draft *made, inspector *self)
 static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
 {
     inspector *self = runtime->job->inspector;
-    draft made = {.snapshot = WIRE__SNAPSHOT__INIT,
-                  .job = self->job,
-                  .most = (size_t)setting_number(SETTING_LISTED_ITEMS),
-                  .now = clock_now()};
-    add_process(&made, self);
-    add_actors(&made, runtime);
-    add_calls(&made, runtime);
+    snapshot_builder builder = {.snapshot = WIRE__SNAPSHOT__INIT,
+                                .job = self->job,
+                                .most = (size_t)setting_number(SETTING_LISTED_ITEMS),
+                                .now = clock_now()};
+    add_process(&builder, self);
+    add_actors(&builder, runtime);
+    add_calls(&builder, runtime);
     covey_transport *transport = self->transport;
-    covey_status status = transport ? add_transport(&made, transport) : COVEY_OK;
-    add_hosts_and_procs(&made, self->role == WIRE__SNAPSHOT__ROLE__CONTROLLER);
-    if (status == COVEY_OK && made.short_of_memory)
+    covey_status status = transport ? add_transport(&builder, transport) : COVEY_OK;
+    add_hosts_and_procs(&builder, self->role == WIRE__SNAPSHOT__ROLE__CONTROLLER);
+    if (status == COVEY_OK && builder.short_of_memory)
         status = fail_no_memory();
     if (status == COVEY_OK) {
-        message_view content = message_view_wrap(&made.snapshot.base);
+        message_view content = message_view_wrap(&builder.snapshot.base);
         call_answer(asked->call, &content);
     }
-    arena_clear(&made.memory);
+    arena_clear(&builder.memory);
     return status;
 }
 

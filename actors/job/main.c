@@ -77,16 +77,16 @@ static void *ender_run(void *arg)
     if (program.exit_status < 0)
         return NULL;
     covey_runtime *runtime = program.runtime;
-    agent *host = runtime->job->agent;
-    if (host) /* a proc's last words come before their consequence */
-        agent_flush(host, clock_after(OUTPUT_GRACE));
+    host_agent *agent = runtime->job->agent;
+    if (agent) /* a proc's last words come before their consequence */
+        agent_flush(agent, clock_after(OUTPUT_GRACE));
     cause_print(program.cause);
     (void)actor_halt(runtime, ROOT_ACTOR, true);
     if (covey_wait_for(runtime->ended, CLEANUP_GRACE) != COVEY_PENDING)
         dedicated_reap(runtime, true);
-    if (host) {
-        agent_halt(host, clock_after(REAP_GRACE));
-        agent_flush(host, clock_after(CLEANUP_GRACE));
+    if (agent) {
+        agent_halt(agent, clock_after(REAP_GRACE));
+        agent_flush(agent, clock_after(CLEANUP_GRACE));
     }
     process_end();
 }

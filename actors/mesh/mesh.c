@@ -5,9 +5,9 @@
 
 #include <stdio.h>
 
-covey_status output_check(const void *place, const char *what)
+covey_status output_check(const void *pointer, const char *what)
 {
-    return place ? COVEY_OK : fail(COVEY_INVALID, "the place for %s is NULL", what);
+    return pointer ? COVEY_OK : fail(COVEY_INVALID, "the place for %s is NULL", what);
 }
 
 covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
@@ -47,7 +47,7 @@ static void on_owner_end(owned_resource *item)
     mesh_drop(CONTAINER_OF(item, covey_mesh, owned_resource));
 }
 
-covey_status mesh_entrust(covey_mesh *mesh)
+covey_status mesh_give_to_owner(covey_mesh *mesh)
 {
     mesh->owned_resource.release = on_owner_end;
     covey_status status = actor_own(mesh->group->job->runtime, mesh->owner, &mesh->owned_resource);
@@ -58,7 +58,7 @@ covey_status mesh_entrust(covey_mesh *mesh)
 
 void covey_mesh_release(covey_mesh *mesh)
 {
-    if (!mesh || mesh->lent)
+    if (!mesh || mesh->borrowed)
         return;
     if (mesh->owned_resource.release) {
         supervisor_let_go(mesh->group);
@@ -68,7 +68,7 @@ void covey_mesh_release(covey_mesh *mesh)
     mesh_drop(mesh);
 }
 
-static covey_mesh *hosts_lent(covey_ctx *ctx, const members *hosts)
+static covey_mesh *hosts_handle_find(covey_ctx *ctx, const members *hosts)
 {
     covey_mesh *found = NULL;
     lock_take(&ctx->lock);
@@ -94,15 +94,15 @@ covey_mesh *covey_hosts(covey_ctx *ctx)
     if (hosts)
         hosts->references++;
     lock_drop(&job->lock);
-    covey_mesh *mesh = hosts ? hosts_lent(ctx, hosts) : NULL;
+    covey_mesh *mesh = hosts ? hosts_handle_find(ctx, hosts) : NULL;
     if (hosts && !mesh) {
         char text[32];
         (void)snprintf(text, sizeof text, "hosts=%u", hosts->count);
         covey_mesh like = {.owner = actor_slot_id(ctx), .sender = ctx->id};
         if (view_make(NULL, text, &like.shape) == COVEY_OK &&
             mesh_create(&like, hosts, &like.shape, &mesh) == COVEY_OK) {
-            mesh->lent = true;
-            mesh = mesh_entrust(mesh) == COVEY_OK ? mesh : NULL;
+            mesh->borrowed = true;
+            mesh = mesh_give_to_owner(mesh) == COVEY_OK ? mesh : NULL;
         }
     }
     members_release(hosts);

@@ -11,19 +11,19 @@ struct covey_mesh {
     view shape;
     uint64_t owner, sender;        /* the actor's slot, and its id */
     owned_resource owned_resource; /* if it is freed with that actor */
-    bool lent;
+    bool borrowed;
     route *_Atomic way;
     struct mesh_encoding *_Atomic encodings;
 };
 
-covey_status output_check(const void *place, const char *what);
+covey_status output_check(const void *pointer, const char *what);
 
 /* A handle for the same actor as `like`. */
 covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
                          covey_mesh **mesh);
 
 /* Makes the handle end with its actor. On failure it is freed. */
-covey_status mesh_entrust(covey_mesh *mesh);
+covey_status mesh_give_to_owner(covey_mesh *mesh);
 
 covey_mesh *mesh_retain(covey_mesh *mesh);
 void mesh_drop(covey_mesh *mesh);

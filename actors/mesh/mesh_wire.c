@@ -113,10 +113,10 @@ static covey_status members_from_wire(const Wire__Members *message, members **gr
     members *base = *group, *made;
     COVEY_TRY(view_from_wire(message->placed_on, base->count, &placed_on));
     bool actors = base->kind == MEMBERS_PROCS;
-    bool keyed = message->id & ACTOR_KEYED && message->id % KEY_INCARNATIONS == 0;
+    bool is_key = message->id & MESH_ACTOR_BIT && message->id % MESH_ACTOR_INCARNATIONS == 0;
     if (!message->per_place || message->per_place > PROCS_PER_HOST ||
         message->per_place > MESH_RANKS / view_size(&placed_on) || !message->id ||
-        (actors && (message->per_place != 1 || !keyed)))
+        (actors && (message->per_place != 1 || !is_key)))
         return malformed();
     COVEY_TRY(members_on(base, &placed_on, message->per_place, message->id, message->name, &made));
     members_release(base);

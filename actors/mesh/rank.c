@@ -11,7 +11,7 @@ typedef struct {
     owned_resource owned_resource;
     uint32_t rank;
     view shape;
-} place;
+} mesh_position;
 
 /* An actor starts after its delay, and once the one before it has gone: that may hold a GPU. */
 typedef struct {
@@ -28,58 +28,58 @@ typedef struct {
     uint64_t slot;
 } owner_watch;
 
-static void place_release(owned_resource *item)
+static void position_release(owned_resource *item)
 {
     free(item);
 }
 
-static const place *place_of(const covey_ctx *shared)
+static const mesh_position *position_of(const covey_ctx *shared)
 {
-    static const place alone = {.shape.depth = 1};
+    static const mesh_position alone = {.shape.depth = 1};
     covey_ctx *ctx = (covey_ctx *)shared;
     lock_take(&ctx->lock);
-    const place *found = (const place *)actor_owned_resource(ctx, place_release);
+    const mesh_position *found = (const mesh_position *)actor_owned_resource(ctx, position_release);
     lock_drop(&ctx->lock);
     return found ? found : &alone;
 }
 
 size_t covey_rank(const covey_ctx *ctx)
 {
-    return place_of(ctx)->rank;
+    return position_of(ctx)->rank;
 }
 
 size_t covey_rank_count(const covey_ctx *ctx)
 {
-    return view_size(&place_of(ctx)->shape);
+    return view_size(&position_of(ctx)->shape);
 }
 
 covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *coordinate)
 {
-    const place *own = place_of(ctx);
+    const mesh_position *position = position_of(ctx);
     uint32_t dimension;
     COVEY_TRY(output_check(coordinate, "the coordinate"));
-    COVEY_TRY(view_dimension(&own->shape, name, &dimension));
-    *coordinate = view_coordinate(&own->shape, own->rank, dimension);
+    COVEY_TRY(view_dimension(&position->shape, name, &dimension));
+    *coordinate = view_coordinate(&position->shape, position->rank, dimension);
     return COVEY_OK;
 }
 
-static covey_status place_give(covey_ctx *actor, const Wire__SpawnActors *spawn, uint32_t index)
+static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spawn, uint32_t index)
 {
     char text[MESH_DIMENSIONS * (DIMENSION_NAME_BYTES + 12)] = "";
     for (size_t i = 0, used = 0;
          i < spawn->n_dimensions && i < spawn->n_sizes && used < sizeof text; i++)
         used += (size_t)snprintf(text + used, sizeof text - used, "%s=%u,", spawn->dimensions[i],
                                  spawn->sizes[i]);
-    place *own = calloc(1, sizeof *own);
-    if (!own)
+    mesh_position *position = calloc(1, sizeof *position);
+    if (!position)
         return fail_no_memory();
-    own->owned_resource.release = place_release;
-    own->rank = spawn->first_rank + index;
-    covey_status status = view_make(NULL, text, &own->shape);
+    position->owned_resource.release = position_release;
+    position->rank = spawn->first_rank + index;
+    covey_status status = view_make(NULL, text, &position->shape);
     if (status == COVEY_OK)
-        status = actor_own(actor->runtime, actor_slot_id(actor), &own->owned_resource);
+        status = actor_own(actor->runtime, actor_slot_id(actor), &position->owned_resource);
     if (status != COVEY_OK)
-        free(own);
+        free(position);
     return status;
 }
 
@@ -145,14 +145,14 @@ static covey_future *delay_begin(covey_ctx *actor, covey_duration delay)
 }
 
 /* On failure the claim is still the caller's. */
-static covey_status actor_prepare(const key_claim *claim, const Wire__SpawnActors *spawn,
+static covey_status actor_prepare(const claimed_actor *claim, const Wire__SpawnActors *spawn,
                                   const request *asked)
 {
     covey_ctx *actor = claim->actor;
     covey_runtime *runtime = actor->runtime;
     actor_recipe recipe = {.owner = runtime->root, .mailbox_bytes = spawn->mailbox_bytes};
     COVEY_TRY(type_find(runtime, spawn->type, &recipe.type));
-    COVEY_TRY(place_give(actor, spawn, asked->index));
+    COVEY_TRY(position_give(actor, spawn, asked->index));
     const Covey__Raw *init = spawn->init;
     if (init)
         recipe.init = envelope_encoded(
@@ -177,11 +177,11 @@ covey_status rank_spawn(covey_runtime *runtime, request *asked)
 {
     arena memory = {0};
     const Wire__SpawnActors *spawn;
-    key_claim claim;
+    claimed_actor claim;
     covey_status status = decode_message(&wire__spawn_actors__descriptor, asked->content.data,
                                          asked->content.length, &memory, &spawn);
     if (status == COVEY_OK)
-        status = keyed_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &claim);
+        status = mesh_actor_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &claim);
     if (status == COVEY_OK) {
         covey_token_forward(call_retain(asked->call), covey_future_retain(claim.life));
         covey_status prepared = actor_prepare(&claim, spawn, asked);

@@ -137,8 +137,9 @@ covey_status covey_mesh_spawn_named(const covey_procs *procs, const char *type,
         init.data = (ProtobufCBinaryData){content.length, (uint8_t *)content.data};
         recipe.init = &init;
     }
-    covey_status status = mesh_begin(procs, &shape, (key | ACTOR_KEYED) & -KEY_INCARNATIONS, type,
-                                     &recipe.base, &policy, mesh);
+    covey_status status =
+        mesh_begin(procs, &shape, (key | MESH_ACTOR_BIT) & -MESH_ACTOR_INCARNATIONS, type,
+                   &recipe.base, &policy, mesh);
     blob_release(content.shared);
     return status;
 }

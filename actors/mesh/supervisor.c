@@ -29,10 +29,10 @@ typedef struct supervisor {
     ProtobufCMessage *recipe;
     restart_policy policy;
     uint32_t running;
-    list_node watches;
+    list_node spawns;
     bool stopping, unwanted, retired, cancelled;
-    loop_task stop;
-    _Atomic bool stop_posted, kill;
+    loop_task halt;
+    _Atomic bool halt_posted, kill;
     rank_record ranks[];
 } supervisor;
 
@@ -42,13 +42,13 @@ typedef struct {
     supervisor *owner;
     covey_future *spawn;
     uint32_t incarnation, left;
-} watch;
+} open_spawn;
 
 /* The owner's stop or kill, on its way. */
 typedef struct {
     future_watcher watcher;
     supervisor *owner;
-} halt;
+} halt_cast;
 
 static void supervisor_release(supervisor *self)
 {
@@ -88,10 +88,10 @@ static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnati
         recipe->delay = delay;
         recipe->first_rank = way->ranks[0];
     }
-    watch *open = malloc(sizeof *open);
+    open_spawn *open = malloc(sizeof *open);
     if (!open)
         return fail_no_memory();
-    *open = (watch){.owner = self, .incarnation = incarnation, .left = way->count};
+    *open = (open_spawn){.owner = self, .incarnation = incarnation, .left = way->count};
     cast_request asked = {.way = way,
                           .operation = OPERATION_SPAWN,
                           .sender = self->mesh->sender,
@@ -104,7 +104,7 @@ static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnati
         free(open);
         return status;
     }
-    list_append(&self->watches, &open->node);
+    list_append(&self->spawns, &open->node);
     self->references++;
     self->running += way->count;
     return COVEY_OK;
@@ -269,7 +269,7 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *r
 
 static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *result)
 {
-    watch *open = arg;
+    open_spawn *open = arg;
     supervisor *self = open->owner;
     job_state *job = self->group->job;
     pthread_mutex_lock(&job->supervisors->lock);
@@ -294,13 +294,13 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
 static void spawns_cancel(supervisor *self)
 {
     self->cancelled = true;
-    LIST_FOR_EACH (node, &self->watches)
-        covey_future_cancel(CONTAINER_OF(node, watch, node)->spawn);
+    LIST_FOR_EACH (node, &self->spawns)
+        covey_future_cancel(CONTAINER_OF(node, open_spawn, node)->spawn);
 }
 
 static void on_halted(future_watcher *watcher, covey_future *future)
 {
-    halt *sent = CONTAINER_OF(watcher, halt, watcher);
+    halt_cast *sent = CONTAINER_OF(watcher, halt_cast, watcher);
     supervisor *self = sent->owner;
     covey_status status = future_status(future);
     pthread_mutex_lock(&self->group->job->supervisors->lock);
@@ -319,23 +319,23 @@ static covey_status halt_send(supervisor *self)
                           .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
                           .timeout = COVEY_FOREVER};
     covey_future *future;
-    halt *sent = malloc(sizeof *sent);
+    halt_cast *sent = malloc(sizeof *sent);
     covey_status status = sent ? cast_issue(&asked, &future) : fail_no_memory();
     if (status != COVEY_OK) {
         free(sent);
         return status;
     }
-    *sent = (halt){{.fire = on_halted}, self};
+    *sent = (halt_cast){{.fire = on_halted}, self};
     self->references++;
     future_watch(future, &sent->watcher);
     return COVEY_OK;
 }
 
-static void on_stop(loop_task *task)
+static void on_halt(loop_task *task)
 {
-    supervisor *self = CONTAINER_OF(task, supervisor, stop);
+    supervisor *self = CONTAINER_OF(task, supervisor, halt);
     job_state *job = self->group->job;
-    self->stop_posted = false;
+    self->halt_posted = false;
     pthread_mutex_lock(&job->supervisors->lock);
     self->stopping = true;
     if (self->running && halt_send(self) != COVEY_OK) {
@@ -354,10 +354,10 @@ static void on_owner_ending(owned_resource *child, bool kill)
     supervisor *self = CONTAINER_OF(child, supervisor, child);
     if (kill)
         self->kill = true;
-    if (atomic_exchange(&self->stop_posted, true))
+    if (atomic_exchange(&self->halt_posted, true))
         return;
     self->references++;
-    loop_post(self->group->job->loop, &self->stop);
+    loop_post(self->group->job->loop, &self->halt);
 }
 
 void supervisor_expect_end(const route *way)
@@ -405,15 +405,15 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
         return fail_no_memory();
     }
     *self = (supervisor){.references = 1,
-                         .child.stop = on_owner_ending,
+                         .child.halt = on_owner_ending,
                          .mesh = mesh_retain(mesh),
                          .group = group,
                          .policy = *policy,
-                         .stop.run = on_stop};
-    list_init(&self->watches);
+                         .halt.run = on_halt};
+    list_init(&self->spawns);
     route *way = NULL;
-    covey_status status = mesh_entrust(mesh);
-    bool entrusted = status == COVEY_OK;
+    covey_status status = mesh_give_to_owner(mesh);
+    bool given = status == COVEY_OK;
     if (status == COVEY_OK)
         status = supervisor_prepare(self, recipe, &way);
     pthread_mutex_lock(&job->supervisors->lock);
@@ -428,7 +428,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
         status = ranks_start(self, way, 0, 0);
     }
     pthread_mutex_unlock(&job->supervisors->lock);
-    if (status != COVEY_OK && entrusted)
+    if (status != COVEY_OK && given)
         covey_mesh_release(mesh);
     if (!owned)
         supervisor_release(self);

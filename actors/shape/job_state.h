@@ -28,7 +28,7 @@ typedef struct job_state {
     id_map members; /* by id, so that all handles of a mesh share its state */
 
     /* Each part's own state, whose type only that part's header defines. */
-    struct agent *agent; /* NULL unless this process starts procs */
+    struct host_agent *agent; /* NULL unless this process starts procs */
     struct cast_lists *casts;
     struct relay_tables *relays;
     struct supervisor_list *supervisors;

@@ -15,7 +15,7 @@
 
 /* An actor's id is its slot's generation and index; with this bit, it is a key
  * (mesh_actor_table.h). */
-#define ACTOR_KEYED ((uint64_t)1 << 63)
+#define MESH_ACTOR_BIT ((uint64_t)1 << 63)
 
 /* The root is the first generation of the first slot. */
 #define ROOT_ACTOR ((uint64_t)1 << 32)
@@ -41,7 +41,7 @@ typedef struct owned_resource {
      * If set, it is a child: the owner's end calls this, and waits until actor_disown(). It runs
      * under the owner's lock, so it may only pass the request on.
      */
-    void (*stop)(struct owned_resource *self, bool kill);
+    void (*halt)(struct owned_resource *self, bool kill);
 
     /* Otherwise, this runs after the owner's cleanup. */
     void (*release)(struct owned_resource *self);
@@ -111,5 +111,5 @@ static inline uint64_t slot_present_id(covey_ctx *slot)
 /* The id of a living actor's slot, or of the root's, which may be used after its end. */
 static inline uint64_t actor_slot_id(covey_ctx *actor)
 {
-    return actor->id & ACTOR_KEYED ? slot_present_id(actor) : actor->id;
+    return actor->id & MESH_ACTOR_BIT ? slot_present_id(actor) : actor->id;
 }

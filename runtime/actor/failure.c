@@ -85,7 +85,7 @@ static void failure_climb(covey_runtime *runtime, uint64_t id, const covey_failu
     if (!climbs)
         return;
     covey_future *cause = future_ended(failure_describe(failure));
-    covey_future *life = keyed_life(runtime, own.actor.actor);
+    covey_future *life = mesh_actor_life(runtime, own.actor.actor);
     own.cause = future_message(cause);
     if (life)
         (void)call_end((covey_token *)life, own.status == COVEY_KILLED ? COVEY_FAILED : own.status,

@@ -215,14 +215,14 @@ covey_status actor_own(covey_runtime *runtime, uint64_t id, owned_resource *item
     if (!owner)
         return fail(COVEY_STOPPED, "the owner has ended");
     actor_extra *extra = NULL;
-    if (owner->phase == ACTOR_CLEANED || (item->stop && owner->phase != ACTOR_RUNNING))
+    if (owner->phase == ACTOR_CLEANED || (item->halt && owner->phase != ACTOR_RUNNING))
         status = fail(COVEY_STOPPED, "the owner is ending");
     else if (!(extra = actor_extra_make(owner)))
         status = fail_no_memory();
     if (extra) {
         item->owner = owner;
         list_append(&extra->owned_resources, &item->node);
-        extra->children += !!item->stop;
+        extra->children += !!item->halt;
     }
     lock_drop(&owner->lock);
     return status;
@@ -234,7 +234,7 @@ bool actor_disown(owned_resource *item)
     lock_take(&owner->lock);
     bool owned = !list_empty(&item->node);
     list_remove(&item->node);
-    bool awaited = owned && item->stop && --owner->extra->children == 0;
+    bool awaited = owned && item->halt && --owner->extra->children == 0;
     lock_drop(&owner->lock);
     if (awaited)
         mailbox_poke(owner);
@@ -396,7 +396,7 @@ static void failure_report(covey_ctx *actor)
     if (!has_failed(actor) || atomic_exchange(&actor->reported, true))
         return;
     covey_failure failure = failure_of(actor, actor->status, cause_of(actor));
-    if (actor->id & ACTOR_KEYED)
+    if (actor->id & MESH_ACTOR_BIT)
         parked_end(actor, &actor->parked, PARKED_OWNER);
     else if (actor->owner)
         failure_post(actor->runtime, actor_slot_id(actor->owner), &failure, NULL);
@@ -416,8 +416,8 @@ static void children_halt(covey_ctx *actor, bool kill)
         return;
     LIST_FOR_EACH (node, &extra->owned_resources) {
         owned_resource *item = CONTAINER_OF(node, owned_resource, node);
-        if (item->stop)
-            item->stop(item, kill);
+        if (item->halt)
+            item->halt(item, kill);
     }
 }
 

@@ -9,7 +9,7 @@
 #define LEASES_TO_SPAWN 4
 
 /* Only the loop frees an entry, and only after its actor has gone. */
-typedef struct key_entry {
+typedef struct mesh_actor {
     covey_runtime *runtime;
     uint64_t key, id;
     covey_ctx *waiting;        /* the reserved actor, until it is claimed or abandoned */
@@ -19,16 +19,16 @@ typedef struct key_entry {
     loop_timer expiry;
     future_watcher watcher;
     loop_task ended;
-    struct key_entry *next_ended;
-} key_entry;
+    struct mesh_actor *next_ended;
+} mesh_actor;
 
 static uint64_t key_base(uint64_t key)
 {
-    return key - key % KEY_INCARNATIONS;
+    return key - key % MESH_ACTOR_INCARNATIONS;
 }
 
 /* Under the lock. */
-static covey_ctx *waiting_take(key_entry *entry)
+static covey_ctx *waiting_take(mesh_actor *entry)
 {
     covey_ctx *actor = entry ? entry->waiting : NULL;
     if (actor)
@@ -36,7 +36,7 @@ static covey_ctx *waiting_take(key_entry *entry)
     return actor;
 }
 
-static void entry_free(key_entry *entry)
+static void entry_free(mesh_actor *entry)
 {
     (void)loop_timer_stop(entry->runtime->loop, &entry->expiry);
     call_release(entry->life);
@@ -46,27 +46,27 @@ static void entry_free(key_entry *entry)
 }
 
 /* Under the lock: takes the entry that ended first out of the table. */
-static key_entry *oldest_take(key_table *keys)
+static mesh_actor *oldest_take(mesh_actor_table *table)
 {
-    key_entry *oldest = keys->oldest_ended;
-    keys->oldest_ended = oldest->next_ended;
-    keys->ended_count--;
-    if (map_get(&keys->entries, oldest->key) == oldest)
-        (void)map_remove(&keys->entries, oldest->key);
-    if (map_get(&keys->entries, key_base(oldest->key)) == oldest)
-        (void)map_remove(&keys->entries, key_base(oldest->key));
+    mesh_actor *oldest = table->oldest_ended;
+    table->oldest_ended = oldest->next_ended;
+    table->ended_count--;
+    if (map_get(&table->entries, oldest->key) == oldest)
+        (void)map_remove(&table->entries, oldest->key);
+    if (map_get(&table->entries, key_base(oldest->key)) == oldest)
+        (void)map_remove(&table->entries, key_base(oldest->key));
     return oldest;
 }
 
 static void on_ended(loop_task *task)
 {
-    key_entry *entry = CONTAINER_OF(task, key_entry, ended);
-    key_table *keys = &entry->runtime->keys;
-    pthread_mutex_lock(&keys->lock);
-    *(keys->ended_count ? &keys->newest_ended->next_ended : &keys->oldest_ended) = entry;
-    keys->newest_ended = entry;
-    key_entry *forgotten = ++keys->ended_count > ENDINGS_KEPT ? oldest_take(keys) : NULL;
-    pthread_mutex_unlock(&keys->lock);
+    mesh_actor *entry = CONTAINER_OF(task, mesh_actor, ended);
+    mesh_actor_table *table = &entry->runtime->mesh_actors;
+    pthread_mutex_lock(&table->lock);
+    *(table->ended_count ? &table->newest_ended->next_ended : &table->oldest_ended) = entry;
+    table->newest_ended = entry;
+    mesh_actor *forgotten = ++table->ended_count > ENDINGS_KEPT ? oldest_take(table) : NULL;
+    pthread_mutex_unlock(&table->lock);
     if (forgotten)
         entry_free(forgotten);
 }
@@ -74,16 +74,16 @@ static void on_ended(loop_task *task)
 static void on_gone(future_watcher *watcher, covey_future *gone)
 {
     (void)gone;
-    key_entry *entry = CONTAINER_OF(watcher, key_entry, watcher);
+    mesh_actor *entry = CONTAINER_OF(watcher, mesh_actor, watcher);
     loop_post(entry->runtime->loop, &entry->ended);
 }
 
 static void on_expiry(loop_timer *timer)
 {
-    key_entry *entry = CONTAINER_OF(timer, key_entry, expiry);
-    pthread_mutex_lock(&entry->runtime->keys.lock);
+    mesh_actor *entry = CONTAINER_OF(timer, mesh_actor, expiry);
+    pthread_mutex_lock(&entry->runtime->mesh_actors.lock);
     covey_ctx *actor = waiting_take(entry);
-    pthread_mutex_unlock(&entry->runtime->keys.lock);
+    pthread_mutex_unlock(&entry->runtime->mesh_actors.lock);
     if (actor && actor->gate & GATE_CLOSED) /* stopping what has gone is no failure */
         (void)actor_abandon(actor, COVEY_OK);
     else if (actor)
@@ -92,23 +92,23 @@ static void on_expiry(loop_timer *timer)
 }
 
 /* Under the lock, as is the next. Reserves a slot, in the place of any that the key had. */
-static covey_status entry_add(covey_runtime *runtime, uint64_t key, key_entry **added)
+static covey_status entry_add(covey_runtime *runtime, uint64_t key, mesh_actor **added)
 {
-    key_table *keys = &runtime->keys;
-    if (keys->closed)
+    mesh_actor_table *table = &runtime->mesh_actors;
+    if (table->closed)
         return fail(COVEY_NOT_DELIVERED, "the proc is stopping");
-    key_entry *entry = malloc(sizeof *entry);
+    mesh_actor *entry = malloc(sizeof *entry);
     if (!entry)
         return fail_no_memory();
-    *entry = (key_entry){.runtime = runtime,
-                         .key = key,
-                         .gone = call_create(runtime, COVEY_FOREVER),
-                         .expiry.fire = on_expiry,
-                         .watcher.fire = on_gone,
-                         .ended.run = on_ended};
-    covey_status status = entry->gone ? map_put(&keys->entries, key, entry) : COVEY_NO_MEMORY;
+    *entry = (mesh_actor){.runtime = runtime,
+                          .key = key,
+                          .gone = call_create(runtime, COVEY_FOREVER),
+                          .expiry.fire = on_expiry,
+                          .watcher.fire = on_gone,
+                          .ended.run = on_ended};
+    covey_status status = entry->gone ? map_put(&table->entries, key, entry) : COVEY_NO_MEMORY;
     if (status == COVEY_OK && (status = actor_reserve(runtime, &entry->waiting)) != COVEY_OK)
-        (void)map_remove(&keys->entries, key);
+        (void)map_remove(&table->entries, key);
     if (status != COVEY_OK) {
         entry_free(entry);
         return status;
@@ -128,27 +128,27 @@ static covey_status entry_add(covey_runtime *runtime, uint64_t key, key_entry **
 
 static covey_status resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
 {
-    const id_map *entries = &runtime->keys.entries;
-    key_entry *latest = map_get(entries, key_base(key));
+    const id_map *entries = &runtime->mesh_actors.entries;
+    mesh_actor *latest = map_get(entries, key_base(key));
     if (key == key_base(key))
         key = latest ? latest->key : key + 1;
-    key_entry *entry = map_get(entries, key);
+    mesh_actor *entry = map_get(entries, key);
     if (!entry && !(latest && latest->key > key))
         COVEY_TRY(entry_add(runtime, key, &entry));
     *id = entry ? entry->id : 0;
     return COVEY_OK;
 }
 
-covey_status keyed_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
+covey_status mesh_actor_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
 {
-    pthread_mutex_lock(&runtime->keys.lock);
+    pthread_mutex_lock(&runtime->mesh_actors.lock);
     covey_status status = resolve(runtime, key, id);
-    pthread_mutex_unlock(&runtime->keys.lock);
+    pthread_mutex_unlock(&runtime->mesh_actors.lock);
     return status;
 }
 
 /* One that was abandoned has gone without waiting for the one before it. */
-static covey_future *last_to_go(const key_entry *latest)
+static covey_future *last_to_go(const mesh_actor *latest)
 {
     if (future_status(&latest->gone->future) == COVEY_PENDING)
         return covey_future_retain(&latest->gone->future);
@@ -156,17 +156,17 @@ static covey_future *last_to_go(const key_entry *latest)
 }
 
 /* Under the lock. */
-static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const key_entry *latest,
-                                key_claim *claim)
+static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const mesh_actor *latest,
+                                claimed_actor *claim)
 {
-    key_table *keys = &runtime->keys;
+    mesh_actor_table *table = &runtime->mesh_actors;
     if (latest && latest->key >= key)
         return fail(COVEY_INVALID, "the actor has been spawned already");
-    key_entry *entry = map_get(&keys->entries, key);
+    mesh_actor *entry = map_get(&table->entries, key);
     if (!entry || !entry->waiting)
         COVEY_TRY(entry_add(runtime, key, &entry));
     covey_token *life = call_create(runtime, COVEY_FOREVER);
-    if (!life || map_put(&keys->entries, key_base(key), entry) != COVEY_OK) {
+    if (!life || map_put(&table->entries, key_base(key), entry) != COVEY_OK) {
         call_release(life);
         return fail_no_memory();
     }
@@ -174,27 +174,27 @@ static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const key_
     life->shared = true;
     entry->life = life;
     entry->predecessor = latest ? last_to_go(latest) : NULL;
-    *claim = (key_claim){waiting_take(entry), &life->future,
-                         entry->predecessor ? covey_future_retain(entry->predecessor) : NULL};
+    *claim = (claimed_actor){waiting_take(entry), &life->future,
+                             entry->predecessor ? covey_future_retain(entry->predecessor) : NULL};
     lock_take(&claim->actor->lock);
     call_park(claim->actor, &claim->actor->parked, life, PARKED_OWNER);
     lock_drop(&claim->actor->lock);
     return COVEY_OK;
 }
 
-covey_status keyed_claim(covey_runtime *runtime, uint64_t key, key_claim *claim)
+covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_actor *claim)
 {
-    if (!(key & ACTOR_KEYED) || key == key_base(key))
+    if (!(key & MESH_ACTOR_BIT) || key == key_base(key))
         return fail(COVEY_INVALID, "a spawn needs a key with an incarnation");
-    key_table *keys = &runtime->keys;
-    pthread_mutex_lock(&keys->lock);
-    const key_entry *latest = map_get(&keys->entries, key_base(key));
+    mesh_actor_table *table = &runtime->mesh_actors;
+    pthread_mutex_lock(&table->lock);
+    const mesh_actor *latest = map_get(&table->entries, key_base(key));
     uint64_t replaced = latest ? latest->id : 0;
     covey_status status = entry_claim(runtime, key, latest, claim);
     /* Mail for whichever is the latest has waited for the first, which a new proc never gets. */
     covey_ctx *unborn =
-        status == COVEY_OK ? waiting_take(map_get(&keys->entries, key_base(key) + 1)) : NULL;
-    pthread_mutex_unlock(&keys->lock);
+        status == COVEY_OK ? waiting_take(map_get(&table->entries, key_base(key) + 1)) : NULL;
+    pthread_mutex_unlock(&table->lock);
     COVEY_TRY(status);
     if (unborn)
         (void)actor_abandon(unborn, fail(COVEY_KILLED, "it has been respawned"));
@@ -203,45 +203,45 @@ covey_status keyed_claim(covey_runtime *runtime, uint64_t key, key_claim *claim)
     return COVEY_OK;
 }
 
-covey_future *keyed_life(covey_runtime *runtime, uint64_t id)
+covey_future *mesh_actor_life(covey_runtime *runtime, uint64_t id)
 {
-    if (!(id & ACTOR_KEYED))
+    if (!(id & MESH_ACTOR_BIT))
         return NULL;
-    pthread_mutex_lock(&runtime->keys.lock);
-    key_entry *entry = map_get(&runtime->keys.entries, id);
+    pthread_mutex_lock(&runtime->mesh_actors.lock);
+    mesh_actor *entry = map_get(&runtime->mesh_actors.entries, id);
     covey_future *life = entry && entry->life ? &call_retain(entry->life)->future : NULL;
-    pthread_mutex_unlock(&runtime->keys.lock);
+    pthread_mutex_unlock(&runtime->mesh_actors.lock);
     return life;
 }
 
-void keys_close(covey_runtime *runtime)
+void mesh_actor_table_close(covey_runtime *runtime)
 {
-    key_table *keys = &runtime->keys;
+    mesh_actor_table *table = &runtime->mesh_actors;
     for (;;) {
         covey_ctx *actor = NULL;
-        pthread_mutex_lock(&keys->lock);
-        keys->closed = true;
-        MAP_FOR_EACH (each, &keys->entries) {
+        pthread_mutex_lock(&table->lock);
+        table->closed = true;
+        MAP_FOR_EACH (each, &table->entries) {
             if ((actor = waiting_take(each->value)))
                 break;
         }
-        pthread_mutex_unlock(&keys->lock);
+        pthread_mutex_unlock(&table->lock);
         if (!actor)
             return;
         (void)actor_abandon(actor, fail(COVEY_STOPPED, "the proc is stopping"));
     }
 }
 
-void keys_free(covey_runtime *runtime)
+void mesh_actor_table_free(covey_runtime *runtime)
 {
-    key_table *keys = &runtime->keys;
-    pthread_mutex_lock(&keys->lock);
-    while (keys->ended_count)
-        entry_free(oldest_take(keys));
-    MAP_FOR_EACH (each, &keys->entries) {
+    mesh_actor_table *table = &runtime->mesh_actors;
+    pthread_mutex_lock(&table->lock);
+    while (table->ended_count)
+        entry_free(oldest_take(table));
+    MAP_FOR_EACH (each, &table->entries) {
         if (each->key != key_base(each->key))
             entry_free(each->value);
     }
-    map_clear(&keys->entries);
-    pthread_mutex_unlock(&keys->lock);
+    map_clear(&table->entries);
+    pthread_mutex_unlock(&table->lock);
 }

@@ -1,17 +1,17 @@
 /*
  * Actors that another process names before they exist, as a mesh's owner does.
  *
- * A key is ACTOR_KEYED, random bits that are the mesh's, and in the low bits an incarnation counted
- * from 1; incarnation 0 means whichever is the latest. Mail that overtakes the spawn waits in a
- * reserved slot. A key stays known after its actor has ended, so that later mail fails at once,
- * until ENDINGS_KEPT others have ended too.
+ * A key is MESH_ACTOR_BIT, random bits that are the mesh's, and in the low bits an incarnation
+ * counted from 1; incarnation 0 means whichever is the latest. Mail that overtakes the spawn waits
+ * in a reserved slot. A key stays known after its actor has ended, so that later mail fails at
+ * once, until ENDINGS_KEPT others have ended too.
  */
 #pragma once
 
 #include "actor/life.h"
 #include "base/map.h"
 
-#define KEY_INCARNATIONS ((uint64_t)1 << 20)
+#define MESH_ACTOR_INCARNATIONS ((uint64_t)1 << 20)
 
 /* How many ended actors a proc remembers, and how many ended procs an agent does. */
 #define ENDINGS_KEPT 1024
@@ -19,28 +19,28 @@
 typedef struct {
     pthread_mutex_t lock;
     id_map entries; /* under incarnation 0 also: the latest that has been claimed */
-    struct key_entry *oldest_ended, *newest_ended;
+    struct mesh_actor *oldest_ended, *newest_ended;
     size_t ended_count;
     bool closed;
-} key_table;
+} mesh_actor_table;
 
 /* The slot for `key`, reserved now if it is new. */
-covey_status keyed_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id);
+covey_status mesh_actor_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id);
 
 typedef struct {
     covey_ctx *actor;          /* reserved: the caller starts or abandons it */
     covey_future *life;        /* lent until then; it ends when the actor fails or ends */
     covey_future *predecessor; /* a reference, or NULL; it ends when the one before has gone */
-} key_claim;
+} claimed_actor;
 
 /* Makes `key` the latest incarnation, and kills the one before. */
-covey_status keyed_claim(covey_runtime *runtime, uint64_t key, key_claim *claim);
+covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_actor *claim);
 
 /* A reference to its life; NULL if `id` is no key that has been claimed. */
-covey_future *keyed_life(covey_runtime *runtime, uint64_t id);
+covey_future *mesh_actor_life(covey_runtime *runtime, uint64_t id);
 
 /* Abandons the slots that still wait for a spawn, and takes no more keys. */
-void keys_close(covey_runtime *runtime);
+void mesh_actor_table_close(covey_runtime *runtime);
 
 /* Once every actor has ended and the loop has stopped. */
-void keys_free(covey_runtime *runtime);
+void mesh_actor_table_free(covey_runtime *runtime);

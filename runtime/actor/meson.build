@@ -1,10 +1,10 @@
 sources += files(
   'call.c',
+  'continuation.c',
   'dedicated.c',
   'dispatch.c',
   'envelope.c',
   'failure.c',
-  'later.c',
   'life.c',
   'mailbox.c',
   'mesh_actor_table.c',
@@ -13,6 +13,7 @@ sources += files(
   'runtime.c',
   'scheduler.c',
   'slots.c',
+  'timer.c',
   'token.c',
   'values.c',
 )

@@ -44,7 +44,7 @@ static __attribute__((noinline)) covey_status refusal(covey_runtime *runtime, ui
 {
     if (result == REFUSED_FULL)
         return fail(COVEY_FULL, "the receiver's mailbox is full: wait for covey_room()");
-    covey_future *life = keyed_life(runtime, actor);
+    covey_future *life = mesh_actor_life(runtime, actor);
     bool failed = life && future_status(life) != COVEY_PENDING && future_status(life) != COVEY_OK;
     covey_status status = fail(COVEY_NOT_DELIVERED, "the actor has ended%s%s", failed ? ": " : "",
                                failed ? future_message(life) : "");
@@ -88,7 +88,7 @@ static covey_status end_await(covey_runtime *runtime, const request *asked, uint
             (void)actor_halt(runtime, id, kill);
         return COVEY_OK;
     }
-    covey_future *life = keyed_life(runtime, asked->to.actor);
+    covey_future *life = mesh_actor_life(runtime, asked->to.actor);
     if (!halts && !life)
         return refusal(runtime, asked->to.actor, REFUSED_GONE);
     if (asked->call && halts)
@@ -110,8 +110,8 @@ covey_status request_deliver(covey_runtime *runtime, request *asked)
                               asked->operation);
     }
     uint64_t id = asked->to.actor ? asked->to.actor : runtime->self.actor;
-    if (id & ACTOR_KEYED)
-        COVEY_TRY(keyed_resolve(runtime, id, &id));
+    if (id & MESH_ACTOR_BIT)
+        COVEY_TRY(mesh_actor_resolve(runtime, id, &id));
     switch (asked->operation) {
     case OPERATION_MESSAGE:
     case OPERATION_BOUNCE:

@@ -128,7 +128,7 @@ covey_status covey_runtime_create(const covey_runtime_options *given, covey_runt
     made->references = 1;
     list_init(&made->calls);
     list_init(&made->finished_threads);
-    pthread_mutex_init(&made->keys.lock, NULL);
+    pthread_mutex_init(&made->mesh_actors.lock, NULL);
     covey_status status = runtime_start(made, &options);
     if (status != COVEY_OK) {
         covey_future *cause = future_ended(status);
@@ -177,7 +177,7 @@ void covey_runtime_destroy(covey_runtime *runtime)
         (void)actor_halt(runtime, runtime->self.actor, false);
         (void)covey_wait(runtime->ended);
     }
-    keys_close(runtime);
+    mesh_actor_table_close(runtime);
     dedicated_reap(runtime, true);
     if (runtime->ended)
         root_dispose(runtime->root);
@@ -190,7 +190,7 @@ void covey_runtime_destroy(covey_runtime *runtime)
         loop_drain(runtime->loop);
     }
     calls_end(runtime);
-    keys_free(runtime);
+    mesh_actor_table_free(runtime);
     covey_future_release(runtime->ended);
     covey_future_release(runtime->outcome);
     runtime_release(runtime);
@@ -204,7 +204,7 @@ void runtime_release(covey_runtime *runtime)
         runtime->dispose(runtime);
     loop_release(runtime->loop);
     slots_free(&runtime->slots);
-    pthread_mutex_destroy(&runtime->keys.lock);
+    pthread_mutex_destroy(&runtime->mesh_actors.lock);
     free(runtime->pool.workers);
     free(runtime->types);
     free(runtime->allocation);

@@ -55,7 +55,7 @@ struct covey_runtime {
     covey_failure_fn *hook;
     void *hook_arg;
     void *allocation;
-    key_table keys;
+    mesh_actor_table mesh_actors;
     slot_table slots;
 };
 

@@ -64,7 +64,7 @@ covey_status slots_take(slot_table *table, slot_cache *cache, covey_ctx **actor)
 
 void slots_return(slot_table *table, slot_cache *cache, covey_ctx *actor)
 {
-    if (slot_present_id(actor) & ACTOR_KEYED)
+    if (slot_present_id(actor) & MESH_ACTOR_BIT)
         return; /* its generations are used up, and an old reference must never match again */
     slot_cache single = {0};
     size_t kept = cache ? CACHE_BATCH : 0;

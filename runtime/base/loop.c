@@ -1,6 +1,6 @@
 /* The loop's tasks and timers, which change only under its lock, and its own life. */
 #include "base/clock.h"
-#include "base/loop_state.h"
+#include "base/loop_owner.h"
 #include "base/status.h"
 
 #include <errno.h>
@@ -208,7 +208,7 @@ covey_status loop_create(const char *name, event_loop **loop)
     made->references = 1;
     covey_status status = loop_open(made);
     if (status == COVEY_OK)
-        status = loop_keeper_start(made, name);
+        status = loop_fallback_start(made, name);
     if (status != COVEY_OK) {
         loop_release(made);
         return status;

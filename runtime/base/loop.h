@@ -77,7 +77,7 @@ typedef struct loop_waiter {
     _Atomic uint32_t state;
     event_loop *loop;
     bool urgent; /* waits for one reply, rather than for any work */
-    bool has_token;
+    bool is_owner;
     int64_t since;
     list_node standby;
 } loop_waiter;

@@ -8,7 +8,7 @@ sources += files(
   'kept_error.c',
   'log.c',
   'loop.c',
-  'loop_token.c',
+  'loop_owner.c',
   'map.c',
   'page.c',
   'pool.c',

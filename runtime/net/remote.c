@@ -97,7 +97,7 @@ static void senders_prune(net_peer *to)
     id_map alive = {0};
     MAP_FOR_EACH (entry, &to->calls.senders) {
         covey_ctx *actor = slot_of(&to->net->runtime->slots, entry->key);
-        if (entry->key & ACTOR_KEYED || (actor && slot_present_id(actor) == entry->key))
+        if (entry->key & MESH_ACTOR_BIT || (actor && slot_present_id(actor) == entry->key))
             (void)map_put(&alive, entry->key, entry->value);
     }
     map_clear(&to->calls.senders);

@@ -49,13 +49,13 @@ Test(bounds, an_agent_remembers_only_the_latest_procs_to_end)
 
 static uint64_t key_of(uint64_t mesh, uint64_t incarnation)
 {
-    return ACTOR_KEYED | (mesh * KEY_INCARNATIONS + incarnation);
+    return MESH_ACTOR_BIT | (mesh * MESH_ACTOR_INCARNATIONS + incarnation);
 }
 
 static void key_live(uint64_t key, bool fails)
 {
-    key_claim claim;
-    assert_ok(keyed_claim(runtime, key, &claim));
+    claimed_actor claim;
+    assert_ok(mesh_actor_claim(runtime, key, &claim));
     covey_future_release(claim.predecessor);
     if (fails)
         (void)actor_abandon(claim.actor, covey_fail(COVEY_FAILED, "its own cause"));
@@ -75,7 +75,7 @@ Test(bounds, a_proc_remembers_only_the_latest_actors_to_end)
         key_live(key_of(MANY + 1, i), true);
     }
     /* Each mesh is there under its latest incarnation too. */
-    cr_assert_eq(count_of(runtime, &runtime->keys.entries),
+    cr_assert_eq(count_of(runtime, &runtime->mesh_actors.entries),
                  2 + ENDINGS_KEPT + ENDINGS_KEPT / 2 + 1);
     cr_assert_eq(number_of(CALL(runtime_ref(runtime, key_of(0, 0)), NUMBER(1))), 2);
     assert_fails(covey_finish(CALL(runtime_ref(runtime, key_of(MANY, 0)), NUMBER(1))),

@@ -1,16 +1,16 @@
 /*
- * How workers go to sleep and are woken: runtime/actor/scheduler.c, over the token of
- * runtime/base/loop_token.c. Each inline has the name of the function that it follows, and each
+ * How workers go to sleep and are woken: runtime/actor/scheduler.c, over the loop of
+ * runtime/base/loop_owner.c. Each inline has the name of the function that it follows, and each
  * `atomic` is one atomic instruction, or a section under a lock whose inside nobody else can act on.
  *
- * Two workers and the keeper share a loop. Another thread makes an actor runnable, directly, by a
+ * Two workers and the fallback thread share a loop. Another thread makes an actor runnable, directly, by a
  * task or through a socket. Its handler may wake a second actor, or need the loop, and then blocks
- * until that has happened. All work must be done, by one holder of the token at a time. The
+ * until that has happened. All work must be done, by one owner of the loop at a time. The
  * watcher's tick comes only when it has something to do, so that it hides no lost wake. Spinning,
  * and the standby list, only choose among steps that are here. Each -DWITHOUT_* removes one rule,
  * and must make the check fail.
  */
-#define KEEPER 2
+#define FALLBACK 2
 #define NOBODY 3
 #define OTHER (1 - me)
 
@@ -25,9 +25,9 @@ bool idle[2] = { 0, 1 };
 bool next[2], searching[3];
 
 /* The loop. */
-byte state[3], holder = NOBODY, heir = NOBODY;
-bool has_token[3], yield, blocked, has_tasks, poked, readable;
-bool alarm; /* the keeper's; it is set, and rings at any time */
+byte state[3], owner = NOBODY, next_owner = NOBODY;
+bool is_owner[3], yield, blocked, has_tasks, poked, readable;
+bool alarm; /* the fallback thread's; it is set, and rings at any time */
 
 /* Stores that their threads have made, and that nobody else sees yet. */
 bool count_buffered, blocked_buffered;
@@ -98,7 +98,7 @@ inline queue_push()
 inline scheduler_wake()
 {
     if
-    :: me >= KEEPER -> queue_push()
+    :: me >= FALLBACK -> queue_push()
     :: else ->
         next[me] = true;
         if
@@ -118,7 +118,7 @@ inline scheduler_wake()
     fi
 }
 
-/* ---- The token ---- */
+/* ---- Owning the loop ---- */
 
 #define TICK (watches && (next[OTHER] || spare == 2))
 
@@ -160,7 +160,7 @@ end_polling:
 
 inline drive()
 {
-    assert(holder == me);
+    assert(owner == me);
     tasks_run();
     do
     :: turn()
@@ -168,18 +168,18 @@ inline drive()
     od
 }
 
-inline token_give_up()
+inline ownership_give_up()
 {
-    assert(holder == me);
-    holder = heir;
-    heir = NOBODY;
+    assert(owner == me);
+    owner = next_owner;
+    next_owner = NOBODY;
     yield = false;
     if
-    :: holder != NOBODY ->
-        has_token[holder] = true;
-        state[holder] = (state[holder] == PARKED -> AWAKE : state[holder])
+    :: owner != NOBODY ->
+        is_owner[owner] = true;
+        state[owner] = (state[owner] == PARKED -> AWAKE : state[owner])
 #ifndef WITHOUT_ALARM
-    :: holder == NOBODY -> alarm = true
+    :: owner == NOBODY -> alarm = true
 #endif
     :: else
     fi
@@ -191,11 +191,11 @@ inline wait_once()
     atomic {
         state[me] != WOKEN && !late ->
         if
-        :: holder == NOBODY -> holder = me; has_token[me] = true
+        :: owner == NOBODY -> owner = me; is_owner[me] = true
         :: else ->
             if
-            :: heir == NOBODY -> heir = me; yield = true; loop_poke_if_blocked() /* token_request() */
-            :: heir != NOBODY || holder != KEEPER
+            :: next_owner == NOBODY -> next_owner = me; yield = true; loop_poke_if_blocked() /* ownership_request() */
+            :: next_owner != NOBODY || owner != FALLBACK
             fi;
             state[me] = (state[me] == AWAKE -> PARKED : state[me])
         fi
@@ -206,8 +206,8 @@ end_parked:
     :: atomic { state[me] == PARKED && TICK -> state[me] = AWAKE; late = true }
     fi;
     if
-    :: has_token[me] -> drive(); atomic { has_token[me] = false; token_give_up() }
-    :: atomic { !has_token[me] -> heir = (heir == me -> NOBODY : heir) }
+    :: is_owner[me] -> drive(); atomic { is_owner[me] = false; ownership_give_up() }
+    :: atomic { !is_owner[me] -> next_owner = (next_owner == me -> NOBODY : next_owner) }
     fi
 }
 
@@ -220,15 +220,15 @@ inline loop_wait()
     od
 }
 
-active proctype keeper_run()
+active proctype fallback_run()
 {
-    byte me = KEEPER, sleeper;
+    byte me = FALLBACK, sleeper;
     bool watches, late;
     do
-    :: atomic { holder == NOBODY -> holder = KEEPER }
+    :: atomic { owner == NOBODY -> owner = FALLBACK }
        drive();
-       atomic { token_give_up() }
-    :: holder != NOBODY ->
+       atomic { ownership_give_up() }
+    :: owner != NOBODY ->
 end:   atomic { alarm -> alarm = false }
     od
 }

@@ -1,10 +1,9 @@
-/* Work that an actor asks to be given later: continuations and timers. */
+/* covey_then(): a function that runs as the actor, once a future has ended. */
 #include "actor/call.h"
 #include "actor/dispatch.h"
 #include "actor/life.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
-#include "base/clock.h"
 
 typedef struct {
     actor_task task;
@@ -110,113 +109,4 @@ covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *the
         next->references--;
     future_watch(future, &next->watcher);
     return COVEY_OK;
-}
-
-/*
- * A ticker is always in one place: the loop's timers, or on its way through the mailbox. Whoever
- * has it there holds one reference, and the watcher of its future the other.
- */
-typedef struct {
-    actor_task task;
-    loop_timer timer;
-    future_watcher watcher;
-    _Atomic int references;
-    covey_token *call;
-    uint64_t actor;
-    envelope *message;
-    int64_t due;
-    covey_duration period;
-} ticker;
-
-static void ticker_release(ticker *ticks)
-{
-    if (atomic_fetch_sub(&ticks->references, 1) != 1)
-        return;
-    envelope_free(ticks->message);
-    call_release(ticks->call);
-    pool_free(ticks, sizeof *ticks);
-}
-
-static void ticker_disarm(ticker *ticks)
-{
-    if (loop_timer_stop(ticks->call->runtime->loop, &ticks->timer))
-        ticker_release(ticks);
-}
-
-static void ticker_arm(ticker *ticks)
-{
-    atomic_fetch_add(&ticks->references, 1);
-    loop_timer_start(ticks->call->runtime->loop, &ticks->timer, ticks->due);
-    if (ticks->call->claimed) /* its watcher may have come too early to find the timer running */
-        ticker_disarm(ticks);
-}
-
-static void tick_run(actor_task *task, covey_ctx *actor)
-{
-    ticker *ticks = (ticker *)task;
-    if (actor && !ticks->call->claimed) {
-        actor_dispatch(actor, ticks->message);
-        if (ticks->period) {
-            covey_duration phase = (clock_now() - ticks->due) % ticks->period;
-            ticks->due = clock_after(ticks->period - phase);
-            ticker_arm(ticks);
-        } else {
-            (void)call_end(ticks->call, COVEY_OK, NULL, NULL);
-        }
-    }
-    ticker_release(ticks);
-}
-
-static void on_tick_due(loop_timer *timer)
-{
-    ticker *ticks = CONTAINER_OF(timer, ticker, timer);
-    if (ticks->message) {
-        ticks->task = task_make(tick_run, 0);
-        mailbox_post(ticks->call->runtime, ticks->actor, &ticks->task);
-    } else {
-        (void)call_end(ticks->call, COVEY_OK, NULL, NULL);
-        ticker_release(ticks);
-    }
-}
-
-static void on_timer_end(future_watcher *watcher, covey_future *future)
-{
-    (void)future;
-    ticker *ticks = CONTAINER_OF(watcher, ticker, watcher);
-    ticker_disarm(ticks);
-    ticker_release(ticks);
-}
-
-covey_future *covey_timer(covey_ctx *ctx, const ProtobufCMessage *message, covey_duration delay,
-                          covey_duration period)
-{
-    if (period < 0 || (period && !message))
-        return future_ended(fail(COVEY_INVALID, "a period must be positive, and needs a message"));
-    envelope *mail = NULL;
-    covey_status status = message ? envelope_make(ctx->runtime, message, ctx->id, &mail) : COVEY_OK;
-    if (status == COVEY_OK && mail && !handler_find(ctx->type, envelope_type(mail)))
-        status = fail(COVEY_NOT_IMPLEMENTED, "%s has no handler for %s", ctx->type->name,
-                      envelope_type(mail));
-    covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
-    ticker *ticks = call ? pool_alloc(sizeof *ticks) : NULL;
-    if (!ticks) {
-        envelope_free(mail);
-        return call_started(call, status == COVEY_OK ? fail_no_memory() : status);
-    }
-    *ticks = (ticker){.timer.fire = on_tick_due,
-                      .watcher.fire = on_timer_end,
-                      .references = 1,
-                      .call = call_retain(call),
-                      .actor = actor_slot_id(ctx),
-                      .message = mail,
-                      .due = clock_after(delay),
-                      .period = period};
-    lock_take(&ctx->lock);
-    bool ended = ctx->phase == ACTOR_CLEANED;
-    if (!ended)
-        call_park(ctx, &ctx->parked, call, PARKED_TIMER);
-    lock_drop(&ctx->lock);
-    ticker_arm(ticks);
-    future_watch(&call->future, &ticks->watcher);
-    return call_started(call, ended ? fail(COVEY_STOPPED, "the actor has ended") : COVEY_OK);
 }

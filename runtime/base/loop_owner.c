@@ -5,14 +5,14 @@
  * a thread that asked for it, so the thread giving way cannot retake it. Whenever the token is
  * free, the keeper is awake or its alarm is set.
  */
+#include "base/loop_owner.h"
 #include "base/clock.h"
-#include "base/loop_state.h"
 #include "base/settings.h"
 
 #include <event2/event.h>
 #include <sys/eventfd.h>
 
-#define KEEPER_TICK COVEY_MILLISECONDS(1)
+#define FALLBACK_TICK COVEY_MILLISECONDS(1)
 #define MOST_SKIPPED_SPINS 256
 #define TASK_ROUNDS 8
 #define FAVOURED_READS 7
@@ -149,7 +149,7 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
     thread_must_not_block = true;
     tasks_run(loop);
     /* Waits that are over at once keep the keeper away, so they must do its work. */
-    if (waiter->since - loop->turned_at > KEEPER_TICK) {
+    if (waiter->since - loop->turned_at > FALLBACK_TICK) {
         loop->turned_at = waiter->since;
         turn(loop, waiter, false);
     }
@@ -189,31 +189,31 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
  * With nobody to take it, the keeper's alarm is put off, once a tick. A keeper that woke each tick
  * to look would preempt the busy thread, for as long as several round trips take.
  */
-static void token_give_up(event_loop *loop)
+static void ownership_give_up(event_loop *loop)
 {
     int64_t now = clock_now();
-    loop_waiter *next = loop->heir;
+    loop_waiter *next = loop->next_owner;
     if (!next && !list_empty(&loop->standby)) {
         loop_waiter *newest = CONTAINER_OF(loop->standby.previous, loop_waiter, standby);
-        next = now - newest->since < KEEPER_TICK ? newest : NULL;
+        next = now - newest->since < FALLBACK_TICK ? newest : NULL;
     }
-    loop->holder = next;
-    loop->heir = NULL;
+    loop->owner = next;
+    loop->next_owner = NULL;
     atomic_store_explicit(&loop->yield, false, memory_order_relaxed);
     if (next) {
-        next->has_token = true;
+        next->is_owner = true;
         if (state_move(next, WAITER_PARKED, WAITER_AWAKE))
             futex_wake(&next->state, 1);
-    } else if (loop->alarm_at < now + KEEPER_TICK) {
-        loop->alarm_at = now + 2 * KEEPER_TICK;
+    } else if (loop->alarm_at < now + FALLBACK_TICK) {
+        loop->alarm_at = now + 2 * FALLBACK_TICK;
         timerfd_set(loop->alarm_fd, loop->alarm_at);
     }
 }
 
 /* Under the lock, asks the holder to pass the token to `heir`. */
-static void token_request(event_loop *loop, loop_waiter *heir)
+static void ownership_request(event_loop *loop, loop_waiter *next_owner)
 {
-    loop->heir = heir;
+    loop->next_owner = next_owner;
     atomic_store(&loop->yield, true);
     loop_poke_if_blocked(loop);
 }
@@ -234,16 +234,16 @@ static void park(loop_waiter *waiter, int64_t spin_until, int64_t until)
 static void wait_once(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
 {
     lock_take(&loop->lock);
-    if (!loop->holder && !loop->stopped) {
-        loop->holder = waiter;
-        waiter->has_token = true;
+    if (!loop->owner && !loop->stopped) {
+        loop->owner = waiter;
+        waiter->is_owner = true;
     } else {
         /* The thread that the events are for should be the one that reads them. */
-        bool claims = (self.fed_by_loop || loop->holder == &loop->keeper_waiter) && !loop->heir &&
-                      !loop->stopped;
+        bool claims = (self.fed_by_loop || loop->owner == &loop->fallback_waiter) &&
+                      !loop->next_owner && !loop->stopped;
         self.fed_by_loop = false;
         if (claims)
-            token_request(loop, waiter);
+            ownership_request(loop, waiter);
         if (waiter->urgent)
             list_append(&loop->standby, &waiter->standby);
         if (claims || !spin_until)
@@ -253,16 +253,16 @@ static void wait_once(event_loop *loop, loop_waiter *waiter, int64_t spin_until,
         lock_take(&loop->lock);
         if (waiter->urgent)
             list_remove(&waiter->standby);
-        if (loop->heir == waiter)
-            loop->heir = NULL;
+        if (loop->next_owner == waiter)
+            loop->next_owner = NULL;
         spin_until = claims && spin_until ? clock_now() + loop->spin : 0;
     }
-    if (waiter->has_token) {
+    if (waiter->is_owner) {
         lock_drop(&loop->lock);
         drive(loop, waiter, spin_until, until);
         lock_take(&loop->lock);
-        waiter->has_token = false;
-        token_give_up(loop);
+        waiter->is_owner = false;
+        ownership_give_up(loop);
     } else {
         self.fed_by_loop = atomic_load(&waiter->state) == WAITER_WOKEN_BY_LOOP;
     }
@@ -301,35 +301,35 @@ bool loop_wait(loop_waiter *waiter, int64_t until)
 
 /* ---- The keeper ---- */
 
-static void *keeper_run(void *arg)
+static void *fallback_run(void *arg)
 {
     event_loop *loop = arg;
     lock_take(&loop->lock);
     while (!loop->stopped) {
-        bool takes = !loop->holder; /* also at once, if its heir has withdrawn */
+        bool takes = !loop->owner; /* also at once, if its heir has withdrawn */
         if (takes)
-            loop->holder = &loop->keeper_waiter;
+            loop->owner = &loop->fallback_waiter;
         lock_drop(&loop->lock);
         if (takes)
-            drive(loop, &loop->keeper_waiter, 0, COVEY_FOREVER);
+            drive(loop, &loop->fallback_waiter, 0, COVEY_FOREVER);
         else
             (void)eventfd_read(loop->alarm_fd, &(eventfd_t){0});
         lock_take(&loop->lock);
         if (takes)
-            token_give_up(loop);
+            ownership_give_up(loop);
     }
     lock_drop(&loop->lock);
     return NULL;
 }
 
-covey_status loop_keeper_start(event_loop *loop, const char *name)
+covey_status loop_fallback_start(event_loop *loop, const char *name)
 {
     list_init(&loop->standby);
     loop->wait_timer.fire = on_wait_timer;
-    loop->keeper_waiter.loop = loop;
+    loop->fallback_waiter.loop = loop;
     loop->spin = setting_number(SETTING_SPIN);
     loop->has_spare_cpus = thread_cpu_count() >= LONG_SPIN_CPUS;
-    return thread_start(name, keeper_run, loop, &loop->keeper);
+    return thread_start(name, fallback_run, loop, &loop->fallback_thread);
 }
 
 void loop_stop(event_loop *loop)
@@ -337,18 +337,18 @@ void loop_stop(event_loop *loop)
     loop_waiter last = {.state = WAITER_PARKED};
     lock_take(&loop->lock);
     bool stopped_before = atomic_exchange(&loop->stopped, true);
-    if (!stopped_before && loop->holder) {
-        token_request(loop, &last);
-        while (!last.has_token) {
+    if (!stopped_before && loop->owner) {
+        ownership_request(loop, &last);
+        while (!last.is_owner) {
             lock_drop(&loop->lock);
             futex_wait(&last.state, WAITER_PARKED, COVEY_FOREVER);
             lock_take(&loop->lock);
         }
     }
-    loop->holder = &loop->keeper_waiter;
+    loop->owner = &loop->fallback_waiter;
     lock_drop(&loop->lock);
     if (stopped_before)
         return;
     timerfd_set(loop->alarm_fd, 0);
-    pthread_join(loop->keeper, NULL);
+    pthread_join(loop->fallback_thread, NULL);
 }
