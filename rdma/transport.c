@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "base/random.h"
 #include "base/settings.h"
-#include "rdma/engine/operation.h"
 #include "rdma/engine/services.h"
+#include "rdma/engine/transport_op.h"
 #include "rdma/gpu/memory.h"
 #include "rdma/link/backends.h"
 #include "rdma/memory/export.h"
@@ -139,8 +139,8 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .staging_bytes = (uint64_t)setting_number(SETTING_STAGING_BYTES)};
     list_init(&made->steps);
     list_init(&made->deferred);
-    list_init(&made->lost_contacts);
-    list_init(&made->greeters);
+    list_init(&made->lost_records);
+    list_init(&made->pending_conns);
     list_init(&made->operations);
     list_init(&made->abandoned_tags);
     work_init(&made->setup, "covey-setup", 1);
@@ -160,18 +160,18 @@ static void closing_begin(covey_transport *transport)
 {
     transport->closing = true;
     LIST_FOR_EACH (node, &transport->operations) {
-        operation *op = CONTAINER_OF(node, operation, node);
-        operation_kind_of(op)->abort(op, COVEY_STOPPED);
+        transport_op *op = CONTAINER_OF(node, transport_op, node);
+        transport_op_kind_of(op)->abort(op, COVEY_STOPPED);
     }
     MAP_FOR_EACH (entry, &transport->connections) {
         peer_lose(entry->value, fail(COVEY_STOPPED, "the transport was destroyed"));
     }
-    lendables_close(transport);
+    exportables_close(transport);
 }
 
 static bool all_gone(const covey_transport *transport)
 {
-    return !transport->connections.count && !transport->lendable_count &&
+    return !transport->connections.count && !transport->exportable_count &&
            list_empty(&transport->operations);
 }
 
@@ -183,7 +183,7 @@ static void closing_await(covey_transport *transport)
                                                           CLOCK_MONOTONIC, &until) != ETIMEDOUT)
         continue;
     MAP_FOR_EACH (entry, &transport->connections) {
-        loans_abandon(entry->value);
+        exports_abandon(entry->value);
         peer_stop_sending(entry->value);
     }
     transport_unlock(transport);
@@ -211,15 +211,15 @@ void covey_transport_destroy(covey_transport *transport)
     work_stop(&transport->cleanup);
     backends_stop(transport);
     gpu_queue_destroy(transport->gpu);
-    lifeline_stop(&transport->lifeline);
+    liveness_holder_stop(&transport->liveness);
 
     transport_lock(transport);
     tags_clear(transport);
-    contacts_clear(transport);
+    peer_records_clear(transport);
     map_clear(&transport->peers);
     map_clear(&transport->connections);
-    map_clear(&transport->streams);
-    map_clear(&transport->lendables);
+    map_clear(&transport->data_sockets);
+    map_clear(&transport->exportables);
     map_clear(&transport->tensors);
     transport_unlock(transport);
     transport_release(transport);

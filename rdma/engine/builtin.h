@@ -8,20 +8,20 @@
 extern const covey_backend cuda_backend, shm_backend, verbs_backend, tcp_backend;
 
 /* An extra authenticated TCP connection between the two transports of a pair. */
-typedef struct pair_stream pair_stream;
+typedef struct data_socket data_socket;
 
 /* Runs once, on the loop. Takes over `fd`; or it is -1 and covey_error() says why. */
-typedef void stream_ready_fn(void *arg, int fd);
+typedef void data_socket_ready_fn(void *arg, int fd);
 
 /*
  * Both ends ask with the same token: the end that is not `first` before the other, which dials.
  * Not on the loop.
  */
-covey_status stream_open(const covey_pair *pair, uint64_t token, stream_ready_fn *ready, void *arg,
-                         pair_stream **stream);
+covey_status data_socket_open(const covey_pair *pair, uint64_t token, data_socket_ready_fn *ready,
+                              void *arg, data_socket **request);
 
 /* Frees the request, after which `ready` does not run. Not on the loop. Accepts NULL. */
-void stream_close(pair_stream *stream);
+void data_socket_close(data_socket *request);
 
 /*
  * An address in a peer on this host that is writable for as long as its transport lives, and almost

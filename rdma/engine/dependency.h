@@ -1,6 +1,6 @@
 /*
- * Something that routes depend on: a local buffer, a peer's buffer or grant, or a connection.
- * Closing it breaks those routes, and its owner's step runs when the last has let go.
+ * Something that paths depend on: a local buffer, a peer's buffer or grant, or a connection.
+ * Closing it breaks those paths, and its owner's step runs when the last has let go.
  */
 #pragma once
 
@@ -10,30 +10,30 @@ typedef struct {
     list_node uses;
     kept_error closed;
     step step;
-} anchor;
+} dependency;
 
 typedef struct {
     list_node node;
-    anchor *anchor; /* NULL if unused */
-    struct route *route;
-} anchor_use;
+    dependency *dependency; /* NULL if unused */
+    struct transfer_path *path;
+} dependency_use;
 
-static inline void anchor_init(anchor *made, void (*run)(step *work))
+static inline void dependency_init(dependency *made, void (*run)(step *work))
 {
     list_init(&made->uses);
     step_init(&made->step, run);
 }
 
-static inline bool anchor_closed(const anchor *of)
+static inline bool dependency_closed(const dependency *of)
 {
     return of->closed.status != COVEY_OK;
 }
 
-/* Closed, and used by no route. */
-static inline bool anchor_free(const anchor *of)
+/* Closed, and used by no path. */
+static inline bool dependency_released(const dependency *of)
 {
-    return anchor_closed(of) && list_empty(&of->uses);
+    return dependency_closed(of) && list_empty(&of->uses);
 }
 
 /* Follows any change, and the setting of `closed`. */
-void anchor_changed(covey_transport *transport, anchor *changed);
+void dependency_changed(covey_transport *transport, dependency *changed);

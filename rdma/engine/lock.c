@@ -18,16 +18,16 @@ void transport_unlock(covey_transport *transport)
         step *work = CONTAINER_OF(node, step, node);
         work->run(work);
     }
-    list_node jobs;
-    list_init(&jobs);
-    list_splice(draining ? draining : &jobs, &transport->deferred);
+    list_node items;
+    list_init(&items);
+    list_splice(draining ? draining : &items, &transport->deferred);
     if (transport->closing)
         pthread_cond_broadcast(&transport->changed);
     pthread_mutex_unlock(&transport->lock);
-    if (list_empty(&jobs))
+    if (list_empty(&items))
         return;
-    draining = &jobs;
-    for (list_node *node; (node = list_shift(&jobs));) {
+    draining = &items;
+    for (list_node *node; (node = list_shift(&items));) {
         work_item *work = CONTAINER_OF(node, work_item, node);
         work->run(work);
     }

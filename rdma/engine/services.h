@@ -20,7 +20,7 @@ covey_status transport_bind_in_job(covey_transport *transport, uint8_t bytes[COV
 typedef struct remote_pin remote_pin;
 
 /* The owner wants its buffer back, or is lost. Runs at most once, on any thread; must be brief. */
-typedef void pin_recalled_fn(void *arg);
+typedef void pin_invalidated_fn(void *arg);
 
 /*
  * Attaches `remote` and gives its address for loads and stores by the device of `local`, or fails
@@ -28,12 +28,12 @@ typedef void pin_recalled_fn(void *arg);
  * the owner's drop, the drop of `local` and this transport's destruction wait for that. Blocks.
  */
 covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
-                               const covey_transfer_options *options, pin_recalled_fn *recalled,
-                               void *arg, remote_pin **made);
+                               const covey_transfer_options *options,
+                               pin_invalidated_fn *invalidated, void *arg, remote_pin **made);
 
 void *remote_pin_address(const remote_pin *pin);
 
-/* Waits for a `recalled` in progress on another thread; none follows. Accepts NULL. */
+/* Waits for a `invalidated` in progress on another thread; none follows. Accepts NULL. */
 void remote_unpin(remote_pin *pin);
 
 /* ---- Looking inside ---- */

@@ -21,9 +21,9 @@
 #include "base/status.h"
 #include "base/work_queue.h"
 #include "conn/dialer.h"
-#include "rdma/engine/liveness_page.h"
 #include "rdma/engine/owner.h"
 #include "rdma/engine/services.h"
+#include "rdma/peer/liveness_page.h"
 
 #include <covey/backend.h>
 
@@ -70,7 +70,7 @@ struct covey_transport {
     net_listener *listener, *local_listener;
     loop_timer heartbeat;
     bool heartbeat_running;
-    lifeline lifeline;
+    liveness_holder liveness;
     work_queue setup, cleanup, copiers, callbacks;
     struct gpu_queue *gpu;
 
@@ -79,16 +79,16 @@ struct covey_transport {
 
     id_map peers;       /* by id: the connection that new work uses */
     id_map connections; /* by serial: those and the ones that are leaving */
-    id_map contacts;    /* by id: how to dial, and whether the last connection was lost */
-    list_node lost_contacts;
-    size_t lost_contact_count;
-    list_node greeters; /* on the loop only */
-    id_map streams;     /* on the loop only; by token */
+    id_map records;     /* by id: how to dial, and whether the last connection was lost */
+    list_node lost_records;
+    size_t lost_record_count;
+    list_node pending_conns; /* on the loop only */
+    id_map data_sockets;     /* on the loop only; by token */
 
     uint64_t serial; /* the last number given to a buffer, grant, connection or request */
-    id_map lendables;
+    id_map exportables;
     id_map tensors;
-    size_t lendable_count; /* with those being closed */
+    size_t exportable_count; /* with those being closed */
     id_map tags;
     list_node abandoned_tags; /* oldest first */
     size_t leftover_charge;   /* their leftovers, and the writers of which they lack some */

@@ -11,7 +11,7 @@ void link_changed(peer_link *link)
 {
     step_schedule(link->remote->transport, &link->pump);
     if (!link->worked)
-        anchor_changed(link->remote->transport, &link->remote->anchor);
+        dependency_changed(link->remote->transport, &link->remote->dependency);
 }
 
 peer_link *link_named(peer *remote, const char *name)

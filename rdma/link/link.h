@@ -14,10 +14,10 @@ typedef enum {
     LANE_OPENING,
     LANE_UP,
     LANE_BROKEN, /* the setup thread is to close it */
-} lane_state;
+} link_lane_state;
 
 typedef struct {
-    lane_state state;
+    link_lane_state state;
     void *object;
     bool opened, connected; /* lane_open and lane_connect have succeeded */
     bool deliberate;        /* it was last closed to abort, to cut, or for a bad batch */
@@ -29,7 +29,7 @@ typedef struct {
     int64_t rest_until;
 } link_lane;
 
-/* The lanes that a route may take and those that it prefers, a bit for each. */
+/* The lanes that a path may take and those that it prefers, a bit for each. */
 typedef struct {
     uint64_t usable, best;
 } lane_set;
@@ -57,7 +57,7 @@ typedef struct peer_link {
     bool tending_due;
 
     step pump;
-    list_node small, bulk; /* parts with batches to cut */
+    list_node small, bulk; /* peer transfers with batches to cut */
     list_node failed;      /* batches that wait for their lane's close, or to go again */
     list_node wanted;      /* keys that are yet to be asked for */
     unsigned asked;

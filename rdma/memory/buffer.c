@@ -21,7 +21,7 @@ void buffer_release(covey_buffer *buffer)
 {
     if (atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) != 1)
         return;
-    kept_clear(&buffer->base.anchor.closed);
+    kept_clear(&buffer->base.dependency.closed);
     free(buffer);
 }
 
@@ -50,7 +50,7 @@ covey_status region_open_now(covey_buffer *buffer, int backend)
         transport_lock(transport);
         kept_clear(&region->refusal);
         *region = tried;
-        anchor_changed(transport, &buffer->base.anchor);
+        dependency_changed(transport, &buffer->base.dependency);
     }
     return kept_raise(&region->refusal);
 }
@@ -61,10 +61,10 @@ static void open_on_setup(work_item *work)
     covey_transport *transport = buffer->base.transport;
     transport_lock(transport);
     buffer->opening_due = false;
-    for (int i = 0; i < MOST_BACKENDS && !anchor_closed(&buffer->base.anchor); i++)
+    for (int i = 0; i < MOST_BACKENDS && !dependency_closed(&buffer->base.dependency); i++)
         if (buffer->regions[i].state == REGION_WANTED)
             (void)region_open_now(buffer, i);
-    lendable_unbusy(&buffer->base);
+    exportable_unhold(&buffer->base);
     transport_unlock(transport);
 }
 
@@ -79,7 +79,7 @@ covey_status region_ready(covey_buffer *buffer, int backend)
     region->state = REGION_WANTED;
     if (!buffer->opening_due) {
         buffer->opening_due = true;
-        buffer->base.busy++;
+        buffer->base.holds++;
         work_post(&transport->setup, &buffer->opening, open_on_setup);
     }
     return COVEY_PENDING;
@@ -131,12 +131,12 @@ static void free_on_cleanup(work_item *work)
     if (safe && buffer->release)
         buffer->release(buffer->release_arg);
     transport_lock(transport);
-    lendable_finished(&buffer->base);
+    exportable_finished(&buffer->base);
     transport_unlock(transport);
     buffer_release(buffer);
 }
 
-static void buffer_finish(lendable *item)
+static void buffer_finish(exportable *item)
 {
     covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
     id_map *tensors = &item->transport->tensors;
@@ -171,12 +171,12 @@ static covey_status handle_describe(const covey_buffer_options *options, uint64_
 static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffer)
 {
     uint64_t key = (uintptr_t)buffer->tensor;
-    const covey_buffer *twin = key ? map_get(&transport->tensors, key) : NULL;
-    if (twin && !anchor_closed(&twin->base.anchor))
+    const covey_buffer *earlier = key ? map_get(&transport->tensors, key) : NULL;
+    if (earlier && !dependency_closed(&earlier->base.dependency))
         return fail(COVEY_INVALID, "the tensor is registered already");
     if (key)
         COVEY_TRY(map_put(&transport->tensors, key, buffer));
-    covey_status status = lendable_add(&buffer->base, transport, false);
+    covey_status status = exportable_add(&buffer->base, transport, false);
     if (status != COVEY_OK && key)
         (void)map_remove(&transport->tensors, key);
     return status;
@@ -184,7 +184,7 @@ static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffe
 
 static covey_future *owned_drop(resource *item, covey_duration timeout)
 {
-    return lendable_close_within(&CONTAINER_OF(item, covey_buffer, owned)->base, timeout);
+    return exportable_drop(&CONTAINER_OF(item, covey_buffer, owned)->base, timeout);
 }
 
 static void owned_retain(resource *item)
@@ -318,7 +318,7 @@ covey_status covey_buffer_share(covey_buffer *buffer)
     covey_transport *transport = buffer->base.transport;
     transport_lock(transport);
     buffer->grants_only = false;
-    return transport_unlock_with(transport, kept_raise(&buffer->base.anchor.closed));
+    return transport_unlock_with(transport, kept_raise(&buffer->base.dependency.closed));
 }
 
 covey_status covey_buffer_check(const covey_buffer *buffer)

@@ -16,7 +16,7 @@ typedef struct {
 } buffer_region;
 
 struct covey_buffer {
-    lendable base;
+    exportable base;
     resource owned;
     _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
@@ -35,7 +35,7 @@ struct covey_buffer {
 };
 
 struct covey_grant {
-    lendable base;
+    exportable base;
     resource owned;
     _Atomic size_t references; /* to this struct */
     covey_peer peer;

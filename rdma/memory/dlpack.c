@@ -135,7 +135,7 @@ covey_future *covey_tensor_deregister(covey_transport *transport, struct DLManag
         return future_ended(fail(COVEY_INVALID, "the transport is NULL"));
     transport_lock(transport);
     covey_buffer *buffer = map_remove(&transport->tensors, (uintptr_t)tensor);
-    if (buffer && anchor_closed(&buffer->base.anchor))
+    if (buffer && dependency_closed(&buffer->base.dependency))
         buffer = NULL;
     transport_unlock(transport);
     if (!buffer)

@@ -1,8 +1,8 @@
 #include "rdma/memory/export.h"
 
 #include "base/log.h"
-#include "rdma/engine/operation.h"
 #include "rdma/engine/parcel.h"
+#include "rdma/engine/transport_op.h"
 #include "rdma/link/backends.h"
 #include "rdma/memory/buffer.h"
 
@@ -11,20 +11,20 @@
 
 typedef struct {
     list_node node;
-    lendable *item;
-    peer *borrower;
+    exportable *item;
+    peer *importer;
     uint32_t backends; /* a bit for each that it has keys for */
-    void *exported[MOST_BACKENDS];
-} loan;
+    void *keys_object[MOST_BACKENDS];
+} peer_export;
 
 /* A drop's or a revoke's future. */
-typedef struct closing {
-    operation op;
-    lendable *item;
+typedef struct drop_op {
+    transport_op op;
+    exportable *item;
     work_item cutting;
-} closing;
+} drop_op;
 
-static bool is_buffer(const lendable *item)
+static bool is_buffer(const exportable *item)
 {
     return item->handle.generation == BUFFER_GENERATION;
 }
@@ -34,121 +34,122 @@ static uint64_t key_of(uint64_t id, uint64_t generation)
     return generation == BUFFER_GENERATION ? id : generation;
 }
 
-static uint64_t item_key(const lendable *item)
+static uint64_t item_key(const exportable *item)
 {
     return key_of(item->handle.id, item->handle.generation);
 }
 
-/* ---- Loans ---- */
+/* ---- Exports ---- */
 
-static void recall_send(const loan *lent)
+static void invalidate_send(const peer_export *exported)
 {
     Wire__TransportItem item = WIRE__TRANSPORT_ITEM__INIT;
-    item.id = lent->item->handle.id;
-    item.generation = lent->item->handle.generation;
-    if (!peer_is_lost(lent->borrower))
-        peer_send(lent->borrower, WIRE_MESSAGE(RECALL, recall, &item), NULL);
+    item.id = exported->item->handle.id;
+    item.generation = exported->item->handle.generation;
+    if (!peer_is_lost(exported->importer))
+        peer_send(exported->importer, WIRE_MESSAGE(INVALIDATE, invalidate, &item), NULL);
 }
 
-static covey_status loan_get(lendable *item, peer *borrower, loan **found)
+static covey_status export_get(exportable *item, peer *importer, peer_export **found)
 {
-    loan *lent = map_get(&borrower->loans, item_key(item));
-    if (!lent) {
-        if (!(lent = malloc(sizeof *lent)))
+    peer_export *exported = map_get(&importer->exports, item_key(item));
+    if (!exported) {
+        if (!(exported = malloc(sizeof *exported)))
             return fail_no_memory();
-        *lent = (loan){.item = item, .borrower = borrower};
-        if (map_put(&borrower->loans, item_key(item), lent) != COVEY_OK) {
-            free(lent);
+        *exported = (peer_export){.item = item, .importer = importer};
+        if (map_put(&importer->exports, item_key(item), exported) != COVEY_OK) {
+            free(exported);
             return fail_no_memory();
         }
-        list_append(&item->loans, &lent->node);
+        list_append(&item->exports, &exported->node);
     }
-    *found = lent;
+    *found = exported;
     return COVEY_OK;
 }
 
-static void keys_withdraw(loan *lent, int backend)
+static void keys_withdraw(peer_export *exported, int backend)
 {
-    if (!(lent->backends >> backend & 1))
+    if (!(exported->backends >> backend & 1))
         return;
-    lent->backends &= ~(1U << backend);
-    const peer_link *link = lent->borrower->links[backend];
+    exported->backends &= ~(1U << backend);
+    const peer_link *link = exported->importer->links[backend];
     if (!link->table->keys_withdraw)
         return;
-    transport_unlock(lent->item->transport);
-    link->table->keys_withdraw(link->object, lent->exported[backend]);
-    transport_lock(lent->item->transport);
+    transport_unlock(exported->item->transport);
+    link->table->keys_withdraw(link->object, exported->keys_object[backend]);
+    transport_lock(exported->item->transport);
 }
 
-static void loan_end(loan *lent)
+static void export_end(peer_export *exported)
 {
-    covey_transport *transport = lent->item->transport;
+    covey_transport *transport = exported->item->transport;
     for (int i = 0; i < MOST_BACKENDS; i++)
-        keys_withdraw(lent, i);
-    list_remove(&lent->node);
-    (void)map_remove(&lent->borrower->loans, item_key(lent->item));
-    step_schedule(transport, &lent->item->anchor.step);
-    step_schedule(transport, &lent->borrower->anchor.step);
-    free(lent);
+        keys_withdraw(exported, i);
+    list_remove(&exported->node);
+    (void)map_remove(&exported->importer->exports, item_key(exported->item));
+    step_schedule(transport, &exported->item->dependency.step);
+    step_schedule(transport, &exported->importer->dependency.step);
+    free(exported);
 }
 
-/* The backends through which the borrower can reach the item's memory. */
-static uint32_t loan_backends(const loan *lent)
+/* The backends through which the importer can reach the item's memory. */
+static uint32_t export_backends(const peer_export *exported)
 {
-    const loan *of_buffer = map_get(&lent->borrower->loans, lent->item->handle.id);
+    const peer_export *of_buffer = map_get(&exported->importer->exports, exported->item->handle.id);
     return of_buffer ? of_buffer->backends : 0;
 }
 
-static bool loan_can_be_cut(const loan *lent)
+static bool export_can_be_cut(const peer_export *exported)
 {
     for (int i = 0; i < MOST_BACKENDS; i++)
-        if ((loan_backends(lent) >> i & 1) && !link_has_lanes(lent->borrower->links[i]))
-            return lent->borrower->harmless;
+        if ((export_backends(exported) >> i & 1) && !link_has_lanes(exported->importer->links[i]))
+            return exported->importer->fenced;
     return true;
 }
 
-void loans_reclaim(peer *borrower)
+void exports_reclaim(peer *importer)
 {
-    /* The table changes as loans end, but a lost peer gets no new ones. */
+    /* The table changes as exports end, but a lost peer gets no new ones. */
     list_node ending;
     list_init(&ending);
-    MAP_FOR_EACH (entry, &borrower->loans) {
-        loan *lent = entry->value;
-        if (!loan_can_be_cut(lent))
+    MAP_FOR_EACH (entry, &importer->exports) {
+        peer_export *exported = entry->value;
+        if (!export_can_be_cut(exported))
             continue;
-        lent->item->busy++;
-        list_remove(&lent->node);
-        list_append(&ending, &lent->node);
+        exported->item->holds++;
+        list_remove(&exported->node);
+        list_append(&ending, &exported->node);
     }
     for (list_node *node; (node = list_shift(&ending));) {
-        loan *lent = CONTAINER_OF(node, loan, node);
-        lendable *item = lent->item;
-        loan_end(lent);
-        lendable_unbusy(item);
+        peer_export *exported = CONTAINER_OF(node, peer_export, node);
+        exportable *item = exported->item;
+        export_end(exported);
+        exportable_unhold(item);
     }
 }
 
-void loans_abandon(peer *borrower)
+void exports_abandon(peer *importer)
 {
     bool any = false;
-    MAP_FOR_EACH (entry, &borrower->loans) {
-        loan *lent = entry->value;
-        lent->item->abandoned |= !loan_can_be_cut(lent);
-        any |= lent->item->abandoned;
+    MAP_FOR_EACH (entry, &importer->exports) {
+        peer_export *exported = entry->value;
+        exported->item->abandoned |= !export_can_be_cut(exported);
+        any |= exported->item->abandoned;
     }
     if (any)
         log_write(COVEY_LOG_WARNING, "%s is stalled, so the memory lent to it is never released",
-                  borrower->name);
-    if (borrower->loans.count)
-        peer_mark_harmless(borrower);
+                  importer->name);
+    if (importer->exports.count)
+        peer_mark_fenced(importer);
 }
 
 /* ---- Peers' messages ---- */
 
-covey_status lendable_find(const peer *asker, uint64_t id, uint64_t generation, lendable **found)
+covey_status exportable_find(const peer *asker, uint64_t id, uint64_t generation,
+                             exportable **found)
 {
-    lendable *item = map_get(&asker->transport->lendables, key_of(id, generation));
-    if (!item || anchor_closed(&item->anchor) || item->handle.id != id ||
+    exportable *item = map_get(&asker->transport->exportables, key_of(id, generation));
+    if (!item || dependency_closed(&item->dependency) || item->handle.id != id ||
         item->handle.generation != generation)
         return fail(COVEY_STALE, "the handle is stale: %s",
                     generation == BUFFER_GENERATION ? "its buffer was dropped"
@@ -161,37 +162,37 @@ covey_status lendable_find(const peer *asker, uint64_t id, uint64_t generation, 
 
 /* Without the lock. */
 static covey_status keys_export(covey_buffer *buffer, const peer_link *link, covey_parcel *keys,
-                                void **exported)
+                                void **keys_object)
 {
     if (!link->table->keys_export)
         return COVEY_OK;
     return link->table->keys_export(link->object, &buffer->memory,
-                                    buffer->regions[link->backend].object, keys, exported);
+                                    buffer->regions[link->backend].object, keys, keys_object);
 }
 
-static covey_status buffer_lend(covey_buffer *buffer, peer_link *link, covey_parcel *keys)
+static covey_status buffer_export(covey_buffer *buffer, peer_link *link, covey_parcel *keys)
 {
     covey_transport *transport = buffer->base.transport;
-    loan *lent;
-    COVEY_TRY(loan_get(&buffer->base, link->remote, &lent));
+    peer_export *exported;
+    COVEY_TRY(export_get(&buffer->base, link->remote, &exported));
     if (!buffer->memory.bytes)
         return COVEY_OK;
-    if (lent->backends >> link->backend & 1)
+    if (exported->backends >> link->backend & 1)
         return fail(COVEY_INVALID, "its keys were given already");
     COVEY_TRY(region_open_now(buffer, link->backend));
     kept_error refusal = {0};
-    void *exported = NULL;
+    void *keys_object = NULL;
     transport_unlock(transport);
-    kept_catch(&refusal, keys_export(buffer, link, keys, &exported));
+    kept_catch(&refusal, keys_export(buffer, link, keys, &keys_object));
     transport_lock(transport);
     if (refusal.status == COVEY_OK) {
-        lent->backends |= 1U << link->backend;
-        lent->exported[link->backend] = exported;
+        exported->backends |= 1U << link->backend;
+        exported->keys_object[link->backend] = keys_object;
     }
     return kept_hand_over(&refusal);
 }
 
-void loan_on_attach(inbound *in)
+void export_on_attach(inbound *in)
 {
     const Wire__TransportItem *ask = in->message->attach;
     int backend = backend_find(in->from->transport, ask->backend);
@@ -200,8 +201,8 @@ void loan_on_attach(inbound *in)
     answer.id = ask->id;
     answer.backend = ask->backend;
     covey_parcel keys = {0};
-    lendable *item = NULL;
-    answer.status = lendable_find(in->from, ask->id, BUFFER_GENERATION, &item);
+    exportable *item = NULL;
+    answer.status = exportable_find(in->from, ask->id, BUFFER_GENERATION, &item);
     if (answer.status == COVEY_OK && (!link || link->state != LINK_OPEN))
         answer.status = link && link->state == LINK_REFUSED
                             ? kept_raise(&link->refusal)
@@ -212,7 +213,7 @@ void loan_on_attach(inbound *in)
         answer.access = buffer_own_access(buffer);
         answer.device = item->handle.device;
         answer.misalignment = (uintptr_t)buffer->memory.data % sizeof(uint64_t);
-        answer.status = buffer_lend(buffer, link, &keys);
+        answer.status = buffer_export(buffer, link, &keys);
     }
     if (answer.status == COVEY_OK)
         answer.parcel = (ProtobufCBinaryData){keys.length, (uint8_t *)keys.bytes};
@@ -224,26 +225,26 @@ void loan_on_attach(inbound *in)
     parcel_clear(&keys);
 }
 
-void loan_on_declined(inbound *in)
+void export_on_declined(inbound *in)
 {
     int backend = backend_find(in->from->transport, in->message->declined->backend);
-    loan *lent = map_get(&in->from->loans, in->message->declined->id);
-    if (lent && backend != NO_BACKEND)
-        keys_withdraw(lent, backend);
+    peer_export *exported = map_get(&in->from->exports, in->message->declined->id);
+    if (exported && backend != NO_BACKEND)
+        keys_withdraw(exported, backend);
 }
 
-void loan_on_ask_permit(inbound *in)
+void export_on_ask_grant(inbound *in)
 {
-    const Wire__TransportItem *ask = in->message->ask_permit;
-    Wire__TransportPermit answer = WIRE__TRANSPORT_PERMIT__INIT;
+    const Wire__TransportItem *ask = in->message->ask_grant;
+    Wire__TransportGrant answer = WIRE__TRANSPORT_GRANT__INIT;
     answer.generation = ask->generation;
-    lendable *item = NULL;
-    loan *lent;
+    exportable *item = NULL;
+    peer_export *exported;
     answer.status = ask->generation == BUFFER_GENERATION
                         ? fail(COVEY_INVALID, "that is no grant")
-                        : lendable_find(in->from, ask->id, ask->generation, &item);
+                        : exportable_find(in->from, ask->id, ask->generation, &item);
     if (answer.status == COVEY_OK)
-        answer.status = loan_get(item, in->from, &lent);
+        answer.status = export_get(item, in->from, &exported);
     if (answer.status == COVEY_OK) {
         const covey_grant *grant = CONTAINER_OF(item, covey_grant, base);
         answer.access = item->handle.access;
@@ -252,34 +253,35 @@ void loan_on_ask_permit(inbound *in)
     } else {
         answer.why = (char *)covey_error();
     }
-    peer_send(in->from, WIRE_MESSAGE(PERMIT, permit, &answer), NULL);
+    peer_send(in->from, WIRE_MESSAGE(GRANT, grant, &answer), NULL);
 }
 
-void loan_on_returned(inbound *in)
+void export_on_invalidate_ack(inbound *in)
 {
-    const Wire__TransportItem *item = in->message->returned;
-    loan *lent = map_get(&in->from->loans, key_of(item->id, item->generation));
-    if (!lent)
+    const Wire__TransportItem *item = in->message->invalidate_ack;
+    peer_export *exported = map_get(&in->from->exports, key_of(item->id, item->generation));
+    if (!exported)
         return;
     if (peer_is_lost(in->from))
         links_cut(in->from);
-    loan_end(lent);
+    export_end(exported);
 }
 
 /* ---- Closing ---- */
 
-static void lendable_step(step *work)
+static void exportable_step(step *work)
 {
-    lendable *item = CONTAINER_OF(work, lendable, anchor.step);
-    if (!anchor_free(&item->anchor) || item->busy || !list_empty(&item->loans) || !item->finish)
+    exportable *item = CONTAINER_OF(work, exportable, dependency.step);
+    if (!dependency_released(&item->dependency) || item->holds || !list_empty(&item->exports) ||
+        !item->finish)
         return;
-    void (*finish)(lendable *) = item->finish;
+    void (*finish)(exportable *) = item->finish;
     item->finish = NULL;
-    (void)map_remove(&item->transport->lendables, item_key(item));
+    (void)map_remove(&item->transport->exportables, item_key(item));
     finish(item);
 }
 
-covey_status lendable_add(lendable *item, covey_transport *transport, bool is_grant)
+covey_status exportable_add(exportable *item, covey_transport *transport, bool is_grant)
 {
     COVEY_TRY(transport_check_open(transport));
     item->transport = transport;
@@ -289,118 +291,118 @@ covey_status lendable_add(lendable *item, covey_transport *transport, bool is_gr
         item->handle.id = ++transport->serial;
         item->handle.generation = BUFFER_GENERATION;
     }
-    anchor_init(&item->anchor, lendable_step);
-    list_init(&item->loans);
-    COVEY_TRY(map_put(&transport->lendables, item_key(item), item));
-    transport->lendable_count++;
+    dependency_init(&item->dependency, exportable_step);
+    list_init(&item->exports);
+    COVEY_TRY(map_put(&transport->exportables, item_key(item), item));
+    transport->exportable_count++;
     return COVEY_OK;
 }
 
-void lendable_unbusy(lendable *item)
+void exportable_unhold(exportable *item)
 {
-    if (--item->busy == 0 && anchor_closed(&item->anchor))
-        step_schedule(item->transport, &item->anchor.step);
+    if (--item->holds == 0 && dependency_closed(&item->dependency))
+        step_schedule(item->transport, &item->dependency.step);
 }
 
-void lendable_close(lendable *item)
+void exportable_close(exportable *item)
 {
-    if (anchor_closed(&item->anchor))
+    if (dependency_closed(&item->dependency))
         return;
-    kept_set(&item->anchor.closed, COVEY_STALE, "the local buffer was dropped");
-    LIST_FOR_EACH (node, &item->loans) {
-        recall_send(CONTAINER_OF(node, loan, node));
+    kept_set(&item->dependency.closed, COVEY_STALE, "the local buffer was dropped");
+    LIST_FOR_EACH (node, &item->exports) {
+        invalidate_send(CONTAINER_OF(node, peer_export, node));
     }
-    anchor_changed(item->transport, &item->anchor);
+    dependency_changed(item->transport, &item->dependency);
 }
 
-void lendables_close(covey_transport *transport)
+void exportables_close(covey_transport *transport)
 {
-    MAP_FOR_EACH (entry, &transport->lendables) {
-        lendable_close(entry->value);
+    MAP_FOR_EACH (entry, &transport->exportables) {
+        exportable_close(entry->value);
     }
 }
 
-static void closing_end(lendable *item)
+static void drop_end(exportable *item)
 {
-    if (item->closing)
-        operation_end(&item->closing->op);
-    item->closing = NULL;
+    if (item->drop)
+        transport_op_end(&item->drop->op);
+    item->drop = NULL;
 }
 
-void lendable_finished(lendable *item)
+void exportable_finished(exportable *item)
 {
-    if (item->closing && item->abandoned)
-        kept_set(&item->closing->op.result, COVEY_STOPPED,
+    if (item->drop && item->abandoned)
+        kept_set(&item->drop->op.result, COVEY_STOPPED,
                  "the transport was destroyed while a stalled peer held the memory");
-    closing_end(item);
-    step_cancel(&item->anchor.step);
-    item->transport->lendable_count--;
+    drop_end(item);
+    step_cancel(&item->dependency.step);
+    item->transport->exportable_count--;
 }
 
 /*
- * The recall went out before the lanes close, so a peer that wakes reads it before it can open them
- * again.
+ * The invalidate went out before the lanes close, so a peer that wakes reads it before it can open
+ * them again.
  */
-static void loan_cut(loan *lent)
+static void export_cut(peer_export *exported)
 {
-    peer *borrower = lent->borrower;
+    peer *importer = exported->importer;
     for (int i = 0; i < MOST_BACKENDS; i++)
-        if (loan_backends(lent) >> i & 1)
-            link_cut(borrower->links[i]);
-    loan_end(lent);
+        if (export_backends(exported) >> i & 1)
+            link_cut(importer->links[i]);
+    export_end(exported);
 }
 
 static void cut_on_setup(work_item *work)
 {
-    closing *late = CONTAINER_OF(work, closing, cutting);
-    lendable *item = late->item;
+    drop_op *drop = CONTAINER_OF(work, drop_op, cutting);
+    exportable *item = drop->item;
     covey_transport *transport = item->transport;
     transport_lock(transport);
-    const loan *stalled = NULL;
+    const peer_export *stalled = NULL;
     size_t stalled_count = 0;
-    LIST_FOR_EACH (node, &item->loans) {
-        loan *lent = CONTAINER_OF(node, loan, node);
-        if (loan_can_be_cut(lent)) {
-            loan_cut(lent);
+    LIST_FOR_EACH (node, &item->exports) {
+        peer_export *exported = CONTAINER_OF(node, peer_export, node);
+        if (export_can_be_cut(exported)) {
+            export_cut(exported);
         } else {
-            stalled = lent;
+            stalled = exported;
             stalled_count++;
         }
     }
     if (stalled) {
-        kept_set(&late->op.result, COVEY_DEADLINE,
+        kept_set(&drop->op.result, COVEY_DEADLINE,
                  "cannot %s: %s%s has not let go of the memory; resume or kill it",
-                 is_buffer(item) ? "drop the buffer" : "revoke the grant", stalled->borrower->name,
+                 is_buffer(item) ? "drop the buffer" : "revoke the grant", stalled->importer->name,
                  stalled_count > 1 ? ", among others," : "");
-        closing_end(item);
+        drop_end(item);
     }
-    lendable_unbusy(item);
+    exportable_unhold(item);
     transport_unlock(transport);
 }
 
-static void closing_abort(operation *op, covey_status status)
+static void drop_abort(transport_op *op, covey_status status)
 {
-    closing *late = CONTAINER_OF(op, closing, op);
-    if (status != COVEY_DEADLINE || list_empty(&late->item->loans) || late->cutting.run)
+    drop_op *drop = CONTAINER_OF(op, drop_op, op);
+    if (status != COVEY_DEADLINE || list_empty(&drop->item->exports) || drop->cutting.run)
         return;
-    late->item->busy++;
-    work_post(&op->transport->setup, &late->cutting, cut_on_setup);
+    drop->item->holds++;
+    work_post(&op->transport->setup, &drop->cutting, cut_on_setup);
 }
 
-static const operation_kind closing_kind = {.future = {OPERATION_FUTURE}, .abort = closing_abort};
+static const transport_op_kind drop_kind = {.future = {TRANSPORT_OP_FUTURE}, .abort = drop_abort};
 
-covey_future *lendable_close_within(lendable *item, covey_duration timeout)
+covey_future *exportable_drop(exportable *item, covey_duration timeout)
 {
     covey_transport *transport = item->transport;
-    closing *made = calloc(1, sizeof *made);
+    drop_op *made = calloc(1, sizeof *made);
     transport_lock(transport);
-    bool again = anchor_closed(&item->anchor);
+    bool again = dependency_closed(&item->dependency);
     if (made && !again) {
         made->item = item;
-        item->closing = made;
-        operation_begin(&made->op, transport, &closing_kind, timeout ? timeout : transport->lease);
+        item->drop = made;
+        transport_op_begin(&made->op, transport, &drop_kind, timeout ? timeout : transport->lease);
     }
-    lendable_close(item);
+    exportable_close(item);
     transport_unlock(transport);
     if (made && !again)
         return &made->op.future;

@@ -1,50 +1,54 @@
 /*
- * The owner's side: buffers and grants are *lendable*, and a *loan* records that one peer has one.
+ * The owner's side: buffers and grants are *exportable*, and an *export* records that one peer has
+ * one.
  *
- * Closing a lendable recalls its loans. Each ends when the peer returns it, when the peer's lanes
- * are cut (if every backend that it has keys for has lanes), or when the peer is harmless. Loans
- * end only on the setup thread, behind any lane that the peer closed before it answered.
+ * Closing an exportable invalidates its exports. Each ends when the peer returns it, when the
+ * peer's lanes are cut (if every backend that it has keys for has lanes), or when the peer is
+ * fenced. Exports end only on the setup thread, behind any lane that the peer closed before it
+ * answered.
  */
 #pragma once
 
 #include "rdma/memory/import.h"
 
-typedef struct lendable lendable;
+typedef struct exportable exportable;
 
-struct lendable {
+struct exportable {
     covey_transport *transport;
     covey_handle handle;
-    anchor anchor;
-    list_node loans;
-    size_t busy;    /* jobs that use its memory */
+    dependency dependency;
+    list_node exports;
+    size_t holds;   /* jobs that use its memory */
     bool abandoned; /* a stalled peer may still touch it, and the transport cannot wait */
-    struct closing *closing;
-    void (*finish)(lendable *item); /* nothing uses it any more; calls lendable_finished() */
+    struct drop_op *drop;
+    void (*finish)(exportable *item); /* nothing uses it any more; calls exportable_finished() */
 };
 
 /* Enters it under a new number: a buffer's id, or a grant's generation. */
-covey_status lendable_add(lendable *item, covey_transport *transport, bool is_grant);
+covey_status exportable_add(exportable *item, covey_transport *transport, bool is_grant);
 
 /* The open buffer or grant that a peer names. */
-covey_status lendable_find(const peer *asker, uint64_t id, uint64_t generation, lendable **found);
+covey_status exportable_find(const peer *asker, uint64_t id, uint64_t generation,
+                             exportable **found);
 
-void lendable_unbusy(lendable *item);
+void exportable_unhold(exportable *item);
 
 /* Starts closing. Does nothing a second time. */
-void lendable_close(lendable *item);
+void exportable_close(exportable *item);
 
-/* Without the lock: closes it, with a future that fails if a loan outlasts `timeout`. */
-covey_future *lendable_close_within(lendable *item, covey_duration timeout);
+/* Without the lock: closes it, with a future that fails if an export outlasts `timeout`. */
+covey_future *exportable_drop(exportable *item, covey_duration timeout);
 
 /* Ends that future. The caller may then free the item. */
-void lendable_finished(lendable *item);
+void exportable_finished(exportable *item);
 
-void lendables_close(covey_transport *transport);
+void exportables_close(covey_transport *transport);
 
-/* On the setup thread: ends those loans of a lost peer, whose lanes are cut, that can be ended. */
-void loans_reclaim(peer *borrower);
+/* On the setup thread: ends those exports of a lost peer, whose lanes are cut, that can be ended.
+ */
+void exports_reclaim(peer *importer);
 
 /* Gives up waiting for a lost peer. */
-void loans_abandon(peer *borrower);
+void exports_abandon(peer *importer);
 
-inbound_fn loan_on_attach, loan_on_declined, loan_on_ask_permit, loan_on_returned;
+inbound_fn export_on_attach, export_on_declined, export_on_ask_grant, export_on_invalidate_ack;

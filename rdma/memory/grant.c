@@ -6,14 +6,14 @@ static void grant_release(covey_grant *grant)
 {
     if (atomic_fetch_sub(&grant->references, 1) != 1)
         return;
-    kept_clear(&grant->base.anchor.closed);
+    kept_clear(&grant->base.dependency.closed);
     free(grant->spans.spans);
     free(grant);
 }
 
-static void grant_finish(lendable *item)
+static void grant_finish(exportable *item)
 {
-    lendable_finished(item);
+    exportable_finished(item);
     covey_grant *grant = CONTAINER_OF(item, covey_grant, base);
     free(grant->spans.spans);
     grant->spans = (span_set){0};
@@ -22,7 +22,7 @@ static void grant_finish(lendable *item)
 
 static covey_future *owned_drop(resource *item, covey_duration timeout)
 {
-    return lendable_close_within(&CONTAINER_OF(item, covey_grant, owned)->base, timeout);
+    return exportable_drop(&CONTAINER_OF(item, covey_grant, owned)->base, timeout);
 }
 
 static void owned_retain(resource *item)
@@ -39,8 +39,8 @@ static const resource_kind grant_kind = {owned_drop, owned_retain, owned_release
 
 static covey_status grant_enter(const covey_buffer *buffer, covey_grant *grant)
 {
-    COVEY_TRY(kept_raise(&buffer->base.anchor.closed));
-    return lendable_add(&grant->base, buffer->base.transport, true);
+    COVEY_TRY(kept_raise(&buffer->base.dependency.closed));
+    return exportable_add(&grant->base, buffer->base.transport, true);
 }
 
 covey_status covey_grant_create(covey_buffer *buffer, covey_peer id, const covey_span *spans,

@@ -21,47 +21,47 @@ static void item_send(peer *owner, Wire__TransportMessage__BodyCase body, uint64
         peer_send(owner, message, NULL);
 }
 
-static void returned_send(peer *owner, uint64_t id, uint64_t generation)
+static void invalidate_ack_send(peer *owner, uint64_t id, uint64_t generation)
 {
-    item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_RETURNED, id, generation, "");
+    item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_INVALIDATE_ACK, id, generation, "");
 }
 
 /* ---- Giving back ---- */
 
-static id_map *import_table(const import *held, uint64_t *key)
+static id_map *import_table(const peer_import *imported, uint64_t *key)
 {
-    bool is_buffer = held->generation == BUFFER_GENERATION;
-    *key = is_buffer ? held->id : held->generation;
-    return is_buffer ? &held->owner->attachments : &held->owner->permits;
+    bool is_buffer = imported->generation == BUFFER_GENERATION;
+    *key = is_buffer ? imported->id : imported->generation;
+    return is_buffer ? &imported->owner->remote_buffers : &imported->owner->remote_grants;
 }
 
-static void import_free(import *held)
+static void import_free(peer_import *imported)
 {
-    peer *owner = held->owner;
-    if (held->recalled)
-        returned_send(owner, held->id, held->generation);
+    peer *owner = imported->owner;
+    if (imported->invalidated)
+        invalidate_ack_send(owner, imported->id, imported->generation);
     uint64_t key;
-    id_map *table = import_table(held, &key);
+    id_map *table = import_table(imported, &key);
     (void)map_remove(table, key);
-    step_cancel(&held->anchor.step);
-    kept_clear(&held->anchor.closed);
-    free(held);
+    step_cancel(&imported->dependency.step);
+    kept_clear(&imported->dependency.closed);
+    free(imported);
     owner->import_count--;
-    step_schedule(owner->transport, &owner->anchor.step);
+    step_schedule(owner->transport, &owner->dependency.step);
 }
 
-static bool import_is_idle(const import *held)
+static bool import_is_idle(const peer_import *imported)
 {
-    return anchor_free(&held->anchor) && !held->awaited;
+    return dependency_released(&imported->dependency) && !imported->awaited;
 }
 
 static void release_on_cleanup(work_item *work)
 {
-    attachment *remote = CONTAINER_OF(work, attachment, releasing);
+    remote_buffer *remote = CONTAINER_OF(work, remote_buffer, releasing);
     peer *owner = remote->base.owner;
     covey_transport *transport = owner->transport;
     for (int i = 0; i < MOST_BACKENDS; i++) {
-        attached_keys *keys = &remote->keys[i];
+        imported_keys *keys = &remote->keys[i];
         if (keys->state == KEYS_IMPORTED && remote->bytes && owner->links[i]->table->keys_release)
             owner->links[i]->table->keys_release(owner->links[i]->object, keys->object);
         kept_clear(&keys->refusal);
@@ -71,86 +71,86 @@ static void release_on_cleanup(work_item *work)
     transport_unlock(transport);
 }
 
-static void attachment_step(step *work)
+static void remote_buffer_step(step *work)
 {
-    attachment *remote = CONTAINER_OF(work, attachment, base.anchor.step);
+    remote_buffer *remote = CONTAINER_OF(work, remote_buffer, base.dependency.step);
     if (import_is_idle(&remote->base) && !remote->releasing.run)
         work_post(&remote->base.owner->transport->cleanup, &remote->releasing, release_on_cleanup);
 }
 
-static void permit_step(step *work)
+static void remote_grant_step(step *work)
 {
-    permit *grant = CONTAINER_OF(work, permit, base.anchor.step);
+    remote_grant *grant = CONTAINER_OF(work, remote_grant, base.dependency.step);
     if (!import_is_idle(&grant->base))
         return;
     free(grant->spans.spans);
     import_free(&grant->base);
 }
 
-static void import_close(import *held, covey_status status, const char *why)
+static void import_close(peer_import *imported, covey_status status, const char *why)
 {
-    if (anchor_closed(&held->anchor))
+    if (dependency_closed(&imported->dependency))
         return;
-    kept_set(&held->anchor.closed, status, "%s", why);
-    for (int i = 0; i < MOST_BACKENDS && held->generation == BUFFER_GENERATION; i++)
-        list_remove(&CONTAINER_OF(held, attachment, base)->keys[i].wanted);
-    anchor_changed(held->owner->transport, &held->anchor);
+    kept_set(&imported->dependency.closed, status, "%s", why);
+    for (int i = 0; i < MOST_BACKENDS && imported->generation == BUFFER_GENERATION; i++)
+        list_remove(&CONTAINER_OF(imported, remote_buffer, base)->keys[i].wanted);
+    dependency_changed(imported->owner->transport, &imported->dependency);
 }
 
-void attach_on_recall(inbound *in)
+void import_on_invalidate(inbound *in)
 {
-    const Wire__TransportItem *item = in->message->recall;
+    const Wire__TransportItem *item = in->message->invalidate;
     bool is_buffer = item->generation == BUFFER_GENERATION;
-    import *held = is_buffer ? map_get(&in->from->attachments, item->id)
-                             : map_get(&in->from->permits, item->generation);
-    if (!held) {
-        returned_send(in->from, item->id, item->generation);
+    peer_import *imported = is_buffer ? map_get(&in->from->remote_buffers, item->id)
+                                      : map_get(&in->from->remote_grants, item->generation);
+    if (!imported) {
+        invalidate_ack_send(in->from, item->id, item->generation);
         return;
     }
-    held->recalled = true;
+    imported->invalidated = true;
     (void)covey_fail(COVEY_STALE, "%s has %s", in->from->name,
                      is_buffer ? "dropped the buffer" : "revoked the grant");
-    import_close(held, COVEY_STALE, covey_error());
+    import_close(imported, COVEY_STALE, covey_error());
 }
 
 void imports_close(peer *owner)
 {
-    const kept_error *loss = &owner->anchor.closed;
-    MAP_FOR_EACH (entry, &owner->attachments) {
-        attachment *remote = entry->value;
+    const kept_error *loss = &owner->dependency.closed;
+    MAP_FOR_EACH (entry, &owner->remote_buffers) {
+        remote_buffer *remote = entry->value;
         for (int i = 0; i < MOST_BACKENDS; i++)
             remote->base.awaited -= remote->keys[i].state == KEYS_ASKED;
         import_close(&remote->base, loss->status, kept_text(loss));
-        step_schedule(owner->transport, &remote->base.anchor.step);
+        step_schedule(owner->transport, &remote->base.dependency.step);
     }
-    MAP_FOR_EACH (entry, &owner->permits) {
-        import *held = entry->value;
-        held->awaited = 0;
-        import_close(held, loss->status, kept_text(loss));
-        step_schedule(owner->transport, &held->anchor.step);
+    MAP_FOR_EACH (entry, &owner->remote_grants) {
+        peer_import *imported = entry->value;
+        imported->awaited = 0;
+        import_close(imported, loss->status, kept_text(loss));
+        step_schedule(owner->transport, &imported->dependency.step);
     }
 }
 
 /* ---- Asking ---- */
 
-static covey_status import_add(import *held, peer *owner, uint64_t id, uint64_t generation,
+static covey_status import_add(peer_import *imported, peer *owner, uint64_t id, uint64_t generation,
                                void (*run)(step *work))
 {
-    *held = (import){.owner = owner, .id = id, .generation = generation};
-    anchor_init(&held->anchor, run);
+    *imported = (peer_import){.owner = owner, .id = id, .generation = generation};
+    dependency_init(&imported->dependency, run);
     uint64_t key;
-    id_map *table = import_table(held, &key);
-    covey_status status = map_put(table, key, held);
+    id_map *table = import_table(imported, &key);
+    covey_status status = map_put(table, key, imported);
     if (status == COVEY_OK)
         owner->import_count++;
     else
-        free(held);
+        free(imported);
     return status;
 }
 
-covey_status attachment_get(peer *owner, uint64_t id, attachment **found)
+covey_status remote_buffer_get(peer *owner, uint64_t id, remote_buffer **found)
 {
-    attachment *remote = map_get(&owner->attachments, id);
+    remote_buffer *remote = map_get(&owner->remote_buffers, id);
     if (!remote) {
         if (!(remote = calloc(1, sizeof *remote)))
             return fail_no_memory();
@@ -159,15 +159,15 @@ covey_status attachment_get(peer *owner, uint64_t id, attachment **found)
             remote->keys[i].backend = i;
             list_init(&remote->keys[i].wanted);
         }
-        COVEY_TRY(import_add(&remote->base, owner, id, BUFFER_GENERATION, attachment_step));
+        COVEY_TRY(import_add(&remote->base, owner, id, BUFFER_GENERATION, remote_buffer_step));
     }
     *found = remote;
-    return kept_raise(&remote->base.anchor.closed);
+    return kept_raise(&remote->base.dependency.closed);
 }
 
-void attachment_put(attachment *remote)
+void remote_buffer_put(remote_buffer *remote)
 {
-    if (anchor_closed(&remote->base.anchor) || !list_empty(&remote->base.anchor.uses))
+    if (dependency_closed(&remote->base.dependency) || !list_empty(&remote->base.dependency.uses))
         return;
     for (int i = 0; i < MOST_BACKENDS; i++)
         if (remote->keys[i].state != KEYS_UNASKED)
@@ -175,27 +175,27 @@ void attachment_put(attachment *remote)
     import_free(&remote->base);
 }
 
-covey_status permit_get(peer *owner, uint64_t id, uint64_t generation, permit **found)
+covey_status remote_grant_get(peer *owner, uint64_t id, uint64_t generation, remote_grant **found)
 {
-    permit *grant = map_get(&owner->permits, generation);
+    remote_grant *grant = map_get(&owner->remote_grants, generation);
     if (!grant) {
         if (!(grant = calloc(1, sizeof *grant)))
             return fail_no_memory();
-        COVEY_TRY(import_add(&grant->base, owner, id, generation, permit_step));
+        COVEY_TRY(import_add(&grant->base, owner, id, generation, remote_grant_step));
         grant->base.awaited = 1;
-        item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_ASK_PERMIT, id, generation, "");
+        item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_ASK_GRANT, id, generation, "");
     }
     if (grant->base.id != id)
         return fail(COVEY_STALE, "%s has no such grant", owner->name);
     *found = grant;
-    return kept_raise(&grant->base.anchor.closed);
+    return kept_raise(&grant->base.dependency.closed);
 }
 
 static void keys_ask(peer_link *link)
 {
     for (list_node *node; link->asked < MOST_ASKED && (node = list_shift(&link->wanted));) {
-        attached_keys *keys = CONTAINER_OF(node, attached_keys, wanted);
-        attachment *remote = CONTAINER_OF(keys - keys->backend, attachment, keys);
+        imported_keys *keys = CONTAINER_OF(node, imported_keys, wanted);
+        remote_buffer *remote = CONTAINER_OF(keys - keys->backend, remote_buffer, keys);
         keys->state = KEYS_ASKED;
         remote->base.awaited++;
         link->asked++;
@@ -204,10 +204,10 @@ static void keys_ask(peer_link *link)
     }
 }
 
-covey_status attachment_keys(attachment *remote, peer_link *link)
+covey_status remote_buffer_keys(remote_buffer *remote, peer_link *link)
 {
-    attached_keys *keys = &remote->keys[link->backend];
-    COVEY_TRY(kept_raise(&remote->base.anchor.closed));
+    imported_keys *keys = &remote->keys[link->backend];
+    COVEY_TRY(kept_raise(&remote->base.dependency.closed));
     if (keys->state == KEYS_UNASKED) {
         keys->state = KEYS_WANTED;
         list_append(&link->wanted, &keys->wanted);
@@ -216,15 +216,15 @@ covey_status attachment_keys(attachment *remote, peer_link *link)
     return keys->state >= KEYS_IMPORTED ? kept_raise(&keys->refusal) : COVEY_PENDING;
 }
 
-void attachment_allow(attachment *remote, covey_access access)
+void remote_buffer_allow(remote_buffer *remote, covey_access access)
 {
     if (!remote->base.access)
         remote->base.access = access;
 }
 
-void attachment_forget_refusals(attachment *remote)
+void remote_buffer_forget_refusals(remote_buffer *remote)
 {
-    for (attached_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
+    for (imported_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
         if (keys->state != KEYS_REFUSED)
             continue;
         kept_clear(&keys->refusal);
@@ -235,7 +235,7 @@ void attachment_forget_refusals(attachment *remote)
 /* ---- The owner's answers ---- */
 
 /* Without the lock. */
-static covey_status keys_import(const peer_link *link, const inbound *in, attached_keys *keys)
+static covey_status keys_import(const peer_link *link, const inbound *in, imported_keys *keys)
 {
     const Wire__TransportKeys *answer = in->message->keys;
     if (!answer->bytes || !link->table->keys_import)
@@ -258,11 +258,11 @@ static covey_status keys_import(const peer_link *link, const inbound *in, attach
     return COVEY_OK;
 }
 
-static void keys_take(attachment *remote, peer_link *link, const inbound *in)
+static void keys_take(remote_buffer *remote, peer_link *link, const inbound *in)
 {
     covey_transport *transport = in->from->transport;
     const Wire__TransportKeys *answer = in->message->keys;
-    attached_keys *keys = &remote->keys[link->backend], got = {0};
+    imported_keys *keys = &remote->keys[link->backend], got = {0};
     keys->state = KEYS_WANTED; /* no longer the owner's to answer, so a loss leaves it awaited */
     if (remote->described && remote->bytes != answer->bytes)
         kept_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
@@ -282,19 +282,19 @@ static void keys_take(attachment *remote, peer_link *link, const inbound *in)
     remote->device = answer->device;
     remote->misalignment = answer->misalignment;
     remote->described = true;
-    attachment_allow(remote, answer->access);
+    remote_buffer_allow(remote, answer->access);
 }
 
-void attach_on_keys(inbound *in)
+void import_on_keys(inbound *in)
 {
     const Wire__TransportKeys *answer = in->message->keys;
     peer *owner = in->from;
     int backend = backend_find(owner->transport, answer->backend);
-    attachment *remote = map_get(&owner->attachments, answer->id);
+    remote_buffer *remote = map_get(&owner->remote_buffers, answer->id);
     if (backend == NO_BACKEND || !remote || remote->keys[backend].state != KEYS_ASKED)
         return;
     peer_link *link = owner->links[backend];
-    attached_keys *keys = &remote->keys[backend];
+    imported_keys *keys = &remote->keys[backend];
     link->asked--;
     keys_ask(link);
     if (peer_is_lost(owner))
@@ -309,13 +309,13 @@ void attach_on_keys(inbound *in)
         (void)covey_fail(COVEY_STALE, "%s: %s", owner->name, answer->why);
         import_close(&remote->base, COVEY_STALE, covey_error());
     }
-    anchor_changed(owner->transport, &remote->base.anchor);
+    dependency_changed(owner->transport, &remote->base.dependency);
 }
 
-void attach_on_permit(inbound *in)
+void import_on_grant(inbound *in)
 {
-    const Wire__TransportPermit *answer = in->message->permit;
-    permit *grant = map_get(&in->from->permits, answer->generation);
+    const Wire__TransportGrant *answer = in->message->grant;
+    remote_grant *grant = map_get(&in->from->remote_grants, answer->generation);
     if (!grant || !grant->base.awaited)
         return;
     grant->base.awaited = 0;
@@ -326,5 +326,5 @@ void attach_on_permit(inbound *in)
                               : fail(answer->status, "%s: %s", in->from->name, answer->why);
     if (status != COVEY_OK)
         import_close(&grant->base, status, covey_error());
-    anchor_changed(in->from->transport, &grant->base.anchor);
+    dependency_changed(in->from->transport, &grant->base.dependency);
 }

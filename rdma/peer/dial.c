@@ -22,7 +22,7 @@
 #define MOST_HELLO_BYTES 4096
 #define PARKED_RETRY COVEY_MILLISECONDS(10)
 
-struct greeter {
+struct pending_conn {
     covey_transport *transport;
     list_node node;
     peer *dialer; /* NULL for a connection that was accepted */
@@ -52,7 +52,7 @@ void socket_limit_silence(const covey_transport *transport, int socket)
 }
 
 covey_status hello_send(const covey_transport *transport, int socket, covey_peer to,
-                        uint64_t stream, bool probe)
+                        uint64_t data_socket, bool probe)
 {
     char hostname[72] = "";
     (void)gethostname(hostname, sizeof hostname - 1);
@@ -63,7 +63,7 @@ covey_status hello_send(const covey_transport *transport, int socket, covey_peer
     hello.hostname = hostname;
     hello.pid = getpid();
     hello.notifications = transport->note_window;
-    hello.stream = stream;
+    hello.data_socket = data_socket;
     hello.probe = probe;
     frame_queue out = {0};
     int error =
@@ -72,80 +72,79 @@ covey_status hello_send(const covey_transport *transport, int socket, covey_peer
     return error ? fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error)) : COVEY_OK;
 }
 
-static int socket_take(greeter *greeting)
+static int socket_take(pending_conn *conn)
 {
-    if (greeting->readable)
-        event_free(greeting->readable);
-    greeting->readable = NULL;
-    int socket = greeting->socket;
-    greeting->socket = -1;
+    if (conn->readable)
+        event_free(conn->readable);
+    conn->readable = NULL;
+    int socket = conn->socket;
+    conn->socket = -1;
     return socket;
 }
 
-void greeter_cancel(greeter *greeting)
+void pending_conn_cancel(pending_conn *conn)
 {
-    if (!greeting)
+    if (!conn)
         return;
-    if (greeting->dialer)
-        greeting->dialer->dial = NULL;
-    dial_cancel(greeting->dial);
-    int socket = socket_take(greeting);
+    if (conn->dialer)
+        conn->dialer->dial = NULL;
+    dial_cancel(conn->dial);
+    int socket = socket_take(conn);
     if (socket >= 0)
         close(socket);
-    (void)loop_timer_stop(greeting->transport->loop, &greeting->timer);
-    list_remove(&greeting->node);
-    frames_clear(&greeting->in);
-    arena_clear(&greeting->memory);
-    free(greeting);
+    (void)loop_timer_stop(conn->transport->loop, &conn->timer);
+    list_remove(&conn->node);
+    frames_clear(&conn->in);
+    arena_clear(&conn->memory);
+    free(conn);
 }
 
 /* ---- The end that accepts. These hold the lock. ---- */
 
-static void adopt(greeter *greeting, peer *remote)
+static void adopt(pending_conn *conn, peer *remote)
 {
-    greeter_cancel(remote->dial);
-    covey_status status =
-        hello_send(remote->transport, greeting->socket, remote->pair.peer, 0, false);
+    pending_conn_cancel(remote->dial);
+    covey_status status = hello_send(remote->transport, conn->socket, remote->pair.peer, 0, false);
     if (status == COVEY_OK)
-        peer_establish(remote, socket_take(greeting), greeting->hello, false);
+        peer_establish(remote, socket_take(conn), conn->hello, false);
     else
         peer_lose(remote, status);
-    greeter_cancel(greeting);
+    pending_conn_cancel(conn);
 }
 
-static void admit(greeter *greeting)
+static void admit(pending_conn *conn)
 {
-    covey_transport *transport = greeting->transport;
-    covey_peer id = greeting->hello->from;
+    covey_transport *transport = conn->transport;
+    covey_peer id = conn->hello->from;
     /* The accepting end of a connection to oneself stays out of the table. */
     peer *remote = id == transport->id ? NULL : map_get(&transport->peers, id);
     if (remote && (remote->state == PEER_UP || transport->id < id)) {
-        loop_timer_start(transport->loop, &greeting->timer, clock_after(PARKED_RETRY));
+        loop_timer_start(transport->loop, &conn->timer, clock_after(PARKED_RETRY));
         return;
     }
     if (!remote && peer_create(transport, id, &remote) != COVEY_OK) {
-        greeter_cancel(greeting);
+        pending_conn_cancel(conn);
     } else if (id != transport->id && map_put(&transport->peers, id, remote) != COVEY_OK) {
         peer_lose(remote, COVEY_NO_MEMORY);
-        greeter_cancel(greeting);
+        pending_conn_cancel(conn);
     } else {
-        adopt(greeting, remote);
+        adopt(conn, remote);
     }
 }
 
 /* ---- Either end. These take the lock. ---- */
 
-static void greeter_fail(greeter *greeting, covey_status status)
+static void pending_conn_fail(pending_conn *conn, covey_status status)
 {
-    covey_transport *transport = greeting->transport;
-    peer *remote = greeting->dialer;
-    greeter_cancel(greeting);
+    covey_transport *transport = conn->transport;
+    peer *remote = conn->dialer;
+    pending_conn_cancel(conn);
     if (!remote)
         return;
     transport_lock(transport);
-    greeter *parked = NULL;
-    LIST_FOR_EACH (node, &transport->greeters) {
-        greeter *other = CONTAINER_OF(node, greeter, node);
+    pending_conn *parked = NULL;
+    LIST_FOR_EACH (node, &transport->pending_conns) {
+        pending_conn *other = CONTAINER_OF(node, pending_conn, node);
         if (!other->dialer && other->hello && other->hello->from == remote->pair.peer)
             parked = other;
     }
@@ -162,53 +161,54 @@ static void greeter_fail(greeter *greeting, covey_status status)
     transport_unlock(transport);
 }
 
-static void hello_answered(greeter *greeting)
+static void hello_answered(pending_conn *conn)
 {
-    covey_transport *transport = greeting->transport;
-    peer *remote = greeting->dialer;
-    if (greeting->hello->from != remote->pair.peer) {
-        greeter_fail(greeting, fail(COVEY_PEER_LOST, "another transport has its address now, so it "
-                                                     "has ended and its handles are stale"));
+    covey_transport *transport = conn->transport;
+    peer *remote = conn->dialer;
+    if (conn->hello->from != remote->pair.peer) {
+        pending_conn_fail(conn,
+                          fail(COVEY_PEER_LOST, "another transport has its address now, so it "
+                                                "has ended and its handles are stale"));
         return;
     }
     transport_lock(transport);
     if (remote->state == PEER_DIALING)
-        peer_establish(remote, socket_take(greeting), greeting->hello, true);
-    greeter_cancel(greeting);
+        peer_establish(remote, socket_take(conn), conn->hello, true);
+    pending_conn_cancel(conn);
     transport_unlock(transport);
 }
 
-static void hello_received(greeter *greeting)
+static void hello_received(pending_conn *conn)
 {
-    covey_transport *transport = greeting->transport;
-    const Wire__TransportHello *hello = greeting->hello;
+    covey_transport *transport = conn->transport;
+    const Wire__TransportHello *hello = conn->hello;
     if (hello->to != transport->id) {
-        (void)hello_send(transport, greeting->socket, hello->from, 0, false);
-        greeter_cancel(greeting);
-    } else if (hello->stream) {
-        stream_arrived(transport, hello->stream, socket_take(greeting));
-        greeter_cancel(greeting);
+        (void)hello_send(transport, conn->socket, hello->from, 0, false);
+        pending_conn_cancel(conn);
+    } else if (hello->data_socket) {
+        data_socket_arrived(transport, hello->data_socket, socket_take(conn));
+        pending_conn_cancel(conn);
     } else if (hello->probe) {
         transport_lock(transport);
         peer *remote = map_get(&transport->peers, hello->from);
         if (remote)
             remote->silent_ticks = 0;
-        greeter_cancel(greeting);
+        pending_conn_cancel(conn);
         transport_unlock(transport);
     } else {
         transport_lock(transport);
-        admit(greeting);
+        admit(conn);
         transport_unlock(transport);
     }
 }
 
 /* Reads no further than the hello, since what follows belongs to whoever takes the socket. */
-static covey_status hello_read(greeter *greeting)
+static covey_status hello_read(pending_conn *conn)
 {
-    for (size_t missing; (missing = frames_missing(&greeting->in));) {
+    for (size_t missing; (missing = frames_missing(&conn->in));) {
         if (missing > MOST_HELLO_BYTES)
             return fail(COVEY_CORRUPT, "its hello is too long");
-        int error = frames_receive(&greeting->in, greeting->socket, missing);
+        int error = frames_receive(&conn->in, conn->socket, missing);
         if (error == EAGAIN || error == EINTR)
             return COVEY_PENDING;
         if (error)
@@ -216,52 +216,52 @@ static covey_status hello_read(greeter *greeting)
     }
     const uint8_t *body;
     size_t length;
-    COVEY_TRY(frames_next(&greeting->in, &body, &length));
-    return decode_message(&wire__transport_hello__descriptor, body, length, &greeting->memory,
-                          &greeting->hello);
+    COVEY_TRY(frames_next(&conn->in, &body, &length));
+    return decode_message(&wire__transport_hello__descriptor, body, length, &conn->memory,
+                          &conn->hello);
 }
 
 static void on_readable(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
-    greeter *greeting = arg;
+    pending_conn *conn = arg;
     /* All that a parked connection can say is that it has ended. */
-    covey_status status = greeting->hello ? COVEY_PEER_LOST : hello_read(greeting);
+    covey_status status = conn->hello ? COVEY_PEER_LOST : hello_read(conn);
     if (status == COVEY_OK)
-        (greeting->dialer ? hello_answered : hello_received)(greeting);
+        (conn->dialer ? hello_answered : hello_received)(conn);
     else if (status != COVEY_PENDING)
-        greeter_fail(greeting, status);
+        pending_conn_fail(conn, status);
 }
 
 static void on_timer(loop_timer *timer)
 {
-    greeter *greeting = CONTAINER_OF(timer, greeter, timer);
-    if (greeting->hello && clock_now() < greeting->until)
-        hello_received(greeting);
+    pending_conn *conn = CONTAINER_OF(timer, pending_conn, timer);
+    if (conn->hello && clock_now() < conn->until)
+        hello_received(conn);
     else
-        greeter_fail(greeting, fail(COVEY_PEER_LOST, "no answer in time"));
+        pending_conn_fail(conn, fail(COVEY_PEER_LOST, "no answer in time"));
 }
 
-static covey_status hello_await(greeter *greeting)
+static covey_status hello_await(pending_conn *conn)
 {
-    event_loop *loop = greeting->transport->loop;
-    greeting->readable =
-        event_new(loop_base(loop), greeting->socket, EV_READ | EV_PERSIST, on_readable, greeting);
-    if (!greeting->readable || event_add(greeting->readable, NULL) != 0)
+    event_loop *loop = conn->transport->loop;
+    conn->readable =
+        event_new(loop_base(loop), conn->socket, EV_READ | EV_PERSIST, on_readable, conn);
+    if (!conn->readable || event_add(conn->readable, NULL) != 0)
         return fail_no_memory();
-    greeting->until = clock_after(2 * greeting->transport->lease);
-    loop_timer_start(loop, &greeting->timer, greeting->until);
+    conn->until = clock_after(2 * conn->transport->lease);
+    loop_timer_start(loop, &conn->timer, conn->until);
     return COVEY_OK;
 }
 
-static greeter *greeter_create(covey_transport *transport, int socket)
+static pending_conn *pending_conn_create(covey_transport *transport, int socket)
 {
-    greeter *greeting = malloc(sizeof *greeting);
-    if (!greeting)
+    pending_conn *conn = malloc(sizeof *conn);
+    if (!conn)
         return NULL;
-    *greeting = (greeter){.transport = transport, .socket = socket, .timer.fire = on_timer};
-    list_append(&transport->greeters, &greeting->node);
-    return greeting;
+    *conn = (pending_conn){.transport = transport, .socket = socket, .timer.fire = on_timer};
+    list_append(&transport->pending_conns, &conn->node);
+    return conn;
 }
 
 /* ---- The end that dials ---- */
@@ -278,36 +278,36 @@ covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, 
 
 static void on_dialed(void *arg, int socket, covey_status status)
 {
-    greeter *greeting = arg;
-    peer *remote = greeting->dialer;
-    greeting->dial = NULL;
-    greeting->socket = socket;
+    pending_conn *conn = arg;
+    peer *remote = conn->dialer;
+    conn->dial = NULL;
+    conn->socket = socket;
     /* Over TCP a neighbour would count as another host, for as long as the connection lasts. */
-    if (status != COVEY_OK && status != COVEY_NO_MEMORY && greeting->local) {
-        greeting->local = false;
-        status = dial_again(remote, on_dialed, greeting, &greeting->dial);
+    if (status != COVEY_OK && status != COVEY_NO_MEMORY && conn->local) {
+        conn->local = false;
+        status = dial_again(remote, on_dialed, conn, &conn->dial);
     } else if (status == COVEY_OK) {
-        status = hello_send(greeting->transport, socket, remote->pair.peer, 0, false);
+        status = hello_send(conn->transport, socket, remote->pair.peer, 0, false);
         if (status == COVEY_OK)
-            status = hello_await(greeting);
+            status = hello_await(conn);
     }
     if (status != COVEY_OK)
-        greeter_fail(greeting, status);
+        pending_conn_fail(conn, status);
 }
 
-static void dial_local(greeter *greeting)
+static void dial_local(pending_conn *conn)
 {
-    covey_transport *transport = greeting->transport;
-    peer *remote = greeting->dialer;
+    covey_transport *transport = conn->transport;
+    peer *remote = conn->dialer;
     struct sockaddr_un address;
     socklen_t length = local_address(remote->pair.peer, &address);
     connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT_LOCAL, on_dialed,
-                               greeting};
-    greeting->local = true;
+                               conn};
+    conn->local = true;
     covey_status status = dial_start(&options, (struct sockaddr *)&address, length,
-                                     clock_after(transport->lease), &greeting->dial);
+                                     clock_after(transport->lease), &conn->dial);
     if (status != COVEY_OK)
-        on_dialed(greeting, -1, status);
+        on_dialed(conn, -1, status);
 }
 
 static void dial_on_loop(loop_task *task)
@@ -315,17 +315,17 @@ static void dial_on_loop(loop_task *task)
     peer *remote = CONTAINER_OF(task, peer, task);
     covey_transport *transport = remote->transport;
     transport_lock(transport);
-    greeter *greeting = remote->state == PEER_DIALING ? greeter_create(transport, -1) : NULL;
-    if (greeting) {
-        greeting->dialer = remote;
-        remote->dial = greeting;
+    pending_conn *conn = remote->state == PEER_DIALING ? pending_conn_create(transport, -1) : NULL;
+    if (conn) {
+        conn->dialer = remote;
+        remote->dial = conn;
     } else if (remote->state == PEER_DIALING) {
         peer_lose(remote, fail_no_memory());
     }
     peer_unhold(remote);
     transport_unlock(transport);
-    if (greeting)
-        dial_local(greeting);
+    if (conn)
+        dial_local(conn);
 }
 
 void dial_post(peer *remote)
@@ -340,11 +340,11 @@ void dial_post(peer *remote)
 static void on_accepted(void *arg, int socket, covey_status status)
 {
     (void)status;
-    greeter *greeting = greeter_create(arg, socket);
-    if (!greeting)
+    pending_conn *conn = pending_conn_create(arg, socket);
+    if (!conn)
         close(socket);
-    else if (hello_await(greeting) != COVEY_OK)
-        greeter_cancel(greeting);
+    else if (hello_await(conn) != COVEY_OK)
+        pending_conn_cancel(conn);
 }
 
 covey_status listeners_start(covey_transport *transport, net_address *address)
@@ -372,7 +372,7 @@ void listeners_stop(covey_transport *transport)
 {
     listener_close(transport->listener);
     listener_close(transport->local_listener);
-    LIST_FOR_EACH (node, &transport->greeters) {
-        greeter_cancel(CONTAINER_OF(node, greeter, node));
+    LIST_FOR_EACH (node, &transport->pending_conns) {
+        pending_conn_cancel(CONTAINER_OF(node, pending_conn, node));
     }
 }

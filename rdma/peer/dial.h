@@ -3,7 +3,7 @@
 
 #include "rdma/peer/peer.h"
 
-typedef struct greeter greeter;
+typedef struct pending_conn pending_conn;
 
 /* Without the lock. */
 covey_status listeners_start(covey_transport *transport, net_address *address);
@@ -15,7 +15,7 @@ void listeners_stop(covey_transport *transport);
 void dial_post(peer *remote);
 
 /* On the loop. Accepts NULL. */
-void greeter_cancel(greeter *greeting);
+void pending_conn_cancel(pending_conn *conn);
 
 /* On the loop: another connection to the TCP port of a peer that this end dialed. */
 covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, net_dial **dial);
@@ -23,9 +23,9 @@ covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, 
 /* Probes keep a peer alive, so a path that drops only one connection needs a limit of its own. */
 void socket_limit_silence(const covey_transport *transport, int socket);
 
-/* Sends the hello of a control connection, or of a stream or a probe. Needs no lock. */
+/* Sends the hello of a control connection, or of a data socket or a probe. Needs no lock. */
 covey_status hello_send(const covey_transport *transport, int socket, covey_peer to,
-                        uint64_t stream, bool probe);
+                        uint64_t data_socket, bool probe);
 
-/* On the loop, without the lock. Takes over a connection that names a stream. */
-void stream_arrived(covey_transport *transport, uint64_t token, int socket);
+/* On the loop, without the lock. Takes over a connection that names a data socket. */
+void data_socket_arrived(covey_transport *transport, uint64_t token, int socket);

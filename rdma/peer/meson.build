@@ -1,9 +1,10 @@
 sources += files(
+  'data_socket.c',
   'dial.c',
   'frames.c',
   'heartbeat.c',
+  'liveness_page.c',
   'peer.c',
   'peer_record.c',
   'receive.c',
-  'stream.c',
 )

@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "rdma/engine/builtin.h"
-#include "rdma/engine/operation.h"
 #include "rdma/engine/parcel.h"
+#include "rdma/engine/transport_op.h"
 #include "rdma/link/link.h"
 #include "rdma/memory/export.h"
 #include "rdma/memory/import.h"
@@ -31,7 +31,7 @@ static void flush_step(step *work)
 {
     peer *remote = CONTAINER_OF(work, peer, flush);
     if (peer_is_lost(remote))
-        step_schedule(remote->transport, &remote->anchor.step);
+        step_schedule(remote->transport, &remote->dependency.step);
     if (!remote->writable || remote->blocked || remote->broken)
         return;
     int error = frames_send(&remote->out, remote->socket);
@@ -93,7 +93,7 @@ static void free_on_loop(loop_task *task)
 {
     peer *remote = CONTAINER_OF(task, peer, task);
     covey_transport *transport = remote->transport;
-    greeter_cancel(remote->dial);
+    pending_conn_cancel(remote->dial);
     dial_cancel(remote->probe);
     transport_lock(transport);
     struct event *events[] = {remote->readable, remote->writable, remote->exited};
@@ -104,17 +104,17 @@ static void free_on_loop(loop_task *task)
         close(remote->socket);
     if (remote->pidfd >= 0)
         close(remote->pidfd);
-    lifeline_unmap(remote->lifeline);
+    liveness_page_unmap(remote->liveness);
     frames_clear(&remote->in);
     frames_clear(&remote->out);
-    map_clear(&remote->attachments);
-    map_clear(&remote->permits);
-    map_clear(&remote->loans);
+    map_clear(&remote->remote_buffers);
+    map_clear(&remote->remote_grants);
+    map_clear(&remote->exports);
     map_clear(&remote->requests);
-    kept_clear(&remote->anchor.closed);
+    kept_clear(&remote->dependency.closed);
     step_cancel(&remote->flush);
     step_cancel(&remote->acks);
-    step_cancel(&remote->anchor.step);
+    step_cancel(&remote->dependency.step);
     (void)map_remove(&transport->connections, remote->serial);
     free(remote);
     transport_unlock(transport);
@@ -143,25 +143,26 @@ static bool has_unsent(const peer *remote)
 static bool has_acks_in_flight(const peer *remote)
 {
     return remote->transport->closing && remote->notes_received && !remote->pair.same_host &&
-           !remote->harmless && !remote->deaf && !remote->broken;
+           !remote->fenced && !remote->discarding_input && !remote->broken;
 }
 
 void peer_stop_sending(peer *remote)
 {
     remote->broken = true;
-    step_schedule(remote->transport, &remote->anchor.step);
+    step_schedule(remote->transport, &remote->dependency.step);
 }
 
 static void peer_step(step *work)
 {
-    peer *remote = CONTAINER_OF(work, peer, anchor.step);
-    if (remote->state == PEER_DRAINING && anchor_free(&remote->anchor) && !remote->import_count) {
+    peer *remote = CONTAINER_OF(work, peer, dependency.step);
+    if (remote->state == PEER_DRAINING && dependency_released(&remote->dependency) &&
+        !remote->import_count) {
         remote->state = PEER_DRAINED;
         peer_send(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
     }
     if (remote->state == PEER_DRAINED && remote->broken && remote->socket >= 0)
         (void)shutdown(remote->socket, SHUT_WR); /* says the same, with no memory */
-    if (remote->state == PEER_DRAINED && !remote->holds && !remote->loans.count &&
+    if (remote->state == PEER_DRAINED && !remote->holds && !remote->exports.count &&
         !has_unsent(remote) && !has_acks_in_flight(remote)) {
         remote->state = PEER_FREEING;
         work_post(&remote->transport->cleanup, &remote->teardown, close_on_cleanup);
@@ -171,25 +172,25 @@ static void peer_step(step *work)
 void peer_unhold(peer *remote)
 {
     if (--remote->holds == 0 && peer_is_lost(remote))
-        step_schedule(remote->transport, &remote->anchor.step);
+        step_schedule(remote->transport, &remote->dependency.step);
 }
 
-/* Runs after the loss, and again if the peer turns out harmless only later. */
+/* Runs after the loss, and again if the peer turns out fenced only later. */
 static void cut_on_setup(work_item *work)
 {
     peer *remote = CONTAINER_OF(work, peer, teardown);
     covey_transport *transport = remote->transport;
     transport_lock(transport);
     links_cut(remote);
-    for (bool harmless = false, again = true; again; again = harmless != remote->harmless) {
-        harmless = remote->harmless;
-        loans_reclaim(remote);
+    for (bool fenced = false, again = true; again; again = fenced != remote->fenced) {
+        fenced = remote->fenced;
+        exports_reclaim(remote);
     }
     if (remote->state == PEER_CUTTING)
         remote->state = PEER_DRAINING;
     remote->teardown.run = NULL;
     peer_unhold(remote);
-    step_schedule(transport, &remote->anchor.step);
+    step_schedule(transport, &remote->dependency.step);
     transport_unlock(transport);
 }
 
@@ -201,11 +202,11 @@ static void cut_post(peer *remote)
     work_post(&remote->transport->setup, &remote->teardown, cut_on_setup);
 }
 
-void peer_mark_harmless(peer *remote)
+void peer_mark_fenced(peer *remote)
 {
-    if (remote->harmless)
+    if (remote->fenced)
         return;
-    remote->harmless = true;
+    remote->fenced = true;
     if (peer_is_lost(remote))
         cut_post(remote);
 }
@@ -215,7 +216,7 @@ void peer_lose(peer *remote, covey_status status)
     if (peer_is_lost(remote))
         return;
     covey_transport *transport = remote->transport;
-    kept_error cause = {0}, *closed = &remote->anchor.closed;
+    kept_error cause = {0}, *closed = &remote->dependency.closed;
     kept_catch(&cause, status);
     kept_set(closed, status, "%s %s: %s", remote->state == PEER_UP ? "lost" : "cannot reach",
              remote->name, kept_text(&cause));
@@ -228,14 +229,14 @@ void peer_lose(peer *remote, covey_status status)
     notifiers_wake(remote);
     if (map_get(&transport->peers, remote->pair.peer) == remote) {
         (void)map_remove(&transport->peers, remote->pair.peer);
-        contact_lost(transport, remote);
+        peer_record_lost(transport, remote);
         LIST_FOR_EACH (node, &transport->operations) {
-            operation *op = CONTAINER_OF(node, operation, node);
-            if (operation_kind_of(op)->peer_lost)
-                operation_kind_of(op)->peer_lost(op, remote);
+            transport_op *op = CONTAINER_OF(node, transport_op, node);
+            if (transport_op_kind_of(op)->peer_lost)
+                transport_op_kind_of(op)->peer_lost(op, remote);
         }
     }
-    anchor_changed(transport, &remote->anchor);
+    dependency_changed(transport, &remote->dependency);
     imports_close(remote);
     requests_fail(remote);
     staging_close(remote);
@@ -250,19 +251,19 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
     (void)peer_receive(arg);
 }
 
-static covey_status lifeline_send(peer *remote)
+static covey_status liveness_page_send(peer *remote)
 {
-    lifeline *line = &remote->transport->lifeline;
+    liveness_holder *holder = &remote->transport->liveness;
     covey_parcel parcel = {0};
-    COVEY_TRY(lifeline_start(line));
-    covey_status status = covey_parcel_add_fd(&parcel, line->fd);
+    COVEY_TRY(liveness_holder_start(holder));
+    covey_status status = covey_parcel_add_fd(&parcel, holder->fd);
     int pidfd = status == COVEY_OK ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
     if (pidfd >= 0) {
         status = covey_parcel_add_fd(&parcel, pidfd);
         close(pidfd);
     }
     if (status == COVEY_OK)
-        peer_send(remote, WIRE_MESSAGE(LIFELINE, lifeline, true), &parcel);
+        peer_send(remote, WIRE_MESSAGE(LIVENESS, liveness, true), &parcel);
     parcel_clear(&parcel);
     return status;
 }
@@ -302,14 +303,14 @@ void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello,
     remote->state = PEER_UP;
     covey_status status = events_start(remote);
     if (status == COVEY_OK && pair->same_host)
-        status = lifeline_send(remote);
+        status = liveness_page_send(remote);
     if (status != COVEY_OK) {
         peer_lose(remote, status);
         return;
     }
     step_schedule(transport, &remote->flush);
-    anchor_changed(transport, &remote->anchor);
-    contact_connected(transport, pair->peer);
+    dependency_changed(transport, &remote->dependency);
+    peer_record_connected(transport, pair->peer);
     heartbeat_start(transport);
 }
 
@@ -326,7 +327,7 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
                      .serial = ++transport->serial,
                      .socket = -1,
                      .pidfd = -1};
-    anchor_init(&remote->anchor, peer_step);
+    dependency_init(&remote->dependency, peer_step);
     step_init(&remote->flush, flush_step);
     step_init(&remote->acks, acks_step);
     list_init(&remote->notifiers);
@@ -350,7 +351,7 @@ covey_status peer_get(covey_transport *transport, covey_peer id, const net_addre
     if (!remote) {
         COVEY_TRY(peer_create(transport, id, &remote));
         remote->address = *address;
-        remote->secret = *contact_secret(transport, id);
+        remote->secret = *peer_record_secret(transport, id);
         covey_status status = map_put(&transport->peers, id, remote);
         if (status != COVEY_OK) {
             peer_lose(remote, status);
@@ -364,6 +365,6 @@ covey_status peer_get(covey_transport *transport, covey_peer id, const net_addre
 
 uint64_t pair_guard_address(const covey_pair *pair)
 {
-    const lifeline_page *page = peer_of_pair(pair)->lifeline;
+    const liveness_page *page = peer_of_pair(pair)->liveness;
     return page ? page->guard : 0;
 }

@@ -2,7 +2,7 @@
  * One connection to another transport, from its dial until nothing depends on it.
  *
  * A peer that is lost leaves the transport's table at once, so new work dials afresh. It then
- * closes its lanes, waits for its routes, releases what it imported and says `drained`. What it was
+ * closes its lanes, waits for its paths, releases what it imported and says `drained`. What it was
  * lent on a backend that cannot be cut stays lent until it says the same, or its process has gone.
  */
 #pragma once
@@ -23,8 +23,8 @@ typedef enum {
     PEER_DIALING,
     PEER_UP,
     PEER_CUTTING,  /* lost; the setup thread has yet to close its lanes */
-    PEER_DRAINING, /* routes and imports are left */
-    PEER_DRAINED,  /* loans, holds or unsent messages are left */
+    PEER_DRAINING, /* paths and imports are left */
+    PEER_DRAINED,  /* exports, holds or unsent messages are left */
     PEER_FREEING,
 } peer_state;
 
@@ -35,13 +35,13 @@ struct peer {
     covey_transport *transport;
     uint64_t serial;
     peer_state state;
-    anchor anchor;
+    dependency dependency;
     size_t holds; /* jobs and transfers that point here */
     char name[PEER_NAME_BYTES];
 
     net_address address; /* with `secret`, known at the end that dialed */
     shared_secret secret;
-    struct greeter *dial; /* on the loop only, as are `probe`, `in` and the events' lives */
+    struct pending_conn *dial; /* on the loop only, as are `probe`, `in` and the events' lives */
     net_dial *probe;
     loop_task task;
     work_item teardown;
@@ -51,25 +51,25 @@ struct peer {
     frame_queue in, out;
     step flush;
     bool warned_of_crowd;
-    bool blocked, broken; /* the socket is full, or takes no more */
-    bool deaf;            /* it has missed a message, and reads on only to see the peer close */
+    bool blocked, broken;  /* the socket is full, or takes no more */
+    bool discarding_input; /* it has missed a message, and reads on only to see the peer close */
     unsigned silent_ticks;
-    const lifeline_page *lifeline;
-    bool harmless; /* it has drained, or exited */
+    const liveness_page *liveness;
+    bool fenced; /* it has drained, or exited */
 
     struct peer_link *links[MOST_BACKENDS];
-    id_map attachments, permits;
-    size_t import_count; /* attachments and permits, with those being released */
-    id_map loans;
+    id_map remote_buffers, remote_grants;
+    size_t import_count; /* remote buffers and remote grants, with those being released */
+    id_map exports;
     id_map requests;
     struct staging *staging;
-    covey_buffer *landing; /* the staging buffer that the peer uses here */
+    covey_buffer *remote_staging; /* the staging buffer that the peer uses here */
 
     /* Notifications to it. */
     uint32_t credit; /* how many it has room for */
     uint64_t notes_sent, notes_acked;
-    list_node notifiers; /* parts in line for credit */
-    list_node unacked;   /* parts whose notification has been sent, in that order */
+    list_node notifiers; /* peer transfers in line for credit */
+    list_node unacked;   /* peer transfers whose notification has been sent, in that order */
 
     /* Notifications from it. */
     uint32_t unclaimed, credit_owed;
@@ -91,7 +91,7 @@ static inline bool peer_is_lost(const peer *remote)
 /* False as soon as a peer on this host has died, which may be before its connection says so. */
 static inline bool peer_seems_alive(const peer *remote)
 {
-    return !remote->lifeline || lifeline_holds(remote->lifeline);
+    return !remote->liveness || liveness_page_alive(remote->liveness);
 }
 
 /* The connection to `id`, dialed at `address` if there is none. */
@@ -111,7 +111,7 @@ void peer_lose(peer *remote, covey_status status);
 void peer_stop_sending(peer *remote);
 
 /* The peer can no longer touch this process's memory. */
-void peer_mark_harmless(peer *remote);
+void peer_mark_fenced(peer *remote);
 
 static inline void peer_hold(peer *remote)
 {

@@ -1,14 +1,14 @@
 #include "rdma/peer/peer_record.h"
 
-#include "rdma/engine/operation.h"
 #include "rdma/engine/services.h"
+#include "rdma/engine/transport_op.h"
 
 #include <endian.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_LOST_CONTACTS 16384
+#define MOST_LOST_RECORDS 16384
 
 typedef struct {
     covey_peer id;
@@ -17,7 +17,7 @@ typedef struct {
     bool has_secret;
     shared_secret secret;
     list_node connects;
-} contact;
+} peer_record;
 
 /* covey_transport_bind()'s bytes. Numbers are little-endian, and the secret may be left off. */
 typedef struct __attribute__((packed)) {
@@ -32,117 +32,117 @@ static const char bind_magic[6] = {'c', 'o', 'v', 'e', 'y', 1};
 
 /* A connect, or a watch. */
 typedef struct {
-    operation op;
+    transport_op op;
     covey_peer id;
     list_node node;
-} contact_wait;
+} peer_wait;
 
-static contact *contact_get(covey_transport *transport, covey_peer id)
+static peer_record *peer_record_get(covey_transport *transport, covey_peer id)
 {
-    contact *known = map_get(&transport->contacts, id);
-    if (known || !(known = calloc(1, sizeof *known)))
-        return known;
-    known->id = id;
-    list_init(&known->lost);
-    list_init(&known->connects);
-    if (map_put(&transport->contacts, id, known) == COVEY_OK)
-        return known;
-    free(known);
+    peer_record *record = map_get(&transport->records, id);
+    if (record || !(record = calloc(1, sizeof *record)))
+        return record;
+    record->id = id;
+    list_init(&record->lost);
+    list_init(&record->connects);
+    if (map_put(&transport->records, id, record) == COVEY_OK)
+        return record;
+    free(record);
     return NULL;
 }
 
-const shared_secret *contact_secret(const covey_transport *transport, covey_peer id)
+const shared_secret *peer_record_secret(const covey_transport *transport, covey_peer id)
 {
-    const contact *known = map_get(&transport->contacts, id);
-    return known && known->has_secret ? &known->secret : &transport->secret;
+    const peer_record *record = map_get(&transport->records, id);
+    return record && record->has_secret ? &record->secret : &transport->secret;
 }
 
-const kept_error *contact_loss(const covey_transport *transport, covey_peer id)
+const kept_error *peer_record_loss(const covey_transport *transport, covey_peer id)
 {
-    const contact *known = map_get(&transport->contacts, id);
-    bool lost = known && known->loss.status != COVEY_OK && !map_get(&transport->peers, id);
-    return lost ? &known->loss : NULL;
+    const peer_record *record = map_get(&transport->records, id);
+    bool lost = record && record->loss.status != COVEY_OK && !map_get(&transport->peers, id);
+    return lost ? &record->loss : NULL;
 }
 
-static void loss_forget(covey_transport *transport, contact *known)
+static void loss_forget(covey_transport *transport, peer_record *record)
 {
-    transport->lost_contact_count -= !list_empty(&known->lost);
-    list_remove(&known->lost);
-    kept_clear(&known->loss);
+    transport->lost_record_count -= !list_empty(&record->lost);
+    list_remove(&record->lost);
+    kept_clear(&record->loss);
 }
 
-static void wait_end(contact_wait *wait)
+static void wait_end(peer_wait *wait)
 {
     list_remove(&wait->node);
-    operation_end(&wait->op);
+    transport_op_end(&wait->op);
 }
 
-void contact_connected(covey_transport *transport, covey_peer id)
+void peer_record_connected(covey_transport *transport, covey_peer id)
 {
-    contact *known = map_get(&transport->contacts, id);
-    if (!known)
+    peer_record *record = map_get(&transport->records, id);
+    if (!record)
         return;
-    loss_forget(transport, known);
-    LIST_FOR_EACH (node, &known->connects) {
-        wait_end(CONTAINER_OF(node, contact_wait, node));
+    loss_forget(transport, record);
+    LIST_FOR_EACH (node, &record->connects) {
+        wait_end(CONTAINER_OF(node, peer_wait, node));
     }
 }
 
-void contact_lost(covey_transport *transport, const peer *lost)
+void peer_record_lost(covey_transport *transport, const peer *lost)
 {
-    contact *known = contact_get(transport, lost->pair.peer);
-    if (!known)
+    peer_record *record = peer_record_get(transport, lost->pair.peer);
+    if (!record)
         return;
-    loss_forget(transport, known);
-    kept_set(&known->loss, COVEY_PEER_LOST, "%s", kept_text(&lost->anchor.closed));
-    list_append(&transport->lost_contacts, &known->lost);
-    if (++transport->lost_contact_count <= MOST_LOST_CONTACTS)
+    loss_forget(transport, record);
+    kept_set(&record->loss, COVEY_PEER_LOST, "%s", kept_text(&lost->dependency.closed));
+    list_append(&transport->lost_records, &record->lost);
+    if (++transport->lost_record_count <= MOST_LOST_RECORDS)
         return;
-    contact *oldest = CONTAINER_OF(transport->lost_contacts.next, contact, lost);
+    peer_record *oldest = CONTAINER_OF(transport->lost_records.next, peer_record, lost);
     loss_forget(transport, oldest);
     if (list_empty(&oldest->connects))
-        free(map_remove(&transport->contacts, oldest->id));
+        free(map_remove(&transport->records, oldest->id));
 }
 
-void contacts_clear(covey_transport *transport)
+void peer_records_clear(covey_transport *transport)
 {
-    MAP_FOR_EACH (entry, &transport->contacts) {
-        kept_clear(&((contact *)entry->value)->loss);
+    MAP_FOR_EACH (entry, &transport->records) {
+        kept_clear(&((peer_record *)entry->value)->loss);
         free(entry->value);
     }
-    map_clear(&transport->contacts);
+    map_clear(&transport->records);
 }
 
-static void wait_abort(operation *op, covey_status status)
+static void wait_abort(transport_op *op, covey_status status)
 {
-    contact_wait *wait = CONTAINER_OF(op, contact_wait, op);
+    peer_wait *wait = CONTAINER_OF(op, peer_wait, op);
     kept_set(&op->result, status, "the wait for peer %016" PRIx64 " %s", wait->id,
              abort_words(status));
     wait_end(wait);
 }
 
-static void wait_peer_lost(operation *op, const peer *lost)
+static void wait_peer_lost(transport_op *op, const peer *lost)
 {
-    contact_wait *wait = CONTAINER_OF(op, contact_wait, op);
+    peer_wait *wait = CONTAINER_OF(op, peer_wait, op);
     if (lost->pair.peer != wait->id)
         return;
-    kept_catch(&op->result, kept_raise(&lost->anchor.closed));
+    kept_catch(&op->result, kept_raise(&lost->dependency.closed));
     wait_end(wait);
 }
 
-static const operation_kind wait_kind = {
-    .future = {OPERATION_FUTURE}, .abort = wait_abort, .peer_lost = wait_peer_lost};
+static const transport_op_kind wait_kind = {
+    .future = {TRANSPORT_OP_FUTURE}, .abort = wait_abort, .peer_lost = wait_peer_lost};
 
 static covey_status wait_begin(covey_transport *transport, covey_peer id, covey_duration timeout,
-                               contact_wait **made)
+                               peer_wait **made)
 {
     COVEY_TRY(transport_check_open(transport));
-    contact_wait *wait = calloc(1, sizeof *wait);
+    peer_wait *wait = calloc(1, sizeof *wait);
     if (!wait)
         return fail_no_memory();
     wait->id = id;
     list_init(&wait->node);
-    operation_begin(&wait->op, transport, &wait_kind, timeout);
+    transport_op_begin(&wait->op, transport, &wait_kind, timeout);
     *made = wait;
     return COVEY_OK;
 }
@@ -151,9 +151,9 @@ covey_future *covey_transport_monitor(covey_transport *transport, covey_peer id)
 {
     if (!transport || !id)
         return future_ended(fail(COVEY_INVALID, "the transport is NULL, or the peer 0"));
-    contact_wait *wait = NULL;
+    peer_wait *wait = NULL;
     transport_lock(transport);
-    const kept_error *loss = contact_loss(transport, id);
+    const kept_error *loss = peer_record_loss(transport, id);
     covey_status status = loss ? kept_raise(loss) : wait_begin(transport, id, COVEY_FOREVER, &wait);
     status = transport_unlock_with(transport, status);
     return wait ? &wait->op.future : future_ended(status);
@@ -192,16 +192,16 @@ covey_status transport_bind_in_job(covey_transport *transport, uint8_t bytes[COV
 }
 
 static covey_status connect_begin(covey_transport *transport, const bind_bytes *bound,
-                                  bool has_secret, covey_duration timeout, contact_wait **wait)
+                                  bool has_secret, covey_duration timeout, peer_wait **wait)
 {
     covey_peer id = le64toh(bound->id);
     COVEY_TRY(transport_check_open(transport));
-    contact *known = contact_get(transport, id);
-    if (!known)
+    peer_record *record = peer_record_get(transport, id);
+    if (!record)
         return fail_no_memory();
     if (has_secret) {
-        known->has_secret = true;
-        known->secret = bound->secret;
+        record->has_secret = true;
+        record->secret = bound->secret;
     }
     net_address address = {.port = le16toh(bound->port)};
     memcpy(address.host, bound->host, sizeof address.host);
@@ -210,7 +210,7 @@ static covey_status connect_begin(covey_transport *transport, const bind_bytes *
     if (remote->state == PEER_UP)
         return COVEY_OK;
     COVEY_TRY(wait_begin(transport, id, timeout, wait));
-    list_append(&known->connects, &(*wait)->node);
+    list_append(&record->connects, &(*wait)->node);
     return COVEY_OK;
 }
 
@@ -228,7 +228,7 @@ covey_future *covey_transport_connect(covey_transport *transport, const void *by
     timeout = timeout ? timeout : transport->transfer_timeout;
     if (id)
         *id = le64toh(bound.id);
-    contact_wait *wait = NULL;
+    peer_wait *wait = NULL;
     transport_lock(transport);
     covey_status status = transport_unlock_with(
         transport, connect_begin(transport, &bound, length == sizeof bound, timeout, &wait));

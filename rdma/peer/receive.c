@@ -21,7 +21,7 @@ typedef struct {
     work_item work;
     arena memory;
     _Alignas(16) char first[320];
-} envelope;
+} queued_message;
 
 static void on_ping(inbound *in)
 {
@@ -35,7 +35,7 @@ static void on_leave(inbound *in)
 
 static void on_drained(inbound *in)
 {
-    peer_mark_harmless(in->from);
+    peer_mark_fenced(in->from);
 }
 
 static void on_exited(evutil_socket_t fd, short what, void *arg)
@@ -47,17 +47,17 @@ static void on_exited(evutil_socket_t fd, short what, void *arg)
     transport_lock(remote->transport);
     if (remote->state != PEER_FREEING) {
         peer_lose(remote, fail(COVEY_PEER_LOST, "its process has exited"));
-        peer_mark_harmless(remote);
+        peer_mark_fenced(remote);
         peer_stop_sending(remote);
     }
     transport_unlock(remote->transport);
 }
 
-static covey_status lifeline_take(peer *remote, covey_parcel *parcel)
+static covey_status liveness_page_take(peer *remote, covey_parcel *parcel)
 {
-    if (remote->lifeline || !parcel->fd_count)
-        return fail(COVEY_CORRUPT, "it sent a bad lifeline");
-    COVEY_TRY(lifeline_map(parcel->fds[0], &remote->lifeline));
+    if (remote->liveness || !parcel->fd_count)
+        return fail(COVEY_CORRUPT, "it sent a bad liveness page");
+    COVEY_TRY(liveness_page_map(parcel->fds[0], &remote->liveness));
     if (parcel->fd_count < 2 || parcel->fds[1] < 0)
         return COVEY_OK;
     remote->pidfd = parcel->fds[1];
@@ -67,9 +67,9 @@ static covey_status lifeline_take(peer *remote, covey_parcel *parcel)
     return remote->exited && event_add(remote->exited, NULL) == 0 ? COVEY_OK : fail_no_memory();
 }
 
-static void on_lifeline(inbound *in)
+static void on_liveness_page(inbound *in)
 {
-    covey_status status = lifeline_take(in->from, &in->parcel);
+    covey_status status = liveness_page_take(in->from, &in->parcel);
     if (status != COVEY_OK)
         peer_lose(in->from, status);
 }
@@ -82,54 +82,54 @@ static const struct {
     bool after_loss;
 } handlers[] = {
     BODY(PING) = {on_ping},
-    BODY(LIFELINE) = {on_lifeline},
+    BODY(LIVENESS) = {on_liveness_page},
     BODY(LEAVE) = {on_leave},
     BODY(DRAINED) = {on_drained, .after_loss = true},
     BODY(GREETING) = {link_on_greeting, .on_setup = true},
     BODY(LANE) = {link_on_lane, .on_setup = true},
-    BODY(ATTACH) = {loan_on_attach, .on_setup = true},
-    BODY(KEYS) = {attach_on_keys, .on_setup = true},
-    BODY(DECLINED) = {loan_on_declined, .on_setup = true},
-    BODY(ASK_PERMIT) = {loan_on_ask_permit},
-    BODY(PERMIT) = {attach_on_permit},
-    BODY(RECALL) = {attach_on_recall},
-    BODY(RETURNED) = {loan_on_returned, .on_setup = true, .after_loss = true},
+    BODY(ATTACH) = {export_on_attach, .on_setup = true},
+    BODY(KEYS) = {import_on_keys, .on_setup = true},
+    BODY(DECLINED) = {export_on_declined, .on_setup = true},
+    BODY(ASK_GRANT) = {export_on_ask_grant},
+    BODY(GRANT) = {import_on_grant},
+    BODY(INVALIDATE) = {import_on_invalidate},
+    BODY(INVALIDATE_ACK) = {export_on_invalidate_ack, .on_setup = true, .after_loss = true},
     BODY(NOTE) = {notify_on_note},
     BODY(ACK) = {notify_on_ack},
     BODY(REQUEST) = {request_on_request, .on_setup = true},
     BODY(REPLY) = {request_on_reply},
 };
 
-static void envelope_free(envelope *letter)
+static void queued_message_free(queued_message *queued)
 {
-    parcel_clear(&letter->in.parcel);
-    arena_clear(&letter->memory);
-    pool_free(letter, sizeof *letter);
+    parcel_clear(&queued->in.parcel);
+    arena_clear(&queued->memory);
+    pool_free(queued, sizeof *queued);
 }
 
-static void envelope_handle(envelope *letter)
+static void queued_message_handle(queued_message *queued)
 {
-    size_t body = letter->in.message->body_case;
-    if (!peer_is_lost(letter->in.from) || handlers[body].after_loss)
-        handlers[body].handle(&letter->in);
-    envelope_free(letter);
+    size_t body = queued->in.message->body_case;
+    if (!peer_is_lost(queued->in.from) || handlers[body].after_loss)
+        handlers[body].handle(&queued->in);
+    queued_message_free(queued);
 }
 
 static void handle_on_setup(work_item *work)
 {
-    envelope *letter = CONTAINER_OF(work, envelope, work);
-    peer *remote = letter->in.from;
+    queued_message *queued = CONTAINER_OF(work, queued_message, work);
+    peer *remote = queued->in.from;
     covey_transport *transport = remote->transport;
     transport_lock(transport);
-    envelope_handle(letter);
+    queued_message_handle(queued);
     peer_unhold(remote);
     transport_unlock(transport);
 }
 
-static covey_status envelope_fill(envelope *letter, const uint8_t *body, size_t length)
+static covey_status queued_message_fill(queued_message *queued, const uint8_t *body, size_t length)
 {
-    inbound *in = &letter->in;
-    COVEY_TRY(decode_message(&wire__transport_message__descriptor, body, length, &letter->memory,
+    inbound *in = &queued->in;
+    COVEY_TRY(decode_message(&wire__transport_message__descriptor, body, length, &queued->memory,
                              &in->message));
     size_t count = in->message->descriptors.len;
     if (!count)
@@ -147,21 +147,21 @@ static covey_status envelope_fill(envelope *letter, const uint8_t *body, size_t 
 
 static covey_status dispatch(peer *remote, const uint8_t *bytes, size_t length)
 {
-    envelope *letter = pool_alloc(sizeof *letter);
-    if (!letter)
+    queued_message *queued = pool_alloc(sizeof *queued);
+    if (!queued)
         return fail_no_memory();
-    letter->in = (inbound){.from = remote};
-    letter->memory = ARENA_ON(letter->first);
-    covey_status status = envelope_fill(letter, bytes, length);
-    const wire_message *message = letter->in.message;
+    queued->in = (inbound){.from = remote};
+    queued->memory = ARENA_ON(queued->first);
+    covey_status status = queued_message_fill(queued, bytes, length);
+    const wire_message *message = queued->in.message;
     size_t body = status == COVEY_OK ? message->body_case : 0;
     if (body >= sizeof handlers / sizeof *handlers || !handlers[body].handle) {
-        envelope_free(letter);
+        queued_message_free(queued);
     } else if (handlers[body].on_setup && !request_is_brief(message)) {
         peer_hold(remote);
-        work_post(&remote->transport->setup, &letter->work, handle_on_setup);
+        work_post(&remote->transport->setup, &queued->work, handle_on_setup);
     } else {
-        envelope_handle(letter);
+        queued_message_handle(queued);
     }
     return status;
 }
@@ -184,7 +184,7 @@ static covey_status dispatch_all(peer *remote)
  */
 static bool close_is_final(const peer *remote)
 {
-    return remote->pair.same_host && (remote->pidfd < 0 || !lifeline_died(remote->lifeline));
+    return remote->pair.same_host && (remote->pidfd < 0 || !liveness_page_died(remote->liveness));
 }
 
 /* As frames_receive(), but it keeps nothing, and so needs no memory. */
@@ -197,24 +197,24 @@ static int input_discard(int socket)
 
 bool peer_receive(peer *remote)
 {
-    int error = remote->deaf ? input_discard(remote->socket)
-                             : frames_receive(&remote->in, remote->socket, READ_BYTES);
+    int error = remote->discarding_input ? input_discard(remote->socket)
+                                         : frames_receive(&remote->in, remote->socket, READ_BYTES);
     if (error == EAGAIN || error == EINTR)
         return false;
     transport_lock(remote->transport);
     bool over = remote->state == PEER_FREEING;
     remote->silent_ticks = 0;
-    if (!over && (error || (!remote->deaf && dispatch_all(remote) != COVEY_OK))) {
-        over = error && (error != ENOMEM || remote->deaf);
-        remote->deaf = true;
-        step_schedule(remote->transport, &remote->anchor.step);
+    if (!over && (error || (!remote->discarding_input && dispatch_all(remote) != COVEY_OK))) {
+        over = error && (error != ENOMEM || remote->discarding_input);
+        remote->discarding_input = true;
+        step_schedule(remote->transport, &remote->dependency.step);
         if (error)
             (void)covey_fail(COVEY_PEER_LOST, "%s",
                              error == ECONNRESET ? "the connection ended; its process may have died"
                                                  : strerrordesc_np(error));
         peer_lose(remote, fail(COVEY_PEER_LOST, "%s", covey_error()));
         if (error == ECONNRESET && close_is_final(remote))
-            peer_mark_harmless(remote);
+            peer_mark_fenced(remote);
     }
     if (over)
         (void)event_del(remote->readable);

@@ -6,9 +6,9 @@
 
 typedef struct {
     covey_batch work;
-    part *share;
+    peer_transfer *peer_run;
     peer_link *link;
-    list_node node;   /* in the part */
+    list_node node;   /* in the peer transfer */
     list_node failed; /* in the link, after its lane failed */
     work_item submission;
     int lane;
@@ -22,11 +22,11 @@ typedef struct {
 
 /* ---- Cutting ---- */
 
-static covey_piece item_at(const part *share, size_t item)
+static covey_piece item_at(const peer_transfer *peer_run, size_t item)
 {
-    const leg_pick *pick = &share->run->picks[share->leg];
+    const segment_pick *pick = &peer_run->run->picks[peer_run->segment];
     const covey_selection *selection = &pick->selection;
-    const covey_piece *pieces = share->way->all.pieces;
+    const covey_piece *pieces = peer_run->path->all.pieces;
     if (!selection->local_rows)
         return pieces[pick->whole ? item : selection->indices[item]];
     covey_piece page = pieces[item / selection->count];
@@ -49,19 +49,20 @@ static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t by
                                uint64_t rows_left)
 {
     uint64_t rows = next.rows, row_bytes = next.bytes;
-    if (!cursor->row && !cursor->within && rows <= rows_left && rows * row_bytes <= bytes_left) {
+    if (!cursor->row && !cursor->row_offset && rows <= rows_left &&
+        rows * row_bytes <= bytes_left) {
         cursor->item++;
         return next;
     }
     if (next.local)
-        next.local = (char *)next.local + cursor->row * next.local_stride + cursor->within;
-    next.offset += cursor->row * next.remote_stride + cursor->within;
-    if (cursor->within || row_bytes > bytes_left) {
+        next.local = (char *)next.local + cursor->row * next.local_stride + cursor->row_offset;
+    next.offset += cursor->row * next.remote_stride + cursor->row_offset;
+    if (cursor->row_offset || row_bytes > bytes_left) {
         next.rows = 1;
-        next.bytes =
-            row_bytes - cursor->within < bytes_left ? row_bytes - cursor->within : bytes_left;
-        cursor->within = (cursor->within + next.bytes) % row_bytes;
-        cursor->row += !cursor->within;
+        next.bytes = row_bytes - cursor->row_offset < bytes_left ? row_bytes - cursor->row_offset
+                                                                 : bytes_left;
+        cursor->row_offset = (cursor->row_offset + next.bytes) % row_bytes;
+        cursor->row += !cursor->row_offset;
     } else {
         uint64_t fitting = bytes_left / row_bytes < rows_left ? bytes_left / row_bytes : rows_left;
         next.rows = rows - cursor->row < fitting ? rows - cursor->row : fitting;
@@ -73,19 +74,20 @@ static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t by
 }
 
 /* The most that the next cut can give. */
-static size_t part_cut_size(const part *share, const covey_link_limits *limits)
+static size_t peer_transfer_cut_size(const peer_transfer *peer_run, const covey_link_limits *limits)
 {
-    size_t left = share->cursor.items - share->cursor.item + 2;
+    size_t left = peer_run->cursor.items - peer_run->cursor.item + 2;
     return left < limits->batch_pieces ? left : limits->batch_pieces;
 }
 
-size_t part_cut(part *share, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes)
+size_t peer_transfer_cut(peer_transfer *peer_run, const covey_link_limits *limits,
+                         covey_piece *pieces, uint64_t *bytes)
 {
-    cut_cursor *cursor = &share->cursor;
-    size_t count = 0, most = part_cut_size(share, limits);
+    cut_cursor *cursor = &peer_run->cursor;
+    size_t count = 0, most = peer_transfer_cut_size(peer_run, limits);
     uint64_t bytes_left = limits->batch_bytes, rows_left = limits->batch_rows;
     while (count < most && cursor->item < cursor->items && bytes_left && rows_left) {
-        covey_piece next = item_at(share, cursor->item);
+        covey_piece next = item_at(peer_run, cursor->item);
         if (count && next.bytes > bytes_left && next.bytes <= limits->batch_bytes)
             break;
         next = cursor_take(cursor, next, bytes_left, rows_left);
@@ -106,26 +108,26 @@ static void batch_free(batch *sent)
 {
     list_remove(&sent->node);
     list_remove(&sent->failed);
-    if (list_empty(&sent->share->in_flight))
-        part_wake(sent->share);
+    if (list_empty(&sent->peer_run->in_flight))
+        peer_transfer_wake(sent->peer_run);
     free(sent);
 }
 
 static void batch_fail(batch *sent, covey_status status)
 {
-    const kept_error *broken = &sent->share->way->broken;
-    part_fail(sent->share, broken->status != COVEY_OK
-                               ? kept_raise(broken)
-                               : fail(status, "%s to %s: %s", sent->link->table->name,
-                                      sent->link->remote->name, error_for(status)));
+    const kept_error *broken = &sent->peer_run->path->broken;
+    peer_transfer_fail(sent->peer_run, broken->status != COVEY_OK
+                                           ? kept_raise(broken)
+                                           : fail(status, "%s to %s: %s", sent->link->table->name,
+                                                  sent->link->remote->name, error_for(status)));
 }
 
 static void batch_return(batch *sent, covey_status status)
 {
-    part *share = sent->share;
+    peer_transfer *peer_run = sent->peer_run;
     peer_link *link = sent->link;
     link_lane *lane = &link->lanes[sent->lane];
-    bool is_atomic = transfer_is_atomic(share->run);
+    bool is_atomic = transfer_is_atomic(peer_run->run);
     lane->batches--;
     lane->bytes -= sent->work.bytes;
     step_schedule(link->remote->transport, &link->pump);
@@ -140,12 +142,13 @@ static void batch_return(batch *sent, covey_status status)
     }
     if (status == COVEY_OK) {
         lane->faults = 0;
-        share->bytes_done += sent->work.bytes;
-        *(share->way->writes ? &link->bytes_written : &link->bytes_read) += sent->work.bytes;
-        share->run->previous = sent->work.previous;
-    } else if (status == COVEY_NOT_IMPLEMENTED && is_atomic && share->result.status == COVEY_OK &&
+        peer_run->bytes_done += sent->work.bytes;
+        *(peer_run->path->writes ? &link->bytes_written : &link->bytes_read) += sent->work.bytes;
+        peer_run->run->previous = sent->work.previous;
+    } else if (status == COVEY_NOT_IMPLEMENTED && is_atomic &&
+               peer_run->result.status == COVEY_OK &&
                (link->table->flags & COVEY_BACKEND_OWNER_ATOMICS)) {
-        part_fail(share, part_ask_owner(share));
+        peer_transfer_fail(peer_run, peer_transfer_ask_owner(peer_run));
     } else {
         if (lane->state == LANE_BROKEN && lane->epoch == sent->epoch)
             lane_excuse(lane);
@@ -168,14 +171,14 @@ static void on_batch_done(covey_batch *work, covey_status status)
 static covey_status backend_submit(batch *sent)
 {
     const covey_backend *table = sent->link->table;
-    const route *way = sent->share->way;
+    const transfer_path *path = sent->peer_run->path;
     void *link = sent->link->object;
     error_clear();
-    if (way->is_prepared)
-        return table->run(link, way->prepared, sent->selection, &sent->work);
-    if (transfer_is_atomic(sent->share->run))
+    if (path->is_prepared)
+        return table->run(link, path->prepared, sent->selection, &sent->work);
+    if (transfer_is_atomic(sent->peer_run->run))
         return table->atomic(link, sent->lane_object, &sent->work);
-    return (way->writes ? table->write : table->read)(link, sent->lane_object, &sent->work);
+    return (path->writes ? table->write : table->read)(link, sent->lane_object, &sent->work);
 }
 
 static void batch_submit(work_item *work)
@@ -194,16 +197,17 @@ static void batch_submit(work_item *work)
     transport_unlock(transport);
 }
 
-static bool part_is_small(const part *share)
+static bool peer_transfer_is_small(const peer_transfer *peer_run)
 {
-    return share->bytes <= INLINE_BYTES;
+    return peer_run->bytes <= INLINE_BYTES;
 }
 
 static covey_status batch_send(batch *sent, int index)
 {
     peer_link *link = sent->link;
     covey_transport *transport = link->remote->transport;
-    bool long_copy = (link->table->flags & COVEY_BACKEND_COPIES) && !part_is_small(sent->share);
+    bool long_copy =
+        (link->table->flags & COVEY_BACKEND_COPIES) && !peer_transfer_is_small(sent->peer_run);
     bool elsewhere = long_copy || loop_is_current(transport->loop);
     if (elsewhere)
         COVEY_TRY(work_ensure(&transport->copiers));
@@ -224,7 +228,7 @@ static covey_status batch_send(batch *sent, int index)
 
 static bool is_batch_of(work_item *work, void *run)
 {
-    return CONTAINER_OF(work, batch, submission)->share->run == run;
+    return CONTAINER_OF(work, batch, submission)->peer_run->run == run;
 }
 
 bool batch_steal(transfer *run)
@@ -235,31 +239,31 @@ bool batch_steal(transfer *run)
     return work != NULL;
 }
 
-static covey_status batch_cut(part *share, int lane)
+static covey_status batch_cut(peer_transfer *peer_run, int lane)
 {
-    const route *way = share->way;
-    const transfer *run = share->run;
-    const leg_pick *pick = &run->picks[share->leg];
-    size_t most = way->is_prepared ? 0 : part_cut_size(share, &way->link->limits);
+    const transfer_path *path = peer_run->path;
+    const transfer *run = peer_run->run;
+    const segment_pick *pick = &run->picks[peer_run->segment];
+    size_t most = path->is_prepared ? 0 : peer_transfer_cut_size(peer_run, &path->link->limits);
     batch *sent = malloc(sizeof *sent + most * sizeof(covey_piece));
     if (!sent)
         return fail_no_memory();
-    *sent = (batch){.work = way->all, .share = share, .link = way->link};
+    *sent = (batch){.work = path->all, .peer_run = peer_run, .link = path->link};
     covey_batch *work = &sent->work;
     work->bytes = work->transfer_bytes = pick->bytes;
     work->atomic = run->atomic;
     work->operand = run->operand;
     work->expected = run->expected;
     work->done = on_batch_done;
-    if (way->is_prepared) {
+    if (path->is_prepared) {
         sent->selection = pick->whole ? NULL : &pick->selection;
-        share->cursor.item = share->cursor.items;
+        peer_run->cursor.item = peer_run->cursor.items;
     } else {
         work->pieces = sent->pieces;
-        work->count = part_cut(share, &way->link->limits, sent->pieces, &work->bytes);
+        work->count = peer_transfer_cut(peer_run, &path->link->limits, sent->pieces, &work->bytes);
     }
     list_init(&sent->failed);
-    list_append(&share->in_flight, &sent->node);
+    list_append(&peer_run->in_flight, &sent->node);
     covey_status status = batch_send(sent, lane);
     if (status != COVEY_OK)
         batch_free(sent);
@@ -267,40 +271,40 @@ static covey_status batch_cut(part *share, int lane)
 }
 
 /* Bulk leaves a place on each lane for small transfers, and those that are copied need none. */
-static covey_status part_choose_lane(const part *share, int *lane)
+static covey_status peer_transfer_choose_lane(const peer_transfer *peer_run, int *lane)
 {
-    peer_link *link = share->way->link;
+    peer_link *link = peer_run->path->link;
     uint32_t depth = link->limits.depth;
-    if (part_is_small(share) && (link->table->flags & COVEY_BACKEND_COPIES))
+    if (peer_transfer_is_small(peer_run) && (link->table->flags & COVEY_BACKEND_COPIES))
         depth = UINT32_MAX;
-    else if (!part_is_small(share) && depth > 2)
+    else if (!peer_transfer_is_small(peer_run) && depth > 2)
         depth--;
-    covey_status status = lane_choose(link, share->way->lanes, depth, lane);
+    covey_status status = lane_choose(link, peer_run->path->lanes, depth, lane);
     if (status == COVEY_OK || status == COVEY_PENDING)
         return status;
     return fail(status, "%s to %s: %s", link->table->name, link->remote->name, covey_error());
 }
 
-/* Parts take turns, a batch at a time, until the lanes are full. */
+/* Peer transfers take turns, a batch at a time, until the lanes are full. */
 static void queue_pump(list_node *queue)
 {
     while (!list_empty(queue)) {
-        part *share = CONTAINER_OF(queue->next, part, queued);
+        peer_transfer *peer_run = CONTAINER_OF(queue->next, peer_transfer, queued);
         int lane;
-        covey_status status = share->result.status;
+        covey_status status = peer_run->result.status;
         if (status == COVEY_OK)
-            status = kept_raise(&share->way->broken);
+            status = kept_raise(&peer_run->path->broken);
         if (status == COVEY_OK)
-            status = part_choose_lane(share, &lane);
+            status = peer_transfer_choose_lane(peer_run, &lane);
         if (status == COVEY_PENDING)
             return;
         if (status == COVEY_OK)
-            status = batch_cut(share, lane);
-        list_remove(&share->queued);
+            status = batch_cut(peer_run, lane);
+        list_remove(&peer_run->queued);
         if (status != COVEY_OK)
-            part_fail(share, status);
-        else if (share->cursor.item < share->cursor.items)
-            list_append(queue, &share->queued);
+            peer_transfer_fail(peer_run, status);
+        else if (peer_run->cursor.item < peer_run->cursor.items)
+            list_append(queue, &peer_run->queued);
     }
 }
 
@@ -317,28 +321,28 @@ static void batch_judge(batch *sent, const link_lane *closed)
 /* Gives a batch up once this end of its lane is closed, and sends it again once both are. */
 static void batch_recover(batch *sent)
 {
-    part *share = sent->share;
+    peer_transfer *peer_run = sent->peer_run;
     link_lane *old = &sent->link->lanes[sent->lane];
-    if (share->way->broken.status != COVEY_OK && share->result.status == COVEY_OK)
-        part_fail(share, kept_raise(&share->way->broken));
+    if (peer_run->path->broken.status != COVEY_OK && peer_run->result.status == COVEY_OK)
+        peer_transfer_fail(peer_run, kept_raise(&peer_run->path->broken));
     if (old->epoch == sent->epoch)
         return;
     bool both_closed = old->peer_epoch > sent->epoch;
     if (both_closed)
         batch_judge(sent, old);
-    if (share->result.status == COVEY_OK && both_closed) {
+    if (peer_run->result.status == COVEY_OK && both_closed) {
         int lane;
-        covey_status status = part_choose_lane(share, &lane);
+        covey_status status = peer_transfer_choose_lane(peer_run, &lane);
         if (status == COVEY_OK)
             status = batch_send(sent, lane);
         if (status == COVEY_OK)
             list_remove(&sent->failed);
         else if (status != COVEY_PENDING)
-            part_fail(share, status);
+            peer_transfer_fail(peer_run, status);
     }
-    if (share->result.status == COVEY_OK)
+    if (peer_run->result.status == COVEY_OK)
         return;
-    if (share->way->writes && old->awaited_epoch <= sent->epoch)
+    if (peer_run->path->writes && old->awaited_epoch <= sent->epoch)
         old->awaited_epoch = sent->epoch + 1;
     batch_free(sent);
 }
@@ -353,20 +357,20 @@ void link_pump(step *work)
     queue_pump(&link->bulk);
 }
 
-void batches_start(part *share)
+void batches_start(peer_transfer *peer_run)
 {
-    peer_link *link = share->way->link;
-    list_append(part_is_small(share) ? &link->small : &link->bulk, &share->queued);
+    peer_link *link = peer_run->path->link;
+    list_append(peer_transfer_is_small(peer_run) ? &link->small : &link->bulk, &peer_run->queued);
     step_schedule(link->remote->transport, &link->pump);
 }
 
-void batches_abort(part *share)
+void batches_abort(peer_transfer *peer_run)
 {
-    peer_link *link = share->way->link;
-    LIST_FOR_EACH (node, &share->in_flight) {
+    peer_link *link = peer_run->path->link;
+    LIST_FOR_EACH (node, &peer_run->in_flight) {
         batch *sent = CONTAINER_OF(node, batch, node);
         __atomic_store_n(&sent->work.aborted, true, __ATOMIC_RELAXED);
-        if (share->impatient && link->lanes[sent->lane].epoch == sent->epoch)
+        if (peer_run->grace_over && link->lanes[sent->lane].epoch == sent->epoch)
             lane_break(link, sent->lane, NULL);
     }
     step_schedule(link->remote->transport, &link->pump);

@@ -1,4 +1,5 @@
-/* Cutting parts into batches, putting them on lanes, and what follows when they come back. */
+/* Cutting peer transfers into batches, putting them on lanes, and what follows when they come back.
+ */
 #pragma once
 
 #include "rdma/transfer/transfer.h"
@@ -6,14 +7,16 @@
 /* Transfers up to this size are copied by the thread that starts them. */
 #define INLINE_BYTES ((uint64_t)128 << 10)
 
-/* Cuts the part's next pieces, within the limits' bytes, pieces and rows. Returns how many. */
-size_t part_cut(part *share, const covey_link_limits *limits, covey_piece *pieces, uint64_t *bytes);
+/* Cuts the peer transfer's next pieces, within the limits' bytes, pieces and rows. Returns how
+ * many. */
+size_t peer_transfer_cut(peer_transfer *peer_run, const covey_link_limits *limits,
+                         covey_piece *pieces, uint64_t *bytes);
 
-/* Queues the part on its link. */
-void batches_start(part *share);
+/* Queues the peer transfer on its link. */
+void batches_start(peer_transfer *peer_run);
 
-/* For a part that has failed. */
-void batches_abort(part *share);
+/* For a peer transfer that has failed. */
+void batches_abort(peer_transfer *peer_run);
 
 /* A link's step. */
 void link_pump(step *work);

@@ -7,67 +7,67 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* ---- Anchors ---- */
+/* ---- Dependencies ---- */
 
-void anchor_changed(covey_transport *transport, anchor *changed)
+void dependency_changed(covey_transport *transport, dependency *changed)
 {
     LIST_FOR_EACH (node, &changed->uses) {
-        route *way = CONTAINER_OF(node, anchor_use, node)->route;
-        if (anchor_closed(changed))
-            kept_set(&way->broken, changed->closed.status, "%s", kept_text(&changed->closed));
-        if (anchor_closed(changed) || way->state == ROUTE_CHOOSING)
-            step_schedule(transport, &way->step);
+        transfer_path *path = CONTAINER_OF(node, dependency_use, node)->path;
+        if (dependency_closed(changed))
+            kept_set(&path->broken, changed->closed.status, "%s", kept_text(&changed->closed));
+        if (dependency_closed(changed) || path->state == PATH_CHOOSING)
+            step_schedule(transport, &path->step);
     }
-    if (anchor_closed(changed))
+    if (dependency_closed(changed))
         step_schedule(transport, &changed->step);
 }
 
-static covey_status use_take(route *way, anchor_use *use, anchor *used)
+static covey_status use_take(transfer_path *path, dependency_use *use, dependency *used)
 {
     COVEY_TRY(kept_raise(&used->closed));
-    use->anchor = used;
-    use->route = way;
+    use->dependency = used;
+    use->path = path;
     list_append(&used->uses, &use->node);
     return COVEY_OK;
 }
 
-static void use_drop(covey_transport *transport, anchor_use *use)
+static void use_drop(covey_transport *transport, dependency_use *use)
 {
-    if (!use->anchor)
+    if (!use->dependency)
         return;
     list_remove(&use->node);
-    if (anchor_free(use->anchor))
-        step_schedule(transport, &use->anchor->step);
+    if (dependency_released(use->dependency))
+        step_schedule(transport, &use->dependency->step);
 }
 
-static covey_buffer *route_local(const route *way, size_t index)
+static covey_buffer *path_local(const transfer_path *path, size_t index)
 {
-    return CONTAINER_OF(way->locals[index].anchor, covey_buffer, base.anchor);
+    return CONTAINER_OF(path->locals[index].dependency, covey_buffer, base.dependency);
 }
 
 /* ---- Choosing a backend. These return COVEY_PENDING to be called again after a change. ---- */
 
-static covey_status access_check(const route *way, const import *held)
+static covey_status access_check(const transfer_path *path, const peer_import *imported)
 {
-    covey_access missing = way->plan->access & ~held->access;
+    covey_access missing = path->plan->access & ~imported->access;
     if (!missing)
         return COVEY_OK;
-    return fail(COVEY_DENIED, "the buffer of %s may not be %s", way->remote->name,
+    return fail(COVEY_DENIED, "the buffer of %s may not be %s", path->remote->name,
                 missing & COVEY_WRITE ? "written" : "read");
 }
 
-static covey_status grants_check(route *way)
+static covey_status grants_check(transfer_path *path)
 {
-    for (; way->settled < way->remote_count; way->settled++) {
-        const permit *grant = route_permit(way, way->settled);
+    for (; path->settled < path->remote_count; path->settled++) {
+        const remote_grant *grant = path_remote_grant(path, path->settled);
         if (grant && grant->base.awaited)
             return COVEY_PENDING;
         if (grant)
-            COVEY_TRY(access_check(way, &grant->base));
+            COVEY_TRY(access_check(path, &grant->base));
     }
-    for (size_t i = 0; i < way->leg->pieces.count && !way->plan->paged; i++) {
-        const plan_piece *piece = PLAN_ITEM(way->leg->pieces, plan_piece, i);
-        const permit *grant = route_permit(way, piece->remote);
+    for (size_t i = 0; i < path->segment->pieces.count && !path->plan->paged; i++) {
+        const plan_piece *piece = PLAN_ITEM(path->segment->pieces, plan_piece, i);
+        const remote_grant *grant = path_remote_grant(path, piece->remote);
         if (grant)
             COVEY_TRY(spans_check(&grant->spans, piece->remote_offset, piece->bytes, piece->rows,
                                   piece->remote_stride));
@@ -75,40 +75,40 @@ static covey_status grants_check(route *way)
     return COVEY_OK;
 }
 
-static covey_status backend_suits(const route *way, const covey_backend *table)
+static covey_status backend_suits(const transfer_path *path, const covey_backend *table)
 {
-    covey_device local = way->leg->local_device, remote = way->leg->remote_device;
+    covey_device local = path->segment->local_device, remote = path->segment->remote_device;
     error_clear();
     if (table->serves)
-        COVEY_TRY(table->serves(&way->remote->pair, local, remote));
+        COVEY_TRY(table->serves(&path->remote->pair, local, remote));
     else if (local != COVEY_HOST || remote != COVEY_HOST)
         return fail(COVEY_UNAVAILABLE, "it moves only host memory");
-    if (way->plan->access == COVEY_WRITE && !table->write)
+    if (path->plan->access == COVEY_WRITE && !table->write)
         return fail(COVEY_NOT_IMPLEMENTED, "write is not implemented");
-    if (way->plan->access == COVEY_READ && !table->read)
+    if (path->plan->access == COVEY_READ && !table->read)
         return fail(COVEY_NOT_IMPLEMENTED, "read is not implemented");
-    if (way->plan->access == (COVEY_READ | COVEY_WRITE) && !table->atomic &&
+    if (path->plan->access == (COVEY_READ | COVEY_WRITE) && !table->atomic &&
         !(table->flags & COVEY_BACKEND_OWNER_ATOMICS))
         return fail(COVEY_NOT_IMPLEMENTED, "atomics are not implemented");
     return COVEY_OK;
 }
 
-static covey_status end_ready(route *way, peer_link *link, size_t index)
+static covey_status end_ready(transfer_path *path, peer_link *link, size_t index)
 {
-    if (index < way->local_count)
-        return region_ready(route_local(way, index), link->backend);
-    return attachment_keys(route_attachment(way, index - way->local_count), link);
+    if (index < path->local_count)
+        return region_ready(path_local(path, index), link->backend);
+    return remote_buffer_keys(path_remote_buffer(path, index - path->local_count), link);
 }
 
-static void pieces_fill(route *way, const peer_link *link)
+static void pieces_fill(transfer_path *path, const peer_link *link)
 {
-    const plan_leg *leg = way->leg;
-    covey_piece *pieces = (covey_piece *)way->all.pieces;
-    for (size_t i = 0; i < leg->pieces.count; i++) {
-        const plan_piece *from = PLAN_ITEM(leg->pieces, plan_piece, i);
-        covey_buffer *local = way->local_count ? route_local(way, from->local) : NULL;
+    const plan_segment *segment = path->segment;
+    covey_piece *pieces = (covey_piece *)path->all.pieces;
+    for (size_t i = 0; i < segment->pieces.count; i++) {
+        const plan_piece *from = PLAN_ITEM(segment->pieces, plan_piece, i);
+        covey_buffer *local = path->local_count ? path_local(path, from->local) : NULL;
         pieces[i] = (covey_piece){.region = local,
-                                  .remote = &way->remotes[from->remote],
+                                  .remote = &path->remotes[from->remote],
                                   .offset = from->remote_offset,
                                   .bytes = from->bytes,
                                   .rows = from->rows,
@@ -119,57 +119,57 @@ static void pieces_fill(route *way, const peer_link *link)
         if (local && link)
             pieces[i].region = local->regions[link->backend].object;
         if (link)
-            pieces[i].remote = route_attachment(way, from->remote)->keys[link->backend].object;
+            pieces[i].remote = path_remote_buffer(path, from->remote)->keys[link->backend].object;
     }
 }
 
-static covey_status lanes_find(route *way, const peer_link *link)
+static covey_status lanes_find(transfer_path *path, const peer_link *link)
 {
     const covey_backend *table = link->table;
-    const covey_piece *pieces = way->all.pieces;
+    const covey_piece *pieces = path->all.pieces;
     lane_set lanes = {UINT64_MAX >> (COVEY_BACKEND_LANES - link->limits.lanes), UINT64_MAX};
-    for (size_t i = 0; table->usable_lanes && i < way->all.count; i++)
+    for (size_t i = 0; table->usable_lanes && i < path->all.count; i++)
         if (!i || pieces[i].region != pieces[i - 1].region ||
             pieces[i].remote != pieces[i - 1].remote)
             lanes.usable &= table->usable_lanes(link->object, pieces[i].region, pieces[i].remote);
     if (!lanes.usable)
         return fail(COVEY_UNAVAILABLE, "no lane reaches all the buffers; see `covey doctor`");
-    if (table->best_lanes && way->all.count)
+    if (table->best_lanes && path->all.count)
         lanes.best = table->best_lanes(link->object, pieces->region, pieces->remote);
-    way->lanes = lanes;
+    path->lanes = lanes;
     return COVEY_OK;
 }
 
-static covey_status backend_try(route *way, int backend)
+static covey_status backend_try(transfer_path *path, int backend)
 {
-    const covey_backend *table = backend_table(way->remote->transport, backend);
-    size_t ends = way->local_count + way->remote_count;
+    const covey_backend *table = backend_table(path->remote->transport, backend);
+    size_t ends = path->local_count + path->remote_count;
     peer_link *link;
-    COVEY_TRY(backend_suits(way, table));
-    COVEY_TRY(link_get(way->remote, backend, &link));
+    COVEY_TRY(backend_suits(path, table));
+    COVEY_TRY(link_get(path->remote, backend, &link));
     if (link->state != LINK_OPEN)
-        return link_ready(link, way->lanes);
-    if (way->trying != backend) {
-        way->trying = backend;
-        way->settled = 0;
+        return link_ready(link, path->lanes);
+    if (path->trying != backend) {
+        path->trying = backend;
+        path->settled = 0;
         for (size_t i = 0; i < ends; i++)
-            (void)end_ready(way, link, i);
+            (void)end_ready(path, link, i);
     }
-    for (; way->settled < ends; way->settled++)
-        COVEY_TRY(end_ready(way, link, way->settled));
-    pieces_fill(way, link);
-    COVEY_TRY(lanes_find(way, link));
-    COVEY_TRY(link_ready(link, way->lanes));
-    way->link = link;
+    for (; path->settled < ends; path->settled++)
+        COVEY_TRY(end_ready(path, link, path->settled));
+    pieces_fill(path, link);
+    COVEY_TRY(lanes_find(path, link));
+    COVEY_TRY(link_ready(link, path->lanes));
+    path->link = link;
     return COVEY_OK;
 }
 
-static int backend_next(const route *way)
+static int backend_next(const transfer_path *path)
 {
-    const covey_transport *transport = way->remote->transport;
+    const covey_transport *transport = path->remote->transport;
     int best = NO_BACKEND;
     for (int i = 0; i < transport->backend_count; i++) {
-        if ((way->tried >> i & 1) || (way->required != NO_BACKEND && way->required != i))
+        if ((path->tried >> i & 1) || (path->required != NO_BACKEND && path->required != i))
             continue;
         if (best == NO_BACKEND ||
             backend_table(transport, i)->rank > backend_table(transport, best)->rank)
@@ -178,63 +178,65 @@ static int backend_next(const route *way)
     return best;
 }
 
-static void backend_pass_over(route *way, int backend, covey_status status)
+static void backend_pass_over(transfer_path *path, int backend, covey_status status)
 {
-    const covey_backend *table = backend_table(way->remote->transport, backend);
-    way->tried |= 1U << backend;
-    way->refusal = status;
-    way->link = NULL; /* a backend that was ready can fail while attachments_check() waits */
+    const covey_backend *table = backend_table(path->remote->transport, backend);
+    path->tried |= 1U << backend;
+    path->refusal = status;
+    path->link = NULL; /* a backend that was ready can fail while remote_buffers_check() waits */
     char *longer;
-    if (asprintf(&longer, "%s%s%s: %s", way->reasons ? way->reasons : "", way->reasons ? "; " : "",
-                 table->name, error_for(status)) < 0)
+    if (asprintf(&longer, "%s%s%s: %s", path->reasons ? path->reasons : "",
+                 path->reasons ? "; " : "", table->name, error_for(status)) < 0)
         return;
-    free(way->reasons);
-    way->reasons = longer;
+    free(path->reasons);
+    path->reasons = longer;
 }
 
-static void on_access(request *asked, const kept_error *fault, uint64_t access)
+static void on_access(peer_request *asked, const kept_error *fault, uint64_t access)
 {
-    route *way = CONTAINER_OF(asked, route, asked);
-    kept_catch(&way->broken, kept_raise(fault));
+    transfer_path *path = CONTAINER_OF(asked, transfer_path, asked);
+    kept_catch(&path->broken, kept_raise(fault));
     if (fault->status == COVEY_OK)
-        attachment_allow(route_attachment(way, way->checked), (covey_access)access);
-    step_schedule(way->remote->transport, &way->step);
+        remote_buffer_allow(path_remote_buffer(path, path->checked), (covey_access)access);
+    step_schedule(path->remote->transport, &path->step);
 }
 
 /* What the owner said of its buffers, against what the handles claimed. */
-static covey_status attachments_check(route *way)
+static covey_status remote_buffers_check(transfer_path *path)
 {
-    if (way->asked.number)
+    if (path->asked.number)
         return COVEY_PENDING;
-    for (; way->checked < way->remote_count; way->checked++) {
-        attachment *remote = route_attachment(way, way->checked);
+    for (; path->checked < path->remote_count; path->checked++) {
+        remote_buffer *remote = path_remote_buffer(path, path->checked);
         if (remote->base.access) {
-            COVEY_TRY(access_check(way, &remote->base));
-        } else if (!route_permit(way, way->checked)) {
+            COVEY_TRY(access_check(path, &remote->base));
+        } else if (!path_remote_grant(path, path->checked)) {
             /* The keys may be older than a covey_buffer_share(), so only the owner can refuse. */
-            way->asked.answered = on_access;
-            COVEY_TRY(request_access(way->remote, &way->asked, remote->base.id));
+            path->asked.answered = on_access;
+            COVEY_TRY(request_access(path->remote, &path->asked, remote->base.id));
             return COVEY_PENDING;
         }
-        if (way->remotes[way->checked].named.reach > remote->bytes)
+        if (path->remotes[path->checked].named.reach > remote->bytes)
             return fail(COVEY_OUT_OF_BOUNDS, "the buffer of %s has only %" PRIu64 " bytes",
-                        way->remote->name, remote->bytes);
-        if (remote->device != way->leg->remote_device)
+                        path->remote->name, remote->bytes);
+        if (remote->device != path->segment->remote_device)
             return fail(COVEY_INVALID, "the handle names the wrong device");
-        if (way->required == NO_BACKEND && way->leg->local_device == COVEY_HOST && way->local_count)
-            remote->usual_backend = way->link->backend;
+        if (path->required == NO_BACKEND && path->segment->local_device == COVEY_HOST &&
+            path->local_count)
+            remote->usual_backend = path->link->backend;
     }
     return COVEY_OK;
 }
 
-static bool route_can_stage(const route *way)
+static bool path_can_stage(const transfer_path *path)
 {
-    if (way->leg->local_device == COVEY_HOST && way->leg->remote_device == COVEY_HOST)
+    if (path->segment->local_device == COVEY_HOST && path->segment->remote_device == COVEY_HOST)
         return false;
-    const covey_backend *table =
-        way->required == NO_BACKEND ? NULL : backend_table(way->remote->transport, way->required);
+    const covey_backend *table = path->required == NO_BACKEND
+                                     ? NULL
+                                     : backend_table(path->remote->transport, path->required);
     return !table || !table->serves ||
-           table->serves(&way->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
+           table->serves(&path->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
 }
 
 /* Links are greeted once. If a shortage has left none open, only a new connection can do better. */
@@ -250,239 +252,241 @@ static bool links_are_starved(const peer *remote)
     return starved;
 }
 
-/* A refusal may have come of a shortage that passes, so the next route asks anew. */
-static covey_status route_give_up(route *way)
+/* A refusal may have come of a shortage that passes, so the next path asks anew. */
+static covey_status path_give_up(transfer_path *path)
 {
-    for (size_t i = 0; i < way->local_count; i++)
-        regions_forget_refusals(route_local(way, i));
-    for (size_t i = 0; i < way->remote_count; i++)
-        attachment_forget_refusals(route_attachment(way, i));
-    kept_set(&way->broken, way->required == NO_BACKEND ? COVEY_UNAVAILABLE : way->refusal,
-             "no backend reaches the buffer of %s: %s", way->remote->name,
-             way->reasons ? way->reasons : "out of memory");
-    if (links_are_starved(way->remote))
-        peer_lose(way->remote, fail(COVEY_PEER_LOST, "%s", kept_text(&way->broken)));
-    return kept_raise(&way->broken);
+    for (size_t i = 0; i < path->local_count; i++)
+        regions_forget_refusals(path_local(path, i));
+    for (size_t i = 0; i < path->remote_count; i++)
+        remote_buffer_forget_refusals(path_remote_buffer(path, i));
+    kept_set(&path->broken, path->required == NO_BACKEND ? COVEY_UNAVAILABLE : path->refusal,
+             "no backend reaches the buffer of %s: %s", path->remote->name,
+             path->reasons ? path->reasons : "out of memory");
+    if (links_are_starved(path->remote))
+        peer_lose(path->remote, fail(COVEY_PEER_LOST, "%s", kept_text(&path->broken)));
+    return kept_raise(&path->broken);
 }
 
-static covey_status route_choose(route *way)
+static covey_status path_choose(transfer_path *path)
 {
-    if (way->remote->state != PEER_UP)
+    if (path->remote->state != PEER_UP)
         return COVEY_PENDING;
-    if (!way->tried && way->trying == NO_BACKEND)
-        COVEY_TRY(grants_check(way));
-    for (int backend; (backend = backend_next(way)) != NO_BACKEND;) {
-        covey_status status = backend_try(way, backend);
+    if (!path->tried && path->trying == NO_BACKEND)
+        COVEY_TRY(grants_check(path));
+    for (int backend; (backend = backend_next(path)) != NO_BACKEND;) {
+        covey_status status = backend_try(path, backend);
         if (status == COVEY_OK)
-            return attachments_check(way);
+            return remote_buffers_check(path);
         if (status == COVEY_PENDING)
             return status;
-        backend_pass_over(way, backend, status);
+        backend_pass_over(path, backend, status);
     }
-    if (!route_can_stage(way))
-        return route_give_up(way);
-    pieces_fill(way, NULL);
+    if (!path_can_stage(path))
+        return path_give_up(path);
+    pieces_fill(path, NULL);
     return COVEY_OK;
 }
 
-static void path_describe(route *way)
+static void path_describe(transfer_path *path)
 {
-    const covey_backend *table = way->link ? way->link->table : NULL;
-    const char *how = table && table->region_path && way->all.count && way->all.pieces->region
-                          ? table->region_path(way->all.pieces->region)
+    const covey_backend *table = path->link ? path->link->table : NULL;
+    const char *how = table && table->region_path && path->all.count && path->all.pieces->region
+                          ? table->region_path(path->all.pieces->region)
                           : NULL;
-    if (table && !how && !way->reasons)
+    if (table && !how && !path->reasons)
         return;
-    if (asprintf(&way->path, "%s%s%s%s%s%s", table ? "direct" : "staged", how ? " by " : "",
-                 how ? how : "", way->reasons ? " (not " : "", way->reasons ? way->reasons : "",
-                 way->reasons ? ")" : "") < 0)
-        way->path = NULL;
+    if (asprintf(&path->description, "%s%s%s%s%s%s", table ? "direct" : "staged", how ? " by " : "",
+                 how ? how : "", path->reasons ? " (not " : "", path->reasons ? path->reasons : "",
+                 path->reasons ? ")" : "") < 0)
+        path->description = NULL;
 }
 
 /* ---- Its life ---- */
 
-static void riders_wake(route *way)
+static void users_wake(transfer_path *path)
 {
-    LIST_FOR_EACH (node, &way->riders) {
-        step_schedule(way->remote->transport, &CONTAINER_OF(node, rider, node)->step);
+    LIST_FOR_EACH (node, &path->users) {
+        step_schedule(path->remote->transport, &CONTAINER_OF(node, path_user, node)->step);
     }
 }
 
 static void prepare_on_setup(work_item *work)
 {
-    route *way = CONTAINER_OF(work, route, work);
-    covey_transport *transport = way->remote->transport;
-    const peer_link *link = way->link;
+    transfer_path *path = CONTAINER_OF(work, transfer_path, work);
+    covey_transport *transport = path->remote->transport;
+    const peer_link *link = path->link;
     covey_status status =
-        link->table->prepare(link->object, way->writes, &way->all, &way->prepared);
+        link->table->prepare(link->object, path->writes, &path->all, &path->prepared);
     transport_lock(transport);
-    way->is_prepared = status == COVEY_OK;
-    way->state = ROUTE_READY;
-    riders_wake(way);
-    step_schedule(transport, &way->step);
+    path->is_prepared = status == COVEY_OK;
+    path->state = PATH_READY;
+    users_wake(path);
+    step_schedule(transport, &path->step);
     transport_unlock(transport);
 }
 
-static void route_free(route *way)
+static void path_free(transfer_path *path)
 {
-    covey_transport *transport = way->remote->transport;
-    for (size_t i = 0; i < way->local_count; i++)
-        use_drop(transport, &way->locals[i]);
-    for (size_t i = 0; i < way->remote_count; i++) {
-        use_drop(transport, &way->remotes[i].buffer);
-        use_drop(transport, &way->remotes[i].grant);
-        if (way->remotes[i].buffer.anchor)
-            attachment_put(route_attachment(way, i));
+    covey_transport *transport = path->remote->transport;
+    for (size_t i = 0; i < path->local_count; i++)
+        use_drop(transport, &path->locals[i]);
+    for (size_t i = 0; i < path->remote_count; i++) {
+        use_drop(transport, &path->remotes[i].buffer);
+        use_drop(transport, &path->remotes[i].grant);
+        if (path->remotes[i].buffer.dependency)
+            remote_buffer_put(path_remote_buffer(path, i));
     }
-    if (way->asked.number)
-        request_withdraw(way->remote, &way->asked);
-    use_drop(transport, &way->connection);
-    step_cancel(&way->step);
-    kept_clear(&way->broken);
-    free(way->reasons);
-    free(way->path);
-    free(way);
+    if (path->asked.number)
+        request_withdraw(path->remote, &path->asked);
+    use_drop(transport, &path->connection);
+    step_cancel(&path->step);
+    kept_clear(&path->broken);
+    free(path->reasons);
+    free(path->description);
+    free(path);
 }
 
 static void discard_on_cleanup(work_item *work)
 {
-    route *way = CONTAINER_OF(work, route, work);
-    covey_transport *transport = way->remote->transport;
-    way->link->table->discard(way->link->object, way->prepared);
+    transfer_path *path = CONTAINER_OF(work, transfer_path, work);
+    covey_transport *transport = path->remote->transport;
+    path->link->table->discard(path->link->object, path->prepared);
     transport_lock(transport);
-    route_free(way);
+    path_free(path);
     transport_unlock(transport);
 }
 
-static void route_advance(route *way)
+static void path_advance(transfer_path *path)
 {
-    covey_status status = route_choose(way);
+    covey_status status = path_choose(path);
     if (status != COVEY_OK) {
         if (status != COVEY_PENDING)
-            kept_catch(&way->broken, status);
+            kept_catch(&path->broken, status);
         return;
     }
-    path_describe(way);
-    const covey_backend *table = way->link ? way->link->table : NULL;
-    if (table && table->prepare && table->run && way->plan->kept && way->all.count) {
-        way->state = ROUTE_PREPARING;
-        work_post(&way->remote->transport->setup, &way->work, prepare_on_setup);
+    path_describe(path);
+    const covey_backend *table = path->link ? path->link->table : NULL;
+    if (table && table->prepare && table->run && path->plan->kept && path->all.count) {
+        path->state = PATH_PREPARING;
+        work_post(&path->remote->transport->setup, &path->work, prepare_on_setup);
     } else {
-        way->state = ROUTE_READY;
-        riders_wake(way);
+        path->state = PATH_READY;
+        users_wake(path);
     }
 }
 
-static void route_step(step *work)
+static void path_step(step *work)
 {
-    route *way = CONTAINER_OF(work, route, step);
-    if (way->state == ROUTE_CHOOSING && way->broken.status == COVEY_OK && !list_empty(&way->riders))
-        route_advance(way);
-    if (way->broken.status != COVEY_OK) {
-        riders_wake(way);
-        if (way->kept)
-            way->leg->route = NULL;
-        way->kept = false;
+    transfer_path *path = CONTAINER_OF(work, transfer_path, step);
+    if (path->state == PATH_CHOOSING && path->broken.status == COVEY_OK &&
+        !list_empty(&path->users))
+        path_advance(path);
+    if (path->broken.status != COVEY_OK) {
+        users_wake(path);
+        if (path->kept)
+            path->segment->path = NULL;
+        path->kept = false;
     }
-    if (way->kept || !list_empty(&way->riders) || way->state == ROUTE_PREPARING ||
-        way->state == ROUTE_DISCARDING)
+    if (path->kept || !list_empty(&path->users) || path->state == PATH_PREPARING ||
+        path->state == PATH_DISCARDING)
         return;
-    if (!way->is_prepared || !way->link->table->discard) {
-        route_free(way);
+    if (!path->is_prepared || !path->link->table->discard) {
+        path_free(path);
         return;
     }
-    way->state = ROUTE_DISCARDING;
-    work_post(&way->remote->transport->cleanup, &way->work, discard_on_cleanup);
+    path->state = PATH_DISCARDING;
+    work_post(&path->remote->transport->cleanup, &path->work, discard_on_cleanup);
 }
 
-static covey_status anchors_take(route *way)
+static covey_status dependencies_take(transfer_path *path)
 {
-    COVEY_TRY(use_take(way, &way->connection, &way->remote->anchor));
-    for (size_t i = 0; i < way->local_count; i++) {
-        covey_buffer *local = *PLAN_ITEM(way->leg->locals, covey_buffer *, i);
-        COVEY_TRY(use_take(way, &way->locals[i], &local->base.anchor));
+    COVEY_TRY(use_take(path, &path->connection, &path->remote->dependency));
+    for (size_t i = 0; i < path->local_count; i++) {
+        covey_buffer *local = *PLAN_ITEM(path->segment->locals, covey_buffer *, i);
+        COVEY_TRY(use_take(path, &path->locals[i], &local->base.dependency));
     }
-    for (size_t i = 0; i < way->remote_count; i++) {
-        route_remote *end = &way->remotes[i];
-        end->named = *PLAN_ITEM(way->leg->remotes, plan_remote, i);
-        attachment *buffer;
-        COVEY_TRY(attachment_get(way->remote, end->named.id, &buffer));
-        COVEY_TRY(use_take(way, &end->buffer, &buffer->base.anchor));
+    for (size_t i = 0; i < path->remote_count; i++) {
+        path_remote *end = &path->remotes[i];
+        end->named = *PLAN_ITEM(path->segment->remotes, plan_remote, i);
+        remote_buffer *buffer;
+        COVEY_TRY(remote_buffer_get(path->remote, end->named.id, &buffer));
+        COVEY_TRY(use_take(path, &end->buffer, &buffer->base.dependency));
         if (end->named.generation == BUFFER_GENERATION)
             continue;
-        permit *grant;
-        COVEY_TRY(permit_get(way->remote, end->named.id, end->named.generation, &grant));
-        COVEY_TRY(use_take(way, &end->grant, &grant->base.anchor));
+        remote_grant *grant;
+        COVEY_TRY(remote_grant_get(path->remote, end->named.id, end->named.generation, &grant));
+        COVEY_TRY(use_take(path, &end->grant, &grant->base.dependency));
     }
     return COVEY_OK;
 }
 
-static covey_status route_create(const covey_plan *plan, const plan_peer *owner, plan_leg *leg,
-                                 int required)
+static covey_status path_create(const covey_plan *plan, const plan_peer *owner,
+                                plan_segment *segment, int required)
 {
     peer *remote;
     COVEY_TRY(peer_get(plan->transport, owner->id, &owner->address, &remote));
-    route *way = calloc(1, sizeof *way + leg->remotes.count * sizeof(route_remote) +
-                               leg->locals.count * sizeof(anchor_use) +
-                               leg->pieces.count * sizeof(covey_piece));
-    if (!way)
+    transfer_path *path = calloc(1, sizeof *path + segment->remotes.count * sizeof(path_remote) +
+                                        segment->locals.count * sizeof(dependency_use) +
+                                        segment->pieces.count * sizeof(covey_piece));
+    if (!path)
         return fail_no_memory();
-    way->remote = remote;
-    way->plan = plan;
-    way->leg = leg;
-    way->required = required;
-    way->trying = NO_BACKEND;
-    way->writes = plan->access == COVEY_WRITE;
-    way->local_count = leg->locals.count;
-    way->remote_count = leg->remotes.count;
-    way->locals = (anchor_use *)&way->remotes[way->remote_count];
-    way->all = (covey_batch){.size = sizeof way->all,
-                             .pieces = (covey_piece *)&way->locals[way->local_count],
-                             .count = leg->pieces.count,
-                             .bytes = leg->bytes,
-                             .transfer_bytes = leg->bytes,
-                             .local_device = leg->local_device,
-                             .remote_device = leg->remote_device};
-    list_init(&way->riders);
-    step_init(&way->step, route_step);
-    covey_status status = anchors_take(way);
+    path->remote = remote;
+    path->plan = plan;
+    path->segment = segment;
+    path->required = required;
+    path->trying = NO_BACKEND;
+    path->writes = plan->access == COVEY_WRITE;
+    path->local_count = segment->locals.count;
+    path->remote_count = segment->remotes.count;
+    path->locals = (dependency_use *)&path->remotes[path->remote_count];
+    path->all = (covey_batch){.size = sizeof path->all,
+                              .pieces = (covey_piece *)&path->locals[path->local_count],
+                              .count = segment->pieces.count,
+                              .bytes = segment->bytes,
+                              .transfer_bytes = segment->bytes,
+                              .local_device = segment->local_device,
+                              .remote_device = segment->remote_device};
+    list_init(&path->users);
+    step_init(&path->step, path_step);
+    covey_status status = dependencies_take(path);
     if (status != COVEY_OK) {
-        route_free(way);
+        path_free(path);
         return status;
     }
-    way->kept = true;
-    leg->route = way;
+    path->kept = true;
+    segment->path = path;
     return COVEY_OK;
 }
 
-covey_status route_board(const covey_plan *plan, const plan_peer *owner, plan_leg *leg,
-                         int required, rider *boarding, route **boarded)
+covey_status path_join(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
+                       int required, path_user *joining, transfer_path **joined)
 {
-    if (leg->route && (leg->route->required != required || leg->route->broken.status != COVEY_OK))
-        route_forget(leg);
-    if (!leg->route)
-        COVEY_TRY(route_create(plan, owner, leg, required));
-    route *way = *boarded = leg->route;
-    list_append(&way->riders, &boarding->node);
-    if (way->state == ROUTE_CHOOSING)
-        step_schedule(plan->transport, &way->step);
-    step_schedule(plan->transport, &boarding->step);
+    if (segment->path &&
+        (segment->path->required != required || segment->path->broken.status != COVEY_OK))
+        path_forget(segment);
+    if (!segment->path)
+        COVEY_TRY(path_create(plan, owner, segment, required));
+    transfer_path *path = *joined = segment->path;
+    list_append(&path->users, &joining->node);
+    if (path->state == PATH_CHOOSING)
+        step_schedule(plan->transport, &path->step);
+    step_schedule(plan->transport, &joining->step);
     return COVEY_OK;
 }
 
-void route_leave(route *way, rider *leaving)
+void path_leave(transfer_path *path, path_user *leaving)
 {
     list_remove(&leaving->node);
-    if (!way->kept && list_empty(&way->riders))
-        step_schedule(way->remote->transport, &way->step);
+    if (!path->kept && list_empty(&path->users))
+        step_schedule(path->remote->transport, &path->step);
 }
 
-void route_forget(plan_leg *leg)
+void path_forget(plan_segment *segment)
 {
-    route *way = leg->route;
-    if (!way)
+    transfer_path *path = segment->path;
+    if (!path)
         return;
-    leg->route = NULL;
-    way->kept = false;
-    step_schedule(way->remote->transport, &way->step);
+    segment->path = NULL;
+    path->kept = false;
+    step_schedule(path->remote->transport, &path->step);
 }

@@ -1,43 +1,43 @@
 /*
- * A route is a leg made ready to move: a connection, a backend, and the keys of both ends.
+ * A path is a segment made ready to move: a connection, a backend, and the keys of both ends.
  *
- * It uses an anchor for everything that it points to. When one closes the route is *broken*: its
- * riders abort, and it lets go of the anchors only after the last has left. That is what makes a
- * drop final.
+ * It uses a dependency for everything that it points to. When one closes the path is *broken*: its
+ * users abort, and it lets go of the dependencies only after the last has left. That is what makes
+ * a drop final.
  */
 #pragma once
 
 #include "rdma/transfer/plan.h"
 #include "rdma/transfer/request.h"
 
-/* What travels a route or waits for it. Its step runs when the route is ready or broken. */
+/* What travels a path or waits for it. Its step runs when the path is ready or broken. */
 typedef struct {
     list_node node;
     step step;
-} rider;
+} path_user;
 
 typedef enum {
-    ROUTE_CHOOSING,
-    ROUTE_PREPARING,
-    ROUTE_READY,
-    ROUTE_DISCARDING,
-} route_state;
+    PATH_CHOOSING,
+    PATH_PREPARING,
+    PATH_READY,
+    PATH_DISCARDING,
+} path_state;
 
 typedef struct {
-    anchor_use buffer, grant;
+    dependency_use buffer, grant;
     plan_remote named;
-} route_remote;
+} path_remote;
 
-typedef struct route {
+typedef struct transfer_path {
     peer *remote;
-    anchor_use connection;
-    const covey_plan *plan; /* this and `leg` are valid while it is kept or has riders */
-    plan_leg *leg;
-    bool kept; /* the leg points here */
+    dependency_use connection;
+    const covey_plan *plan; /* this and `segment` are valid while it is kept or has users */
+    plan_segment *segment;
+    bool kept; /* the segment points here */
     int required;
-    route_state state;
+    path_state state;
     kept_error broken;
-    list_node riders;
+    list_node users;
     step step;
     work_item work;
 
@@ -46,38 +46,38 @@ typedef struct route {
     size_t settled;       /* how many grants, or ends, need no further look */
     covey_status refusal; /* the last backend's */
     char *reasons;
-    request asked;  /* whether a buffer that needed a grant has been shared since */
-    size_t checked; /* how many remotes have passed attachments_check() */
+    peer_request asked; /* whether a buffer that needed a grant has been shared since */
+    size_t checked;     /* how many remotes have passed remote_buffers_check() */
 
-    /* Once it is ready. A staged route has no link; its pieces name buffers and route_remotes. */
+    /* Once it is ready. A staged path has no link; its pieces name buffers and path_remotes. */
     peer_link *link;
     lane_set lanes;
     covey_batch all;
     bool writes, is_prepared;
     void *prepared;
-    char *path; /* NULL for plain "direct" */
+    char *description; /* NULL for plain "direct" */
 
     size_t local_count, remote_count;
-    anchor_use *locals;
-    route_remote remotes[];
-} route;
+    dependency_use *locals;
+    path_remote remotes[];
+} transfer_path;
 
-/* Puts `boarding` on the leg's route, which is made if need be, and schedules its step. */
-covey_status route_board(const covey_plan *plan, const plan_peer *owner, plan_leg *leg,
-                         int required, rider *boarding, route **boarded);
-void route_leave(route *way, rider *leaving);
+/* Puts `boarding` on the segment's path, which is made if need be, and schedules its step. */
+covey_status path_join(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
+                       int required, path_user *joining, transfer_path **joined);
+void path_leave(transfer_path *path, path_user *leaving);
 
-/* The leg gives up its route, if it has one. */
-void route_forget(plan_leg *leg);
+/* The segment gives up its path, if it has one. */
+void path_forget(plan_segment *segment);
 
-static inline attachment *route_attachment(const route *way, size_t index)
+static inline remote_buffer *path_remote_buffer(const transfer_path *path, size_t index)
 {
-    return CONTAINER_OF(way->remotes[index].buffer.anchor, attachment, base.anchor);
+    return CONTAINER_OF(path->remotes[index].buffer.dependency, remote_buffer, base.dependency);
 }
 
 /* NULL if that remote is a whole buffer. */
-static inline permit *route_permit(const route *way, size_t index)
+static inline remote_grant *path_remote_grant(const transfer_path *path, size_t index)
 {
-    anchor *grant = way->remotes[index].grant.anchor;
-    return grant ? CONTAINER_OF(grant, permit, base.anchor) : NULL;
+    dependency *grant = path->remotes[index].grant.dependency;
+    return grant ? CONTAINER_OF(grant, remote_grant, base.dependency) : NULL;
 }

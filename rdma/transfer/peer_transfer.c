@@ -1,4 +1,4 @@
-/* The state machine of one peer's part of a transfer. */
+/* The state machine of one peer's peer transfer of a transfer. */
 #include "base/clock.h"
 #include "rdma/link/backends.h"
 #include "rdma/transfer/batch.h"
@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* How long a failed part lets its batches finish before it closes their shared lanes. */
+/* How long a failed peer transfer lets its batches finish before it closes their shared lanes. */
 #define GRACE COVEY_MILLISECONDS(250)
 
 static const char *operation_name(const transfer *run)
@@ -21,53 +21,54 @@ static const char *operation_name(const transfer *run)
     return run->access == COVEY_WRITE ? "write" : "read";
 }
 
-static const char *state_name(const part *share)
+static const char *state_name(const peer_transfer *peer_run)
 {
-    static const char *const names[] = {[PART_BOARDING] = "starting",
-                                        [PART_ROUTING] = "attaching",
-                                        [PART_MOVING] = "moving",
-                                        [PART_FLUSHING] = "flushing",
-                                        [PART_NOTIFYING] = "waiting for room to notify",
-                                        [PART_AWAITING_ACK] =
+    static const char *const names[] = {[PEER_TRANSFER_STARTING] = "starting",
+                                        [PEER_TRANSFER_AWAITING_PATH] = "attaching",
+                                        [PEER_TRANSFER_MOVING] = "moving",
+                                        [PEER_TRANSFER_FLUSHING] = "flushing",
+                                        [PEER_TRANSFER_NOTIFYING] = "waiting for room to notify",
+                                        [PEER_TRANSFER_AWAITING_ACK] =
                                             "waiting for the target to acknowledge",
-                                        [PART_ENDED] = "ended"};
-    if (share->state == PART_ROUTING && share->way->remote->state == PEER_DIALING)
+                                        [PEER_TRANSFER_ENDED] = "ended"};
+    if (peer_run->state == PEER_TRANSFER_AWAITING_PATH &&
+        peer_run->path->remote->state == PEER_DIALING)
         return "connecting";
-    if (share->state == PART_ROUTING && share->way->state == ROUTE_READY)
+    if (peer_run->state == PEER_TRANSFER_AWAITING_PATH && peer_run->path->state == PATH_READY)
         return "waiting for a stream";
-    return names[share->state];
+    return names[peer_run->state];
 }
 
-transfer_report part_report(const part *share)
+transfer_report peer_transfer_report(const peer_transfer *peer_run)
 {
-    bool aborting = share->result.status != COVEY_OK && share->state != PART_ENDED;
-    return (transfer_report){.peer = share->peer,
-                             .backend = share->backend,
-                             .operation = operation_name(share->run),
-                             .state = aborting ? "aborting" : state_name(share),
-                             .bytes = share->bytes,
-                             .bytes_done = share->bytes_done,
-                             .age = clock_now() - share->run->started};
+    bool aborting = peer_run->result.status != COVEY_OK && peer_run->state != PEER_TRANSFER_ENDED;
+    return (transfer_report){.peer = peer_run->peer,
+                             .backend = peer_run->backend,
+                             .operation = operation_name(peer_run->run),
+                             .state = aborting ? "aborting" : state_name(peer_run),
+                             .bytes = peer_run->bytes,
+                             .bytes_done = peer_run->bytes_done,
+                             .age = clock_now() - peer_run->run->started};
 }
 
 /* ---- Failing and ending ---- */
 
-void part_fail(part *share, covey_status status)
+void peer_transfer_fail(peer_transfer *peer_run, covey_status status)
 {
-    kept_catch(&share->result, status);
-    part_wake(share);
+    kept_catch(&peer_run->result, status);
+    peer_transfer_wake(peer_run);
 }
 
-/* What the lanes that the part may be waiting for last said, or NULL. */
-static const char *lane_trouble(const part *share)
+/* What the lanes that the peer transfer may be waiting for last said, or NULL. */
+static const char *lane_trouble(const peer_transfer *peer_run)
 {
-    const route *way = share->way;
-    if (!way || share->state > PART_MOVING)
+    const transfer_path *path = peer_run->path;
+    if (!path || peer_run->state > PEER_TRANSFER_MOVING)
         return NULL;
-    /* A staged part has no backend of its own. */
+    /* A staged peer transfer has no backend of its own. */
     for (int backend = 0; backend < MOST_BACKENDS; backend++) {
-        const peer_link *link = way->remote->links[backend];
-        if (!link || (way->trying != NO_BACKEND && way->trying != backend))
+        const peer_link *link = path->remote->links[backend];
+        if (!link || (path->trying != NO_BACKEND && path->trying != backend))
             continue;
         for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++)
             if (link->lanes[i].faults)
@@ -76,41 +77,41 @@ static const char *lane_trouble(const part *share)
     return NULL;
 }
 
-void part_interrupt(part *share, covey_status status)
+void peer_transfer_interrupt(peer_transfer *peer_run, covey_status status)
 {
-    if (share->state == PART_ENDED)
+    if (peer_run->state == PEER_TRANSFER_ENDED)
         return;
-    const char *state = state_name(share);
-    const peer *remote = share->way ? share->way->remote : share->notified;
-    const char *trouble = lane_trouble(share), *cause = trouble ? "; a lane has failed: " : "";
-    if (share->state == PART_NOTIFYING)
+    const char *state = state_name(peer_run);
+    const peer *remote = peer_run->path ? peer_run->path->remote : peer_run->notified;
+    const char *trouble = lane_trouble(peer_run), *cause = trouble ? "; a lane has failed: " : "";
+    if (peer_run->state == PEER_TRANSFER_NOTIFYING)
         cause = "; the target must await or discard this sender's earlier notifications, of "
                 "whatever tags (COVEY_NOTIFICATIONS)";
-    kept_set(&share->result, status,
+    kept_set(&peer_run->result, status,
              "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s%s%s",
-             operation_name(share->run), abort_words(status), state, share->bytes_done,
-             share->bytes, remote ? ", with " : "", remote ? remote->name : "", cause,
+             operation_name(peer_run->run), abort_words(status), state, peer_run->bytes_done,
+             peer_run->bytes, remote ? ", with " : "", remote ? remote->name : "", cause,
              trouble ? trouble : "");
-    part_wake(share);
+    peer_transfer_wake(peer_run);
 }
 
-static void part_end(part *share)
+static void peer_transfer_end(peer_transfer *peer_run)
 {
-    transfer *run = share->run;
+    transfer *run = peer_run->run;
     covey_transport *transport = run->op.transport;
-    if (share->way)
-        route_leave(share->way, &share->rider);
-    if (share->notified)
-        peer_unhold(share->notified);
-    share->way = NULL;
-    share->notified = NULL;
-    share->state = PART_ENDED;
-    step_cancel(&share->rider.step);
+    if (peer_run->path)
+        path_leave(peer_run->path, &peer_run->user);
+    if (peer_run->notified)
+        peer_unhold(peer_run->notified);
+    peer_run->path = NULL;
+    peer_run->notified = NULL;
+    peer_run->state = PEER_TRANSFER_ENDED;
+    step_cancel(&peer_run->user.step);
     if (transport->observer && !run->parent) {
-        transfer_report report = part_report(share);
-        transport->observer(transport->observer_arg, &report, share->result.status);
+        transfer_report report = peer_transfer_report(peer_run);
+        transport->observer(transport->observer_arg, &report, peer_run->result.status);
     }
-    if (--run->open_parts == 0)
+    if (--run->open_peers == 0)
         transfer_end(run);
 }
 
@@ -118,99 +119,99 @@ static void on_grace_over(loop_timer *timer)
 {
     transfer *run = CONTAINER_OF(timer, transfer, grace);
     transport_lock(run->op.transport);
-    for (size_t i = 0; i < run->part_count; i++) {
-        part *share = &run->parts[i];
-        if (share->in_grace && share->state != PART_ENDED) {
-            share->impatient = true;
-            part_wake(share);
+    for (size_t i = 0; i < run->peer_count; i++) {
+        peer_transfer *peer_run = &run->peer_runs[i];
+        if (peer_run->in_grace && peer_run->state != PEER_TRANSFER_ENDED) {
+            peer_run->grace_over = true;
+            peer_transfer_wake(peer_run);
         }
     }
     transport_unlock(run->op.transport);
     covey_future_release(&run->op.future);
 }
 
-static void grace_start(part *share)
+static void grace_start(peer_transfer *peer_run)
 {
-    transfer *run = share->run;
+    transfer *run = peer_run->run;
     event_loop *loop = run->op.transport->loop;
-    if (share->in_grace)
+    if (peer_run->in_grace)
         return;
-    share->in_grace = true;
+    peer_run->in_grace = true;
     run->grace.fire = on_grace_over;
     if (!loop_timer_stop(loop, &run->grace))
         (void)covey_future_retain(&run->op.future);
     loop_timer_start(loop, &run->grace, clock_after(GRACE));
 }
 
-static void part_abort(part *share)
+static void peer_transfer_abort(peer_transfer *peer_run)
 {
-    list_remove(&share->queued);
-    if (share->asked.number)
-        request_withdraw(share->way->remote, &share->asked);
-    if (!list_empty(&share->in_flight))
-        (share->way->link ? batches_abort : stage_abort)(share);
-    if (list_empty(&share->in_flight))
-        part_end(share);
+    list_remove(&peer_run->queued);
+    if (peer_run->asked.number)
+        request_withdraw(peer_run->path->remote, &peer_run->asked);
+    if (!list_empty(&peer_run->in_flight))
+        (peer_run->path->link ? batches_abort : stage_abort)(peer_run);
+    if (list_empty(&peer_run->in_flight))
+        peer_transfer_end(peer_run);
     else
-        grace_start(share);
+        grace_start(peer_run);
 }
 
 /* ---- Going forward ---- */
 
-static void on_answer(request *asked, const kept_error *fault, uint64_t value)
+static void on_answer(peer_request *asked, const kept_error *fault, uint64_t value)
 {
-    part *share = CONTAINER_OF(asked, part, asked);
-    share->run->previous = value;
-    part_fail(share, kept_raise(fault));
+    peer_transfer *peer_run = CONTAINER_OF(asked, peer_transfer, asked);
+    peer_run->run->previous = value;
+    peer_transfer_fail(peer_run, kept_raise(fault));
 }
 
-covey_status part_ask_owner(part *share)
+covey_status peer_transfer_ask_owner(peer_transfer *peer_run)
 {
-    const transfer *run = share->run;
-    const plan_remote *named = &share->way->remotes[0].named;
+    const transfer *run = peer_run->run;
+    const plan_remote *named = &peer_run->path->remotes[0].named;
     uint64_t words[] = {
-        named->id, named->generation, share->way->all.pieces->offset, sizeof(uint64_t), 1, 0};
+        named->id, named->generation, peer_run->path->all.pieces->offset, sizeof(uint64_t), 1, 0};
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
     what.kind =
         run->atomic == COVEY_FETCH_ADD ? REQUEST_KIND(FETCH_ADD) : REQUEST_KIND(COMPARE_SWAP);
-    what.device = share->way->all.remote_device;
+    what.device = peer_run->path->all.remote_device;
     what.operand = run->operand;
     what.expected = run->expected;
     what.pieces = words;
     what.n_pieces = REQUEST_PIECE_WORDS;
-    return request_send(share->way->remote, &share->asked, &what);
+    return request_send(peer_run->path->remote, &peer_run->asked, &what);
 }
 
-static covey_status atomic_start(part *share)
+static covey_status atomic_start(peer_transfer *peer_run)
 {
-    transfer *run = share->run;
-    const route *way = share->way;
-    const peer_link *link = way->link;
-    const attachment *remote = route_attachment(way, 0);
-    uint64_t offset = way->all.pieces->offset;
+    transfer *run = peer_run->run;
+    const transfer_path *path = peer_run->path;
+    const peer_link *link = path->link;
+    const remote_buffer *remote = path_remote_buffer(path, 0);
+    uint64_t offset = path->all.pieces->offset;
     if (link && (remote->misalignment + offset) % sizeof(uint64_t))
         return fail(COVEY_INVALID, "an atomic's word must be at a multiple of 8 in memory");
     char *direct = link ? remote->keys[link->backend].direct : NULL;
     if (link && !direct && link->table->atomic) {
-        batches_start(share);
+        batches_start(peer_run);
         return COVEY_OK;
     }
-    share->cursor.item = share->cursor.items;
+    peer_run->cursor.item = peer_run->cursor.items;
     if (!link)
-        share->backend = run->required == NO_BACKEND
-                             ? "tcp"
-                             : backend_table(run->op.transport, run->required)->name;
+        peer_run->backend = run->required == NO_BACKEND
+                                ? "tcp"
+                                : backend_table(run->op.transport, run->required)->name;
     if (!direct)
-        return part_ask_owner(share);
+        return peer_transfer_ask_owner(peer_run);
     run->previous = atomic_apply(direct + offset, run->atomic, run->operand, run->expected);
     return COVEY_OK;
 }
 
-static covey_status pages_check(const route *way, const covey_selection *selection)
+static covey_status pages_check(const transfer_path *path, const covey_selection *selection)
 {
-    for (size_t i = 0; i < way->leg->pieces.count; i++) {
-        const plan_piece *array = PLAN_ITEM(way->leg->pieces, plan_piece, i);
-        const permit *grant = route_permit(way, array->remote);
+    for (size_t i = 0; i < path->segment->pieces.count; i++) {
+        const plan_piece *array = PLAN_ITEM(path->segment->pieces, plan_piece, i);
+        const remote_grant *grant = path_remote_grant(path, array->remote);
         for (size_t j = 0; grant && j < selection->count; j++) {
             uint64_t page = selection->remote_rows[j];
             if (spans_check(&grant->spans, array->remote_offset + page * array->remote_stride,
@@ -223,52 +224,54 @@ static covey_status pages_check(const route *way, const covey_selection *selecti
 
 /* Each of these leaves its state if it can, and returns COVEY_PENDING if it cannot. */
 
-static covey_status part_board(part *share)
+static covey_status peer_transfer_join_path(peer_transfer *peer_run)
 {
-    transfer *run = share->run;
-    uint32_t leg = share->leg;
-    while (leg != NO_LEG && run->picks[leg].skipped)
-        leg = plan_leg_at(run->plan, leg)->next;
-    share->leg = leg;
-    if (leg == NO_LEG) {
-        share->state = share->way && run->notifies ? PART_NOTIFYING : PART_ENDED;
+    transfer *run = peer_run->run;
+    uint32_t segment = peer_run->segment;
+    while (segment != NO_SEGMENT && run->picks[segment].skipped)
+        segment = plan_segment_at(run->plan, segment)->next;
+    peer_run->segment = segment;
+    if (segment == NO_SEGMENT) {
+        peer_run->state =
+            peer_run->path && run->notifies ? PEER_TRANSFER_NOTIFYING : PEER_TRANSFER_ENDED;
         return COVEY_OK;
     }
-    if (share->way)
-        route_leave(share->way, &share->rider);
-    share->way = NULL;
-    COVEY_TRY(route_board(run->plan, PLAN_ITEM(run->plan->peers, plan_peer, share - run->parts),
-                          plan_leg_at(run->plan, leg), run->required, &share->rider, &share->way));
-    share->state = PART_ROUTING;
+    if (peer_run->path)
+        path_leave(peer_run->path, &peer_run->user);
+    peer_run->path = NULL;
+    COVEY_TRY(path_join(
+        run->plan, PLAN_ITEM(run->plan->peers, plan_peer, peer_run - run->peer_runs),
+        plan_segment_at(run->plan, segment), run->required, &peer_run->user, &peer_run->path));
+    peer_run->state = PEER_TRANSFER_AWAITING_PATH;
     return COVEY_OK;
 }
 
-static covey_status part_set_off(part *share)
+static covey_status peer_transfer_start_moving(peer_transfer *peer_run)
 {
-    const transfer *run = share->run;
-    const route *way = share->way;
-    if (way->state != ROUTE_READY || run->gated)
+    const transfer *run = peer_run->run;
+    const transfer_path *path = peer_run->path;
+    if (path->state != PATH_READY || run->gated)
         return COVEY_PENDING;
-    const leg_pick *pick = &run->picks[share->leg];
-    if (way->link)
-        share->backend = way->link->table->name;
-    if (way->path) {
-        free(share->path);
-        share->path = strdup(way->path);
+    const segment_pick *pick = &run->picks[peer_run->segment];
+    if (path->link)
+        peer_run->backend = path->link->table->name;
+    if (path->description) {
+        free(peer_run->description);
+        peer_run->description = strdup(path->description);
     }
-    size_t items = pick->whole ? way->all.count : pick->selection.count;
+    size_t items = pick->whole ? path->all.count : pick->selection.count;
     if (pick->selection.local_rows) {
-        COVEY_TRY(pages_check(way, &pick->selection));
-        items *= way->all.count;
+        COVEY_TRY(pages_check(path, &pick->selection));
+        items *= path->all.count;
     }
-    share->cursor = (cut_cursor){.items = run->prepares ? 0 : items};
-    share->state = PART_MOVING;
+    peer_run->cursor = (cut_cursor){.items = run->prepares ? 0 : items};
+    peer_run->state = PEER_TRANSFER_MOVING;
     if (transfer_is_atomic(run))
-        return atomic_start(share);
-    if (!way->link && !run->prepares)
-        return stage_start(share);
-    if (share->cursor.items)
-        batches_start(share);
+        return atomic_start(peer_run);
+    if (!path->link && !run->prepares)
+        return stage_start(peer_run);
+    if (peer_run->cursor.items)
+        batches_start(peer_run);
     return COVEY_OK;
 }
 
@@ -279,136 +282,141 @@ static covey_status alive_check(const peer *remote)
     return fail(COVEY_PEER_LOST, "lost %s: it has exited", remote->name);
 }
 
-static covey_status part_arrive(part *share)
+static covey_status peer_transfer_finish_moving(peer_transfer *peer_run)
 {
-    if (share->cursor.item < share->cursor.items || !list_empty(&share->in_flight) ||
-        share->asked.number || !list_empty(&share->queued))
+    if (peer_run->cursor.item < peer_run->cursor.items || !list_empty(&peer_run->in_flight) ||
+        peer_run->asked.number || !list_empty(&peer_run->queued))
         return COVEY_PENDING;
-    const route *way = share->way;
-    share->state = PART_FLUSHING;
-    if (!way->link)
+    const transfer_path *path = peer_run->path;
+    peer_run->state = PEER_TRANSFER_FLUSHING;
+    if (!path->link)
         return COVEY_OK;
     /* A lane's completion comes from the peer; a copy succeeds even into the dead. */
-    if (!link_has_lanes(way->link) || !share->cursor.items)
-        COVEY_TRY(alive_check(way->remote));
-    if (!(way->link->table->flags & COVEY_BACKEND_FLUSH_GPU) || !way->writes ||
-        way->all.remote_device == COVEY_HOST || !share->cursor.items)
+    if (!link_has_lanes(path->link) || !peer_run->cursor.items)
+        COVEY_TRY(alive_check(path->remote));
+    if (!(path->link->table->flags & COVEY_BACKEND_FLUSH_GPU) || !path->writes ||
+        path->all.remote_device == COVEY_HOST || !peer_run->cursor.items)
         return COVEY_OK;
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
-    what.device = way->all.remote_device;
-    return request_send(way->remote, &share->asked, &what);
+    what.device = path->all.remote_device;
+    return request_send(path->remote, &peer_run->asked, &what);
 }
 
-static covey_status part_go_on(part *share)
+static covey_status peer_transfer_next_segment(peer_transfer *peer_run)
 {
-    if (share->asked.number)
+    if (peer_run->asked.number)
         return COVEY_PENDING;
-    share->leg = plan_leg_at(share->run->plan, share->leg)->next;
-    share->state = PART_BOARDING;
+    peer_run->segment = plan_segment_at(peer_run->run->plan, peer_run->segment)->next;
+    peer_run->state = PEER_TRANSFER_STARTING;
     return COVEY_OK;
 }
 
 static void first_notifier_wake(peer *target)
 {
     if (!list_empty(&target->notifiers))
-        part_wake(CONTAINER_OF(target->notifiers.next, part, queued));
+        peer_transfer_wake(CONTAINER_OF(target->notifiers.next, peer_transfer, queued));
 }
 
-static covey_status part_notify(part *share)
+static covey_status peer_transfer_notify(peer_transfer *peer_run)
 {
-    peer *target = share->way->remote;
-    COVEY_TRY(kept_raise(&share->way->broken));
+    peer *target = peer_run->path->remote;
+    COVEY_TRY(kept_raise(&peer_run->path->broken));
     COVEY_TRY(alive_check(target));
-    if (list_empty(&share->queued))
-        list_append(&target->notifiers, &share->queued);
-    if (!target->credit || target->notifiers.next != &share->queued)
+    if (list_empty(&peer_run->queued))
+        list_append(&target->notifiers, &peer_run->queued);
+    if (!target->credit || target->notifiers.next != &peer_run->queued)
         return COVEY_PENDING;
-    list_remove(&share->queued);
-    list_append(&target->unacked, &share->queued);
-    share->note_number = note_send(target, &share->run->notification);
+    list_remove(&peer_run->queued);
+    list_append(&target->unacked, &peer_run->queued);
+    peer_run->note_number = note_send(target, &peer_run->run->notification);
     /* Only the connection matters now: the target may drop its buffer as soon as it is notified. */
     peer_hold(target);
-    share->notified = target;
-    route_leave(share->way, &share->rider);
-    share->way = NULL;
-    share->state = PART_AWAITING_ACK;
+    peer_run->notified = target;
+    path_leave(peer_run->path, &peer_run->user);
+    peer_run->path = NULL;
+    peer_run->state = PEER_TRANSFER_AWAITING_ACK;
     first_notifier_wake(target);
     return COVEY_OK;
 }
 
-static covey_status part_take_ack(part *share)
+static covey_status peer_transfer_take_ack(peer_transfer *peer_run)
 {
-    const peer *target = share->notified;
-    if (target->notes_acked < share->note_number)
-        return peer_is_lost(target) ? kept_raise(&target->anchor.closed) : COVEY_PENDING;
-    list_remove(&share->queued);
-    share->state = PART_ENDED;
+    const peer *target = peer_run->notified;
+    if (target->notes_acked < peer_run->note_number)
+        return peer_is_lost(target) ? kept_raise(&target->dependency.closed) : COVEY_PENDING;
+    list_remove(&peer_run->queued);
+    peer_run->state = PEER_TRANSFER_ENDED;
     return COVEY_OK;
 }
 
 void notifiers_wake(peer *target)
 {
     LIST_FOR_EACH (node, &target->unacked) {
-        part *share = CONTAINER_OF(node, part, queued);
-        if (share->note_number > target->notes_acked && !peer_is_lost(target))
+        peer_transfer *peer_run = CONTAINER_OF(node, peer_transfer, queued);
+        if (peer_run->note_number > target->notes_acked && !peer_is_lost(target))
             break;
-        part_wake(share);
+        peer_transfer_wake(peer_run);
     }
     first_notifier_wake(target);
 }
 
 /*
  * A target may drop its buffer, or end, as soon as it sees the bytes. So if everything is on its
- * way when the route breaks, the batches get their grace to say how it went.
+ * way when the path breaks, the batches get their grace to say how it went.
  */
-static void part_heed_route(part *share)
+static void peer_transfer_check_path(peer_transfer *peer_run)
 {
-    if (!share->way || share->way->broken.status == COVEY_OK)
+    if (!peer_run->path || peer_run->path->broken.status == COVEY_OK)
         return;
-    bool on_its_way = (share->state == PART_MOVING || share->state == PART_FLUSHING) &&
-                      share->cursor.item == share->cursor.items;
-    if (on_its_way && !share->impatient)
-        grace_start(share);
+    bool on_its_way =
+        (peer_run->state == PEER_TRANSFER_MOVING || peer_run->state == PEER_TRANSFER_FLUSHING) &&
+        peer_run->cursor.item == peer_run->cursor.items;
+    if (on_its_way && !peer_run->grace_over)
+        grace_start(peer_run);
     else
-        kept_catch(&share->result, kept_raise(&share->way->broken));
+        kept_catch(&peer_run->result, kept_raise(&peer_run->path->broken));
 }
 
-static void part_step(step *work)
+static void peer_transfer_step(step *work)
 {
-    static covey_status (*const advance[])(part *) = {
-        [PART_BOARDING] = part_board,   [PART_ROUTING] = part_set_off,
-        [PART_MOVING] = part_arrive,    [PART_FLUSHING] = part_go_on,
-        [PART_NOTIFYING] = part_notify, [PART_AWAITING_ACK] = part_take_ack};
-    part *share = CONTAINER_OF(work, part, rider.step);
-    part_heed_route(share);
+    static covey_status (*const advance[])(peer_transfer *) = {
+        [PEER_TRANSFER_STARTING] = peer_transfer_join_path,
+        [PEER_TRANSFER_AWAITING_PATH] = peer_transfer_start_moving,
+        [PEER_TRANSFER_MOVING] = peer_transfer_finish_moving,
+        [PEER_TRANSFER_FLUSHING] = peer_transfer_next_segment,
+        [PEER_TRANSFER_NOTIFYING] = peer_transfer_notify,
+        [PEER_TRANSFER_AWAITING_ACK] = peer_transfer_take_ack};
+    peer_transfer *peer_run = CONTAINER_OF(work, peer_transfer, user.step);
+    peer_transfer_check_path(peer_run);
     covey_status status = COVEY_OK;
-    while (status == COVEY_OK && share->result.status == COVEY_OK && share->state != PART_ENDED)
-        status = advance[share->state](share);
+    while (status == COVEY_OK && peer_run->result.status == COVEY_OK &&
+           peer_run->state != PEER_TRANSFER_ENDED)
+        status = advance[peer_run->state](peer_run);
     if (status != COVEY_PENDING)
-        kept_catch(&share->result, status);
-    if (share->result.status != COVEY_OK) {
-        peer *target = share->state == PART_NOTIFYING ? share->way->remote : NULL;
-        part_abort(share);
+        kept_catch(&peer_run->result, status);
+    if (peer_run->result.status != COVEY_OK) {
+        peer *target = peer_run->state == PEER_TRANSFER_NOTIFYING ? peer_run->path->remote : NULL;
+        peer_transfer_abort(peer_run);
         if (target)
             first_notifier_wake(target);
-    } else if (share->state == PART_ENDED) {
-        part_end(share);
+    } else if (peer_run->state == PEER_TRANSFER_ENDED) {
+        peer_transfer_end(peer_run);
     }
 }
 
-void part_begin(transfer *run, size_t index)
+void peer_transfer_begin(transfer *run, size_t index)
 {
     const plan_peer *owner = PLAN_ITEM(run->plan->peers, plan_peer, index);
-    part *share = &run->parts[index];
-    share->run = run;
-    share->peer = owner->id;
-    share->leg = owner->first_leg;
-    share->asked.answered = on_answer;
-    for (uint32_t leg = share->leg; leg != NO_LEG && !run->prepares;
-         leg = plan_leg_at(run->plan, leg)->next)
-        share->bytes += run->picks[leg].bytes;
-    list_init(&share->queued);
-    list_init(&share->in_flight);
-    step_init(&share->rider.step, part_step);
-    part_wake(share);
+    peer_transfer *peer_run = &run->peer_runs[index];
+    peer_run->run = run;
+    peer_run->peer = owner->id;
+    peer_run->segment = owner->first_segment;
+    peer_run->asked.answered = on_answer;
+    for (uint32_t segment = peer_run->segment; segment != NO_SEGMENT && !run->prepares;
+         segment = plan_segment_at(run->plan, segment)->next)
+        peer_run->bytes += run->picks[segment].bytes;
+    list_init(&peer_run->queued);
+    list_init(&peer_run->in_flight);
+    step_init(&peer_run->user.step, peer_transfer_step);
+    peer_transfer_wake(peer_run);
 }

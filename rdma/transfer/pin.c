@@ -1,4 +1,4 @@
-/* A pin rides a route for as long as it likes, which keeps the route's mapping in place. */
+/* A pin rides a path for as long as it likes, which keeps the path's mapping in place. */
 #include "rdma/engine/services.h"
 #include "rdma/link/backends.h"
 #include "rdma/transfer/transfer.h"
@@ -7,38 +7,38 @@
 
 typedef enum {
     PIN_HELD,
-    PIN_RECALL_DUE,
-    PIN_RECALLING,
-    PIN_RECALLED,
+    PIN_INVALIDATION_DUE,
+    PIN_INVALIDATING,
+    PIN_INVALIDATED,
 } pin_state;
 
 struct remote_pin {
     covey_transport *transport;
     covey_plan *plan;
-    route *way;
-    rider rider;
+    transfer_path *path;
+    path_user user;
     void *address;
-    pin_recalled_fn *recalled;
+    pin_invalidated_fn *invalidated;
     void *arg;
-    work_item recall;
+    work_item invalidate;
     pin_state state;
     pthread_t caller;
-    bool unpinned; /* the recall that is on its way frees it */
+    bool unpinned; /* the invalidate that is on its way frees it */
 };
 
-static void recall_run(work_item *work)
+static void invalidate_run(work_item *work)
 {
-    remote_pin *pin = CONTAINER_OF(work, remote_pin, recall);
+    remote_pin *pin = CONTAINER_OF(work, remote_pin, invalidate);
     covey_transport *transport = pin->transport;
     transport_lock(transport);
     if (!pin->unpinned) {
-        pin->state = PIN_RECALLING;
+        pin->state = PIN_INVALIDATING;
         pin->caller = pthread_self();
         transport_unlock(transport);
-        pin->recalled(pin->arg);
+        pin->invalidated(pin->arg);
         transport_lock(transport);
     }
-    pin->state = PIN_RECALLED;
+    pin->state = PIN_INVALIDATED;
     if (pin->unpinned)
         free(pin);
     pthread_cond_broadcast(&transport->changed);
@@ -47,56 +47,56 @@ static void recall_run(work_item *work)
 
 static void pin_step(step *work)
 {
-    remote_pin *pin = CONTAINER_OF(work, remote_pin, rider.step);
-    if (pin->way->broken.status == COVEY_OK || pin->state != PIN_HELD || !pin->recalled)
+    remote_pin *pin = CONTAINER_OF(work, remote_pin, user.step);
+    if (pin->path->broken.status == COVEY_OK || pin->state != PIN_HELD || !pin->invalidated)
         return;
-    pin->state = PIN_RECALL_DUE;
-    work_post(&pin->transport->callbacks, &pin->recall, recall_run);
+    pin->state = PIN_INVALIDATION_DUE;
+    work_post(&pin->transport->callbacks, &pin->invalidate, invalidate_run);
 }
 
-static covey_status pin_board(remote_pin *pin, uint64_t bytes)
+static covey_status pin_join_path(remote_pin *pin, uint64_t bytes)
 {
-    plan_leg *leg = plan_leg_at(pin->plan, 0);
-    if (!leg->route || leg->route->broken.status != COVEY_OK)
+    plan_segment *segment = plan_segment_at(pin->plan, 0);
+    if (!segment->path || segment->path->broken.status != COVEY_OK)
         return fail(COVEY_STALE, "the buffer was dropped, or its owner lost");
-    if (!leg->route->link || !leg->route->link->table->pointer ||
-        !route_attachment(leg->route, 0)->bytes)
+    if (!segment->path->link || !segment->path->link->table->pointer ||
+        !path_remote_buffer(segment->path, 0)->bytes)
         return fail(COVEY_UNAVAILABLE, "the buffer cannot be mapped here");
-    const permit *grant = route_permit(leg->route, 0);
-    if (bytes > route_attachment(leg->route, 0)->bytes)
+    const remote_grant *grant = path_remote_grant(segment->path, 0);
+    if (bytes > path_remote_buffer(segment->path, 0)->bytes)
         return fail(COVEY_OUT_OF_BOUNDS, "the buffer is smaller than its handle says");
     /* Nothing checks loads and stores against a grant's spans. */
     if (grant && spans_check(&grant->spans, 0, bytes, 1, 0) != COVEY_OK)
         return fail(COVEY_UNAVAILABLE, "a grant of part of a buffer cannot be mapped");
-    step_init(&pin->rider.step, pin_step);
-    return route_board(pin->plan, pin->plan->peers.items, leg, leg->route->required, &pin->rider,
-                       &pin->way);
+    step_init(&pin->user.step, pin_step);
+    return path_join(pin->plan, pin->plan->peers.items, segment, segment->path->required,
+                     &pin->user, &pin->path);
 }
 
 static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfer_options *options,
-                            pin_recalled_fn *recalled)
+                            pin_invalidated_fn *invalidated)
 {
     covey_transport *transport = pin->transport;
     COVEY_TRY(work_ensure(&transport->callbacks));
     COVEY_TRY(covey_finish(covey_plan_prepare(pin->plan, options)));
     transport_lock(transport);
-    COVEY_TRY(transport_unlock_with(transport, pin_board(pin, bytes)));
-    const peer_link *link = pin->way->link;
-    pin->address = link->table->pointer(link->object,
-                                        route_attachment(pin->way, 0)->keys[link->backend].object,
-                                        pin->way->all.local_device);
+    COVEY_TRY(transport_unlock_with(transport, pin_join_path(pin, bytes)));
+    const peer_link *link = pin->path->link;
+    pin->address = link->table->pointer(
+        link->object, path_remote_buffer(pin->path, 0)->keys[link->backend].object,
+        pin->path->all.local_device);
     if (!pin->address)
         return fail(COVEY_UNAVAILABLE, "%s does not map that buffer", link->table->name);
     transport_lock(transport);
-    pin->recalled = recalled;
-    step_schedule(transport, &pin->rider.step);
+    pin->invalidated = invalidated;
+    step_schedule(transport, &pin->user.step);
     transport_unlock(transport);
     return COVEY_OK;
 }
 
 covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
-                               const covey_transfer_options *options, pin_recalled_fn *recalled,
-                               void *arg, remote_pin **made)
+                               const covey_transfer_options *options,
+                               pin_invalidated_fn *invalidated, void *arg, remote_pin **made)
 {
     remote_pin *pin = malloc(sizeof *pin);
     if (!pin)
@@ -106,7 +106,7 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
     kept_error refusal = {0};
     kept_catch(&refusal, covey_plan_create(pin->transport, COVEY_WRITE, &nothing, 1, &pin->plan));
     if (refusal.status == COVEY_OK)
-        kept_catch(&refusal, pin_map(pin, remote->bytes, options, recalled));
+        kept_catch(&refusal, pin_map(pin, remote->bytes, options, invalidated));
     if (refusal.status == COVEY_OK)
         *made = pin;
     else
@@ -126,14 +126,14 @@ void remote_unpin(remote_pin *pin)
     covey_transport *transport = pin->transport;
     covey_plan *plan = pin->plan;
     transport_lock(transport);
-    while (pin->state == PIN_RECALLING && !pthread_equal(pin->caller, pthread_self()))
+    while (pin->state == PIN_INVALIDATING && !pthread_equal(pin->caller, pthread_self()))
         pthread_cond_wait(&transport->changed, &transport->lock);
-    if (pin->way) {
-        route_leave(pin->way, &pin->rider);
-        step_cancel(&pin->rider.step);
+    if (pin->path) {
+        path_leave(pin->path, &pin->user);
+        step_cancel(&pin->user.step);
     }
     pin->unpinned = true;
-    if (pin->state == PIN_HELD || pin->state == PIN_RECALLED)
+    if (pin->state == PIN_HELD || pin->state == PIN_INVALIDATED)
         free(pin);
     transport_unlock(transport);
     covey_plan_destroy(plan);

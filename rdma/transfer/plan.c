@@ -33,8 +33,8 @@ static covey_status list_intern(plan_list *list, size_t item_size, id_map *numbe
     return list_grow(list, item_size) ? COVEY_OK : fail_no_memory();
 }
 
-static covey_status leg_find(covey_plan *plan, const covey_handle *remote,
-                             covey_device local_device, uint32_t *found)
+static covey_status segment_find(covey_plan *plan, const covey_handle *remote,
+                                 covey_device local_device, uint32_t *found)
 {
     uint32_t number;
     bool is_first = plan->peers.count && PLAN_ITEM(plan->peers, plan_peer, 0)->id == remote->owner;
@@ -42,43 +42,45 @@ static covey_status leg_find(covey_plan *plan, const covey_handle *remote,
                           is_first, &number));
     plan_peer *owner = PLAN_ITEM(plan->peers, plan_peer, number);
     if (!owner->id) {
-        *owner = (plan_peer){remote->owner, {.port = (uint16_t)remote->port}, NO_LEG};
+        *owner = (plan_peer){remote->owner, {.port = (uint16_t)remote->port}, NO_SEGMENT};
         memcpy(owner->address.host, remote->host, sizeof remote->host);
     }
-    for (*found = owner->first_leg; *found != NO_LEG; *found = plan_leg_at(plan, *found)->next) {
-        const plan_leg *leg = plan_leg_at(plan, *found);
-        if (leg->local_device == local_device && leg->remote_device == remote->device)
+    for (*found = owner->first_segment; *found != NO_SEGMENT;
+         *found = plan_segment_at(plan, *found)->next) {
+        const plan_segment *segment = plan_segment_at(plan, *found);
+        if (segment->local_device == local_device && segment->remote_device == remote->device)
             return COVEY_OK;
     }
-    plan_leg *leg = list_grow(&plan->legs, sizeof *leg);
-    if (!leg)
+    plan_segment *segment = list_grow(&plan->segments, sizeof *segment);
+    if (!segment)
         return fail_no_memory();
-    leg->next = owner->first_leg;
-    leg->local_device = local_device;
-    leg->remote_device = remote->device;
-    *found = owner->first_leg = (uint32_t)plan->legs.count - 1;
+    segment->next = owner->first_segment;
+    segment->local_device = local_device;
+    segment->remote_device = remote->device;
+    *found = owner->first_segment = (uint32_t)plan->segments.count - 1;
     return COVEY_OK;
 }
 
-/* Enters both ends in the leg, and numbers them in `piece`. */
-static covey_status ends_enter(plan_leg *leg, covey_buffer *local, const covey_handle *remote,
-                               uint64_t reach, plan_piece *piece)
+/* Enters both ends in the segment, and numbers them in `piece`. */
+static covey_status ends_enter(plan_segment *segment, covey_buffer *local,
+                               const covey_handle *remote, uint64_t reach, plan_piece *piece)
 {
     if (local) {
-        bool is_first = leg->locals.count && *PLAN_ITEM(leg->locals, covey_buffer *, 0) == local;
-        COVEY_TRY(list_intern(&leg->locals, sizeof(covey_buffer *), &leg->local_numbers,
+        bool is_first =
+            segment->locals.count && *PLAN_ITEM(segment->locals, covey_buffer *, 0) == local;
+        COVEY_TRY(list_intern(&segment->locals, sizeof(covey_buffer *), &segment->local_numbers,
                               (uintptr_t)local, is_first, &piece->local));
-        covey_buffer **entry = PLAN_ITEM(leg->locals, covey_buffer *, piece->local);
+        covey_buffer **entry = PLAN_ITEM(segment->locals, covey_buffer *, piece->local);
         if (!*entry)
             buffer_retain(local);
         *entry = local;
     }
-    const plan_remote *first = leg->remotes.items;
+    const plan_remote *first = segment->remotes.items;
     bool is_first = first && first->id == remote->id && first->generation == remote->generation;
     uint64_t key = remote->generation == BUFFER_GENERATION ? remote->id : ~remote->generation;
-    COVEY_TRY(list_intern(&leg->remotes, sizeof *first, &leg->remote_numbers, key, is_first,
+    COVEY_TRY(list_intern(&segment->remotes, sizeof *first, &segment->remote_numbers, key, is_first,
                           &piece->remote));
-    plan_remote *entry = PLAN_ITEM(leg->remotes, plan_remote, piece->remote);
+    plan_remote *entry = PLAN_ITEM(segment->remotes, plan_remote, piece->remote);
     if (entry->id && entry->id != remote->id)
         return fail(COVEY_STALE, "two handles name one grant on different buffers");
     *entry =
@@ -86,9 +88,9 @@ static covey_status ends_enter(plan_leg *leg, covey_buffer *local, const covey_h
     return COVEY_OK;
 }
 
-static covey_status piece_add(covey_plan *plan, plan_leg *leg, const plan_piece *piece)
+static covey_status piece_add(covey_plan *plan, plan_segment *segment, const plan_piece *piece)
 {
-    plan_piece *added = list_grow(&leg->pieces, sizeof *added);
+    plan_piece *added = list_grow(&segment->pieces, sizeof *added);
     if (!added)
         return fail_no_memory();
     *added = *piece;
@@ -190,7 +192,7 @@ static void shape_fold(const covey_range *range, range_shape *shape)
     }
 }
 
-static covey_status shape_add(covey_plan *plan, plan_leg *leg, const range_shape *shape)
+static covey_status shape_add(covey_plan *plan, plan_segment *segment, const range_shape *shape)
 {
     for (uint64_t n = 0; n < shape->pieces; n++) {
         plan_piece piece = shape->piece;
@@ -199,9 +201,9 @@ static covey_status shape_add(covey_plan *plan, plan_leg *leg, const range_shape
             piece.local_offset += rest % shape->outer[i].count * shape->outer[i].local;
             piece.remote_offset += rest % shape->outer[i].count * shape->outer[i].remote;
         }
-        COVEY_TRY(piece_add(plan, leg, &piece));
+        COVEY_TRY(piece_add(plan, segment, &piece));
     }
-    leg->bytes += shape->bytes;
+    segment->bytes += shape->bytes;
     return COVEY_OK;
 }
 
@@ -220,20 +222,21 @@ static covey_status range_add(covey_plan *plan, const void *item)
     if (shape.pieces > MOST_PIECES - plan->piece_count)
         return fail(COVEY_LIMIT, "a plan has at most %zu pieces", MOST_PIECES);
     uint32_t number;
-    COVEY_TRY(leg_find(plan, range->remote, local ? local->memory.device : COVEY_HOST, &number));
-    plan_leg *leg = plan_leg_at(plan, number);
     COVEY_TRY(
-        ends_enter(leg, local, range->remote, range->offset + shape.remote_extent, &shape.piece));
+        segment_find(plan, range->remote, local ? local->memory.device : COVEY_HOST, &number));
+    plan_segment *segment = plan_segment_at(plan, number);
+    COVEY_TRY(ends_enter(segment, local, range->remote, range->offset + shape.remote_extent,
+                         &shape.piece));
     if (plan->kept) {
         plan_range *entry = list_grow(&plan->ranges, sizeof *entry);
         if (!entry)
             return fail_no_memory();
-        *entry =
-            (plan_range){number, (uint32_t)leg->pieces.count, (uint32_t)shape.pieces, shape.bytes};
+        *entry = (plan_range){number, (uint32_t)segment->pieces.count, (uint32_t)shape.pieces,
+                              shape.bytes};
         plan->uniform &= !number && shape.pieces == 1 &&
                          shape.bytes == PLAN_ITEM(plan->ranges, plan_range, 0)->bytes;
     }
-    return shape_add(plan, leg, &shape);
+    return shape_add(plan, segment, &shape);
 }
 
 static uint64_t pages_in(uint64_t bytes, uint64_t page_bytes, uint64_t stride, uint64_t *fewest)
@@ -266,11 +269,11 @@ static covey_status pages_add(covey_plan *plan, const void *item)
     (void)pages_in(remote->bytes - pages->offset, piece.bytes, piece.remote_stride,
                    &plan->remote_pages);
     uint32_t number;
-    COVEY_TRY(leg_find(plan, remote, local.buffer->memory.device, &number));
-    plan_leg *leg = plan_leg_at(plan, number);
-    COVEY_TRY(ends_enter(leg, local.buffer, remote, remote->bytes, &piece));
-    leg->bytes += piece.bytes;
-    return piece_add(plan, leg, &piece);
+    COVEY_TRY(segment_find(plan, remote, local.buffer->memory.device, &number));
+    plan_segment *segment = plan_segment_at(plan, number);
+    COVEY_TRY(ends_enter(segment, local.buffer, remote, remote->bytes, &piece));
+    segment->bytes += piece.bytes;
+    return piece_add(plan, segment, &piece);
 }
 
 static covey_status plan_build(const covey_plan *model, const void *items, size_t count,
@@ -294,9 +297,9 @@ static covey_status plan_build(const covey_plan *model, const void *items, size_
                              covey_error());
     }
     map_clear(&plan->peer_numbers);
-    for (size_t i = 0; i < plan->legs.count; i++) {
-        map_clear(&plan_leg_at(plan, i)->local_numbers);
-        map_clear(&plan_leg_at(plan, i)->remote_numbers);
+    for (size_t i = 0; i < plan->segments.count; i++) {
+        map_clear(&plan_segment_at(plan, i)->local_numbers);
+        map_clear(&plan_segment_at(plan, i)->remote_numbers);
     }
     if (status == COVEY_OK)
         *made = plan;
@@ -315,17 +318,17 @@ void plan_release(covey_plan *plan)
 {
     if (--plan->references)
         return;
-    for (size_t i = 0; i < plan->legs.count; i++) {
-        plan_leg *leg = plan_leg_at(plan, i);
-        route_forget(leg);
-        for (size_t j = 0; j < leg->locals.count; j++)
-            buffer_release(*PLAN_ITEM(leg->locals, covey_buffer *, j));
-        free(leg->locals.items);
-        free(leg->remotes.items);
-        free(leg->pieces.items);
+    for (size_t i = 0; i < plan->segments.count; i++) {
+        plan_segment *segment = plan_segment_at(plan, i);
+        path_forget(segment);
+        for (size_t j = 0; j < segment->locals.count; j++)
+            buffer_release(*PLAN_ITEM(segment->locals, covey_buffer *, j));
+        free(segment->locals.items);
+        free(segment->remotes.items);
+        free(segment->pieces.items);
     }
     free(plan->peers.items);
-    free(plan->legs.items);
+    free(plan->segments.items);
     free(plan->ranges.items);
     free(plan);
 }

@@ -1,8 +1,9 @@
 /*
  * Every transfer is the run of a plan; covey_write() makes one of a single range.
  *
- * A plan's pieces are grouped into *legs*, one for each peer and pair of devices, since a leg goes
- * by one backend. Apart from each leg's route, a plan does not change once it is built.
+ * A plan's pieces are grouped into *segments*, one for each peer and pair of devices, since a
+ * segment goes by one backend. Apart from each segment's path, a plan does not change once it is
+ * built.
  */
 #pragma once
 
@@ -10,17 +11,17 @@
 
 #include <covey/plan.h>
 
-#define NO_LEG UINT32_MAX
+#define NO_SEGMENT UINT32_MAX
 #define MOST_PIECES ((size_t)1 << 24)
 
-/* A buffer or grant of the leg's peer, as its handle describes it. */
+/* A buffer or grant of the segment's peer, as its handle describes it. */
 typedef struct {
     uint64_t id, generation;
     uint64_t reach; /* past the last byte that the plan can touch */
 } plan_remote;
 
 typedef struct {
-    uint32_t local, remote; /* in the leg's lists */
+    uint32_t local, remote; /* in the segment's lists */
     uint64_t local_offset, remote_offset;
     uint64_t bytes, rows, local_stride, remote_stride;
 } plan_piece;
@@ -38,17 +39,17 @@ typedef struct {
     plan_list pieces;                     /* of plan_piece, none empty */
     uint64_t bytes;                       /* of a whole run, or of one page of each piece */
     id_map local_numbers, remote_numbers; /* only while it is built */
-    struct route *route;
-} plan_leg;
+    struct transfer_path *path;
+} plan_segment;
 
 typedef struct {
     covey_peer id;
     net_address address;
-    uint32_t first_leg;
+    uint32_t first_segment;
 } plan_peer;
 
 typedef struct {
-    uint32_t leg, first_piece, piece_count;
+    uint32_t segment, first_piece, piece_count;
     uint64_t bytes;
 } plan_range;
 
@@ -58,20 +59,20 @@ struct covey_plan {
     covey_access access; /* needed of the remote buffers: both, for an atomic */
     bool kept;           /* the user's, to be run again */
     bool paged;
-    bool uniform; /* one leg, whose piece i is range i, all of one size */
+    bool uniform; /* one segment, whose piece i is range i, all of one size */
     uint64_t local_pages, remote_pages;
-    plan_list peers;  /* of plan_peer */
-    plan_list legs;   /* of plan_leg */
-    plan_list ranges; /* of plan_range, if it is kept */
+    plan_list peers;    /* of plan_peer */
+    plan_list segments; /* of plan_segment */
+    plan_list ranges;   /* of plan_range, if it is kept */
     size_t piece_count;
     id_map peer_numbers; /* only while it is built */
 };
 
 #define PLAN_ITEM(list, type, index) (&((type *)(list).items)[index])
 
-static inline plan_leg *plan_leg_at(const covey_plan *plan, size_t index)
+static inline plan_segment *plan_segment_at(const covey_plan *plan, size_t index)
 {
-    return PLAN_ITEM(plan->legs, plan_leg, index);
+    return PLAN_ITEM(plan->segments, plan_segment, index);
 }
 
 /* A plan for one run. An atomic's range has no local buffer. Needs no lock. */

@@ -9,9 +9,9 @@
 
 /* ---- Asking ---- */
 
-covey_status request_send(peer *owner, request *asked, wire_request *what)
+covey_status request_send(peer *owner, peer_request *asked, wire_request *what)
 {
-    COVEY_TRY(kept_raise(&owner->anchor.closed));
+    COVEY_TRY(kept_raise(&owner->dependency.closed));
     what->number = ++owner->transport->serial;
     COVEY_TRY(map_put(&owner->requests, what->number, asked));
     asked->number = what->number;
@@ -19,7 +19,7 @@ covey_status request_send(peer *owner, request *asked, wire_request *what)
     return COVEY_OK;
 }
 
-covey_status request_access(peer *owner, request *asked, uint64_t id)
+covey_status request_access(peer *owner, peer_request *asked, uint64_t id)
 {
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
     what.kind = REQUEST_KIND(ACCESS);
@@ -27,7 +27,7 @@ covey_status request_access(peer *owner, request *asked, uint64_t id)
     return request_send(owner, asked, &what);
 }
 
-void request_withdraw(peer *owner, request *asked)
+void request_withdraw(peer *owner, peer_request *asked)
 {
     (void)map_remove(&owner->requests, asked->number);
     asked->number = 0;
@@ -36,7 +36,7 @@ void request_withdraw(peer *owner, request *asked)
 void request_on_reply(inbound *in)
 {
     const Wire__TransportReply *reply = in->message->reply;
-    request *asked = map_remove(&in->from->requests, reply->number);
+    peer_request *asked = map_remove(&in->from->requests, reply->number);
     if (!asked)
         return;
     kept_error fault = {0};
@@ -50,9 +50,9 @@ void request_on_reply(inbound *in)
 void requests_fail(peer *owner)
 {
     MAP_FOR_EACH (entry, &owner->requests) {
-        request *asked = entry->value;
+        peer_request *asked = entry->value;
         asked->number = 0;
-        asked->answered(asked, &owner->anchor.closed, 0);
+        asked->answered(asked, &owner->dependency.closed, 0);
     }
     map_clear(&owner->requests);
 }
@@ -66,8 +66,8 @@ typedef struct {
     uint64_t number;
     gpu_piece *pieces;
     size_t item_count;
-    lendable *items[];
-} service;
+    exportable *items[];
+} served_request;
 
 uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected)
 {
@@ -89,11 +89,11 @@ static void reply_send(peer *asker, uint64_t number, covey_status status, uint64
         peer_send(asker, WIRE_MESSAGE(REPLY, reply, &reply), NULL);
 }
 
-static void service_end(service *work, covey_status status)
+static void served_end(served_request *work, covey_status status)
 {
     reply_send(work->asker, work->number, status, work->job.previous);
     for (size_t i = 0; i < work->item_count; i++)
-        lendable_unbusy(work->items[i]);
+        exportable_unhold(work->items[i]);
     peer_unhold(work->asker);
     free(work->pieces);
     free(work);
@@ -101,16 +101,16 @@ static void service_end(service *work, covey_status status)
 
 static void on_gpu_done(gpu_job *done, covey_status status)
 {
-    service *work = CONTAINER_OF(done, service, job);
+    served_request *work = CONTAINER_OF(done, served_request, job);
     covey_transport *transport = work->asker->transport;
     transport_lock(transport);
-    service_end(work, status);
+    served_end(work, status);
     transport_unlock(transport);
 }
 
-static void service_keep(service *work, lendable *item)
+static void served_keep(served_request *work, exportable *item)
 {
-    item->busy++;
+    item->holds++;
     work->items[work->item_count++] = item;
 }
 
@@ -120,23 +120,23 @@ static covey_status deny_without_grant(void)
                               "or to share it");
 }
 
-static covey_status serve_access(service *work, uint64_t id)
+static covey_status serve_access(served_request *work, uint64_t id)
 {
-    lendable *whole;
-    COVEY_TRY(lendable_find(work->asker, id, BUFFER_GENERATION, &whole));
+    exportable *whole;
+    COVEY_TRY(exportable_find(work->asker, id, BUFFER_GENERATION, &whole));
     work->job.previous = buffer_own_access(CONTAINER_OF(whole, covey_buffer, base));
     return work->job.previous ? COVEY_OK : deny_without_grant();
 }
 
 /* Checks one of the request's pieces, and gives its first byte. */
-static covey_status piece_find(service *work, const uint64_t *words, covey_access access,
+static covey_status piece_find(served_request *work, const uint64_t *words, covey_access access,
                                char **data)
 {
     uint64_t id = words[0], generation = words[1], offset = words[2], bytes = words[3];
     uint64_t rows = words[4], stride = words[5];
-    lendable *whole, *item;
-    COVEY_TRY(lendable_find(work->asker, id, BUFFER_GENERATION, &whole));
-    COVEY_TRY(lendable_find(work->asker, id, generation, &item));
+    exportable *whole, *item;
+    COVEY_TRY(exportable_find(work->asker, id, BUFFER_GENERATION, &whole));
+    COVEY_TRY(exportable_find(work->asker, id, generation, &item));
     covey_buffer *buffer = CONTAINER_OF(whole, covey_buffer, base);
     if (item == whole && buffer->grants_only)
         return deny_without_grant();
@@ -149,13 +149,13 @@ static covey_status piece_find(service *work, const uint64_t *words, covey_acces
     if (item != whole)
         COVEY_TRY(spans_check(&CONTAINER_OF(item, covey_grant, base)->spans, offset, bytes, rows,
                               stride));
-    service_keep(work, whole);
-    service_keep(work, item);
+    served_keep(work, whole);
+    served_keep(work, item);
     *data = (char *)buffer->memory.data + offset;
     return COVEY_OK;
 }
 
-static covey_status serve_atomic(service *work, const wire_request *asked)
+static covey_status serve_atomic(served_request *work, const wire_request *asked)
 {
     char *word;
     if (asked->n_pieces != REQUEST_PIECE_WORDS || asked->pieces[3] != sizeof(uint64_t))
@@ -178,15 +178,15 @@ static covey_status serve_atomic(service *work, const wire_request *asked)
     return COVEY_PENDING;
 }
 
-static covey_status serve_copy(service *work, const wire_request *asked)
+static covey_status serve_copy(served_request *work, const wire_request *asked)
 {
-    covey_buffer *landing = work->asker->landing;
+    covey_buffer *remote_staging = work->asker->remote_staging;
     size_t count = asked->n_pieces / REQUEST_PIECE_WORDS;
-    if (!landing || work->job.device == COVEY_HOST)
+    if (!remote_staging || work->job.device == COVEY_HOST)
         return fail(COVEY_INVALID, "there is nothing to stage");
     if (!(work->pieces = calloc(count + 1, sizeof *work->pieces)))
         return fail_no_memory();
-    service_keep(work, &landing->base);
+    served_keep(work, &remote_staging->base);
     bool scatters = asked->kind == REQUEST_KIND(SCATTER);
     uint64_t at = asked->operand;
     for (size_t i = 0; i < count; i++) {
@@ -194,10 +194,10 @@ static covey_status serve_copy(service *work, const wire_request *asked)
         uint64_t bytes = words[3], rows = words[4], stride = words[5];
         char *data;
         COVEY_TRY(piece_find(work, words, scatters ? COVEY_WRITE : COVEY_READ, &data));
-        if (!rows_fit(at, bytes, rows, bytes, landing->memory.bytes))
+        if (!rows_fit(at, bytes, rows, bytes, remote_staging->memory.bytes))
             return fail(COVEY_OUT_OF_BOUNDS, "the pieces overflow the staging buffer");
-        work->pieces[i] =
-            staged_piece(data, stride, (char *)landing->memory.data + at, bytes, rows, scatters);
+        work->pieces[i] = staged_piece(data, stride, (char *)remote_staging->memory.data + at,
+                                       bytes, rows, scatters);
         at += bytes * rows;
     }
     work->job.kind = GPU_COPY;
@@ -207,7 +207,7 @@ static covey_status serve_copy(service *work, const wire_request *asked)
 }
 
 /* COVEY_PENDING leaves the rest to the GPU job. */
-static covey_status serve(service *work, const wire_request *asked)
+static covey_status serve(served_request *work, const wire_request *asked)
 {
     switch (asked->kind) {
     case REQUEST_KIND(ACCESS):
@@ -219,7 +219,7 @@ static covey_status serve(service *work, const wire_request *asked)
     case REQUEST_KIND(COMPARE_SWAP):
         return serve_atomic(work, asked);
     case REQUEST_KIND(STAGING):
-        return landing_make(work->asker, asked->device, asked->operand, &work->job.previous);
+        return remote_staging_make(work->asker, asked->device, asked->operand, &work->job.previous);
     case REQUEST_KIND(SCATTER):
     case REQUEST_KIND(GATHER):
         return serve_copy(work, asked);
@@ -239,7 +239,7 @@ void request_on_request(inbound *in)
 {
     const wire_request *asked = in->message->request;
     size_t most_items = 2 * (asked->n_pieces / REQUEST_PIECE_WORDS) + 1;
-    service *work = calloc(1, sizeof *work + most_items * sizeof(lendable *));
+    served_request *work = calloc(1, sizeof *work + most_items * sizeof(exportable *));
     if (!work) {
         reply_send(in->from, asked->number, fail_no_memory(), 0);
         return;
@@ -253,5 +253,5 @@ void request_on_request(inbound *in)
     if (status == COVEY_PENDING &&
         (status = gpu_queue_submit(in->from->transport->gpu, &work->job)) == COVEY_OK)
         return;
-    service_end(work, status);
+    served_end(work, status);
 }

@@ -8,21 +8,21 @@ typedef Wire__TransportRequest wire_request;
 #define REQUEST_KIND(name) WIRE__TRANSPORT_REQUEST__KIND__##name
 #define REQUEST_PIECE_WORDS 6
 
-typedef struct request {
+typedef struct peer_request {
     uint64_t number; /* 0 unless it is out */
     /* Runs once, unless withdrawn. It may only record the answer and schedule a step. */
-    void (*answered)(struct request *asked, const kept_error *fault, uint64_t value);
-} request;
+    void (*answered)(struct peer_request *asked, const kept_error *fault, uint64_t value);
+} peer_request;
 
 /* On failure, `answered` does not run. */
-covey_status request_send(peer *owner, request *asked, wire_request *what);
-void request_withdraw(peer *owner, request *asked);
+covey_status request_send(peer *owner, peer_request *asked, wire_request *what);
+void request_withdraw(peer *owner, peer_request *asked);
 
 /*
  * Asks what a buffer's own handle allows now, and fails if that is nothing. Like any request, it is
  * served after the messages that went before it.
  */
-covey_status request_access(peer *owner, request *asked, uint64_t id);
+covey_status request_access(peer *owner, peer_request *asked, uint64_t id);
 
 /* The peer is lost. */
 void requests_fail(peer *owner);

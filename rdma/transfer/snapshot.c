@@ -9,12 +9,12 @@ static size_t transfers_report(const covey_transport *transport, transfer_report
 {
     size_t count = 0;
     LIST_FOR_EACH (node, &transport->operations) {
-        const transfer *run = transfer_of(&CONTAINER_OF(node, operation, node)->future);
-        for (size_t i = 0; run && !run->parent && i < run->part_count; i++) {
-            if (run->parts[i].state == PART_ENDED)
+        const transfer *run = transfer_of(&CONTAINER_OF(node, transport_op, node)->future);
+        for (size_t i = 0; run && !run->parent && i < run->peer_count; i++) {
+            if (run->peer_runs[i].state == PEER_TRANSFER_ENDED)
                 continue;
             if (reports)
-                reports[count] = part_report(&run->parts[i]);
+                reports[count] = peer_transfer_report(&run->peer_runs[i]);
             count++;
         }
     }
@@ -58,8 +58,8 @@ covey_status transport_snapshot_take(covey_transport *transport, transport_snaps
         .links = calloc(links_report(transport, NULL) + 1, sizeof *taken.links)};
     taken.transfer_count = transfers_report(transport, taken.transfers);
     taken.link_count = links_report(transport, taken.links);
-    MAP_FOR_EACH (entry, &transport->lendables) {
-        const covey_handle *handle = &((const lendable *)entry->value)->handle;
+    MAP_FOR_EACH (entry, &transport->exportables) {
+        const covey_handle *handle = &((const exportable *)entry->value)->handle;
         taken.buffers += handle->generation == BUFFER_GENERATION;
         taken.buffer_bytes += handle->generation == BUFFER_GENERATION ? handle->bytes : 0;
     }

@@ -20,33 +20,33 @@ typedef enum {
 typedef struct {
     struct staging *area;
     bool used;
-    part *share; /* NULL once it has ended without waiting for the peer's answer */
+    peer_transfer *peer_run; /* NULL once it has ended without waiting for the peer's answer */
     list_node node;
     step step;
     unsigned hops_done;
     bool copying, tainted; /* a GPU job is out; late bytes may yet land in the peer's stretch */
     transfer *across;
-    request asked;
+    peer_request asked;
     gpu_job copy;
-    lendable *kept; /* the staging buffer, while the GPU job is out */
+    exportable *kept; /* the staging buffer, while the GPU job is out */
     uint64_t at, bytes;
     size_t count;
     covey_piece pieces[SLOT_PIECES];
     gpu_piece copies[SLOT_PIECES];
-} slot;
+} staging_slot;
 
 typedef struct staging {
     peer *remote;
     step pump;
     list_node waiting;
     covey_buffer *buffer;
-    uint64_t landing; /* the id of the peer's buffer */
+    uint64_t remote_staging; /* the id of the peer's buffer */
     bool making;
     covey_device device; /* for which the buffer is being made */
     work_item maker;
-    request asked;
-    kept_error refusal; /* for the parts that wait now */
-    slot slots[SLOTS];
+    peer_request asked;
+    kept_error refusal; /* for the peer transfers that wait now */
+    staging_slot slots[SLOTS];
 } staging;
 
 gpu_piece staged_piece(char *gpu, uint64_t stride, char *packed, uint64_t bytes, uint64_t rows,
@@ -109,20 +109,21 @@ static covey_status pinned_make_for(peer *remote, covey_device device, uint64_t 
     if (!peer_is_lost(remote))
         *kept = buffer;
     else if (buffer && !transport->closing)
-        lendable_close(&buffer->base);
-    covey_status status = kept_raise(peer_is_lost(remote) ? &remote->anchor.closed : &refusal);
+        exportable_close(&buffer->base);
+    covey_status status = kept_raise(peer_is_lost(remote) ? &remote->dependency.closed : &refusal);
     kept_clear(&refusal);
     return status;
 }
 
-covey_status landing_make(peer *asker, covey_device device, uint64_t bytes, uint64_t *id)
+covey_status remote_staging_make(peer *asker, covey_device device, uint64_t bytes, uint64_t *id)
 {
     if (bytes > MOST_STAGING_BYTES || device <= COVEY_HOST)
         return fail(COVEY_INVALID, "that is no request for a staging buffer");
-    covey_status status =
-        asker->landing ? COVEY_OK : pinned_make_for(asker, device, bytes, &asker->landing);
-    if (asker->landing)
-        *id = asker->landing->base.handle.id;
+    covey_status status = asker->remote_staging
+                              ? COVEY_OK
+                              : pinned_make_for(asker, device, bytes, &asker->remote_staging);
+    if (asker->remote_staging)
+        *id = asker->remote_staging->base.handle.id;
     return status;
 }
 
@@ -139,31 +140,31 @@ static void make_on_setup(work_item *work)
     transport_unlock(transport);
 }
 
-static void on_landing(request *asked, const kept_error *fault, uint64_t id)
+static void on_remote_staging(peer_request *asked, const kept_error *fault, uint64_t id)
 {
     staging *area = CONTAINER_OF(asked, staging, asked);
-    area->landing = id;
+    area->remote_staging = id;
     kept_catch(&area->refusal, kept_raise(fault));
     step_schedule(area->remote->transport, &area->pump);
 }
 
-static covey_status buffers_ready(staging *area, const route *way)
+static covey_status buffers_ready(staging *area, const transfer_path *path)
 {
     covey_transport *transport = area->remote->transport;
-    bool needs_local = way->all.local_device != COVEY_HOST && !area->buffer;
-    bool needs_remote = way->all.remote_device != COVEY_HOST && !area->landing;
+    bool needs_local = path->all.local_device != COVEY_HOST && !area->buffer;
+    bool needs_remote = path->all.remote_device != COVEY_HOST && !area->remote_staging;
     if (needs_local || needs_remote)
         COVEY_TRY(kept_raise(&area->refusal));
     if (needs_local && !area->making) {
         area->making = true;
-        area->device = way->all.local_device;
+        area->device = path->all.local_device;
         peer_hold(area->remote);
         work_post(&transport->setup, &area->maker, make_on_setup);
     }
     if (needs_remote && !area->asked.number) {
         wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
         what.kind = REQUEST_KIND(STAGING);
-        what.device = way->all.remote_device;
+        what.device = path->all.remote_device;
         what.operand = transport->staging_bytes;
         COVEY_TRY(request_send(area->remote, &area->asked, &what));
     }
@@ -172,11 +173,11 @@ static covey_status buffers_ready(staging *area, const route *way)
 
 void staging_close(peer *remote)
 {
-    if (remote->landing)
-        lendable_close(&remote->landing->base);
-    remote->landing = NULL;
+    if (remote->remote_staging)
+        exportable_close(&remote->remote_staging->base);
+    remote->remote_staging = NULL;
     if (remote->staging && remote->staging->buffer) {
-        lendable_close(&remote->staging->buffer->base);
+        exportable_close(&remote->staging->buffer->base);
         remote->staging->buffer = NULL;
     }
 }
@@ -192,49 +193,49 @@ void staging_free(staging *area)
 
 static void on_copied(gpu_job *copy, covey_status status)
 {
-    slot *place = CONTAINER_OF(copy, slot, copy);
-    covey_transport *transport = place->area->remote->transport;
+    staging_slot *slot = CONTAINER_OF(copy, staging_slot, copy);
+    covey_transport *transport = slot->area->remote->transport;
     transport_lock(transport);
-    place->copying = false;
-    lendable_unbusy(place->kept);
-    part_fail(place->share, status);
-    step_schedule(transport, &place->step);
+    slot->copying = false;
+    exportable_unhold(slot->kept);
+    peer_transfer_fail(slot->peer_run, status);
+    step_schedule(transport, &slot->step);
     transport_unlock(transport);
 }
 
-static covey_status hop_local(slot *place)
+static covey_status hop_local(staging_slot *slot)
 {
-    const route *way = place->share->way;
-    covey_buffer *buffer = place->area->buffer;
-    if (way->all.local_device == COVEY_HOST || !place->count)
+    const transfer_path *path = slot->peer_run->path;
+    covey_buffer *buffer = slot->area->buffer;
+    if (path->all.local_device == COVEY_HOST || !slot->count)
         return COVEY_OK;
-    char *packed = (char *)buffer->memory.data + place->at;
-    for (size_t i = 0; i < place->count; i++) {
-        const covey_piece *next = &place->pieces[i];
-        place->copies[i] = staged_piece(next->local, next->local_stride, packed, next->bytes,
-                                        next->rows, !way->writes);
+    char *packed = (char *)buffer->memory.data + slot->at;
+    for (size_t i = 0; i < slot->count; i++) {
+        const covey_piece *next = &slot->pieces[i];
+        slot->copies[i] = staged_piece(next->local, next->local_stride, packed, next->bytes,
+                                       next->rows, !path->writes);
         packed += next->bytes * next->rows;
     }
-    place->copy = (gpu_job){.kind = GPU_COPY,
-                            .device = way->all.local_device,
-                            .pieces = place->copies,
-                            .count = place->count,
-                            .done = on_copied};
-    COVEY_TRY(gpu_queue_submit(way->remote->transport->gpu, &place->copy));
-    place->copying = true;
-    place->kept = &buffer->base;
-    buffer->base.busy++;
+    slot->copy = (gpu_job){.kind = GPU_COPY,
+                           .device = path->all.local_device,
+                           .pieces = slot->copies,
+                           .count = slot->count,
+                           .done = on_copied};
+    COVEY_TRY(gpu_queue_submit(path->remote->transport->gpu, &slot->copy));
+    slot->copying = true;
+    slot->kept = &buffer->base;
+    buffer->base.holds++;
     return COVEY_OK;
 }
 
 /* What the middle hop moves for one piece, which is packed at `at` at each end that is staged. */
-static void range_describe(const slot *place, const covey_piece *from, uint64_t at,
+static void range_describe(const staging_slot *slot, const covey_piece *from, uint64_t at,
                            covey_range *range, covey_handle *handle, covey_stride *stride)
 {
-    const route *way = place->share->way;
+    const transfer_path *path = slot->peer_run->path;
     const plan_peer *owner =
-        PLAN_ITEM(way->plan->peers, plan_peer, place->share - place->share->run->parts);
-    const plan_remote *named = &((const route_remote *)from->remote)->named;
+        PLAN_ITEM(path->plan->peers, plan_peer, slot->peer_run - slot->peer_run->run->peer_runs);
+    const plan_remote *named = &((const path_remote *)from->remote)->named;
     covey_buffer *local = from->region;
     *handle = (covey_handle){.owner = owner->id,
                              .port = owner->address.port,
@@ -250,236 +251,239 @@ static void range_describe(const slot *place, const covey_piece *from, uint64_t 
         from->offset,
         stride,
         1};
-    if (way->all.local_device != COVEY_HOST) {
-        range->local = (covey_view){place->area->buffer, at, from->bytes, 0};
+    if (path->all.local_device != COVEY_HOST) {
+        range->local = (covey_view){slot->area->buffer, at, from->bytes, 0};
         stride->local = from->bytes;
     }
-    if (way->all.remote_device != COVEY_HOST) {
-        handle->id = place->area->landing;
+    if (path->all.remote_device != COVEY_HOST) {
+        handle->id = slot->area->remote_staging;
         handle->generation = BUFFER_GENERATION;
-        handle->bytes = way->remote->transport->staging_bytes;
+        handle->bytes = path->remote->transport->staging_bytes;
         range->offset = at;
         stride->remote = from->bytes;
     }
 }
 
 /* A transfer of no bytes still asks the owner whether its first handle is good. */
-static covey_piece empty_piece(const route *way)
+static covey_piece empty_piece(const transfer_path *path)
 {
-    covey_buffer *local = *PLAN_ITEM(way->leg->locals, covey_buffer *, 0);
+    covey_buffer *local = *PLAN_ITEM(path->segment->locals, covey_buffer *, 0);
     return (covey_piece){
-        .local = local->memory.data, .region = local, .remote = (void *)way->remotes, .rows = 1};
+        .local = local->memory.data, .region = local, .remote = (void *)path->remotes, .rows = 1};
 }
 
-static covey_status across_plan(const slot *place, covey_plan **plan)
+static covey_status across_plan(const staging_slot *slot, covey_plan **plan)
 {
-    const route *way = place->share->way;
-    size_t count = place->count ? place->count : 1;
+    const transfer_path *path = slot->peer_run->path;
+    size_t count = slot->count ? slot->count : 1;
     covey_range *ranges =
         malloc(count * (sizeof *ranges + sizeof(covey_handle) + sizeof(covey_stride)));
     if (!ranges)
         return fail_no_memory();
     covey_handle *handles = (covey_handle *)&ranges[count];
     covey_stride *strides = (covey_stride *)&handles[count];
-    uint64_t at = place->at;
+    uint64_t at = slot->at;
     for (size_t i = 0; i < count; i++) {
-        covey_piece from = place->count ? place->pieces[i] : empty_piece(way);
-        range_describe(place, &from, at, &ranges[i], &handles[i], &strides[i]);
+        covey_piece from = slot->count ? slot->pieces[i] : empty_piece(path);
+        range_describe(slot, &from, at, &ranges[i], &handles[i], &strides[i]);
         at += from.bytes * from.rows;
     }
-    covey_status status = plan_make(way->remote->transport, way->plan->access, ranges, count, plan);
+    covey_status status =
+        plan_make(path->remote->transport, path->plan->access, ranges, count, plan);
     free(ranges);
     return status;
 }
 
-static covey_status hop_across(slot *place)
+static covey_status hop_across(staging_slot *slot)
 {
     covey_plan *plan;
-    COVEY_TRY(across_plan(place, &plan));
-    covey_status status = transfer_create(plan, place->share->run->required, &place->across);
+    COVEY_TRY(across_plan(slot, &plan));
+    covey_status status = transfer_create(plan, slot->peer_run->run->required, &slot->across);
     if (status == COVEY_OK) {
-        place->across->parent = &place->step;
-        transfer_begin(place->across, COVEY_FOREVER);
+        slot->across->parent = &slot->step;
+        transfer_begin(slot->across, COVEY_FOREVER);
     }
     plan_release(plan);
     return status;
 }
 
-static void across_collect(slot *place)
+static void across_collect(staging_slot *slot)
 {
-    transfer *across = place->across;
-    if (across->parts[0].backend)
-        place->share->backend = across->parts[0].backend;
-    place->tainted = across->op.result.status != COVEY_OK;
-    part_fail(place->share, kept_raise(&across->op.result));
-    place->across = NULL;
+    transfer *across = slot->across;
+    if (across->peer_runs[0].backend)
+        slot->peer_run->backend = across->peer_runs[0].backend;
+    slot->tainted = across->op.result.status != COVEY_OK;
+    peer_transfer_fail(slot->peer_run, kept_raise(&across->op.result));
+    slot->across = NULL;
     covey_future_release(&across->op.future);
 }
 
-static void on_answer(request *asked, const kept_error *fault, uint64_t value)
+static void on_answer(peer_request *asked, const kept_error *fault, uint64_t value)
 {
     (void)value;
-    slot *place = CONTAINER_OF(asked, slot, asked);
-    if (place->share)
-        part_fail(place->share, kept_raise(fault));
-    step_schedule(place->area->remote->transport, &place->step);
+    staging_slot *slot = CONTAINER_OF(asked, staging_slot, asked);
+    if (slot->peer_run)
+        peer_transfer_fail(slot->peer_run, kept_raise(fault));
+    step_schedule(slot->area->remote->transport, &slot->step);
 }
 
-static covey_status hop_remote(slot *place)
+static covey_status hop_remote(staging_slot *slot)
 {
-    const route *way = place->share->way;
-    if (way->all.remote_device == COVEY_HOST)
+    const transfer_path *path = slot->peer_run->path;
+    if (path->all.remote_device == COVEY_HOST)
         return COVEY_OK;
-    size_t count = place->count ? place->count : 1;
+    size_t count = slot->count ? slot->count : 1;
     uint64_t(*words)[REQUEST_PIECE_WORDS] = malloc(count * sizeof *words);
     if (!words)
         return fail_no_memory();
     for (size_t i = 0; i < count; i++) {
-        covey_piece from = place->count ? place->pieces[i] : empty_piece(way);
-        const plan_remote *named = &((const route_remote *)from.remote)->named;
+        covey_piece from = slot->count ? slot->pieces[i] : empty_piece(path);
+        const plan_remote *named = &((const path_remote *)from.remote)->named;
         uint64_t row[] = {named->id,  named->generation, from.offset,
                           from.bytes, from.rows,         from.remote_stride};
         memcpy(words[i], row, sizeof row);
     }
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
-    what.kind = way->writes ? REQUEST_KIND(SCATTER) : REQUEST_KIND(GATHER);
-    what.device = way->all.remote_device;
-    what.operand = place->at;
+    what.kind = path->writes ? REQUEST_KIND(SCATTER) : REQUEST_KIND(GATHER);
+    what.device = path->all.remote_device;
+    what.operand = slot->at;
     what.pieces = words[0];
     what.n_pieces = count * REQUEST_PIECE_WORDS;
-    covey_status status = request_send(way->remote, &place->asked, &what);
+    covey_status status = request_send(path->remote, &slot->asked, &what);
     free(words);
     return status;
 }
 
-static void slot_detach(slot *place)
+static void slot_detach(staging_slot *slot)
 {
-    list_remove(&place->node);
-    part_wake(place->share);
-    place->share = NULL;
+    list_remove(&slot->node);
+    peer_transfer_wake(slot->peer_run);
+    slot->peer_run = NULL;
 }
 
-static bool slot_is_waiting(const slot *place)
+static bool slot_is_waiting(const staging_slot *slot)
 {
-    return place->copying || place->across || place->asked.number;
+    return slot->copying || slot->across || slot->asked.number;
 }
 
-static void slot_advance(slot *place)
+static void slot_advance(staging_slot *slot)
 {
-    static covey_status (*const hops[])(slot *) = {hop_local, hop_across, hop_remote};
-    part *share = place->share;
-    while (place->hops_done < HOP_END && share->result.status == COVEY_OK &&
-           !slot_is_waiting(place)) {
-        unsigned next = place->hops_done++;
-        covey_status status = kept_raise(&share->way->broken);
-        part_fail(share, status != COVEY_OK
-                             ? status
-                             : hops[share->way->writes ? next : HOP_REMOTE - next](place));
+    static covey_status (*const hops[])(staging_slot *) = {hop_local, hop_across, hop_remote};
+    peer_transfer *peer_run = slot->peer_run;
+    while (slot->hops_done < HOP_END && peer_run->result.status == COVEY_OK &&
+           !slot_is_waiting(slot)) {
+        unsigned next = slot->hops_done++;
+        covey_status status = kept_raise(&peer_run->path->broken);
+        peer_transfer_fail(peer_run,
+                           status != COVEY_OK
+                               ? status
+                               : hops[peer_run->path->writes ? next : HOP_REMOTE - next](slot));
     }
-    if (slot_is_waiting(place))
+    if (slot_is_waiting(slot))
         return;
-    if (share->result.status == COVEY_OK)
-        share->bytes_done += place->bytes;
-    slot_detach(place);
+    if (peer_run->result.status == COVEY_OK)
+        peer_run->bytes_done += slot->bytes;
+    slot_detach(slot);
 }
 
 static void slot_step(step *work)
 {
-    slot *place = CONTAINER_OF(work, slot, step);
-    peer *remote = place->area->remote;
-    if (place->across && place->across->op.ended)
-        across_collect(place);
-    if (place->share)
-        slot_advance(place);
+    staging_slot *slot = CONTAINER_OF(work, staging_slot, step);
+    peer *remote = slot->area->remote;
+    if (slot->across && slot->across->op.ended)
+        across_collect(slot);
+    if (slot->peer_run)
+        slot_advance(slot);
     /* The answer comes from the peer's setup thread, so it has closed the failed lanes by then. */
-    if (place->tainted) {
+    if (slot->tainted) {
         wire_request barrier = WIRE__TRANSPORT_REQUEST__INIT;
-        place->tainted = false;
-        (void)request_send(remote, &place->asked, &barrier);
+        slot->tainted = false;
+        (void)request_send(remote, &slot->asked, &barrier);
     }
-    if (place->share || slot_is_waiting(place) || !place->used)
+    if (slot->peer_run || slot_is_waiting(slot) || !slot->used)
         return;
-    place->used = false;
-    step_schedule(remote->transport, &place->area->pump);
+    slot->used = false;
+    step_schedule(remote->transport, &slot->area->pump);
     peer_unhold(remote);
 }
 
 /* ---- Giving out slots ---- */
 
-static void slot_fill(slot *place, part *share)
+static void slot_fill(staging_slot *slot, peer_transfer *peer_run)
 {
-    covey_transport *transport = place->area->remote->transport;
+    covey_transport *transport = slot->area->remote->transport;
     covey_link_limits limits = {.batch_bytes = transport->staging_bytes / SLOTS,
                                 .batch_pieces = SLOT_PIECES,
                                 .batch_rows = UINT64_MAX};
-    place->at = (uint64_t)(place - place->area->slots) * limits.batch_bytes;
-    place->count = part_cut(share, &limits, place->pieces, &place->bytes);
-    place->used = true;
-    place->share = share;
-    place->hops_done = 0;
-    list_append(&share->in_flight, &place->node);
-    peer_hold(place->area->remote);
-    step_schedule(transport, &place->step);
+    slot->at = (uint64_t)(slot - slot->area->slots) * limits.batch_bytes;
+    slot->count = peer_transfer_cut(peer_run, &limits, slot->pieces, &slot->bytes);
+    slot->used = true;
+    slot->peer_run = peer_run;
+    slot->hops_done = 0;
+    list_append(&peer_run->in_flight, &slot->node);
+    peer_hold(slot->area->remote);
+    step_schedule(transport, &slot->step);
 }
 
 static void staging_pump(step *work)
 {
     staging *area = CONTAINER_OF(work, staging, pump);
-    for (slot *place = area->slots; place < area->slots + SLOTS && !list_empty(&area->waiting);) {
-        if (place->used) {
-            place++;
+    for (staging_slot *slot = area->slots;
+         slot < area->slots + SLOTS && !list_empty(&area->waiting);) {
+        if (slot->used) {
+            slot++;
             continue;
         }
-        part *share = CONTAINER_OF(area->waiting.next, part, queued);
-        covey_status status = share->result.status;
+        peer_transfer *peer_run = CONTAINER_OF(area->waiting.next, peer_transfer, queued);
+        covey_status status = peer_run->result.status;
         if (status == COVEY_OK)
-            status = kept_raise(&share->way->broken);
+            status = kept_raise(&peer_run->path->broken);
         if (status == COVEY_OK)
-            status = buffers_ready(area, share->way);
+            status = buffers_ready(area, peer_run->path);
         if (status == COVEY_PENDING)
             return;
-        list_remove(&share->queued);
+        list_remove(&peer_run->queued);
         if (status != COVEY_OK) {
-            part_fail(share, status);
+            peer_transfer_fail(peer_run, status);
             continue;
         }
-        slot_fill(place, share);
-        if (share->cursor.item < share->cursor.items)
-            list_append(&area->waiting, &share->queued);
+        slot_fill(slot, peer_run);
+        if (peer_run->cursor.item < peer_run->cursor.items)
+            list_append(&area->waiting, &peer_run->queued);
     }
     if (list_empty(&area->waiting))
         kept_clear(&area->refusal);
 }
 
-covey_status stage_start(part *share)
+covey_status stage_start(peer_transfer *peer_run)
 {
-    peer *remote = share->way->remote;
+    peer *remote = peer_run->path->remote;
     staging *area = remote->staging;
     if (!area) {
         if (!(area = remote->staging = calloc(1, sizeof *area)))
             return fail_no_memory();
         area->remote = remote;
-        area->asked.answered = on_landing;
+        area->asked.answered = on_remote_staging;
         step_init(&area->pump, staging_pump);
         list_init(&area->waiting);
-        for (slot *place = area->slots; place < area->slots + SLOTS; place++) {
-            place->area = area;
-            place->asked.answered = on_answer;
-            step_init(&place->step, slot_step);
+        for (staging_slot *slot = area->slots; slot < area->slots + SLOTS; slot++) {
+            slot->area = area;
+            slot->asked.answered = on_answer;
+            step_init(&slot->step, slot_step);
         }
     }
-    list_append(&area->waiting, &share->queued);
+    list_append(&area->waiting, &peer_run->queued);
     step_schedule(remote->transport, &area->pump);
     return COVEY_OK;
 }
 
-void stage_abort(part *share)
+void stage_abort(peer_transfer *peer_run)
 {
-    LIST_FOR_EACH (node, &share->in_flight) {
-        slot *place = CONTAINER_OF(node, slot, node);
-        if (place->across && !place->across->op.ended)
-            transfer_abort(&place->across->op, COVEY_CANCELLED);
-        else if (place->asked.number)
-            slot_detach(place);
+    LIST_FOR_EACH (node, &peer_run->in_flight) {
+        staging_slot *slot = CONTAINER_OF(node, staging_slot, node);
+        if (slot->across && !slot->across->op.ended)
+            transfer_abort(&slot->across->op, COVEY_CANCELLED);
+        else if (slot->asked.number)
+            slot_detach(slot);
     }
 }

@@ -9,11 +9,11 @@
 
 #include "rdma/transfer/transfer.h"
 
-/* Queues the part for slots. */
-covey_status stage_start(part *share);
+/* Queues the peer transfer for slots. */
+covey_status stage_start(peer_transfer *peer_run);
 
-/* For a part that has failed. */
-void stage_abort(part *share);
+/* For a peer transfer that has failed. */
+void stage_abort(peer_transfer *peer_run);
 
 /* The peer is lost. */
 void staging_close(peer *remote);
@@ -23,7 +23,7 @@ void staging_free(struct staging *area);
 
 /* On the setup thread, which drops the lock: makes the staging buffer that `asker` will use here.
  */
-covey_status landing_make(peer *asker, covey_device device, uint64_t bytes, uint64_t *id);
+covey_status remote_staging_make(peer *asker, covey_device device, uint64_t bytes, uint64_t *id);
 
 /* A copy between strided GPU memory and the same rows, packed. */
 gpu_piece staged_piece(char *gpu, uint64_t stride, char *packed, uint64_t bytes, uint64_t rows,

@@ -38,13 +38,13 @@ static covey_status gpu_memory_prepare(const transfer *run, const covey_transfer
                                        gpu_order *order)
 {
     uint64_t gpus = 0;
-    for (size_t i = 0; i < run->plan->legs.count; i++) {
-        const plan_leg *leg = plan_leg_at(run->plan, i);
-        if (leg->local_device == COVEY_HOST || run->picks[i].skipped)
+    for (size_t i = 0; i < run->plan->segments.count; i++) {
+        const plan_segment *segment = plan_segment_at(run->plan, i);
+        if (segment->local_device == COVEY_HOST || run->picks[i].skipped)
             continue;
-        gpus |= gpu_bit(leg->local_device);
-        for (size_t j = 0; j < leg->locals.count; j++)
-            COVEY_TRY(covey_buffer_check(*PLAN_ITEM(leg->locals, covey_buffer *, j)));
+        gpus |= gpu_bit(segment->local_device);
+        for (size_t j = 0; j < segment->locals.count; j++)
+            COVEY_TRY(covey_buffer_check(*PLAN_ITEM(segment->locals, covey_buffer *, j)));
     }
     *order = gpu_order_of(given->after_stream, given->after_event, run->prepares ? 0 : gpus);
     return COVEY_OK;
@@ -93,9 +93,9 @@ static covey_status single_create(covey_transport *transport, covey_access acces
 
 static bool grant_allows(const peer *owner, const covey_range *range, covey_access access)
 {
-    const permit *grant = map_get(&owner->permits, range->remote->generation);
-    return grant && grant->base.id == range->remote->id && !anchor_closed(&grant->base.anchor) &&
-           !(access & ~grant->base.access) &&
+    const remote_grant *grant = map_get(&owner->remote_grants, range->remote->generation);
+    return grant && grant->base.id == range->remote->id &&
+           !dependency_closed(&grant->base.dependency) && !(access & ~grant->base.access) &&
            spans_check(&grant->spans, range->offset, range->local.bytes, 1, 0) == COVEY_OK;
 }
 
@@ -106,9 +106,9 @@ static covey_future *tiny_copy(covey_transport *transport, const covey_range *ra
     const covey_view *local = &range->local;
     const covey_handle *handle = range->remote;
     peer *owner = map_get(&transport->peers, handle->owner);
-    attachment *remote = owner ? map_get(&owner->attachments, handle->id) : NULL;
-    if (!remote || anchor_closed(&remote->base.anchor) ||
-        anchor_closed(&local->buffer->base.anchor))
+    remote_buffer *remote = owner ? map_get(&owner->remote_buffers, handle->id) : NULL;
+    if (!remote || dependency_closed(&remote->base.dependency) ||
+        dependency_closed(&local->buffer->base.dependency))
         return NULL;
     int backend = required == NO_BACKEND ? remote->usual_backend : required;
     char *there = backend == NO_BACKEND ? NULL : remote->keys[backend].direct;
@@ -246,7 +246,7 @@ static covey_status indices_copy(const uint32_t *indices, size_t count, uint64_t
     return COVEY_OK;
 }
 
-/* Turns the numbers of ranges into those of each leg's pieces. */
+/* Turns the numbers of ranges into those of each segment's pieces. */
 static covey_status pick_pieces(transfer *run, size_t count)
 {
     const covey_plan *plan = run->plan;
@@ -254,7 +254,7 @@ static covey_status pick_pieces(transfer *run, size_t count)
     size_t total = 0;
     for (size_t i = 0; i < count; i++) {
         const plan_range *range = &ranges[run->indices[i]];
-        leg_pick *pick = &run->picks[range->leg];
+        segment_pick *pick = &run->picks[range->segment];
         pick->skipped = false;
         pick->bytes += range->bytes;
         pick->selection.count += range->piece_count;
@@ -265,7 +265,7 @@ static covey_status pick_pieces(transfer *run, size_t count)
     uint32_t *pieces = malloc((total + 1) * sizeof *pieces), *next = pieces;
     if (!pieces)
         return fail_no_memory();
-    for (size_t i = 0; i < plan->legs.count; i++) {
+    for (size_t i = 0; i < plan->segments.count; i++) {
         covey_selection *selection = &run->picks[i].selection;
         selection->indices = next;
         next += selection->count;
@@ -273,7 +273,7 @@ static covey_status pick_pieces(transfer *run, size_t count)
     }
     for (size_t i = 0; i < count; i++) {
         const plan_range *range = &ranges[run->indices[i]];
-        covey_selection *selection = &run->picks[range->leg].selection;
+        covey_selection *selection = &run->picks[range->segment].selection;
         for (uint32_t j = 0; j < range->piece_count; j++)
             ((uint32_t *)selection->indices)[selection->count++] = range->first_piece + j;
     }
@@ -286,12 +286,12 @@ static covey_status pick_ranges(transfer *run, const uint32_t *indices, size_t c
 {
     const covey_plan *plan = run->plan;
     COVEY_TRY(indices_copy(indices, count, plan->ranges.count, "range", run->indices));
-    for (size_t i = 0; i < plan->legs.count; i++)
-        run->picks[i] = (leg_pick){.skipped = true};
+    for (size_t i = 0; i < plan->segments.count; i++)
+        run->picks[i] = (segment_pick){.skipped = true};
     if (!plan->uniform || !count)
         return pick_pieces(run, count);
-    run->picks[0] = (leg_pick){.selection = {.count = count, .indices = run->indices},
-                               .bytes = count * PLAN_ITEM(plan->ranges, plan_range, 0)->bytes};
+    run->picks[0] = (segment_pick){.selection = {.count = count, .indices = run->indices},
+                                   .bytes = count * PLAN_ITEM(plan->ranges, plan_range, 0)->bytes};
     return COVEY_OK;
 }
 
@@ -302,9 +302,9 @@ static covey_status pick_pages(transfer *run, const uint32_t *local, const uint3
     COVEY_TRY(indices_copy(local, count, plan->local_pages, "local page", run->indices));
     COVEY_TRY(indices_copy(remote, count, plan->remote_pages, "remote page", run->indices + count));
     covey_selection selection = {count, NULL, run->indices, run->indices + count};
-    for (size_t i = 0; i < plan->legs.count; i++)
-        run->picks[i] =
-            (leg_pick){.selection = selection, .bytes = count * plan_leg_at(plan, i)->bytes};
+    for (size_t i = 0; i < plan->segments.count; i++)
+        run->picks[i] = (segment_pick){.selection = selection,
+                                       .bytes = count * plan_segment_at(plan, i)->bytes};
     return COVEY_OK;
 }
 
@@ -375,25 +375,25 @@ covey_future *covey_plan_run_pages(covey_plan *plan, const uint32_t *local, cons
 
 /* ---- Results ---- */
 
-static const part *ended_part(const covey_future *future, size_t index)
+static const peer_transfer *ended_peer_transfer(const covey_future *future, size_t index)
 {
     const transfer *run = transfer_of(future);
-    bool ended = run && future_status(future) != COVEY_PENDING && index < run->part_count;
-    return ended ? &run->parts[index] : NULL;
+    bool ended = run && future_status(future) != COVEY_PENDING && index < run->peer_count;
+    return ended ? &run->peer_runs[index] : NULL;
 }
 
 const char *covey_transfer_backend(const covey_future *future, size_t index)
 {
-    const part *share = ended_part(future, index);
-    if (share)
-        return share->backend;
+    const peer_transfer *peer_run = ended_peer_transfer(future, index);
+    if (peer_run)
+        return peer_run->backend;
     return future && !index ? backend_of_done(future) : NULL;
 }
 
 const char *covey_transfer_path(const covey_future *future, size_t index)
 {
-    const part *share = ended_part(future, index);
-    if (share && share->path)
-        return share->path;
+    const peer_transfer *peer_run = ended_peer_transfer(future, index);
+    if (peer_run && peer_run->description)
+        return peer_run->description;
     return covey_transfer_backend(future, index) ? "direct" : NULL;
 }

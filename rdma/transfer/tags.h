@@ -32,7 +32,7 @@ typedef struct {
     step step;
 
     list_node abandoned; /* in the transport's, while `charge` is not 0 */
-    size_t charge;       /* its part of the transport's `leftover_charge` */
+    size_t charge;       /* its peer transfer of the transport's `leftover_charge` */
     id_map lacked;       /* from a writer, or ANY_WRITER, to how many failed waits lack of it */
     note_kind late_kind; /* what those become when they arrive */
 } tag_queue;

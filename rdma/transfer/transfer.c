@@ -12,8 +12,8 @@
 void transfer_end(transfer *run)
 {
     covey_transport *transport = run->op.transport;
-    for (size_t i = 0; i < run->part_count; i++) {
-        const kept_error *result = &run->parts[i].result;
+    for (size_t i = 0; i < run->peer_count; i++) {
+        const kept_error *result = &run->peer_runs[i].result;
         if (result->status != COVEY_OK)
             kept_set(&run->op.result, result->status, "%s", kept_text(result));
     }
@@ -25,22 +25,22 @@ void transfer_end(transfer *run)
         step_schedule(transport, run->parent);
     plan_release(run->plan);
     run->plan = NULL;
-    operation_end(&run->op);
+    transport_op_end(&run->op);
 }
 
-void transfer_abort(operation *op, covey_status status)
+void transfer_abort(transport_op *op, covey_status status)
 {
     transfer *run = CONTAINER_OF(op, transfer, op);
-    for (size_t i = 0; i < run->part_count; i++)
-        part_interrupt(&run->parts[i], status);
+    for (size_t i = 0; i < run->peer_count; i++)
+        peer_transfer_interrupt(&run->peer_runs[i], status);
 }
 
-static void transfer_clear(operation *op)
+static void transfer_clear(transport_op *op)
 {
     transfer *run = CONTAINER_OF(op, transfer, op);
-    for (size_t i = 0; i < run->part_count; i++) {
-        kept_clear(&run->parts[i].result);
-        free(run->parts[i].path);
+    for (size_t i = 0; i < run->peer_count; i++) {
+        kept_clear(&run->peer_runs[i].result);
+        free(run->peer_runs[i].description);
     }
     free(run->indices);
 }
@@ -50,10 +50,11 @@ static peer_link *link_to_poll(transfer *run)
 {
     peer_link *link = NULL;
     transport_lock(run->op.transport);
-    for (size_t i = 0; i < run->part_count && !link; i++) {
-        const part *share = &run->parts[i];
-        if (share->state == PART_MOVING && share->way->link && share->way->link->table->poll)
-            link = share->way->link;
+    for (size_t i = 0; i < run->peer_count && !link; i++) {
+        const peer_transfer *peer_run = &run->peer_runs[i];
+        if (peer_run->state == PEER_TRANSFER_MOVING && peer_run->path->link &&
+            peer_run->path->link->table->poll)
+            link = peer_run->path->link;
     }
     if (link)
         peer_hold(link->remote);
@@ -81,25 +82,25 @@ static void transfer_assist(covey_future *future, int64_t until)
 
 static size_t transfer_count(const covey_future *future)
 {
-    return CONTAINER_OF(future, const transfer, op.future)->part_count;
+    return CONTAINER_OF(future, const transfer, op.future)->peer_count;
 }
 
 static covey_status transfer_result(covey_future *future, size_t index)
 {
     transfer *run = CONTAINER_OF(future, transfer, op.future);
-    const part *share = &run->parts[index];
+    const peer_transfer *peer_run = &run->peer_runs[index];
     transport_lock(run->op.transport);
-    bool ended = share->state == PART_ENDED;
+    bool ended = peer_run->state == PEER_TRANSFER_ENDED;
     transport_unlock(run->op.transport);
-    return ended ? kept_raise(&share->result)
+    return ended ? kept_raise(&peer_run->result)
                  : fail(COVEY_PENDING, "that peer's part has not ended");
 }
 
-static const operation_kind transfer_kind = {.future = {OPERATION_FUTURE, .assist = transfer_assist,
-                                                        .count = transfer_count,
-                                                        .result = transfer_result},
-                                             .abort = transfer_abort,
-                                             .clear = transfer_clear};
+static const transport_op_kind transfer_kind = {
+    .future = {TRANSPORT_OP_FUTURE, .assist = transfer_assist, .count = transfer_count,
+               .result = transfer_result},
+    .abort = transfer_abort,
+    .clear = transfer_clear};
 
 transfer *transfer_of(const covey_future *future)
 {
@@ -110,17 +111,18 @@ transfer *transfer_of(const covey_future *future)
 
 covey_status transfer_create(covey_plan *plan, int required, transfer **made)
 {
-    size_t parts = plan->peers.count, legs = plan->legs.count;
-    transfer *run = calloc(1, sizeof *run + parts * sizeof(part) + legs * sizeof(leg_pick));
+    size_t peer_runs = plan->peers.count, segments = plan->segments.count;
+    transfer *run = calloc(1, sizeof *run + peer_runs * sizeof(peer_transfer) +
+                                  segments * sizeof(segment_pick));
     if (!run)
         return fail_no_memory();
     run->plan = plan;
     run->access = plan->access;
     run->required = required;
-    run->part_count = run->open_parts = parts;
-    run->picks = (leg_pick *)&run->parts[parts];
-    for (size_t i = 0; i < legs; i++)
-        run->picks[i] = (leg_pick){.whole = true, .bytes = plan_leg_at(plan, i)->bytes};
+    run->peer_count = run->open_peers = peer_runs;
+    run->picks = (segment_pick *)&run->peer_runs[peer_runs];
+    for (size_t i = 0; i < segments; i++)
+        run->picks[i] = (segment_pick){.whole = true, .bytes = plan_segment_at(plan, i)->bytes};
     *made = run;
     return COVEY_OK;
 }
@@ -136,10 +138,10 @@ void transfer_begin(transfer *run, covey_duration timeout)
     covey_plan *plan = run->plan;
     plan->references++;
     run->started = clock_now();
-    operation_begin(&run->op, plan->transport, &transfer_kind, timeout);
-    for (size_t i = 0; i < run->part_count; i++)
-        part_begin(run, i);
-    if (!run->part_count)
+    transport_op_begin(&run->op, plan->transport, &transfer_kind, timeout);
+    for (size_t i = 0; i < run->peer_count; i++)
+        peer_transfer_begin(run, i);
+    if (!run->peer_count)
         transfer_end(run);
 }
 
@@ -150,9 +152,9 @@ static void on_gate_open(gpu_job *gate, covey_status status)
     transfer *run = CONTAINER_OF(gate, transfer, gate);
     transport_lock(run->op.transport);
     run->gated = run->gate_armed = false;
-    for (size_t i = 0; i < run->part_count; i++)
-        if (run->parts[i].state != PART_ENDED)
-            part_fail(&run->parts[i], status);
+    for (size_t i = 0; i < run->peer_count; i++)
+        if (run->peer_runs[i].state != PEER_TRANSFER_ENDED)
+            peer_transfer_fail(&run->peer_runs[i], status);
     transport_unlock(run->op.transport);
     covey_future_release(&run->op.future);
 }

@@ -1,5 +1,5 @@
 /* covey_wait_for_write(): a future that claims notifications from a tag's queue. */
-#include "rdma/engine/operation.h"
+#include "rdma/engine/transport_op.h"
 #include "rdma/peer/peer_record.h"
 #include "rdma/transfer/notify.h"
 #include "rdma/transfer/tags.h"
@@ -10,14 +10,14 @@
 #define MOST_AWAITED ((size_t)1 << 20)
 
 typedef struct {
-    operation op;
+    transport_op op;
     uint64_t tag;
     tag_queue *queue; /* until it ends */
     list_node node;
     note **claimed;
     size_t count, claimed_count;
     id_map writers; /* to 1 more than the number claimed of each; empty for anybody */
-    size_t share;
+    size_t quota;
 } write_wait;
 
 /* ---- Claiming ---- */
@@ -36,7 +36,7 @@ static void wait_end(write_wait *wait)
 {
     list_remove(&wait->node);
     step_schedule(wait->op.transport, &wait->queue->step);
-    operation_end(&wait->op);
+    transport_op_end(&wait->op);
 }
 
 static bool wait_offer(write_wait *wait, note *offered)
@@ -44,7 +44,7 @@ static bool wait_offer(write_wait *wait, note *offered)
     covey_peer sender = offered->content.sender;
     size_t count = writer_count(wait, sender);
     if (wait->writers.count &&
-        (!count || count > wait->share || writer_count_set(wait, sender, count + 1) != COVEY_OK))
+        (!count || count > wait->quota || writer_count_set(wait, sender, count + 1) != COVEY_OK))
         return false;
     note_remove(offered);
     note_return_credit(offered);
@@ -81,7 +81,7 @@ void waits_give_up(tag_queue *queue)
         if (!wait->writers.count)
             queue_lack(queue, ANY_WRITER, wait->count - wait->claimed_count);
         MAP_FOR_EACH (entry, &wait->writers) {
-            queue_lack(queue, entry->key, wait->share + 1 - writer_count(wait, entry->key));
+            queue_lack(queue, entry->key, wait->quota + 1 - writer_count(wait, entry->key));
         }
         claims_put_back(wait, queue, NOTE_LEFTOVER);
         wait_end(wait);
@@ -95,7 +95,7 @@ static void wait_fail_soon(write_wait *wait)
     step_schedule(wait->op.transport, &wait->queue->step);
 }
 
-static void wait_abort(operation *op, covey_status status)
+static void wait_abort(transport_op *op, covey_status status)
 {
     write_wait *wait = CONTAINER_OF(op, write_wait, op);
     const peer *blocked = status == COVEY_DEADLINE ? sender_without_credit(op->transport) : NULL;
@@ -112,19 +112,19 @@ static void wait_abort(operation *op, covey_status status)
 static void writer_lost(write_wait *wait, covey_peer id, const kept_error *loss)
 {
     size_t count = writer_count(wait, id);
-    if (!count || count - 1 >= wait->share)
+    if (!count || count - 1 >= wait->quota)
         return;
     kept_set(&wait->op.result, COVEY_PEER_LOST, "a write with tag %" PRIu64 " will not come: %s",
              wait->tag, kept_text(loss));
     wait_fail_soon(wait);
 }
 
-static void wait_peer_lost(operation *op, const peer *lost)
+static void wait_peer_lost(transport_op *op, const peer *lost)
 {
-    writer_lost(CONTAINER_OF(op, write_wait, op), lost->pair.peer, &lost->anchor.closed);
+    writer_lost(CONTAINER_OF(op, write_wait, op), lost->pair.peer, &lost->dependency.closed);
 }
 
-static void wait_clear(operation *op)
+static void wait_clear(transport_op *op)
 {
     write_wait *wait = CONTAINER_OF(op, write_wait, op);
     for (size_t i = 0; i < wait->claimed_count; i++)
@@ -133,10 +133,10 @@ static void wait_clear(operation *op)
     map_clear(&wait->writers);
 }
 
-static const operation_kind wait_kind = {.future = {OPERATION_FUTURE},
-                                         .abort = wait_abort,
-                                         .clear = wait_clear,
-                                         .peer_lost = wait_peer_lost};
+static const transport_op_kind wait_kind = {.future = {TRANSPORT_OP_FUTURE},
+                                            .abort = wait_abort,
+                                            .clear = wait_clear,
+                                            .peer_lost = wait_peer_lost};
 
 /* ---- Starting ---- */
 
@@ -170,7 +170,7 @@ static void lacks_take_over(const write_wait *wait)
     size_t wanted = wait->count - wait->claimed_count;
     wanted -= queue_unlack(queue, ANY_WRITER, wanted);
     MAP_FOR_EACH (entry, &wait->writers) {
-        (void)queue_unlack(queue, entry->key, wait->share + 1 - writer_count(wait, entry->key));
+        (void)queue_unlack(queue, entry->key, wait->quota + 1 - writer_count(wait, entry->key));
     }
     while (!wait->writers.count && wanted && queue->lacked.count)
         wanted -= queue_unlack(queue, some_writer(&queue->lacked), wanted);
@@ -183,7 +183,7 @@ static covey_status wait_begin(covey_transport *transport, write_wait *wait, uin
     COVEY_TRY(queue_get(transport, tag, &wait->queue));
     COVEY_TRY(leftovers_check(wait->queue));
     wait->tag = tag;
-    operation_begin(&wait->op, transport, &wait_kind, timeout);
+    transport_op_begin(&wait->op, transport, &wait_kind, timeout);
     list_append(&wait->queue->waits, &wait->node);
     if (!wait->count)
         wait_end(wait);
@@ -195,7 +195,7 @@ static covey_status wait_begin(covey_transport *transport, write_wait *wait, uin
     if (!wait->op.ended)
         lacks_take_over(wait);
     MAP_FOR_EACH (entry, &wait->writers) {
-        const kept_error *loss = contact_loss(transport, entry->key);
+        const kept_error *loss = peer_record_loss(transport, entry->key);
         if (loss && !wait->op.ended)
             writer_lost(wait, entry->key, loss);
     }
@@ -216,7 +216,7 @@ static covey_status wait_describe(write_wait *wait, size_t count, const covey_pe
         COVEY_TRY(writer_count_set(wait, writers[i], 1));
     }
     if (writer_total)
-        wait->share = (count + wait->writers.count - 1) / wait->writers.count;
+        wait->quota = (count + wait->writers.count - 1) / wait->writers.count;
     return COVEY_OK;
 }
 
@@ -276,7 +276,7 @@ covey_status covey_notifications_return(covey_future *future)
     if (!future || future->kind != &wait_kind.future)
         return COVEY_OK;
     write_wait *wait = CONTAINER_OF(future, write_wait, op.future);
-    operation_cancel(future);
+    transport_op_cancel(future);
     transport_lock(wait->op.transport);
     return transport_unlock_with(wait->op.transport, claims_return(wait));
 }

@@ -169,12 +169,12 @@ static void barrier_pass(subject *self)
     copiers_await(self);
 }
 
-static void stream_open(subject *self)
+static void data_socket_connect(subject *self)
 {
     Wire__TransportHello hello = WIRE__TRANSPORT_HELLO__INIT;
     hello.from = PEER;
     hello.to = covey_transport_id(self->transport);
-    hello.stream = self->token;
+    hello.data_socket = self->token;
     if (self->data >= 0)
         close(self->data);
     self->data = connection_open(self);
@@ -262,7 +262,7 @@ static bool step_run(subject *self)
         shutdown(self->control, SHUT_WR);
         self->over = true;
     } else if (line->command == 's' && self->token) {
-        stream_open(self);
+        data_socket_connect(self);
     } else if ((future = operation_start(self))) {
         self->futures[self->future_count++] = future;
     }

@@ -184,27 +184,27 @@ Test(buffers, tensors_of_newer_types_are_known_and_strange_ones_refused)
     cr_assert_eq(deleted, 4);
 }
 
-static void on_recall(void *recalled)
+static void on_invalidate(void *invalidated)
 {
-    sem_post(recalled);
+    sem_post(invalidated);
 }
 
 Test(buffers, a_pin_holds_off_a_drop_until_it_is_let_go)
 {
     covey_buffer *local = side_buffer(&here, 8, 0, 0), *owned = side_buffer(&here, KIB, 0, 0);
-    sem_t recalled;
-    sem_init(&recalled, 0, 0);
+    sem_t invalidated;
+    sem_init(&invalidated, 0, 0);
     remote_pin *pin;
     assert_status(remote_pin_create(local, covey_buffer_handle(owned),
                                     COVEY_OPTIONS(covey_transfer_options, .backend = "tcp"),
-                                    on_recall, &recalled, &pin),
+                                    on_invalidate, &invalidated, &pin),
                   COVEY_UNAVAILABLE);
     assert_ok(
-        remote_pin_create(local, covey_buffer_handle(owned), NULL, on_recall, &recalled, &pin));
+        remote_pin_create(local, covey_buffer_handle(owned), NULL, on_invalidate, &invalidated, &pin));
     pattern_make(remote_pin_address(pin), KIB, 4, 0);
     cr_assert(buffer_holds(owned, 0, KIB, 4, 0));
     covey_future *drop = covey_buffer_drop(owned, COVEY_FOREVER);
-    sem_wait(&recalled);
+    sem_wait(&invalidated);
     assert_status(covey_wait_for(drop, 0), COVEY_PENDING);
     remote_unpin(pin);
     assert_ok(covey_finish(drop));

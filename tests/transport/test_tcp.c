@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 /* Between two processes on one host, only the data streams are TCP connections. */
-static int stream_find(void)
+static int data_socket_find(void)
 {
     for (int fd = 3;; fd++) {
         struct sockaddr_storage address = {0};
@@ -28,18 +28,18 @@ Test(tcp, a_stream_that_breaks_mid_transfer_costs_no_byte)
     assert_ok(covey_finish(covey_write(view_of(source, 1, 8 * MIB), &target, 0, NULL)));
     process_stop(far.child.pid);
     covey_future *write = covey_write(covey_buffer_view(source), &target, 0, NULL);
-    cr_assert_eq(shutdown(stream_find(), SHUT_RDWR), 0);
+    cr_assert_eq(shutdown(data_socket_find(), SHUT_RDWR), 0);
     process_resume(far.child.pid);
     assert_ok(covey_finish(write));
     cr_assert(far_holds(&far, &target, 0, 32 * MIB, 1, 0));
     pair_finish();
 }
 
-static void stream_lend(side *there, test_child *parent, const void *arg)
+static void data_socket_send(side *there, test_child *parent, const void *arg)
 {
     (void)arg;
     frame_queue out = {0};
-    int fd = dup(stream_find());
+    int fd = dup(data_socket_find());
     /* The test orders the lane's close after this dup(); the lock shows that to TSan. */
     (void)covey_transport_connected(there->transport, 0);
     assert_ok(frames_add(&out, &WIRE_MESSAGE(PING, ping, true)->base, &fd, 1));
@@ -48,10 +48,10 @@ static void stream_lend(side *there, test_child *parent, const void *arg)
 }
 
 /* The far end's side of the one stream. */
-static int stream_borrow(void)
+static int data_socket_receive(void)
 {
     frame_queue in = {0};
-    far_run(&far, stream_lend, "", 1);
+    far_run(&far, data_socket_send, "", 1);
     cr_assert_eq(frames_receive(&in, far.child.socket, KIB), 0);
     int fd = frames_next_fd(&in);
     frames_clear(&in);
@@ -67,7 +67,7 @@ Test(tcp, an_answer_to_a_write_that_is_not_sent_whole_is_not_believed)
     covey_buffer *source = side_buffer(&here, MIB, 0, 1);
     covey_handle target = far_buffer(&far, MIB, 0, 0);
     assert_ok(covey_finish(covey_write(view_of(source, 0, 8), &target, 0, NULL)));
-    int ours = stream_find(), theirs = stream_borrow(), small = 16384;
+    int ours = data_socket_find(), theirs = data_socket_receive(), small = 16384;
     cr_assert_eq(setsockopt(ours, SOL_SOCKET, SO_SNDBUF, &small, sizeof small), 0);
     cr_assert_eq(setsockopt(theirs, SOL_SOCKET, SO_RCVBUF, &small, sizeof small), 0);
     process_stop(far.child.pid);

@@ -38,7 +38,7 @@ struct tcp_lane {
     tcp_link *link;
     uint32_t index;
     poller *thread;
-    pair_stream *stream;
+    data_socket *stream;
 
     small_lock lock;
     list_node outgoing, pending;
@@ -368,12 +368,12 @@ covey_status tcp_lane_connect(tcp_lane *lane, uint64_t token)
 {
     if (lane->stream)
         return fail(COVEY_CORRUPT, "both ends have made the lane's token");
-    return stream_open(lane->link->pair, token, on_stream, lane, &lane->stream);
+    return data_socket_open(lane->link->pair, token, on_stream, lane, &lane->stream);
 }
 
 void tcp_lane_close(tcp_lane *lane)
 {
-    stream_close(lane->stream);
+    data_socket_close(lane->stream);
     lane_fail(lane, "it was closed");
     poller_settle(lane->thread);
     if (lane->socket.fd >= 0) {

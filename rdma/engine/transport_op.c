@@ -1,41 +1,41 @@
-#include "rdma/engine/operation.h"
+#include "rdma/engine/transport_op.h"
 
 #include "base/clock.h"
 
 #include <stdlib.h>
 
-void operation_destroy(covey_future *future)
+void transport_op_destroy(covey_future *future)
 {
-    operation *op = CONTAINER_OF(future, operation, future);
-    if (operation_kind_of(op)->clear)
-        operation_kind_of(op)->clear(op);
+    transport_op *op = CONTAINER_OF(future, transport_op, future);
+    if (transport_op_kind_of(op)->clear)
+        transport_op_kind_of(op)->clear(op);
     kept_clear(&op->result);
     transport_release(op->transport);
     free(op);
 }
 
-static void abort_if_open(operation *op, covey_status status)
+static void abort_if_open(transport_op *op, covey_status status)
 {
     transport_lock(op->transport);
     if (!op->ended)
-        operation_kind_of(op)->abort(op, status);
+        transport_op_kind_of(op)->abort(op, status);
     transport_unlock(op->transport);
 }
 
-void operation_cancel(covey_future *future)
+void transport_op_cancel(covey_future *future)
 {
-    abort_if_open(CONTAINER_OF(future, operation, future), COVEY_CANCELLED);
+    abort_if_open(CONTAINER_OF(future, transport_op, future), COVEY_CANCELLED);
 }
 
 static void on_deadline(loop_timer *timer)
 {
-    operation *op = CONTAINER_OF(timer, operation, timer);
+    transport_op *op = CONTAINER_OF(timer, transport_op, timer);
     abort_if_open(op, COVEY_DEADLINE);
     covey_future_release(&op->future);
 }
 
-void operation_begin(operation *op, covey_transport *transport, const operation_kind *kind,
-                     covey_duration timeout)
+void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
+                        covey_duration timeout)
 {
     future_init(&op->future, &kind->future, transport->loop);
     op->transport = transport_retain(transport);
@@ -50,12 +50,12 @@ void operation_begin(operation *op, covey_transport *transport, const operation_
 
 static void ending_run(work_item *work)
 {
-    operation *op = CONTAINER_OF(work, operation, ending);
+    transport_op *op = CONTAINER_OF(work, transport_op, ending);
     (void)future_end(&op->future, op->result.status, op->result.text);
     covey_future_release(&op->future);
 }
 
-void operation_end(operation *op)
+void transport_op_end(transport_op *op)
 {
     op->ended = true;
     list_remove(&op->node);

@@ -3,24 +3,24 @@
 
 #include "rdma/engine/transport.h"
 
-typedef struct operation operation;
+typedef struct transport_op transport_op;
 
 typedef struct {
-    future_kind future; /* `destroy` and `cancel` are OPERATION_FUTURE's */
+    future_kind future; /* `destroy` and `cancel` are TRANSPORT_OP_FUTURE's */
 
     /* For a cancel, a deadline or the transport's end. May repeat, but not after the end. */
-    void (*abort)(operation *op, covey_status status);
+    void (*abort)(transport_op *op, covey_status status);
 
     /* May be NULL. Frees what the operation points to, without the lock. */
-    void (*clear)(operation *op);
+    void (*clear)(transport_op *op);
 
     /* May be NULL. The connection to `lost` is over. */
-    void (*peer_lost)(operation *op, const peer *lost);
-} operation_kind;
+    void (*peer_lost)(transport_op *op, const peer *lost);
+} transport_op_kind;
 
-#define OPERATION_FUTURE .destroy = operation_destroy, .cancel = operation_cancel
+#define TRANSPORT_OP_FUTURE .destroy = transport_op_destroy, .cancel = transport_op_cancel
 
-struct operation {
+struct transport_op {
     covey_future future;
     covey_transport *transport;
     list_node node; /* in the transport's, from begin to end */
@@ -30,20 +30,20 @@ struct operation {
     bool ended;
 };
 
-void operation_destroy(covey_future *future);
-void operation_cancel(covey_future *future);
+void transport_op_destroy(covey_future *future);
+void transport_op_cancel(covey_future *future);
 
-static inline const operation_kind *operation_kind_of(const operation *op)
+static inline const transport_op_kind *transport_op_kind_of(const transport_op *op)
 {
-    return CONTAINER_OF(op->future.kind, const operation_kind, future);
+    return CONTAINER_OF(op->future.kind, const transport_op_kind, future);
 }
 
 /* `op` starts a zeroed block from malloc, which the future then owns. */
-void operation_begin(operation *op, covey_transport *transport, const operation_kind *kind,
-                     covey_duration timeout);
+void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
+                        covey_duration timeout);
 
 /* Ends the future with `result`, once the lock is dropped. */
-void operation_end(operation *op);
+void transport_op_end(transport_op *op);
 
 /* What to say of an operation that was aborted with `status`: "timed out", and so on. */
 const char *abort_words(covey_status status);

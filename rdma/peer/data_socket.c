@@ -1,0 +1,81 @@
+/* Extra connections for a backend. The end that dialed the pair dials them: it has the secret. */
+#include "rdma/engine/builtin.h"
+#include "rdma/peer/dial.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+struct data_socket {
+    peer *remote;
+    uint64_t token;
+    data_socket_ready_fn *ready;
+    void *arg;
+    net_dial *dial;
+    kept_error refusal;
+};
+
+void data_socket_arrived(covey_transport *transport, uint64_t token, int socket)
+{
+    data_socket *request = map_remove(&transport->data_sockets, token);
+    socket_limit_silence(transport, socket);
+    if (request)
+        request->ready(request->arg, socket);
+    else
+        close(socket);
+}
+
+static void on_dialed(void *arg, int socket, covey_status status)
+{
+    data_socket *request = arg;
+    peer *remote = request->remote;
+    request->dial = NULL;
+    if (status == COVEY_OK)
+        socket_limit_silence(remote->transport, socket);
+    if (status == COVEY_OK && hello_send(remote->transport, socket, remote->pair.peer,
+                                         request->token, false) != COVEY_OK) {
+        close(socket);
+        socket = -1;
+    }
+    request->ready(request->arg, socket);
+}
+
+static void open_on_loop(void *arg)
+{
+    data_socket *request = arg;
+    peer *remote = request->remote;
+    kept_catch(&request->refusal,
+               remote->pair.first
+                   ? dial_again(remote, on_dialed, request, &request->dial)
+                   : map_put(&remote->transport->data_sockets, request->token, request));
+}
+
+covey_status data_socket_open(const covey_pair *pair, uint64_t token, data_socket_ready_fn *ready,
+                              void *arg, data_socket **request)
+{
+    data_socket *made = malloc(sizeof *made);
+    if (!made)
+        return fail_no_memory();
+    *made = (data_socket){.remote = peer_of_pair(pair), .token = token, .ready = ready, .arg = arg};
+    loop_call(made->remote->transport->loop, open_on_loop, made);
+    covey_status status = kept_hand_over(&made->refusal);
+    if (status == COVEY_OK)
+        *request = made;
+    else
+        free(made);
+    return status;
+}
+
+static void close_on_loop(void *arg)
+{
+    data_socket *request = arg;
+    dial_cancel(request->dial);
+    if (!request->remote->pair.first)
+        (void)map_remove(&request->remote->transport->data_sockets, request->token);
+}
+
+void data_socket_close(data_socket *request)
+{
+    if (request)
+        loop_call(request->remote->transport->loop, close_on_loop, request);
+    free(request);
+}
