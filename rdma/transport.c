@@ -1,112 +1,144 @@
-#include "rdma/engine/transport.h"
-
+/*
+ * Puts the layers of a transport together: their state, the handler of each control message, what
+ * a connection's events do, the built-in backends, and the order of start and teardown.
+ */
 #include "base/clock.h"
-#include "base/random.h"
 #include "base/settings.h"
-#include "rdma/engine/services.h"
-#include "rdma/engine/transport_op.h"
-#include "rdma/gpu/memory.h"
-#include "rdma/link/backends.h"
-#include "rdma/memory/export.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/peer/dial.h"
-#include "rdma/peer/peer_record.h"
+#include "rdma/transfer/batch.h"
+#include "rdma/transfer/notify.h"
+#include "rdma/transfer/serve.h"
+#include "rdma/transfer/staging.h"
 #include "rdma/transfer/tags.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 
 /* How long a transport that is being destroyed waits for its peers to let go of its memory. */
 #define FAREWELL COVEY_SECONDS(2)
 
-covey_transport *transport_retain(covey_transport *transport)
+/* One allocation each. The first member is at the address that is freed, and points to the rest. */
+typedef struct {
+    covey_transport engine;
+    peer_table peers;
+    backend_registry backends;
+    exportable_table exportables;
+    tag_table tags;
+    transfer_observer observer;
+} whole_transport;
+
+typedef struct {
+    peer connection;
+    peer_link *links[MOST_BACKENDS];
+    peer_memory memory;
+    peer_requests requests;
+    peer_notes notes;
+} whole_peer;
+
+/* ---- A connection's messages and events ---- */
+
+#define BODY(name) [WIRE__TRANSPORT_MESSAGE__BODY_##name]
+
+static const message_handler handlers[] = {
+    BODY(GREETING) = {link_on_greeting, .on_setup = true},
+    BODY(LANE) = {link_on_lane, .on_setup = true},
+    BODY(ATTACH) = {export_on_attach, .on_setup = true},
+    BODY(KEYS) = {import_on_keys, .on_setup = true},
+    BODY(DECLINED) = {export_on_declined, .on_setup = true},
+    BODY(ASK_GRANT) = {export_on_ask_grant},
+    BODY(GRANT) = {import_on_grant},
+    BODY(INVALIDATE) = {import_on_invalidate},
+    BODY(INVALIDATE_ACK) = {export_on_invalidate_ack, .on_setup = true, .after_loss = true},
+    BODY(NOTE) = {notify_on_note},
+    BODY(ACK) = {notify_on_ack},
+    BODY(REQUEST) = {request_on_request, .on_setup = true},
+    BODY(REPLY) = {request_on_reply},
+};
+
+static message_handler handler_for(const wire_message *message)
 {
-    atomic_fetch_add_explicit(&transport->references, 1, memory_order_relaxed);
-    return transport;
+    if (message->body_case >= sizeof handlers / sizeof *handlers)
+        return (message_handler){0};
+    message_handler handler = handlers[message->body_case];
+    handler.on_setup &= !request_is_brief(message);
+    return handler;
 }
 
-void transport_release(covey_transport *transport)
+static void on_peer_created(peer *remote)
 {
-    if (atomic_fetch_sub_explicit(&transport->references, 1, memory_order_acq_rel) != 1)
-        return;
-    loop_release(transport->loop);
-    free(transport->only_backend);
-    free(transport);
+    whole_peer *whole = CONTAINER_OF(remote, whole_peer, connection);
+    remote->links = whole->links;
+    remote->memory = &whole->memory;
+    remote->requests = &whole->requests;
+    remote->notes = &whole->notes;
+    notes_init(remote->notes, remote);
 }
+
+static void on_peer_established(peer *remote, const Wire__TransportHello *hello)
+{
+    remote->notes->credit = hello->notifications;
+}
+
+static void on_peer_flushed(peer *remote)
+{
+    if (!peer_is_lost(remote))
+        step_schedule(remote->transport, &remote->notes->acks);
+}
+
+static void on_peer_lost(peer *remote)
+{
+    notes_peer_lost(remote);
+    imports_close(remote);
+    requests_fail(remote);
+    staging_close(remote);
+}
+
+/* Lanes first: exports_reclaim() relies on the peer having none left through which to write. */
+static void on_peer_cut(peer *remote)
+{
+    links_cut(remote);
+    exports_reclaim(remote);
+}
+
+static void on_peer_closed(peer *remote)
+{
+    links_free(remote);
+    staging_free(remote->staging);
+    transport_lock(remote->transport);
+    map_clear(&remote->memory->remote_buffers);
+    map_clear(&remote->memory->remote_grants);
+    map_clear(&remote->memory->exports);
+    transport_unlock(remote->transport);
+}
+
+static const peer_events events = {.peer_bytes = sizeof(whole_peer),
+                                   .created = on_peer_created,
+                                   .established = on_peer_established,
+                                   .flushed = on_peer_flushed,
+                                   .lost = on_peer_lost,
+                                   .cut = on_peer_cut,
+                                   .closed = on_peer_closed,
+                                   .handler_for = handler_for};
+
+/* ---- Starting ---- */
 
 covey_peer covey_transport_id(const covey_transport *transport)
 {
     return transport ? transport->id : 0;
 }
 
-event_loop *transport_loop(covey_transport *transport)
-{
-    return transport->loop;
-}
-
-static unsigned long namespace_number(const char *path)
-{
-    struct stat about;
-    return stat(path, &about) == 0 ? about.st_ino : 0;
-}
-
-static covey_status machine_describe(char text[MACHINE_TEXT_BYTES])
-{
-    char boot[40] = "";
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (!file && (errno == ENOMEM || errno == EMFILE || errno == ENFILE))
-        return fail_errno(errno, "cannot tell which host this is");
-    if (file) {
-        boot[fread(boot, 1, 36, file)] = 0;
-        (void)fclose(file);
-    }
-    (void)snprintf(text, MACHINE_TEXT_BYTES, "%s %lu %lu", boot,
-                   namespace_number("/proc/self/ns/net"), namespace_number("/proc/self/ns/pid"));
-    return COVEY_OK;
-}
-
-static covey_status identity_make(covey_transport *transport,
-                                  const covey_transport_options *options)
-{
-    COVEY_TRY(random_id(&transport->id));
-    COVEY_TRY(machine_describe(transport->machine));
-    transport->secret_given = options->secret != NULL;
-    if (!options->secret)
-        return secret_generate(&transport->secret);
-    memcpy(transport->secret.bytes, options->secret, COVEY_SECRET_BYTES);
-    return COVEY_OK;
-}
-
-static covey_status listening_start(covey_transport *transport,
-                                    const covey_transport_options *options)
-{
-    net_address bound = address_loopback();
-    if (options->bind && *options->bind)
-        COVEY_TRY(address_parse(options->bind, 0, &bound));
-    net_address advertised = bound;
-    advertised.port = 0;
-    if (options->advertise && *options->advertise)
-        COVEY_TRY(address_parse(options->advertise, 0, &advertised));
-    else if (address_is_any(&bound))
-        COVEY_TRY(address_of_this_host(&advertised));
-    COVEY_TRY(listeners_start(transport, &bound));
-    if (!advertised.port)
-        advertised.port = bound.port;
-    transport->address = advertised;
-    return COVEY_OK;
-}
-
 static covey_status transport_start(covey_transport *transport,
                                     const covey_transport_options *options)
 {
-    COVEY_TRY(identity_make(transport, options));
     if (options->backend && *options->backend &&
         !(transport->only_backend = strdup(options->backend)))
         return fail_no_memory();
-    COVEY_TRY(backends_start(transport));
+    const covey_backend *built_in[] = {&cuda_backend, &shm_backend, &verbs_backend, &tcp_backend};
+    for (size_t i = 0; i < sizeof built_in / sizeof built_in[0]; i++)
+        COVEY_TRY(covey_backend_add(transport, built_in[i]));
+    COVEY_TRY(backends_load(transport));
     int required;
     COVEY_TRY(backend_require(transport, NULL, &required));
     /* This fails where there is no Yama, and is then not needed. */
@@ -114,7 +146,7 @@ static covey_status transport_start(covey_transport *transport,
         (void)prctl(PR_SET_PTRACER, (unsigned long)options->ptracer, 0, 0, 0);
     COVEY_TRY(gpu_queue_create(&transport->gpu));
     COVEY_TRY(loop_create("covey-transport", &transport->loop));
-    return listening_start(transport, options);
+    return peers_start(transport, options);
 }
 
 covey_status covey_transport_create(const covey_transport_options *given,
@@ -125,9 +157,10 @@ covey_status covey_transport_create(const covey_transport_options *given,
     COVEY_TRY(settings_check());
     if (!transport)
         return fail(COVEY_INVALID, "the place for the transport is NULL");
-    covey_transport *made = malloc(sizeof *made);
-    if (!made)
+    whole_transport *whole = calloc(1, sizeof *whole);
+    if (!whole)
         return fail_no_memory();
+    covey_transport *made = &whole->engine;
     *made = (covey_transport){.lock = PTHREAD_MUTEX_INITIALIZER,
                               .changed = PTHREAD_COND_INITIALIZER,
                               .references = 1,
@@ -136,13 +169,18 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .spin = setting_number(SETTING_SPIN),
                               .transfer_timeout = setting_number(SETTING_TRANSFER_TIMEOUT),
                               .note_window = (uint32_t)setting_number(SETTING_NOTIFICATIONS),
-                              .staging_bytes = (uint64_t)setting_number(SETTING_STAGING_BYTES)};
+                              .staging_bytes = (uint64_t)setting_number(SETTING_STAGING_BYTES),
+                              .peers = &whole->peers,
+                              .backends = &whole->backends,
+                              .exportables = &whole->exportables,
+                              .tags = &whole->tags,
+                              .observer = &whole->observer};
+    peers_init(made->peers, made, &events);
+    made->backends->link_pump = link_pump;
     list_init(&made->steps);
     list_init(&made->deferred);
-    list_init(&made->lost_records);
-    list_init(&made->pending_conns);
     list_init(&made->operations);
-    list_init(&made->abandoned_tags);
+    list_init(&made->tags->abandoned);
     work_init(&made->setup, "covey-setup", 1);
     work_init(&made->cleanup, "covey-cleanup", 1);
     work_init(&made->copiers, "covey-copy", copy_thread_count());
@@ -156,6 +194,8 @@ covey_status covey_transport_create(const covey_transport_options *given,
     return kept_hand_over(&refusal);
 }
 
+/* ---- Ending ---- */
+
 static void closing_begin(covey_transport *transport)
 {
     transport->closing = true;
@@ -163,7 +203,7 @@ static void closing_begin(covey_transport *transport)
         transport_op *op = CONTAINER_OF(node, transport_op, node);
         transport_op_kind_of(op)->abort(op, COVEY_STOPPED);
     }
-    MAP_FOR_EACH (entry, &transport->connections) {
+    MAP_FOR_EACH (entry, &transport->peers->by_serial) {
         peer_lose(entry->value, fail(COVEY_STOPPED, "the transport was destroyed"));
     }
     exportables_close(transport);
@@ -171,7 +211,7 @@ static void closing_begin(covey_transport *transport)
 
 static bool all_gone(const covey_transport *transport)
 {
-    return !transport->connections.count && !transport->exportable_count &&
+    return !transport->peers->by_serial.count && !transport->exportables->count &&
            list_empty(&transport->operations);
 }
 
@@ -182,7 +222,7 @@ static void closing_await(covey_transport *transport)
     while (!all_gone(transport) && pthread_cond_clockwait(&transport->changed, &transport->lock,
                                                           CLOCK_MONOTONIC, &until) != ETIMEDOUT)
         continue;
-    MAP_FOR_EACH (entry, &transport->connections) {
+    MAP_FOR_EACH (entry, &transport->peers->by_serial) {
         exports_abandon(entry->value);
         peer_stop_sending(entry->value);
     }
@@ -211,16 +251,12 @@ void covey_transport_destroy(covey_transport *transport)
     work_stop(&transport->cleanup);
     backends_stop(transport);
     gpu_queue_destroy(transport->gpu);
-    liveness_holder_stop(&transport->liveness);
 
     transport_lock(transport);
     tags_clear(transport);
-    peer_records_clear(transport);
-    map_clear(&transport->peers);
-    map_clear(&transport->connections);
-    map_clear(&transport->data_sockets);
-    map_clear(&transport->exportables);
-    map_clear(&transport->tensors);
+    peers_clear(transport);
+    map_clear(&transport->exportables->by_key);
+    map_clear(&transport->exportables->tensors);
     transport_unlock(transport);
     transport_release(transport);
 }

@@ -11,7 +11,7 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
-#include "rdma/engine/services.h"
+#include "rdma/transfer/snapshot.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -13,7 +13,7 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "conn/dialer.h"
-#include "rdma/engine/services.h"
+#include "rdma/transfer/snapshot.h"
 #include "wire/inspect.pb-c.h"
 
 #include <stdio.h>

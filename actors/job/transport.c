@@ -6,7 +6,7 @@
 #include "base/future.h"
 #include "base/log.h"
 #include "rdma/engine/owner.h"
-#include "rdma/engine/services.h"
+#include "rdma/peer/bind.h"
 
 #include <covey/job.h>
 

@@ -4,7 +4,7 @@
 #include "base/status.h"
 #include "rdma/channel/channel.h"
 #include "rdma/channel/proxy.h"
-#include "rdma/engine/services.h"
+#include "rdma/transfer/pin.h"
 
 #include <covey/cuda.h>
 #include <stdio.h>

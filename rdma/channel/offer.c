@@ -2,7 +2,7 @@
 
 #include "base/settings.h"
 #include "base/status.h"
-#include "rdma/engine/services.h"
+#include "rdma/peer/bind.h"
 
 #include <inttypes.h>
 

@@ -1,6 +1,6 @@
 #include "rdma/engine/copy.h"
 
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #include <immintrin.h>

@@ -15,7 +15,8 @@ typedef struct {
 typedef struct {
     list_node node;
     dependency *dependency; /* NULL if unused */
-    struct transfer_path *path;
+    step *user;
+    kept_error *broken;
 } dependency_use;
 
 static inline void dependency_init(dependency *made, void (*run)(step *work))
@@ -37,3 +38,11 @@ static inline bool dependency_released(const dependency *of)
 
 /* Follows any change, and the setting of `closed`. */
 void dependency_changed(covey_transport *transport, dependency *changed);
+
+/* Fails if `used` is closed. `user` is scheduled after each change, with `broken` set by a close.
+ */
+covey_status dependency_use_take(dependency_use *use, dependency *used, step *user,
+                                 kept_error *broken);
+
+/* Accepts a use that was never taken. */
+void dependency_use_drop(covey_transport *transport, dependency_use *use);

@@ -17,21 +17,14 @@
 
 #include "base/future.h"
 #include "base/kept_error.h"
+#include "base/loop.h"
 #include "base/map.h"
 #include "base/status.h"
 #include "base/work_queue.h"
 #include "conn/dialer.h"
 #include "rdma/engine/owner.h"
-#include "rdma/engine/services.h"
-#include "rdma/peer/liveness_page.h"
 
 #include <covey/backend.h>
-
-#define MOST_BACKENDS 8
-#define NO_BACKEND (-1)
-#define MACHINE_TEXT_BYTES 96
-
-typedef struct peer peer;
 
 /* Idempotent work under the lock. */
 typedef struct step {
@@ -39,67 +32,47 @@ typedef struct step {
     void (*run)(struct step *step);
 } step;
 
-typedef struct {
-    covey_backend table;
-    covey_future *done; /* the result of every transfer that ends within its call */
-    bool opened;        /* this and the rest belong to the setup thread */
-    kept_error refusal;
-    covey_parcel greeting;
-    void *state;
-} backend_slot;
-
 struct covey_transport {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a submit returned, a callback ended, or something was freed */
     list_node steps, deferred;
     _Atomic size_t references; /* to this memory; futures and plans outlive the transport */
     bool closing;
+    uint64_t serial;      /* the last number given to a buffer, grant, connection or request */
+    list_node operations; /* every transport_op that has not ended */
 
+    /* Constant once the transport has started, so these need no lock. */
     covey_peer id;
-    shared_secret secret;
-    bool secret_given;
-    bool of_job;
     net_address address;
-    char machine[MACHINE_TEXT_BYTES];
     char *only_backend;
     covey_duration lease, transfer_timeout, spin;
     uint32_t note_window;
     uint64_t staging_bytes;
 
     event_loop *loop;
-    net_listener *listener, *local_listener;
-    loop_timer heartbeat;
-    bool heartbeat_running;
-    liveness_holder liveness;
     work_queue setup, cleanup, copiers, callbacks;
     struct gpu_queue *gpu;
-
-    backend_slot backends[MOST_BACKENDS];
-    _Atomic int backend_count; /* its store publishes the slot's table */
-
-    id_map peers;       /* by id: the connection that new work uses */
-    id_map connections; /* by serial: those and the ones that are leaving */
-    id_map records;     /* by id: how to dial, and whether the last connection was lost */
-    list_node lost_records;
-    size_t lost_record_count;
-    list_node pending_conns; /* on the loop only */
-    id_map data_sockets;     /* on the loop only; by token */
-
-    uint64_t serial; /* the last number given to a buffer, grant, connection or request */
-    id_map exportables;
-    id_map tensors;
-    size_t exportable_count; /* with those being closed */
-    id_map tags;
-    list_node abandoned_tags; /* oldest first */
-    size_t leftover_charge;   /* their leftovers, and the writers of which they lack some */
-    list_node operations;
-    transfer_observer_fn *observer;
-    void *observer_arg;
 
     owner_find_fn *owner_find; /* NULL outside a job, where the next two are unused */
     void *owner_arg;
     list_node dropped_resources;
+
+    /* The state of the layers above. rdma/transport.c allocates it together with this struct. */
+    struct peer_table *peers;             /* peer/peer.h */
+    struct backend_registry *backends;    /* link/backends.h */
+    struct exportable_table *exportables; /* memory/export.h */
+    struct tag_table *tags;               /* transfer/tags.h */
+    struct transfer_observer *observer;   /* transfer/transfer.h */
 };
+
+#define assert_on_setup(transport)                                                                 \
+    assert(pthread_equal(pthread_self(), (transport)->setup.threads[0]))
+
+/* It stops when the transport is destroyed. Needs no lock. */
+static inline event_loop *transport_loop(const covey_transport *transport)
+{
+    return transport->loop;
+}
 
 /* Without the lock. */
 covey_transport *transport_retain(covey_transport *transport);
@@ -129,6 +102,7 @@ static inline void step_init(step *work, void (*run)(step *work))
 
 static inline void step_schedule(covey_transport *transport, step *work)
 {
+    assert_locked(&transport->lock);
     if (list_empty(&work->node))
         list_append(&transport->steps, &work->node);
 }

@@ -37,6 +37,7 @@ static void on_deadline(loop_timer *timer)
 void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
                         covey_duration timeout)
 {
+    assert_locked(&transport->lock);
     future_init(&op->future, &kind->future, transport->loop);
     op->transport = transport_retain(transport);
     op->timer.fire = on_deadline;

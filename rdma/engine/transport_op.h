@@ -14,8 +14,8 @@ typedef struct {
     /* May be NULL. Frees what the operation points to, without the lock. */
     void (*clear)(transport_op *op);
 
-    /* May be NULL. The connection to `lost` is over. */
-    void (*peer_lost)(transport_op *op, const peer *lost);
+    /* May be NULL. The connection to `id` has ended, for the reason in `loss`. */
+    void (*peer_lost)(transport_op *op, covey_peer id, const kept_error *loss);
 } transport_op_kind;
 
 #define TRANSPORT_OP_FUTURE .destroy = transport_op_destroy, .cancel = transport_op_cancel

@@ -1,7 +1,6 @@
 #include "rdma/link/backends.h"
 
 #include "base/settings.h"
-#include "rdma/engine/builtin.h"
 #include "rdma/engine/parcel.h"
 
 #include <dlfcn.h>
@@ -47,7 +46,7 @@ const char *backend_of_done(const covey_future *future)
 
 int backend_find(const covey_transport *transport, const char *name)
 {
-    for (int i = 0, count = transport->backend_count; i < count; i++)
+    for (int i = 0, count = transport->backends->count; i < count; i++)
         if (strcmp(backend_table(transport, i)->name, name) == 0)
             return i;
     return NO_BACKEND;
@@ -61,7 +60,7 @@ covey_status backend_require(const covey_transport *transport, const char *name,
     if (!name || *backend != NO_BACKEND)
         return COVEY_OK;
     char names[256] = "";
-    for (int i = 0, count = transport->backend_count; i < count; i++) {
+    for (int i = 0, count = transport->backends->count; i < count; i++) {
         size_t used = strlen(names);
         (void)snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "",
                        backend_table(transport, i)->name);
@@ -106,10 +105,11 @@ static covey_status slot_fill(covey_transport *transport, const covey_backend *t
     if (backend_find(transport, table->name) != NO_BACKEND)
         return fail(COVEY_INVALID, "there is a backend named %s already", table->name);
     covey_future *done = done_for(table->name);
-    if (transport->backend_count == MOST_BACKENDS || !done)
+    if (transport->backends->count == MOST_BACKENDS || !done)
         return fail(COVEY_LIMIT, "a transport has at most %d backends", MOST_BACKENDS);
-    transport->backends[transport->backend_count] = (backend_slot){.table = *table, .done = done};
-    transport->backend_count++;
+    transport->backends->slots[transport->backends->count] =
+        (backend_slot){.table = *table, .done = done};
+    transport->backends->count++;
     return COVEY_OK;
 }
 
@@ -137,11 +137,8 @@ covey_status covey_backend_load(covey_transport *transport, const char *path)
     return status == COVEY_OK ? status : fail(status, "%s: %s", path, covey_error());
 }
 
-covey_status backends_start(covey_transport *transport)
+covey_status backends_load(covey_transport *transport)
 {
-    const covey_backend *built_in[] = {&cuda_backend, &shm_backend, &verbs_backend, &tcp_backend};
-    for (size_t i = 0; i < sizeof built_in / sizeof built_in[0]; i++)
-        COVEY_TRY(covey_backend_add(transport, built_in[i]));
     char *paths = strdup(setting_text(SETTING_BACKEND_LIBRARIES)), *rest = NULL;
     if (!paths)
         return fail_no_memory();
@@ -155,8 +152,8 @@ covey_status backends_start(covey_transport *transport)
 
 void backends_stop(covey_transport *transport)
 {
-    for (int i = 0; i < transport->backend_count; i++) {
-        backend_slot *slot = &transport->backends[i];
+    for (int i = 0; i < transport->backends->count; i++) {
+        backend_slot *slot = &transport->backends->slots[i];
         if (slot->opened && slot->refusal.status == COVEY_OK && slot->table.close)
             slot->table.close(slot->state);
         parcel_clear(&slot->greeting);

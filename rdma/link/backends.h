@@ -3,8 +3,29 @@
 
 #include "rdma/engine/transport.h"
 
-/* Without the lock: the built-in ones, and those of COVEY_BACKEND_LIBRARIES. */
-covey_status backends_start(covey_transport *transport);
+#define MOST_BACKENDS 8
+#define NO_BACKEND (-1)
+
+typedef struct {
+    covey_backend table;
+    covey_future *done; /* the result of every transfer that ends within its call */
+    bool opened;        /* this and the rest belong to the setup thread */
+    kept_error refusal;
+    covey_parcel greeting;
+    void *state;
+} backend_slot;
+
+/* The transport's state for this layer. */
+typedef struct backend_registry {
+    backend_slot slots[MOST_BACKENDS];
+    _Atomic int count; /* its store publishes the new slot's `table` to readers without the lock */
+    void (*link_pump)(step *work); /* what each link's `pump` runs; see transfer/batch.h */
+} backend_registry;
+
+/* Without the lock: adds those of COVEY_BACKEND_LIBRARIES. */
+covey_status backends_load(covey_transport *transport);
+
+/* After the transport's threads have stopped. */
 void backends_stop(covey_transport *transport);
 
 /* The backend's number, or NO_BACKEND. Needs no lock. */
@@ -18,7 +39,7 @@ covey_status backend_open(backend_slot *slot);
 
 static inline const covey_backend *backend_table(const covey_transport *transport, int backend)
 {
-    return &transport->backends[backend].table;
+    return &transport->backends->slots[backend].table;
 }
 
 /* The name of the backend whose `done` this is, or NULL. */

@@ -47,6 +47,7 @@ static void lane_blame(peer_link *link, link_lane *lane, const char *fault)
 /* Closes this end, and moves to `epoch`. */
 static void lane_shut(peer_link *link, uint32_t index, uint64_t epoch)
 {
+    assert_on_setup(link->remote->transport);
     covey_transport *transport = link->remote->transport;
     link_lane *lane = &link->lanes[index];
     if (lane->opened) {
@@ -74,6 +75,7 @@ static void lane_give_up(peer_link *link, uint32_t index, kept_error *fault)
 
 static bool lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
 {
+    assert_on_setup(link->remote->transport);
     covey_transport *transport = link->remote->transport;
     link_lane *lane = &link->lanes[index];
     lane->state = LANE_OPENING;
@@ -188,6 +190,7 @@ void lanes_tend(peer_link *link)
 
 void lane_break(peer_link *link, int index, const char *fault)
 {
+    assert_locked(&link->remote->transport->lock);
     link_lane *lane = &link->lanes[index];
     if (!link_has_lanes(link) || (lane->state != LANE_OPENING && lane->state != LANE_UP))
         return;
@@ -205,7 +208,7 @@ void lane_excuse(link_lane *lane)
 
 void covey_lane_failed(const covey_pair *pair, uint32_t index, const char *why)
 {
-    peer_link *link = CONTAINER_OF(pair, peer_link, pair);
+    peer_link *link = CONTAINER_OF(pair, peer_link, view.pair);
     covey_transport *transport = link->remote->transport;
     transport_lock(transport);
     if (link->lanes && index < link->limits.lanes)

@@ -1,8 +1,6 @@
 #include "rdma/link/link.h"
 
 #include "rdma/engine/parcel.h"
-#include "rdma/link/backends.h"
-#include "rdma/transfer/batch.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -51,11 +49,12 @@ static void link_refuse(peer_link *link, const kept_error *why)
 
 static void link_greet(peer_link *link)
 {
+    assert_on_setup(link->remote->transport);
     if (link->greeted)
         return;
     link->greeted = true;
     covey_transport *transport = link->remote->transport;
-    backend_slot *slot = &transport->backends[link->backend];
+    backend_slot *slot = &transport->backends->slots[link->backend];
     transport_unlock(transport);
     (void)backend_open(slot);
     transport_lock(transport);
@@ -69,9 +68,9 @@ static covey_status link_open(peer_link *link, const covey_parcel *greeting, lin
 {
     covey_link_limits *limits = &link->limits;
     *limits = (covey_link_limits){sizeof *limits, 1, 4, 1 << 20, 256, UINT64_MAX};
-    void *state = link->remote->transport->backends[link->backend].state;
+    void *state = link->remote->transport->backends->slots[link->backend].state;
     if (link->table->link_open)
-        COVEY_TRY(link->table->link_open(state, &link->pair, greeting, limits, &link->object));
+        COVEY_TRY(link->table->link_open(state, &link->view.pair, greeting, limits, &link->object));
     link->opened = true;
     if (!limits->lanes || limits->lanes > COVEY_BACKEND_LANES || !limits->depth ||
         limits->batch_bytes < sizeof(uint64_t) || !limits->batch_pieces || !limits->batch_rows)
@@ -164,15 +163,16 @@ void link_tend(peer_link *link)
 
 covey_status link_get(peer *remote, int backend, peer_link **found)
 {
+    assert_locked(&remote->transport->lock);
     if (!remote->links[backend]) {
         peer_link *link = malloc(sizeof *link);
         if (!link)
             return fail_no_memory();
-        *link = (peer_link){.pair = remote->pair,
+        *link = (peer_link){.view = {remote->pair, remote},
                             .remote = remote,
                             .backend = backend,
                             .table = backend_table(remote->transport, backend)};
-        step_init(&link->pump, link_pump);
+        step_init(&link->pump, remote->transport->backends->link_pump);
         list_init(&link->small);
         list_init(&link->bulk);
         list_init(&link->failed);
@@ -209,9 +209,4 @@ void links_free(peer *remote)
         free(link->lanes);
         free(link);
     }
-}
-
-peer *peer_of_pair(const covey_pair *pair)
-{
-    return CONTAINER_OF(pair, peer_link, pair)->remote;
 }

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "rdma/link/backends.h"
 #include "rdma/peer/peer.h"
 
 typedef enum {
@@ -41,7 +42,7 @@ typedef enum {
 } link_state;
 
 typedef struct peer_link {
-    covey_pair pair; /* what the backend sees */
+    peer_view view; /* `view.pair` is what the backend is given */
     peer *remote;
     int backend;
     const covey_backend *table;

@@ -3,7 +3,6 @@
 #include "base/page.h"
 #include "rdma/engine/shared.h"
 #include "rdma/gpu/memory.h"
-#include "rdma/link/backends.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -38,8 +37,9 @@ static covey_status access_resolve(covey_access given, covey_access *access)
 
 covey_status region_open_now(covey_buffer *buffer, int backend)
 {
+    assert_on_setup(buffer->base.transport);
     covey_transport *transport = buffer->base.transport;
-    const backend_slot *slot = &transport->backends[backend];
+    const backend_slot *slot = &transport->backends->slots[backend];
     buffer_region *region = &buffer->regions[backend];
     if (region->state != REGION_TRIED || region->refusal.status != COVEY_OK) {
         buffer_region tried = {.state = REGION_TRIED};
@@ -116,7 +116,7 @@ static void free_on_cleanup(work_item *work)
     covey_transport *transport = buffer->base.transport;
     for (int i = 0; i < MOST_BACKENDS; i++) {
         buffer_region *region = &buffer->regions[i];
-        const backend_slot *slot = &transport->backends[i];
+        const backend_slot *slot = &transport->backends->slots[i];
         if (region->state == REGION_TRIED && region->refusal.status == COVEY_OK &&
             slot->table.region_close)
             slot->table.region_close(slot->state, region->object);
@@ -139,7 +139,7 @@ static void free_on_cleanup(work_item *work)
 static void buffer_finish(exportable *item)
 {
     covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
-    id_map *tensors = &item->transport->tensors;
+    id_map *tensors = &item->transport->exportables->tensors;
     if (buffer->tensor && map_get(tensors, (uintptr_t)buffer->tensor) == buffer)
         (void)map_remove(tensors, (uintptr_t)buffer->tensor);
     work_post(&item->transport->cleanup, &buffer->freeing, free_on_cleanup);
@@ -171,14 +171,14 @@ static covey_status handle_describe(const covey_buffer_options *options, uint64_
 static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffer)
 {
     uint64_t key = (uintptr_t)buffer->tensor;
-    const covey_buffer *earlier = key ? map_get(&transport->tensors, key) : NULL;
+    const covey_buffer *earlier = key ? map_get(&transport->exportables->tensors, key) : NULL;
     if (earlier && !dependency_closed(&earlier->base.dependency))
         return fail(COVEY_INVALID, "the tensor is registered already");
     if (key)
-        COVEY_TRY(map_put(&transport->tensors, key, buffer));
+        COVEY_TRY(map_put(&transport->exportables->tensors, key, buffer));
     covey_status status = exportable_add(&buffer->base, transport, false);
     if (status != COVEY_OK && key)
-        (void)map_remove(&transport->tensors, key);
+        (void)map_remove(&transport->exportables->tensors, key);
     return status;
 }
 

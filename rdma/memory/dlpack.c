@@ -134,7 +134,7 @@ covey_future *covey_tensor_deregister(covey_transport *transport, struct DLManag
     if (!transport)
         return future_ended(fail(COVEY_INVALID, "the transport is NULL"));
     transport_lock(transport);
-    covey_buffer *buffer = map_remove(&transport->tensors, (uintptr_t)tensor);
+    covey_buffer *buffer = map_remove(&transport->exportables->tensors, (uintptr_t)tensor);
     if (buffer && dependency_closed(&buffer->base.dependency))
         buffer = NULL;
     transport_unlock(transport);

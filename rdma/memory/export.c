@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "rdma/engine/parcel.h"
 #include "rdma/engine/transport_op.h"
-#include "rdma/link/backends.h"
 #include "rdma/memory/buffer.h"
 
 #include <inttypes.h>
@@ -52,16 +51,17 @@ static void invalidate_send(const peer_export *exported)
 
 static covey_status export_get(exportable *item, peer *importer, peer_export **found)
 {
-    peer_export *exported = map_get(&importer->exports, item_key(item));
+    peer_export *exported = map_get(&importer->memory->exports, item_key(item));
     if (!exported) {
         if (!(exported = malloc(sizeof *exported)))
             return fail_no_memory();
         *exported = (peer_export){.item = item, .importer = importer};
-        if (map_put(&importer->exports, item_key(item), exported) != COVEY_OK) {
+        if (map_put(&importer->memory->exports, item_key(item), exported) != COVEY_OK) {
             free(exported);
             return fail_no_memory();
         }
         list_append(&item->exports, &exported->node);
+        peer_hold(importer);
     }
     *found = exported;
     return COVEY_OK;
@@ -82,20 +82,22 @@ static void keys_withdraw(peer_export *exported, int backend)
 
 static void export_end(peer_export *exported)
 {
+    assert_on_setup(exported->item->transport);
     covey_transport *transport = exported->item->transport;
     for (int i = 0; i < MOST_BACKENDS; i++)
         keys_withdraw(exported, i);
     list_remove(&exported->node);
-    (void)map_remove(&exported->importer->exports, item_key(exported->item));
+    (void)map_remove(&exported->importer->memory->exports, item_key(exported->item));
     step_schedule(transport, &exported->item->dependency.step);
-    step_schedule(transport, &exported->importer->dependency.step);
+    peer_unhold(exported->importer);
     free(exported);
 }
 
 /* The backends through which the importer can reach the item's memory. */
 static uint32_t export_backends(const peer_export *exported)
 {
-    const peer_export *of_buffer = map_get(&exported->importer->exports, exported->item->handle.id);
+    const peer_export *of_buffer =
+        map_get(&exported->importer->memory->exports, exported->item->handle.id);
     return of_buffer ? of_buffer->backends : 0;
 }
 
@@ -112,7 +114,7 @@ void exports_reclaim(peer *importer)
     /* The table changes as exports end, but a lost peer gets no new ones. */
     list_node ending;
     list_init(&ending);
-    MAP_FOR_EACH (entry, &importer->exports) {
+    MAP_FOR_EACH (entry, &importer->memory->exports) {
         peer_export *exported = entry->value;
         if (!export_can_be_cut(exported))
             continue;
@@ -131,7 +133,7 @@ void exports_reclaim(peer *importer)
 void exports_abandon(peer *importer)
 {
     bool any = false;
-    MAP_FOR_EACH (entry, &importer->exports) {
+    MAP_FOR_EACH (entry, &importer->memory->exports) {
         peer_export *exported = entry->value;
         exported->item->abandoned |= !export_can_be_cut(exported);
         any |= exported->item->abandoned;
@@ -139,7 +141,7 @@ void exports_abandon(peer *importer)
     if (any)
         log_write(COVEY_LOG_WARNING, "%s is stalled, so the memory lent to it is never released",
                   importer->name);
-    if (importer->exports.count)
+    if (importer->memory->exports.count)
         peer_mark_fenced(importer);
 }
 
@@ -148,7 +150,7 @@ void exports_abandon(peer *importer)
 covey_status exportable_find(const peer *asker, uint64_t id, uint64_t generation,
                              exportable **found)
 {
-    exportable *item = map_get(&asker->transport->exportables, key_of(id, generation));
+    exportable *item = map_get(&asker->transport->exportables->by_key, key_of(id, generation));
     if (!item || dependency_closed(&item->dependency) || item->handle.id != id ||
         item->handle.generation != generation)
         return fail(COVEY_STALE, "the handle is stale: %s",
@@ -228,7 +230,7 @@ void export_on_attach(inbound *in)
 void export_on_declined(inbound *in)
 {
     int backend = backend_find(in->from->transport, in->message->declined->backend);
-    peer_export *exported = map_get(&in->from->exports, in->message->declined->id);
+    peer_export *exported = map_get(&in->from->memory->exports, in->message->declined->id);
     if (exported && backend != NO_BACKEND)
         keys_withdraw(exported, backend);
 }
@@ -259,7 +261,7 @@ void export_on_ask_grant(inbound *in)
 void export_on_invalidate_ack(inbound *in)
 {
     const Wire__TransportItem *item = in->message->invalidate_ack;
-    peer_export *exported = map_get(&in->from->exports, key_of(item->id, item->generation));
+    peer_export *exported = map_get(&in->from->memory->exports, key_of(item->id, item->generation));
     if (!exported)
         return;
     if (peer_is_lost(in->from))
@@ -277,7 +279,7 @@ static void exportable_step(step *work)
         return;
     void (*finish)(exportable *) = item->finish;
     item->finish = NULL;
-    (void)map_remove(&item->transport->exportables, item_key(item));
+    (void)map_remove(&item->transport->exportables->by_key, item_key(item));
     finish(item);
 }
 
@@ -293,8 +295,8 @@ covey_status exportable_add(exportable *item, covey_transport *transport, bool i
     }
     dependency_init(&item->dependency, exportable_step);
     list_init(&item->exports);
-    COVEY_TRY(map_put(&transport->exportables, item_key(item), item));
-    transport->exportable_count++;
+    COVEY_TRY(map_put(&transport->exportables->by_key, item_key(item), item));
+    transport->exportables->count++;
     return COVEY_OK;
 }
 
@@ -306,6 +308,7 @@ void exportable_unhold(exportable *item)
 
 void exportable_close(exportable *item)
 {
+    assert_locked(&item->transport->lock);
     if (dependency_closed(&item->dependency))
         return;
     kept_set(&item->dependency.closed, COVEY_STALE, "the local buffer was dropped");
@@ -317,7 +320,7 @@ void exportable_close(exportable *item)
 
 void exportables_close(covey_transport *transport)
 {
-    MAP_FOR_EACH (entry, &transport->exportables) {
+    MAP_FOR_EACH (entry, &transport->exportables->by_key) {
         exportable_close(entry->value);
     }
 }
@@ -336,7 +339,7 @@ void exportable_finished(exportable *item)
                  "the transport was destroyed while a stalled peer held the memory");
     drop_end(item);
     step_cancel(&item->dependency.step);
-    item->transport->exportable_count--;
+    item->transport->exportables->count--;
 }
 
 /*

@@ -11,6 +11,13 @@
 
 #include "rdma/memory/import.h"
 
+/* The transport's state for this layer. */
+typedef struct exportable_table {
+    id_map by_key;  /* by a buffer's id, or a grant's generation */
+    id_map tensors; /* the buffers of covey_tensor_register(), by the tensor's address */
+    size_t count;   /* those in `by_key`, and those whose memory is being released */
+} exportable_table;
+
 typedef struct exportable exportable;
 
 struct exportable {

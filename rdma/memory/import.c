@@ -1,7 +1,5 @@
 #include "rdma/memory/import.h"
 
-#include "rdma/link/backends.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -32,7 +30,8 @@ static id_map *import_table(const peer_import *imported, uint64_t *key)
 {
     bool is_buffer = imported->generation == BUFFER_GENERATION;
     *key = is_buffer ? imported->id : imported->generation;
-    return is_buffer ? &imported->owner->remote_buffers : &imported->owner->remote_grants;
+    return is_buffer ? &imported->owner->memory->remote_buffers
+                     : &imported->owner->memory->remote_grants;
 }
 
 static void import_free(peer_import *imported)
@@ -101,8 +100,8 @@ void import_on_invalidate(inbound *in)
 {
     const Wire__TransportItem *item = in->message->invalidate;
     bool is_buffer = item->generation == BUFFER_GENERATION;
-    peer_import *imported = is_buffer ? map_get(&in->from->remote_buffers, item->id)
-                                      : map_get(&in->from->remote_grants, item->generation);
+    peer_import *imported = is_buffer ? map_get(&in->from->memory->remote_buffers, item->id)
+                                      : map_get(&in->from->memory->remote_grants, item->generation);
     if (!imported) {
         invalidate_ack_send(in->from, item->id, item->generation);
         return;
@@ -116,14 +115,14 @@ void import_on_invalidate(inbound *in)
 void imports_close(peer *owner)
 {
     const kept_error *loss = &owner->dependency.closed;
-    MAP_FOR_EACH (entry, &owner->remote_buffers) {
+    MAP_FOR_EACH (entry, &owner->memory->remote_buffers) {
         remote_buffer *remote = entry->value;
         for (int i = 0; i < MOST_BACKENDS; i++)
             remote->base.awaited -= remote->keys[i].state == KEYS_ASKED;
         import_close(&remote->base, loss->status, kept_text(loss));
         step_schedule(owner->transport, &remote->base.dependency.step);
     }
-    MAP_FOR_EACH (entry, &owner->remote_grants) {
+    MAP_FOR_EACH (entry, &owner->memory->remote_grants) {
         peer_import *imported = entry->value;
         imported->awaited = 0;
         import_close(imported, loss->status, kept_text(loss));
@@ -150,7 +149,7 @@ static covey_status import_add(peer_import *imported, peer *owner, uint64_t id, 
 
 covey_status remote_buffer_get(peer *owner, uint64_t id, remote_buffer **found)
 {
-    remote_buffer *remote = map_get(&owner->remote_buffers, id);
+    remote_buffer *remote = map_get(&owner->memory->remote_buffers, id);
     if (!remote) {
         if (!(remote = calloc(1, sizeof *remote)))
             return fail_no_memory();
@@ -177,7 +176,7 @@ void remote_buffer_put(remote_buffer *remote)
 
 covey_status remote_grant_get(peer *owner, uint64_t id, uint64_t generation, remote_grant **found)
 {
-    remote_grant *grant = map_get(&owner->remote_grants, generation);
+    remote_grant *grant = map_get(&owner->memory->remote_grants, generation);
     if (!grant) {
         if (!(grant = calloc(1, sizeof *grant)))
             return fail_no_memory();
@@ -244,7 +243,7 @@ static covey_status keys_import(const peer_link *link, const inbound *in, import
         if (in->parcel.fds[i] < 0)
             return fail(COVEY_NO_MEMORY, "no descriptor is left for the buffer: raise `ulimit -n`");
     /* Keys with no access of their own must serve whatever a later grant allows. */
-    covey_handle handle = {.owner = link->pair.peer,
+    covey_handle handle = {.owner = link->view.pair.peer,
                            .access = answer->access ? answer->access : COVEY_READ | COVEY_WRITE,
                            .id = answer->id,
                            .generation = BUFFER_GENERATION,
@@ -290,7 +289,7 @@ void import_on_keys(inbound *in)
     const Wire__TransportKeys *answer = in->message->keys;
     peer *owner = in->from;
     int backend = backend_find(owner->transport, answer->backend);
-    remote_buffer *remote = map_get(&owner->remote_buffers, answer->id);
+    remote_buffer *remote = map_get(&owner->memory->remote_buffers, answer->id);
     if (backend == NO_BACKEND || !remote || remote->keys[backend].state != KEYS_ASKED)
         return;
     peer_link *link = owner->links[backend];
@@ -315,7 +314,7 @@ void import_on_keys(inbound *in)
 void import_on_grant(inbound *in)
 {
     const Wire__TransportGrant *answer = in->message->grant;
-    remote_grant *grant = map_get(&in->from->remote_grants, answer->generation);
+    remote_grant *grant = map_get(&in->from->memory->remote_grants, answer->generation);
     if (!grant || !grant->base.awaited)
         return;
     grant->base.awaited = 0;

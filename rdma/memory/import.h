@@ -15,6 +15,13 @@
 
 #define BUFFER_GENERATION 1
 
+/* A peer's state for this layer. */
+typedef struct peer_memory {
+    id_map remote_buffers; /* by id */
+    id_map remote_grants;  /* by generation */
+    id_map exports;        /* what it holds of ours: by a buffer's id, or a grant's generation */
+} peer_memory;
+
 /* What remote buffers and remote grants share. */
 typedef struct {
     dependency dependency;

@@ -1,5 +1,5 @@
 /* Extra connections for a backend. The end that dialed the pair dials them: it has the secret. */
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/peer/dial.h"
 
 #include <stdlib.h>
@@ -16,7 +16,8 @@ struct data_socket {
 
 void data_socket_arrived(covey_transport *transport, uint64_t token, int socket)
 {
-    data_socket *request = map_remove(&transport->data_sockets, token);
+    assert_on_loop(transport->loop);
+    data_socket *request = map_remove(&transport->peers->data_sockets, token);
     socket_limit_silence(transport, socket);
     if (request)
         request->ready(request->arg, socket);
@@ -46,7 +47,7 @@ static void open_on_loop(void *arg)
     kept_catch(&request->refusal,
                remote->pair.first
                    ? dial_again(remote, on_dialed, request, &request->dial)
-                   : map_put(&remote->transport->data_sockets, request->token, request));
+                   : map_put(&remote->transport->peers->data_sockets, request->token, request));
 }
 
 covey_status data_socket_open(const covey_pair *pair, uint64_t token, data_socket_ready_fn *ready,
@@ -70,7 +71,7 @@ static void close_on_loop(void *arg)
     data_socket *request = arg;
     dial_cancel(request->dial);
     if (!request->remote->pair.first)
-        (void)map_remove(&request->remote->transport->data_sockets, request->token);
+        (void)map_remove(&request->remote->transport->peers->data_sockets, request->token);
 }
 
 void data_socket_close(data_socket *request)

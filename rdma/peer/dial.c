@@ -59,7 +59,7 @@ covey_status hello_send(const covey_transport *transport, int socket, covey_peer
     Wire__TransportHello hello = WIRE__TRANSPORT_HELLO__INIT;
     hello.from = transport->id;
     hello.to = to;
-    hello.machine = (char *)transport->machine;
+    hello.machine = (char *)transport->peers->machine;
     hello.hostname = hostname;
     hello.pid = getpid();
     hello.notifications = transport->note_window;
@@ -117,14 +117,14 @@ static void admit(pending_conn *conn)
     covey_transport *transport = conn->transport;
     covey_peer id = conn->hello->from;
     /* The accepting end of a connection to oneself stays out of the table. */
-    peer *remote = id == transport->id ? NULL : map_get(&transport->peers, id);
+    peer *remote = id == transport->id ? NULL : map_get(&transport->peers->by_id, id);
     if (remote && (remote->state == PEER_UP || transport->id < id)) {
         loop_timer_start(transport->loop, &conn->timer, clock_after(PARKED_RETRY));
         return;
     }
     if (!remote && peer_create(transport, id, &remote) != COVEY_OK) {
         pending_conn_cancel(conn);
-    } else if (id != transport->id && map_put(&transport->peers, id, remote) != COVEY_OK) {
+    } else if (id != transport->id && map_put(&transport->peers->by_id, id, remote) != COVEY_OK) {
         peer_lose(remote, COVEY_NO_MEMORY);
         pending_conn_cancel(conn);
     } else {
@@ -143,7 +143,7 @@ static void pending_conn_fail(pending_conn *conn, covey_status status)
         return;
     transport_lock(transport);
     pending_conn *parked = NULL;
-    LIST_FOR_EACH (node, &transport->pending_conns) {
+    LIST_FOR_EACH (node, &transport->peers->pending_conns) {
         pending_conn *other = CONTAINER_OF(node, pending_conn, node);
         if (!other->dialer && other->hello && other->hello->from == remote->pair.peer)
             parked = other;
@@ -190,7 +190,7 @@ static void hello_received(pending_conn *conn)
         pending_conn_cancel(conn);
     } else if (hello->probe) {
         transport_lock(transport);
-        peer *remote = map_get(&transport->peers, hello->from);
+        peer *remote = map_get(&transport->peers->by_id, hello->from);
         if (remote)
             remote->silent_ticks = 0;
         pending_conn_cancel(conn);
@@ -260,7 +260,7 @@ static pending_conn *pending_conn_create(covey_transport *transport, int socket)
     if (!conn)
         return NULL;
     *conn = (pending_conn){.transport = transport, .socket = socket, .timer.fire = on_timer};
-    list_append(&transport->pending_conns, &conn->node);
+    list_append(&transport->peers->pending_conns, &conn->node);
     return conn;
 }
 
@@ -268,6 +268,7 @@ static pending_conn *pending_conn_create(covey_transport *transport, int socket)
 
 covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, net_dial **dial)
 {
+    assert_on_loop(remote->transport->loop);
     covey_transport *transport = remote->transport;
     struct sockaddr_storage address;
     socklen_t length = address_to_socket(&remote->address, &address);
@@ -349,11 +350,11 @@ static void on_accepted(void *arg, int socket, covey_status status)
 
 covey_status listeners_start(covey_transport *transport, net_address *address)
 {
-    connect_options options = {transport->loop, &transport->secret, PURPOSE_TRANSPORT, on_accepted,
-                               transport};
+    connect_options options = {transport->loop, &transport->peers->secret, PURPOSE_TRANSPORT,
+                               on_accepted, transport};
     int fd;
     COVEY_TRY(listen_socket_open(address, &fd));
-    COVEY_TRY(listener_start(&options, fd, &transport->listener));
+    COVEY_TRY(listener_start(&options, fd, &transport->peers->listener));
 
     struct sockaddr_un local;
     socklen_t length = local_address(transport->id, &local);
@@ -365,14 +366,14 @@ covey_status listeners_start(covey_transport *transport, net_address *address)
         return fail_errno(error, "cannot listen on a Unix socket");
     }
     options.purpose = PURPOSE_TRANSPORT_LOCAL;
-    return listener_start(&options, fd, &transport->local_listener);
+    return listener_start(&options, fd, &transport->peers->local_listener);
 }
 
 void listeners_stop(covey_transport *transport)
 {
-    listener_close(transport->listener);
-    listener_close(transport->local_listener);
-    LIST_FOR_EACH (node, &transport->pending_conns) {
+    listener_close(transport->peers->listener);
+    listener_close(transport->peers->local_listener);
+    LIST_FOR_EACH (node, &transport->peers->pending_conns) {
         pending_conn_cancel(CONTAINER_OF(node, pending_conn, node));
     }
 }

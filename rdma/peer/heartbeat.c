@@ -55,25 +55,25 @@ static void peer_tick(peer *remote)
 
 static void on_tick(loop_timer *timer)
 {
-    covey_transport *transport = CONTAINER_OF(timer, covey_transport, heartbeat);
+    covey_transport *transport = CONTAINER_OF(timer, peer_table, heartbeat)->transport;
     transport_lock(transport);
-    MAP_FOR_EACH (entry, &transport->connections) {
+    MAP_FOR_EACH (entry, &transport->peers->by_serial) {
         peer *remote = entry->value;
         if (remote->state == PEER_UP)
             peer_tick(remote);
     }
-    transport->heartbeat_running = false;
-    if (transport->peers.count)
+    transport->peers->heartbeat_running = false;
+    if (transport->peers->by_id.count)
         heartbeat_start(transport);
     transport_unlock(transport);
 }
 
 void heartbeat_start(covey_transport *transport)
 {
-    if (transport->heartbeat_running)
+    if (transport->peers->heartbeat_running)
         return;
-    transport->heartbeat_running = true;
-    transport->heartbeat.fire = on_tick;
-    loop_timer_start(transport->loop, &transport->heartbeat,
+    transport->peers->heartbeat_running = true;
+    transport->peers->heartbeat.fire = on_tick;
+    loop_timer_start(transport->loop, &transport->peers->heartbeat,
                      clock_after(transport->lease / TICKS_PER_LEASE));
 }

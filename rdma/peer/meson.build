@@ -6,5 +6,6 @@ sources += files(
   'liveness_page.c',
   'peer.c',
   'peer_record.c',
+  'peer_table.c',
   'receive.c',
 )

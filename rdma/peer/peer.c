@@ -2,19 +2,12 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/engine/parcel.h"
 #include "rdma/engine/transport_op.h"
-#include "rdma/link/link.h"
-#include "rdma/memory/export.h"
-#include "rdma/memory/import.h"
 #include "rdma/peer/dial.h"
 #include "rdma/peer/heartbeat.h"
 #include "rdma/peer/peer_record.h"
-#include "rdma/transfer/notify.h"
-#include "rdma/transfer/request.h"
-#include "rdma/transfer/staging.h"
-#include "rdma/transfer/transfer.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -24,6 +17,11 @@
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+static const peer_events *events_of(const peer *remote)
+{
+    return remote->transport->peers->events;
+}
 
 /* ---- Sending ---- */
 
@@ -49,7 +47,7 @@ static void flush_step(step *work)
         error = 0;
     }
     remote->broken = error != 0;
-    step_schedule(remote->transport, &remote->acks);
+    events_of(remote)->flushed(remote);
     /* A closed socket is left to the reader, which may have messages to take from it first. */
     if (error && error != EPIPE && error != ECONNRESET)
         peer_lose(remote, (fail_errno(error, "cannot send to it"), COVEY_PEER_LOST));
@@ -67,6 +65,7 @@ static void on_writable(evutil_socket_t fd, short what, void *arg)
 
 void peer_send(peer *remote, wire_message *message, covey_parcel *parcel)
 {
+    assert_locked(&remote->transport->lock);
     if (remote->broken)
         return;
     size_t fd_count = parcel && remote->pair.same_host ? parcel->fd_count : 0;
@@ -107,15 +106,10 @@ static void free_on_loop(loop_task *task)
     liveness_page_unmap(remote->liveness);
     frames_clear(&remote->in);
     frames_clear(&remote->out);
-    map_clear(&remote->remote_buffers);
-    map_clear(&remote->remote_grants);
-    map_clear(&remote->exports);
-    map_clear(&remote->requests);
     kept_clear(&remote->dependency.closed);
     step_cancel(&remote->flush);
-    step_cancel(&remote->acks);
     step_cancel(&remote->dependency.step);
-    (void)map_remove(&transport->connections, remote->serial);
+    (void)map_remove(&transport->peers->by_serial, remote->serial);
     free(remote);
     transport_unlock(transport);
 }
@@ -123,8 +117,7 @@ static void free_on_loop(loop_task *task)
 static void close_on_cleanup(work_item *work)
 {
     peer *remote = CONTAINER_OF(work, peer, teardown);
-    links_free(remote);
-    staging_free(remote->staging);
+    events_of(remote)->closed(remote);
     remote->task.run = free_on_loop;
     loop_post(remote->transport->loop, &remote->task);
 }
@@ -142,7 +135,7 @@ static bool has_unsent(const peer *remote)
  */
 static bool has_acks_in_flight(const peer *remote)
 {
-    return remote->transport->closing && remote->notes_received && !remote->pair.same_host &&
+    return remote->transport->closing && remote->has_notified && !remote->pair.same_host &&
            !remote->fenced && !remote->discarding_input && !remote->broken;
 }
 
@@ -162,8 +155,8 @@ static void peer_step(step *work)
     }
     if (remote->state == PEER_DRAINED && remote->broken && remote->socket >= 0)
         (void)shutdown(remote->socket, SHUT_WR); /* says the same, with no memory */
-    if (remote->state == PEER_DRAINED && !remote->holds && !remote->exports.count &&
-        !has_unsent(remote) && !has_acks_in_flight(remote)) {
+    if (remote->state == PEER_DRAINED && !remote->holds && !has_unsent(remote) &&
+        !has_acks_in_flight(remote)) {
         remote->state = PEER_FREEING;
         work_post(&remote->transport->cleanup, &remote->teardown, close_on_cleanup);
     }
@@ -181,10 +174,9 @@ static void cut_on_setup(work_item *work)
     peer *remote = CONTAINER_OF(work, peer, teardown);
     covey_transport *transport = remote->transport;
     transport_lock(transport);
-    links_cut(remote);
     for (bool fenced = false, again = true; again; again = fenced != remote->fenced) {
         fenced = remote->fenced;
-        exports_reclaim(remote);
+        events_of(remote)->cut(remote);
     }
     if (remote->state == PEER_CUTTING)
         remote->state = PEER_DRAINING;
@@ -213,6 +205,7 @@ void peer_mark_fenced(peer *remote)
 
 void peer_lose(peer *remote, covey_status status)
 {
+    assert_locked(&remote->transport->lock);
     if (peer_is_lost(remote))
         return;
     covey_transport *transport = remote->transport;
@@ -224,22 +217,18 @@ void peer_lose(peer *remote, covey_status status)
     remote->state = PEER_CUTTING;
     peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)kept_text(&cause)), NULL);
     kept_clear(&cause);
-    /* Before the waits hear of the loss, since these may be all that they lack. */
-    acks_abandon(remote);
-    notifiers_wake(remote);
-    if (map_get(&transport->peers, remote->pair.peer) == remote) {
-        (void)map_remove(&transport->peers, remote->pair.peer);
+    dependency_changed(transport, &remote->dependency);
+    /* Before `peer_lost` below: this queues notifications that may be all that a wait lacks. */
+    events_of(remote)->lost(remote);
+    if (map_get(&transport->peers->by_id, remote->pair.peer) == remote) {
+        (void)map_remove(&transport->peers->by_id, remote->pair.peer);
         peer_record_lost(transport, remote);
         LIST_FOR_EACH (node, &transport->operations) {
             transport_op *op = CONTAINER_OF(node, transport_op, node);
             if (transport_op_kind_of(op)->peer_lost)
-                transport_op_kind_of(op)->peer_lost(op, remote);
+                transport_op_kind_of(op)->peer_lost(op, remote->pair.peer, closed);
         }
     }
-    dependency_changed(transport, &remote->dependency);
-    imports_close(remote);
-    requests_fail(remote);
-    staging_close(remote);
     cut_post(remote);
 }
 
@@ -253,7 +242,7 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 
 static covey_status liveness_page_send(peer *remote)
 {
-    liveness_holder *holder = &remote->transport->liveness;
+    liveness_holder *holder = &remote->transport->peers->liveness;
     covey_parcel parcel = {0};
     COVEY_TRY(liveness_holder_start(holder));
     covey_status status = covey_parcel_add_fd(&parcel, holder->fd);
@@ -287,10 +276,12 @@ static bool socket_is_unix(int socket)
 
 void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello, bool dialed)
 {
+    assert_on_loop(remote->transport->loop);
     covey_transport *transport = remote->transport;
     covey_pair *pair = &remote->pair;
     pair->first = dialed;
-    pair->same_host = socket_is_unix(socket) && strcmp(hello->machine, transport->machine) == 0;
+    pair->same_host =
+        socket_is_unix(socket) && strcmp(hello->machine, transport->peers->machine) == 0;
     pair->pid = pair->same_host ? hello->pid : 0;
     pair->same_process = pair->pid == getpid();
     char host[72];
@@ -299,7 +290,7 @@ void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello,
                    text_printable(hello->hostname, strlen(hello->hostname), host, sizeof host));
     socket_limit_silence(transport, socket);
     remote->socket = socket;
-    remote->credit = hello->notifications;
+    events_of(remote)->established(remote, hello);
     remote->state = PEER_UP;
     covey_status status = events_start(remote);
     if (status == COVEY_OK && pair->same_host)
@@ -319,7 +310,7 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
     COVEY_TRY(transport_check_open(transport));
     COVEY_TRY(work_ensure(&transport->setup));
     COVEY_TRY(work_ensure(&transport->cleanup));
-    peer *remote = malloc(sizeof *remote);
+    peer *remote = calloc(1, transport->peers->events->peer_bytes);
     if (!remote)
         return fail_no_memory();
     *remote = (peer){.pair = {.size = sizeof remote->pair, .self = transport->id, .peer = id},
@@ -329,13 +320,9 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
                      .pidfd = -1};
     dependency_init(&remote->dependency, peer_step);
     step_init(&remote->flush, flush_step);
-    step_init(&remote->acks, acks_step);
-    list_init(&remote->notifiers);
-    list_init(&remote->unacked);
-    list_init(&remote->arrived);
-    list_init(&remote->acking);
+    events_of(remote)->created(remote);
     (void)snprintf(remote->name, sizeof remote->name, "peer %016" PRIx64, id);
-    covey_status status = map_put(&transport->connections, remote->serial, remote);
+    covey_status status = map_put(&transport->peers->by_serial, remote->serial, remote);
     if (status != COVEY_OK) {
         free(remote);
         return status;
@@ -347,12 +334,13 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
 covey_status peer_get(covey_transport *transport, covey_peer id, const net_address *address,
                       peer **found)
 {
-    peer *remote = map_get(&transport->peers, id);
+    assert_locked(&transport->lock);
+    peer *remote = map_get(&transport->peers->by_id, id);
     if (!remote) {
         COVEY_TRY(peer_create(transport, id, &remote));
         remote->address = *address;
         remote->secret = *peer_record_secret(transport, id);
-        covey_status status = map_put(&transport->peers, id, remote);
+        covey_status status = map_put(&transport->peers->by_id, id, remote);
         if (status != COVEY_OK) {
             peer_lose(remote, status);
             return status;

@@ -9,8 +9,10 @@
 
 #include "rdma/engine/dependency.h"
 #include "rdma/peer/frames.h"
+#include "rdma/peer/liveness_page.h"
 #include "wire/transport.pb-c.h"
 
+typedef struct peer peer;
 typedef Wire__TransportMessage wire_message;
 
 /* A pointer to a message whose body is `field`, as in WIRE_MESSAGE(PING, ping, true). */
@@ -29,6 +31,7 @@ typedef enum {
 } peer_state;
 
 #define PEER_NAME_BYTES 160
+#define MACHINE_TEXT_BYTES 96
 
 struct peer {
     covey_pair pair;
@@ -36,7 +39,9 @@ struct peer {
     uint64_t serial;
     peer_state state;
     dependency dependency;
-    size_t holds; /* jobs and transfers that point here */
+    size_t holds; /* work items, transfers and exports that point here; delays PEER_FREEING */
+    size_t import_count; /* its buffers and grants that are held here; delays PEER_DRAINED */
+    bool has_notified;   /* it has sent a notification, and so expects acknowledgements */
     char name[PEER_NAME_BYTES];
 
     net_address address; /* with `secret`, known at the end that dialed */
@@ -57,31 +62,24 @@ struct peer {
     const liveness_page *liveness;
     bool fenced; /* it has drained, or exited */
 
-    struct peer_link *links[MOST_BACKENDS];
-    id_map remote_buffers, remote_grants;
-    size_t import_count; /* remote buffers and remote grants, with those being released */
-    id_map exports;
-    id_map requests;
-    struct staging *staging;
-    covey_buffer *remote_staging; /* the staging buffer that the peer uses here */
-
-    /* Notifications to it. */
-    uint32_t credit; /* how many it has room for */
-    uint64_t notes_sent, notes_acked;
-    list_node notifiers; /* peer transfers in line for credit */
-    list_node unacked;   /* peer transfers whose notification has been sent, in that order */
-
-    /* Notifications from it. */
-    uint32_t unclaimed, credit_owed;
-    uint64_t notes_received;
-    list_node arrived; /* notes that no acknowledgement covers yet */
-    list_node acking;  /* those whose acknowledgement is in `out`, which it ends at `ack_end` */
-    uint64_t ack_end;
-    step acks;
+    /* The state of the layers above, which `peer_events.created` sets. */
+    struct peer_link **links;       /* link/link.h; one place for each backend */
+    struct peer_memory *memory;     /* memory/import.h */
+    struct peer_requests *requests; /* transfer/request.h */
+    struct peer_notes *notes;       /* transfer/notify.h */
+    struct staging *staging;        /* transfer/staging.c; NULL until it is needed */
 };
 
-/* From the pair that a backend was given. */
-peer *peer_of_pair(const covey_pair *pair);
+/* A copy of `peer.pair` for a backend, from which peer_of_pair() finds the peer again. */
+typedef struct {
+    covey_pair pair;
+    peer *remote;
+} peer_view;
+
+static inline peer *peer_of_pair(const covey_pair *pair)
+{
+    return CONTAINER_OF(pair, const peer_view, pair)->remote;
+}
 
 static inline bool peer_is_lost(const peer *remote)
 {
@@ -135,3 +133,59 @@ typedef void inbound_fn(inbound *in);
 
 /* On the loop, without the lock: reads the socket once. False if there was nothing to read. */
 bool peer_receive(peer *remote);
+
+typedef struct {
+    inbound_fn *handle;
+    bool on_setup;   /* it runs on the setup thread, in order of arrival; otherwise on the loop */
+    bool after_loss; /* it runs even if the peer has been lost */
+} message_handler;
+
+/* What a connection tells the layers above. rdma/transport.c fills this in. */
+typedef struct {
+    size_t peer_bytes; /* to allocate, zeroed, for a peer and their state behind it */
+    void (*created)(peer *remote);
+    void (*established)(peer *remote, const Wire__TransportHello *hello);
+    void (*flushed)(peer *remote); /* `out.sent` has grown, or `broken` has been set */
+    void (*lost)(peer *remote);
+
+    /* On the setup thread, after `lost`, and again if the peer is fenced later. May drop the lock.
+     */
+    void (*cut)(peer *remote);
+
+    /* On the cleanup thread, without the lock, once nothing uses the peer. */
+    void (*closed)(peer *remote);
+
+    /* For a message that is not about the connection itself. `handle` is NULL to ignore it. */
+    message_handler (*handler_for)(const wire_message *message);
+} peer_events;
+
+/* The transport's state for this layer. */
+typedef struct peer_table {
+    const peer_events *events;
+    covey_transport *transport;
+    shared_secret secret;
+    bool secret_given;
+    bool of_job;
+    char machine[MACHINE_TEXT_BYTES];
+
+    net_listener *listener, *local_listener;
+    loop_timer heartbeat;
+    bool heartbeat_running;
+    liveness_holder liveness;
+
+    id_map by_id;     /* the connection that new work uses */
+    id_map by_serial; /* those, and the ones that have been lost but not yet freed */
+    id_map records;   /* by id: how to dial, and whether the last connection was lost */
+    list_node lost_records;
+    size_t lost_record_count;
+    list_node pending_conns; /* on the loop only */
+    id_map data_sockets;     /* on the loop only; by token */
+} peer_table;
+
+void peers_init(peer_table *peers, covey_transport *transport, const peer_events *events);
+
+/* Without the lock, once the loop exists: takes the secret, and starts listening. */
+covey_status peers_start(covey_transport *transport, const covey_transport_options *options);
+
+/* Frees the table, after the transport's loop and threads have stopped. */
+void peers_clear(covey_transport *transport);

@@ -1,7 +1,7 @@
 #include "rdma/peer/peer_record.h"
 
-#include "rdma/engine/services.h"
 #include "rdma/engine/transport_op.h"
+#include "rdma/peer/bind.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -39,13 +39,13 @@ typedef struct {
 
 static peer_record *peer_record_get(covey_transport *transport, covey_peer id)
 {
-    peer_record *record = map_get(&transport->records, id);
+    peer_record *record = map_get(&transport->peers->records, id);
     if (record || !(record = calloc(1, sizeof *record)))
         return record;
     record->id = id;
     list_init(&record->lost);
     list_init(&record->connects);
-    if (map_put(&transport->records, id, record) == COVEY_OK)
+    if (map_put(&transport->peers->records, id, record) == COVEY_OK)
         return record;
     free(record);
     return NULL;
@@ -53,20 +53,20 @@ static peer_record *peer_record_get(covey_transport *transport, covey_peer id)
 
 const shared_secret *peer_record_secret(const covey_transport *transport, covey_peer id)
 {
-    const peer_record *record = map_get(&transport->records, id);
-    return record && record->has_secret ? &record->secret : &transport->secret;
+    const peer_record *record = map_get(&transport->peers->records, id);
+    return record && record->has_secret ? &record->secret : &transport->peers->secret;
 }
 
 const kept_error *peer_record_loss(const covey_transport *transport, covey_peer id)
 {
-    const peer_record *record = map_get(&transport->records, id);
-    bool lost = record && record->loss.status != COVEY_OK && !map_get(&transport->peers, id);
+    const peer_record *record = map_get(&transport->peers->records, id);
+    bool lost = record && record->loss.status != COVEY_OK && !map_get(&transport->peers->by_id, id);
     return lost ? &record->loss : NULL;
 }
 
 static void loss_forget(covey_transport *transport, peer_record *record)
 {
-    transport->lost_record_count -= !list_empty(&record->lost);
+    transport->peers->lost_record_count -= !list_empty(&record->lost);
     list_remove(&record->lost);
     kept_clear(&record->loss);
 }
@@ -79,7 +79,7 @@ static void wait_end(peer_wait *wait)
 
 void peer_record_connected(covey_transport *transport, covey_peer id)
 {
-    peer_record *record = map_get(&transport->records, id);
+    peer_record *record = map_get(&transport->peers->records, id);
     if (!record)
         return;
     loss_forget(transport, record);
@@ -95,22 +95,22 @@ void peer_record_lost(covey_transport *transport, const peer *lost)
         return;
     loss_forget(transport, record);
     kept_set(&record->loss, COVEY_PEER_LOST, "%s", kept_text(&lost->dependency.closed));
-    list_append(&transport->lost_records, &record->lost);
-    if (++transport->lost_record_count <= MOST_LOST_RECORDS)
+    list_append(&transport->peers->lost_records, &record->lost);
+    if (++transport->peers->lost_record_count <= MOST_LOST_RECORDS)
         return;
-    peer_record *oldest = CONTAINER_OF(transport->lost_records.next, peer_record, lost);
+    peer_record *oldest = CONTAINER_OF(transport->peers->lost_records.next, peer_record, lost);
     loss_forget(transport, oldest);
     if (list_empty(&oldest->connects))
-        free(map_remove(&transport->records, oldest->id));
+        free(map_remove(&transport->peers->records, oldest->id));
 }
 
 void peer_records_clear(covey_transport *transport)
 {
-    MAP_FOR_EACH (entry, &transport->records) {
+    MAP_FOR_EACH (entry, &transport->peers->records) {
         kept_clear(&((peer_record *)entry->value)->loss);
         free(entry->value);
     }
-    map_clear(&transport->records);
+    map_clear(&transport->peers->records);
 }
 
 static void wait_abort(transport_op *op, covey_status status)
@@ -121,12 +121,12 @@ static void wait_abort(transport_op *op, covey_status status)
     wait_end(wait);
 }
 
-static void wait_peer_lost(transport_op *op, const peer *lost)
+static void wait_peer_lost(transport_op *op, covey_peer id, const kept_error *loss)
 {
     peer_wait *wait = CONTAINER_OF(op, peer_wait, op);
-    if (lost->pair.peer != wait->id)
+    if (id != wait->id)
         return;
-    kept_catch(&op->result, kept_raise(&lost->dependency.closed));
+    kept_catch(&op->result, kept_raise(loss));
     wait_end(wait);
 }
 
@@ -166,7 +166,7 @@ static covey_status bind_write(covey_transport *transport, bool with_secret, uin
         return fail(COVEY_INVALID, "an argument of covey_transport_bind() is NULL");
     bind_bytes bound = {.port = htole16(transport->address.port),
                         .id = htole64(transport->id),
-                        .secret = transport->secret};
+                        .secret = transport->peers->secret};
     memcpy(bound.magic, bind_magic, sizeof bind_magic);
     memcpy(bound.host, transport->address.host, sizeof bound.host);
     *length = with_secret ? sizeof bound : offsetof(bind_bytes, secret);
@@ -177,18 +177,18 @@ static covey_status bind_write(covey_transport *transport, bool with_secret, uin
 covey_status covey_transport_bind(covey_transport *transport, uint8_t bytes[COVEY_BIND_BYTES],
                                   size_t *length)
 {
-    return bind_write(transport, transport && !transport->of_job, bytes, length);
+    return bind_write(transport, transport && !transport->peers->of_job, bytes, length);
 }
 
 void transport_guard_secret(covey_transport *transport)
 {
-    transport->of_job = true;
+    transport->peers->of_job = true;
 }
 
 covey_status transport_bind_in_job(covey_transport *transport, uint8_t bytes[COVEY_BIND_BYTES],
                                    size_t *length)
 {
-    return bind_write(transport, !transport->secret_given, bytes, length);
+    return bind_write(transport, !transport->peers->secret_given, bytes, length);
 }
 
 static covey_status connect_begin(covey_transport *transport, const bind_bytes *bound,
@@ -240,7 +240,7 @@ bool covey_transport_connected(covey_transport *transport, covey_peer id)
     if (!transport)
         return false;
     transport_lock(transport);
-    const peer *remote = map_get(&transport->peers, id);
+    const peer *remote = map_get(&transport->peers->by_id, id);
     bool connected = remote && remote->state == PEER_UP && peer_seems_alive(remote);
     transport_unlock(transport);
     return connected;

@@ -2,12 +2,7 @@
 #include "base/decode.h"
 #include "base/pool.h"
 #include "rdma/engine/parcel.h"
-#include "rdma/link/link.h"
-#include "rdma/memory/export.h"
-#include "rdma/memory/import.h"
 #include "rdma/peer/peer.h"
-#include "rdma/transfer/notify.h"
-#include "rdma/transfer/request.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -18,6 +13,7 @@
 
 typedef struct {
     inbound in;
+    message_handler handler;
     work_item work;
     arena memory;
     _Alignas(16) char first[320];
@@ -74,31 +70,21 @@ static void on_liveness_page(inbound *in)
         peer_lose(in->from, status);
 }
 
-#define BODY(name) [WIRE__TRANSPORT_MESSAGE__BODY_##name]
-
-static const struct {
-    inbound_fn *handle;
-    bool on_setup;
-    bool after_loss;
-} handlers[] = {
-    BODY(PING) = {on_ping},
-    BODY(LIVENESS) = {on_liveness_page},
-    BODY(LEAVE) = {on_leave},
-    BODY(DRAINED) = {on_drained, .after_loss = true},
-    BODY(GREETING) = {link_on_greeting, .on_setup = true},
-    BODY(LANE) = {link_on_lane, .on_setup = true},
-    BODY(ATTACH) = {export_on_attach, .on_setup = true},
-    BODY(KEYS) = {import_on_keys, .on_setup = true},
-    BODY(DECLINED) = {export_on_declined, .on_setup = true},
-    BODY(ASK_GRANT) = {export_on_ask_grant},
-    BODY(GRANT) = {import_on_grant},
-    BODY(INVALIDATE) = {import_on_invalidate},
-    BODY(INVALIDATE_ACK) = {export_on_invalidate_ack, .on_setup = true, .after_loss = true},
-    BODY(NOTE) = {notify_on_note},
-    BODY(ACK) = {notify_on_ack},
-    BODY(REQUEST) = {request_on_request, .on_setup = true},
-    BODY(REPLY) = {request_on_reply},
-};
+static message_handler handler_for(const peer *remote, const wire_message *message)
+{
+    switch (message->body_case) {
+    case WIRE__TRANSPORT_MESSAGE__BODY_PING:
+        return (message_handler){.handle = on_ping};
+    case WIRE__TRANSPORT_MESSAGE__BODY_LIVENESS:
+        return (message_handler){.handle = on_liveness_page};
+    case WIRE__TRANSPORT_MESSAGE__BODY_LEAVE:
+        return (message_handler){.handle = on_leave};
+    case WIRE__TRANSPORT_MESSAGE__BODY_DRAINED:
+        return (message_handler){.handle = on_drained, .after_loss = true};
+    default:
+        return remote->transport->peers->events->handler_for(message);
+    }
+}
 
 static void queued_message_free(queued_message *queued)
 {
@@ -109,9 +95,8 @@ static void queued_message_free(queued_message *queued)
 
 static void queued_message_handle(queued_message *queued)
 {
-    size_t body = queued->in.message->body_case;
-    if (!peer_is_lost(queued->in.from) || handlers[body].after_loss)
-        handlers[body].handle(&queued->in);
+    if (!peer_is_lost(queued->in.from) || queued->handler.after_loss)
+        queued->handler.handle(&queued->in);
     queued_message_free(queued);
 }
 
@@ -153,11 +138,11 @@ static covey_status dispatch(peer *remote, const uint8_t *bytes, size_t length)
     queued->in = (inbound){.from = remote};
     queued->memory = ARENA_ON(queued->first);
     covey_status status = queued_message_fill(queued, bytes, length);
-    const wire_message *message = queued->in.message;
-    size_t body = status == COVEY_OK ? message->body_case : 0;
-    if (body >= sizeof handlers / sizeof *handlers || !handlers[body].handle) {
+    queued->handler =
+        status == COVEY_OK ? handler_for(remote, queued->in.message) : (message_handler){0};
+    if (!queued->handler.handle) {
         queued_message_free(queued);
-    } else if (handlers[body].on_setup && !request_is_brief(message)) {
+    } else if (queued->handler.on_setup) {
         peer_hold(remote);
         work_post(&remote->transport->setup, &queued->work, handle_on_setup);
     } else {
@@ -197,6 +182,7 @@ static int input_discard(int socket)
 
 bool peer_receive(peer *remote)
 {
+    assert_on_loop(remote->transport->loop);
     int error = remote->discarding_input ? input_discard(remote->socket)
                                          : frames_receive(&remote->in, remote->socket, READ_BYTES);
     if (error == EAGAIN || error == EINTR)

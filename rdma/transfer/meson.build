@@ -6,6 +6,7 @@ sources += files(
   'pin.c',
   'plan.c',
   'request.c',
+  'serve.c',
   'snapshot.c',
   'staging.c',
   'start.c',

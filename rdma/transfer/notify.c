@@ -12,21 +12,38 @@ uint64_t note_send(peer *target, const covey_notification *notification)
     Wire__TransportNote wire = WIRE__TRANSPORT_NOTE__INIT;
     wire.tag = notification->tag;
     wire.payload = (ProtobufCBinaryData){notification->length, (uint8_t *)notification->payload};
-    target->credit--;
+    target->notes->credit--;
     peer_send(target, WIRE_MESSAGE(NOTE, note, &wire), NULL);
-    return ++target->notes_sent;
+    return ++target->notes->sent;
+}
+
+void first_notifier_wake(peer *target)
+{
+    if (!list_empty(&target->notes->notifiers))
+        peer_transfer_wake(CONTAINER_OF(target->notes->notifiers.next, peer_transfer, queued));
+}
+
+static void notifiers_wake(peer *target)
+{
+    LIST_FOR_EACH (node, &target->notes->unacked) {
+        peer_transfer *peer_run = CONTAINER_OF(node, peer_transfer, queued);
+        if (peer_run->note_number > target->notes->acked && !peer_is_lost(target))
+            break;
+        peer_transfer_wake(peer_run);
+    }
+    first_notifier_wake(target);
 }
 
 void notify_on_ack(inbound *in)
 {
     const Wire__TransportAck *ack = in->message->ack;
     peer *target = in->from;
-    if (ack->notes < target->notes_acked || ack->notes > target->notes_sent) {
+    if (ack->notes < target->notes->acked || ack->notes > target->notes->sent) {
         peer_lose(target, fail(COVEY_CORRUPT, "it acknowledged notifications that were not sent"));
         return;
     }
-    target->notes_acked = ack->notes;
-    target->credit += ack->credit;
+    target->notes->acked = ack->notes;
+    target->notes->credit += ack->credit;
     notifiers_wake(target);
 }
 
@@ -34,19 +51,19 @@ void notify_on_ack(inbound *in)
 
 void credit_return(covey_transport *transport, uint64_t connection)
 {
-    peer *sender = map_get(&transport->connections, connection);
+    peer *sender = map_get(&transport->peers->by_serial, connection);
     if (!sender || peer_is_lost(sender))
         return;
-    sender->unclaimed--;
-    sender->credit_owed++;
-    step_schedule(transport, &sender->acks);
+    sender->notes->unclaimed--;
+    sender->notes->credit_owed++;
+    step_schedule(transport, &sender->notes->acks);
 }
 
 /* Credit rides on acknowledgements. Alone it goes in batches, or when the sender has none left. */
 static bool credit_is_due(const peer *sender)
 {
-    uint32_t window = sender->transport->note_window, owed = sender->credit_owed;
-    return owed && (owed >= window / 4 || sender->unclaimed + owed >= window);
+    uint32_t window = sender->transport->note_window, owed = sender->notes->credit_owed;
+    return owed && (owed >= window / 4 || sender->notes->unclaimed + owed >= window);
 }
 
 static void notes_queue(list_node *notes)
@@ -55,39 +72,39 @@ static void notes_queue(list_node *notes)
         note_queue(CONTAINER_OF(node, note, node));
 }
 
-void acks_abandon(peer *sender)
+static void acks_abandon(peer *sender)
 {
-    notes_queue(&sender->acking);
-    notes_queue(&sender->arrived);
+    notes_queue(&sender->notes->acking);
+    notes_queue(&sender->notes->arrived);
 }
 
 /* One acknowledgement is queued at a time, so those behind a full socket merge into the next. */
-void acks_step(step *work)
+static void acks_step(step *work)
 {
-    peer *sender = CONTAINER_OF(work, peer, acks);
+    peer *sender = CONTAINER_OF(work, peer_notes, acks)->remote;
     if (sender->broken || peer_is_lost(sender)) {
         acks_abandon(sender);
         return;
     }
-    if (sender->out.sent < sender->ack_end)
+    if (sender->out.sent < sender->notes->ack_end)
         return;
-    notes_queue(&sender->acking);
-    if (list_empty(&sender->arrived) && !credit_is_due(sender))
+    notes_queue(&sender->notes->acking);
+    if (list_empty(&sender->notes->arrived) && !credit_is_due(sender))
         return;
     Wire__TransportAck ack = WIRE__TRANSPORT_ACK__INIT;
-    ack.notes = sender->notes_received;
-    ack.credit = sender->credit_owed;
-    sender->credit_owed = 0;
-    list_splice(&sender->acking, &sender->arrived);
+    ack.notes = sender->notes->received;
+    ack.credit = sender->notes->credit_owed;
+    sender->notes->credit_owed = 0;
+    list_splice(&sender->notes->acking, &sender->notes->arrived);
     peer_send(sender, WIRE_MESSAGE(ACK, ack, &ack), NULL);
-    sender->ack_end = sender->out.added;
+    sender->notes->ack_end = sender->out.added;
 }
 
 const peer *sender_without_credit(const covey_transport *transport)
 {
-    MAP_FOR_EACH (entry, &transport->connections) {
+    MAP_FOR_EACH (entry, &transport->peers->by_serial) {
         const peer *sender = entry->value;
-        if (!peer_is_lost(sender) && sender->unclaimed >= transport->note_window)
+        if (!peer_is_lost(sender) && sender->notes->unclaimed >= transport->note_window)
             return sender;
     }
     return NULL;
@@ -96,17 +113,18 @@ const peer *sender_without_credit(const covey_transport *transport)
 static covey_status note_arrive(peer *sender, const Wire__TransportNote *wire)
 {
     if (wire->payload.len > COVEY_PAYLOAD_BYTES ||
-        sender->unclaimed >= sender->transport->note_window)
+        sender->notes->unclaimed >= sender->transport->note_window)
         return fail(COVEY_CORRUPT, "it sent a notification that it should not have");
     covey_notification content = {wire->tag, sender->pair.peer, (uint32_t)wire->payload.len, {0}};
     if (wire->payload.len)
         memcpy(content.payload, wire->payload.data, wire->payload.len);
     note *arrived;
     COVEY_TRY(note_create(sender->transport, sender->serial, &content, &arrived));
-    sender->unclaimed++;
-    sender->notes_received++;
-    list_append(&sender->arrived, &arrived->node);
-    step_schedule(sender->transport, &sender->acks);
+    sender->notes->unclaimed++;
+    sender->notes->received++;
+    sender->has_notified = true;
+    list_append(&sender->notes->arrived, &arrived->node);
+    step_schedule(sender->transport, &sender->notes->acks);
     return COVEY_OK;
 }
 
@@ -115,4 +133,22 @@ void notify_on_note(inbound *in)
     covey_status status = note_arrive(in->from, in->message->note);
     if (status != COVEY_OK)
         peer_lose(in->from, status);
+}
+
+/* ---- Both ends ---- */
+
+void notes_init(peer_notes *notes, peer *remote)
+{
+    *notes = (peer_notes){.remote = remote};
+    step_init(&notes->acks, acks_step);
+    list_init(&notes->notifiers);
+    list_init(&notes->unacked);
+    list_init(&notes->arrived);
+    list_init(&notes->acking);
+}
+
+void notes_peer_lost(peer *remote)
+{
+    acks_abandon(remote);
+    notifiers_wake(remote);
 }

@@ -12,17 +12,38 @@
 
 #include "rdma/peer/peer.h"
 
-/* Spends a credit. Returns the count that `target->notes_acked` reaches when it has arrived. */
+/* A peer's state for notifications. */
+typedef struct peer_notes {
+    peer *remote;
+
+    /* To it. */
+    uint32_t credit; /* how many it has room for */
+    uint64_t sent, acked;
+    list_node notifiers; /* peer transfers in line for credit */
+    list_node unacked;   /* peer transfers whose notification has been sent, in that order */
+
+    /* From it. */
+    uint32_t unclaimed, credit_owed;
+    uint64_t received;
+    list_node arrived; /* notes that no acknowledgement covers yet */
+    list_node acking;  /* notes whose acknowledgement is still in `remote->out` */
+    uint64_t ack_end;  /* the value of `out.sent` at which that acknowledgement has left */
+    step acks;         /* acknowledges, returns credit, and queues what has been acknowledged */
+} peer_notes;
+
+void notes_init(peer_notes *notes, peer *remote);
+
+/* Queues the notifications that a lost peer had sent, and fails those that wait to go to it. */
+void notes_peer_lost(peer *remote);
+
+/* Wakes the peer transfer that is first in line for `target`'s credit, if there is one. */
+void first_notifier_wake(peer *target);
+
+/* Spends a credit. Returns the count that `target->notes->acked` reaches when it has arrived. */
 uint64_t note_send(peer *target, const covey_notification *notification);
 
 /* Gives one credit back to the connection with this serial, if it is still there. */
 void credit_return(covey_transport *transport, uint64_t connection);
-
-/* A connection's step: acknowledges, returns credit, and queues what has been acknowledged. */
-void acks_step(step *work);
-
-/* For a connection that is being lost: queues the notifications that it still holds. */
-void acks_abandon(peer *sender);
 
 /* A peer that has no credit left here, or NULL. */
 const peer *sender_without_credit(const covey_transport *transport);

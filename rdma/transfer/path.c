@@ -1,43 +1,13 @@
 #include "rdma/transfer/path.h"
 
-#include "rdma/link/backends.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* ---- Dependencies ---- */
-
-void dependency_changed(covey_transport *transport, dependency *changed)
-{
-    LIST_FOR_EACH (node, &changed->uses) {
-        transfer_path *path = CONTAINER_OF(node, dependency_use, node)->path;
-        if (dependency_closed(changed))
-            kept_set(&path->broken, changed->closed.status, "%s", kept_text(&changed->closed));
-        if (dependency_closed(changed) || path->state == PATH_CHOOSING)
-            step_schedule(transport, &path->step);
-    }
-    if (dependency_closed(changed))
-        step_schedule(transport, &changed->step);
-}
-
 static covey_status use_take(transfer_path *path, dependency_use *use, dependency *used)
 {
-    COVEY_TRY(kept_raise(&used->closed));
-    use->dependency = used;
-    use->path = path;
-    list_append(&used->uses, &use->node);
-    return COVEY_OK;
-}
-
-static void use_drop(covey_transport *transport, dependency_use *use)
-{
-    if (!use->dependency)
-        return;
-    list_remove(&use->node);
-    if (dependency_released(use->dependency))
-        step_schedule(transport, &use->dependency->step);
+    return dependency_use_take(use, used, &path->step, &path->broken);
 }
 
 static covey_buffer *path_local(const transfer_path *path, size_t index)
@@ -168,7 +138,7 @@ static int backend_next(const transfer_path *path)
 {
     const covey_transport *transport = path->remote->transport;
     int best = NO_BACKEND;
-    for (int i = 0; i < transport->backend_count; i++) {
+    for (int i = 0; i < transport->backends->count; i++) {
         if ((path->tried >> i & 1) || (path->required != NO_BACKEND && path->required != i))
             continue;
         if (best == NO_BACKEND ||
@@ -329,16 +299,16 @@ static void path_free(transfer_path *path)
 {
     covey_transport *transport = path->remote->transport;
     for (size_t i = 0; i < path->local_count; i++)
-        use_drop(transport, &path->locals[i]);
+        dependency_use_drop(transport, &path->locals[i]);
     for (size_t i = 0; i < path->remote_count; i++) {
-        use_drop(transport, &path->remotes[i].buffer);
-        use_drop(transport, &path->remotes[i].grant);
+        dependency_use_drop(transport, &path->remotes[i].buffer);
+        dependency_use_drop(transport, &path->remotes[i].grant);
         if (path->remotes[i].buffer.dependency)
             remote_buffer_put(path_remote_buffer(path, i));
     }
     if (path->asked.number)
         request_withdraw(path->remote, &path->asked);
-    use_drop(transport, &path->connection);
+    dependency_use_drop(transport, &path->connection);
     step_cancel(&path->step);
     kept_clear(&path->broken);
     free(path->reasons);
@@ -458,9 +428,10 @@ static covey_status path_create(const covey_plan *plan, const plan_peer *owner,
     return COVEY_OK;
 }
 
-covey_status path_join(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
-                       int required, path_user *joining, transfer_path **joined)
+covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
+                           int required, path_user *joining, transfer_path **joined)
 {
+    assert_locked(&plan->transport->lock);
     if (segment->path &&
         (segment->path->required != required || segment->path->broken.status != COVEY_OK))
         path_forget(segment);
@@ -474,7 +445,7 @@ covey_status path_join(const covey_plan *plan, const plan_peer *owner, plan_segm
     return COVEY_OK;
 }
 
-void path_leave(transfer_path *path, path_user *leaving)
+void path_remove_user(transfer_path *path, path_user *leaving)
 {
     list_remove(&leaving->node);
     if (!path->kept && list_empty(&path->users))

@@ -63,9 +63,9 @@ typedef struct transfer_path {
 } transfer_path;
 
 /* Puts `boarding` on the segment's path, which is made if need be, and schedules its step. */
-covey_status path_join(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
-                       int required, path_user *joining, transfer_path **joined);
-void path_leave(transfer_path *path, path_user *leaving);
+covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
+                           int required, path_user *joining, transfer_path **joined);
+void path_remove_user(transfer_path *path, path_user *leaving);
 
 /* The segment gives up its path, if it has one. */
 void path_forget(plan_segment *segment);

@@ -1,8 +1,8 @@
 /* The state machine of one peer's peer transfer of a transfer. */
 #include "base/clock.h"
-#include "rdma/link/backends.h"
 #include "rdma/transfer/batch.h"
 #include "rdma/transfer/notify.h"
+#include "rdma/transfer/serve.h"
 #include "rdma/transfer/staging.h"
 
 #include <inttypes.h>
@@ -100,16 +100,16 @@ static void peer_transfer_end(peer_transfer *peer_run)
     transfer *run = peer_run->run;
     covey_transport *transport = run->op.transport;
     if (peer_run->path)
-        path_leave(peer_run->path, &peer_run->user);
+        path_remove_user(peer_run->path, &peer_run->user);
     if (peer_run->notified)
         peer_unhold(peer_run->notified);
     peer_run->path = NULL;
     peer_run->notified = NULL;
     peer_run->state = PEER_TRANSFER_ENDED;
     step_cancel(&peer_run->user.step);
-    if (transport->observer && !run->parent) {
+    if (transport->observer->notify && !run->parent) {
         transfer_report report = peer_transfer_report(peer_run);
-        transport->observer(transport->observer_arg, &report, peer_run->result.status);
+        transport->observer->notify(transport->observer->arg, &report, peer_run->result.status);
     }
     if (--run->open_peers == 0)
         transfer_end(run);
@@ -237,9 +237,9 @@ static covey_status peer_transfer_join_path(peer_transfer *peer_run)
         return COVEY_OK;
     }
     if (peer_run->path)
-        path_leave(peer_run->path, &peer_run->user);
+        path_remove_user(peer_run->path, &peer_run->user);
     peer_run->path = NULL;
-    COVEY_TRY(path_join(
+    COVEY_TRY(path_add_user(
         run->plan, PLAN_ITEM(run->plan->peers, plan_peer, peer_run - run->peer_runs),
         plan_segment_at(run->plan, segment), run->required, &peer_run->user, &peer_run->path));
     peer_run->state = PEER_TRANSFER_AWAITING_PATH;
@@ -311,28 +311,22 @@ static covey_status peer_transfer_next_segment(peer_transfer *peer_run)
     return COVEY_OK;
 }
 
-static void first_notifier_wake(peer *target)
-{
-    if (!list_empty(&target->notifiers))
-        peer_transfer_wake(CONTAINER_OF(target->notifiers.next, peer_transfer, queued));
-}
-
 static covey_status peer_transfer_notify(peer_transfer *peer_run)
 {
     peer *target = peer_run->path->remote;
     COVEY_TRY(kept_raise(&peer_run->path->broken));
     COVEY_TRY(alive_check(target));
     if (list_empty(&peer_run->queued))
-        list_append(&target->notifiers, &peer_run->queued);
-    if (!target->credit || target->notifiers.next != &peer_run->queued)
+        list_append(&target->notes->notifiers, &peer_run->queued);
+    if (!target->notes->credit || target->notes->notifiers.next != &peer_run->queued)
         return COVEY_PENDING;
     list_remove(&peer_run->queued);
-    list_append(&target->unacked, &peer_run->queued);
+    list_append(&target->notes->unacked, &peer_run->queued);
     peer_run->note_number = note_send(target, &peer_run->run->notification);
     /* Only the connection matters now: the target may drop its buffer as soon as it is notified. */
     peer_hold(target);
     peer_run->notified = target;
-    path_leave(peer_run->path, &peer_run->user);
+    path_remove_user(peer_run->path, &peer_run->user);
     peer_run->path = NULL;
     peer_run->state = PEER_TRANSFER_AWAITING_ACK;
     first_notifier_wake(target);
@@ -342,22 +336,11 @@ static covey_status peer_transfer_notify(peer_transfer *peer_run)
 static covey_status peer_transfer_take_ack(peer_transfer *peer_run)
 {
     const peer *target = peer_run->notified;
-    if (target->notes_acked < peer_run->note_number)
+    if (target->notes->acked < peer_run->note_number)
         return peer_is_lost(target) ? kept_raise(&target->dependency.closed) : COVEY_PENDING;
     list_remove(&peer_run->queued);
     peer_run->state = PEER_TRANSFER_ENDED;
     return COVEY_OK;
-}
-
-void notifiers_wake(peer *target)
-{
-    LIST_FOR_EACH (node, &target->unacked) {
-        peer_transfer *peer_run = CONTAINER_OF(node, peer_transfer, queued);
-        if (peer_run->note_number > target->notes_acked && !peer_is_lost(target))
-            break;
-        peer_transfer_wake(peer_run);
-    }
-    first_notifier_wake(target);
 }
 
 /*

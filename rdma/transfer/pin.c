@@ -1,6 +1,5 @@
 /* A pin rides a path for as long as it likes, which keeps the path's mapping in place. */
-#include "rdma/engine/services.h"
-#include "rdma/link/backends.h"
+#include "rdma/transfer/pin.h"
 #include "rdma/transfer/transfer.h"
 
 #include <stdlib.h>
@@ -69,8 +68,8 @@ static covey_status pin_join_path(remote_pin *pin, uint64_t bytes)
     if (grant && spans_check(&grant->spans, 0, bytes, 1, 0) != COVEY_OK)
         return fail(COVEY_UNAVAILABLE, "a grant of part of a buffer cannot be mapped");
     step_init(&pin->user.step, pin_step);
-    return path_join(pin->plan, pin->plan->peers.items, segment, segment->path->required,
-                     &pin->user, &pin->path);
+    return path_add_user(pin->plan, pin->plan->peers.items, segment, segment->path->required,
+                         &pin->user, &pin->path);
 }
 
 static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfer_options *options,
@@ -129,7 +128,7 @@ void remote_unpin(remote_pin *pin)
     while (pin->state == PIN_INVALIDATING && !pthread_equal(pin->caller, pthread_self()))
         pthread_cond_wait(&transport->changed, &transport->lock);
     if (pin->path) {
-        path_leave(pin->path, &pin->user);
+        path_remove_user(pin->path, &pin->user);
         step_cancel(&pin->user.step);
     }
     pin->unpinned = true;

@@ -1,19 +1,10 @@
 #include "rdma/transfer/request.h"
 
-#include "base/page.h"
-#include "rdma/gpu/memory.h"
-#include "rdma/memory/buffer.h"
-#include "rdma/transfer/staging.h"
-
-#include <stdlib.h>
-
-/* ---- Asking ---- */
-
 covey_status request_send(peer *owner, peer_request *asked, wire_request *what)
 {
     COVEY_TRY(kept_raise(&owner->dependency.closed));
     what->number = ++owner->transport->serial;
-    COVEY_TRY(map_put(&owner->requests, what->number, asked));
+    COVEY_TRY(map_put(&owner->requests->pending, what->number, asked));
     asked->number = what->number;
     peer_send(owner, WIRE_MESSAGE(REQUEST, request, what), NULL);
     return COVEY_OK;
@@ -29,14 +20,14 @@ covey_status request_access(peer *owner, peer_request *asked, uint64_t id)
 
 void request_withdraw(peer *owner, peer_request *asked)
 {
-    (void)map_remove(&owner->requests, asked->number);
+    (void)map_remove(&owner->requests->pending, asked->number);
     asked->number = 0;
 }
 
 void request_on_reply(inbound *in)
 {
     const Wire__TransportReply *reply = in->message->reply;
-    peer_request *asked = map_remove(&in->from->requests, reply->number);
+    peer_request *asked = map_remove(&in->from->requests->pending, reply->number);
     if (!asked)
         return;
     kept_error fault = {0};
@@ -49,209 +40,10 @@ void request_on_reply(inbound *in)
 
 void requests_fail(peer *owner)
 {
-    MAP_FOR_EACH (entry, &owner->requests) {
+    MAP_FOR_EACH (entry, &owner->requests->pending) {
         peer_request *asked = entry->value;
         asked->number = 0;
         asked->answered(asked, &owner->dependency.closed, 0);
     }
-    map_clear(&owner->requests);
-}
-
-/* ---- Serving ---- */
-
-/* A request that waits on the GPU, and keeps what it touches busy meanwhile. */
-typedef struct {
-    gpu_job job;
-    peer *asker;
-    uint64_t number;
-    gpu_piece *pieces;
-    size_t item_count;
-    exportable *items[];
-} served_request;
-
-uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected)
-{
-    if (kind == COVEY_FETCH_ADD)
-        return atomic_fetch_add((_Atomic uint64_t *)word, operand);
-    (void)atomic_compare_exchange_strong((_Atomic uint64_t *)word, &expected, operand);
-    return expected;
-}
-
-static void reply_send(peer *asker, uint64_t number, covey_status status, uint64_t value)
-{
-    Wire__TransportReply reply = WIRE__TRANSPORT_REPLY__INIT;
-    reply.number = number;
-    reply.status = status;
-    reply.value = value;
-    if (status != COVEY_OK)
-        reply.why = (char *)error_for(status);
-    if (!peer_is_lost(asker))
-        peer_send(asker, WIRE_MESSAGE(REPLY, reply, &reply), NULL);
-}
-
-static void served_end(served_request *work, covey_status status)
-{
-    reply_send(work->asker, work->number, status, work->job.previous);
-    for (size_t i = 0; i < work->item_count; i++)
-        exportable_unhold(work->items[i]);
-    peer_unhold(work->asker);
-    free(work->pieces);
-    free(work);
-}
-
-static void on_gpu_done(gpu_job *done, covey_status status)
-{
-    served_request *work = CONTAINER_OF(done, served_request, job);
-    covey_transport *transport = work->asker->transport;
-    transport_lock(transport);
-    served_end(work, status);
-    transport_unlock(transport);
-}
-
-static void served_keep(served_request *work, exportable *item)
-{
-    item->holds++;
-    work->items[work->item_count++] = item;
-}
-
-static covey_status deny_without_grant(void)
-{
-    return fail(COVEY_DENIED, "the buffer is reached only through grants: ask its owner for one, "
-                              "or to share it");
-}
-
-static covey_status serve_access(served_request *work, uint64_t id)
-{
-    exportable *whole;
-    COVEY_TRY(exportable_find(work->asker, id, BUFFER_GENERATION, &whole));
-    work->job.previous = buffer_own_access(CONTAINER_OF(whole, covey_buffer, base));
-    return work->job.previous ? COVEY_OK : deny_without_grant();
-}
-
-/* Checks one of the request's pieces, and gives its first byte. */
-static covey_status piece_find(served_request *work, const uint64_t *words, covey_access access,
-                               char **data)
-{
-    uint64_t id = words[0], generation = words[1], offset = words[2], bytes = words[3];
-    uint64_t rows = words[4], stride = words[5];
-    exportable *whole, *item;
-    COVEY_TRY(exportable_find(work->asker, id, BUFFER_GENERATION, &whole));
-    COVEY_TRY(exportable_find(work->asker, id, generation, &item));
-    covey_buffer *buffer = CONTAINER_OF(whole, covey_buffer, base);
-    if (item == whole && buffer->grants_only)
-        return deny_without_grant();
-    if (access & ~item->handle.access)
-        return fail(COVEY_DENIED, "the buffer does not allow that");
-    if (!rows || !rows_fit(offset, bytes, rows, stride, whole->handle.bytes))
-        return fail(COVEY_OUT_OF_BOUNDS, "the range lies outside the buffer");
-    if (whole->handle.device != work->job.device)
-        return fail(COVEY_INVALID, "the handle names the wrong device");
-    if (item != whole)
-        COVEY_TRY(spans_check(&CONTAINER_OF(item, covey_grant, base)->spans, offset, bytes, rows,
-                              stride));
-    served_keep(work, whole);
-    served_keep(work, item);
-    *data = (char *)buffer->memory.data + offset;
-    return COVEY_OK;
-}
-
-static covey_status serve_atomic(served_request *work, const wire_request *asked)
-{
-    char *word;
-    if (asked->n_pieces != REQUEST_PIECE_WORDS || asked->pieces[3] != sizeof(uint64_t))
-        return fail(COVEY_CORRUPT, "the atomic is malformed");
-    COVEY_TRY(piece_find(work, asked->pieces, COVEY_READ | COVEY_WRITE, &word));
-    if ((uintptr_t)word % sizeof(uint64_t))
-        return fail(COVEY_INVALID, "an atomic's word must be at a multiple of 8 in memory");
-    bool adds = asked->kind == REQUEST_KIND(FETCH_ADD);
-    if (work->job.device == COVEY_HOST) {
-        if (!page_allows(word, true))
-            return fail(COVEY_INVALID, "the atomic's word is read-only or no longer mapped");
-        work->job.previous = atomic_apply(word, adds ? COVEY_FETCH_ADD : COVEY_COMPARE_SWAP,
-                                          asked->operand, asked->expected);
-        return COVEY_OK;
-    }
-    work->job.kind = adds ? GPU_FETCH_ADD : GPU_COMPARE_SWAP;
-    work->job.word = (uint64_t *)word;
-    work->job.operand = asked->operand;
-    work->job.expected = asked->expected;
-    return COVEY_PENDING;
-}
-
-static covey_status serve_copy(served_request *work, const wire_request *asked)
-{
-    covey_buffer *remote_staging = work->asker->remote_staging;
-    size_t count = asked->n_pieces / REQUEST_PIECE_WORDS;
-    if (!remote_staging || work->job.device == COVEY_HOST)
-        return fail(COVEY_INVALID, "there is nothing to stage");
-    if (!(work->pieces = calloc(count + 1, sizeof *work->pieces)))
-        return fail_no_memory();
-    served_keep(work, &remote_staging->base);
-    bool scatters = asked->kind == REQUEST_KIND(SCATTER);
-    uint64_t at = asked->operand;
-    for (size_t i = 0; i < count; i++) {
-        const uint64_t *words = asked->pieces + i * REQUEST_PIECE_WORDS;
-        uint64_t bytes = words[3], rows = words[4], stride = words[5];
-        char *data;
-        COVEY_TRY(piece_find(work, words, scatters ? COVEY_WRITE : COVEY_READ, &data));
-        if (!rows_fit(at, bytes, rows, bytes, remote_staging->memory.bytes))
-            return fail(COVEY_OUT_OF_BOUNDS, "the pieces overflow the staging buffer");
-        work->pieces[i] = staged_piece(data, stride, (char *)remote_staging->memory.data + at,
-                                       bytes, rows, scatters);
-        at += bytes * rows;
-    }
-    work->job.kind = GPU_COPY;
-    work->job.pieces = work->pieces;
-    work->job.count = count;
-    return COVEY_PENDING;
-}
-
-/* COVEY_PENDING leaves the rest to the GPU job. */
-static covey_status serve(served_request *work, const wire_request *asked)
-{
-    switch (asked->kind) {
-    case REQUEST_KIND(ACCESS):
-        return serve_access(work, asked->operand);
-    case REQUEST_KIND(FLUSH):
-        work->job.kind = GPU_FLUSH;
-        return asked->device == COVEY_HOST ? COVEY_OK : COVEY_PENDING;
-    case REQUEST_KIND(FETCH_ADD):
-    case REQUEST_KIND(COMPARE_SWAP):
-        return serve_atomic(work, asked);
-    case REQUEST_KIND(STAGING):
-        return remote_staging_make(work->asker, asked->device, asked->operand, &work->job.previous);
-    case REQUEST_KIND(SCATTER):
-    case REQUEST_KIND(GATHER):
-        return serve_copy(work, asked);
-    default:
-        return fail(COVEY_CORRUPT, "the request is of no known kind");
-    }
-}
-
-bool request_is_brief(const wire_message *message)
-{
-    return message->body_case == WIRE__TRANSPORT_MESSAGE__BODY_REQUEST &&
-           (message->request->kind == REQUEST_KIND(FETCH_ADD) ||
-            message->request->kind == REQUEST_KIND(COMPARE_SWAP));
-}
-
-void request_on_request(inbound *in)
-{
-    const wire_request *asked = in->message->request;
-    size_t most_items = 2 * (asked->n_pieces / REQUEST_PIECE_WORDS) + 1;
-    served_request *work = calloc(1, sizeof *work + most_items * sizeof(exportable *));
-    if (!work) {
-        reply_send(in->from, asked->number, fail_no_memory(), 0);
-        return;
-    }
-    work->asker = in->from;
-    work->number = asked->number;
-    work->job.device = asked->device;
-    work->job.done = on_gpu_done;
-    peer_hold(in->from);
-    covey_status status = serve(work, asked);
-    if (status == COVEY_PENDING &&
-        (status = gpu_queue_submit(in->from->transport->gpu, &work->job)) == COVEY_OK)
-        return;
-    served_end(work, status);
+    map_clear(&owner->requests->pending);
 }

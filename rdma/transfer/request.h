@@ -8,6 +8,12 @@ typedef Wire__TransportRequest wire_request;
 #define REQUEST_KIND(name) WIRE__TRANSPORT_REQUEST__KIND__##name
 #define REQUEST_PIECE_WORDS 6
 
+/* A peer's state for requests. */
+typedef struct peer_requests {
+    id_map pending;               /* ours that it has not answered, by number */
+    covey_buffer *remote_staging; /* the staging buffer that its requests use here */
+} peer_requests;
+
 typedef struct peer_request {
     uint64_t number; /* 0 unless it is out */
     /* Runs once, unless withdrawn. It may only record the answer and schedule a step. */
@@ -27,10 +33,4 @@ covey_status request_access(peer *owner, peer_request *asked, uint64_t id);
 /* The peer is lost. */
 void requests_fail(peer *owner);
 
-/* Whether the message is a request that can be served on the loop. */
-bool request_is_brief(const wire_message *message);
-
-/* Does an atomic on host memory. Needs no lock. */
-uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected);
-
-inbound_fn request_on_request, request_on_reply;
+inbound_fn request_on_reply;

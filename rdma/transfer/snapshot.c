@@ -1,4 +1,4 @@
-#include "rdma/engine/services.h"
+#include "rdma/transfer/snapshot.h"
 #include "rdma/transfer/transfer.h"
 
 #include <stdlib.h>
@@ -23,7 +23,7 @@ static size_t transfers_report(const covey_transport *transport, transfer_report
 
 static link_report link_describe(const peer_link *link)
 {
-    link_report report = {.peer = link->pair.peer,
+    link_report report = {.peer = link->view.pair.peer,
                           .backend = link->table->name,
                           .bytes_written = link->bytes_written,
                           .bytes_read = link->bytes_read,
@@ -37,7 +37,7 @@ static link_report link_describe(const peer_link *link)
 static size_t links_report(const covey_transport *transport, link_report *reports)
 {
     size_t count = 0;
-    MAP_FOR_EACH (entry, &transport->peers) {
+    MAP_FOR_EACH (entry, &transport->peers->by_id) {
         const peer *remote = entry->value;
         for (int i = 0; i < MOST_BACKENDS; i++) {
             if (!remote->links[i] || remote->links[i]->state != LINK_OPEN)
@@ -58,7 +58,7 @@ covey_status transport_snapshot_take(covey_transport *transport, transport_snaps
         .links = calloc(links_report(transport, NULL) + 1, sizeof *taken.links)};
     taken.transfer_count = transfers_report(transport, taken.transfers);
     taken.link_count = links_report(transport, taken.links);
-    MAP_FOR_EACH (entry, &transport->exportables) {
+    MAP_FOR_EACH (entry, &transport->exportables->by_key) {
         const covey_handle *handle = &((const exportable *)entry->value)->handle;
         taken.buffers += handle->generation == BUFFER_GENERATION;
         taken.buffer_bytes += handle->generation == BUFFER_GENERATION ? handle->bytes : 0;
@@ -81,6 +81,6 @@ void transport_snapshot_free(transport_snapshot *snapshot)
 
 void transport_observe(covey_transport *transport, transfer_observer_fn *observer, void *arg)
 {
-    transport->observer = observer;
-    transport->observer_arg = arg;
+    transport->observer->notify = observer;
+    transport->observer->arg = arg;
 }

@@ -1,6 +1,5 @@
 #include "rdma/transfer/staging.h"
 
-#include "rdma/link/backends.h"
 #include "rdma/transfer/batch.h"
 
 #include <stdlib.h>
@@ -100,6 +99,7 @@ static covey_status pinned_make(covey_transport *transport, covey_device device,
 static covey_status pinned_make_for(peer *remote, covey_device device, uint64_t bytes,
                                     covey_buffer **kept)
 {
+    assert_on_setup(remote->transport);
     covey_transport *transport = remote->transport;
     covey_buffer *buffer = NULL;
     kept_error refusal = {0};
@@ -119,11 +119,12 @@ covey_status remote_staging_make(peer *asker, covey_device device, uint64_t byte
 {
     if (bytes > MOST_STAGING_BYTES || device <= COVEY_HOST)
         return fail(COVEY_INVALID, "that is no request for a staging buffer");
-    covey_status status = asker->remote_staging
-                              ? COVEY_OK
-                              : pinned_make_for(asker, device, bytes, &asker->remote_staging);
-    if (asker->remote_staging)
-        *id = asker->remote_staging->base.handle.id;
+    covey_status status =
+        asker->requests->remote_staging
+            ? COVEY_OK
+            : pinned_make_for(asker, device, bytes, &asker->requests->remote_staging);
+    if (asker->requests->remote_staging)
+        *id = asker->requests->remote_staging->base.handle.id;
     return status;
 }
 
@@ -173,9 +174,9 @@ static covey_status buffers_ready(staging *area, const transfer_path *path)
 
 void staging_close(peer *remote)
 {
-    if (remote->remote_staging)
-        exportable_close(&remote->remote_staging->base);
-    remote->remote_staging = NULL;
+    if (remote->requests->remote_staging)
+        exportable_close(&remote->requests->remote_staging->base);
+    remote->requests->remote_staging = NULL;
     if (remote->staging && remote->staging->buffer) {
         exportable_close(&remote->staging->buffer->base);
         remote->staging->buffer = NULL;

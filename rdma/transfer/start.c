@@ -1,6 +1,5 @@
 /* The calls that start a transfer, and those that ask one how it went. */
-#include "rdma/engine/builtin.h"
-#include "rdma/link/backends.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/transfer/batch.h"
 
 #include <inttypes.h>
@@ -93,7 +92,7 @@ static covey_status single_create(covey_transport *transport, covey_access acces
 
 static bool grant_allows(const peer *owner, const covey_range *range, covey_access access)
 {
-    const remote_grant *grant = map_get(&owner->remote_grants, range->remote->generation);
+    const remote_grant *grant = map_get(&owner->memory->remote_grants, range->remote->generation);
     return grant && grant->base.id == range->remote->id &&
            !dependency_closed(&grant->base.dependency) && !(access & ~grant->base.access) &&
            spans_check(&grant->spans, range->offset, range->local.bytes, 1, 0) == COVEY_OK;
@@ -105,8 +104,8 @@ static covey_future *tiny_copy(covey_transport *transport, const covey_range *ra
 {
     const covey_view *local = &range->local;
     const covey_handle *handle = range->remote;
-    peer *owner = map_get(&transport->peers, handle->owner);
-    remote_buffer *remote = owner ? map_get(&owner->remote_buffers, handle->id) : NULL;
+    peer *owner = map_get(&transport->peers->by_id, handle->owner);
+    remote_buffer *remote = owner ? map_get(&owner->memory->remote_buffers, handle->id) : NULL;
     if (!remote || dependency_closed(&remote->base.dependency) ||
         dependency_closed(&local->buffer->base.dependency))
         return NULL;
@@ -127,7 +126,7 @@ static covey_future *tiny_copy(covey_transport *transport, const covey_range *ra
         word_or_bytes_copy(here, there + range->offset, local->bytes);
         link->bytes_read += local->bytes;
     }
-    return peer_seems_alive(owner) ? transport->backends[backend].done : NULL;
+    return peer_seems_alive(owner) ? transport->backends->slots[backend].done : NULL;
 }
 
 static bool may_be_tiny(const covey_range *range, const covey_transfer_options *given)
@@ -138,7 +137,7 @@ static bool may_be_tiny(const covey_range *range, const covey_transfer_options *
            rows_fit(local->offset, local->bytes, 1, 0, memory->bytes) && range->remote &&
            !given->notify && !given->after_event &&
            (!given->after_stream || given->after_stream == COVEY_NO_STREAM) &&
-           !local->buffer->base.transport->observer;
+           !local->buffer->base.transport->observer->notify;
 }
 
 static covey_future *move(covey_access access, const covey_range *range,

@@ -100,7 +100,7 @@ void queue_abandon(tag_queue *queue)
     if (queue->lacked.count > queue->transport->note_window)
         map_clear(&queue->lacked);
     list_remove(&queue->abandoned);
-    list_append(&queue->transport->abandoned_tags, &queue->abandoned);
+    list_append(&queue->transport->tags->abandoned, &queue->abandoned);
     queue->late_kind = NOTE_LEFTOVER;
 }
 
@@ -137,13 +137,13 @@ void queue_keep(tag_queue *queue)
 static void charge_update(tag_queue *queue)
 {
     covey_transport *transport = queue->transport;
-    transport->leftover_charge -= queue->charge;
+    transport->tags->leftover_charge -= queue->charge;
     queue->charge = queue->counts[NOTE_LEFTOVER] + queue->counts[NOTE_KEPT] + queue->lacked.count;
-    transport->leftover_charge += queue->charge;
+    transport->tags->leftover_charge += queue->charge;
     if (!queue->charge)
         list_remove(&queue->abandoned);
     else if (list_empty(&queue->abandoned))
-        list_append(&transport->abandoned_tags, &queue->abandoned);
+        list_append(&transport->tags->abandoned, &queue->abandoned);
 }
 
 static void queue_forget(tag_queue *queue)
@@ -166,9 +166,9 @@ static void queue_forget(tag_queue *queue)
 /* Spares the newest tag, so that a wait of any size can be tried again. */
 static void leftovers_trim(covey_transport *transport)
 {
-    const list_node *tags = &transport->abandoned_tags;
-    while (transport->leftover_charge > transport->note_window && tags->next != tags->previous &&
-           !transport->closing)
+    const list_node *tags = &transport->tags->abandoned;
+    while (transport->tags->leftover_charge > transport->note_window &&
+           tags->next != tags->previous && !transport->closing)
         queue_forget(CONTAINER_OF(tags->next, tag_queue, abandoned));
 }
 
@@ -187,12 +187,12 @@ static void queue_step(step *work)
         return;
     step_cancel(&queue->step);
     map_clear(&queue->lacked);
-    free(map_remove(&queue->transport->tags, queue->tag));
+    free(map_remove(&queue->transport->tags->queues, queue->tag));
 }
 
 covey_status queue_get(covey_transport *transport, uint64_t tag, tag_queue **found)
 {
-    tag_queue *queue = map_get(&transport->tags, tag);
+    tag_queue *queue = map_get(&transport->tags->queues, tag);
     if (!queue) {
         if (!(queue = malloc(sizeof *queue)))
             return fail_no_memory();
@@ -202,7 +202,7 @@ covey_status queue_get(covey_transport *transport, uint64_t tag, tag_queue **fou
         list_init(&queue->failed);
         list_init(&queue->abandoned);
         step_init(&queue->step, queue_step);
-        if (map_put(&transport->tags, tag, queue) != COVEY_OK) {
+        if (map_put(&transport->tags->queues, tag, queue) != COVEY_OK) {
             free(queue);
             return fail_no_memory();
         }
@@ -214,7 +214,7 @@ covey_status queue_get(covey_transport *transport, uint64_t tag, tag_queue **fou
 
 void tags_clear(covey_transport *transport)
 {
-    MAP_FOR_EACH (entry, &transport->tags) {
+    MAP_FOR_EACH (entry, &transport->tags->queues) {
         tag_queue *queue = entry->value;
         for (list_node *node; (node = list_shift(&queue->notes));)
             free(CONTAINER_OF(node, note, node));
@@ -222,7 +222,7 @@ void tags_clear(covey_transport *transport)
         free(queue->subscription);
         free(queue);
     }
-    map_clear(&transport->tags);
+    map_clear(&transport->tags->queues);
 }
 
 void covey_notifications_keep(covey_transport *transport, uint64_t tag)
@@ -230,7 +230,7 @@ void covey_notifications_keep(covey_transport *transport, uint64_t tag)
     if (!transport)
         return;
     transport_lock(transport);
-    tag_queue *queue = map_get(&transport->tags, tag);
+    tag_queue *queue = map_get(&transport->tags->queues, tag);
     if (queue)
         queue_keep(queue);
     transport_unlock(transport);
@@ -242,7 +242,7 @@ size_t covey_notifications_discard(covey_transport *transport, uint64_t tag)
         return 0;
     size_t count = 0;
     transport_lock(transport);
-    tag_queue *queue = map_get(&transport->tags, tag);
+    tag_queue *queue = map_get(&transport->tags->queues, tag);
     if (queue) {
         /* What is still lacked stays on record, so that it holds no credit if it does arrive. */
         queue->late_kind = NOTE_KEPT;

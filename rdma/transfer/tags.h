@@ -12,6 +12,13 @@
 
 #include "rdma/engine/transport.h"
 
+/* The transport's state for notifications. */
+typedef struct tag_table {
+    id_map queues;          /* by tag */
+    list_node abandoned;    /* queues, oldest first */
+    size_t leftover_charge; /* the sum of their `charge` */
+} tag_table;
+
 typedef enum {
     NOTE_ORDINARY,
     NOTE_LEFTOVER,

@@ -9,8 +9,15 @@
 #include "rdma/gpu/memory.h"
 #include "rdma/transfer/path.h"
 #include "rdma/transfer/request.h"
+#include "rdma/transfer/snapshot.h"
 
 typedef struct transfer transfer;
+
+/* Set by transport_observe(). */
+typedef struct transfer_observer {
+    transfer_observer_fn *notify;
+    void *arg;
+} transfer_observer;
 
 typedef enum {
     PEER_TRANSFER_STARTING,
@@ -122,9 +129,5 @@ static inline void peer_transfer_wake(peer_transfer *peer_run)
 
 /* Asks the owner to do the peer transfer's atomic. */
 covey_status peer_transfer_ask_owner(peer_transfer *peer_run);
-
-/* Wakes the peer transfers that credit from `target`, its acknowledgement or its loss lets go on.
- */
-void notifiers_wake(peer *target);
 
 transfer_report peer_transfer_report(const peer_transfer *peer_run);

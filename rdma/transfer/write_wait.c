@@ -119,9 +119,9 @@ static void writer_lost(write_wait *wait, covey_peer id, const kept_error *loss)
     wait_fail_soon(wait);
 }
 
-static void wait_peer_lost(transport_op *op, const peer *lost)
+static void wait_peer_lost(transport_op *op, covey_peer id, const kept_error *loss)
 {
-    writer_lost(CONTAINER_OF(op, write_wait, op), lost->pair.peer, &lost->dependency.closed);
+    writer_lost(CONTAINER_OF(op, write_wait, op), id, loss);
 }
 
 static void wait_clear(transport_op *op)

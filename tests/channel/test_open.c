@@ -1,7 +1,7 @@
 /* Opening, closing and misuse. */
 #include "base/future.h"
 #include "base/thread.h"
-#include "rdma/engine/services.h"
+#include "rdma/transfer/snapshot.h"
 #include "tests/channel/ends.h"
 
 static covey_status create_with(covey_transport *transport, covey_channel_options options)

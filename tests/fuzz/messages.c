@@ -19,7 +19,7 @@
 #include "launcher/support/session.h"
 #include "rdma/backends/cuda/mapping.h"
 #include "rdma/backends/verbs/wire.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
 #include "wire/channel.pb-c.h"
@@ -143,7 +143,7 @@ static bool shm_import(const covey_handle *handle, const covey_parcel *keys)
 static bool cuda_import(const covey_handle *handle, const covey_parcel *keys)
 {
     mapping_table table = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    covey_status status = mapping_import(&table, handle, keys, &(remote_buffer){0});
+    covey_status status = mapping_import(&table, handle, keys, &(mapped_buffer){0});
     expect(!taken(status));
     return status != COVEY_CORRUPT;
 }

@@ -1,5 +1,5 @@
 /* What becomes of an actor's channel and subscription when it ends. */
-#include "rdma/engine/services.h"
+#include "rdma/transfer/snapshot.h"
 #include "tests/job/rig.h"
 
 #include <covey/channel.h>

@@ -1,5 +1,5 @@
 /* What becomes of an actor's buffers, grants and sets when it ends. */
-#include "rdma/engine/services.h"
+#include "rdma/transfer/snapshot.h"
 #include "tests/job/rig.h"
 
 #include <covey/tensors.h>

@@ -7,7 +7,8 @@
  */
 #pragma once
 
-#include "rdma/engine/services.h"
+#include "rdma/transfer/pin.h"
+#include "rdma/transfer/snapshot.h"
 #include "tests/support/support.h"
 
 #include <covey/plan.h>

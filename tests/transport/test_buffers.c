@@ -199,8 +199,8 @@ Test(buffers, a_pin_holds_off_a_drop_until_it_is_let_go)
                                     COVEY_OPTIONS(covey_transfer_options, .backend = "tcp"),
                                     on_invalidate, &invalidated, &pin),
                   COVEY_UNAVAILABLE);
-    assert_ok(
-        remote_pin_create(local, covey_buffer_handle(owned), NULL, on_invalidate, &invalidated, &pin));
+    assert_ok(remote_pin_create(local, covey_buffer_handle(owned), NULL, on_invalidate,
+                                &invalidated, &pin));
     pattern_make(remote_pin_address(pin), KIB, 4, 0);
     cr_assert(buffer_holds(owned, 0, KIB, 4, 0));
     covey_future *drop = covey_buffer_drop(owned, COVEY_FOREVER);

@@ -1,7 +1,7 @@
 /* Connecting, the choice of backend, and what the ports do with strangers. */
 #include "base/limits.h"
 #include "conn/handshake.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/peer/peer.h"
 #include "tests/transport/rig.h"
 
@@ -77,7 +77,7 @@ static void connection_break(const endpoint *a, const endpoint *b)
 {
     COVEY_AUTO covey_future *watch = covey_transport_monitor(b->transport, a->handle.owner);
     transport_lock(a->transport);
-    peer_lose(map_get(&a->transport->peers, b->handle.owner), COVEY_PEER_LOST);
+    peer_lose(map_get(&a->transport->peers->by_id, b->handle.owner), COVEY_PEER_LOST);
     transport_unlock(a->transport);
     assert_status(covey_wait(watch), COVEY_PEER_LOST);
 }

@@ -1,5 +1,5 @@
 /* What becomes of the notifications of a wait that was abandoned. */
-#include "rdma/engine/transport.h"
+#include "rdma/transfer/tags.h"
 #include "tests/transport/rig.h"
 
 #include <covey/log.h>
@@ -48,7 +48,7 @@ static void assert_claims(covey_future *wait, const char *payloads)
 static size_t tag_count(void)
 {
     transport_lock(here.transport);
-    size_t count = here.transport->tags.count;
+    size_t count = here.transport->tags->queues.count;
     transport_unlock(here.transport);
     return count;
 }
@@ -164,9 +164,9 @@ Test(leftovers, of_a_returned_wait_go_to_the_next_however_far_it_got)
     cr_assert_eq(covey_notifications_discard(here.transport, TAG), 0);
 }
 
-static covey_status on_note(void *sum, const covey_notification *note)
+static covey_status on_note(void *sum, const covey_notification *notification)
 {
-    *(_Atomic int *)sum += note->payload[0];
+    *(_Atomic int *)sum += notification->payload[0];
     return COVEY_OK;
 }
 
@@ -225,11 +225,11 @@ Test(leftovers, of_one_wait_may_exceed_the_bound)
 Test(leftovers, notifications_that_nobody_awaits_are_named_at_both_ends)
 {
     covey_view nothing = view_of(side_buffer(&here, 8, 0, 0), 0, 0);
-    covey_notification note = {.tag = TAG, .length = 1, .payload = "a"};
-    covey_transfer_options options = {.size = sizeof options, .notify = &note};
+    covey_notification notification = {.tag = TAG, .length = 1, .payload = "a"};
+    covey_transfer_options options = {.size = sizeof options, .notify = &notification};
     for (int i = 0; i < ROOM; i++)
         assert_ok(covey_finish(covey_write(nothing, target, 0, &options)));
-    note.tag = TAG + 1;
+    notification.tag = TAG + 1;
     covey_future *cancelled = covey_write(nothing, target, 0, &options);
     covey_future *patient = covey_write(nothing, target, 0, &options);
     assert_eventually(transfer_is(here.transport, "waiting for room to notify"));

@@ -1,6 +1,6 @@
 /* What a connection leaves behind, seen from inside the transport. */
 #include "base/clock.h"
-#include "rdma/peer/peer.h"
+#include "rdma/transfer/notify.h"
 #include "tests/transport/rig.h"
 
 #include <stdlib.h>
@@ -22,7 +22,7 @@ static bool all_drained(covey_transport *transport)
 {
     bool drained = true;
     transport_lock(transport);
-    MAP_FOR_EACH (entry, &transport->connections)
+    MAP_FOR_EACH (entry, &transport->peers->by_serial)
         drained &= ((const peer *)entry->value)->state >= PEER_DRAINED;
     transport_unlock(transport);
     return drained;
@@ -31,7 +31,7 @@ static bool all_drained(covey_transport *transport)
 static size_t imports_from(covey_transport *transport, covey_peer id)
 {
     transport_lock(transport);
-    size_t count = ((const peer *)map_get(&transport->peers, id))->import_count;
+    size_t count = ((const peer *)map_get(&transport->peers->by_id, id))->import_count;
     transport_unlock(transport);
     return count;
 }
@@ -98,13 +98,13 @@ Test(parting, no_write_succeeds_if_the_target_dies_before_it_reads_the_notificat
 
 static peer *connection_to_far(void)
 {
-    return map_get(&here.transport->peers, far.id);
+    return map_get(&here.transport->peers->by_id, far.id);
 }
 
 static bool holds_a_notification(void)
 {
     transport_lock(here.transport);
-    bool holds = !list_empty(&connection_to_far()->acking);
+    bool holds = !list_empty(&connection_to_far()->notes->acking);
     transport_unlock(here.transport);
     return holds;
 }
@@ -148,7 +148,7 @@ Test(parting, a_target_that_ends_stays_for_a_writer_on_another_host_to_confirm)
     here = side_open_with(false, "tcp");
     assert_ok(far_write(&writer, covey_buffer_handle(side_buffer(&here, 8, 0, 0)), 0, 8, 1, TAG));
     transport_lock(here.transport);
-    ((peer *)map_get(&here.transport->peers, writer.id))->pair.same_host = false;
+    ((peer *)map_get(&here.transport->peers->by_id, writer.id))->pair.same_host = false;
     transport_unlock(here.transport);
     process_stop(writer.child.pid);
     int64_t start = clock_now();
@@ -163,7 +163,7 @@ Test(parting, a_peer_that_was_given_up_still_gets_its_notifications_and_its_memo
 {
     far_stop_and_flood();
     transport_lock(here.transport);
-    peer_lose(map_get(&here.transport->peers, far.id), COVEY_PEER_LOST);
+    peer_lose(map_get(&here.transport->peers->by_id, far.id), COVEY_PEER_LOST);
     transport_unlock(here.transport);
     assert_eventually(all_drained(here.transport));
     flood_finish(COVEY_PEER_LOST);

@@ -1,5 +1,5 @@
 /* Batches that are late or lost. The real backend is wrapped in one that can hold or fail them. */
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "tests/transport/rig.h"
 
 #include <dlfcn.h>

@@ -2,7 +2,7 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "rdma/backends/verbs/lane.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/engine/parcel.h"
 #include "tests/verbs/rig.h"
 

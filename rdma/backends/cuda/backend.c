@@ -7,7 +7,7 @@
 #include "base/list.h"
 #include "base/log.h"
 #include "rdma/backends/cuda/mapping.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/gpu/driver.h"
 #include "rdma/gpu/memory.h"
 #include "rdma/gpu/pointer.h"
@@ -148,7 +148,7 @@ static covey_status cuda_keys_export(void *link, const covey_region *memory, voi
 static covey_status cuda_keys_import(void *link, const covey_handle *handle,
                                      const covey_parcel *keys, void **imported)
 {
-    remote_buffer *remote = malloc(sizeof *remote);
+    mapped_buffer *remote = malloc(sizeof *remote);
     if (!remote)
         return fail_no_memory();
     covey_status status = mapping_import(&((cuda_link *)link)->mappings, handle, keys, remote);
@@ -205,7 +205,7 @@ static void make_piece(const gpu_job *job, size_t index, gpu_piece *made)
 {
     const cuda_work *work = (const cuda_work *)job;
     const covey_piece *piece = piece_of(work, index);
-    const remote_buffer *remote = piece->remote;
+    const mapped_buffer *remote = piece->remote;
     char *mapped = remote->home == job->device ? NULL : mapping_address(remote, job->device);
     char *far = (mapped ?: remote->data) + piece->offset;
     if (work->writes)
@@ -224,7 +224,7 @@ static gpu_ends choose_ends(const cuda_work *work, const covey_batch *batch)
     bool reached = true, pinned = true;
     for (size_t i = 0; i < work->job.count; i++) {
         const covey_piece *piece = piece_of(work, i);
-        const remote_buffer *remote = piece->remote;
+        const mapped_buffer *remote = piece->remote;
         uint64_t rows = work->job.to_pages ? work->job.page_count : piece->rows;
         reached &= remote->home == device || mapping_address(remote, device);
         if (piece->region)
@@ -269,7 +269,7 @@ static covey_status copy(const cuda_link *link, bool writes, const covey_selecti
     }
     if (!job->count || (selection && !selection->count))
         return COVEY_OK;
-    job->device = batch->local_device ?: ((remote_buffer *)piece_of(work, 0)->remote)->home;
+    job->device = batch->local_device ?: ((mapped_buffer *)piece_of(work, 0)->remote)->home;
     job->ends = choose_ends(work, batch);
     return work_start(link, work);
 }
@@ -289,7 +289,7 @@ static covey_status cuda_read(void *link, void *lane, covey_batch *batch)
 static covey_status cuda_atomic(void *link, void *lane, covey_batch *batch)
 {
     (void)lane;
-    const remote_buffer *remote = batch->pieces->remote;
+    const mapped_buffer *remote = batch->pieces->remote;
     if (remote->home == COVEY_HOST || remote->home != remote->owner)
         return fail(COVEY_NOT_IMPLEMENTED, "PCIe carries no atomics between GPUs");
     cuda_work *work = (cuda_work *)batch->scratch;

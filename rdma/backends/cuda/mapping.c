@@ -2,7 +2,7 @@
 
 #include "base/decode.h"
 #include "base/log.h"
-#include "rdma/engine/shared.h"
+#include "rdma/engine/backend_support.h"
 #include "rdma/gpu/driver.h"
 #include "rdma/gpu/pointer.h"
 #include "rdma/gpu/slot.h"
@@ -251,7 +251,7 @@ static covey_status keys_check(const Wire__CudaKeys *keys, const covey_handle *h
 
 /* Maps for a GPU that the process uses already, since each further context costs 500 MB. */
 static covey_status import_gpu(mapping_table *table, const Wire__CudaKeys *keys, const int *fds,
-                               remote_buffer *remote)
+                               mapped_buffer *remote)
 {
     covey_status found = covey_cuda_device_find(keys->gpu_uuid.data, &remote->owner);
     covey_device device = slots_device_in_use(remote->owner);
@@ -268,7 +268,7 @@ static covey_status import_gpu(mapping_table *table, const Wire__CudaKeys *keys,
 }
 
 static covey_status import_host(const covey_handle *handle, const covey_parcel *keys,
-                                remote_buffer *remote)
+                                mapped_buffer *remote)
 {
     if (keys->fd_count != 1)
         return fail(COVEY_CORRUPT, "the peer's keys lack its memory's descriptor");
@@ -277,7 +277,7 @@ static covey_status import_host(const covey_handle *handle, const covey_parcel *
     map->bytes = handle->bytes;
     covey_status status = open_memfd(map, keys->fds[0]);
     if (status == COVEY_OK)
-        *remote = (remote_buffer){.mapping = map, .data = map->base};
+        *remote = (mapped_buffer){.mapping = map, .data = map->base};
     else
         mapping_close(map);
     return status;
@@ -285,7 +285,7 @@ static covey_status import_host(const covey_handle *handle, const covey_parcel *
 
 /* A process cannot open its own IPC handle, and need not. */
 static covey_status import_own(const covey_handle *handle, const covey_parcel *keys,
-                               remote_buffer *remote)
+                               mapped_buffer *remote)
 {
     if (keys->length != sizeof remote->data)
         return fail(COVEY_CORRUPT, "the peer's keys are not an address");
@@ -295,9 +295,9 @@ static covey_status import_own(const covey_handle *handle, const covey_parcel *k
 }
 
 covey_status mapping_import(mapping_table *table, const covey_handle *handle,
-                            const covey_parcel *keys, remote_buffer *remote)
+                            const covey_parcel *keys, mapped_buffer *remote)
 {
-    *remote = (remote_buffer){0};
+    *remote = (mapped_buffer){0};
     if (handle->device == COVEY_HOST)
         return import_host(handle, keys, remote);
     if (table->same_process)
@@ -314,7 +314,7 @@ covey_status mapping_import(mapping_table *table, const covey_handle *handle,
     return status;
 }
 
-void mapping_release(mapping_table *table, const remote_buffer *remote)
+void mapping_release(mapping_table *table, const mapped_buffer *remote)
 {
     mapping *map = remote->mapping;
     uint64_t key = sharing_key(map->allocation_id, map->bytes);
@@ -338,7 +338,7 @@ static covey_status open_for(mapping *map, covey_device device, void **base)
     return DRIVER(cuMemSetAccess, map->base, map->bytes, &access, 1);
 }
 
-char *mapping_address(const remote_buffer *remote, covey_device device)
+char *mapping_address(const mapped_buffer *remote, covey_device device)
 {
     if (device == remote->home || remote->home == COVEY_HOST)
         return remote->data;

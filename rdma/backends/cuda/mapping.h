@@ -26,16 +26,16 @@ typedef struct {
     covey_device home;  /* the GPU that it was mapped for; COVEY_HOST for host memory */
     covey_device owner; /* the GPU that holds it, by our ordinal; COVEY_HOST if we see none */
     char *data;         /* for `home`; host memory is pinned for every GPU */
-} remote_buffer;
+} mapped_buffer;
 
 covey_status mapping_export(const mapping_table *table, const covey_region *memory,
                             covey_parcel *keys);
 
 covey_status mapping_import(mapping_table *table, const covey_handle *handle,
-                            const covey_parcel *keys, remote_buffer *remote);
+                            const covey_parcel *keys, mapped_buffer *remote);
 
 /* May wait for running kernels. */
-void mapping_release(mapping_table *table, const remote_buffer *remote);
+void mapping_release(mapping_table *table, const mapped_buffer *remote);
 
 /* The buffer's address for a GPU's kernels, mapped now if need be; NULL if they cannot reach it. */
-char *mapping_address(const remote_buffer *remote, covey_device device);
+char *mapping_address(const mapped_buffer *remote, covey_device device);

@@ -4,9 +4,9 @@
  */
 #include "base/status.h"
 #include "base/work_queue.h"
-#include "rdma/engine/builtin.h"
-#include "rdma/engine/copy.h"
-#include "rdma/engine/shared.h"
+#include "rdma/engine/backend_support.h"
+#include "rdma/engine/backend_support.h"
+#include "rdma/engine/backend_support.h"
 
 #include <errno.h>
 #include <stdlib.h>

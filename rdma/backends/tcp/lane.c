@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "rdma/backends/tcp/frame.h"
-#include "rdma/engine/spans.h"
+#include "rdma/engine/backend_support.h"
 
 #include <errno.h>
 #include <stdlib.h>

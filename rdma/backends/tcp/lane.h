@@ -6,7 +6,7 @@
 
 #include "base/map.h"
 #include "rdma/backends/tcp/poller.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 
 #define TCP_BATCH_PIECES 512
 

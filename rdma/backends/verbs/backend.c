@@ -2,7 +2,7 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "rdma/backends/verbs/events.h"
-#include "rdma/engine/builtin.h"
+#include "rdma/engine/backend_support.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,9 @@
-/* The backends that are built in, and what the transport does for them alone. */
+/* What the built-in backends may use of the transport, beyond <covey/backend.h>. */
 #pragma once
+
+#include "rdma/engine/copy.h"
+#include "rdma/engine/shared.h"
+#include "rdma/engine/spans.h"
 
 #include <covey/backend.h>
 #include <stdatomic.h>

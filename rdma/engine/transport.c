@@ -1,19 +1,21 @@
-/* What happens around the transport's lock: steps, deferred jobs, and kept failures. */
+
 #include "rdma/engine/transport.h"
 
-#include <string.h>
+#include <stdlib.h>
 
 /* The deferred jobs that this thread is working through. Later ones join them: no recursion. */
 static _Thread_local list_node *draining;
 
 void transport_defer(covey_transport *transport, work_item *work, void (*run)(work_item *work))
 {
+    assert_locked(&transport->lock);
     work->run = run;
     list_append(&transport->deferred, &work->node);
 }
 
 void transport_unlock(covey_transport *transport)
 {
+    assert_locked(&transport->lock);
     for (list_node *node; (node = list_shift(&transport->steps));) {
         step *work = CONTAINER_OF(node, step, node);
         work->run(work);
@@ -45,5 +47,21 @@ covey_status transport_unlock_with(covey_transport *transport, covey_status stat
 
 covey_status transport_check_open(const covey_transport *transport)
 {
+    assert_locked(&transport->lock);
     return transport->closing ? fail(COVEY_STOPPED, "the transport was destroyed") : COVEY_OK;
+}
+
+covey_transport *transport_retain(covey_transport *transport)
+{
+    atomic_fetch_add_explicit(&transport->references, 1, memory_order_relaxed);
+    return transport;
+}
+
+void transport_release(covey_transport *transport)
+{
+    if (atomic_fetch_sub_explicit(&transport->references, 1, memory_order_acq_rel) != 1)
+        return;
+    loop_release(transport->loop);
+    free(transport->only_backend);
+    free(transport);
 }
