@@ -45,6 +45,7 @@ static cast *cast_create(job_state *job, const cast_request *asked)
     header->actor = way->group->kind == MEMBERS_ACTORS ? way->group->id : 0;
     header->one_way = asked->one_way;
     header->reduction = asked->reduction;
+    sent->barrier = (net_barrier){.find = route_find_process, .scope = way};
     sent->began = clock_now();
     sent->charge =
         asked->operation == OPERATION_MESSAGE ? asked->content.length + CAST_OVERHEAD : 0;
@@ -95,11 +96,10 @@ static void cast_enter(cast *sent)
 {
     job_state *job = sent->job;
     const route *way = sent->asked.way;
-    job->net->barrier.casts_open++;
-    sent->number = ++job->net->barrier.casts_issued;
+    barrier_raise(job->net, &sent->barrier);
     way->group->unqueued[cast_is_large(&sent->asked)] += sent->charge;
     list_append(&job->casts->unsent, &sent->unsent);
-    list_append(&job->casts->unqueued, &sent->unqueued);
+
     if (!sent->counted)
         return;
     list_append(&job->casts->open, &sent->open);
@@ -110,7 +110,6 @@ static void cast_enter(cast *sent)
 static covey_status cast_admit(cast *sent)
 {
     job_state *job = sent->job;
-    /* Before it has a number, so that no mail which it follows can wait behind this very cast. */
     COVEY_TRY(cast_find_direct_mail(sent));
     sent->counted = sent->asked.operation == OPERATION_MESSAGE && !sent->asked.one_way;
     if (sent->counted)

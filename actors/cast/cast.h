@@ -29,9 +29,6 @@ covey_future *cast_call(const cast_request *asked);
 /* Ends `call` when a message on the route is worth trying again. */
 covey_status cast_await_room(route *way, covey_token *call);
 
-/* The network's question; `arg` is the job. */
-bool cast_blocks(void *arg, uint64_t process, uint64_t sequence);
-
 /* An open mesh call, for `covey ps`. */
 typedef struct {
     uint64_t caller;

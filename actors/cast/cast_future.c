@@ -31,7 +31,7 @@ static void cast_destroy(covey_future *future)
     values_clear(&sent->total);
     blob_release(sent->asked.content.shared);
     free(sent->first_cause);
-    free(sent->reached);
+    free(sent->barrier.lifted);
     arena_clear(&sent->memory);
     route_release(sent->asked.way);
     free(sent);

@@ -11,7 +11,6 @@
 
 #include "base/clock.h"
 #include "base/settings.h"
-#include "net/remote.h"
 
 /* Many round trips: leaving in pieces costs a new route. */
 #define PATIENCE COVEY_MILLISECONDS(2)
@@ -30,6 +29,7 @@ typedef struct direct_mail {
     uint32_t index;
     covey_future *arrival; /* NULL once that has been seen */
     bool awaited;          /* by the whole cast */
+    uint32_t lost_epoch;   /* if the link was lost instead */
     hold *follower;
     future_watcher watcher;
     loop_task arrived;
@@ -50,6 +50,7 @@ static void leg_depart(cast_leg *leg)
 {
     cast *sent = leg->sent;
     const route *way = sent->asked.way;
+    sent->header.epoch = leg->epoch ? leg->epoch : sent->barrier.epoch;
     relay_origin origin = {.header = &sent->header,
                            .payload = &sent->asked.content,
                            .sink = leg_on_report,
@@ -142,12 +143,14 @@ static covey_status holds_make(cast *sent)
             return COVEY_NO_MEMORY;
     }
     for (direct_mail *mail = sent->mail; mail; mail = mail->next) {
-        if (!mail->arrival || !can_hold(sent, mail->index))
+        if ((!mail->arrival && !mail->lost_epoch) || !can_hold(sent, mail->index))
             continue;
         hold *known = hold_find(sent, mail->index);
         if (!(mail->follower = known ? known : hold_add(sent, mail->index)))
             return COVEY_NO_MEMORY;
-        mail->follower->mail++;
+        mail->follower->mail += mail->arrival != NULL;
+        if (mail->lost_epoch)
+            mail->follower->leg.epoch = barrier_epoch(sent->job->net);
     }
     if (list_empty(&sent->held))
         return COVEY_OK;
@@ -183,6 +186,10 @@ static void cast_depart(cast *sent)
         leg_depart(first);
     else /* so that it counts against these ranks alone */
         cast_note_progress(first, &(Wire__Report){.slow = true});
+    for (direct_mail *mail = sent->mail; mail; mail = mail->next) {
+        if (mail->lost_epoch)
+            holds_review(way, mail->index);
+    }
 }
 
 static void unsent_review(job_state *job)
@@ -215,9 +222,13 @@ static void on_mail_arrived(loop_task *task)
 {
     direct_mail *mail = CONTAINER_OF(task, direct_mail, arrived);
     cast *sent = mail->sent;
+    if (future_status(mail->arrival) != COVEY_OK)
+        mail->lost_epoch = barrier_epoch(sent->job->net);
     covey_future_release(mail->arrival);
     mail->arrival = NULL;
     if (mail->follower) {
+        if (mail->lost_epoch)
+            mail->follower->leg.epoch = mail->lost_epoch;
         mail->follower->mail--;
         holds_review(sent->asked.way, mail->index);
     } else if (mail->awaited && --sent->awaited_mail == 0) {
@@ -286,72 +297,30 @@ void cast_start(cast *sent)
 
 /* ---- Direct messages ---- */
 
-typedef struct {
-    cast *sent;
-    covey_status status;
-} mail_search;
-
-static void peer_search(net_peer *to, void *arg)
+static covey_status mail_add(void *arg, uint32_t index, covey_future *arrival)
 {
-    mail_search *search = arg;
-    cast *sent = search->sent;
-    uint32_t index;
-    if (!route_find_process(sent->asked.way, to->root.process, &index))
-        return;
-    lock_take(&to->lock);
-    bool on_its_way = to->barrier.sync && future_status(&to->barrier.sync->future) == COVEY_PENDING;
-    direct_mail *mail = on_its_way ? arena_alloc(&sent->memory, sizeof *mail) : NULL;
-    if (mail) {
-        *mail = (direct_mail){.next = sent->mail,
-                              .sent = sent,
-                              .index = index,
-                              .arrival = covey_future_retain(&to->barrier.sync->future),
-                              .watcher.fire = on_arrival,
-                              .arrived.run = on_mail_arrived};
-        sent->mail = mail;
-    } else if (on_its_way) {
-        search->status = COVEY_NO_MEMORY;
-    }
-    lock_drop(&to->lock);
+    cast *sent = arg;
+    direct_mail *mail = arena_alloc(&sent->memory, sizeof *mail);
+    if (!mail)
+        return fail_no_memory();
+    *mail = (direct_mail){.next = sent->mail,
+                          .sent = sent,
+                          .index = index,
+                          .arrival = covey_future_retain(arrival),
+                          .watcher.fire = on_arrival,
+                          .arrived.run = on_mail_arrived};
+    sent->mail = mail;
+    return COVEY_OK;
 }
 
 covey_status cast_find_direct_mail(cast *sent)
 {
-    network *net = sent->job->net;
-    covey_future *all = is_urgent(sent) ? NULL : remote_sync(net, route_covers, sent->asked.way);
-    if (!all)
-        return COVEY_OK;
-    mail_search search = {sent, future_status(all)};
-    covey_future_release(all);
-    if (search.status != COVEY_NO_MEMORY)
-        net_peers_visit(net, peer_search, &search);
-    return search.status == COVEY_NO_MEMORY ? fail_no_memory() : COVEY_OK;
+    return is_urgent(sent) ? COVEY_OK
+                           : barrier_prepare(sent->job->net, &sent->barrier, mail_add, sent);
 }
 
 void cast_drop_direct_mail(cast *sent)
 {
     for (direct_mail *mail = sent->mail; mail; mail = mail->next)
         covey_future_release(mail->arrival);
-}
-
-bool cast_blocks(void *arg, uint64_t process, uint64_t sequence)
-{
-    job_state *job = arg;
-    bool blocks = false;
-    const route *elsewhere = NULL;
-    lock_take(&job->lock);
-    for (list_node *node = job->casts->unqueued.next; node != &job->casts->unqueued && !blocks;
-         node = node->next) {
-        const cast *sent = CONTAINER_OF(node, cast, unqueued);
-        uint32_t index;
-        if (sent->number > sequence)
-            break;
-        if (sent->asked.way == elsewhere)
-            continue;
-        bool covers = route_find_process(sent->asked.way, process, &index);
-        blocks = covers && !(sent->reached && sent->reached[index]);
-        elsewhere = covers ? NULL : sent->asked.way;
-    }
-    lock_drop(&job->lock);
-    return blocks;
 }

@@ -100,9 +100,8 @@ static void ranks_reach(cast *sent, uint32_t first, uint32_t end)
     const route *way = sent->asked.way;
     bool large = cast_is_large(&sent->asked);
     for (uint32_t index = first; index < end && index < way->count; index++) {
-        if (!sent->reached[index] && sent->charge)
+        if (!atomic_exchange(&sent->barrier.lifted[index], true) && sent->charge)
             way->group->ranks[way->ranks[index]].lagging[large] -= sent->charge;
-        sent->reached[index] = true;
     }
 }
 
@@ -111,14 +110,14 @@ static bool cast_make_slow(cast *sent)
 {
     const route *way = sent->asked.way;
     bool large = cast_is_large(&sent->asked);
-    if (!sent->reached && (sent->reached = calloc(way->count, sizeof *sent->reached)) &&
-        sent->charge) {
+    if (!sent->barrier.lifted &&
+        (sent->barrier.lifted = calloc(way->count, sizeof(_Atomic bool))) && sent->charge) {
         way->group->slow_casts++;
         way->group->unqueued[large] -= sent->charge;
         for (uint32_t i = 0; i < way->count; i++)
             way->group->ranks[way->ranks[i]].lagging[large] += sent->charge;
     }
-    return sent->reached;
+    return sent->barrier.lifted;
 }
 
 /* Drops the job's lock, and lets go what waited for the cast. */
@@ -127,7 +126,10 @@ static void progress_publish(cast *sent)
     members *group = sent->asked.way->group;
     bool awaited = !list_empty(&group->rooms);
     lock_drop(&sent->job->lock);
-    net_peers_release_held(sent->job->net);
+    if (sent->queued)
+        barrier_lower(sent->job->net, &sent->barrier);
+    else
+        barriers_review(sent->job->net);
     if (awaited)
         rooms_offer(group);
 }
@@ -139,14 +141,12 @@ void cast_note_queued(cast *sent)
     sent->queued = true;
     members *group = sent->asked.way->group;
     lock_take(&sent->job->lock);
-    if (sent->reached) {
+    if (sent->barrier.lifted) {
         ranks_reach(sent, 0, UINT32_MAX);
         group->slow_casts -= sent->charge > 0;
     } else {
         group->unqueued[cast_is_large(&sent->asked)] -= sent->charge;
     }
-    list_remove(&sent->unqueued);
-    sent->job->net->barrier.casts_open--;
     progress_publish(sent);
     blob_release(sent->asked.content.shared);
     sent->asked.content = (message_view){0};

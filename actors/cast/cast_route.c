@@ -165,14 +165,9 @@ bool route_find(const route *way, uint32_t proc, uint32_t *index)
     return false;
 }
 
-bool route_find_process(const route *way, uint64_t process, uint32_t *index)
+bool route_find_process(const void *scope, uint64_t process, uint32_t *index)
 {
+    const route *way = scope;
     uint32_t rank;
     return way->procs && proc_rank(way->procs->id, process, &rank) && route_find(way, rank, index);
-}
-
-bool route_covers(const void *way, uint64_t process)
-{
-    uint32_t index;
-    return route_find_process(way, process, &index);
 }

@@ -33,8 +33,5 @@ void route_release(route *way);
 /* The result index of a proc rank, if the route has it. */
 bool route_find(const route *way, uint32_t proc, uint32_t *index);
 
-/* The result index of the proc that is that process, if the route has it. */
-bool route_find_process(const route *way, uint64_t process, uint32_t *index);
-
-/* Whether it leads to that process; `way` is a route. */
-bool route_covers(const void *way, uint64_t process);
+/* The same for a process. `scope` is the route, so that this can be a net_barrier's `find`. */
+bool route_find_process(const void *scope, uint64_t process, uint32_t *index);

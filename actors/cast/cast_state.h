@@ -21,6 +21,7 @@ typedef struct {
     cast *sent;
     const uint32_t *indices; /* NULL: all of the route's */
     uint32_t count;
+    uint32_t epoch; /* if it differs from the barrier's */
     bool queued;
     relay *relay;
 } cast_leg;
@@ -37,11 +38,10 @@ struct cast {
     Wire__Cast header;
     Covey__Ref sender;
     int64_t began;
-    list_node unsent, unqueued, open; /* the job's lists */
+    list_node unsent, open; /* the job's lists */
     size_t charge;
     bool counted;
-    bool *reached;   /* once it is slow: which ranks have it; under the job's lock */
-    uint64_t number; /* in the order of issue */
+    net_barrier barrier; /* once the cast is slow, `lifted` says which ranks have it */
     arena memory;
 
     /* If the sender's own proc is a target: the call that it has delivered itself. */

@@ -5,9 +5,8 @@
 
 /* The casts that this process has issued. Under the job's lock. */
 typedef struct cast_lists {
-    list_node unsent;   /* that have not left yet, in order */
-    list_node unqueued; /* that have not arrived everywhere, in order */
-    list_node open;     /* mesh calls */
+    list_node unsent; /* that have not left yet, in order */
+    list_node open;   /* mesh calls */
 } cast_lists;
 
 /* The casts that pass through this process. The loop's; see relay.c, cast_tree.h and recall.h. */
@@ -23,7 +22,7 @@ typedef struct relay_tables {
 static inline void cast_tables_init(cast_lists *casts, relay_tables *relays)
 {
     list_init(&casts->unsent);
-    list_init(&casts->unqueued);
+
     list_init(&casts->open);
     list_init(&relays->all);
     list_init(&relays->kept_stops);

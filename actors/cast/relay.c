@@ -236,9 +236,8 @@ static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
         stops_forget(cast->job, from, header->stop_name);
         return COVEY_OK;
     }
-    /* A sender that has given this proc up no longer waits for its direct mail to arrive. */
-    if (!header->stop && header->sender->process != from->root.process)
-        net_drain(cast->job->net, header->sender->process);
+    if (!header->stop)
+        barrier_pass(cast->job->net, header->sender->process, header->epoch);
     cast_origin *origin = origin_get(cast->job, header->sender->process ^ header->tree);
     if (!origin)
         return fail_no_memory();

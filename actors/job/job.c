@@ -128,7 +128,7 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     runtime->leave = job_leave;
     runtime->dispose = job_dispose;
     runtime->services[OPERATION_LOOKUP] = names_serve_lookup;
-    network_events events = {job, on_frame, on_lost, agent_child_unlinked, cast_blocks};
+    network_events events = {job, on_frame, on_lost, agent_child_unlinked};
     COVEY_TRY(network_create(runtime, secret, advertise, &events));
     job->net = runtime->network;
     *begun = job;

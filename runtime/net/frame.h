@@ -30,18 +30,25 @@ typedef enum {
 
     FRAME_CAST = 13,   /* the meta is a wire.Cast; reports name `call` */
     FRAME_REPORT = 14, /* the meta is a wire.Report */
+
+    FRAME_SYNC = 15, /* answered by FRAME_SYNCED with the same `call`: see barrier.h */
+    FRAME_SYNCED = 16,
 } frame_kind;
 
 enum {
     FRAME_FOR_STREAM = 1, /* a request whose reply must follow what is sent to `sender` */
     FRAME_FOR_PROC = 2,   /* a hello to an agent, for one of its procs */
+    FRAME_STAMPED = 4,    /* a request whose `epoch` is set */
 };
 
 typedef struct {
     uint32_t meta_length, payload_length;
     uint8_t kind, operation;
     uint16_t flags;
-    int32_t status;
+    union {
+        int32_t status; /* of a reply */
+        uint32_t epoch; /* of a request: see barrier.h */
+    };
     uint64_t target, sender, call;
 } frame_header;
 

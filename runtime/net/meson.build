@@ -1,5 +1,7 @@
 sources += files(
+  'barrier.c',
   'connection.c',
+  'flow.c',
   'frame.c',
   'greeting.c',
   'link.c',

@@ -10,25 +10,9 @@
 #include <string.h>
 
 typedef struct {
-    list_node node;
-    stored_frame stored;
-    uint64_t order;
-    uint64_t after_cast;
-    bool ordered;
-} held_frame;
-
-typedef struct {
-    list_node node;
-    uint64_t process;
+    bounded_entry entry;
     char cause[];
 } departure;
-
-net_peer *net_peer_retain(net_peer *other)
-{
-    if (other)
-        atomic_fetch_add_explicit(&other->references, 1, memory_order_relaxed);
-    return other;
-}
 
 void net_peer_release(net_peer *other)
 {
@@ -38,9 +22,9 @@ void net_peer_release(net_peer *other)
     free(other);
 }
 
-static void on_doom(loop_task *task)
+static void on_send_failed(loop_task *task)
 {
-    net_peer *other = CONTAINER_OF(task, net_peer, doom);
+    net_peer *other = CONTAINER_OF(task, net_peer, lose);
     net_peer_lose(other, "there was no memory to send to it");
     net_peer_release(other);
 }
@@ -48,7 +32,7 @@ static void on_doom(loop_task *task)
 /* Under the network's lock. */
 static covey_status peer_add(network *net, const covey_ref *ref, net_peer **added)
 {
-    const departure *gone = map_get(&net->departed, ref->process);
+    const departure *gone = bounded_get(&net->departed, ref->process);
     if (gone || net->closed)
         return fail(COVEY_NOT_DELIVERED, "%s", gone ? gone->cause : "the runtime is stopping");
     net_peer *made = calloc(1, sizeof *made);
@@ -60,9 +44,9 @@ static covey_status peer_add(network *net, const covey_ref *ref, net_peer **adde
     made->net = net;
     made->root = *ref;
     made->root.actor = 0;
-    made->doom.run = on_doom;
+    made->lose.run = on_send_failed;
     list_init(&made->barrier.held);
-    list_init(&made->flow.rooms);
+    list_init(&made->flow.room_waiters);
     connection_start(made);
     *added = made;
     return COVEY_OK;
@@ -87,157 +71,50 @@ void net_peers_visit(network *net, void (*visit)(net_peer *each, void *arg), voi
     lock_drop(&net->lock);
 }
 
-/* ---- Sending ---- */
-
-static bool cast_blocks(net_peer *to, uint64_t sequence)
-{
-    network *net = to->net;
-    return net->barrier.casts_open &&
-           net->events.cast_blocks(net->events.arg, to->root.process, sequence);
-}
-
-covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered)
-{
-    network *net = to->net;
-    if (to->lost)
-        return fail(COVEY_NOT_DELIVERED, "%s", to->cause ? to->cause : "the peer is lost");
-    if (LIKELY(to->connection.link &&
-               (!ordered || (list_empty(&to->barrier.held) && !net->barrier.casts_open))))
-        return link_send(to->connection.link, content, order);
-
-    /* Counted first: a cast that arrives after the look below then finds something to release. */
-    net->barrier.holding++;
-    uint64_t after_cast = net->barrier.casts_issued;
-    if (to->connection.link && list_empty(&to->barrier.held) && !cast_blocks(to, after_cast)) {
-        net->barrier.holding--;
-        return link_send(to->connection.link, content, order);
-    }
-    held_frame *held = pool_alloc(sizeof *held);
-    if (!held || frame_store(content, &held->stored) != COVEY_OK) {
-        if (held)
-            pool_free(held, sizeof *held);
-        net->barrier.holding--;
-        return fail_no_memory();
-    }
-    held->order = order;
-    held->after_cast = after_cast;
-    held->ordered = ordered;
-    list_append(&to->barrier.held, &held->node);
-    return COVEY_OK;
-}
-
-static void doom_locked(net_peer *other)
-{
-    if (other->lost || other->dooming)
-        return;
-    other->dooming = true;
-    loop_post(other->net->loop, &net_peer_retain(other)->doom);
-}
-
-void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered)
-{
-    lock_take(&to->lock);
-    if (!to->lost && net_peer_send_locked(to, content, order, ordered) != COVEY_OK)
-        doom_locked(to);
-    lock_drop(&to->lock);
-}
-
-static void held_free(network *net, held_frame *held)
-{
-    frame_discard(&held->stored);
-    pool_free(held, sizeof *held);
-    net->barrier.holding--;
-}
-
-/* Under the lock. Unordered frames are held only until the link is up, and then pass the rest. */
-static void held_send(net_peer *to, bool link_is_new)
-{
-    bool blocked = false;
-    LIST_FOR_EACH (node, &to->barrier.held) {
-        held_frame *held = CONTAINER_OF(node, held_frame, node);
-        blocked = blocked || (held->ordered && cast_blocks(to, held->after_cast));
-        if (blocked && !link_is_new)
-            return;
-        if (blocked && held->ordered)
-            continue;
-        frame content = frame_view(&held->stored);
-        if (link_send(to->connection.link, &content, held->order) != COVEY_OK) {
-            doom_locked(to);
-            return;
-        }
-        list_remove(node);
-        held_free(to->net, held);
-    }
-}
-
-static void held_release(net_peer *to, void *unused)
-{
-    (void)unused;
-    lock_take(&to->lock);
-    if (to->connection.link)
-        held_send(to, false);
-    lock_drop(&to->lock);
-}
-
-void net_peers_release_held(network *net)
-{
-    if (net->barrier.holding)
-        net_peers_visit(net, held_release, NULL);
-}
-
-void net_peer_flush_locked(net_peer *to)
-{
-    held_send(to, true);
-}
-
 /* ---- Loss ---- */
 
-/* Under the network's lock. A proc that is left out is waited for, like one that has yet to start.
+/*
+ * Under the network's lock. A child is not dialed, so without this note a later send to it would
+ * wait for it to start, and fail only after some leases.
  */
 static void departure_note(network *net, uint64_t process, const char *cause)
 {
     departure *latest = malloc(sizeof *latest + strlen(cause) + 1);
-    if (!latest || map_put(&net->departed, process, latest) != COVEY_OK) {
+    if (!latest || bounded_put(&net->departed, process, &latest->entry) != COVEY_OK) {
         free(latest);
         return;
     }
-    latest->process = process;
     memcpy(latest->cause, cause, strlen(cause) + 1);
-    list_append(&net->departures, &latest->node);
-    if (net->departed.count > ENDINGS_KEPT)
-        free(map_remove(&net->departed, ((departure *)list_shift(&net->departures))->process));
+    free(bounded_retire(&net->departed, &latest->entry));
 }
 
 void net_peer_lose(net_peer *gone, const char *cause)
 {
+    network *net = gone->net;
+    assert_on_loop(net->loop);
     if (gone->lost)
         return;
-    network *net = gone->net;
-    char text[ERROR_MESSAGE_BYTES];
+    char text[ERROR_MESSAGE_BYTES]; /* `cause` may be covey_error(), which the steps below change */
     (void)snprintf(text, sizeof text, "%s", cause);
+
+    /* First, so that no request with the next epoch is written to this link. */
+    net_peer_unlink(gone);
     lock_take(&net->lock);
     (void)map_remove(&net->peers, gone->root.process);
+    barrier_count_loss(gone);
     if (gone->connection.is_child)
         departure_note(net, gone->root.process, text);
     lock_drop(&net->lock);
 
-    net_peer_unlink(gone);
-    list_node unsent;
-    list_init(&unsent);
     lock_take(&gone->lock);
     gone->cause = strdup(text);
     gone->lost = true;
-    list_splice(&unsent, &gone->barrier.held);
     lock_drop(&gone->lock);
 
     net->events.lost(net->events.arg, gone);
-    LIST_FOR_EACH (node, &unsent) {
-        held_frame *held = CONTAINER_OF(node, held_frame, node);
-        frame content = frame_view(&held->stored);
-        remote_unsent(gone, &content, text);
-        held_free(net, held);
-    }
-    remote_lost(gone, text);
+    barrier_lost(gone, remote_unsent);
+    remote_lost(gone);
+    flow_lost(gone);
     net_peer_release(gone);
 }
 
@@ -255,7 +132,8 @@ covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
     net->events = *events;
     net->window = (size_t)setting_number(SETTING_WINDOW_BYTES);
     list_init(&net->connections.strangers);
-    list_init(&net->departures);
+    list_init(&net->barriers.raised);
+    bounded_init(&net->departed, ENDINGS_KEPT);
     memcpy(net->address.host, advertise->host, sizeof net->address.host);
     memcpy(runtime->self.host, advertise->host, sizeof runtime->self.host);
     runtime->network = net;
@@ -283,12 +161,10 @@ static void network_end(void *arg)
 
 void network_close(network *net)
 {
-    covey_future *arrived = remote_sync(net, NULL, NULL);
-    if (arrived && covey_wait_for(arrived, setting_number(SETTING_STOP_TIMEOUT)) == COVEY_PENDING)
+    if (!barriers_sync_all(net, setting_number(SETTING_STOP_TIMEOUT)))
         log_write(
             COVEY_LOG_WARNING,
             "some messages were still on their way after COVEY_STOP_TIMEOUT, and may be lost");
-    covey_future_release(arrived);
     loop_call(net->loop, network_end, net);
 }
 
@@ -296,9 +172,7 @@ void network_free(network *net)
 {
     if (!net)
         return;
-    MAP_FOR_EACH (entry, &net->departed)
-        free(entry->value);
-    map_clear(&net->departed);
+    bounded_clear(&net->departed, free);
     map_clear(&net->peers);
     free(net);
 }

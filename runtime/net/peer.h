@@ -1,20 +1,21 @@
 /*
  * The other processes that this one talks to, and its listeners.
  *
- * A peer exists from the first word to or from a process until its link is lost; then everything
- * that was open with it ends, and a later word starts afresh. Locks nest: the network's, a peer's,
- * then a link's or whatever `cast_blocks` takes. No future ends under any of them.
+ * A peer exists from the first frame to or from a process until its link is lost; then everything
+ * that was open with it ends, and a later frame starts afresh. Locks nest: the network's, a peer's,
+ * then a link's or the barriers'. No future ends under any of them.
  */
 #pragma once
 
 #include "actor/runtime.h"
+#include "base/bounded_table.h"
 #include "conn/dialer.h"
+#include "net/barrier.h"
+#include "net/flow.h"
 #include "net/link.h"
 
 /* In a reference's port: it is an agent's, who tells where the proc itself listens. */
 #define PORT_OF_AGENT ((uint32_t)1 << 16)
-
-typedef struct network network;
 
 /* Dialing, greeting and liveness: connection.c, greeting.c, liveness.c. Used on the loop. */
 typedef struct {
@@ -41,37 +42,22 @@ typedef struct {
     size_t senders_pruned;
 } peer_calls;
 
-/* Flow control. Under the peer's lock, except for the last line, which is the loop's. */
-typedef struct {
-    uint64_t unacknowledged[2]; /* bytes of small and of large messages */
-    id_map full;                /* its actors that take no more */
-    list_node rooms;
-    uint64_t uncredited[2], last_full;
-} peer_flow;
-
-/* The ordering barrier. Under the peer's lock. */
-typedef struct {
-    list_node held;        /* frames that wait for the link, or for an earlier cast */
-    _Atomic bool unsynced; /* something sent to the peer may not have arrived */
-    covey_token *sync;
-    bool sync_is_stale; /* something was sent after it */
-} peer_barrier;
-
-typedef struct net_peer {
+struct net_peer {
     _Atomic size_t references;
     network *net;
     covey_ref root;
 
     small_lock lock;
-    bool lost, dooming;
-    char *cause; /* once it is lost */
-    loop_task doom;
+    bool lost;        /* set on the loop, under the lock */
+    char *cause;      /* once it is lost */
+    bool send_failed; /* for lack of memory, so `lose` has been posted */
+    loop_task lose;
 
     peer_connection connection;
     peer_calls calls;
     peer_flow flow;
     peer_barrier barrier;
-} net_peer;
+};
 
 typedef struct {
     void *arg;
@@ -80,8 +66,6 @@ typedef struct {
     void (*lost)(void *arg, net_peer *gone);
     void (*child_unlinked)(net_peer *child, bool silent);
 
-    /* Any thread: whether a cast numbered up to `sequence` has yet to reach `process`. */
-    bool (*cast_blocks)(void *arg, uint64_t process, uint64_t sequence);
 } network_events;
 
 typedef struct {
@@ -89,13 +73,6 @@ typedef struct {
     size_t listener_count;
     list_node strangers; /* the loop's: links that have not said hello, and inquiries */
 } network_connections;
-
-typedef struct {
-    /* Kept by the casts: how many are on their way, and the number of the latest. */
-    _Atomic size_t casts_open;
-    _Atomic uint64_t casts_issued;
-    _Atomic size_t holding; /* never less than the frames that are held */
-} network_barrier;
 
 struct network {
     covey_runtime *runtime;
@@ -107,12 +84,11 @@ struct network {
 
     small_lock lock;
     id_map peers;
-    id_map departed;      /* the last ENDINGS_KEPT of this agent's procs to go */
-    list_node departures; /* the same, oldest first */
+    bounded_table departed; /* why the latest of this agent's procs to go were lost */
     bool closed;
 
     network_connections connections;
-    network_barrier barrier;
+    network_barriers barriers;
 };
 
 /* Gives the runtime its host and its way to other processes. It listens nowhere yet. */
@@ -127,29 +103,25 @@ void network_free(network *net);
 
 /* A reference to the peer of `ref`'s process, which is dialed if it is new. Any thread. */
 covey_status net_peer_get(network *net, const covey_ref *ref, net_peer **found);
-net_peer *net_peer_retain(net_peer *other);
 void net_peer_release(net_peer *other);
+
+static inline net_peer *net_peer_retain(net_peer *other)
+{
+    if (other)
+        atomic_fetch_add_explicit(&other->references, 1, memory_order_relaxed);
+    return other;
+}
 
 /* Calls `visit` for each peer, under the network's lock. */
 void net_peers_visit(network *net, void (*visit)(net_peer *each, void *arg), void *arg);
 
-/*
- * Under the peer's lock; fails with nothing sent. An `ordered` frame stays behind earlier ordered
- * frames, and behind earlier casts to the same process.
- */
-covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered);
-
-/* Takes the lock. For frames that must arrive: if one cannot be sent, the peer is lost. */
-void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered);
-
-/* Sends the frames that no longer wait for a cast. */
-void net_peers_release_held(network *net);
-
-/* On the loop, under the peer's lock: the link has come up, so sends the frames that awaited it. */
-void net_peer_flush_locked(net_peer *to);
-
-/* On the loop. */
+/* On the loop: closes the link, and ends everything that was open with the peer. */
 void net_peer_lose(net_peer *gone, const char *cause);
+
+static inline const char *net_peer_cause(const net_peer *gone)
+{
+    return gone->cause ? gone->cause : "the peer is lost";
+}
 
 static inline net_address ref_address(const covey_ref *ref)
 {

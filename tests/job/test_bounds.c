@@ -41,7 +41,7 @@ Test(bounds, an_agent_remembers_only_the_latest_procs_to_end)
     }
     assert_fails(covey_finish(covey_mesh_monitor(first)), COVEY_NOT_DELIVERED, "ended long ago");
     assert_ok(covey_finish(covey_mesh_monitor(latest)));
-    cr_assert_eq(count_of(runtime, &runtime->job->net->departed), ENDINGS_KEPT);
+    cr_assert_eq(count_of(runtime, &runtime->job->net->departed.entries), ENDINGS_KEPT);
     assert_ok(covey_mesh_respawn(first, 0));
     assert_ok(covey_finish(covey_mesh_monitor(first)));
     rig_finish();

@@ -2,7 +2,9 @@
 #include "actors/shape/job_state.h"
 #include "tests/job/rig.h"
 
+#include <arpa/inet.h>
 #include <glob.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -239,18 +241,27 @@ Test(tree, a_call_handled_behind_two_lost_agents_is_not_called_undelivered)
     agents_finish(agents, 3);
 }
 
+typedef struct {
+    covey_runtime *from;
+    covey_ref to;
+    net_address address; /* out: where `to` listens */
+} link_ends;
+
 static void link_cut_on_loop(void *arg)
 {
-    covey_runtime **ends = arg;
+    link_ends *ends = arg;
     net_peer *other;
-    assert_ok(net_peer_get(ends[0]->network, &ends[1]->self, &other));
+    assert_ok(net_peer_get(ends->from->network, &ends->to, &other));
+    ends->address = other->connection.address;
     net_peer_lose(other, "the link was cut");
     net_peer_release(other);
 }
 
-static void link_cut(covey_runtime *from, covey_runtime *to)
+static net_address link_cut(covey_runtime *from, covey_ref to)
 {
-    loop_call(from->loop, link_cut_on_loop, (covey_runtime *[]){from, to});
+    link_ends ends = {.from = from, .to = to};
+    loop_call(from->loop, link_cut_on_loop, &ends);
+    return ends.address;
 }
 
 /* With a laggard, the relay is lost before it has queued the cast. */
@@ -263,7 +274,7 @@ static void missed_cast_check(bool laggard)
     covey_mesh *mesh = rig_mesh(NULL, NULL);
     assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
     pid_t first = pid_of(mesh, 0);
-    link_cut(agents[0], agents[2]);
+    link_cut(agents[0], agents[2]->self);
     cr_assert_eq(rig_failure()->rank, 2);
     const char *gate = gate_create();
     assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), BLOCK_AT(gate)));
@@ -281,8 +292,8 @@ static void missed_cast_check(bool laggard)
     message.sequence = 1;
     covey_future *missed = covey_mesh_call(sender, theirs, &message.base, PATIENCE);
     assert_eventually(covey_future_result(missed, 2) != COVEY_PENDING);
-    assert_eventually(laggard || !agents[1]->network->barrier.casts_open);
-    link_cut(agents[1], agents[0]);
+    assert_eventually(laggard || !agents[1]->network->barriers.raised_count);
+    link_cut(agents[1], agents[0]->self);
     cr_assert_neq(covey_wait(missed), COVEY_OK);
     assert_status(covey_future_result(missed, 2), COVEY_NOT_DELIVERED);
     cr_assert_eq(
@@ -461,6 +472,108 @@ Test(order, holds_when_direct_mail_that_was_given_up_arrives_after_all)
     cr_assert_eq(value_of(CALL_ALL(first, ORDER(.verb = VERB__TALLY)), 2 * PROBE_SENDERS), 0);
     covey_mesh_release(first);
     agents_finish(agents, 1);
+}
+
+/* A connection through this thread, which carries bytes only while it is told to. */
+typedef struct {
+    int sender, receiver;
+} proxy;
+
+/* False at the end of the input. */
+static bool proxy_copy(int from, int to)
+{
+    char bytes[4096];
+    ssize_t count = read(from, bytes, sizeof bytes);
+    if (count > 0)
+        (void)send(to, bytes, (size_t)count, MSG_NOSIGNAL);
+    return count > 0;
+}
+
+/* Makes this process's link to `target` anew, through a proxy. */
+static proxy proxy_insert(covey_ref target)
+{
+    assert_ok(covey_finish(CALL(target, NUMBER(1))));
+    net_address real = link_cut(runtime, target);
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct sockaddr *name = (struct sockaddr *)&address;
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    cr_assert(bind(listener, name, sizeof address) == 0 && listen(listener, 1) == 0 &&
+              getsockname(listener, name, &(socklen_t){sizeof address}) == 0);
+    target.port = ntohs(address.sin_port);
+    COVEY_AUTO covey_future *linked = CALL(target, NUMBER(1));
+    proxy made = {accept(listener, NULL, NULL), socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+    close(listener);
+    address.sin_port = htons(real.port);
+    cr_assert_eq(connect(made.receiver, name, sizeof address), 0);
+    while (covey_wait_for(linked, 0) == COVEY_PENDING) {
+        struct pollfd ends[] = {{made.sender, POLLIN, 0}, {made.receiver, POLLIN, 0}};
+        (void)poll(ends, 2, 1);
+        for (int i = 0; i < 2; i++)
+            cr_assert(!ends[i].revents || proxy_copy(ends[i].fd, ends[!i].fd));
+    }
+    assert_ok(covey_wait(linked));
+    return made;
+}
+
+/* Passes on what the sender wrote before it closed, and waits until the receiver has closed too. */
+static void proxy_finish(proxy ends)
+{
+    while (proxy_copy(ends.sender, ends.receiver)) {
+    }
+    (void)shutdown(ends.receiver, SHUT_WR);
+    while (proxy_copy(ends.receiver, ends.sender)) {
+    }
+    close(ends.sender);
+    close(ends.receiver);
+}
+
+static void late_message_check(bool cast_waits)
+{
+    setenv("COVEY_LEASE", "10m", 1);
+    test_child agents[1];
+    rig_start_hosts(agents, 1);
+    covey_mesh *mesh = rig_mesh("gpus=2", NULL);
+    covey_ref cut_off = covey_mesh_ref(mesh, 0), other = covey_mesh_ref(mesh, 1);
+    assert_ok(covey_finish(CALL(other, NUMBER(1))));
+    COVEY_AUTO covey_future *other_lost = covey_monitor(root, other);
+    proxy slow = proxy_insert(cut_off);
+
+    Numbered message = NUMBERED__INIT;
+    message.sequence = 1;
+    assert_ok(covey_send(root, cut_off, &message.base));
+    assert_ok(covey_send(root, other, &message.base));
+    cr_assert_eq(poll(&(struct pollfd){slow.sender, POLLIN, 0}, 1, -1), 1);
+    if (!cast_waits)
+        link_cut(runtime, cut_off);
+    message.sequence = 2;
+    assert_ok(covey_mesh_send(root, mesh, &message.base));
+    if (cast_waits)
+        link_cut(runtime, cut_off);
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    proxy_finish(slow);
+
+    message.sequence = 3;
+    assert_ok(covey_send(root, cut_off, &message.base));
+    assert_ok(covey_send(root, other, &message.base));
+    COVEY_AUTO covey_future *tallies = CALL_ALL(mesh, ORDER(.verb = VERB__TALLY));
+    assert_ok(covey_wait(tallies));
+    for (size_t rank = 0; rank < 2; rank++) {
+        const int64_t *tally = COVEY_REPLY(tallies, rank, Covey__Values, covey__values)->integers;
+        cr_assert_eq(tally[2 * PROBE_SENDERS], 0, "rank %zu saw messages out of order", rank);
+        cr_assert_eq(tally[0], rank ? 3 : 2);
+    }
+    assert_status(covey_wait_for(other_lost, 0), COVEY_PENDING);
+    agents_finish(agents, 1);
+}
+
+Test(order, a_message_that_the_network_held_on_a_lost_link_does_not_follow_a_later_cast)
+{
+    late_message_check(false);
+}
+
+Test(order, nor_does_it_follow_a_cast_that_was_waiting_for_it_when_the_link_was_lost)
+{
+    late_message_check(true);
 }
 
 static void casts_give_up(bool respawned)

@@ -1,0 +1,124 @@
+/*
+ * Every frame to a peer leaves through here, so that what is sent on the link ("directly") can be
+ * kept in order with something that reaches the same process by another path. Whoever sends by
+ * the other path uses a barrier, in four steps:
+ *
+ * 1. barrier_prepare() gives a future for each process that has direct requests in flight. The
+ *    user sends nothing to that process until the future has ended.
+ * 2. barrier_raise() holds back the ordered frames that are sent to those processes from now on.
+ * 3. The user sends, and includes an epoch. The receiver calls barrier_pass() with it.
+ * 4. barrier_lower(), once that has arrived or is given up, lets the held frames go.
+ *
+ * The epoch deals with a link that is lost with requests in flight: the network may deliver them
+ * later still, and the receiver may not know yet that the link is dead. So a process counts such
+ * losses, and stamps each ordered request with the count. A request whose stamp is lower than an
+ * epoch that has passed can only have come on a lost link, and is discarded.
+ */
+#pragma once
+
+#include "base/future.h"
+#include "base/map.h"
+#include "net/frame.h"
+
+typedef struct network network;
+typedef struct net_peer net_peer;
+
+/* A sync is a FRAME_SYNC, which the peer answers once it has read everything before it. */
+typedef enum {
+    SYNC_DONE,    /* every ordered request has arrived. Sending one leads to NEEDED */
+    SYNC_NEEDED,  /* one was sent after the last sync. Sending a sync leads to PENDING */
+    SYNC_PENDING, /* the last sync's answer leads to DONE, and another request to NEEDED */
+} sync_state;
+
+/* A peer's part, under the peer's lock. */
+typedef struct {
+    list_node held;          /* frames that wait for the link, or behind a barrier */
+    _Atomic sync_state sync; /* may be read without the lock */
+    id_map syncs;            /* a future for each unanswered one, by id */
+    uint64_t last_sync;
+    uint32_t passed_epoch; /* the loop's: the peer's highest */
+} peer_barrier;
+
+/* The network's part. */
+typedef struct {
+    small_lock lock;  /* nothing is taken under it */
+    list_node raised; /* oldest first */
+    _Atomic size_t raised_count;
+    _Atomic uint64_t last_number;
+    _Atomic size_t holding; /* never less than the number of held frames */
+    _Atomic uint32_t epoch; /* grows under the network's lock */
+} network_barriers;
+
+typedef struct {
+    /* The user sets these: whether `scope` has the process, and at which index. Takes no lock. */
+    bool (*find)(const void *scope, uint64_t process, uint32_t *index);
+    const void *scope;
+
+    /* The user may add flags, by index, for the processes that need be held no longer. */
+    _Atomic bool *_Atomic lifted;
+
+    uint32_t epoch; /* from barrier_prepare() */
+    uint64_t number;
+    list_node node;
+} net_barrier;
+
+/*
+ * Runs under the network's and the peer's locks, and borrows the future. That succeeds when the
+ * requests have arrived, and fails if the link is lost first. After a failure, and only then, send
+ * that process the barrier_epoch() of that time in place of the barrier's own.
+ */
+typedef covey_status in_flight_fn(void *arg, uint32_t index, covey_future *arrival);
+
+/*
+ * Any thread. It must come before barrier_raise(): otherwise its syncs would be held behind the
+ * barrier, whose user waits for them, which is a deadlock.
+ */
+covey_status barrier_prepare(network *net, net_barrier *barrier, in_flight_fn *found, void *arg);
+uint32_t barrier_epoch(const network *net);
+
+/* Any thread, under any lock. */
+void barrier_raise(network *net, net_barrier *barrier);
+
+/* Any thread, under no lock. The second follows a change to a barrier's `lifted`. */
+void barrier_lower(network *net, net_barrier *barrier);
+void barriers_review(network *net);
+
+/* On the loop: something from `process` has come by the other path. */
+void barrier_pass(network *net, uint64_t process, uint32_t epoch);
+
+/* Blocks until every peer has all that was sent to it, or is lost. False if time ran out. */
+bool barriers_sync_all(network *net, covey_duration timeout);
+
+/* ---- Sending ---- */
+
+/*
+ * Under the peer's lock; fails with nothing sent. `order` is the key for link_send(). An `ordered`
+ * frame stays behind earlier ordered frames, and behind the barriers that are up for its peer.
+ */
+covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered);
+
+/* The same for an ordered request, which it stamps, and which later barriers will wait for. */
+covey_status net_peer_send_request_locked(net_peer *to, frame *content, uint64_t order);
+
+/* Takes the lock. For frames that must arrive: if one cannot be sent, the peer is lost. */
+void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered);
+
+/* ---- For the rest of this folder, on the loop ---- */
+
+/* Under the peer's lock: the link has come up, so sends the frames that awaited it. */
+void net_peer_flush_locked(net_peer *to);
+
+/* Whether a request has come on a link that its sender has given up, and too late. */
+static inline bool barrier_is_stale(const peer_barrier *state, const frame_header *header)
+{
+    return header->epoch < state->passed_epoch && header->flags & FRAME_STAMPED;
+}
+
+/* Takes FRAME_SYNC and FRAME_SYNCED. */
+void barrier_receive(net_peer *from, const frame_header *header);
+
+/* Under the network's lock, as an unlinked peer leaves the table. */
+void barrier_count_loss(net_peer *gone);
+
+/* Once the peer is marked as lost: fails its syncs, and shows `unsent` each frame that was held. */
+void barrier_lost(net_peer *gone, void (*unsent)(net_peer *to, const frame *content));
