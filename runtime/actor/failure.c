@@ -78,8 +78,7 @@ static void failure_climb(covey_runtime *runtime, uint64_t id, const covey_failu
         return;
     bool climbs = !owner->type->on_failure && !(owner->gate & GATE_CLOSED) &&
                   !atomic_exchange(&owner->reported, true);
-    covey_failure own = {
-        .actor = covey_self(owner), .name = owner->type->name, .status = failure->status};
+    covey_failure own = failure_of(owner, failure->status, NULL);
     uint64_t above = owner->owner ? actor_slot_id(owner->owner) : 0;
     lock_drop(&owner->lock);
     if (!climbs)

@@ -3,6 +3,13 @@
 
 #include "actor/actor.h"
 
+static inline covey_failure failure_of(const covey_ctx *actor, covey_status status,
+                                       const char *cause)
+{
+    return (covey_failure){
+        .actor = covey_self(actor), .name = actor->type->name, .status = status, .cause = cause};
+}
+
 /*
  * Copies `failure` to the hook of the actor in slot `owner`. If that is not NULL, `release` then
  * gets the failure's mesh, whether or not the hook ran.

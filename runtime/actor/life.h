@@ -20,6 +20,13 @@ covey_status actor_start(covey_ctx *actor, const actor_recipe *recipe);
 /* Ends a reserved actor as failed, with covey_error() as the cause. Returns `status`. */
 covey_status actor_abandon(covey_ctx *actor, covey_status status);
 
+static inline void actor_set_type(covey_ctx *actor, const covey_actor_type *type)
+{
+    lock_take(&actor->lock);
+    actor->type = type;
+    lock_drop(&actor->lock);
+}
+
 covey_status actor_type_check(const covey_actor_type *type);
 
 /* The actor in slot `id`, locked; NULL if it has gone. */
@@ -60,6 +67,9 @@ bool actor_disown(owned_resource *item);
 
 /* Under the lock: the first owned_resource with that release function, or NULL. */
 owned_resource *actor_owned_resource(covey_ctx *actor, void (*release)(owned_resource *));
+
+/* Takes each resource from the actor, and calls its `release` without the lock. */
+void owned_resources_release(covey_ctx *actor);
 
 /*
  * From an owned_resource's `release`: the actor keeps its state, and its monitors and its

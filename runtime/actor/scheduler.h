@@ -79,3 +79,10 @@ static inline worker *scheduler_worker(const scheduler *pool)
     worker *self = current_worker;
     return self && self->pool == pool ? self : NULL;
 }
+
+/* The calling worker's cache of free slots; NULL on any other thread. */
+static inline slot_cache *scheduler_slot_cache(const scheduler *pool)
+{
+    worker *self = scheduler_worker(pool);
+    return self ? &self->slots : NULL;
+}

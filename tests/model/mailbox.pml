@@ -1,6 +1,6 @@
 /*
  * One slot's gate and inbox: runtime/actor/mailbox.h and mailbox.c, actor_run() of dispatch.c, and
- * the end of a life in life.c. Each inline has the name of the function that it follows, and each
+ * the end of a life in life_end.c. Each inline has the name of the function that it follows, and each
  * `atomic` is one atomic instruction or one section under the actor's lock.
  *
  * Two threads send to the actor, and a third may stop it, after which the slot begins a new life.
