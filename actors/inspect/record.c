@@ -1,5 +1,6 @@
 #include "actors/inspect/record.h"
 
+#include "base/array.h"
 #include "base/decode.h"
 #include "base/log.h"
 #include "base/settings.h"
@@ -177,18 +178,16 @@ covey_status job_records_list(running_job **jobs, size_t *count)
         close(fd);
         return fail_no_memory();
     }
+    ARRAY(running_job) found = {0};
     for (struct dirent *entry; status == COVEY_OK && (entry = readdir(directory));) {
         running_job job = {0};
-        if (!record_read(fd, entry->d_name, &job))
-            continue;
-        running_job *longer = reallocarray(*jobs, *count + 1, sizeof job);
-        if (longer)
-            (*jobs = longer)[(*count)++] = job;
-        else
-            status = fail_no_memory();
+        if (record_read(fd, entry->d_name, &job))
+            status = ARRAY_ADD(&found, job);
     }
     closedir(directory);
-    if (*count)
-        qsort(*jobs, *count, sizeof **jobs, by_start);
+    if (found.count)
+        qsort(found.items, found.count, sizeof *found.items, by_start);
+    *jobs = found.items;
+    *count = found.count;
     return status;
 }

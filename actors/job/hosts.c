@@ -3,27 +3,32 @@
 #include "actors/cast/cast.h"
 #include "actors/job/job.h"
 #include "base/log.h"
+#include "base/wait_list.h"
 
 #include <covey/mesh.h>
 
-/* The call's `rank` holds how many hosts it waits for. */
-static void waiters_review(job_state *job)
+typedef struct {
+    wait_entry entry;
+    job_state *job;
+    size_t count;
+    covey_token *call;
+    covey_status status;
+} hosts_waiter;
+
+static bool hosts_are_enough(wait_entry *entry)
 {
-    list_node ready;
-    list_init(&ready);
-    lock_take(&job->lock);
-    bool closed = job->closed;
-    LIST_FOR_EACH (node, &job->host_list->waiters) {
-        covey_token *call = CONTAINER_OF(node, covey_token, parked);
-        if (closed || call->claimed || (job->hosts && job->hosts->count >= call->rank)) {
-            list_remove(node);
-            list_append(&ready, node);
-        }
-    }
-    lock_drop(&job->lock);
-    LIST_FOR_EACH (node, &ready)
-        call_settle(CONTAINER_OF(node, covey_token, parked), closed ? COVEY_STOPPED : COVEY_OK,
-                    NULL);
+    hosts_waiter *waiter = CONTAINER_OF(entry, hosts_waiter, entry);
+    const job_state *job = waiter->job;
+    waiter->status = job->closed ? COVEY_STOPPED : COVEY_OK;
+    return job->closed || waiter->call->claimed ||
+           (job->hosts && job->hosts->count >= waiter->count);
+}
+
+static void hosts_waiter_wake(wait_entry *entry)
+{
+    hosts_waiter *waiter = CONTAINER_OF(entry, hosts_waiter, entry);
+    call_settle(waiter->call, waiter->status, NULL);
+    free(waiter);
 }
 
 covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
@@ -31,14 +36,15 @@ covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
     job_state *job;
     covey_status status = job_of(ctx->runtime, &job);
     covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
-    if (call) {
-        call->rank = count;
-        lock_take(&job->lock);
-        list_append(&job->host_list->waiters, &call_retain(call)->parked);
-        lock_drop(&job->lock);
-        waiters_review(job);
-    }
-    return call_started(call, status);
+    hosts_waiter *waiter = call ? malloc(sizeof *waiter) : NULL;
+    if (!waiter)
+        return call_started(call, call ? fail_no_memory() : status);
+    *waiter = (hosts_waiter){.entry = {.is_ready = hosts_are_enough, .wake = hosts_waiter_wake},
+                             .job = job,
+                             .count = count,
+                             .call = call_retain(call)};
+    wait_list_add(&job->host_list->waiters, &job->lock, &waiter->entry);
+    return &call->future;
 }
 
 /* Its procs' owners hear of it as their failure. */
@@ -77,7 +83,7 @@ covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, 
     }
     pthread_mutex_unlock(&job->host_list->lock);
     members_release(status == COVEY_OK ? earlier : hosts);
-    waiters_review(job);
+    wait_list_wake(&job->host_list->waiters, &job->lock);
     return status;
 }
 
@@ -135,7 +141,7 @@ void hosts_close(job_state *job)
     lock_drop(&job->lock);
     pthread_mutex_unlock(&job->host_list->lock);
     members_release(hosts);
-    waiters_review(job);
+    wait_list_wake(&job->host_list->waiters, &job->lock);
     MAP_FOR_EACH (entry, &job->host_list->leases) {
         covey_future_cancel(entry->value);
         (void)covey_finish(entry->value);

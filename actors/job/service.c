@@ -2,19 +2,26 @@
 #include "actors/job/service.h"
 
 #include "actor/call.h"
-#include "base/clock.h"
+#include "base/wait_list.h"
 #include "net/greeting.h"
 
 #include <stdio.h>
 #include <string.h>
 
-/* A published name, or a call that waits for one. */
 typedef struct {
     list_node node;
     covey_ref actor;
-    covey_token *call;
     char name[NAME_BYTES + 1];
 } name_entry;
+
+/* A call that waits for a name to be published. */
+typedef struct {
+    wait_entry entry;
+    name_service *names;
+    covey_token *call;
+    covey_ref found;
+    char name[NAME_BYTES + 1];
+} name_lookup;
 
 static covey_status name_check(const char *name)
 {
@@ -25,60 +32,12 @@ static covey_status name_check(const char *name)
 
 static name_entry *name_find(name_service *names, const char *name)
 {
+    assert_locked(&names->lock);
     LIST_FOR_EACH (node, &names->published) {
         if (strcmp(((name_entry *)node)->name, name) == 0)
             return (name_entry *)node;
     }
     return NULL;
-}
-
-static void lookups_review(name_service *names)
-{
-    list_node ready;
-    list_init(&ready);
-    lock_take(&names->lock);
-    LIST_FOR_EACH (node, &names->lookups) {
-        name_entry *lookup = (name_entry *)node, *found = name_find(names, lookup->name);
-        if (found)
-            lookup->actor = found->actor;
-        if (found || names->closed || lookup->call->claimed) {
-            list_remove(node);
-            list_append(&ready, node);
-        }
-    }
-    lock_drop(&names->lock);
-    LIST_FOR_EACH (node, &ready) {
-        name_entry *lookup = (name_entry *)node;
-        Covey__Ref actor;
-        covey_ref_to_message(lookup->actor, &actor);
-        if (actor.process)
-            (void)covey_token_reply(lookup->call, &actor.base);
-        else
-            call_settle(lookup->call, COVEY_NOT_FOUND,
-                        "the service ended without publishing that name");
-        free(lookup);
-    }
-}
-
-/* Adds a published name, or with `call`, a lookup. */
-static covey_status entry_add(name_service *names, const char *name, covey_ref actor,
-                              covey_token *call)
-{
-    COVEY_TRY(name_check(name));
-    name_entry *entry = malloc(sizeof *entry);
-    if (!entry)
-        return fail_no_memory();
-    *entry = (name_entry){.actor = actor, .call = call ? call_retain(call) : NULL};
-    memcpy(entry->name, name, strlen(name) + 1);
-    lock_take(&names->lock);
-    name_entry *replaced = call ? NULL : name_find(names, name);
-    if (replaced)
-        list_remove(&replaced->node);
-    list_append(call ? &names->lookups : &names->published, &entry->node);
-    lock_drop(&names->lock);
-    free(replaced);
-    lookups_review(names);
-    return COVEY_OK;
 }
 
 covey_status covey_publish(covey_ctx *ctx, const char *name, covey_ref actor)
@@ -87,13 +46,57 @@ covey_status covey_publish(covey_ctx *ctx, const char *name, covey_ref actor)
     COVEY_TRY(job_of(ctx->runtime, &job));
     if (!actor.process)
         return fail(COVEY_INVALID, "the reference names nothing");
-    return entry_add(job->names, name, actor, NULL);
+    COVEY_TRY(name_check(name));
+    name_service *names = job->names;
+    lock_take(&names->lock);
+    name_entry *entry = name_find(names, name);
+    if (!entry && (entry = malloc(sizeof *entry))) {
+        memcpy(entry->name, name, strlen(name) + 1);
+        list_append(&names->published, &entry->node);
+    }
+    if (entry)
+        entry->actor = actor;
+    lock_drop(&names->lock);
+    wait_list_wake(&names->lookups, &names->lock);
+    return entry ? COVEY_OK : fail_no_memory();
+}
+
+static bool lookup_is_over(wait_entry *entry)
+{
+    name_lookup *lookup = CONTAINER_OF(entry, name_lookup, entry);
+    const name_entry *published = name_find(lookup->names, lookup->name);
+    if (published)
+        lookup->found = published->actor;
+    return published || lookup->names->closed || lookup->call->claimed;
+}
+
+static void lookup_answer(wait_entry *entry)
+{
+    name_lookup *lookup = CONTAINER_OF(entry, name_lookup, entry);
+    Covey__Ref actor;
+    covey_ref_to_message(lookup->found, &actor);
+    if (actor.process)
+        (void)covey_token_reply(lookup->call, &actor.base);
+    else
+        call_settle(lookup->call, COVEY_NOT_FOUND,
+                    "the service ended without publishing that name");
+    free(lookup);
 }
 
 /* The name travels as the type of an empty message. */
 covey_status names_serve_lookup(covey_runtime *runtime, request *asked)
 {
-    return entry_add(runtime->job->names, asked->content.type, (covey_ref){0}, asked->call);
+    COVEY_TRY(name_check(asked->content.type));
+    name_lookup *lookup = malloc(sizeof *lookup);
+    if (!lookup)
+        return fail_no_memory();
+    name_service *names = runtime->job->names;
+    *lookup = (name_lookup){.entry = {.is_ready = lookup_is_over, .wake = lookup_answer},
+                            .names = names,
+                            .call = call_retain(asked->call)};
+    memcpy(lookup->name, asked->content.type, strlen(asked->content.type) + 1);
+    wait_list_add(&names->lookups, &names->lock, &lookup->entry);
+    return COVEY_OK;
 }
 
 covey_future *covey_lookup(covey_ctx *ctx, covey_ref service, const char *name,
@@ -119,7 +122,7 @@ void names_close(name_service *names)
     for (list_node *node; (node = list_shift(&names->published));)
         free(node);
     lock_drop(&names->lock);
-    lookups_review(names);
+    wait_list_wake(&names->lookups, &names->lock);
 }
 
 /* A service's references and handles carry its own address, so that must reach as far as this one.

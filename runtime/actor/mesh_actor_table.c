@@ -9,9 +9,10 @@
 #define LEASES_TO_SPAWN 4
 
 /* Only the loop frees an entry, and only after its actor has gone. */
-typedef struct mesh_actor {
+typedef struct {
+    bounded_entry listed;
     covey_runtime *runtime;
-    uint64_t key, id;
+    uint64_t id;
     covey_ctx *waiting;        /* the reserved actor, until it is claimed or abandoned */
     covey_token *life;         /* once it is claimed */
     covey_token *gone;         /* ends after its cleanup */
@@ -19,7 +20,6 @@ typedef struct mesh_actor {
     loop_timer expiry;
     future_watcher watcher;
     loop_task ended;
-    struct mesh_actor *next_ended;
 } mesh_actor;
 
 static uint64_t key_base(uint64_t key)
@@ -36,8 +36,9 @@ static covey_ctx *waiting_take(mesh_actor *entry)
     return actor;
 }
 
-static void entry_free(mesh_actor *entry)
+static void entry_free(void *arg)
 {
+    mesh_actor *entry = arg;
     (void)loop_timer_stop(entry->runtime->loop, &entry->expiry);
     call_release(entry->life);
     call_release(entry->gone);
@@ -45,27 +46,14 @@ static void entry_free(mesh_actor *entry)
     free(entry);
 }
 
-/* Under the lock: takes the entry that ended first out of the table. */
-static mesh_actor *oldest_take(mesh_actor_table *table)
-{
-    mesh_actor *oldest = table->oldest_ended;
-    table->oldest_ended = oldest->next_ended;
-    table->ended_count--;
-    if (map_get(&table->entries, oldest->key) == oldest)
-        (void)map_remove(&table->entries, oldest->key);
-    if (map_get(&table->entries, key_base(oldest->key)) == oldest)
-        (void)map_remove(&table->entries, key_base(oldest->key));
-    return oldest;
-}
-
 static void on_ended(loop_task *task)
 {
     mesh_actor *entry = CONTAINER_OF(task, mesh_actor, ended);
     mesh_actor_table *table = &entry->runtime->mesh_actors;
     pthread_mutex_lock(&table->lock);
-    *(table->ended_count ? &table->newest_ended->next_ended : &table->oldest_ended) = entry;
-    table->newest_ended = entry;
-    mesh_actor *forgotten = ++table->ended_count > ENDINGS_KEPT ? oldest_take(table) : NULL;
+    mesh_actor *forgotten = bounded_retire(&table->actors, &entry->listed);
+    if (forgotten && map_get(&table->latest, key_base(forgotten->listed.key)) == forgotten)
+        (void)map_remove(&table->latest, key_base(forgotten->listed.key));
     pthread_mutex_unlock(&table->lock);
     if (forgotten)
         entry_free(forgotten);
@@ -91,24 +79,25 @@ static void on_expiry(loop_timer *timer)
             actor, fail(COVEY_NOT_FOUND, "it was never spawned in this proc, or ended long ago"));
 }
 
-/* Under the lock, as is the next. Reserves a slot, in the place of any that the key had. */
+/* Reserves a slot for the key. It replaces any entry that the key had, which was abandoned. */
 static covey_status entry_add(covey_runtime *runtime, uint64_t key, mesh_actor **added)
 {
     mesh_actor_table *table = &runtime->mesh_actors;
+    assert_locked(&table->lock);
     if (table->closed)
         return fail(COVEY_NOT_DELIVERED, "the proc is stopping");
     mesh_actor *entry = malloc(sizeof *entry);
     if (!entry)
         return fail_no_memory();
     *entry = (mesh_actor){.runtime = runtime,
-                          .key = key,
                           .gone = call_create(runtime, COVEY_FOREVER),
                           .expiry.fire = on_expiry,
                           .watcher.fire = on_gone,
                           .ended.run = on_ended};
-    covey_status status = entry->gone ? map_put(&table->entries, key, entry) : COVEY_NO_MEMORY;
+    covey_status status =
+        entry->gone ? bounded_put(&table->actors, key, &entry->listed) : COVEY_NO_MEMORY;
     if (status == COVEY_OK && (status = actor_reserve(runtime, &entry->waiting)) != COVEY_OK)
-        (void)map_remove(&table->entries, key);
+        bounded_remove(&table->actors, &entry->listed);
     if (status != COVEY_OK) {
         entry_free(entry);
         return status;
@@ -128,12 +117,12 @@ static covey_status entry_add(covey_runtime *runtime, uint64_t key, mesh_actor *
 
 static covey_status resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
 {
-    const id_map *entries = &runtime->mesh_actors.entries;
-    mesh_actor *latest = map_get(entries, key_base(key));
+    const mesh_actor_table *table = &runtime->mesh_actors;
+    mesh_actor *latest = map_get(&table->latest, key_base(key));
     if (key == key_base(key))
-        key = latest ? latest->key : key + 1;
-    mesh_actor *entry = map_get(entries, key);
-    if (!entry && !(latest && latest->key > key))
+        key = latest ? latest->listed.key : key + 1;
+    mesh_actor *entry = bounded_get(&table->actors, key);
+    if (!entry && !(latest && latest->listed.key > key))
         COVEY_TRY(entry_add(runtime, key, &entry));
     *id = entry ? entry->id : 0;
     return COVEY_OK;
@@ -155,18 +144,18 @@ static covey_future *last_to_go(const mesh_actor *latest)
     return latest->predecessor ? covey_future_retain(latest->predecessor) : NULL;
 }
 
-/* Under the lock. */
 static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const mesh_actor *latest,
                                 claimed_actor *claim)
 {
     mesh_actor_table *table = &runtime->mesh_actors;
-    if (latest && latest->key >= key)
+    assert_locked(&table->lock);
+    if (latest && latest->listed.key >= key)
         return fail(COVEY_INVALID, "the actor has been spawned already");
-    mesh_actor *entry = map_get(&table->entries, key);
+    mesh_actor *entry = bounded_get(&table->actors, key);
     if (!entry || !entry->waiting)
         COVEY_TRY(entry_add(runtime, key, &entry));
     covey_token *life = call_create(runtime, COVEY_FOREVER);
-    if (!life || map_put(&table->entries, key_base(key), entry) != COVEY_OK) {
+    if (!life || map_put(&table->latest, key_base(key), entry) != COVEY_OK) {
         call_release(life);
         return fail_no_memory();
     }
@@ -188,12 +177,12 @@ covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_acto
         return fail(COVEY_INVALID, "a spawn needs a key with an incarnation");
     mesh_actor_table *table = &runtime->mesh_actors;
     pthread_mutex_lock(&table->lock);
-    const mesh_actor *latest = map_get(&table->entries, key_base(key));
+    const mesh_actor *latest = map_get(&table->latest, key_base(key));
     uint64_t replaced = latest ? latest->id : 0;
     covey_status status = entry_claim(runtime, key, latest, claim);
     /* Mail for whichever is the latest has waited for the first, which a new proc never gets. */
     covey_ctx *unborn =
-        status == COVEY_OK ? waiting_take(map_get(&table->entries, key_base(key) + 1)) : NULL;
+        status == COVEY_OK ? waiting_take(bounded_get(&table->actors, key_base(key) + 1)) : NULL;
     pthread_mutex_unlock(&table->lock);
     COVEY_TRY(status);
     if (unborn)
@@ -207,10 +196,11 @@ covey_future *mesh_actor_life(covey_runtime *runtime, uint64_t id)
 {
     if (!(id & MESH_ACTOR_BIT))
         return NULL;
-    pthread_mutex_lock(&runtime->mesh_actors.lock);
-    mesh_actor *entry = map_get(&runtime->mesh_actors.entries, id);
+    mesh_actor_table *table = &runtime->mesh_actors;
+    pthread_mutex_lock(&table->lock);
+    mesh_actor *entry = map_get(id == key_base(id) ? &table->latest : &table->actors.entries, id);
     covey_future *life = entry && entry->life ? &call_retain(entry->life)->future : NULL;
-    pthread_mutex_unlock(&runtime->mesh_actors.lock);
+    pthread_mutex_unlock(&table->lock);
     return life;
 }
 
@@ -221,7 +211,7 @@ void mesh_actor_table_close(covey_runtime *runtime)
         covey_ctx *actor = NULL;
         pthread_mutex_lock(&table->lock);
         table->closed = true;
-        MAP_FOR_EACH (each, &table->entries) {
+        MAP_FOR_EACH (each, &table->actors.entries) {
             if ((actor = waiting_take(each->value)))
                 break;
         }
@@ -236,12 +226,7 @@ void mesh_actor_table_free(covey_runtime *runtime)
 {
     mesh_actor_table *table = &runtime->mesh_actors;
     pthread_mutex_lock(&table->lock);
-    while (table->ended_count)
-        entry_free(oldest_take(table));
-    MAP_FOR_EACH (each, &table->entries) {
-        if (each->key != key_base(each->key))
-            entry_free(each->value);
-    }
-    map_clear(&table->entries);
+    bounded_clear(&table->actors, entry_free);
+    map_clear(&table->latest);
     pthread_mutex_unlock(&table->lock);
 }

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "actor/life.h"
-#include "base/map.h"
+#include "base/bounded_table.h"
 
 #define MESH_ACTOR_INCARNATIONS ((uint64_t)1 << 20)
 
@@ -18,9 +18,8 @@
 
 typedef struct {
     pthread_mutex_t lock;
-    id_map entries; /* under incarnation 0 also: the latest that has been claimed */
-    struct mesh_actor *oldest_ended, *newest_ended;
-    size_t ended_count;
+    bounded_table actors; /* by key */
+    id_map latest;        /* by incarnation 0's key: the last incarnation that was claimed */
     bool closed;
 } mesh_actor_table;
 

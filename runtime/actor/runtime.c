@@ -129,6 +129,7 @@ covey_status covey_runtime_create(const covey_runtime_options *given, covey_runt
     list_init(&made->calls);
     list_init(&made->finished_threads);
     pthread_mutex_init(&made->mesh_actors.lock, NULL);
+    bounded_init(&made->mesh_actors.actors, ENDINGS_KEPT);
     covey_status status = runtime_start(made, &options);
     if (status != COVEY_OK) {
         covey_future *cause = future_ended(status);

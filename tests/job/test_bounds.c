@@ -74,9 +74,8 @@ Test(bounds, a_proc_remembers_only_the_latest_actors_to_end)
         key_live(key_of(i, 1), true);
         key_live(key_of(MANY + 1, i), true);
     }
-    /* Each mesh is there under its latest incarnation too. */
-    cr_assert_eq(count_of(runtime, &runtime->mesh_actors.entries),
-                 2 + ENDINGS_KEPT + ENDINGS_KEPT / 2 + 1);
+    cr_assert_eq(count_of(runtime, &runtime->mesh_actors.actors.entries), 1 + ENDINGS_KEPT);
+    cr_assert_eq(count_of(runtime, &runtime->mesh_actors.latest), 1 + ENDINGS_KEPT / 2 + 1);
     cr_assert_eq(number_of(CALL(runtime_ref(runtime, key_of(0, 0)), NUMBER(1))), 2);
     assert_fails(covey_finish(CALL(runtime_ref(runtime, key_of(MANY, 0)), NUMBER(1))),
                  COVEY_NOT_DELIVERED, "its own cause");
