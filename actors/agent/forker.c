@@ -1,20 +1,10 @@
 #include "actors/agent/forker.h"
 
 #include "actors/shape/bootstrap.h"
-#include "base/future.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
-
-struct forker {
-    job_state *job;
-    pthread_t thread;
-    loop_waiter waiter;
-    small_lock lock;
-    list_node orders;
-    bool closing;
-};
 
 static covey_status bootstrap_make(job_state *job, fork_order *order, int *fd)
 {
@@ -33,7 +23,7 @@ static covey_status bootstrap_make(job_state *job, fork_order *order, int *fd)
     return bootstrap_write(&bootstrap, fd);
 }
 
-static covey_status child_launch(fork_order *order, proc_placement *placement, int bootstrap)
+static covey_status command_start(fork_order *order, proc_placement *placement, int bootstrap)
 {
     const Wire__StartProcs *recipe = order->recipe;
     const struct {
@@ -77,67 +67,20 @@ static covey_status child_launch(fork_order *order, proc_placement *placement, i
     return status;
 }
 
-static covey_status order_run(job_state *job, fork_order *order)
+static covey_status order_start(fork_order *order)
 {
     proc_placement placement;
     int bootstrap;
     COVEY_TRY(placement_plan(order->recipe, order->rank % order->recipe->per_host, &placement));
-    COVEY_TRY(bootstrap_make(job, order, &bootstrap));
-    covey_status status = child_launch(order, &placement, bootstrap);
+    COVEY_TRY(bootstrap_make(order->job, order, &bootstrap));
+    covey_status status = command_start(order, &placement, bootstrap);
     close(bootstrap);
     return status;
 }
 
-static void *forker_run(void *arg)
+void fork_order_run(work_item *work)
 {
-    forker *self = arg;
-    for (;;) {
-        lock_take(&self->lock);
-        fork_order *order = (fork_order *)list_shift(&self->orders);
-        bool closing = self->closing;
-        lock_drop(&self->lock);
-        if (order) {
-            order->outcome = future_ended(order_run(self->job, order));
-            loop_post(self->job->loop, &order->done);
-        } else if (closing) {
-            return NULL;
-        } else {
-            (void)loop_wait(&self->waiter, COVEY_FOREVER);
-        }
-    }
-}
-
-covey_status forker_create(job_state *job, forker **made)
-{
-    forker *self = malloc(sizeof *self);
-    if (!self)
-        return fail_no_memory();
-    *self = (forker){.job = job};
-    list_init(&self->orders);
-    covey_status status = thread_start("covey-agent", forker_run, self, &self->thread);
-    if (status == COVEY_OK)
-        *made = self;
-    else
-        free(self);
-    return status;
-}
-
-void forker_submit(forker *self, fork_order *order)
-{
-    lock_take(&self->lock);
-    list_append(&self->orders, &order->node);
-    lock_drop(&self->lock);
-    loop_wake(&self->waiter);
-}
-
-void forker_destroy(forker *self)
-{
-    if (!self)
-        return;
-    lock_take(&self->lock);
-    self->closing = true;
-    lock_drop(&self->lock);
-    loop_wake(&self->waiter);
-    pthread_join(self->thread, NULL);
-    free(self);
+    fork_order *order = CONTAINER_OF(work, fork_order, work);
+    kept_catch(&order->outcome, order_start(order));
+    loop_post(order->job->loop, &order->done);
 }

@@ -1,30 +1,27 @@
-/*
- * The thread that starts an agent's procs. It must last as long as they do, because the
- * parent-death signal follows the thread that forked.
- */
+/* Starts a proc's process, with its environment, its placement and its bootstrap. */
 #pragma once
 
 #include "actors/agent/process.h"
 #include "actors/shape/job_state.h"
+#include "base/kept_error.h"
+#include "base/work_queue.h"
 
-typedef struct forker forker;
-
-/* It is the thread's from forker_submit() until `done` runs. */
+/* The loop must not touch an order from when it posts `work` until `done` runs. */
 typedef struct {
-    list_node node;
+    work_item work;
+    job_state *job;
     uint64_t procs;
     uint32_t rank;
     char label[24];
     const Wire__StartProcs *recipe;
     loop_task done;
 
-    covey_future *outcome; /* ended; for `done` to release */
-    child_process child;   /* if that is a success */
+    kept_error outcome;
+    child_process child; /* if that is a success */
 } fork_order;
 
-covey_status forker_create(job_state *job, forker **made);
-
-void forker_submit(forker *self, fork_order *order);
-
-/* Accepts NULL. */
-void forker_destroy(forker *self);
+/*
+ * For a work queue with one thread that lasts as long as the procs do: the kernel sends the
+ * parent-death signal when the thread that forked ends, not only when its process does.
+ */
+void fork_order_run(work_item *work);

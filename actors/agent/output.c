@@ -20,27 +20,15 @@
 /* Of a process that has ended; more than this comes from one that escaped its group. */
 #define LAST_READS 32
 
+/* What one read gave, on its way to the writer's thread. */
 typedef struct {
-    list_node node;
+    work_item work;
+    output_writer *writer;
     char label[LABEL_BYTES];
     int number;
     size_t length;
     char text[];
-} lines;
-
-struct output_writer {
-    event_loop *loop;
-    job_output_fn *write;
-    void *arg;
-    pthread_t thread;
-    small_lock lock;
-    list_node queue;
-    _Atomic uint32_t queued; /* bytes; the futex that output_await() sleeps on */
-    bool closing, resume_wanted;
-    loop_waiter waiter;
-    loop_timer resume;
-    list_node paused; /* the loop's */
-};
+} line_batch;
 
 struct output_stream {
     output_writer *writer;
@@ -85,47 +73,29 @@ static size_t line_length(const char *text, size_t length)
     return length;
 }
 
-static void *writer_run(void *arg)
+static void batch_write(work_item *work)
 {
-    output_writer *writer = arg;
-    for (;;) {
-        lock_take(&writer->lock);
-        lines *next = (lines *)list_shift(&writer->queue);
-        bool closing = writer->closing, resumes = !next && writer->resume_wanted;
-        writer->resume_wanted &= !resumes;
-        lock_drop(&writer->lock);
-        if (!next && closing)
-            return NULL;
-        if (resumes)
-            loop_timer_start(writer->loop, &writer->resume, 0);
-        if (!next) {
-            (void)loop_wait(&writer->waiter, COVEY_FOREVER);
-            continue;
-        }
-        for (size_t at = 0, length; at < next->length; at += length) {
-            length = line_length(next->text + at, next->length - at);
-            writer->write(writer->arg, next->label, next->number, next->text + at, length);
-        }
-        if (atomic_fetch_sub(&writer->queued, next->length) == next->length)
-            futex_wake(&writer->queued, INT32_MAX);
-        free(next);
+    line_batch *batch = CONTAINER_OF(work, line_batch, work);
+    output_writer *writer = batch->writer;
+    for (size_t at = 0, length; at < batch->length; at += length) {
+        length = line_length(batch->text + at, batch->length - at);
+        writer->write(writer->arg, batch->label, batch->number, batch->text + at, length);
     }
+    if (atomic_fetch_sub(&writer->queued, batch->length) == batch->length)
+        futex_wake(&writer->queued, INT32_MAX);
+    free(batch);
 }
 
 static void lines_queue(output_stream *stream, const char *text, size_t length)
 {
-    output_writer *writer = stream->writer;
-    lines *made = length ? malloc(sizeof *made + length) : NULL;
-    if (!made)
+    line_batch *batch = length ? malloc(sizeof *batch + length) : NULL;
+    if (!batch)
         return;
-    *made = (lines){.number = stream->number, .length = length};
-    memcpy(made->label, stream->label, LABEL_BYTES);
-    memcpy(made->text, text, length);
-    lock_take(&writer->lock);
-    list_append(&writer->queue, &made->node);
-    writer->queued += length;
-    lock_drop(&writer->lock);
-    loop_wake(&writer->waiter);
+    *batch = (line_batch){.writer = stream->writer, .number = stream->number, .length = length};
+    memcpy(batch->label, stream->label, LABEL_BYTES);
+    memcpy(batch->text, text, length);
+    stream->writer->queued += length;
+    work_post(&stream->writer->thread, &batch->work, batch_write);
 }
 
 static void tail_keep(output_stream *stream, const char *text, size_t length)
@@ -161,6 +131,13 @@ static ssize_t stream_read(output_stream *stream)
     return count;
 }
 
+/* Uses a timer because, unlike a task, output_finish() can take that back. */
+static void on_caught_up(work_item *work)
+{
+    output_writer *writer = CONTAINER_OF(work, output_writer, caught_up);
+    loop_timer_start(writer->loop, &writer->resume, 0);
+}
+
 static void on_readable(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd, (void)what;
@@ -174,21 +151,22 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
     if (!pauses)
         return;
     list_append(&writer->paused, &stream->paused);
-    lock_take(&writer->lock);
-    writer->resume_wanted = true;
-    lock_drop(&writer->lock);
-    loop_wake(&writer->waiter);
+    if (!writer->resuming)
+        work_post(&writer->thread, &writer->caught_up, on_caught_up);
+    writer->resuming = true;
 }
 
 static void on_resume(loop_timer *timer)
 {
     output_writer *writer = CONTAINER_OF(timer, output_writer, resume);
+    writer->resuming = false;
     for (list_node *node; (node = list_shift(&writer->paused));)
         (void)event_add(CONTAINER_OF(node, output_stream, paused)->readable, NULL);
 }
 
 output_stream *output_open(output_writer *writer, int fd, int number, const char *label)
 {
+    assert_on_loop(writer->loop);
     output_stream *stream = calloc(1, sizeof *stream);
     if (!stream) {
         close(fd);
@@ -211,6 +189,7 @@ void output_close(output_stream *stream, char tail[STDERR_TAIL_BYTES])
 {
     if (!stream)
         return;
+    assert_on_loop(stream->writer->loop);
     for (int i = 0; i < LAST_READS && stream_read(stream) > 0; i++) {
     }
     lines_queue(stream, stream->partial, stream->partial_length);
@@ -225,20 +204,11 @@ void output_close(output_stream *stream, char tail[STDERR_TAIL_BYTES])
     free(stream);
 }
 
-covey_status output_create(event_loop *loop, job_output_fn *write, void *arg, output_writer **made)
+void output_init(output_writer *writer, event_loop *loop, job_output_fn *write, void *arg)
 {
-    output_writer *writer = malloc(sizeof *writer);
-    if (!writer)
-        return fail_no_memory();
     *writer = (output_writer){.loop = loop, .write = write, .arg = arg, .resume.fire = on_resume};
-    list_init(&writer->queue);
+    work_init(&writer->thread, "covey-output", 1);
     list_init(&writer->paused);
-    covey_status status = thread_start("covey-output", writer_run, writer, &writer->thread);
-    if (status == COVEY_OK)
-        *made = writer;
-    else
-        free(writer);
-    return status;
 }
 
 void output_await(output_writer *writer, int64_t until)
@@ -253,15 +223,8 @@ static void resume_stop(void *arg)
     (void)loop_timer_stop(writer->loop, &writer->resume);
 }
 
-void output_destroy(output_writer *writer)
+void output_finish(output_writer *writer)
 {
-    if (!writer)
-        return;
-    lock_take(&writer->lock);
-    writer->closing = true;
-    lock_drop(&writer->lock);
-    loop_wake(&writer->waiter);
-    pthread_join(writer->thread, NULL);
+    work_stop(&writer->thread);
     loop_call(writer->loop, resume_stop, writer);
-    free(writer);
 }

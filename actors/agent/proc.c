@@ -1,0 +1,318 @@
+/*
+ * When a proc's link closes, its peer is not declared lost until the process has been reaped. Calls
+ * to it then fail with the real cause, such as its signal, rather than with "connection closed".
+ */
+#include "actors/agent/proc.h"
+
+#include "actor/call.h"
+#include "base/clock.h"
+
+#include <event2/event.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A process that has closed its link is nearly always exiting, which with a GPU takes a while. */
+#define EXIT_GRACE COVEY_SECONDS(10)
+#define KILLED_GRACE COVEY_SECONDS(2) /* to read the rest of its stderr */
+#define POLL_WITHOUT_PIDFD COVEY_MILLISECONDS(20)
+
+covey_ref proc_root(job_state *job, uint64_t process)
+{
+    covey_ref root = job->runtime->self;
+    root.process = process;
+    root.port |= PORT_OF_AGENT;
+    return root;
+}
+
+void proc_free(proc *ended)
+{
+    net_peer_release(ended->peer);
+    arena_clear(&ended->memory);
+    free(ended);
+}
+
+static void proc_try_start(proc *waiting)
+{
+    if (waiting->state != PROC_WAITING || waiting->delayed || waiting->predecessor)
+        return;
+    waiting->state = PROC_STARTING;
+    work_post(&waiting->services->forker, &waiting->order.work, fork_order_run);
+}
+
+void proc_answer(const proc *ended, covey_token *call, operation what)
+{
+    (void)call_end(call, what == OPERATION_KILL ? COVEY_OK : ended->ending.status,
+                   ended->ending.cause, NULL);
+}
+
+/* The caller has filled in `ending`. */
+static void proc_end(proc *ended)
+{
+    event_loop *loop = ended->services->job->loop;
+    ended->state = PROC_ENDED;
+    ended->order.recipe = NULL;
+    arena_clear(&ended->memory);
+    loop_timer *timers[] = {&ended->delay, &ended->overdue, &ended->unlinked, &ended->poll};
+    for (size_t i = 0; i < sizeof timers / sizeof *timers; i++)
+        (void)loop_timer_stop(loop, timers[i]);
+    ended->peer->connection.owner = NULL;
+    net_peer_lose(ended->peer, ended->ending.cause);
+    for (list_node *node; (node = list_shift(&ended->waiters));) {
+        proc_waiter *waiter = CONTAINER_OF(node, proc_waiter, node);
+        proc_answer(ended, waiter->call, waiter->operation);
+    }
+    if (ended->predecessor)
+        ended->predecessor->successor = ended->successor;
+    if (ended->successor) {
+        ended->successor->predecessor = ended->predecessor;
+        proc_try_start(ended->successor);
+    }
+    ended->predecessor = ended->successor = NULL;
+    ended->services->on_end(ended);
+}
+
+static void end_describe(proc *ended)
+{
+    proc_ending *ending = &ended->ending;
+    const Wire__Death *death = &ending->death;
+    bool clean = !death->signal && !death->exit_code;
+    char how[128];
+    if (ended->reason >= END_REPLACED) {
+        ending->status = COVEY_KILLED;
+        (void)snprintf(how, sizeof how, "was %s",
+                       ended->reason == END_KILL ? "killed" : "replaced");
+    } else if (ended->reason == END_AGENT) {
+        ending->status = COVEY_PEER_LOST;
+        (void)snprintf(how, sizeof how, "was killed because its host's agent was ended");
+    } else if (ended->reason == END_SILENT) {
+        ending->status = COVEY_PEER_LOST;
+        (void)snprintf(how, sizeof how, "was silent for %.3g s (COVEY_LEASE), and was killed",
+                       clock_seconds(ended->services->job->runtime->lease));
+    } else if (ended->reason == END_OVERDUE && !clean) {
+        ending->status = COVEY_DEADLINE;
+        (void)snprintf(how, sizeof how,
+                       "had not stopped after %.3g s (COVEY_STOP_TIMEOUT), and was killed",
+                       clock_seconds(ended->services->stop_timeout));
+    } else if (ended->reason == END_TERMINATE || (ended->reason == END_STOP && clean)) {
+        ending->status = COVEY_OK;
+        (void)snprintf(how, sizeof how, "was stopped");
+    } else if (death->signal) {
+        const char *name = sigabbrev_np(death->signal);
+        ending->status = COVEY_FAILED;
+        (void)snprintf(how, sizeof how, "was ended by SIG%s (%s)", name ? name : "?",
+                       name ? sigdescr_np(death->signal) : "a real-time signal");
+    } else {
+        ending->status = clean ? COVEY_OK : COVEY_FAILED;
+        (void)snprintf(how, sizeof how, "exited with status %d", death->exit_code);
+    }
+    char pid[32] = "";
+    if (ended->order.child.pid)
+        (void)snprintf(pid, sizeof pid, " (pid %d)", ended->order.child.pid);
+    (void)snprintf(ending->cause, sizeof ending->cause, "its proc%s %s", pid, how);
+}
+
+static void proc_check(proc *running)
+{
+    if (running->exited)
+        (void)event_del(running->exited);
+    if (!process_reap(&running->order.child, &running->ending.death.exit_code,
+                      &running->ending.death.signal)) {
+        loop_timer_start(running->services->job->loop, &running->poll,
+                         clock_after(POLL_WITHOUT_PIDFD));
+        return;
+    }
+    if (running->exited)
+        event_free(running->exited);
+    output_close(running->out, NULL);
+    output_close(running->err, running->tail);
+    net_drain(running->services->job->net, running->peer->root.process);
+    end_describe(running);
+    proc_end(running);
+}
+
+static void on_exit_event(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    proc_check(arg);
+}
+
+static void on_poll(loop_timer *timer)
+{
+    proc_check(CONTAINER_OF(timer, proc, poll));
+}
+
+static void reason_act(proc *running)
+{
+    if (running->reason >= END_TERMINATE)
+        process_signal(&running->order.child, running->reason == END_TERMINATE ? SIGTERM : SIGKILL);
+}
+
+void proc_halt(proc *subject, end_reason reason)
+{
+    if (reason <= subject->reason || subject->state == PROC_ENDED)
+        return;
+    subject->reason = reason;
+    if (subject->state == PROC_RUNNING) {
+        reason_act(subject);
+    } else if (subject->state == PROC_WAITING && reason != END_STOP) {
+        end_describe(subject);
+        proc_end(subject);
+    }
+}
+
+static void on_started(loop_task *task)
+{
+    proc *started = CONTAINER_OF(task, proc, order.done);
+    proc_services *services = started->services;
+    started->ending.status = kept_hand_over(&started->order.outcome);
+    if (started->ending.status != COVEY_OK) {
+        (void)snprintf(started->ending.cause, sizeof started->ending.cause, "%s", covey_error());
+        started->ending.death.exit_code = started->ending.status == COVEY_NOT_FOUND ? 127 : 126;
+        proc_end(started);
+        return;
+    }
+    started->state = PROC_RUNNING;
+    started->out = output_open(&services->output, started->order.child.out, STDOUT_FILENO,
+                               started->order.label);
+    started->err = output_open(&services->output, started->order.child.err, STDERR_FILENO,
+                               started->order.label);
+    if (started->order.child.pidfd >= 0)
+        started->exited = event_new(loop_base(services->job->loop), started->order.child.pidfd,
+                                    EV_READ, on_exit_event, started);
+    reason_act(started);
+    if (!started->exited || event_add(started->exited, NULL) != 0)
+        proc_check(started);
+}
+
+static void on_delay(loop_timer *timer)
+{
+    proc *waiting = CONTAINER_OF(timer, proc, delay);
+    waiting->delayed = false;
+    proc_try_start(waiting);
+}
+
+void proc_hasten(proc *waiting)
+{
+    if (loop_timer_stop(waiting->services->job->loop, &waiting->delay))
+        on_delay(&waiting->delay);
+}
+
+static void on_overdue(loop_timer *timer)
+{
+    proc_halt(CONTAINER_OF(timer, proc, overdue), END_OVERDUE);
+}
+
+static void on_unlinked(loop_timer *timer)
+{
+    proc *subject = CONTAINER_OF(timer, proc, unlinked);
+    if (subject->reason >= END_SILENT) /* we killed it, so its exit status would add nothing */
+        end_describe(subject);
+    net_peer_lose(subject->peer,
+                  *subject->ending.cause ? subject->ending.cause : "its proc has left the job");
+}
+
+void agent_child_unlinked(net_peer *child, bool silent)
+{
+    proc *subject = child->connection.owner;
+    if (silent)
+        proc_halt(subject, END_SILENT);
+    loop_timer_start(child->net->loop, &subject->unlinked,
+                     clock_after(subject->reason >= END_SILENT ? KILLED_GRACE : EXIT_GRACE));
+}
+
+/*
+ * A Covey program is asked to stop by a message. A proc that has never linked, and for which no
+ * mail waits, may be any command (`covey exec`), so it gets SIGTERM instead.
+ */
+void proc_stop(proc *subject)
+{
+    if (subject->reason != END_UNASKED)
+        return;
+    net_peer *child = subject->peer;
+    lock_take(&child->lock);
+    bool is_covey = child->connection.was_linked || !list_empty(&child->barrier.held);
+    lock_drop(&child->lock);
+    loop_timer_start(child->net->loop, &subject->overdue,
+                     clock_after(subject->services->stop_timeout));
+    if (is_covey)
+        net_peer_send(child,
+                      &(frame){.header = {.kind = FRAME_REQUEST, .operation = OPERATION_STOP}},
+                      ORDER_ALL, false);
+    if (is_covey)
+        proc_hasten(subject);
+    proc_halt(subject, is_covey ? END_STOP : END_TERMINATE);
+}
+
+/* Runs on the loop: only relays make these calls, and only they and proc_end() end them. */
+static void on_waiter_end(future_watcher *watcher, covey_future *call)
+{
+    proc_waiter *waiter = CONTAINER_OF(watcher, proc_waiter, watcher);
+    list_remove(&waiter->node);
+    if (waiter->operation == OPERATION_SPAWN && future_status(call) == COVEY_CANCELLED)
+        proc_halt(waiter->subject, END_KILL);
+    free(waiter);
+}
+
+void proc_await(proc *subject, proc_waiter *waiter, covey_token *call, operation what)
+{
+    *waiter = (proc_waiter){
+        .call = call, .operation = what, .watcher.fire = on_waiter_end, .subject = subject};
+    list_append(&subject->waiters, &waiter->node);
+    future_watch(&call->future, &waiter->watcher);
+}
+
+covey_status proc_create(proc_services *services, uint64_t procs, uint32_t rank,
+                         const message_view *content, const proc *before, proc **created)
+{
+    proc *made = malloc(sizeof *made);
+    if (!made)
+        return fail_no_memory();
+    job_state *job = services->job;
+    *made = (proc){.services = services,
+                   .order = {.job = job, .procs = procs, .rank = rank, .done.run = on_started},
+                   .delay.fire = on_delay,
+                   .overdue.fire = on_overdue,
+                   .unlinked.fire = on_unlinked,
+                   .poll.fire = on_poll,
+                   .ending.death = WIRE__DEATH__INIT};
+    made->ending.death.stderr_tail = made->tail;
+    list_init(&made->waiters);
+    covey_status status = decode_message(&wire__start_procs__descriptor, content->data,
+                                         content->length, &made->memory, &made->order.recipe);
+    const Wire__StartProcs *recipe = made->order.recipe;
+    if (status == COVEY_OK && (!recipe->n_command || !recipe->per_host ||
+                               (before && before->incarnation >= recipe->incarnation)))
+        status = fail(COVEY_INVALID, "the order to start a proc is incomplete, or a repeat");
+    if (status == COVEY_OK) {
+        made->incarnation = recipe->incarnation;
+        covey_ref root = proc_root(job, proc_id(procs, rank, made->incarnation));
+        status = net_peer_get(job->net, &root, &made->peer);
+    }
+    if (status != COVEY_OK) {
+        proc_free(made);
+        return status;
+    }
+    char *label = made->order.label;
+    if (recipe->ordinal)
+        (void)snprintf(label, sizeof made->order.label, "%u.%u", recipe->ordinal, rank);
+    else
+        (void)snprintf(label, sizeof made->order.label, "%u", rank);
+    *created = made;
+    return COVEY_OK;
+}
+
+void proc_begin(proc *made, proc *before)
+{
+    made->peer->connection.owner = made;
+    covey_duration delay = made->order.recipe->delay;
+    if ((made->delayed = delay > 0))
+        loop_timer_start(made->services->job->loop, &made->delay, clock_after(delay));
+    if (before) { /* it may hold a GPU or a port that the new one needs */
+        before->successor = made;
+        made->predecessor = before;
+        proc_halt(before, END_REPLACED);
+    }
+    proc_try_start(made);
+}
