@@ -42,18 +42,18 @@ struct output_stream {
     size_t tail_length;
 };
 
-void job_output_labelled(void *arg, const char *label, int stream, const char *text, size_t length)
+int output_write(int fd, const char *prefix, const char *text, size_t length)
 {
-    (void)arg;
-    char prefix[64];
-    (void)snprintf(prefix, sizeof prefix, "[%s] ", label);
     bool ended = length && (text[length - 1] == '\n' || text[length - 1] == '\r');
-    struct iovec parts[] = {{prefix, strlen(prefix)}, {(void *)text, length}, {"\n", !ended}};
+    struct iovec parts[] = {{prefix ? (char *)prefix : "", prefix ? strlen(prefix) : 0},
+                            {(void *)text, length},
+                            {"\n", prefix && !ended}};
     for (size_t first = 0; first < 3;) {
-        ssize_t written = writev(stream, parts + first, (int)(3 - first));
-        if (written < 0 && errno != EINTR &&
-            (errno != EAGAIN || poll(&(struct pollfd){.fd = stream, .events = POLLOUT}, 1, -1) < 0))
-            return;
+        ssize_t written = writev(fd, parts + first, (int)(3 - first));
+        if (written < 0 && errno == EAGAIN) /* another program may have left it non-blocking */
+            (void)poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
+        else if (written < 0 && errno != EINTR)
+            return errno;
         size_t left = written > 0 ? (size_t)written : 0;
         for (; first < 3 && left >= parts[first].iov_len; first++)
             left -= parts[first].iov_len;
@@ -61,6 +61,15 @@ void job_output_labelled(void *arg, const char *label, int stream, const char *t
             parts[first] =
                 (struct iovec){(char *)parts[first].iov_base + left, parts[first].iov_len - left};
     }
+    return 0;
+}
+
+void job_output_labelled(void *arg, const char *label, int stream, const char *text, size_t length)
+{
+    (void)arg;
+    char prefix[64];
+    (void)snprintf(prefix, sizeof prefix, "[%s] ", label);
+    (void)output_write(stream, prefix, text, length);
 }
 
 /* The length of the first line; a carriage return ends one too, so that progress bars move. */

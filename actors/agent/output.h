@@ -13,6 +13,12 @@ typedef void job_output_fn(void *arg, const char *label, int stream, const char 
 /* Writes "[label] text" to this process's own stdout or stderr. The default. */
 job_output_fn job_output_labelled;
 
+/*
+ * Writes `prefix`, `text` and any missing newline in one system call, so that other output cannot
+ * land inside the line. With a NULL prefix, writes only `text`. Returns 0 or an errno value.
+ */
+int output_write(int fd, const char *prefix, const char *text, size_t length);
+
 typedef struct {
     event_loop *loop;
     job_output_fn *write;

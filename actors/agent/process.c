@@ -5,17 +5,16 @@
  */
 #include "actors/agent/process.h"
 
+#include "base/child.h"
 #include "base/status.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <linux/mempolicy.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -23,7 +22,6 @@
 enum {
     OUT,
     ERR,
-    FAULT,
     GUARD,
     PIPES
 };
@@ -52,67 +50,6 @@ static char **env_merge(char *const *additions)
     return env;
 }
 
-/* Runs on the parent's memory, so it makes nothing but system calls. */
-static __attribute__((noinline, noreturn)) void child_exec(const process_recipe *recipe, char **env,
-                                                           int pipes[PIPES][2], pid_t parent)
-{
-    const proc_placement *placement = recipe->placement;
-    unsigned long nodes[16] = {0};
-    if (placement->numa_node >= 0 && placement->numa_node < 1024) {
-        nodes[placement->numa_node / 64] = 1UL << placement->numa_node % 64;
-        (void)syscall(SYS_set_mempolicy, MPOL_PREFERRED, nodes, sizeof nodes * 8);
-    }
-    if (*recipe->directory)
-        (void)syscall(SYS_chdir, recipe->directory);
-    long nothing = syscall(SYS_openat, AT_FDCWD, "/dev/null", O_RDONLY | O_CLOEXEC);
-    if (syscall(SYS_setpgid, 0, 0) == 0 && syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) == 0 &&
-        syscall(SYS_getppid) == parent && (nothing <= 0 || syscall(SYS_dup3, nothing, 0, 0) == 0) &&
-        syscall(SYS_dup3, pipes[OUT][1], 1, 0) == 1 &&
-        syscall(SYS_dup3, pipes[ERR][1], 2, 0) == 2 &&
-        syscall(SYS_fcntl, recipe->bootstrap, F_SETFD, 0) == 0 &&
-        (!placement->has_cpus ||
-         syscall(SYS_sched_setaffinity, 0, sizeof placement->cpus, &placement->cpus) == 0)) {
-        /* The parent's handlers must not run here, and what it ignores is not the child's choice.
-         */
-        unsigned long standard[4] = {0};
-        for (int signal = 1; signal < NSIG; signal++)
-            (void)syscall(SYS_rt_sigaction, signal, standard, NULL, 8);
-        (void)syscall(SYS_rt_sigprocmask, SIG_SETMASK, standard, NULL, 8);
-        execvpe(recipe->command[0], recipe->command, env);
-    }
-    int error = errno;
-    (void)syscall(SYS_write, pipes[FAULT][1], &error, sizeof error);
-    syscall(SYS_exit_group, 127);
-    __builtin_unreachable();
-}
-
-static __attribute__((noinline)) pid_t child_fork(const process_recipe *recipe, char **env,
-                                                  int pipes[PIPES][2])
-{
-    pid_t parent = getpid();
-    /* fork would copy the page tables of a process that may have mapped a model. */
-    pid_t pid = vfork();
-    if (pid == 0)
-        child_exec(recipe, env, pipes, parent); // NOLINT(clang-analyzer-unix.Vfork)
-    return pid;
-}
-
-/* Keeps the ends clear of 0 to 2, which a program may have closed. */
-static covey_status pipe_open(int ends[2])
-{
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return fail_errno(errno, "cannot make a pipe for a proc");
-    for (int i = 0; i < 2; i++) {
-        if (ends[i] > 2)
-            continue;
-        int moved = fcntl(ends[i], F_DUPFD_CLOEXEC, 3);
-        close(ends[i]);
-        if ((ends[i] = moved) < 0)
-            return fail_errno(errno, "cannot make a pipe for a proc");
-    }
-    return COVEY_OK;
-}
-
 static void fd_close(int *fd)
 {
     if (*fd >= 0)
@@ -130,17 +67,28 @@ static int fd_take(int *fd)
 static covey_status child_start(const process_recipe *recipe, char **env, int pipes[PIPES][2],
                                 child_process *child)
 {
-    for (int i = 0; i < PIPES; i++)
-        COVEY_TRY(pipe_open(pipes[i]));
-    pid_t pid = child_fork(recipe, env, pipes);
-    if (pid < 0)
-        return fail_errno(errno, "cannot start a process (see `ulimit -u`)");
-    fd_close(&pipes[FAULT][1]);
-    int error;
-    if (read(pipes[FAULT][0], &error, sizeof error) == sizeof error) {
-        (void)waitpid(pid, NULL, 0);
-        return fail_errno(error, "cannot run %s", recipe->command[0]);
+    for (int i = 0; i < PIPES; i++) {
+        int error = child_pipe(pipes[i]);
+        if (error)
+            return fail_errno(error, "cannot make a pipe for a proc");
     }
+    int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    child_options options = {.argv = recipe->command,
+                             .env = env,
+                             .directory = recipe->directory,
+                             .fds = {nothing > 0 ? nothing : 0, pipes[OUT][1], pipes[ERR][1]},
+                             .keep = recipe->bootstrap,
+                             .isolated = true,
+                             .death_signal = SIGKILL,
+                             .cpus = recipe->placement->has_cpus ? &recipe->placement->cpus : NULL,
+                             .numa_node = &recipe->placement->numa_node};
+    pid_t pid;
+    int error = child_launch(&options, &pid);
+    fd_close(&nothing);
+    if (error == EAGAIN)
+        return fail_errno(error, "cannot start a process (see `ulimit -u`)");
+    if (error)
+        return fail_errno(error, "cannot run %s", recipe->command[0]);
     for (int i = 0; i < 2; i++) {
         (void)fcntl(pipes[GUARD][i], F_SETOWN, -pid);
         (void)fcntl(pipes[GUARD][i], F_SETSIG, SIGKILL);

@@ -4,57 +4,20 @@
 #include "launcher/support/cli.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Between fork and exec. Returns only on failure, with errno set. */
-static void become(const child_options *options, pid_t parent)
-{
-    if (prctl(PR_SET_PDEATHSIG, options->death_signal) != 0 || getppid() != parent)
-        return;
-    if (options->detached && setsid() < 0)
-        return;
-    for (int fd = 0; fd <= CHILD_EXTRA_FD; fd++) {
-        int from = options->fds[fd];
-        if (from && (from == fd ? fcntl(fd, F_SETFD, 0) : dup2(from, fd)) < 0)
-            return;
-    }
-    if (options->keep && fcntl(options->keep, F_SETFD, 0) != 0)
-        return;
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
-    execvp(options->argv[0], options->argv);
-}
-
 covey_status child_spawn(const child_options *options, pid_t *pid)
 {
-    int report[2], error = 0;
-    if (pipe2(report, O_CLOEXEC) != 0)
-        return fail_errno(errno, "cannot start %s", options->argv[0]);
-    pid_t parent = getpid(), made = fork();
-    if (made == 0) {
-        become(options, parent);
-        error = errno;
-        _exit(write(report[1], &error, sizeof error) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);
-    }
-    if (made < 0)
-        error = errno;
-    close(report[1]);
-    if (made > 0 && TEMP_FAILURE_RETRY(read(report[0], &error, sizeof error)) > 0)
-        waitpid(made, NULL, 0);
-    close(report[0]);
-    if (error)
-        return fail_to_run(options->argv[0], error);
-    *pid = made;
-    return COVEY_OK;
+    int error = child_launch(options, pid);
+    if (error == EMFILE || error == ENFILE)
+        return fail_errno(error, "cannot start %s", options->argv[0]);
+    return error ? fail_to_run(options->argv[0], error) : COVEY_OK;
 }
 
 covey_status fail_to_run(const char *program, int error)

@@ -1,5 +1,6 @@
 #include "launcher/support/output.h"
 
+#include "actors/agent/output.h"
 #include "base/status.h"
 #include "launcher/support/cli.h"
 
@@ -7,14 +8,11 @@
 #include <fcntl.h>
 #include <jansson.h>
 #include <limits.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define LABEL_BYTES 64
 
 static covey_status directory_make(const char *directory)
 {
@@ -44,37 +42,12 @@ covey_status sink_open(output_sink *sink, const char *directory)
     return sink->begun ? COVEY_OK : fail_no_memory();
 }
 
-/* Returns errno. Another program may have left a terminal or a pipe non-blocking. */
-static int write_all(int fd, const char *text, size_t length)
-{
-    while (length) {
-        ssize_t count = write(fd, text, length);
-        if (count >= 0) {
-            text += count;
-            length -= (size_t)count;
-        } else if (errno == EAGAIN) {
-            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
-        } else if (errno != EINTR) {
-            return errno;
-        }
-    }
-    return 0;
-}
-
-/* In one write, so that the controller's own output cannot land inside it. */
 static covey_status write_labelled(const char *label, FILE *stream, const char *text, size_t length)
 {
-    char *line = malloc(LABEL_BYTES + length + 1);
-    if (!line)
-        return fail_no_memory();
-    size_t size = (size_t)snprintf(line, LABEL_BYTES, "%s[%.32s]%s ", paint(stream, DIM), label,
-                                   paint(stream, PLAIN));
-    memcpy(line + size, text, length);
-    size += length;
-    if (line[size - 1] != '\n' && line[size - 1] != '\r')
-        line[size++] = '\n';
-    int error = write_all(fileno(stream), line, size);
-    free(line);
+    char prefix[64];
+    snprintf(prefix, sizeof prefix, "%s[%.32s]%s ", paint(stream, DIM), label,
+             paint(stream, PLAIN));
+    int error = output_write(fileno(stream), prefix, text, length);
     if (error == EPIPE)
         kill(getpid(), SIGPIPE); /* this thread blocks it, and `| head` should end the job */
     return error ? fail_errno(error, "cannot write the ranks' output") : COVEY_OK;
@@ -93,7 +66,7 @@ static covey_status write_file(output_sink *sink, const char *label, const char 
     if (!begun && json_object_set_new_nocheck(sink->begun, label, json_true()) != 0)
         return fail_no_memory();
     int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | (begun ? O_APPEND : O_TRUNC), 0666);
-    int error = fd < 0 ? errno : write_all(fd, text, length);
+    int error = fd < 0 ? errno : output_write(fd, NULL, text, length);
     if (fd >= 0 && close(fd) != 0 && !error)
         error = errno;
     return error ? fail_errno(error, "cannot write %s", path) : COVEY_OK;

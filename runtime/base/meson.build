@@ -1,6 +1,7 @@
 sources += files(
   'array.c',
   'bounded_table.c',
+  'child.c',
   'decode.c',
   'future.c',
   'heap.c',

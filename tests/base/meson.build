@@ -3,6 +3,7 @@ test(
   executable(
     'test-base',
     'test_bounded_table.c',
+    'test_child.c',
     'test_future.c',
     'test_input.c',
     'test_log.c',
