@@ -1,1 +1,1 @@
-sources += files('inspect.c', 'packet.c', 'record.c', 'recorder.c')
+sources += files('inspect.c', 'record.c', 'recorder.c')

@@ -6,13 +6,13 @@
 #include "actors/inspect/recorder.h"
 
 #include "actor/runtime.h"
-#include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/future.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "conn/dialer.h"
+#include "conn/packet.h"
 #include "rdma/transfer/snapshot.h"
 #include "wire/inspect.pb-c.h"
 
@@ -52,7 +52,7 @@ struct recorder {
 
     /* The recorder's thread alone. */
     span *sending;
-    int fd;
+    conn_stream *stream;
     int64_t clock_offset;
     covey_future *dialed;
 };
@@ -119,10 +119,10 @@ void recorder_watch_transport(recorder *self, covey_transport *transport)
 
 /* ---- Sending ---- */
 
-static void on_dialed(void *arg, int fd, covey_status status)
+static void on_dialed(void *arg, conn_stream *stream, covey_status status)
 {
     recorder *self = arg;
-    self->fd = fd;
+    self->stream = stream;
     future_settle(self->dialed, status);
 }
 
@@ -136,13 +136,11 @@ static void dial_begin(void *arg)
     dialing *job = arg;
     recorder *self = job->self;
     connect_options options = {job->loop, &self->secret, PURPOSE_TRACE, on_dialed, self};
-    struct sockaddr_storage to;
-    socklen_t length = address_to_socket(&self->launcher, &to);
     net_dial *dial;
     covey_status status =
-        dial_start(&options, (struct sockaddr *)&to, length, clock_after(self->patience), &dial);
+        dial_start(&options, dial_target_tcp(&self->launcher), clock_after(self->patience), &dial);
     if (status != COVEY_OK)
-        on_dialed(self, -1, status);
+        on_dialed(self, NULL, status);
 }
 
 /* On a loop of its own: the runtime's may stop before a short-lived process has connected. */
@@ -166,10 +164,10 @@ static covey_status launcher_clock(recorder *self, int64_t *now)
     Wire__TraceBatch probe = WIRE__TRACE_BATCH__INIT;
     probe.probe = true;
     probe.process = self->name;
-    COVEY_TRY(packet_send(self->fd, &probe.base, clock_after(self->patience)));
+    COVEY_TRY(packet_send(self->stream, &probe.base, clock_after(self->patience)));
     arena memory = {0};
     Wire__TraceClock *answer;
-    covey_status status = packet_receive(self->fd, &wire__trace_clock__descriptor,
+    covey_status status = packet_receive(self->stream, &wire__trace_clock__descriptor,
                                          clock_after(self->patience), &memory, &answer);
     if (status == COVEY_OK)
         *now = answer->now;
@@ -211,7 +209,7 @@ static covey_status send_batch(recorder *self, span *spans, size_t count, uint64
     batch.spans = list;
     batch.n_spans = count;
     batch.dropped = dropped;
-    return packet_send(self->fd, &batch.base, clock_after(self->patience));
+    return packet_send(self->stream, &batch.base, clock_after(self->patience));
 }
 
 static covey_status send_recorded(recorder *self)
@@ -251,8 +249,7 @@ static void *sender_main(void *arg)
     recorder *self = arg;
     if (send_until_finished(self) != COVEY_OK)
         log_write(COVEY_LOG_WARNING, "the trace of %s is cut short: %s", self->name, covey_error());
-    if (self->fd >= 0)
-        close(self->fd);
+    conn_stream_close(self->stream);
     return NULL;
 }
 
@@ -275,8 +272,7 @@ covey_status recorder_start(covey_runtime *runtime, const char *name, const shar
                        .secret = *secret,
                        .patience = runtime->lease,
                        .filling = calloc(BUFFER_SPANS, sizeof(span)),
-                       .sending = calloc(BUFFER_SPANS, sizeof(span)),
-                       .fd = -1};
+                       .sending = calloc(BUFFER_SPANS, sizeof(span))};
     (void)snprintf(self->name, sizeof self->name, "%s", name);
     covey_status status = self->filling && self->sending
                               ? address_parse(setting_text(SETTING_TRACE_TO), 0, &self->launcher)

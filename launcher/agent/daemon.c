@@ -1,5 +1,4 @@
 /* `covey agent`: a long-lived daemon that starts an agent process for each job. */
-#include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
@@ -193,10 +192,12 @@ static void serve(daemon_state *self)
     }
 }
 
-static void on_accepted(void *arg, int fd, covey_status status)
+static void on_accepted(void *arg, conn_stream *stream, covey_status status)
 {
     (void)status;
     daemon_state *self = arg;
+    int fd = conn_stream_detach(stream); /* the job's agent inherits it */
+
     if (write(self->arrivals[1], &fd, sizeof fd) != sizeof fd)
         close(fd);
 }

@@ -2,7 +2,6 @@
  * `covey internal agent`: one host's agent for one job. It ends, and its procs with it, when the
  * controller lets go or is lost, when its standard input ends, or when its session does.
  */
-#include "actors/inspect/packet.h"
 #include "actors/job/job.h"
 #include "base/clock.h"
 #include "base/limits.h"
@@ -32,8 +31,8 @@ typedef struct {
     Wire__AgentSetup *setup;
     agent_options options;
     covey_runtime *runtime;
-    int session;  /* -1 until there is one */
-    int accepted; /* an eventfd, written once `session` is set */
+    conn_stream *session; /* NULL until there is one */
+    int accepted;         /* an eventfd, written once `session` is set */
     pthread_mutex_t sending;
     _Atomic uint32_t left;
 } job_agent;
@@ -78,8 +77,8 @@ static covey_status address_discover(const job_agent *agent, ProtobufCBinaryData
         return interface_address(address);
     if (host_given(suggested, address))
         return COVEY_OK;
-    if (agent->session >= 0)
-        *address = socket_local_address(agent->session);
+    if (agent->session)
+        *address = session_local_address(agent->session);
     else if (!reached_by_ssh(agent, address))
         return address_of_this_host(address);
     return COVEY_OK;
@@ -110,8 +109,8 @@ static covey_status set_up(job_agent *agent)
     memcpy(agent->options.secret.bytes, agent->setup->secret.data, SECRET_BYTES);
     Wire__AgentSetup *from_launcher = agent->setup;
     if (agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__DAEMON) {
-        agent->session = CHILD_EXTRA_FD;
-        fcntl(agent->session, F_SETFD, FD_CLOEXEC);
+        fcntl(CHILD_EXTRA_FD, F_SETFD, FD_CLOEXEC);
+        COVEY_TRY(conn_stream_create(CHILD_EXTRA_FD, &agent->session));
         COVEY_TRY(packet_receive(agent->session, &wire__agent_setup__descriptor,
                                  clock_after(session_patience()), &agent->memory, &from_launcher));
     }
@@ -148,7 +147,7 @@ static covey_status await_future(const job_agent *agent, covey_future *future, b
     int fd;
     covey_status status = covey_future_fd(future, &fd);
     if (status == COVEY_OK) {
-        status = await_fd(fd, agent->session, idle, COVEY_FOREVER);
+        status = await_fd(fd, agent->session ? agent->session->fd : -1, idle, COVEY_FOREVER);
         close(fd);
     }
     return status == COVEY_OK ? covey_wait(future) : status;
@@ -156,15 +155,15 @@ static covey_status await_future(const job_agent *agent, covey_future *future, b
 
 /* ---- The session ---- */
 
-static void on_accepted(void *arg, int fd, covey_status status)
+static void on_accepted(void *arg, conn_stream *stream, covey_status status)
 {
     (void)status;
     job_agent *agent = arg;
-    if (agent->session >= 0) {
-        close(fd);
+    if (agent->session) {
+        conn_stream_close(stream);
         return;
     }
-    agent->session = fd;
+    agent->session = stream;
     eventfd_write(agent->accepted, 1);
 }
 
@@ -284,7 +283,7 @@ static covey_status join(job_agent *agent)
 {
     COVEY_TRY(set_up(agent));
     bool joiner = agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__JOINER;
-    if (!joiner && agent->session < 0)
+    if (!joiner && !agent->session)
         COVEY_TRY(session_accept(agent));
     if (!joiner)
         session_lease(agent->session);
@@ -305,7 +304,7 @@ static void report_failure(job_agent *agent)
     snprintf(cause, sizeof cause, "%s", covey_error());
     Wire__AgentNews news = WIRE__AGENT_NEWS__INIT;
     news.failure = cause;
-    if (agent->session >= 0)
+    if (agent->session)
         session_send(agent, &news);
     else
         complain("%s", cause);
@@ -317,7 +316,7 @@ static void *watch_session(void *arg)
     while (!agent->left && !session_is_cut(agent->session))
         futex_wait(&agent->left, false, clock_after(WATCH_EVERY));
     if (!agent->left)
-        shutdown(agent->session, SHUT_RDWR);
+        conn_stream_shutdown(agent->session, SHUT_RDWR);
     return NULL;
 }
 
@@ -325,8 +324,8 @@ static void *watch_session(void *arg)
 static void leave(job_agent *agent)
 {
     pthread_t watcher;
-    bool watched = agent->session >= 0 &&
-                   thread_start("covey-session", watch_session, agent, &watcher) == COVEY_OK;
+    bool watched =
+        agent->session && thread_start("covey-session", watch_session, agent, &watcher) == COVEY_OK;
     covey_runtime_destroy(agent->runtime);
     agent->left = true;
     futex_wake(&agent->left, 1);
@@ -338,7 +337,7 @@ static void leave(job_agent *agent)
 int job_agent_main(int argc, char **argv)
 {
     (void)argc, (void)argv;
-    job_agent agent = {.session = -1, .sending = PTHREAD_MUTEX_INITIALIZER};
+    job_agent agent = {.sending = PTHREAD_MUTEX_INITIALIZER};
     raise_descriptor_limit();
     covey_status status = join(&agent);
     if (status == COVEY_OK) {
@@ -348,6 +347,8 @@ int job_agent_main(int argc, char **argv)
         report_failure(&agent);
     }
     leave(&agent);
+    if (agent.session) /* the launcher takes its close for this process's exit */
+        (void)conn_stream_detach(agent.session);
     arena_clear(&agent.memory);
     if (status == COVEY_OK || status == COVEY_STOPPED)
         return EXIT_SUCCESS;

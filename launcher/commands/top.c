@@ -1,5 +1,4 @@
 /* `covey top`: the tree of `ps`, drawn again and again. */
-#include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/future.h"
 #include "base/status.h"

@@ -1,13 +1,12 @@
 /* The file is a bare JSON array, which viewers read even if a killed launcher left it unclosed. */
 #include "launcher/inspect/timeline.h"
 
-#include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "conn/dialer.h"
+#include "conn/packet.h"
 #include "launcher/support/cli.h"
-#include "launcher/support/session.h"
 #include "wire/inspect.pb-c.h"
 
 #include <errno.h>
@@ -31,7 +30,7 @@ struct timeline {
 typedef struct {
     list_node node;
     timeline *owner;
-    reader input;
+    packet_reader input;
     int number;
     bool named;
 } source;
@@ -80,14 +79,14 @@ static void span_write(const source *from, const Wire__TraceBatch__Span *span)
                                     "local", id, "args", end ? NULL : details));
 }
 
-static void on_batch(reader *input, const void *message)
+static void on_batch(packet_reader *input, const void *message)
 {
     source *from = CONTAINER_OF(input, source, input);
     const Wire__TraceBatch *batch = message;
     if (batch->probe) {
         Wire__TraceClock answer = WIRE__TRACE_CLOCK__INIT;
         answer.now = clock_now();
-        (void)packet_send(input->fd, &answer.base, answer.now);
+        (void)packet_send(input->stream, &answer.base, answer.now);
     }
     if (!from->named)
         event_write(from->owner,
@@ -99,7 +98,7 @@ static void on_batch(reader *input, const void *message)
         span_write(from, batch->spans[i]);
 }
 
-static void on_source_ended(reader *input, const char *fault)
+static void on_source_ended(packet_reader *input, const char *fault)
 {
     (void)fault;
     source *from = CONTAINER_OF(input, source, input);
@@ -107,21 +106,21 @@ static void on_source_ended(reader *input, const char *fault)
     free(from);
 }
 
-static void on_connected(void *arg, int fd, covey_status status)
+static void on_connected(void *arg, conn_stream *stream, covey_status status)
 {
     (void)status;
     timeline *self = arg;
     source *from = malloc(sizeof *from);
     if (!from) {
-        close(fd);
+        conn_stream_close(stream);
         return;
     }
     *from = (source){.owner = self,
                      .number = ++self->source_count,
-                     .input = {.descriptor = &wire__trace_batch__descriptor,
+                     .input = {.type = &wire__trace_batch__descriptor,
                                .take = on_batch,
                                .ended = on_source_ended}};
-    if (reader_open(&from->input, self->loop, fd) == COVEY_OK)
+    if (packet_reader_open(&from->input, self->loop, stream) == COVEY_OK)
         list_append(&self->sources, &from->node);
     else
         free(from);
@@ -168,8 +167,8 @@ covey_status timeline_finish(timeline *self)
     for (list_node *node; (node = list_shift(&self->sources));) {
         source *from = CONTAINER_OF(node, source, node);
         from->input.ended = NULL;
-        reader_drain(&from->input);
-        reader_close(&from->input);
+        packet_reader_drain(&from->input);
+        packet_reader_close(&from->input);
         free(from);
     }
     if (self->dropped)

@@ -5,7 +5,6 @@
  */
 #include "launcher/launch/fleet_state.h"
 
-#include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/settings.h"
@@ -32,7 +31,7 @@ void host_failed(fleet_host *host, const char *why)
 
 /* ---- Sessions ---- */
 
-static void on_news(reader *session, const void *message)
+static void on_news(packet_reader *session, const void *message)
 {
     fleet_host *host = CONTAINER_OF(session, fleet_host, session);
     fleet *self = host->fleet;
@@ -52,7 +51,7 @@ static void on_news(reader *session, const void *message)
     self->last_news = clock_now();
 }
 
-static void on_session_ended(reader *session, const char *fault)
+static void on_session_ended(packet_reader *session, const char *fault)
 {
     fleet_host *host = CONTAINER_OF(session, fleet_host, session);
     host->fleet->abandoned |= fault != NULL;
@@ -76,7 +75,7 @@ static void dial_failed(fleet_host *host, covey_status status)
 }
 
 /* Other hosts cannot follow us to a daemon over loopback, where a machine's own name may lead. */
-static covey_status daemon_set_up(fleet_host *host, int fd)
+static covey_status daemon_set_up(fleet_host *host, conn_stream *stream)
 {
     Wire__AgentSetup setup = host->fleet->setup;
     net_address outer;
@@ -84,24 +83,23 @@ static covey_status daemon_set_up(fleet_host *host, int fd)
         COVEY_TRY(address_of_this_host(&outer));
         setup.advertise_host = (ProtobufCBinaryData){sizeof outer.host, outer.host};
     }
-    return packet_send(fd, &setup.base, clock_after(session_patience()));
+    return packet_send(stream, &setup.base, clock_after(session_patience()));
 }
 
-static void on_connected(void *arg, int fd, covey_status status)
+static void on_connected(void *arg, conn_stream *stream, covey_status status)
 {
     fleet_host *host = arg;
     fleet *self = host->fleet;
     host->dial = NULL;
     if (status == COVEY_OK) {
         host->state = HOST_CONNECTED;
-        host->agent.reached_from = socket_local_address(fd);
-        host->session = (reader){.descriptor = &wire__agent_news__descriptor,
-                                 .take = on_news,
-                                 .ended = on_session_ended};
-        session_lease(fd);
-        status = reader_open(&host->session, self->context.loop, fd);
+        host->agent.reached_from = session_local_address(stream);
+        host->session = (packet_reader){
+            .type = &wire__agent_news__descriptor, .take = on_news, .ended = on_session_ended};
+        session_lease(stream);
+        status = packet_reader_open(&host->session, self->context.loop, stream);
         if (status == COVEY_OK && self->context.options->source == HOSTS_BY_DAEMONS)
-            status = daemon_set_up(host, fd);
+            status = daemon_set_up(host, stream);
         if (status != COVEY_OK)
             host_failed(host, covey_error());
     } else {
@@ -115,12 +113,9 @@ void host_dial(fleet_host *host, const char *where, uint16_t port)
     connect_options options = {context->loop, context->secret, PURPOSE_AGENT, on_connected, host};
     net_address address;
     covey_status status = address_parse(where, port, &address);
-    if (status == COVEY_OK) {
-        struct sockaddr_storage to;
-        socklen_t length = address_to_socket(&address, &to);
-        status = dial_start(&options, (struct sockaddr *)&to, length,
-                            clock_after(session_patience()), &host->dial);
-    }
+    if (status == COVEY_OK)
+        status = dial_start(&options, dial_target_tcp(&address), clock_after(session_patience()),
+                            &host->dial);
     if (status == COVEY_OK)
         host->state = HOST_DIALING;
     else
@@ -172,11 +167,11 @@ static bool sessions_are_over(fleet *self)
 {
     bool over = true, stalled = clock_now() - self->last_news > session_patience();
     for (fleet_host *host = self->hosts; host < self->hosts + self->count; host++) {
-        if (host->session.event && (stalled || session_is_silent(host->session.fd))) {
-            reader_close(&host->session);
+        if (host->session.stream && (stalled || session_is_silent(host->session.stream))) {
+            packet_reader_close(&host->session);
             self->abandoned = true;
         }
-        over &= !host->session.event;
+        over &= !host->session.stream;
     }
     return over;
 }
@@ -223,8 +218,8 @@ static void begin_finish(loop_task *task)
     for (fleet_host *host = self->hosts; host < self->hosts + self->count; host++) {
         dial_cancel(host->dial);
         host->dial = NULL;
-        if (host->session.event)
-            shutdown(host->session.fd, SHUT_WR);
+        if (host->session.stream)
+            conn_stream_shutdown(host->session.stream, SHUT_WR);
     }
     loop_timer_start(self->context.loop, &self->tick, 0);
 }
@@ -242,7 +237,7 @@ void fleet_destroy(fleet *self)
         return;
     for (size_t i = 0; i < self->count; i++) {
         dial_cancel(self->hosts[i].dial);
-        reader_close(&self->hosts[i].session);
+        packet_reader_close(&self->hosts[i].session);
     }
     for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
          each++) {

@@ -72,7 +72,7 @@ void starters_reap(fleet *self)
         char why[2 * ENDING_BYTES], ending[ENDING_BYTES];
         snprintf(why, sizeof why, "%s %s", each->process.program, ending_text(wait_status, ending));
         if (each->host && is_starting(self)) {
-            reader_drain(&each->host->session);
+            packet_reader_drain(&each->host->session);
             host_failed(each->host, why);
         } else if (is_starting(self)) {
             (void)fail(COVEY_FAILED, "cannot start the agents: %s", why);

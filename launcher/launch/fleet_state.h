@@ -21,7 +21,7 @@ typedef struct {
     net_dial *dial;
     int64_t redial_at;
     char obstacle[200]; /* why the last dial of a daemon failed */
-    reader session;
+    packet_reader session;
     fleet_agent agent;
 } fleet_host;
 

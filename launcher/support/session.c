@@ -1,6 +1,5 @@
 #include "launcher/support/session.h"
 
-#include "actors/inspect/packet.h"
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
@@ -85,38 +84,38 @@ static int probe_interval(void)
     return (int)(session_patience() / COVEY_SECONDS(100)) + 1;
 }
 
-void session_lease(int fd)
+void session_lease(const conn_stream *session)
 {
     int on = 1, interval = probe_interval();
     int probes = (int)(session_patience() / COVEY_SECONDS(interval));
-    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &interval, sizeof interval);
-    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
-    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof probes);
-    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+    setsockopt(session->fd, IPPROTO_TCP, TCP_KEEPIDLE, &interval, sizeof interval);
+    setsockopt(session->fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
+    setsockopt(session->fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof probes);
+    setsockopt(session->fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
-bool session_is_cut(int fd)
+bool session_is_cut(const conn_stream *session)
 {
     struct tcp_info info;
-    return getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
+    return getsockopt(session->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
            (info.tcpi_retransmits || info.tcpi_probes > 1) &&
            COVEY_MILLISECONDS(info.tcpi_last_ack_recv) > setting_number(SETTING_LEASE);
 }
 
-bool session_is_silent(int fd)
+bool session_is_silent(const conn_stream *session)
 {
     struct tcp_info info;
-    if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) != 0)
+    if (getsockopt(session->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) != 0)
         return true;
     covey_duration most = setting_number(SETTING_LEASE) + COVEY_SECONDS(probe_interval());
     return COVEY_MILLISECONDS(info.tcpi_last_ack_recv) > most &&
            COVEY_MILLISECONDS(info.tcpi_last_data_recv) > most;
 }
 
-net_address socket_local_address(int fd)
+net_address session_local_address(const conn_stream *session)
 {
     struct sockaddr_storage local = {0};
-    getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof local});
+    getsockname(session->fd, (struct sockaddr *)&local, &(socklen_t){sizeof local});
     return address_from_socket((struct sockaddr *)&local);
 }
 
@@ -146,30 +145,6 @@ covey_status interface_address(net_address *address)
     return COVEY_OK;
 }
 
-static covey_status take_packets(reader *self)
-{
-    uint8_t header[PACKET_HEADER_BYTES];
-    while (evbuffer_copyout(self->input, header, sizeof header) == sizeof header) {
-        size_t length;
-        COVEY_TRY(packet_length(header, &length));
-        if (evbuffer_get_length(self->input) < sizeof header + length)
-            break;
-        const uint8_t *bytes = evbuffer_pullup(self->input, (ssize_t)(sizeof header + length));
-        if (!bytes)
-            return fail_no_memory();
-        arena memory = {0};
-        ProtobufCMessage *message;
-        covey_status status =
-            decode_message(self->descriptor, bytes + sizeof header, length, &memory, &message);
-        if (status == COVEY_OK)
-            self->take(self, message);
-        arena_clear(&memory);
-        COVEY_TRY(status);
-        evbuffer_drain(self->input, sizeof header + length);
-    }
-    return COVEY_OK;
-}
-
 static covey_status take_lines(reader *self, bool last)
 {
     for (;;) {
@@ -192,16 +167,11 @@ static bool reader_step(reader *self)
     ssize_t count = read(self->fd, bytes, sizeof bytes);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return false;
-    covey_status status = count < 0 ? fail(COVEY_PEER_LOST, "%s", strerror(errno)) : COVEY_OK;
-    if (count > 0 && evbuffer_add(self->input, bytes, (size_t)count) != 0)
-        status = fail_no_memory();
-    if (status == COVEY_OK)
-        status = self->descriptor ? take_packets(self) : take_lines(self, count == 0);
-    if (status == COVEY_OK && count)
+    bool sound = count >= 0 && evbuffer_add(self->input, bytes, (size_t)count) == 0 &&
+                 take_lines(self, count == 0) == COVEY_OK;
+    if (sound && count)
         return true;
     reader_close(self);
-    if (self->ended)
-        self->ended(self, status == COVEY_OK ? NULL : covey_error());
     return false;
 }
 

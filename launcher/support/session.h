@@ -12,8 +12,8 @@
 #pragma once
 
 #include "base/decode.h"
-#include "base/loop.h"
 #include "conn/address.h"
+#include "conn/packet.h"
 #include "wire/launch.pb-c.h"
 
 /* "covey-agent INDEX COUNT HOST ADDRESS", or "covey-agent-failed HOST" from the shell around it. */
@@ -35,32 +35,29 @@ covey_status setup_pipe(const Wire__AgentSetup *setup, int ends[2]);
 covey_status setup_read(int fd, int64_t until, arena *memory, Wire__AgentSetup **setup);
 
 /*
- * The launcher's lease: the kernel fails an idle session after twice COVEY_LEASE of silence. It
- * needs nothing of a launcher that is suspended or held up by its terminal, and it never ends a
- * session before the controller's lease would have.
+ * Has the kernel fail an idle session after twice COVEY_LEASE without an answer from the other
+ * host. Heartbeats would not do: a launcher that is suspended, or blocked on its terminal, sends
+ * none, and its job must go on. The controller's own lease always ends sooner.
  */
-void session_lease(int fd);
+void session_lease(const conn_stream *session);
 covey_duration session_patience(void);
 
-/* Whether what this end has sent, be it only probes, has gone unacknowledged for a lease. */
-bool session_is_cut(int fd);
+/* Whether data or keepalive probes from this end have gone unacknowledged for a lease. */
+bool session_is_cut(const conn_stream *session);
 
 /* Whether the host at the other end has said nothing at all, not even to a probe, for a lease. */
-bool session_is_silent(int fd);
+bool session_is_silent(const conn_stream *session);
 
-/* The address by which this end of a connection is reached. */
-net_address socket_local_address(int fd);
+/* The address by which this end of a session is reached. */
+net_address session_local_address(const conn_stream *session);
 
 /* The address of the interface that COVEY_INTERFACE names. */
 covey_status interface_address(net_address *address);
 
-/* ---- Reading on the loop ---- */
+/* ---- Reading a child's lines on the loop ---- */
 
 typedef struct reader {
-    /* Set these. With a descriptor the input is packets; otherwise lines, without their ends. */
-    const ProtobufCMessageDescriptor *descriptor;
-    void (*take)(struct reader *self, const void *message_or_line);
-    void (*ended)(struct reader *self, const char *fault); /* once closed; NULL for a clean end */
+    void (*take)(struct reader *self, const void *line); /* set this; the line has no end */
 
     int fd;
     struct event *event; /* NULL unless it is open */

@@ -25,8 +25,9 @@ void data_socket_arrived(covey_transport *transport, uint64_t token, int socket)
         close(socket);
 }
 
-static void on_dialed(void *arg, int socket, covey_status status)
+static void on_dialed(void *arg, conn_stream *connected, covey_status status)
 {
+    int socket = connected ? conn_stream_detach(connected) : -1;
     data_socket *request = arg;
     peer *remote = request->remote;
     request->dial = NULL;

@@ -270,15 +270,14 @@ covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, 
 {
     assert_on_loop(remote->transport->loop);
     covey_transport *transport = remote->transport;
-    struct sockaddr_storage address;
-    socklen_t length = address_to_socket(&remote->address, &address);
     connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT, connected, arg};
-    return dial_start(&options, (struct sockaddr *)&address, length, clock_after(transport->lease),
+    return dial_start(&options, dial_target_tcp(&remote->address), clock_after(transport->lease),
                       dial);
 }
 
-static void on_dialed(void *arg, int socket, covey_status status)
+static void on_dialed(void *arg, conn_stream *connected, covey_status status)
 {
+    int socket = connected ? conn_stream_detach(connected) : -1;
     pending_conn *conn = arg;
     peer *remote = conn->dialer;
     conn->dial = NULL;
@@ -300,15 +299,14 @@ static void dial_local(pending_conn *conn)
 {
     covey_transport *transport = conn->transport;
     peer *remote = conn->dialer;
-    struct sockaddr_un address;
-    socklen_t length = local_address(remote->pair.peer, &address);
+    dial_target target;
+    target.length = local_address(remote->pair.peer, (struct sockaddr_un *)&target.address);
     connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT_LOCAL, on_dialed,
                                conn};
     conn->local = true;
-    covey_status status = dial_start(&options, (struct sockaddr *)&address, length,
-                                     clock_after(transport->lease), &conn->dial);
+    covey_status status = dial_start(&options, target, clock_after(transport->lease), &conn->dial);
     if (status != COVEY_OK)
-        on_dialed(conn, -1, status);
+        on_dialed(conn, NULL, status);
 }
 
 static void dial_on_loop(loop_task *task)
@@ -338,8 +336,9 @@ void dial_post(peer *remote)
 
 /* ---- Listening ---- */
 
-static void on_accepted(void *arg, int socket, covey_status status)
+static void on_accepted(void *arg, conn_stream *connected, covey_status status)
 {
+    int socket = connected ? conn_stream_detach(connected) : -1;
     (void)status;
     pending_conn *conn = pending_conn_create(arg, socket);
     if (!conn)

@@ -20,8 +20,9 @@
 #define PROBE_TICK 6
 #define LAST_TICK 15
 
-static void on_probed(void *arg, int socket, covey_status status)
+static void on_probed(void *arg, conn_stream *connected, covey_status status)
 {
+    int socket = connected ? conn_stream_detach(connected) : -1;
     peer *remote = arg;
     remote->probe = NULL;
     if (status != COVEY_OK)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <covey/status.h>
+#include <limits.h>
 #include <time.h>
 
 static inline int64_t clock_now(void)
@@ -30,4 +31,13 @@ static inline struct timespec clock_timespec(int64_t when)
 static inline double clock_seconds(covey_duration duration)
 {
     return (double)duration / 1e9;
+}
+
+/* The time left until an instant, as poll() takes it. */
+static inline int poll_timeout(int64_t until)
+{
+    if (until == COVEY_FOREVER)
+        return -1;
+    int64_t left = (until - clock_now() + COVEY_MILLISECONDS(1) - 1) / COVEY_MILLISECONDS(1);
+    return left < 0 ? 0 : left > INT_MAX ? INT_MAX : (int)left;
 }

@@ -1,6 +1,6 @@
 /*
- * Strangers cost little: a listener keeps a bounded number of unproven connections, each for a
- * bounded time, and evicts the oldest. A real dialer caught by that simply dials again.
+ * Connections that have not proved the secret cost little: a listener keeps a bounded number, each
+ * for a bounded time, and evicts the oldest. A real dialer that is evicted simply dials again.
  */
 #include "conn/dialer.h"
 
@@ -9,10 +9,8 @@
 #include "base/settings.h"
 #include "base/status.h"
 
-#include <errno.h>
 #include <event2/event.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -28,12 +26,10 @@ struct net_dial {
     shared_secret secret;
     net_listener *listener; /* NULL on the dialing side */
     list_node unproven;
-    struct sockaddr_storage address;
-    socklen_t address_length;
+    dial_target remote;
     int64_t until;
     unsigned redials;
-    int fd;
-    struct event *event;
+    conn_stream *stream; /* NULL between attempts */
     loop_timer timer;
     handshake state;
     size_t sent;
@@ -50,21 +46,19 @@ struct net_listener {
     size_t unproven_count;
 };
 
-static void attempt_close(net_dial *dial)
+dial_target dial_target_tcp(const net_address *address)
 {
-    if (dial->event)
-        event_free(dial->event);
-    if (dial->fd >= 0)
-        close(dial->fd);
-    dial->event = NULL;
-    dial->fd = -1;
+    dial_target target;
+    target.length = address_to_socket(address, &target.address);
+    return target;
 }
 
 void dial_cancel(net_dial *dial)
 {
     if (!dial)
         return;
-    attempt_close(dial);
+    assert_on_loop(dial->options.loop);
+    conn_stream_close(dial->stream);
     (void)loop_timer_stop(dial->options.loop, &dial->timer);
     if (dial->listener) {
         list_remove(&dial->unproven);
@@ -76,8 +70,8 @@ void dial_cancel(net_dial *dial)
 static covey_status dial_explain(const net_dial *dial, covey_status status)
 {
     char text[ADDRESS_TEXT_BYTES] = "a local socket";
-    net_address address = address_from_socket((const struct sockaddr *)&dial->address);
-    if (dial->address.ss_family != AF_UNIX)
+    net_address address = address_from_socket((const struct sockaddr *)&dial->remote.address);
+    if (dial->remote.address.ss_family != AF_UNIX)
         address_format(&address, text);
     return fail(status, "%s %s: %s", dial->listener ? "refused" : "cannot connect to", text,
                 covey_error());
@@ -86,29 +80,30 @@ static covey_status dial_explain(const net_dial *dial, covey_status status)
 static void dial_end(net_dial *dial, covey_status status)
 {
     connect_options options = dial->options;
-    int fd = -1;
+    conn_stream *stream = NULL;
     if (status == COVEY_OK) {
-        fd = dial->fd;
-        dial->fd = -1;
+        stream = dial->stream;
+        dial->stream = NULL;
+        conn_stream_unwatch(stream);
     } else {
         (void)dial_explain(dial, status);
     }
-    bool stranger = dial->listener && status != COVEY_OK;
+    bool refused = dial->listener && status != COVEY_OK;
     dial_cancel(dial);
-    if (stranger)
+    if (refused)
         log_write(COVEY_LOG_INFO, "%s", covey_error());
     else
-        options.connected(options.arg, fd, status);
+        options.connected(options.arg, stream, status);
 }
 
 /* Returns errno. What is sent is so small that a connected socket takes all of it. */
 static int output_flush(net_dial *dial)
 {
     while (dial->sent < dial->state.ready) {
-        ssize_t count = send(dial->fd, dial->state.out + dial->sent, dial->state.ready - dial->sent,
-                             MSG_NOSIGNAL);
+        struct iovec part = {dial->state.out + dial->sent, dial->state.ready - dial->sent};
+        ssize_t count = conn_stream_write(dial->stream, &part, 1, STREAM_NO_FD);
         if (count < 0)
-            return errno;
+            return (int)-count;
         dial->sent += (size_t)count;
     }
     return 0;
@@ -116,34 +111,22 @@ static int output_flush(net_dial *dial)
 
 static void redial_later(net_dial *dial)
 {
-    attempt_close(dial);
+    conn_stream_close(dial->stream);
+    dial->stream = NULL;
     loop_timer_start(dial->options.loop, &dial->timer, clock_after(RETRY_PAUSE << dial->redials++));
 }
 
-static void on_ready(evutil_socket_t fd, short what, void *arg);
-
-static covey_status event_await(net_dial *dial, short what)
+static void on_ready(void *arg)
 {
-    struct event_base *base = loop_base(dial->options.loop);
-    if (dial->event)
-        (void)event_assign(dial->event, base, dial->fd, what, on_ready, dial);
-    else
-        dial->event = event_new(base, dial->fd, what, on_ready, dial);
-    return dial->event && event_add(dial->event, NULL) == 0 ? COVEY_OK : fail_no_memory();
-}
-
-static void on_ready(evutil_socket_t fd, short what, void *arg)
-{
-    (void)what;
     net_dial *dial = arg;
     handshake *state = &dial->state;
     covey_status status = COVEY_OK;
     int error = output_flush(dial);
     while (!error && status == COVEY_OK && state->received < sizeof state->in) {
-        ssize_t count =
-            recv(fd, state->in + state->received, sizeof state->in - state->received, 0);
-        if (count <= 0) {
-            error = count ? errno : ECONNRESET;
+        struct iovec part = {state->in + state->received, sizeof state->in - state->received};
+        ssize_t count = conn_stream_read(dial->stream, &part, 1, NULL);
+        if (count < 0) {
+            error = count == -STREAM_ENDED ? ECONNRESET : (int)-count;
             break;
         }
         status = handshake_advance(state, (size_t)count);
@@ -151,10 +134,9 @@ static void on_ready(evutil_socket_t fd, short what, void *arg)
     }
     if (status != COVEY_OK || !error) {
         dial_end(dial, status);
-    } else if (error == EAGAIN || error == EINTR) {
-        status = event_await(dial, dial->sent < state->ready ? EV_WRITE : EV_READ);
-        if (status != COVEY_OK)
-            dial_end(dial, status);
+    } else if (error == EAGAIN) {
+        if (dial->sent < state->ready && !conn_stream_await_room(dial->stream))
+            dial_end(dial, fail_no_memory());
     } else if (!dial->listener && (error == ECONNRESET || error == EPIPE) &&
                dial->redials < MOST_REDIALS) {
         redial_later(dial);
@@ -163,27 +145,32 @@ static void on_ready(evutil_socket_t fd, short what, void *arg)
     }
 }
 
-static covey_status attempt_begin(net_dial *dial)
+/* Takes over `fd`, even on failure. */
+static covey_status attempt_begin(net_dial *dial, int fd)
 {
-    int on = 1;
-    if (dial->address.ss_family != AF_UNIX)
-        (void)setsockopt(dial->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    event_loop *loop = dial->options.loop;
+    COVEY_TRY(conn_stream_create(fd, &dial->stream));
     dial->sent = 0;
     COVEY_TRY(handshake_begin(&dial->state, &dial->secret, dial->options.purpose, !dial->listener));
-    loop_timer_start(dial->options.loop, &dial->timer, dial->until);
-    return event_await(dial, EV_WRITE);
+    loop_timer_start(loop, &dial->timer, dial->until);
+    COVEY_TRY(conn_stream_watch(dial->stream, loop, on_ready, on_ready, dial));
+    return conn_stream_await_room(dial->stream) ? COVEY_OK : fail_no_memory();
 }
 
 static covey_status attempt_connect(net_dial *dial)
 {
-    dial->fd = socket(dial->address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (dial->fd < 0)
+    const dial_target *remote = &dial->remote;
+    int fd = socket(remote->address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
         return fail_errno(errno, "no socket");
-    if (connect(dial->fd, (struct sockaddr *)&dial->address, dial->address_length) == 0 ||
+    if (connect(fd, (const struct sockaddr *)&remote->address, remote->length) == 0 ||
         errno == EINPROGRESS)
-        return attempt_begin(dial);
-    if (errno != EAGAIN || dial->redials == MOST_REDIALS)
-        return fail(COVEY_PEER_LOST, "%s", strerrordesc_np(errno));
+        return attempt_begin(dial, fd);
+    int error = errno;
+    close(fd);
+    /* EAGAIN is a Unix listener whose backlog is full. */
+    if (error != EAGAIN || dial->redials == MOST_REDIALS)
+        return fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error));
     redial_later(dial);
     return COVEY_OK;
 }
@@ -191,33 +178,31 @@ static covey_status attempt_connect(net_dial *dial)
 static void on_dial_timer(loop_timer *timer)
 {
     net_dial *dial = CONTAINER_OF(timer, net_dial, timer);
-    covey_status status = dial->fd < 0 && clock_now() < dial->until
+    covey_status status = !dial->stream && clock_now() < dial->until
                               ? attempt_connect(dial)
                               : fail(COVEY_PEER_LOST, "no answer in time");
     if (status != COVEY_OK)
         dial_end(dial, status);
 }
 
-static net_dial *dial_create(const connect_options *options, const struct sockaddr *address,
-                             socklen_t length, int64_t until)
+static net_dial *dial_create(const connect_options *options, dial_target remote, int64_t until)
 {
     net_dial *dial = malloc(sizeof *dial);
     if (!dial)
         return NULL;
     *dial = (net_dial){.options = *options,
                        .secret = *options->secret,
-                       .address_length = length,
+                       .remote = remote,
                        .until = until,
-                       .fd = -1,
                        .timer.fire = on_dial_timer};
-    memcpy(&dial->address, address, length);
     return dial;
 }
 
-covey_status dial_start(const connect_options *options, const struct sockaddr *address,
-                        socklen_t length, int64_t until, net_dial **dial)
+covey_status dial_start(const connect_options *options, dial_target target, int64_t until,
+                        net_dial **dial)
 {
-    net_dial *made = dial_create(options, address, length, until);
+    assert_on_loop(options->loop);
+    net_dial *made = dial_create(options, target, until);
     if (!made)
         return fail_no_memory();
     covey_status status = attempt_connect(made);
@@ -236,20 +221,19 @@ static void evict_oldest(net_listener *listener)
              fail(COVEY_DENIED, "too many connections have yet to prove the secret"));
 }
 
-static void admit(net_listener *listener, int fd, const struct sockaddr *from, socklen_t length)
+static void admit(net_listener *listener, int fd, dial_target from)
 {
     if (listener->unproven_count == MOST_UNPROVEN)
         evict_oldest(listener);
-    net_dial *dial = dial_create(&listener->options, from, length, clock_after(listener->patience));
+    net_dial *dial = dial_create(&listener->options, from, clock_after(listener->patience));
     if (!dial) {
         close(fd);
         return;
     }
-    dial->fd = fd;
     dial->listener = listener;
     list_append(&listener->unproven, &dial->unproven);
     listener->unproven_count++;
-    covey_status status = attempt_begin(dial);
+    covey_status status = attempt_begin(dial, fd);
     if (status != COVEY_OK)
         dial_end(dial, status);
 }
@@ -266,12 +250,11 @@ static void on_acceptable(evutil_socket_t listening, short what, void *arg)
     (void)what;
     net_listener *listener = arg;
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
-        struct sockaddr_storage from = {0};
-        socklen_t length = sizeof from;
-        int fd =
-            accept4(listening, (struct sockaddr *)&from, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        dial_target from = {.length = sizeof from.address};
+        int fd = accept4(listening, (struct sockaddr *)&from.address, &from.length,
+                         SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd >= 0) {
-            admit(listener, fd, (struct sockaddr *)&from, length);
+            admit(listener, fd, from);
             continue;
         }
         if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {

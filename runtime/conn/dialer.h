@@ -1,18 +1,25 @@
 /*
- * Authenticated connections: listeners and dials that yield a socket only after the handshake.
- * Sockets come non-blocking and close-on-exec, with TCP_NODELAY. Callbacks run on the loop.
+ * Authenticated connections: listeners and dials that yield a stream only after the handshake, so
+ * that nothing above parses a byte from anyone who lacks the secret. Callbacks run on the loop.
  */
 #pragma once
 
-#include "base/loop.h"
 #include "conn/address.h"
 #include "conn/handshake.h"
+#include "conn/stream.h"
 
 typedef struct net_listener net_listener;
 typedef struct net_dial net_dial;
 
-/* Takes over `fd`; or `fd` is -1 and covey_error() says why the dial failed. */
-typedef void connected_fn(void *arg, int fd, covey_status status);
+/* Takes over `stream`, unwatched; or it is NULL and covey_error() says why the dial failed. */
+typedef void connected_fn(void *arg, conn_stream *stream, covey_status status);
+
+typedef struct {
+    struct sockaddr_storage address; /* TCP or Unix */
+    socklen_t length;
+} dial_target;
+
+dial_target dial_target_tcp(const net_address *address);
 
 typedef struct {
     event_loop *loop;
@@ -32,12 +39,11 @@ covey_status listener_start(const connect_options *options, int fd, net_listener
 void listener_close(net_listener *listener);
 
 /*
- * Connects to a TCP or Unix address, giving up at the instant `until`. On the loop. If this
- * succeeds, the callback runs once, later, unless the dial is cancelled; `dial` is valid until
- * then.
+ * On the loop: connects, giving up at the instant `until`. If this succeeds, the callback runs
+ * once, later, unless the dial is cancelled; `dial` is valid until then.
  */
-covey_status dial_start(const connect_options *options, const struct sockaddr *address,
-                        socklen_t length, int64_t until, net_dial **dial);
+covey_status dial_start(const connect_options *options, dial_target target, int64_t until,
+                        net_dial **dial);
 
 /* On the loop, or after it has stopped. Accepts NULL. */
 void dial_cancel(net_dial *dial);

@@ -62,11 +62,8 @@ static covey_status hello_read(const frame *content, arena *memory, Wire__Hello 
 static covey_status dial_to(network *net, const net_address *address, connected_fn *connected,
                             void *arg, net_dial **dial)
 {
-    struct sockaddr_storage target;
-    socklen_t length = address_to_socket(address, &target);
     connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, connected, arg};
-    return dial_start(&options, (struct sockaddr *)&target, length,
-                      clock_after(net->runtime->lease), dial);
+    return dial_start(&options, dial_target_tcp(address), clock_after(net->runtime->lease), dial);
 }
 
 static int64_t pause_next(covey_duration *pause)
@@ -132,8 +129,9 @@ static void on_greeting_broken(void *arg, net_link *link, const char *cause)
     net_peer_lose(arg, covey_error());
 }
 
-static void on_dialed(void *arg, int fd, covey_status status)
+static void on_dialed(void *arg, conn_stream *connected, covey_status status)
 {
+    int fd = connected ? conn_stream_detach(connected) : -1;
     static const link_events events = {on_answer, on_greeting_broken};
     net_peer *other = arg;
     other->connection.dial = NULL;
@@ -250,8 +248,9 @@ static void on_stranger_silent(loop_timer *timer)
     stranger_close(CONTAINER_OF(timer, stranger, timer));
 }
 
-void greeting_accept(void *arg, int fd, covey_status status)
+void greeting_accept(void *arg, conn_stream *connected, covey_status status)
 {
+    int fd = connected ? conn_stream_detach(connected) : -1;
     static const link_events events = {on_hello, on_stranger_broken};
     network *net = arg;
     net_link *link;
@@ -315,8 +314,9 @@ static void on_inquiry_broken(void *arg, net_link *link, const char *cause)
     inquiry_fail(arg, fail(COVEY_PEER_LOST, "the service went away: %s", cause));
 }
 
-static void on_inquiry_dialed(void *arg, int fd, covey_status status)
+static void on_inquiry_dialed(void *arg, conn_stream *connected, covey_status status)
 {
+    int fd = connected ? conn_stream_detach(connected) : -1;
     static const link_events events = {on_identity, on_inquiry_broken};
     stranger *asker = arg;
     asker->dial = NULL;

@@ -55,8 +55,9 @@ static void on_frame(void *arg, net_link *link, const frame *content)
         remote_received(from, content);
 }
 
-static void on_proof(void *arg, int fd, covey_status status)
+static void on_proof(void *arg, conn_stream *connected, covey_status status)
 {
+    int fd = connected ? conn_stream_detach(connected) : -1;
     net_peer *other = arg;
     other->connection.dial = NULL;
     if (status != COVEY_OK)
@@ -74,11 +75,9 @@ static bool is_local(const net_peer *other)
 static void proof_seek(net_peer *other)
 {
     network *net = other->net;
-    struct sockaddr_storage target;
-    socklen_t length = address_to_socket(&other->connection.address, &target);
     connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, on_proof, other};
     if (!other->connection.dial)
-        (void)dial_start(&options, (struct sockaddr *)&target, length,
+        (void)dial_start(&options, dial_target_tcp(&other->connection.address),
                          clock_after(other->connection.beat - other->connection.beat / 8),
                          &other->connection.dial);
 }

@@ -156,7 +156,9 @@ static void ends_await(subject *self)
 static void accept_on_loop(void *arg)
 {
     subject *self = arg;
-    greeting_accept(self->runtime->network, self->theirs, COVEY_OK);
+    conn_stream *stream;
+    expect_ok(conn_stream_create(self->theirs, &stream));
+    greeting_accept(self->runtime->network, stream, COVEY_OK);
 }
 
 static void do_nothing(void *arg)

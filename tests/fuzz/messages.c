@@ -12,7 +12,6 @@
  *   P BYTES          a packet from an agent
  */
 #include "actor/values.h"
-#include "actors/inspect/packet.h"
 #include "actors/job/job.h"
 #include "actors/shape/bootstrap.h"
 #include "launcher/inspect/view.h"
@@ -170,13 +169,15 @@ static bool session_read(const script *step, arena *memory)
     expect(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0);
     send(ends[1], step->bytes, step->length, MSG_DONTWAIT);
     close(ends[1]);
+    conn_stream *stream;
+    expect_ok(conn_stream_create(ends[0], &stream));
     Wire__AgentSetup *setup;
     Wire__AgentNews *news;
     covey_status status =
         step->command == 'S'
             ? setup_read(ends[0], COVEY_FOREVER, memory, &setup)
-            : packet_receive(ends[0], &wire__agent_news__descriptor, COVEY_FOREVER, memory, &news);
-    close(ends[0]);
+            : packet_receive(stream, &wire__agent_news__descriptor, COVEY_FOREVER, memory, &news);
+    conn_stream_close(stream);
     return taken(status);
 }
 
