@@ -2,13 +2,13 @@
 #pragma once
 
 #include "actor/call.h"
-#include "actors/cast/cast_route.h"
+#include "actors/cast/route.h"
 
 /* Hears each rank's result once, on the loop, before the future does. NULL is a success. */
 typedef void cast_result_fn(void *arg, uint32_t rank, const Wire__RankFailure *failure);
 
 typedef struct {
-    route *way;
+    cast_route *route;
     operation operation;
     uint64_t sender;
     message_view content;
@@ -27,7 +27,7 @@ covey_status cast_issue(const cast_request *asked, covey_future **future);
 covey_future *cast_call(const cast_request *asked);
 
 /* Ends `call` when a message on the route is worth trying again. */
-covey_status cast_await_room(route *way, covey_token *call);
+covey_status cast_await_room(cast_route *route, covey_token *call);
 
 /* An open mesh call, for `covey ps`. */
 typedef struct {

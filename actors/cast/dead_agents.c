@@ -14,22 +14,22 @@ typedef struct {
     covey_future *inquiry; /* if it may return */
     int64_t asked_at;
     char cause[];
-} grave;
+} tombstone;
 
-static void grave_inquire(job_state *job, grave *buried)
+static void tombstone_inquire(job_state *job, tombstone *dead)
 {
-    job->relays->inquiries += !buried->inquiry;
-    covey_future_release(buried->inquiry);
-    buried->asked_at = clock_now();
-    buried->inquiry =
-        request_call(job->runtime->root, buried->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
+    job->relays->inquiries += !dead->inquiry;
+    covey_future_release(dead->inquiry);
+    dead->asked_at = clock_now();
+    dead->inquiry =
+        request_call(job->runtime->root, dead->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
 }
 
-static void grave_free(job_state *job, grave *buried)
+static void tombstone_free(job_state *job, tombstone *dead)
 {
-    job->relays->inquiries -= buried->inquiry != NULL;
-    covey_future_release(buried->inquiry);
-    free(buried);
+    job->relays->inquiries -= dead->inquiry != NULL;
+    covey_future_release(dead->inquiry);
+    free(dead);
 }
 
 static bool may_return(job_state *job, uint64_t process)
@@ -45,46 +45,46 @@ static bool may_return(job_state *job, uint64_t process)
     return of_another_job;
 }
 
-void agent_bury(job_state *job, covey_ref agent, const char *cause)
+void dead_agent_add(job_state *job, covey_ref agent, const char *cause)
 {
     size_t bytes = strlen(cause) + 1;
-    grave *buried = agent_burial(job, agent.process) ? NULL : calloc(1, sizeof *buried + bytes);
-    if (!buried || map_put(&job->relays->dead_agents, agent.process, buried) != COVEY_OK) {
-        free(buried);
+    tombstone *dead = dead_agent_cause(job, agent.process) ? NULL : calloc(1, sizeof *dead + bytes);
+    if (!dead || map_put(&job->relays->dead_agents, agent.process, dead) != COVEY_OK) {
+        free(dead);
         return;
     }
-    buried->agent = agent;
-    memcpy(buried->cause, cause, bytes);
+    dead->agent = agent;
+    memcpy(dead->cause, cause, bytes);
     if (may_return(job, agent.process) && !job->net->closed)
-        grave_inquire(job, buried);
+        tombstone_inquire(job, dead);
 }
 
-const char *agent_burial(job_state *job, uint64_t process)
+const char *dead_agent_cause(job_state *job, uint64_t process)
 {
-    const grave *buried = map_get(&job->relays->dead_agents, process);
-    return buried ? buried->cause : NULL;
+    const tombstone *dead = map_get(&job->relays->dead_agents, process);
+    return dead ? dead->cause : NULL;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): once for each agent that is back
-void burials_review(job_state *job)
+void dead_agents_review(job_state *job)
 {
     MAP_FOR_EACH (entry, &job->relays->dead_agents) {
-        grave *buried = entry->value;
-        covey_status status = buried->inquiry ? future_status(buried->inquiry) : COVEY_PENDING;
+        tombstone *dead = entry->value;
+        covey_status status = dead->inquiry ? future_status(dead->inquiry) : COVEY_PENDING;
         if (status == COVEY_OK) { /* a removal moves the other entries */
-            grave_free(job, map_remove(&job->relays->dead_agents, entry->key));
-            burials_review(job);
+            tombstone_free(job, map_remove(&job->relays->dead_agents, entry->key));
+            dead_agents_review(job);
             return;
         }
         if (status != COVEY_PENDING &&
-            clock_now() - buried->asked_at > job->runtime->lease / INQUIRIES_PER_LEASE)
-            grave_inquire(job, buried);
+            clock_now() - dead->asked_at > job->runtime->lease / INQUIRIES_PER_LEASE)
+            tombstone_inquire(job, dead);
     }
 }
 
-void burials_free(job_state *job)
+void dead_agents_free(job_state *job)
 {
     MAP_FOR_EACH (entry, &job->relays->dead_agents)
-        grave_free(job, entry->value);
+        tombstone_free(job, entry->value);
     map_clear(&job->relays->dead_agents);
 }

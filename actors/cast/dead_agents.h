@@ -7,17 +7,17 @@
  */
 #pragma once
 
-#include "actors/cast/cast_tables.h"
+#include "actors/cast/tables.h"
 
-void agent_bury(job_state *job, covey_ref agent, const char *cause);
+void dead_agent_add(job_state *job, covey_ref agent, const char *cause);
 
 /* Why it was lost; NULL if it has not been. */
-const char *agent_burial(job_state *job, uint64_t process);
+const char *dead_agent_cause(job_state *job, uint64_t process);
 
 /*
  * Asks again after those that may return, and takes back those that have answered. No cast that
  * went around one may still be on its way, or the next could overtake it.
  */
-void burials_review(job_state *job);
+void dead_agents_review(job_state *job);
 
-void burials_free(job_state *job);
+void dead_agents_free(job_state *job);

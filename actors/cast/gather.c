@@ -39,7 +39,7 @@ static void *pile_reserve(arena *memory, pile *array, size_t more, size_t size)
     return (char *)array->items + array->count * size;
 }
 
-covey_status gather_failure(gathered *batch, const Wire__RankFailure *failure)
+covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure)
 {
     arena *memory = &batch->memory;
     Wire__RankFailure **place = pile_reserve(memory, &batch->failures, 1, sizeof *place);
@@ -58,7 +58,7 @@ covey_status gather_failure(gathered *batch, const Wire__RankFailure *failure)
     return COVEY_OK;
 }
 
-static covey_status type_number(gathered *batch, const char *type, uint32_t *number)
+static covey_status type_number(report_batch *batch, const char *type, uint32_t *number)
 {
     char **known = batch->types.items;
     uint32_t count = (uint32_t)batch->types.count;
@@ -74,7 +74,7 @@ static covey_status type_number(gathered *batch, const char *type, uint32_t *num
     return COVEY_OK;
 }
 
-covey_status gather_reply(gathered *batch, uint32_t index, const message_view *reply)
+covey_status gather_reply(report_batch *batch, uint32_t index, const message_view *reply)
 {
     uint32_t *entry = pile_reserve(&batch->memory, &batch->replies, 3, sizeof *entry);
     uint8_t *data = batch->data.count + reply->length <= MOST_DATA_BYTES
@@ -91,7 +91,7 @@ covey_status gather_reply(gathered *batch, uint32_t index, const message_view *r
     return COVEY_OK;
 }
 
-covey_status gather_range(gathered *batch, pile *ranges, uint32_t first, uint32_t end)
+covey_status gather_range(report_batch *batch, pile *ranges, uint32_t first, uint32_t end)
 {
     if (first >= end || end > MESH_RANKS)
         return COVEY_OK;
@@ -115,20 +115,20 @@ covey_status gather_range(gathered *batch, pile *ranges, uint32_t first, uint32_
     return COVEY_OK;
 }
 
-covey_status gather_ranges(gathered *batch, pile *ranges, const uint32_t *pairs, size_t numbers)
+covey_status gather_ranges(report_batch *batch, pile *ranges, const uint32_t *pairs, size_t numbers)
 {
     for (size_t at = 0; at + 2 <= numbers; at += 2)
         COVEY_TRY(gather_range(batch, ranges, pairs[at], pairs[at + 1]));
     return COVEY_OK;
 }
 
-bool gather_is_empty(const gathered *batch)
+bool gather_is_empty(const report_batch *batch)
 {
     return !batch->failures.count && !batch->replies.count && !batch->full.count &&
            !batch->reduced.count && !batch->reached.count;
 }
 
-Wire__Report gather_report(gathered *batch, message_view *payload)
+Wire__Report gather_report(report_batch *batch, message_view *payload)
 {
     Wire__Report report = WIRE__REPORT__INIT;
     report.failures = batch->failures.items;
@@ -148,11 +148,11 @@ Wire__Report gather_report(gathered *batch, message_view *payload)
     return report;
 }
 
-void gather_clear(gathered *batch)
+void gather_clear(report_batch *batch)
 {
     values_clear(&batch->total);
     arena_clear(&batch->memory);
-    *batch = (gathered){0};
+    *batch = (report_batch){0};
 }
 
 static bool ranges_are_sound(const uint32_t *pairs, size_t numbers)

@@ -16,24 +16,25 @@ typedef struct {
     pile full, reduced, reached; /* ranges of result indices: rising, and apart */
     values_total total;
     arena memory;
-} gathered;
+} report_batch;
 
 /* These copy what they are given, and fail only for memory. */
-covey_status gather_failure(gathered *batch, const Wire__RankFailure *failure);
-covey_status gather_reply(gathered *batch, uint32_t index, const message_view *reply);
+covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure);
+covey_status gather_reply(report_batch *batch, uint32_t index, const message_view *reply);
 
 /* Adds the indices from `first` up to `end` to `ranges`, which is one of the batch's. */
-covey_status gather_range(gathered *batch, pile *ranges, uint32_t first, uint32_t end);
+covey_status gather_range(report_batch *batch, pile *ranges, uint32_t first, uint32_t end);
 
 /* The same for a report's list of ranges. */
-covey_status gather_ranges(gathered *batch, pile *ranges, const uint32_t *pairs, size_t numbers);
+covey_status gather_ranges(report_batch *batch, pile *ranges, const uint32_t *pairs,
+                           size_t numbers);
 
-bool gather_is_empty(const gathered *batch);
+bool gather_is_empty(const report_batch *batch);
 
 /* A report and its payload, which point into the batch. */
-Wire__Report gather_report(gathered *batch, message_view *payload);
+Wire__Report gather_report(report_batch *batch, message_view *payload);
 
-void gather_clear(gathered *batch);
+void gather_clear(report_batch *batch);
 
 /* Refuses a report from the wire whose ranges or replies do not add up. */
 covey_status report_check(const Wire__Report *report, const message_view *payload);

@@ -20,41 +20,41 @@
 /* ---- Beginning and cancelling ---- */
 
 /* Of an abandoned cast, the agents below are only let go: the origin may still reach them. */
-void relay_cancel(relay *cast)
+void relay_cancel(cast_relay *relay)
 {
-    if (cast->cancelled && !cast->abandoned)
+    if (relay->cancelled && !relay->abandoned)
         return;
-    cast->cancelled = true;
+    relay->cancelled = true;
     /* A cancel follows the cast itself down each link, so it needs no payload. */
-    message_view payload = cast->payload;
-    cast->payload = (message_view){0};
-    LIST_FOR_EACH (node, &cast->branches) {
-        branch *way = CONTAINER_OF(node, branch, node);
-        if (way->call)
-            covey_future_cancel(&way->call->future);
+    message_view payload = relay->payload;
+    relay->payload = (message_view){0};
+    LIST_FOR_EACH (item, &relay->branches) {
+        relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
+        if (branch->call)
+            covey_future_cancel(&branch->call->future);
         else
-            branch_send(way);
-        if (cast->abandoned && way->stop)
-            branch_advance(way, true, true);
+            branch_send(branch);
+        if (relay->abandoned && branch->node)
+            branch_advance(branch, true, true);
     }
-    cast->payload = payload;
+    relay->payload = payload;
 }
 
 /* With the lease goes every other cast: what an agent that is ending saw would mislead senders. */
 // NOLINTNEXTLINE(misc-no-recursion): once
-static void relay_abandon(relay *cast)
+static void relay_abandon(cast_relay *relay)
 {
-    job_state *job = cast->job;
-    net_peer_release(cast->parent);
-    cast->parent = NULL;
-    cast->abandoned = true;
-    relay_cancel(cast);
-    relay_review(cast);
-    if (cast->header->operation != OPERATION_LEASE || cast->sink || job->relays->resigned)
+    job_state *job = relay->job;
+    net_peer_release(relay->parent);
+    relay->parent = NULL;
+    relay->abandoned = true;
+    relay_cancel(relay);
+    relay_review(relay);
+    if (relay->header->operation != OPERATION_LEASE || relay->sink || job->relays->resigned)
         return;
     job->relays->resigned = true;
-    LIST_FOR_EACH (node, &job->relays->all) {
-        relay *other = CONTAINER_OF(node, relay, node);
+    LIST_FOR_EACH (item, &job->relays->all) {
+        cast_relay *other = CONTAINER_OF(item, cast_relay, listed);
         if (!other->sink && !other->abandoned)
             relay_abandon(other);
     }
@@ -62,82 +62,83 @@ static void relay_abandon(relay *cast)
 
 static void on_orphaned(loop_timer *timer)
 {
-    relay_abandon(CONTAINER_OF(timer, relay, orphan_timer));
+    relay_abandon(CONTAINER_OF(timer, cast_relay, orphan_timer));
 }
 
 /* Once its branches are made. */
-static void relay_run(relay *cast)
+static void relay_run(cast_relay *relay)
 {
-    if (cast->unqueued)
-        loop_timer_start(cast->job->loop, &cast->slow_timer, clock_after(SLOW_TIME));
-    relay_review(cast);
+    if (relay->unqueued)
+        loop_timer_start(relay->job->loop, &relay->slow_timer, clock_after(SLOW_TIME));
+    relay_review(relay);
 }
 
-static relay *relay_create(job_state *job)
+static cast_relay *relay_create(job_state *job)
 {
     enum {
         SPACE = 1536
     };
-    relay *cast = malloc(sizeof *cast + SPACE);
-    if (!cast ||
-        map_put(&job->relays->relays_by_id, job->relays->last_relay + 1, cast) != COVEY_OK) {
-        free(cast);
+    cast_relay *relay = malloc(sizeof *relay + SPACE);
+    if (!relay ||
+        map_put(&job->relays->relays_by_id, job->relays->last_relay + 1, relay) != COVEY_OK) {
+        free(relay);
         return NULL;
     }
-    *cast = (relay){.job = job,
-                    .id = ++job->relays->last_relay,
-                    .memory = {.cursor = (char *)(cast + 1), .left = SPACE},
-                    .flush.run = relay_on_flush_task,
-                    .flush_timer.fire = relay_on_flush_timer,
-                    .slow_timer.fire = relay_on_slow,
-                    .orphan_timer.fire = on_orphaned};
-    list_init(&cast->branches);
-    list_init(&cast->node); /* one that only reads a frame is freed at once, and must go unseen */
-    return cast;
+    *relay = (cast_relay){.job = job,
+                          .id = ++job->relays->last_relay,
+                          .memory = {.cursor = (char *)(relay + 1), .left = SPACE},
+                          .flush.run = relay_on_flush_task,
+                          .flush_timer.fire = relay_on_flush_timer,
+                          .slow_timer.fire = relay_on_slow,
+                          .orphan_timer.fire = on_orphaned};
+    list_init(&relay->branches);
+    list_init(
+        &relay->listed); /* one that only reads a frame is freed at once, and must go unseen */
+    return relay;
 }
 
 static bool detour_is_under_way(const job_state *job)
 {
-    LIST_FOR_EACH (node, &job->relays->all) {
-        const relay *cast = CONTAINER_OF(node, relay, node);
-        if (cast->detoured && cast->unqueued)
+    LIST_FOR_EACH (item, &job->relays->all) {
+        const cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
+        if (relay->detoured && relay->unqueued)
             return true;
     }
     return false;
 }
 
-relay *relay_begin(job_state *job, const relay_origin *origin)
+cast_relay *relay_begin(job_state *job, const relay_origin *origin)
 {
     if (job->relays->inquiries && !detour_is_under_way(job))
-        burials_review(job);
-    relay *cast = relay_create(job);
-    if (!cast)
+        dead_agents_review(job);
+    cast_relay *relay = relay_create(job);
+    if (!relay)
         return NULL;
-    list_append(&job->relays->all, &cast->node);
-    cast->header = arena_alloc(&cast->memory, sizeof *cast->header); /* from its own space */
-    *cast->header = *origin->header;
-    cast->header->sequence = ++job->relays->last_sequence;
-    cast->stops = stops_retain(origin->stops);
-    cast->stops->casts++;
-    cast->payload = *origin->payload;
-    blob_retain(cast->payload.shared);
-    cast->sink = origin->sink;
-    cast->sink_arg = origin->arg;
+    list_append(&job->relays->all, &relay->listed);
+    relay->header = arena_alloc(&relay->memory, sizeof *relay->header); /* from its own space */
+    *relay->header = *origin->header;
+    relay->header->sequence = ++job->relays->last_sequence;
+    relay->tree = tree_retain(origin->tree);
+    relay->tree->casts++;
+    relay->payload = *origin->payload;
+    blob_retain(relay->payload.shared);
+    relay->sink = origin->sink;
+    relay->sink_arg = origin->arg;
     if (origin->own_filled)
-        relay_add_full(cast, origin->own_index);
+        relay_add_full(relay, origin->own_index);
     if (origin->own_call)
-        relay_await(cast, origin->own_index, 0, origin->own_call);
-    relay_reach_below(cast, cast->stops->top, false, false);
-    relay_run(cast);
-    return cast;
+        relay_await(relay, origin->own_index, 0, origin->own_call);
+    relay_reach_below(relay, relay->tree->top, false, false);
+    relay_run(relay);
+    return relay;
 }
 
-void relay_fence(const relay *cast, net_peer *proc)
+void relay_fence(const cast_relay *relay, net_peer *proc)
 {
     Wire__Cast header = WIRE__CAST__INIT;
-    header.sender = cast->header->sender;
-    header.tree = cast->header->tree;
-    header.sequence = cast->header->sequence;
+    header.sender = relay->header->sender;
+    header.hosts = relay->header->hosts;
+    header.sequence = relay->header->sequence;
     header.queued = header.one_way = true;
     header.depth = UINT32_MAX; /* so that it takes over no cast that did arrive */
     net_peer_send(proc,
@@ -147,36 +148,36 @@ void relay_fence(const relay *cast, net_peer *proc)
 
 /* ---- Frames ---- */
 
-static void parent_take(relay *cast, net_peer *from, const frame *content, uint32_t depth)
+static void parent_take(cast_relay *relay, net_peer *from, const frame *content, uint32_t depth)
 {
-    net_peer_release(cast->parent);
-    cast->parent = net_peer_retain(from);
-    cast->parent_header = content->header;
-    cast->depth = depth;
+    net_peer_release(relay->parent);
+    relay->parent = net_peer_retain(from);
+    relay->parent_header = content->header;
+    relay->depth = depth;
 }
 
-static void parent_lose(relay *cast)
+static void parent_lose(cast_relay *relay)
 {
-    bool was_origin = cast->parent->root.process == cast->header->sender->process;
-    net_peer_release(cast->parent);
-    cast->parent = NULL;
-    if (was_origin || !cast->header->stop)
-        relay_abandon(cast);
+    bool was_origin = relay->parent->root.process == relay->header->sender->process;
+    net_peer_release(relay->parent);
+    relay->parent = NULL;
+    if (was_origin || !relay->header->node)
+        relay_abandon(relay);
     else /* each relay above may take a lease to find the next one silent */
-        loop_timer_start(cast->job->loop, &cast->orphan_timer,
-                         clock_after(cast->job->runtime->lease * (cast->depth + 1)));
+        loop_timer_start(relay->job->loop, &relay->orphan_timer,
+                         clock_after(relay->job->runtime->lease * (relay->depth + 1)));
 }
 
 /*
  * Answers for a cast that is over here. Its results may have been lost with a relay, and an owner
  * cannot wait to hear of these ranks until all its others have ended too.
  */
-static void cast_disown(relay *reader, net_peer *from, const frame *content)
+static void closed_cast_answer(cast_relay *reader, net_peer *from, const frame *content)
 {
     const Wire__Cast *header = reader->header;
-    if (header->stop && header->resent && !header->cancelled && !header->orphaned &&
+    if (header->node && header->resent && !header->cancelled && !header->orphaned &&
         (header->operation == OPERATION_SPAWN || header->operation == OPERATION_MONITOR))
-        relay_fail_all(reader, header->stop, "it has ended, and the cause was lost with a relay");
+        relay_fail_all(reader, header->node, "it has ended, and the cause was lost with a relay");
     message_view payload;
     Wire__Report report = gather_report(&reader->batch, &payload);
     report.queued = report.done = true;
@@ -184,70 +185,71 @@ static void cast_disown(relay *reader, net_peer *from, const frame *content)
 }
 
 /* A cast that has been here before: a cancel, or a new parent, which is always further up. */
-static void cast_resume(cast_origin *origin, relay *reader, net_peer *from, const frame *content)
+static void repeat_take(cast_origin *origin, cast_relay *reader, net_peer *from,
+                        const frame *content)
 {
     const Wire__Cast *header = reader->header;
-    relay *cast = map_get(&origin->open, header->sequence);
-    if (!cast || cast->abandoned) {
-        cast_disown(reader, from, content);
+    cast_relay *relay = map_get(&origin->open, header->sequence);
+    if (!relay || relay->abandoned) {
+        closed_cast_answer(reader, from, content);
         return;
     }
-    if (header->orphaned && from == cast->parent)
-        parent_lose(cast);
+    if (header->orphaned && from == relay->parent)
+        parent_lose(relay);
     if (header->orphaned)
         return;
-    if (from != cast->parent && (!cast->parent || header->depth < cast->depth)) {
-        parent_take(cast, from, content, header->depth);
-        (void)loop_timer_stop(cast->job->loop, &cast->orphan_timer);
-        cast->told_queued = false;
+    if (from != relay->parent && (!relay->parent || header->depth < relay->depth)) {
+        parent_take(relay, from, content, header->depth);
+        (void)loop_timer_stop(relay->job->loop, &relay->orphan_timer);
+        relay->told_queued = false;
         message_view payload;
-        Wire__Report earlier = gather_report(&cast->endings, &payload);
-        relay_report(cast, &earlier, &payload);
+        Wire__Report earlier = gather_report(&relay->endings, &payload);
+        relay_report(relay, &earlier, &payload);
     }
-    if (header->cancelled && from == cast->parent)
-        relay_cancel(cast);
-    relay_review(cast);
+    if (header->cancelled && from == relay->parent)
+        relay_cancel(relay);
+    relay_review(relay);
 }
 
-static covey_status header_read(relay *cast, net_peer *from, const frame *content)
+static covey_status header_read(cast_relay *relay, net_peer *from, const frame *content)
 {
     COVEY_TRY(decode_message(&wire__cast__descriptor, content->meta.data, content->meta.length,
-                             &cast->memory, &cast->header));
-    Wire__Cast *header = cast->header;
+                             &relay->memory, &relay->header));
+    Wire__Cast *header = relay->header;
     if (header->forget)
         return COVEY_OK;
-    if (!header->sender || ((header->stop || header->stop_name) && !cast->job->agent))
+    if (!header->sender || ((header->node || header->tree_name) && !relay->job->agent))
         return fail(COVEY_CORRUPT, "a cast lacks its sender, or is for an agent");
-    if (header->stop)
-        COVEY_TRY(stop_check(header->stop));
-    if (header->stop_name) {
-        COVEY_TRY(stops_read(cast->job, from, header, &content->meta, &cast->stops));
-        header->stop = (Wire__Stop *)cast->stops->top;
+    if (header->node)
+        COVEY_TRY(tree_check(header->node));
+    if (header->tree_name) {
+        COVEY_TRY(tree_read(relay->job, from, header, &content->meta, &relay->tree));
+        header->node = (Wire__TreeNode *)relay->tree->top;
     }
     return COVEY_OK;
 }
 
 /* Gives the relay its origin if the frame is a new cast. Otherwise the relay only reads it. */
-static covey_status cast_open(relay *cast, net_peer *from, const frame *content)
+static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *content)
 {
-    COVEY_TRY(header_read(cast, from, content));
-    const Wire__Cast *header = cast->header;
+    COVEY_TRY(header_read(relay, from, content));
+    const Wire__Cast *header = relay->header;
     if (header->forget) {
-        stops_forget(cast->job, from, header->stop_name);
+        tree_forget(relay->job, from, header->tree_name);
         return COVEY_OK;
     }
-    if (!header->stop)
-        barrier_pass(cast->job->net, header->sender->process, header->epoch);
-    cast_origin *origin = origin_get(cast->job, header->sender->process ^ header->tree);
+    if (!header->node)
+        barrier_pass(relay->job->net, header->sender->process, header->epoch);
+    cast_origin *origin = origin_get(relay->job, header->sender->process ^ header->hosts);
     if (!origin)
         return fail_no_memory();
     if (header->sequence <= origin->last_sequence) {
-        cast_resume(origin, cast, from, content);
+        repeat_take(origin, relay, from, content);
         return COVEY_OK;
     }
-    COVEY_TRY(message_view_share(&content->payload, &cast->payload));
-    COVEY_TRY(origin_open(origin, header->sequence, cast));
-    cast->origin = origin;
+    COVEY_TRY(message_view_share(&content->payload, &relay->payload));
+    COVEY_TRY(origin_open(origin, header->sequence, relay));
+    relay->origin = origin;
     return COVEY_OK;
 }
 
@@ -255,97 +257,99 @@ static covey_status cast_receive(job_state *job, net_peer *from, const frame *co
 {
     if (job->relays->resigned) /* the sender takes another way once this process has gone */
         return COVEY_OK;
-    relay *cast = relay_create(job);
-    if (!cast)
+    cast_relay *relay = relay_create(job);
+    if (!relay)
         return fail_no_memory();
-    covey_status status = cast_open(cast, from, content);
-    if (!cast->origin) {
-        relay_free(cast);
+    covey_status status = cast_open(relay, from, content);
+    if (!relay->origin) {
+        relay_free(relay);
         return status;
     }
-    const Wire__Cast *header = cast->header;
-    list_append(&job->relays->all, &cast->node);
-    parent_take(cast, from, content, header->depth);
-    if (header->stop)
-        relay_reach(cast, header->stop, header->resent, header->queued);
+    const Wire__Cast *header = relay->header;
+    list_append(&job->relays->all, &relay->listed);
+    parent_take(relay, from, content, header->depth);
+    if (header->node)
+        relay_reach(relay, header->node, header->resent, header->queued);
     else if (!header->queued)
-        relay_deliver(cast, header->index, job->rank);
+        relay_deliver(relay, header->index, job->rank);
     if (header->cancelled)
-        relay_cancel(cast);
-    relay_run(cast);
+        relay_cancel(relay);
+    relay_run(relay);
     return COVEY_OK;
 }
 
-static void total_take(relay *cast, const Wire__Report *report)
+static void total_take(cast_relay *relay, const Wire__Report *report)
 {
-    gathered *batch = &cast->batch;
-    covey_status status = values_fold(&batch->total, cast->header->reduction, report->total);
+    report_batch *batch = &relay->batch;
+    covey_status status = values_fold(&batch->total, relay->header->reduction, report->total);
     if (status == COVEY_OK)
         (void)gather_ranges(batch, &batch->reduced, report->reduced, report->n_reduced);
     for (size_t at = 0; status != COVEY_OK && at + 2 <= report->n_reduced; at += 2) {
         for (uint32_t i = report->reduced[at]; i < report->reduced[at + 1]; i++)
-            relay_add_failure(cast, i, status, covey_error(), NULL);
+            relay_add_failure(relay, i, status, covey_error(), NULL);
     }
 }
 
-static void report_take(relay *cast, const Wire__Report *report, const message_view *payload)
+static void report_take(cast_relay *relay, const Wire__Report *report, const message_view *payload)
 {
-    if (cast->sink) { /* there is no further hop to gather for */
+    if (relay->sink) { /* there is no further hop to gather for */
         Wire__Report news = *report;
         news.queued = news.done = false;
-        relay_report(cast, &news, payload);
+        relay_report(relay, &news, payload);
         return;
     }
     for (size_t i = 0; i < report->n_failures; i++) {
         const Wire__RankFailure *failure = report->failures[i];
-        relay_add_failure(cast, failure->index, failure->status, failure->cause, failure->death);
+        relay_add_failure(relay, failure->index, failure->status, failure->cause, failure->death);
     }
     uint32_t index;
     message_view reply;
     for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
-        relay_add_reply(cast, index, &reply);
-    gathered *batch = &cast->batch;
+        relay_add_reply(relay, index, &reply);
+    report_batch *batch = &relay->batch;
     (void)gather_ranges(batch, &batch->full, report->full, report->n_full);
     (void)gather_ranges(batch, &batch->reached, report->reached, report->n_reached);
     if (report->total)
-        total_take(cast, report);
+        total_take(relay, report);
 }
 
 /* Buries the agent whose own result has that index. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
-static void stop_bury(job_state *job, const Wire__Stop *stop, const Wire__RankFailure *failure)
+static void lost_host_note(job_state *job, const Wire__TreeNode *node,
+                           const Wire__RankFailure *failure)
 {
-    if (stop->n_runs >= 4 && stop->runs[3] == failure->index)
-        agent_bury(job, covey_ref_from_message(stop->agent), failure->cause);
-    for (size_t i = 0; i < stop->n_below; i++)
-        stop_bury(job, stop->below[i], failure);
+    if (node->n_runs >= 4 && node->runs[3] == failure->index)
+        dead_agent_add(job, covey_ref_from_message(node->agent), failure->cause);
+    for (size_t i = 0; i < node->n_below; i++)
+        lost_host_note(job, node->below[i], failure);
 }
 
 /* A host that has been given up must not be taken on again when the relay above it is lost. */
-static void lost_hosts_bury(const branch *way, const Wire__Report *report)
+static void lost_hosts_note(const relay_branch *branch, const Wire__Report *report)
 {
-    if (way->cast->header->operation != OPERATION_LEASE || !way->stop)
+    if (branch->relay->header->operation != OPERATION_LEASE || !branch->node)
         return;
     for (size_t i = 0; i < report->n_failures; i++)
-        stop_bury(way->cast->job, way->stop, report->failures[i]);
+        lost_host_note(branch->relay->job, branch->node, report->failures[i]);
 }
 
 /* "Not delivered" must stay true if this branch's agent is lost, and the cast is sent again. */
-static covey_status skipped_hosts_note(const branch *way, const Wire__Report *report)
+static covey_status skipped_hosts_note(const relay_branch *branch, const Wire__Report *report)
 {
-    for (size_t i = 0; !way->queued && i < report->n_failures; i++) {
+    for (size_t i = 0; !branch->queued && i < report->n_failures; i++) {
         const Wire__Death *death = report->failures[i]->death;
         if (death && death->skipped)
-            COVEY_TRY(map_put(&way->cast->skipped, death->skipped, "a relay has gone around it"));
+            COVEY_TRY(
+                map_put(&branch->relay->skipped, death->skipped, "a relay has gone around it"));
     }
     return COVEY_OK;
 }
 
 static covey_status report_receive(job_state *job, net_peer *from, const frame *content)
 {
-    relay *cast = map_get(&job->relays->relays_by_id, content->header.call);
-    branch *way = cast ? map_get(&cast->by_number, content->header.target) : NULL;
-    if (!way || way->done || way->next != from)
+    cast_relay *relay = map_get(&job->relays->relays_by_id, content->header.call);
+    relay_branch *branch = relay ? map_get(&relay->by_number, content->header.target) : NULL;
+    if (!branch || branch->done || branch->next != from)
         return COVEY_OK;
     uint64_t space[256];
     arena memory = ARENA_ON(space);
@@ -355,12 +359,12 @@ static covey_status report_receive(job_state *job, net_peer *from, const frame *
     if (status == COVEY_OK)
         status = report_check(report, &content->payload);
     if (status == COVEY_OK)
-        status = skipped_hosts_note(way, report);
+        status = skipped_hosts_note(branch, report);
     if (status == COVEY_OK) {
-        lost_hosts_bury(way, report);
-        report_take(cast, report, &content->payload);
-        branch_advance(way, report->queued, report->done);
-        relay_review(cast);
+        lost_hosts_note(branch, report);
+        report_take(relay, report, &content->payload);
+        branch_advance(branch, report->queued, report->done);
+        relay_review(relay);
     }
     arena_clear(&memory);
     return status;
@@ -383,15 +387,15 @@ void relays_receive(job_state *job, net_peer *from, const frame *content)
 static net_peer *own_fault_admit(job_state *job, const net_peer *gone)
 {
     LIST_FOR_EACH (each, &job->relays->all) {
-        relay *cast = CONTAINER_OF(each, relay, node);
-        if (cast->header->operation != OPERATION_LEASE || !cast->parent ||
-            !liveness_was_faint(cast->parent))
+        cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
+        if (relay->header->operation != OPERATION_LEASE || !relay->parent ||
+            !liveness_was_faint(relay->parent))
             continue;
-        LIST_FOR_EACH (node, &cast->branches) {
-            if (CONTAINER_OF(node, branch, node)->next != gone)
+        LIST_FOR_EACH (item, &relay->branches) {
+            if (CONTAINER_OF(item, relay_branch, listed)->next != gone)
                 continue;
-            net_peer *above = net_peer_retain(cast->parent);
-            relay_abandon(cast);
+            net_peer *above = net_peer_retain(relay->parent);
+            relay_abandon(relay);
             return above;
         }
     }
@@ -403,28 +407,29 @@ void relays_lose(job_state *job, net_peer *gone)
     const char *cause = gone->cause ? gone->cause : "it is lost";
     net_peer *above = own_fault_admit(job, gone);
     LIST_FOR_EACH (each, &job->relays->all) {
-        relay *cast = CONTAINER_OF(each, relay, node);
-        if (job->net->closed && !cast->sink && !cast->abandoned)
-            relay_abandon(cast); /* it is this process that goes, so it blames no other */
-        LIST_FOR_EACH (node, &cast->branches) {
-            branch *way = CONTAINER_OF(node, branch, node);
-            if (way->next != gone)
+        cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
+        if (job->net->closed && !relay->sink && !relay->abandoned)
+            relay_abandon(relay); /* it is this process that goes, so it blames no other */
+        LIST_FOR_EACH (item, &relay->branches) {
+            relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
+            if (branch->next != gone)
                 continue;
-            if (way->stop) {
-                way->bypassed = true;
-                agent_bury(job, covey_ref_from_message(way->stop->agent), cause);
-                relay_bypass(cast, way->stop, way->reached || gone->connection.was_linked,
-                             way->queued, cause);
+            if (branch->node) {
+                branch->bypassed = true;
+                dead_agent_add(job, covey_ref_from_message(branch->node->agent), cause);
+                relay_bypass(relay, branch->node, branch->reached || gone->connection.was_linked,
+                             branch->queued, cause);
             } else {
-                relay_fail_proc(cast, way->index, way->rank, gone->connection.was_linked, cause);
+                relay_fail_proc(relay, branch->index, branch->rank, gone->connection.was_linked,
+                                cause);
             }
-            branch_advance(way, true, true);
-            relay_review(cast);
+            branch_advance(branch, true, true);
+            relay_review(relay);
         }
-        if (cast->parent == gone)
-            parent_lose(cast);
+        if (relay->parent == gone)
+            parent_lose(relay);
     }
-    stops_forget_all(job, gone);
+    tree_forget_all(job, gone);
     if (above) /* so that it goes around this agent at once */
         net_peer_lose(above, "this host was cut off or stopped for too long");
     net_peer_release(above);
@@ -432,18 +437,18 @@ void relays_lose(job_state *job, net_peer *gone)
 
 void relays_close(job_state *job)
 {
-    LIST_FOR_EACH (node, &job->relays->all) {
-        relay *cast = CONTAINER_OF(node, relay, node);
-        if (!cast->abandoned)
-            relay_abandon(cast);
+    LIST_FOR_EACH (item, &job->relays->all) {
+        cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
+        if (!relay->abandoned)
+            relay_abandon(relay);
     }
-    burials_free(job); /* an inquiry's future would keep the runtime's memory */
+    dead_agents_free(job); /* an inquiry's future would keep the runtime's memory */
 }
 
 void relays_free(job_state *job)
 {
-    recall_free(job);
-    burials_free(job);
-    map_clear(&job->relays->kept_stops_by_key);
+    history_free(job);
+    dead_agents_free(job);
+    map_clear(&job->relays->kept_trees_by_key);
     map_clear(&job->relays->relays_by_id);
 }

@@ -1,16 +1,16 @@
 /* One process's part in a cast: passing it on, and passing its results back. All on the loop. */
 #pragma once
 
-#include "actors/cast/cast_tree.h"
+#include "actors/cast/tree.h"
 
-typedef struct relay relay;
+typedef struct cast_relay cast_relay;
 
 /* Hears of a cast where it began. */
 typedef void relay_sink_fn(void *arg, const Wire__Report *report, const message_view *payload);
 
 typedef struct {
     const Wire__Cast *header; /* copied, but what it points to is lent until a report says done */
-    stop_tree *stops;         /* the top one stands for the sender */
+    cast_tree *tree;          /* the top one stands for the sender */
     const message_view *payload; /* shared */
     relay_sink_fn *sink;
     void *arg;
@@ -22,15 +22,15 @@ typedef struct {
 } relay_origin;
 
 /* The sink is called later, never from here. NULL, with `own_call` left, if there is no memory. */
-relay *relay_begin(job_state *job, const relay_origin *origin);
+cast_relay *relay_begin(job_state *job, const relay_origin *origin);
 
-void relay_cancel(relay *cast);
+void relay_cancel(cast_relay *relay);
 
 /*
  * Tells a proc directly that this cast is over for it, and so are those before it. One that a lost
  * agent still holds is then skipped as a repeat, and cannot arrive after later direct messages.
  */
-void relay_fence(const relay *cast, net_peer *proc);
+void relay_fence(const cast_relay *relay, net_peer *proc);
 
 /* The network's events. */
 void relays_receive(job_state *job, net_peer *from, const frame *content);

@@ -59,10 +59,10 @@ static covey_status hosts_lease(members *hosts, uint32_t first)
     view added = {1, {{first, 1, {hosts->count - first}, {1}}}, {""}};
     cast_request asked = {
         .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};
-    COVEY_TRY(route_to_view(hosts, &added, &asked.way));
+    COVEY_TRY(route_to_view(hosts, &added, &asked.route));
     covey_future *lease = NULL;
     covey_status status = cast_issue(&asked, &lease);
-    route_release(asked.way);
+    route_release(asked.route);
     if (lease && map_put(&hosts->job->host_list->leases, first, lease) != COVEY_OK)
         covey_future_release(lease); /* its agents then end when they find this process gone */
     return status;

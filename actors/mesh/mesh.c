@@ -37,7 +37,7 @@ void mesh_drop(covey_mesh *mesh)
     if (!mesh || atomic_fetch_sub_explicit(&mesh->references, 1, memory_order_acq_rel) != 1)
         return;
     mesh_encodings_free(mesh);
-    route_release(mesh->way);
+    route_release(mesh->route);
     members_release(mesh->group);
     free(mesh);
 }
@@ -130,16 +130,16 @@ covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank)
     return COVEY_OK;
 }
 
-covey_status mesh_route(const covey_mesh *shared, route **way)
+covey_status mesh_route(const covey_mesh *shared, cast_route **route)
 {
     covey_mesh *mesh = (covey_mesh *)shared;
-    route *none = NULL;
-    if ((*way = mesh->way))
+    cast_route *none = NULL;
+    if ((*route = mesh->route))
         return COVEY_OK;
-    COVEY_TRY(route_to_view(mesh->group, &mesh->shape, way));
-    if (!atomic_compare_exchange_strong(&mesh->way, &none, *way)) {
-        route_release(*way);
-        *way = none;
+    COVEY_TRY(route_to_view(mesh->group, &mesh->shape, route));
+    if (!atomic_compare_exchange_strong(&mesh->route, &none, *route)) {
+        route_release(*route);
+        *route = none;
     }
     return COVEY_OK;
 }

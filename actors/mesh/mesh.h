@@ -1,7 +1,7 @@
 /* A handle: a view of some members, and the actor that it belongs to. */
 #pragma once
 
-#include "actors/cast/cast_route.h"
+#include "actors/cast/route.h"
 
 #include <covey/mesh.h>
 
@@ -12,7 +12,7 @@ struct covey_mesh {
     uint64_t owner, sender;        /* the actor's slot, and its id */
     owned_resource owned_resource; /* if it is freed with that actor */
     bool borrowed;
-    route *_Atomic way;
+    cast_route *_Atomic route;
     struct mesh_encoding *_Atomic encodings;
 };
 
@@ -33,6 +33,6 @@ covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doin
 covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank);
 
 /* Lent for as long as the handle lives. */
-covey_status mesh_route(const covey_mesh *shared, route **way);
+covey_status mesh_route(const covey_mesh *shared, cast_route **route);
 
 void mesh_encodings_free(covey_mesh *mesh);

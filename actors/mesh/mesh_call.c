@@ -23,7 +23,7 @@ covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
 {
     cast_request asked;
     COVEY_TRY(message_request(ctx, mesh, message, COVEY_FOREVER, &asked));
-    COVEY_TRY(mesh_route(mesh, &asked.way));
+    COVEY_TRY(mesh_route(mesh, &asked.route));
     asked.one_way = true;
     return cast_issue(&asked, NULL);
 }
@@ -35,7 +35,7 @@ static covey_future *call_all(covey_ctx *ctx, const covey_mesh *mesh,
     cast_request asked;
     covey_status status = message_request(ctx, mesh, message, timeout, &asked);
     if (status == COVEY_OK)
-        status = mesh_route(mesh, &asked.way);
+        status = mesh_route(mesh, &asked.route);
     asked.reduction = reduction;
     return status == COVEY_OK ? cast_call(&asked) : future_ended(status);
 }
@@ -63,29 +63,30 @@ covey_future *covey_mesh_call_one(covey_ctx *ctx, const covey_mesh *mesh, size_t
     if (status == COVEY_OK)
         status = mesh_check_rank(mesh, rank);
     if (status == COVEY_OK)
-        status = route_to_rank(mesh->group, view_resolve(&mesh->shape, (uint32_t)rank), &asked.way);
+        status =
+            route_to_rank(mesh->group, view_resolve(&mesh->shape, (uint32_t)rank), &asked.route);
     if (status != COVEY_OK)
         return future_ended(status);
     asked.only_rank = rank + 1;
     covey_future *call = cast_call(&asked);
-    route_release(asked.way);
+    route_release(asked.route);
     return call;
 }
 
 /* Ranks that failed lately or are full come last; ties go round in turn. */
-static covey_status rank_choose(const route *way, uint32_t *chosen)
+static covey_status rank_choose(const cast_route *route, uint32_t *chosen)
 {
-    members *group = way->group;
+    members *group = route->group;
     uint32_t start = atomic_fetch_add_explicit(&group->last_chosen, 1, memory_order_relaxed);
     uint64_t least = UINT64_MAX;
     int64_t now = clock_now();
     lock_take(&group->job->lock);
-    for (uint32_t i = 0; i < way->count && least; i++) {
-        uint32_t index = (uint32_t)(((uint64_t)start + i) % way->count);
-        const rank_state *state = &group->ranks[way->ranks[index]];
+    for (uint32_t i = 0; i < route->count && least; i++) {
+        uint32_t index = (uint32_t)(((uint64_t)start + i) % route->count);
+        const rank_state *state = &group->ranks[route->ranks[index]];
         uint32_t open = state->calls - state->answered;
         uint64_t load = open + ((uint64_t)(now < state->unwell_until) << 32) +
-                        ((uint64_t) !!map_get(&group->full, way->proc_ranks[index]) << 33);
+                        ((uint64_t) !!map_get(&group->full, route->proc_ranks[index]) << 33);
         if (state->life == RANK_RUNNING && load < least) {
             least = load;
             *chosen = index;
@@ -100,25 +101,25 @@ static covey_status rank_choose(const route *way, uint32_t *chosen)
 covey_future *covey_mesh_choose(covey_ctx *ctx, const covey_mesh *mesh,
                                 const ProtobufCMessage *message, covey_duration timeout)
 {
-    route *way;
+    cast_route *route;
     uint32_t rank = 0;
     covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to");
     if (status == COVEY_OK)
-        status = mesh_route(mesh, &way);
+        status = mesh_route(mesh, &route);
     if (status == COVEY_OK)
-        status = rank_choose(way, &rank);
+        status = rank_choose(route, &rank);
     return status == COVEY_OK ? covey_mesh_call_one(ctx, mesh, rank, message, timeout)
                               : future_ended(status);
 }
 
 covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh)
 {
-    route *way;
+    cast_route *route;
     covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to");
     if (status == COVEY_OK)
-        status = mesh_route(mesh, &way);
+        status = mesh_route(mesh, &route);
     covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
-    return call_started(call, call ? cast_await_room(way, call) : status);
+    return call_started(call, call ? cast_await_room(route, call) : status);
 }
 
 static covey_future *end_await(const covey_mesh *mesh, operation what, const char *doing)
@@ -126,12 +127,12 @@ static covey_future *end_await(const covey_mesh *mesh, operation what, const cha
     cast_request asked = {.operation = what, .timeout = COVEY_FOREVER};
     covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, doing);
     if (status == COVEY_OK)
-        status = mesh_route(mesh, &asked.way);
+        status = mesh_route(mesh, &asked.route);
     if (status != COVEY_OK)
         return future_ended(status);
     asked.sender = mesh->sender;
     if (what != OPERATION_MONITOR)
-        supervisor_expect_end(asked.way);
+        supervisor_expect_end(asked.route);
     return cast_call(&asked);
 }
 

@@ -75,7 +75,7 @@ static bool supervisor_retire(supervisor *self)
 
 static cast_result_fn on_rank_end;
 
-static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnation,
+static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t incarnation,
                                 covey_duration delay)
 {
     if (self->group->kind == MEMBERS_PROCS) {
@@ -86,13 +86,13 @@ static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnati
         Wire__SpawnActors *recipe = (Wire__SpawnActors *)self->recipe;
         recipe->incarnation = incarnation;
         recipe->delay = delay;
-        recipe->first_rank = way->ranks[0];
+        recipe->first_rank = route->ranks[0];
     }
     open_spawn *open = malloc(sizeof *open);
     if (!open)
         return fail_no_memory();
-    *open = (open_spawn){.owner = self, .incarnation = incarnation, .left = way->count};
-    cast_request asked = {.way = way,
+    *open = (open_spawn){.owner = self, .incarnation = incarnation, .left = route->count};
+    cast_request asked = {.route = route,
                           .operation = OPERATION_SPAWN,
                           .sender = self->mesh->sender,
                           .content = message_view_wrap(self->recipe),
@@ -106,7 +106,7 @@ static covey_status ranks_start(supervisor *self, route *way, uint32_t incarnati
     }
     list_append(&self->spawns, &open->node);
     self->references++;
-    self->running += way->count;
+    self->running += route->count;
     return COVEY_OK;
 }
 
@@ -125,10 +125,10 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
         return fail(COVEY_STOPPED, "cannot respawn a rank of %s: its owner is ending", group->name);
     if (state->incarnation == MOST_RESPAWNS)
         return fail(COVEY_LIMIT, "a rank can be respawned %d times at most", MOST_RESPAWNS);
-    route *way;
-    COVEY_TRY(route_to_rank(group, rank, &way));
-    covey_status status = ranks_start(self, way, state->incarnation + 1, delay);
-    route_release(way);
+    cast_route *route;
+    COVEY_TRY(route_to_rank(group, rank, &route));
+    covey_status status = ranks_start(self, route, state->incarnation + 1, delay);
+    route_release(route);
     COVEY_TRY(status);
     self->running -= state->life == RANK_RUNNING;
     self->ranks[rank].ending = false;
@@ -315,7 +315,7 @@ static void on_halted(future_watcher *watcher, covey_future *future)
 /* On the loop, so the cast cannot end before it is watched. */
 static covey_status halt_send(supervisor *self)
 {
-    cast_request asked = {.way = self->mesh->way,
+    cast_request asked = {.route = self->mesh->route,
                           .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
                           .timeout = COVEY_FOREVER};
     covey_future *future;
@@ -360,12 +360,12 @@ static void on_owner_ending(owned_resource *child, bool kill)
     loop_post(self->group->job->loop, &self->halt);
 }
 
-void supervisor_expect_end(const route *way)
+void supervisor_expect_end(const cast_route *route)
 {
-    members *group = way->group;
+    members *group = route->group;
     pthread_mutex_lock(&group->job->supervisors->lock);
-    for (uint32_t i = 0; group->supervisor && i < way->count; i++)
-        group->supervisor->ranks[way->ranks[i]].ending = true;
+    for (uint32_t i = 0; group->supervisor && i < route->count; i++)
+        group->supervisor->ranks[route->ranks[i]].ending = true;
     pthread_mutex_unlock(&group->job->supervisors->lock);
 }
 
@@ -382,7 +382,7 @@ void supervisor_let_go(members *group)
 }
 
 static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage *recipe,
-                                       route **way)
+                                       cast_route **route)
 {
     message_view encoded = message_view_wrap(recipe);
     if (encoded.length > self->group->job->runtime->message_bytes + SMALL_MESSAGE_BYTES)
@@ -391,7 +391,7 @@ static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage 
     covey_status status = decode_message(recipe->descriptor, encoded.data, encoded.length,
                                          &self->memory, &self->recipe);
     blob_release(encoded.shared);
-    return status == COVEY_OK ? mesh_route(self->mesh, way) : status;
+    return status == COVEY_OK ? mesh_route(self->mesh, route) : status;
 }
 
 covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
@@ -411,11 +411,11 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
                          .policy = *policy,
                          .halt.run = on_halt};
     list_init(&self->spawns);
-    route *way = NULL;
+    cast_route *route = NULL;
     covey_status status = mesh_give_to_owner(mesh);
     bool given = status == COVEY_OK;
     if (status == COVEY_OK)
-        status = supervisor_prepare(self, recipe, &way);
+        status = supervisor_prepare(self, recipe, &route);
     pthread_mutex_lock(&job->supervisors->lock);
     if (status == COVEY_OK)
         status = actor_own(job->runtime, mesh->owner, &self->child);
@@ -425,7 +425,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
         list_append(&job->supervisors->all, &self->node);
         for (uint32_t rank = 0; rank < group->count; rank++)
             proc_incarnation_note(group, rank);
-        status = ranks_start(self, way, 0, 0);
+        status = ranks_start(self, route, 0, 0);
     }
     pthread_mutex_unlock(&job->supervisors->lock);
     if (status != COVEY_OK && given)

@@ -25,7 +25,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
                               const restart_policy *policy);
 
 /* The ranks on this route have been asked to end, and so are not to be restarted. */
-void supervisor_expect_end(const route *way);
+void supervisor_expect_end(const cast_route *route);
 
 /* The spawn's handle is released: forget the mesh once its ranks have ended. */
 void supervisor_let_go(members *group);

@@ -54,7 +54,8 @@ typedef struct members {
     id_map full; /* by proc rank */
     list_node rooms;
 
-    id_map holds; /* of procs, by rank: the oldest cast that waits for it; see cast_order.c */
+    id_map
+        holds; /* of procs, by rank: the oldest cast that waits for it; see actors/cast/order.c */
 } members;
 
 /* Hosts: those of `earlier` (may be NULL), whose tree it keeps, and `count` more. */

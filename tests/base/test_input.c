@@ -132,7 +132,7 @@ static covey_status decode(const ProtobufCMessageDescriptor *descriptor, const v
     return status;
 }
 
-/* A wire.Stop inside itself, `depth` deep, with every length in three bytes. */
+/* A wire.TreeNode inside itself, `depth` deep, with every length in three bytes. */
 static covey_status decode_nested(size_t depth)
 {
     size_t length = 4 * (depth - 1);
@@ -142,7 +142,7 @@ static covey_status decode_nested(size_t depth)
         memcpy(bytes + at,
                (uint8_t[]){0x1a, 0x80 | (left & 0x7f), 0x80 | (left >> 7 & 0x7f), left >> 14}, 4);
     }
-    covey_status status = decode(&wire__stop__descriptor, bytes, length);
+    covey_status status = decode(&wire__tree_node__descriptor, bytes, length);
     free(bytes);
     return status;
 }

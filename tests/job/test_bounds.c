@@ -1,6 +1,6 @@
 /* What a long job's processes remember is bounded by what is alive, or by a limit. */
 #include "actor/call.h"
-#include "actors/cast/recall.h"
+#include "actors/cast/history.h"
 #include "tests/job/rig.h"
 
 #include <stdlib.h>
@@ -119,26 +119,26 @@ Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
     cr_assert_eq(origin_get(job, UINT64_MAX)->last_sequence, 0);
     cr_assert_eq(job->relays->origins.count, ENDINGS_KEPT);
     cr_assert_eq(origin_get(job, 0)->last_sequence, 5, "it has a cast open");
-    recall_free(job);
+    history_free(job);
 }
 
 Test(bounds, an_agent_recalls_where_living_actors_and_the_latest_to_end_were)
 {
     job_state *job = job_alone();
-    resident *replaced = resident_spawned(job, 0, 100);
-    cr_assert_not_null(resident_spawned(job, 0, 101));
-    resident_ended(job, replaced);
-    for (uint64_t key = 1; key <= 2 * RESIDENTS_KEPT; key++)
-        resident_ended(job, resident_spawned(job, key, 100));
-    cr_assert_eq(job->relays->residents.count, 1 + RESIDENTS_KEPT);
-    cr_assert(resident_is_elsewhere(job, 0, 102) && !resident_is_elsewhere(job, 0, 101));
-    cr_assert(resident_is_elsewhere(job, 2 * RESIDENTS_KEPT, 101));
-    recall_free(job);
+    spawn_record *replaced = spawn_record_open(job, 0, 100);
+    cr_assert_not_null(spawn_record_open(job, 0, 101));
+    spawn_record_close(job, replaced);
+    for (uint64_t key = 1; key <= 2 * SPAWNS_KEPT; key++)
+        spawn_record_close(job, spawn_record_open(job, key, 100));
+    cr_assert_eq(job->relays->spawns.count, 1 + SPAWNS_KEPT);
+    cr_assert(spawn_was_elsewhere(job, 0, 102) && !spawn_was_elsewhere(job, 0, 101));
+    cr_assert(spawn_was_elsewhere(job, 2 * SPAWNS_KEPT, 101));
+    history_free(job);
 }
 
-static size_t stops_kept(covey_runtime *agent)
+static size_t trees_kept(covey_runtime *agent)
 {
-    return count_of(agent, &agent->job->relays->kept_stops_by_key);
+    return count_of(agent, &agent->job->relays->kept_trees_by_key);
 }
 
 /* Host 0 relays to 2 and 3, host 1 to 4 and 5, and host 2 to 6. */
@@ -154,11 +154,11 @@ Test(bounds, relays_keep_a_route_from_its_second_use_until_its_handle_is_release
                      0),
             0 + 2 + 4 + 6);
         for (size_t host = 0; host < 7; host++)
-            cr_assert_eq(stops_kept(agents[host]), uses > 1 && host < 3);
+            cr_assert_eq(trees_kept(agents[host]), uses > 1 && host < 3);
     }
     covey_mesh_release(even);
     for (size_t host = 0; host < 3; host++)
-        assert_eventually(stops_kept(agents[host]) == 0);
+        assert_eventually(trees_kept(agents[host]) == 0);
     rig_finish();
     for (size_t host = 0; host < 7; host++)
         covey_runtime_destroy(agents[host]);

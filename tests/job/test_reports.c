@@ -1,6 +1,6 @@
 /* What relays gather, and what they refuse from the wire. */
-#include "actors/cast/cast_tree.h"
 #include "actors/cast/gather.h"
+#include "actors/cast/tree.h"
 #include "actors/shape/view.h"
 #include "tests/support/support.h"
 
@@ -10,7 +10,7 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
 {
     test_random random = random_start();
     for (int round = 0; round < 200; round++) {
-        gathered batch = {0};
+        report_batch batch = {0};
         bool added[260] = {0}, listed[260] = {0};
         for (uint64_t left = random_below(&random, 120); left; left--) {
             uint32_t first = (uint32_t)random_below(&random, 250);
@@ -31,7 +31,7 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
 Test(report, gives_back_replies_of_mixed_types_and_lengths)
 {
     static const uint8_t bytes[] = "abcdefghijklmnopqrstuvwxyz0123456789";
-    gathered batch = {0};
+    report_batch batch = {0};
     for (uint32_t i = 0; i < 30; i++)
         assert_ok(gather_reply(&batch, 100 - i,
                                &(message_view){.type = test_format("T%u", i * i % 23),
@@ -69,20 +69,20 @@ Test(report, is_refused_if_its_ranges_repeat_or_pass_the_largest_mesh)
     }
 }
 
-Test(stop, is_refused_with_more_ranks_than_a_host_or_a_mesh_can_have)
+Test(tree_node, is_refused_with_more_ranks_than_a_host_or_a_mesh_can_have)
 {
     Covey__Ref agent = COVEY__REF__INIT;
     uint32_t run[] = {0, 1, PROCS_PER_HOST, 0};
-    Wire__Stop top = WIRE__STOP__INIT, leaf = WIRE__STOP__INIT,
-               *below[MESH_RANKS / PROCS_PER_HOST + 1];
+    Wire__TreeNode top = WIRE__TREE_NODE__INIT, leaf = WIRE__TREE_NODE__INIT,
+                   *below[MESH_RANKS / PROCS_PER_HOST + 1];
     top.agent = leaf.agent = &agent;
     leaf.runs = run;
     leaf.n_runs = 4;
     for (top.below = below; top.n_below < MESH_RANKS / PROCS_PER_HOST;)
         below[top.n_below++] = &leaf;
-    assert_ok(stop_check(&top));
+    assert_ok(tree_check(&top));
     below[top.n_below++] = &leaf;
-    assert_status(stop_check(&top), COVEY_CORRUPT);
+    assert_status(tree_check(&top), COVEY_CORRUPT);
     run[2]++;
-    assert_status(stop_check(&leaf), COVEY_CORRUPT);
+    assert_status(tree_check(&leaf), COVEY_CORRUPT);
 }

@@ -1,30 +1,30 @@
-#include "actors/cast/cast_tree.h"
+#include "actors/cast/tree.h"
 
 #include "actors/shape/view.h"
 #include "base/random.h"
 
-stop_tree *stops_create(void)
+cast_tree *tree_create(void)
 {
-    stop_tree *tree = malloc(sizeof *tree);
+    cast_tree *tree = malloc(sizeof *tree);
     if (tree)
-        *tree = (stop_tree){.references = 1};
+        *tree = (cast_tree){.references = 1};
     return tree;
 }
 
-stop_tree *stops_retain(stop_tree *tree)
+cast_tree *tree_retain(cast_tree *tree)
 {
     if (tree)
         atomic_fetch_add_explicit(&tree->references, 1, memory_order_relaxed);
     return tree;
 }
 
-void stops_release(stop_tree *tree)
+void tree_release(cast_tree *tree)
 {
     if (!tree || atomic_fetch_sub_explicit(&tree->references, 1, memory_order_acq_rel) != 1)
         return;
     MAP_FOR_EACH (entry, &tree->keepers) {
         Wire__Cast header = WIRE__CAST__INIT;
-        header.stop_name = tree->name;
+        header.tree_name = tree->name;
         header.forget = true;
         /* With the casts' own order key, so that it passes none of them. */
         net_peer_send(entry->value,
@@ -39,40 +39,40 @@ void stops_release(stop_tree *tree)
 
 /* Adds its ranks, and those below it, to `total`. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
-static bool stop_is_sound(const Wire__Stop *stop, uint64_t *total)
+static bool node_is_sound(const Wire__TreeNode *node, uint64_t *total)
 {
     uint64_t own = 0;
-    bool sound = stop->agent && stop->n_runs % 4 == 0;
-    for (size_t at = 0; sound && at < stop->n_runs; at += 4) {
-        const uint64_t first = stop->runs[at], step = stop->runs[at + 1];
-        const uint64_t count = stop->runs[at + 2], index = stop->runs[at + 3];
+    bool sound = node->agent && node->n_runs % 4 == 0;
+    for (size_t at = 0; sound && at < node->n_runs; at += 4) {
+        const uint64_t first = node->runs[at], step = node->runs[at + 1];
+        const uint64_t count = node->runs[at + 2], index = node->runs[at + 3];
         own += count;
         sound = count && own <= PROCS_PER_HOST && first + (count - 1) * step < MESH_RANKS &&
                 index + count <= MESH_RANKS;
     }
     *total += own;
-    for (size_t i = 0; sound && i < stop->n_below; i++)
-        sound = stop_is_sound(stop->below[i], total);
+    for (size_t i = 0; sound && i < node->n_below; i++)
+        sound = node_is_sound(node->below[i], total);
     return sound && *total <= MESH_RANKS;
 }
 
-covey_status stop_check(const Wire__Stop *stop)
+covey_status tree_check(const Wire__TreeNode *node)
 {
-    return stop_is_sound(stop, &(uint64_t){0})
+    return node_is_sound(node, &(uint64_t){0})
                ? COVEY_OK
                : fail(COVEY_CORRUPT, "a cast's route is malformed, or has too many ranks");
 }
 
 /* The whole stop goes, unnamed, if it is small, may be used only once, or cannot be noted. */
-void stops_write(stop_tree *tree, const Wire__Stop *stop, net_peer *to, Wire__Cast *header)
+void tree_write(cast_tree *tree, const Wire__TreeNode *node, net_peer *to, Wire__Cast *header)
 {
-    header->stop = (Wire__Stop *)stop;
-    header->stop_name = 0;
-    if (!tree || !stop || !stop->n_below || (!tree->from && tree->casts < 2))
+    header->node = (Wire__TreeNode *)node;
+    header->tree_name = 0;
+    if (!tree || !node || !node->n_below || (!tree->from && tree->casts < 2))
         return;
     net_peer *keeper = map_get(&tree->keepers, to->root.process);
     if (keeper == to) {
-        header->stop = NULL;
+        header->node = NULL;
     } else if ((tree->name || random_id(&tree->name) == COVEY_OK) &&
                map_put(&tree->keepers, to->root.process, to) == COVEY_OK) {
         net_peer_retain(to);
@@ -81,7 +81,7 @@ void stops_write(stop_tree *tree, const Wire__Stop *stop, net_peer *to, Wire__Ca
     } else {
         return;
     }
-    header->stop_name = tree->name;
+    header->tree_name = tree->name;
 }
 
 static uint64_t key_of(const net_peer *from, uint64_t name)
@@ -89,57 +89,57 @@ static uint64_t key_of(const net_peer *from, uint64_t name)
     return from->root.process ^ name;
 }
 
-static void kept_drop(job_state *job, stop_tree *tree)
+static void kept_drop(job_state *job, cast_tree *tree)
 {
-    (void)map_remove(&job->relays->kept_stops_by_key, tree->key);
-    list_remove(&tree->node);
-    stops_release(tree);
+    (void)map_remove(&job->relays->kept_trees_by_key, tree->key);
+    list_remove(&tree->kept);
+    tree_release(tree);
 }
 
-void stops_forget(job_state *job, const net_peer *from, uint64_t name)
+void tree_forget(job_state *job, const net_peer *from, uint64_t name)
 {
-    stop_tree *tree = map_get(&job->relays->kept_stops_by_key, key_of(from, name));
+    cast_tree *tree = map_get(&job->relays->kept_trees_by_key, key_of(from, name));
     if (tree)
         kept_drop(job, tree);
 }
 
-void stops_forget_all(job_state *job, const net_peer *from)
+void tree_forget_all(job_state *job, const net_peer *from)
 {
-    LIST_FOR_EACH (node, &job->relays->kept_stops) {
-        if (CONTAINER_OF(node, stop_tree, node)->from == from)
-            kept_drop(job, CONTAINER_OF(node, stop_tree, node));
+    LIST_FOR_EACH (kept, &job->relays->kept_trees) {
+        if (CONTAINER_OF(kept, cast_tree, kept)->from == from)
+            kept_drop(job, CONTAINER_OF(kept, cast_tree, kept));
     }
 }
 
 /* The header is decoded once more, into memory that outlives its cast. */
-static covey_status stop_keep(job_state *job, const net_peer *from, uint64_t name,
+static covey_status tree_keep(job_state *job, const net_peer *from, uint64_t name,
                               const message_view *encoded)
 {
-    stops_forget(job, from, name);
-    stop_tree *tree = stops_create();
+    tree_forget(job, from, name);
+    cast_tree *tree = tree_create();
     if (!tree)
         return fail_no_memory();
     const Wire__Cast *header;
     covey_status status = decode_message(&wire__cast__descriptor, encoded->data, encoded->length,
                                          &tree->memory, &header);
     if (status == COVEY_OK)
-        status = map_put(&job->relays->kept_stops_by_key, key_of(from, name), tree);
+        status = map_put(&job->relays->kept_trees_by_key, key_of(from, name), tree);
     if (status != COVEY_OK) {
-        stops_release(tree);
+        tree_release(tree);
         return status;
     }
-    tree->top = header->stop;
+    tree->top = header->node;
     tree->key = key_of(from, name);
     tree->from = from;
-    list_append(&job->relays->kept_stops, &tree->node);
+    list_append(&job->relays->kept_trees, &tree->kept);
     return COVEY_OK;
 }
 
-covey_status stops_read(job_state *job, const net_peer *from, const Wire__Cast *header,
-                        const message_view *encoded, stop_tree **tree)
+covey_status tree_read(job_state *job, const net_peer *from, const Wire__Cast *header,
+                       const message_view *encoded, cast_tree **tree)
 {
-    if (header->stop)
-        COVEY_TRY(stop_keep(job, from, header->stop_name, encoded));
-    *tree = stops_retain(map_get(&job->relays->kept_stops_by_key, key_of(from, header->stop_name)));
+    if (header->node)
+        COVEY_TRY(tree_keep(job, from, header->tree_name, encoded));
+    *tree = tree_retain(map_get(&job->relays->kept_trees_by_key, key_of(from, header->tree_name)));
     return *tree ? COVEY_OK : fail(COVEY_CORRUPT, "a cast names a stop that was never sent");
 }

@@ -3,11 +3,11 @@
  */
 #pragma once
 
-#include "actors/cast/cast_tables.h"
+#include "actors/cast/tables.h"
 
 /* A cast is sent again within three leases for each relay above, and no tree is 21 deep. */
 #define ORIGIN_LEASES 64
-#define RESIDENTS_KEPT ((size_t)16 * ENDINGS_KEPT)
+#define SPAWNS_KEPT ((size_t)16 * ENDINGS_KEPT)
 
 /* The casts of one process over one tree. */
 typedef struct {
@@ -23,22 +23,22 @@ typedef struct {
  */
 cast_origin *origin_get(job_state *job, uint64_t key);
 
-covey_status origin_open(cast_origin *origin, uint64_t sequence, void *cast);
+covey_status origin_open(cast_origin *origin, uint64_t sequence, void *relay);
 void origin_close(job_state *job, cast_origin *origin, uint64_t sequence);
 
 /*
  * An agent's note of the process that a mesh's rank was last spawned in. A new proc knows nothing
  * of its predecessor's actors, and would hold their mail for a spawn that never comes.
  */
-typedef struct resident resident;
+typedef struct spawn_record spawn_record;
 
 /* NULL if there is no memory. */
-resident *resident_spawned(job_state *job, uint64_t key, uint64_t process);
+spawn_record *spawn_record_open(job_state *job, uint64_t key, uint64_t process);
 
 /* That spawn has ended. The last RESIDENTS_KEPT to end are recalled. Accepts NULL. */
-void resident_ended(job_state *job, resident *actor);
+void spawn_record_close(job_state *job, spawn_record *actor);
 
 /* Whether it is known to have been in another process than this one. */
-bool resident_is_elsewhere(job_state *job, uint64_t key, uint64_t process);
+bool spawn_was_elsewhere(job_state *job, uint64_t key, uint64_t process);
 
-void recall_free(job_state *job);
+void history_free(job_state *job);

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "actors/cast/cast_tree.h"
+#include "actors/cast/tree.h"
 #include "actors/shape/members.h"
 
 /* It does not change once it is built. */
@@ -13,25 +13,25 @@ typedef struct {
     _Atomic size_t references;
     members *group;
     members *procs; /* NULL for hosts */
-    uint64_t tree;
+    uint64_t hosts; /* the id of the host mesh underneath */
     uint32_t count;
     uint32_t *ranks;      /* in `group`, for each result index */
     uint32_t *proc_ranks; /* rising */
-    stop_tree *stops;     /* the top one stands for the sender */
-} route;
+    cast_tree *tree;      /* the top one stands for the sender */
+} cast_route;
 
-covey_status route_to_view(members *group, const view *shape, route **built);
-covey_status route_to_rank(members *group, uint32_t rank, route **built);
+covey_status route_to_view(members *group, const view *shape, cast_route **built);
+covey_status route_to_rank(members *group, uint32_t rank, cast_route **built);
 
 /* The stops for `count` rising result indices of the route; NULL is all of them. */
-covey_status route_stops(const route *way, const uint32_t *indices, uint32_t count,
-                         stop_tree **built);
+covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,
+                              cast_tree **built);
 
-route *route_retain(route *way);
-void route_release(route *way);
+cast_route *route_retain(cast_route *route);
+void route_release(cast_route *route);
 
 /* The result index of a proc rank, if the route has it. */
-bool route_find(const route *way, uint32_t proc, uint32_t *index);
+bool route_find(const cast_route *route, uint32_t proc, uint32_t *index);
 
 /* The same for a process. `scope` is the route, so that this can be a net_barrier's `find`. */
 bool route_find_process(const void *scope, uint64_t process, uint32_t *index);

@@ -5,12 +5,12 @@
  */
 #pragma once
 
-#include "actors/cast/cast_tables.h"
+#include "actors/cast/tables.h"
 #include "wire/job.pb-c.h"
 
 typedef struct {
     _Atomic size_t references;
-    const Wire__Stop *top;
+    const Wire__TreeNode *top;
     arena memory;
 
     /* The loop's, until the last reference goes. */
@@ -19,27 +19,27 @@ typedef struct {
     id_map keepers; /* by process: the peers that have their part of it */
 
     /* If it is kept for a process above. */
-    list_node node;
+    list_node kept;
     uint64_t key;
     const net_peer *from;
-} stop_tree;
+} cast_tree;
 
 /* An empty one, with one reference; NULL if there is no memory. */
-stop_tree *stops_create(void);
+cast_tree *tree_create(void);
 
 /* Any thread. Both accept NULL. */
-stop_tree *stops_retain(stop_tree *tree);
-void stops_release(stop_tree *tree);
+cast_tree *tree_retain(cast_tree *tree);
+void tree_release(cast_tree *tree);
 
 /* Refuses a stop from the wire that claims more ranks than a host or a mesh can have. */
-covey_status stop_check(const Wire__Stop *stop);
+covey_status tree_check(const Wire__TreeNode *node);
 
 /* On the loop, as are the rest: puts a stop of `tree` (may be NULL) in a header that goes `to`. */
-void stops_write(stop_tree *tree, const Wire__Stop *stop, net_peer *to, Wire__Cast *header);
+void tree_write(cast_tree *tree, const Wire__TreeNode *node, net_peer *to, Wire__Cast *header);
 
 /* Keeps, or finds, the stop that a header names. `encoded` is the header as it came. */
-covey_status stops_read(job_state *job, const net_peer *from, const Wire__Cast *header,
-                        const message_view *encoded, stop_tree **tree);
+covey_status tree_read(job_state *job, const net_peer *from, const Wire__Cast *header,
+                       const message_view *encoded, cast_tree **tree);
 
-void stops_forget(job_state *job, const net_peer *from, uint64_t name);
-void stops_forget_all(job_state *job, const net_peer *from);
+void tree_forget(job_state *job, const net_peer *from, uint64_t name);
+void tree_forget_all(job_state *job, const net_peer *from);

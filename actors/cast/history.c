@@ -1,4 +1,4 @@
-#include "actors/cast/recall.h"
+#include "actors/cast/history.h"
 
 #include "base/clock.h"
 
@@ -37,9 +37,9 @@ cast_origin *origin_get(job_state *job, uint64_t key)
     return origin;
 }
 
-covey_status origin_open(cast_origin *origin, uint64_t sequence, void *cast)
+covey_status origin_open(cast_origin *origin, uint64_t sequence, void *relay)
 {
-    COVEY_TRY(map_put(&origin->open, sequence, cast));
+    COVEY_TRY(map_put(&origin->open, sequence, relay));
     origin->last_sequence = sequence;
     list_remove(&origin->idle);
     return COVEY_OK;
@@ -54,21 +54,21 @@ void origin_close(job_state *job, cast_origin *origin, uint64_t sequence)
     list_append(&job->relays->idle_origins, &origin->idle);
 }
 
-struct resident {
+struct spawn_record {
     list_node ended;
     uint64_t key, process;
     size_t spawns; /* that are open */
 };
 
-resident *resident_spawned(job_state *job, uint64_t key, uint64_t process)
+spawn_record *spawn_record_open(job_state *job, uint64_t key, uint64_t process)
 {
-    resident *actor = map_get(&job->relays->residents, key);
+    spawn_record *actor = map_get(&job->relays->spawns, key);
     if (actor && !actor->spawns) {
         list_remove(&actor->ended);
         job->relays->ended_resident_count--;
     } else if (!actor) {
         actor = calloc(1, sizeof *actor);
-        if (!actor || map_put(&job->relays->residents, key, actor) != COVEY_OK) {
+        if (!actor || map_put(&job->relays->spawns, key, actor) != COVEY_OK) {
             free(actor);
             return NULL;
         }
@@ -79,31 +79,32 @@ resident *resident_spawned(job_state *job, uint64_t key, uint64_t process)
     return actor;
 }
 
-void resident_ended(job_state *job, resident *actor)
+void spawn_record_close(job_state *job, spawn_record *actor)
 {
     if (!actor || --actor->spawns)
         return;
     list_append(&job->relays->ended_residents, &actor->ended);
-    if (job->relays->ended_resident_count < RESIDENTS_KEPT) {
+    if (job->relays->ended_resident_count < SPAWNS_KEPT) {
         job->relays->ended_resident_count++;
         return;
     }
-    resident *oldest = CONTAINER_OF(list_shift(&job->relays->ended_residents), resident, ended);
-    free(map_remove(&job->relays->residents, oldest->key));
+    spawn_record *oldest =
+        CONTAINER_OF(list_shift(&job->relays->ended_residents), spawn_record, ended);
+    free(map_remove(&job->relays->spawns, oldest->key));
 }
 
-bool resident_is_elsewhere(job_state *job, uint64_t key, uint64_t process)
+bool spawn_was_elsewhere(job_state *job, uint64_t key, uint64_t process)
 {
-    const resident *actor = map_get(&job->relays->residents, key);
+    const spawn_record *actor = map_get(&job->relays->spawns, key);
     return actor && actor->process != process;
 }
 
-void recall_free(job_state *job)
+void history_free(job_state *job)
 {
     MAP_FOR_EACH (entry, &job->relays->origins)
         origin_free(entry->value);
-    MAP_FOR_EACH (entry, &job->relays->residents)
+    MAP_FOR_EACH (entry, &job->relays->spawns)
         free(entry->value);
     map_clear(&job->relays->origins);
-    map_clear(&job->relays->residents);
+    map_clear(&job->relays->spawns);
 }

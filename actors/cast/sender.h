@@ -1,11 +1,11 @@
-/* What the files of a cast share. cast_order.c says how it leaves. */
+/* What the files of a cast share. order.c says how it leaves. */
 #pragma once
 
 #include "actor/values.h"
 #include "actors/cast/cast.h"
 #include "actors/cast/relay.h"
 
-typedef struct cast cast;
+typedef struct mesh_cast mesh_cast;
 
 typedef struct {
     _Atomic bool known;
@@ -18,20 +18,20 @@ typedef struct {
 /* Ranks of a cast that leave together. Most casts have one leg. */
 typedef struct {
     list_node node;
-    cast *sent;
+    mesh_cast *cast;
     const uint32_t *indices; /* NULL: all of the route's */
     uint32_t count;
     uint32_t epoch; /* if it differs from the barrier's */
     bool queued;
-    relay *relay;
-} cast_leg;
+    cast_relay *relay;
+} subcast;
 
-static inline uint32_t leg_index(const cast_leg *leg, uint32_t at)
+static inline uint32_t subcast_index(const subcast *sub, uint32_t at)
 {
-    return leg->indices ? leg->indices[at] : at;
+    return sub->indices ? sub->indices[at] : at;
 }
 
-struct cast {
+struct mesh_cast {
     covey_future future;
     job_state *job;
     cast_request asked;
@@ -55,13 +55,13 @@ struct cast {
     loop_timer deadline;
 
     /* The loop's, for leaving. */
-    struct direct_mail *mail;
+    struct direct_wait *wait;
     uint32_t awaited_mail;
     bool ready, forced;
     loop_timer patience;
-    cast_leg first_leg;
+    subcast first;
     list_node held, under_way; /* legs */
-    uint32_t legs_unqueued, legs_undone;
+    uint32_t unqueued, undone;
 
     /* The loop's, for results. */
     uint32_t known;
@@ -84,20 +84,20 @@ static inline bool cast_is_large(const cast_request *asked)
     return asked->content.length > SMALL_MESSAGE_BYTES;
 }
 
-/* cast_order.c: notes what the cast must follow; and, once it is admitted, lets it leave. */
-covey_status cast_find_direct_mail(cast *sent);
-void cast_drop_direct_mail(cast *sent);
-void cast_start(cast *sent);
+/* order.c: notes what the cast must follow; and, once it is admitted, lets it leave. */
+covey_status cast_find_direct_mail(mesh_cast *cast);
+void cast_drop_direct_mail(mesh_cast *cast);
+void cast_start(mesh_cast *cast);
 
-/* cast_room.c. The first is under the job's lock, and the rest on the loop. */
-bool cast_has_room(const route *way, bool large);
-void cast_note_full(cast *sent, uint32_t index);
-void cast_note_progress(cast_leg *leg, const Wire__Report *report);
-void cast_note_queued(cast *sent);
+/* flow.c. The first is under the job's lock, and the rest on the loop. */
+bool cast_has_room(const cast_route *route, bool large);
+void cast_note_full(mesh_cast *cast, uint32_t index);
+void cast_note_progress(subcast *sub, const Wire__Report *report);
+void cast_note_queued(mesh_cast *cast);
 
-/* cast_future.c, on the loop. */
+/* results.c, on the loop. */
 extern const reply_kind cast_kind;
-relay_sink_fn leg_on_report;
-void leg_fail_short(cast_leg *leg); /* ends one that has no memory to leave */
+relay_sink_fn subcast_on_report;
+void subcast_fail_short(subcast *sub); /* ends one that has no memory to leave */
 void cast_on_cancel(loop_task *task);
 void cast_on_deadline(loop_timer *timer);

@@ -1,0 +1,309 @@
+/* How a relay reaches the agents below it, its own procs, and actors in this process. */
+#include "actors/cast/relay_state.h"
+
+#include "actors/agent/agent.h"
+
+#include <stdio.h>
+
+static const Wire__Death unknown_death = WIRE__DEATH__INIT;
+
+static relay_branch *branch_add(cast_relay *relay, uint32_t index, uint32_t rank)
+{
+    relay_branch *branch = arena_alloc(&relay->memory, sizeof *branch);
+    if (!branch || map_put(&relay->by_number, relay->branch_count, branch) != COVEY_OK)
+        return NULL;
+    *branch = (relay_branch){
+        .relay = relay, .number = relay->branch_count++, .index = index, .rank = rank};
+    list_append(&relay->branches, &branch->listed);
+    relay->unqueued++;
+    relay->undone++;
+    return branch;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+static void node_reached(cast_relay *relay, const Wire__TreeNode *node)
+{
+    for (size_t at = 0; at + 4 <= node->n_runs; at += 4) {
+        const uint32_t *run = node->runs + at;
+        (void)gather_range(&relay->batch, &relay->batch.reached, run[3], run[3] + run[2]);
+    }
+    for (size_t i = 0; i < node->n_below; i++)
+        node_reached(relay, node->below[i]);
+}
+
+static void branch_reached(const relay_branch *branch)
+{
+    report_batch *batch = &branch->relay->batch;
+    if (branch->node && !branch->bypassed)
+        node_reached(branch->relay, branch->node);
+    else if (!branch->node)
+        (void)gather_range(batch, &batch->reached, branch->index, branch->index + 1);
+}
+
+void relay_on_slow(loop_timer *timer)
+{
+    cast_relay *relay = CONTAINER_OF(timer, cast_relay, slow_timer);
+    if (!relay->unqueued)
+        return;
+    relay->slow = true;
+    MAP_FOR_EACH (entry, &relay->by_number) {
+        if (((relay_branch *)entry->value)->queued)
+            branch_reached(entry->value);
+    }
+    if (!relay->flush_posted)
+        relay_flush(relay);
+}
+
+void branch_advance(relay_branch *branch, bool queued, bool done)
+{
+    cast_relay *relay = branch->relay;
+    if (relay->slow && !branch->queued && (queued || done))
+        branch_reached(branch);
+    relay->unqueued -= !branch->queued && (queued || done);
+    branch->queued |= queued || done;
+    if (!done)
+        return;
+    branch->done = true;
+    relay->undone--;
+    list_remove(&branch->listed);
+    net_peer_release(branch->next);
+    call_release(branch->call);
+    spawn_record_close(relay->job, branch->spawned);
+}
+
+void branch_send(relay_branch *branch)
+{
+    cast_relay *relay = branch->relay;
+    Wire__Cast header = *relay->header;
+    tree_write(relay->tree, branch->node, branch->next, &header);
+    header.index = branch->index;
+    header.resent = branch->reached;
+    header.queued = branch->queued;
+    header.orphaned = relay->abandoned && branch->node;
+    header.cancelled = relay->cancelled && !header.orphaned;
+    header.depth = relay->sink ? 0 : relay->depth + 1;
+    frame content = {.header = {.kind = FRAME_CAST, .target = branch->number, .call = relay->id},
+                     .meta = message_view_wrap(&header.base)};
+    if (!branch->queued)
+        content.payload = relay->payload;
+    net_peer_send(branch->next, &content, header.sender->process, false);
+}
+
+static void on_delivery_ended(loop_task *task)
+{
+    relay_branch *branch = CONTAINER_OF(task, relay_branch, ended);
+    cast_relay *relay = branch->relay;
+    covey_future *outcome = &branch->call->future;
+    message_view reply = envelope_message_view(branch->call->reply.mail);
+    const proc_ending *ending =
+        relay->header->actor ? NULL
+                             : agent_ending(relay->job->agent, relay->header->procs, branch->rank);
+    if (future_status(outcome) != COVEY_OK)
+        relay_add_failure(relay, branch->index, future_status(outcome), future_message(outcome),
+                          ending ? &ending->death : NULL);
+    else if (!relay->header->one_way)
+        relay_add_reply(relay, branch->index, &reply);
+    branch_advance(branch, true, true);
+    relay_review(relay);
+}
+
+static void on_delivery_end(future_watcher *watcher, covey_future *future)
+{
+    (void)future;
+    relay_branch *branch = CONTAINER_OF(watcher, relay_branch, watcher);
+    loop_post(branch->relay->job->loop, &branch->ended);
+}
+
+/* Takes over `call`. */
+void relay_await(cast_relay *relay, uint32_t index, uint32_t rank, covey_token *call)
+{
+    relay_branch *branch = branch_add(relay, index, rank);
+    if (!branch) {
+        covey_status status = future_status(&call->future);
+        if (status != COVEY_OK && status != COVEY_PENDING)
+            relay_add_failure(relay, index, status, future_message(&call->future), NULL);
+        call_settle(call, COVEY_NO_MEMORY, NULL);
+        return;
+    }
+    branch->call = call;
+    branch->watcher.fire = on_delivery_end;
+    branch->ended.run = on_delivery_ended;
+    branch_advance(branch, true, false);
+    future_watch(&call->future, &branch->watcher);
+}
+
+void relay_deliver(cast_relay *relay, uint32_t index, uint32_t rank)
+{
+    const Wire__Cast *header = relay->header;
+    covey_runtime *runtime = relay->job->runtime;
+    request asked = {.operation = header->operation,
+                     .to = runtime_ref(runtime, header->actor),
+                     .from = covey_ref_from_message(header->sender),
+                     .content = relay->payload,
+                     .call = header->one_way ? NULL : call_create(runtime, COVEY_FOREVER),
+                     .arrived = true,
+                     .index = index};
+    asked.content.type = header->type;
+    covey_status status = asked.call || header->one_way ? COVEY_OK : COVEY_NO_MEMORY;
+    if (status == COVEY_OK && header->procs && !header->actor)
+        status = agent_serve(relay->job->agent, header->procs, rank, &asked);
+    else if (status == COVEY_OK)
+        status = request_deliver(runtime, &asked);
+    if (asked.filled)
+        relay_add_full(relay, index);
+    if (asked.call)
+        relay_await(relay, index, rank, (covey_token *)call_started(asked.call, status));
+    else if (status != COVEY_OK)
+        relay_add_failure(relay, index, status, covey_error(), NULL);
+}
+
+/* Whoever spawned an actor on a proc that has gone hears of it as a loss, or as its own kill. */
+void relay_fail_proc(cast_relay *relay, uint32_t index, uint32_t rank, bool reached,
+                     const char *cause)
+{
+    const proc_ending *ending = agent_ending(relay->job->agent, relay->header->procs, rank);
+    covey_status status = reached ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED;
+    operation what = relay->header->operation;
+    if (what == OPERATION_SPAWN || what == OPERATION_MONITOR)
+        status = ending && ending->status == COVEY_KILLED ? COVEY_KILLED : COVEY_PEER_LOST;
+    if (what == OPERATION_KILL || (what == OPERATION_STOP && !reached))
+        relay_add_reply(relay, index, &(message_view){0});
+    else
+        relay_add_failure(relay, index, status, cause, ending ? &ending->death : &unknown_death);
+}
+
+/* A sender has delivered to its own rank, whatever becomes of its agent, or takes its place. */
+static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
+{
+    uint32_t own;
+    return header->actor && proc_rank(header->procs, header->sender->process, &own) && own == rank;
+}
+
+/* NULL if there is nothing to wait for. */
+static relay_branch *proc_reach(cast_relay *relay, uint32_t index, uint32_t rank,
+                                const covey_ref *proc)
+{
+    job_state *job = relay->job;
+    const Wire__Cast *header = relay->header;
+    if (is_senders_own(relay->header, rank))
+        return NULL; /* it has delivered this to itself */
+    const proc_ending *ending = agent_ending(job->agent, header->procs, rank);
+    const char *obstacle = ending ? ending->cause : NULL;
+    net_peer *next = NULL;
+    if (spawn_was_elsewhere(job, header->actor + rank, proc->process))
+        obstacle = "it died with its proc, and has not been respawned";
+    else if (!obstacle && net_peer_get(job->net, proc, &next) != COVEY_OK)
+        obstacle = covey_error();
+    if (obstacle) {
+        relay_fail_proc(relay, index, rank, false, obstacle);
+        return NULL;
+    }
+    relay_branch *branch = branch_add(relay, index, rank);
+    if (!branch) {
+        relay_add_failure(relay, index, COVEY_NO_MEMORY, "its agent is out of memory", NULL);
+        net_peer_release(next);
+        return NULL;
+    }
+    branch->next = next;
+    branch_send(branch);
+    return branch;
+}
+
+static void rank_reach(cast_relay *relay, uint32_t index, uint32_t rank)
+{
+    job_state *job = relay->job;
+    const Wire__Cast *header = relay->header;
+    if (!header->actor) {
+        relay_deliver(relay, index, rank);
+        return;
+    }
+    covey_ref proc = agent_proc(job, header->procs, rank);
+    if (header->operation == OPERATION_STOP || header->operation == OPERATION_KILL)
+        agent_hasten(job->agent, header->procs, rank);
+    spawn_record *spawned = header->operation == OPERATION_SPAWN
+                                ? spawn_record_open(job, header->actor + rank, proc.process)
+                                : NULL;
+    relay_branch *branch = proc_reach(relay, index, rank, &proc);
+    if (branch)
+        branch->spawned = spawned;
+    else
+        spawn_record_close(job, spawned);
+}
+
+/* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
+static void ranks_visit(cast_relay *relay, const Wire__TreeNode *node, covey_status status,
+                        const char *cause)
+{
+    Wire__Death death = unknown_death;
+    if (status == COVEY_NOT_DELIVERED)
+        death.skipped = covey_ref_from_message(node->agent).process;
+    for (size_t at = 0; at + 4 <= node->n_runs; at += 4) {
+        const uint32_t *run = node->runs + at;
+        for (uint32_t i = 0; i < run[2]; i++) {
+            uint32_t rank = run[0] + i * run[1];
+            if (!cause)
+                rank_reach(relay, run[3] + i, rank);
+            else if (!is_senders_own(relay->header, rank))
+                relay_add_failure(relay, run[3] + i, status, cause, &death);
+        }
+    }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+void relay_fail_all(cast_relay *relay, const Wire__TreeNode *node, const char *cause)
+{
+    ranks_visit(relay, node, COVEY_PEER_LOST, cause);
+    for (size_t i = 0; i < node->n_below; i++)
+        relay_fail_all(relay, node->below[i], cause);
+}
+
+/* Goes around an agent that is lost. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
+void relay_bypass(cast_relay *relay, const Wire__TreeNode *node, bool reached, bool queued,
+                  const char *cause)
+{
+    char text[ERROR_MESSAGE_BYTES];
+    (void)snprintf(text, sizeof text, "its host is lost: %s", cause);
+    bool spawn = relay->header->operation == OPERATION_SPAWN;
+    relay->detoured |= node->n_below > 0;
+    if (!(relay->header->one_way && queued))
+        ranks_visit(relay, node, reached || spawn ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, text);
+    relay_reach_below(relay, node, reached, queued);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+void relay_reach(cast_relay *relay, const Wire__TreeNode *node, bool reached, bool queued)
+{
+    job_state *job = relay->job;
+    covey_ref root = covey_ref_from_message(node->agent);
+    const char *dead = dead_agent_cause(job, root.process);
+    dead = dead ? dead : map_get(&relay->skipped, root.process);
+    net_peer *next;
+    relay_branch *branch;
+    bool is_here = root.process == job->runtime->self.process;
+    if (is_here && queued) { /* an agent above went round this one, and is now lost itself */
+        relay_bypass(relay, node, reached, queued, "it was cut off when this was sent");
+    } else if (is_here) {
+        relay_reach_below(relay, node, reached, queued);
+        ranks_visit(relay, node, COVEY_OK, NULL);
+    } else if (dead || net_peer_get(job->net, &root, &next) != COVEY_OK) {
+        relay_bypass(relay, node, reached, queued, dead ? dead : covey_error());
+    } else if ((branch = branch_add(relay, 0, 0))) {
+        branch->next = next;
+        branch->node = node;
+        branch->reached = reached;
+        branch_advance(branch, queued, false);
+        branch_send(branch);
+    } else {
+        if (!(relay->header->one_way && queued))
+            relay_fail_all(relay, node, "there was no memory to pass it on");
+        net_peer_release(next);
+    }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+void relay_reach_below(cast_relay *relay, const Wire__TreeNode *above, bool reached, bool queued)
+{
+    for (size_t i = 0; i < above->n_below; i++)
+        relay_reach(relay, above->below[i], reached, queued);
+}

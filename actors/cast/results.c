@@ -1,0 +1,393 @@
+/* A cast's results, one for each rank. */
+#include "actors/cast/sender.h"
+
+#include "actors/cast/gather.h"
+#include "base/clock.h"
+
+#include <covey/mesh.h>
+#include <stdio.h>
+#include <string.h>
+
+/* ---- The future ---- */
+
+static uint32_t result_count(const mesh_cast *cast)
+{
+    return cast->asked.one_way ? 0 : cast->asked.route->count;
+}
+
+static size_t rank_of(const mesh_cast *cast, uint32_t index)
+{
+    return cast->asked.only_rank ? cast->asked.only_rank - 1 : index;
+}
+
+static void cast_destroy(covey_future *future)
+{
+    mesh_cast *cast = (mesh_cast *)future;
+    for (uint32_t i = 0; cast->results_hold_memory && i < result_count(cast); i++) {
+        free(cast->results[i].cause);
+        reply_clear(&cast->results[i].reply);
+    }
+    reply_clear(&cast->reduced);
+    values_clear(&cast->total);
+    blob_release(cast->asked.content.shared);
+    free(cast->first_cause);
+    free(cast->barrier.lifted);
+    arena_clear(&cast->memory);
+    route_release(cast->asked.route);
+    free(cast);
+}
+
+static void cast_cancel(covey_future *future)
+{
+    mesh_cast *cast = (mesh_cast *)future;
+    if (atomic_exchange(&cast->cancel_posted, true))
+        return;
+    covey_future_retain(future);
+    loop_post(cast->job->loop, &cast->cancel);
+}
+
+static size_t cast_count(const covey_future *future)
+{
+    return result_count((const mesh_cast *)future);
+}
+
+static covey_status result_read(const rank_result *result)
+{
+    if (!atomic_load_explicit(&result->known, memory_order_acquire))
+        return fail(COVEY_PENDING, "that rank has not answered yet");
+    if (result->status == COVEY_OK)
+        return COVEY_OK;
+    return fail(result->status, "%s",
+                result->cause ? result->cause : covey_status_name(result->status));
+}
+
+static covey_status cast_result(covey_future *future, size_t index)
+{
+    return result_read(&((mesh_cast *)future)->results[index]);
+}
+
+static covey_status cast_reply(covey_future *future, size_t index, reply_slot **reply)
+{
+    mesh_cast *cast = (mesh_cast *)future;
+    if (!cast->asked.reduction) {
+        *reply = &cast->results[index].reply;
+        return cast_result(future, index);
+    }
+    *reply = &cast->reduced;
+    return index ? fail(COVEY_INVALID, "a reduction has only reply 0") : covey_wait_for(future, 0);
+}
+
+static size_t cast_rank(const covey_future *future)
+{
+    return ((const mesh_cast *)future)->asked.only_rank - 1;
+}
+
+const reply_kind cast_kind = {
+    {.destroy = cast_destroy, .cancel = cast_cancel, .count = cast_count, .result = reply_result},
+    cast_result,
+    cast_reply,
+    cast_rank};
+
+static void takers_serve(mesh_cast *cast)
+{
+    for (;;) {
+        lock_take(&cast->future.lock);
+        bool spent = cast->taken == result_count(cast);
+        list_node *node = spent || cast->taken < cast->arrived ? list_shift(&cast->takers) : NULL;
+        uint32_t index = node && !spent ? cast->results[cast->taken++].arrival : 0;
+        lock_drop(&cast->future.lock);
+        if (!node)
+            return;
+        covey_token *taker = CONTAINER_OF(node, covey_token, parked);
+        covey_status status = spent ? fail(COVEY_STOPPED, "every rank's result has been taken")
+                                    : result_read(&cast->results[index]);
+        status = status == COVEY_STOPPED && !spent ? COVEY_FAILED : status;
+        taker->rank = spent ? SIZE_MAX : rank_of(cast, index);
+        if (status == COVEY_OK) {
+            message_view reply = envelope_message_view(cast->results[index].reply.mail);
+            call_answer(taker, &reply);
+        }
+        call_settle(taker, status, covey_error());
+    }
+}
+
+covey_future *covey_mesh_next(covey_future *call)
+{
+    if (!call || call->kind != &cast_kind.base) {
+        covey_status status = call ? covey_wait_for(call, 0) : COVEY_OK;
+        return future_ended(status != COVEY_OK && status != COVEY_PENDING
+                                ? status
+                                : fail(COVEY_INVALID, "that is not a mesh's future"));
+    }
+    mesh_cast *cast = (mesh_cast *)call;
+    covey_token *taker = call_create(cast->job->runtime, COVEY_FOREVER);
+    if (!taker)
+        return future_ended(COVEY_NO_MEMORY);
+    taker->shared = true; /* a cancel would lose a result; cancelling the call ends it */
+    lock_take(&call->lock);
+    list_append(&cast->takers, &call_retain(taker)->parked);
+    lock_drop(&call->lock);
+    takers_serve(cast);
+    return &taker->future;
+}
+
+/* ---- Results, on the loop ---- */
+
+static void cast_conclude(mesh_cast *cast)
+{
+    if (!cast->given_up) /* first, so that whoever is woken finds room */
+        cast_note_queued(cast);
+    if (cast->counted) {
+        runtime_uncount_call(cast->job->runtime, NULL);
+        const tracer *trace = runtime_tracer(cast->job->runtime);
+        if (trace)
+            trace->call(cast->job->runtime, cast->asked.sender, cast->type, cast->began,
+                        cast->first_status);
+    }
+    lock_take(&cast->job->lock);
+    list_remove(&cast->open);
+    lock_drop(&cast->job->lock);
+    if (cast->total.started) {
+        message_view total = message_view_wrap(&cast->total.values.base);
+        if (!(cast->reduced.mail = envelope_encoded(&total, NULL)) &&
+            cast->first_status == COVEY_OK)
+            cast->first_status = COVEY_NO_MEMORY;
+    }
+    bool unfired = loop_timer_stop(cast->job->loop, &cast->deadline);
+    (void)future_end(&cast->future, cast->first_status, cast->first_cause);
+    if (unfired)
+        covey_future_release(&cast->future);
+}
+
+/* Follows each batch of results. */
+static void results_publish(mesh_cast *cast)
+{
+    if (cast->arrived == cast->known)
+        return;
+    lock_take(&cast->future.lock);
+    cast->arrived = cast->known;
+    bool awaited = !list_empty(&cast->takers);
+    lock_drop(&cast->future.lock);
+    if (awaited)
+        takers_serve(cast);
+    if (cast->known == result_count(cast))
+        cast_conclude(cast);
+}
+
+static bool result_is_due(const mesh_cast *cast, uint32_t index)
+{
+    return index < result_count(cast) &&
+           !atomic_load_explicit(&cast->results[index].known, memory_order_relaxed);
+}
+
+/* Once its slot is filled in. */
+static inline void result_note(mesh_cast *cast, uint32_t index, const Wire__RankFailure *failure)
+{
+    const cast_route *route = cast->asked.route;
+    if (cast->counted) {
+        _Atomic uint32_t *answered = &route->group->ranks[route->ranks[index]].answered;
+        atomic_store_explicit(answered, atomic_load_explicit(answered, memory_order_relaxed) + 1,
+                              memory_order_relaxed);
+    }
+    if (cast->asked.on_result)
+        cast->asked.on_result(cast->asked.arg, route->ranks[index], failure);
+    atomic_store_explicit(&cast->results[index].known, true, memory_order_release);
+    cast->results[cast->known++].arrival = index;
+}
+
+static void failure_bounce(mesh_cast *cast, uint32_t rank, const Wire__RankFailure *failure)
+{
+    covey_runtime *runtime = cast->job->runtime;
+    request_bounce(runtime, runtime_ref(runtime, cast->asked.sender),
+                   members_ref(cast->asked.route->group, rank),
+                   failure->status == COVEY_PEER_LOST ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED,
+                   failure->cause,
+                   cast->bounced && cast_is_large(&cast->asked) ? NULL : &cast->asked.content);
+    cast->bounced = true;
+}
+
+static void failure_take(mesh_cast *cast, const Wire__RankFailure *failure)
+{
+    const cast_route *route = cast->asked.route;
+    uint32_t index = failure->index;
+    if (cast->asked.one_way ? index >= route->count : !result_is_due(cast, index))
+        return;
+    if (cast->asked.operation == OPERATION_MESSAGE &&
+        (failure->status == COVEY_NOT_DELIVERED || failure->death))
+        route->group->ranks[route->ranks[index]].unwell_until = clock_after(COVEY_SECONDS(1));
+    if (cast->asked.one_way) {
+        failure_bounce(cast, route->ranks[index], failure);
+        return;
+    }
+    rank_result *slot = &cast->results[index];
+    slot->status =
+        failure->status == COVEY_PENDING ? COVEY_FAILED : status_never_ok(failure->status);
+    slot->cause = strdup(failure->cause);
+    cast->results_hold_memory = true;
+    if (cast->first_status == COVEY_OK) {
+        cast->first_status = slot->status;
+        if (asprintf(&cast->first_cause, "%s rank %zu: %s",
+                     route->group->name ? route->group->name : "host", rank_of(cast, index),
+                     failure->cause) < 0)
+            cast->first_cause = NULL;
+    }
+    result_note(cast, index, failure);
+}
+
+/* For a failure that is found here, and not reported. */
+static void rank_fail(mesh_cast *cast, uint32_t index, covey_status status, const char *cause)
+{
+    Wire__Death unknown = WIRE__DEATH__INIT;
+    Wire__RankFailure failure = WIRE__RANK_FAILURE__INIT;
+    failure.index = index;
+    failure.status = status;
+    failure.cause = (char *)cause;
+    failure.death = status == COVEY_PEER_LOST ? &unknown : NULL;
+    failure_take(cast, &failure);
+}
+
+static void reply_take(mesh_cast *cast, uint32_t index, const message_view *reply)
+{
+    if (!result_is_due(cast, index))
+        return;
+    cast->results_hold_memory = true;
+    if (*reply->type && !(cast->results[index].reply.mail = envelope_encoded(reply, NULL)))
+        rank_fail(cast, index, COVEY_NO_MEMORY, "out of memory");
+    else
+        result_note(cast, index, NULL);
+}
+
+static void total_take(mesh_cast *cast, const Wire__Report *report)
+{
+    if (cast->known == result_count(cast))
+        return;
+    covey_status status = values_fold(&cast->total, cast->asked.reduction, report->total);
+    for (size_t at = 0; at + 2 <= report->n_reduced; at += 2) {
+        uint32_t end = report->reduced[at + 1];
+        for (uint32_t index = report->reduced[at]; index < end && index < result_count(cast);
+             index++) {
+            if (status != COVEY_OK)
+                rank_fail(cast, index, status, covey_error());
+            else if (result_is_due(cast, index))
+                result_note(cast, index, NULL);
+        }
+    }
+}
+
+static void subcast_end(subcast *sub)
+{
+    mesh_cast *cast = sub->cast;
+    list_remove(&sub->node);
+    for (uint32_t at = 0; at < sub->count && cast->known < result_count(cast); at++) {
+        if (result_is_due(cast, subcast_index(sub, at)))
+            rank_fail(cast, subcast_index(sub, at), COVEY_PEER_LOST,
+                      "its result was lost on the way");
+    }
+    results_publish(cast);
+    if (--cast->undone)
+        return;
+    if (cast->asked.one_way)
+        (void)future_end(&cast->future, COVEY_OK, NULL);
+    covey_future_release(&cast->future);
+}
+
+typedef struct {
+    const subcast *sub;
+    uint32_t index;
+} fence;
+
+static void fence_visit(net_peer *proc, void *arg)
+{
+    const fence *wanted = arg;
+    uint32_t index;
+    if (route_find_process(wanted->sub->cast->asked.route, proc->root.process, &index) &&
+        index == wanted->index)
+        relay_fence(wanted->sub->relay, proc);
+}
+
+/*
+ * A message whose host was lost before it was queued may yet come out of a buffer there. Direct
+ * messages may go to a newer proc than the handle knows of, so each one of that rank is told.
+ */
+static void failure_fence(const subcast *sub, const Wire__RankFailure *failure)
+{
+    const cast_route *route = sub->cast->asked.route;
+    const Wire__Death *death = failure->death;
+    if (sub->cast->asked.operation != OPERATION_MESSAGE || !sub->relay || sub->queued ||
+        failure->status != COVEY_PEER_LOST || !death || death->signal || death->exit_code ||
+        !route->procs || failure->index >= route->count)
+        return;
+    job_state *job = sub->cast->job;
+    covey_ref known = members_ref(route->group, route->ranks[failure->index]);
+    net_peer *proc = NULL;
+    if (known.process != job->runtime->self.process) /* so that it is among the peers */
+        (void)net_peer_get(job->net, &known, &proc);
+    net_peers_visit(job->net, fence_visit, &(fence){sub, failure->index});
+    net_peer_release(proc);
+}
+
+void subcast_on_report(void *arg, const Wire__Report *report, const message_view *payload)
+{
+    subcast *sub = arg;
+    mesh_cast *cast = sub->cast;
+    for (size_t at = 0; cast->header.actor && at + 2 <= report->n_full; at += 2) {
+        for (uint32_t index = report->full[at];
+             index < report->full[at + 1] && index < cast->asked.route->count; index++)
+            cast_note_full(cast, index);
+    }
+    for (size_t i = 0; i < report->n_failures; i++) {
+        failure_fence(sub, report->failures[i]);
+        failure_take(cast, report->failures[i]);
+    }
+    uint32_t index;
+    message_view reply;
+    for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
+        reply_take(cast, index, &reply);
+    if (report->total)
+        total_take(cast, report);
+    cast_note_progress(sub, report); /* after the bounces, which need the message */
+    results_publish(cast);
+    if (report->done)
+        subcast_end(sub);
+}
+
+void subcast_fail_short(subcast *sub)
+{
+    mesh_cast *cast = sub->cast;
+    covey_token *own = sub == &cast->first ? cast->own_call : NULL;
+    /* A send that is in its own rank's mailbox must not come back as "not delivered". */
+    bool own_has_it = own && cast->asked.one_way && future_status(&own->future) == COVEY_OK;
+    for (uint32_t at = 0; at < sub->count && !cast->withdrawn; at++) {
+        if (!own_has_it || subcast_index(sub, at) != cast->own_index)
+            rank_fail(cast, subcast_index(sub, at), COVEY_NO_MEMORY, "out of memory");
+    }
+    call_release(own);
+    subcast_on_report(sub, &(Wire__Report){.queued = true, .done = true}, &(message_view){0});
+}
+
+static void cast_give_up(mesh_cast *cast, covey_status status, const char *cause)
+{
+    if (future_status(&cast->future) == COVEY_PENDING) {
+        cast->given_up = true;
+        for (uint32_t index = 0; index < result_count(cast); index++)
+            rank_fail(cast, index, status, cause);
+        results_publish(cast);
+        LIST_FOR_EACH (node, &cast->under_way)
+            relay_cancel(CONTAINER_OF(node, subcast, node)->relay);
+    }
+    covey_future_release(&cast->future);
+}
+
+void cast_on_cancel(loop_task *task)
+{
+    cast_give_up(CONTAINER_OF(task, mesh_cast, cancel), COVEY_CANCELLED, "the call was cancelled");
+}
+
+void cast_on_deadline(loop_timer *timer)
+{
+    mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, deadline);
+    char cause[NAME_BYTES + 64];
+    (void)snprintf(cause, sizeof cause, "no answer to %s within %.3g s", cast->type,
+                   clock_seconds(cast->asked.timeout));
+    cast_give_up(cast, COVEY_DEADLINE, cause);
+}

@@ -1,0 +1,177 @@
+#include "actors/cast/route.h"
+
+typedef struct built_node {
+    Wire__TreeNode node;
+    Covey__Ref agent;
+    Wire__TreeNode *parent;
+    struct built_node *next;
+} built_node;
+
+typedef struct {
+    arena *memory;
+    Wire__TreeNode *top;
+    const members *hosts;
+    id_map by_host;
+    built_node *first, **end;
+} tree_builder;
+
+/* Adds the stops on the way to `host`, and gives its own. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the tree
+static Wire__TreeNode *node_of(tree_builder *builder, uint32_t host)
+{
+    built_node *built = map_get(&builder->by_host, host);
+    if (built)
+        return &built->node;
+    uint32_t fan_out = builder->hosts->fan_out;
+    Wire__TreeNode *parent = host < fan_out ? builder->top : node_of(builder, host / fan_out - 1);
+    built = parent ? arena_alloc(builder->memory, sizeof *built) : NULL;
+    if (!built || map_put(&builder->by_host, host, built) != COVEY_OK)
+        return NULL;
+    *built = (built_node){.node = WIRE__TREE_NODE__INIT, .parent = parent};
+    covey_ref_to_message(builder->hosts->agents[host], &built->agent);
+    built->node.agent = &built->agent;
+    parent->n_below++;
+    *builder->end = built;
+    builder->end = &built->next;
+    return &built->node;
+}
+
+/* A host's ranks come one after another, so its runs are the last in `runs`. */
+static void run_add(Wire__TreeNode *node, uint32_t **runs, uint32_t rank, uint32_t index)
+{
+    uint32_t *last = node->n_runs ? node->runs + node->n_runs - 4 : NULL;
+    if (last && index == last[3] + last[2] &&
+        (last[2] == 1 || rank == last[0] + last[1] * last[2])) {
+        last[1] = (rank - last[0]) / last[2];
+        last[2]++;
+        return;
+    }
+    uint32_t *run = *runs;
+    *runs += 4;
+    node->runs = last ? node->runs : run;
+    node->n_runs += 4;
+    run[0] = rank, run[1] = 1, run[2] = 1, run[3] = index;
+}
+
+static covey_status tree_build(const cast_route *route, const uint32_t *indices, uint32_t count,
+                               tree_builder *builder)
+{
+    uint32_t *runs = arena_alloc(builder->memory, (size_t)count * 4 * sizeof *runs);
+    if (!runs || !(builder->top = arena_alloc(builder->memory, sizeof *builder->top)))
+        return fail_no_memory();
+    wire__tree_node__init(builder->top);
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t index = indices ? indices[i] : i, rank = route->proc_ranks[index];
+        Wire__TreeNode *node =
+            node_of(builder, route->procs ? members_place(route->procs, rank) : rank);
+        if (!node)
+            return fail_no_memory();
+        run_add(node, &runs, rank, index);
+    }
+    for (built_node *built = builder->first; built; built = built->next) {
+        Wire__TreeNode *parent = built->parent;
+        if (!parent->below) {
+            parent->below = arena_alloc(builder->memory, parent->n_below * sizeof *parent->below);
+            parent->n_below = 0;
+        }
+        if (!parent->below)
+            return fail_no_memory();
+        parent->below[parent->n_below++] = &built->node;
+    }
+    return COVEY_OK;
+}
+
+static const members *hosts_under(const members *group)
+{
+    while (group->base)
+        group = group->base;
+    return group;
+}
+
+covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,
+                              cast_tree **made)
+{
+    cast_tree *tree = tree_create();
+    if (!tree)
+        return fail_no_memory();
+    tree_builder builder = {
+        .memory = &tree->memory, .hosts = hosts_under(route->group), .end = &builder.first};
+    covey_status status = tree_build(route, indices, count, &builder);
+    map_clear(&builder.by_host);
+    tree->top = builder.top;
+    if (status == COVEY_OK)
+        *made = tree;
+    else
+        tree_release(tree);
+    return status;
+}
+
+covey_status route_to_view(members *group, const view *shape, cast_route **made)
+{
+    uint32_t count = view_size(shape);
+    cast_route *route = malloc(sizeof *route + 2 * count * sizeof(uint32_t));
+    if (!route)
+        return fail_no_memory();
+    members *procs = group->kind == MEMBERS_ACTORS ? group->base : group;
+    *route = (cast_route){.references = 1,
+                          .group = members_retain(group),
+                          .procs = procs->base ? procs : NULL,
+                          .hosts = hosts_under(group)->id,
+                          .count = count,
+                          .ranks = (uint32_t *)(route + 1),
+                          .proc_ranks = (uint32_t *)(route + 1) + count};
+    for (uint32_t i = 0; i < count; i++) {
+        route->ranks[i] = view_resolve(shape, i);
+        route->proc_ranks[i] =
+            procs == group ? route->ranks[i] : members_place(group, route->ranks[i]);
+    }
+    covey_status status = route_build_tree(route, NULL, count, &route->tree);
+    if (status == COVEY_OK)
+        *made = route;
+    else
+        route_release(route);
+    return status;
+}
+
+covey_status route_to_rank(members *group, uint32_t rank, cast_route **made)
+{
+    return route_to_view(group, &(view){.depth = 1, .levels[0].offset = rank}, made);
+}
+
+cast_route *route_retain(cast_route *route)
+{
+    atomic_fetch_add_explicit(&route->references, 1, memory_order_relaxed);
+    return route;
+}
+
+void route_release(cast_route *route)
+{
+    if (!route || atomic_fetch_sub_explicit(&route->references, 1, memory_order_acq_rel) != 1)
+        return;
+    tree_release(route->tree);
+    members_release(route->group);
+    free(route);
+}
+
+bool route_find(const cast_route *route, uint32_t proc, uint32_t *index)
+{
+    for (uint32_t low = 0, high = route->count; low < high;) {
+        *index = low + (high - low) / 2;
+        uint32_t found = route->proc_ranks[*index];
+        if (found == proc)
+            return true;
+        if (found < proc)
+            low = *index + 1;
+        else
+            high = *index;
+    }
+    return false;
+}
+
+bool route_find_process(const void *scope, uint64_t process, uint32_t *index)
+{
+    const cast_route *route = scope;
+    uint32_t rank;
+    return route->procs && proc_rank(route->procs->id, process, &rank) &&
+           route_find(route, rank, index);
+}
