@@ -159,6 +159,7 @@ void agent_flush(host_agent *agent, int64_t until)
 
 void agent_halt(host_agent *agent, int64_t until)
 {
+    assert(!loop_is_current(agent->services.job->loop));
     loop_call(agent->services.job->loop, procs_kill, agent);
     for (uint32_t alive; (alive = agent->alive) && clock_now() < until;)
         futex_wait(&agent->alive, alive, until);

@@ -222,6 +222,7 @@ void output_init(output_writer *writer, event_loop *loop, job_output_fn *write, 
 
 void output_await(output_writer *writer, int64_t until)
 {
+    assert(!loop_is_current(writer->loop));
     for (uint32_t queued; (queued = writer->queued) && clock_now() < until;)
         futex_wait(&writer->queued, queued, until);
 }

@@ -215,6 +215,7 @@ static void on_unlinked(loop_timer *timer)
 
 void agent_child_unlinked(net_peer *child, bool silent)
 {
+    assert_on_loop(child->net->loop);
     proc *subject = child->connection.owner;
     if (silent)
         proc_halt(subject, END_SILENT);

@@ -56,6 +56,7 @@ static void on_lease_end(void *arg, uint32_t host, const Wire__RankFailure *fail
 
 static covey_status hosts_lease(members *hosts, uint32_t first)
 {
+    assert_locked(&hosts->job->host_list->lock);
     view added = {1, {{first, 1, {hosts->count - first}, {1}}}, {""}};
     cast_request asked = {
         .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};

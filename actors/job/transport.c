@@ -76,6 +76,7 @@ static covey_status owner_find(void *runtime, bool create, resource_owner **owne
 
 static covey_status transport_make(job_state *job)
 {
+    assert_locked(&job->transport->lock);
     char bind[ADDRESS_TEXT_BYTES], advertise[ADDRESS_TEXT_BYTES];
     net_address any_port = job->bind, host = job->net->address;
     any_port.port = host.port = 0;

@@ -62,6 +62,7 @@ static void supervisor_release(supervisor *self)
 /* Returns whether the owner's reference is now the caller's to release, outside the lock. */
 static bool supervisor_retire(supervisor *self)
 {
+    assert_locked(&self->group->job->supervisors->lock);
     if (self->running || self->retired || !(self->stopping || self->unwanted))
         return false;
     self->retired = true;
@@ -78,6 +79,7 @@ static cast_result_fn on_rank_end;
 static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t incarnation,
                                 covey_duration delay)
 {
+    assert_locked(&self->group->job->supervisors->lock);
     if (self->group->kind == MEMBERS_PROCS) {
         Wire__StartProcs *recipe = (Wire__StartProcs *)self->recipe;
         recipe->incarnation = incarnation;
@@ -272,6 +274,7 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
     open_spawn *open = arg;
     supervisor *self = open->owner;
     job_state *job = self->group->job;
+    assert_on_loop(job->loop);
     pthread_mutex_lock(&job->supervisors->lock);
     if (self->group->ranks[rank].incarnation == open->incarnation)
         rank_end(self, rank, result);
@@ -315,6 +318,7 @@ static void on_halted(future_watcher *watcher, covey_future *future)
 /* On the loop, so the cast cannot end before it is watched. */
 static covey_status halt_send(supervisor *self)
 {
+    assert_on_loop(self->group->job->loop);
     cast_request asked = {.route = self->mesh->route,
                           .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
                           .timeout = COVEY_FOREVER};

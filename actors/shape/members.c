@@ -45,6 +45,7 @@ covey_status members_of_hosts(job_state *job, const members *earlier, const cove
 
 static members *members_find(job_state *job, uint64_t id)
 {
+    assert_locked(&job->lock);
     members *known = map_get(&job->members, id);
     if (known)
         known->references++;

@@ -216,6 +216,7 @@ static void unpark(covey_token *call)
 
 void call_park(covey_ctx *actor, list_node *list, covey_token *call, uint8_t role)
 {
+    assert_locked(&actor->lock);
     call->role = role;
     list_append(list, &call->parked);
     /* Sequentially consistent with call_end(), which claims and then reads this. */

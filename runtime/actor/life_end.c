@@ -139,6 +139,7 @@ static void failure_report(covey_ctx *actor)
 /* Under the lock. All gates close before any child runs, so none blames another for going. */
 static void children_halt(covey_ctx *actor, bool kill)
 {
+    assert_locked(&actor->lock);
     LIST_FOR_EACH (node, &actor->children)
         gate_close(CONTAINER_OF(node, covey_ctx, sibling), kill);
     LIST_FOR_EACH (node, &actor->children)

@@ -106,8 +106,10 @@ static covey_status runtime_start(covey_runtime *runtime, const covey_runtime_op
     ended->shared = outcome->shared = true;
     runtime->ended = &ended->future;
     runtime->outcome = &outcome->future;
+    lock_take(&root->lock);
     call_park(root, &root->parked, outcome, PARKED_MONITOR);
     call_park(root, &root->parked, ended, PARKED_MONITOR);
+    lock_drop(&root->lock);
     return actor_start(root, &(actor_recipe){.type = &root_type});
 }
 

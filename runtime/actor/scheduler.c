@@ -53,9 +53,9 @@ static covey_ctx *queue_pop(run_queue *queue, bool oldest_fresh)
 
 static void *worker_run(void *arg);
 
-/* Under the pool's lock. */
 static covey_status worker_start(scheduler *pool)
 {
+    assert_locked(&pool->lock);
     worker *made = &pool->workers[pool->started];
     COVEY_TRY(thread_start("covey-worker", worker_run, made, &made->thread));
     pool->started++;
@@ -63,9 +63,9 @@ static covey_status worker_start(scheduler *pool)
     return COVEY_OK;
 }
 
-/* Under the pool's lock. */
 static void idle_leave(scheduler *pool, worker *sleeper)
 {
+    assert_locked(&pool->lock);
     list_remove(&sleeper->idle);
     pool->spare--;
 }
@@ -235,9 +235,9 @@ static bool pool_has_queued(scheduler *pool)
     return atomic_load(&pool->shared.count);
 }
 
-/* Under the pool's lock. */
 static bool others_are_busy(scheduler *pool)
 {
+    assert_locked(&pool->lock);
     return pool->spare < pool->capacity;
 }
 

@@ -22,6 +22,7 @@ static list_node *cache_pop(slot_cache *cache)
 /* Under the lock, adds a slot that was never used to the free ones. */
 static covey_status table_grow(slot_table *table)
 {
+    assert_locked(&table->lock);
     uint32_t index = atomic_load_explicit(&table->used, memory_order_relaxed);
     if (index == SLOT_CHUNK * SLOT_CHUNKS)
         return fail(COVEY_LIMIT, "a process may have %u actors at most", index);

@@ -99,6 +99,7 @@ void timerfd_set(int fd, int64_t when)
 
 static void timers_arm(event_loop *loop)
 {
+    assert_locked(&loop->lock);
     if (!loop->timers || loop->timers->key >= loop->armed_for)
         return;
     loop->armed_for = loop->timers->key;

@@ -59,6 +59,7 @@ static void tasks_run(event_loop *loop)
 
 void loop_drain(event_loop *loop)
 {
+    assert(loop_has_stopped(loop));
     event_loop *outer = self.current;
     self.current = loop;
     while (loop_tasks_run_once(loop)) {
@@ -70,11 +71,13 @@ void loop_drain(event_loop *loop)
 
 void loop_favour(event_loop *loop, loop_task *reader)
 {
+    assert_on_loop(loop);
     loop->favourite = reader;
 }
 
 void loop_disfavour(event_loop *loop, const loop_task *reader)
 {
+    assert_on_loop(loop);
     if (loop->favourite == reader)
         loop->favourite = NULL;
 }
@@ -191,6 +194,7 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
  */
 static void ownership_give_up(event_loop *loop)
 {
+    assert_locked(&loop->lock);
     int64_t now = clock_now();
     loop_waiter *next = loop->next_owner;
     if (!next && !list_empty(&loop->standby)) {
@@ -213,6 +217,7 @@ static void ownership_give_up(event_loop *loop)
 /* Under the lock, asks the holder to pass the token to `heir`. */
 static void ownership_request(event_loop *loop, loop_waiter *next_owner)
 {
+    assert_locked(&loop->lock);
     loop->next_owner = next_owner;
     atomic_store(&loop->yield, true);
     loop_poke_if_blocked(loop);
@@ -334,6 +339,7 @@ covey_status loop_fallback_start(event_loop *loop, const char *name)
 
 void loop_stop(event_loop *loop)
 {
+    assert(!loop_is_current(loop));
     loop_waiter last = {.state = WAITER_PARKED};
     lock_take(&loop->lock);
     bool stopped_before = atomic_exchange(&loop->stopped, true);
