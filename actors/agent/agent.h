@@ -18,13 +18,13 @@ void agent_flush(host_agent *agent, int64_t until);
 /* After agent_halt() has run to its end, and the network has closed. Accepts NULL. */
 void agent_destroy(host_agent *agent);
 
-/* On the loop, as are the rest: starts (a spawn), monitors, stops or kills a proc. */
+/* On the loop, as are the rest: spawns, monitors, stops or kills a proc. The call ends with it. */
 covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *asked);
 
 /* The root of the rank's present proc, or of its first if none has been asked for yet. */
 covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank);
 
-/* Cuts short the back-off of the rank's proc, because something there is to end. */
+/* Starts the rank's proc now if it is in its back-off, since a stop or a kill waits for it. */
 void agent_hasten(host_agent *agent, uint64_t procs, uint32_t rank);
 
 typedef struct {
@@ -33,10 +33,10 @@ typedef struct {
     Wire__Death death;
 } proc_ending;
 
-/* How the rank's present proc ended; NULL until that is known, or if ENDINGS_KEPT others have
- * since. */
+/* How the rank's latest proc ended; NULL until that is known, and once it is forgotten. */
 const proc_ending *agent_ending(host_agent *agent, uint64_t procs, uint32_t rank);
 
+/* From the network: a proc's link has closed, or with `silent`, its heartbeats have stopped. */
 void agent_child_unlinked(net_peer *child, bool silent);
 
 /* For `covey ps`: each proc that has a process. */

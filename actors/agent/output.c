@@ -14,10 +14,10 @@
 #include <unistd.h>
 
 #define LONGEST_LINE 65536
-#define MOST_QUEUED ((uint32_t)1 << 20)
+#define MOST_QUEUED ((uint32_t)1 << 20) /* bytes that wait for the writer before reading pauses */
 #define LABEL_BYTES 24
 
-/* Of a process that has ended; more than this comes from one that escaped its group. */
+/* Reads after a proc has ended. Any more output is from a descendant that left its group. */
 #define LAST_READS 32
 
 /* What one read gave, on its way to the writer's thread. */

@@ -46,6 +46,5 @@ void output_finish(output_writer *writer);
 /* On the loop. Takes over `fd`; NULL if there is no memory, and then the proc's writes fail. */
 output_stream *output_open(output_writer *writer, int fd, int number, const char *label);
 
-/* On the loop: reads what is left, and gives the last of it in `tail` (may be NULL). Accepts NULL.
- */
+/* On the loop: reads the rest, and copies its end to `tail`, if that is not NULL. Accepts NULL. */
 void output_close(output_stream *stream, char tail[STDERR_TAIL_BYTES]);

@@ -1,7 +1,8 @@
 /*
  * The child leads a process group. Its *guard* is a pipe of which this process alone holds both
- * ends, each set to send SIGKILL to that group when the other closes. So the kernel ends the group
- * however this process dies. A descendant that leaves the group, as a daemon does, is out of reach.
+ * ends. Each end is set (O_ASYNC, F_SETSIG) to send SIGKILL to that group when the other closes. So
+ * the kernel kills the group however this process dies. A descendant that leaves the group, as a
+ * daemon does, is out of reach.
  */
 #include "actors/agent/process.h"
 

@@ -66,7 +66,7 @@ static char *builder_text(snapshot_builder *builder, const char *text)
                 memcpy(copy, &(item), sizeof(item));                                               \
     } while (0)
 
-/* The names of types and handlers outlive the runtime's actors. */
+/* Keeps pointers to the names of types and handlers, which outlive the actors. */
 static bool actor_describe(covey_ctx *actor, int64_t now, Wire__Snapshot__Actor *about)
 {
     lock_take(&actor->lock);
@@ -287,7 +287,7 @@ static void add_process(snapshot_builder *builder, inspector *self)
     snapshot->resident_bytes = resident_bytes();
 }
 
-/* Such requests come only from other processes, and so on the loop. */
+/* These requests come only from other processes, so this runs on the loop. */
 static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
 {
     inspector *self = runtime->job->inspector;

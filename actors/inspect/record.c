@@ -56,7 +56,7 @@ static covey_status directory_open(bool create, int *fd)
     return COVEY_OK;
 }
 
-/* It gets its name only once it is locked and whole, or a reader would take it for stale. */
+/* The file gets its name only once it is locked and whole, or a reader would delete it as stale. */
 static covey_status record_write(job_record *record, const shared_secret *secret,
                                  covey_ref controller)
 {
@@ -94,7 +94,7 @@ job_record *job_record_create(const shared_secret *secret, covey_ref controller)
 {
     running_job *others;
     size_t count;
-    (void)job_records_list(&others, &count); /* or killed jobs' records would pile up */
+    (void)job_records_list(&others, &count); /* deletes the records of killed jobs */
     free(others);
 
     job_record *made = malloc(sizeof *made);
@@ -141,7 +141,7 @@ static bool record_decode(int file, running_job *job)
     return whole;
 }
 
-/* It leaves this process's own alone, since closing a file would drop the lock on it. */
+/* Skips this process's own record, since closing any descriptor of a file drops our lock on it. */
 static bool record_read(int directory, const char *name, running_job *job)
 {
     const char *suffix = strrchr(name, '.');

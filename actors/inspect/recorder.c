@@ -175,7 +175,10 @@ static covey_status launcher_clock(recorder *self, int64_t *now)
     return status;
 }
 
-/* The quickest round trip bounds the error best. One that allows for no offset is taken as that. */
+/*
+ * Takes the offset from the quickest round trip, which has the least error. If the launcher's time
+ * falls inside that trip, the two are taken to share a clock.
+ */
 static covey_status clock_align(recorder *self)
 {
     covey_duration best = COVEY_FOREVER;

@@ -47,13 +47,17 @@ covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
     return &call->future;
 }
 
-/* Its procs' owners hear of it as their failure. */
+/* Only logs: the owners of that host's procs are told through their own spawns. */
 static void on_lease_end(void *arg, uint32_t host, const Wire__RankFailure *failure)
 {
     (void)arg;
     log_write(COVEY_LOG_INFO, "host %u has left the job: %s", host, failure ? failure->cause : "");
 }
 
+/*
+ * A lease is a call to each new agent that is never answered. When it is cancelled, or this process
+ * is lost, the agent ends.
+ */
 static covey_status hosts_lease(members *hosts, uint32_t first)
 {
     assert_locked(&hosts->job->host_list->lock);

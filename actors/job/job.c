@@ -66,7 +66,10 @@ static void job_leave(covey_runtime *runtime)
     hosts_close(job);
     names_close(job->names);
     if (job->net) {
-        /* The last actors' ends are tasks on the loop, and must be sent before the links close. */
+        /*
+         * The ends of the last actors are tasks on the loop, which may post one more task each.
+         * Wait for both rounds, so that their frames are sent before the links close.
+         */
         dedicated_reap(runtime, true);
         loop_call(job->loop, do_nothing, NULL);
         loop_call(job->loop, do_nothing, NULL);

@@ -1,8 +1,9 @@
 /*
  * covey_main(), the one place where the library owns the process.
  *
- * The first cause to come, from the controller, from supervision or from a signal, is the only one
- * told. A thread of its own then ends the job, since the controller may be anywhere.
+ * The job may be ended by the controller's return, by an unhandled failure or by a signal. Only the
+ * first cause is printed. A separate thread, the *ender*, then ends the job, since the controller's
+ * thread may be blocked anywhere.
  */
 #include "actor/dedicated.h"
 #include "actors/agent/agent.h"
@@ -20,9 +21,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#define OUTPUT_GRACE COVEY_MILLISECONDS(500)
-#define CLEANUP_GRACE COVEY_SECONDS(2)
-#define REAP_GRACE COVEY_SECONDS(10)
+#define OUTPUT_GRACE COVEY_MILLISECONDS(500) /* for a stalled reader */
+#define CLEANUP_GRACE COVEY_SECONDS(2)       /* for actors' cleanup functions */
+#define REAP_GRACE COVEY_SECONDS(10)         /* a killed proc with a GPU exits slowly */
 
 static struct {
     covey_runtime *runtime;
@@ -78,7 +79,7 @@ static void *ender_run(void *arg)
         return NULL;
     covey_runtime *runtime = program.runtime;
     host_agent *agent = runtime->job->agent;
-    if (agent) /* a proc's last words come before their consequence */
+    if (agent) /* print a proc's last output before the failure that it caused */
         agent_flush(agent, clock_after(OUTPUT_GRACE));
     cause_print(program.cause);
     (void)actor_halt(runtime, ROOT_ACTOR, true);

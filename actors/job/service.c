@@ -125,8 +125,7 @@ void names_close(name_service *names)
     wait_list_wake(&names->lookups, &names->lock);
 }
 
-/* A service's references and handles carry its own address, so that must reach as far as this one.
- */
+/* Refuses to reach other hosts from a job on loopback, whose references they could not use. */
 static covey_status service_address(covey_ctx *ctx, const char *text, job_state **job,
                                     net_address *address)
 {

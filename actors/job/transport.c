@@ -28,7 +28,10 @@ static void on_dropped(future_watcher *watcher, covey_future *dropped)
     actor_resume_end(actor);
 }
 
-/* A replacement starts when the actor has gone, so that waits until no old handle works. */
+/*
+ * A failed actor's replacement starts once it has gone. Delay that until its buffers are dropped,
+ * so that no old handle still works beside the new ones.
+ */
 static void on_actor_end(owned_resource *item)
 {
     actor_resources *held = CONTAINER_OF(item, actor_resources, owned_resource);

@@ -9,13 +9,14 @@ struct covey_mesh {
     _Atomic size_t references;
     members *group;
     view shape;
-    uint64_t owner, sender;        /* the actor's slot, and its id */
+    uint64_t owner, sender;        /* the owning actor's slot id, and its own id */
     owned_resource owned_resource; /* if it is freed with that actor */
-    bool borrowed;
+    bool borrowed;                 /* from covey_hosts(), so covey_mesh_release() ignores it */
     cast_route *_Atomic route;
     struct mesh_encoding *_Atomic encodings;
 };
 
+/* Fails if an output argument is NULL. */
 covey_status output_check(const void *pointer, const char *what);
 
 /* A handle for the same actor as `like`. */
@@ -32,7 +33,7 @@ void mesh_drop(covey_mesh *mesh);
 covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doing);
 covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank);
 
-/* Lent for as long as the handle lives. */
+/* The route to the mesh's ranks, built on first use. Valid for as long as the handle lives. */
 covey_status mesh_route(const covey_mesh *shared, cast_route **route);
 
 void mesh_encodings_free(covey_mesh *mesh);

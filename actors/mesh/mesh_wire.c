@@ -1,7 +1,7 @@
 /* Meshes that travel in messages. */
 #include "actors/mesh/mesh.h"
 
-/* Earlier ones stay, since messages may still point to them. */
+/* A handle caches its encoding until a respawn. Older ones stay: messages may point to them. */
 typedef struct mesh_encoding {
     struct mesh_encoding *next;
     uint32_t respawns;

@@ -13,7 +13,7 @@ typedef struct {
     view shape;
 } mesh_position;
 
-/* An actor starts after its delay, and once the one before it has gone: that may hold a GPU. */
+/* An actor starts after its delay, and once its predecessor, which may hold a GPU, has gone. */
 typedef struct {
     future_watcher watcher;
     covey_ctx *actor;
@@ -104,7 +104,7 @@ static void on_start(loop_task *task)
     free(start);
 }
 
-/* This runs within the predecessor's last turn, which is no place to run another actor. */
+/* This runs inside the predecessor's last turn, so start the new actor from the loop instead. */
 static void on_predecessor_gone(future_watcher *watcher, covey_future *gone)
 {
     (void)gone;

@@ -1,7 +1,7 @@
 /*
- * A spawn is a cast that stays open: each rank's result is how it ended, and a lost owner cancels
- * it, which kills the ranks. A respawn is one more such cast, for one rank, and what the earlier
- * incarnation says after that is ignored.
+ * A spawn is a cast that stays open: each rank's result says how that rank ended. If the owner is
+ * lost, the cast is cancelled, which kills the ranks. A respawn is one more such cast, for one
+ * rank; results of the earlier incarnation are ignored from then on.
  *
  * Everything here is under the supervisor_list's lock.
  */
@@ -16,12 +16,12 @@
 
 typedef struct {
     uint32_t restarts;
-    bool ending; /* asked to */
+    bool ending; /* it has been asked to stop, or killed */
 } rank_record;
 
 typedef struct supervisor {
     list_node node;
-    _Atomic size_t references; /* the owner's, each open spawn's, and the stop task's */
+    _Atomic size_t references; /* the owner's, each open spawn's, and each halt's */
     owned_resource child;
     covey_mesh *mesh;
     members *group;
@@ -30,13 +30,15 @@ typedef struct supervisor {
     restart_policy policy;
     uint32_t running;
     list_node spawns;
-    bool stopping, unwanted, retired, cancelled;
+    bool stopping;  /* its owner is ending */
+    bool unwanted;  /* its handle has been released */
+    bool cancelled; /* spawns_cancel() has run */
+    bool retired;
     loop_task halt;
     _Atomic bool halt_posted, kill;
     rank_record ranks[];
 } supervisor;
 
-/* One open spawn. */
 typedef struct {
     list_node node;
     supervisor *owner;
@@ -59,7 +61,10 @@ static void supervisor_release(supervisor *self)
     free(self);
 }
 
-/* Returns whether the owner's reference is now the caller's to release, outside the lock. */
+/*
+ * Unlists a supervisor that is no longer wanted and has no running rank. If it does, the caller
+ * must release the owner's reference, outside the lock.
+ */
 static bool supervisor_retire(supervisor *self)
 {
     assert_locked(&self->group->job->supervisors->lock);
@@ -220,7 +225,10 @@ static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *f
     return true;
 }
 
-/* A proc's death is told through the actors that were on it, so that it is told once. */
+/*
+ * Whether a proc's death is, or will be, reported as the failure of an actor on it. It is then not
+ * reported for the proc too.
+ */
 static bool told_by_actors(const supervisor *self, uint32_t proc)
 {
     LIST_FOR_EACH (node, &self->group->job->supervisors->all) {
@@ -279,7 +287,7 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
     if (self->group->ranks[rank].incarnation == open->incarnation)
         rank_end(self, rank, result);
     if (supervisor_retire(self))
-        self->references--; /* this watch holds another */
+        self->references--; /* not the last: this spawn holds one */
     bool last = --open->left == 0;
     if (last)
         list_remove(&open->node);
@@ -348,7 +356,7 @@ static void on_halt(loop_task *task)
         spawns_cancel(self);
     }
     if (supervisor_retire(self))
-        self->references--; /* this task holds another */
+        self->references--; /* not the last: this task holds one */
     pthread_mutex_unlock(&job->supervisors->lock);
     supervisor_release(self);
 }

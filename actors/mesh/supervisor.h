@@ -1,5 +1,4 @@
-/* The owner's side of a proc mesh or an actor mesh: it starts the ranks, and hears how each ends.
- */
+/* The owner's side of a mesh of procs or actors: starts the ranks, and learns how each ends. */
 #pragma once
 
 #include "actors/mesh/mesh.h"

@@ -1,6 +1,7 @@
 /*
- * The variable that names the descriptor outlives it, in this process and in its children. So a
- * bootstrap is known by its seals and its first bytes, and anything else there is left alone.
+ * COVEY_TICKET_FD stays set after the descriptor is closed, here and in child processes, where the
+ * number may mean another file. So a bootstrap is recognised by its seals and its first bytes, and
+ * anything else is left alone.
  */
 #include "actors/shape/bootstrap.h"
 

@@ -24,15 +24,15 @@ typedef struct {
     _Atomic uint32_t answered; /* of those; only the loop writes it */
     _Atomic uint8_t life;      /* known only in the owner's process */
     size_t lagging[2]; /* bytes of slow casts that it has yet to queue; under the job's lock */
-    bool told;         /* of a proc: its death has been told; under the supervisors' lock */
-    _Atomic int64_t unwell_until;
+    bool told;         /* of a proc: its death has been reported; under the supervisors' lock */
+    _Atomic int64_t unwell_until; /* covey_mesh_choose() avoids it until then */
 } rank_state;
 
 typedef struct members {
     size_t references; /* under the job's lock */
     job_state *job;
     members_kind kind;
-    uint64_t id; /* the tree's, the base of the procs' ids, or the actors' key */
+    uint64_t id; /* of hosts, the cast tree's id; of procs, see proc_id(); of actors, the key */
     uint32_t count;
     char *name;
 
@@ -58,7 +58,7 @@ typedef struct members {
         holds; /* of procs, by rank: the oldest cast that waits for it; see actors/cast/order.c */
 } members;
 
-/* Hosts: those of `earlier` (may be NULL), whose tree it keeps, and `count` more. */
+/* Hosts: those of `earlier` (may be NULL), whose id and fan-out it keeps, and `count` more. */
 covey_status members_of_hosts(job_state *job, const members *earlier, const covey_ref *agents,
                               uint32_t count, members **hosts);
 
@@ -69,6 +69,7 @@ covey_status members_on(members *base, const view *placed_on, uint32_t per_place
 members *members_retain(members *group);
 void members_release(members *group);
 
+/* The rank in `base` that this rank is on. */
 static inline uint32_t members_place(const members *group, uint32_t rank)
 {
     return view_resolve(&group->placed_on, rank / group->per_place);

@@ -31,6 +31,7 @@ static inline const view_level *view_top(const view *shape)
 }
 
 uint32_t view_size(const view *shape);
+/* The rank in what the view was cut from. */
 uint32_t view_resolve(const view *shape, uint32_t rank);
 
 /* The rank that resolves to `target`, if there is one. */

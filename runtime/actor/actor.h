@@ -13,8 +13,7 @@
 
 #include <covey/job.h>
 
-/* An actor's id is its slot's generation and index; with this bit, it is a key
- * (mesh_actor_table.h). */
+/* An id is a slot's generation and index, or with this bit a key: see mesh_actor_table.h. */
 #define MESH_ACTOR_BIT ((uint64_t)1 << 63)
 
 /* The root is the first generation of the first slot. */
@@ -23,8 +22,7 @@
 typedef enum {
     ACTOR_RUNNING,
     ACTOR_ENDING,  /* waits for its children, and returns its mail */
-    ACTOR_CLEANED, /* waits for what its owned_resources began, and for senders that passed the gate
-                    */
+    ACTOR_CLEANED, /* waits for actor_resume_end(), and for senders that passed the gate */
 } actor_phase;
 
 /* Runs an actor somewhere other than the pool. */
@@ -38,8 +36,8 @@ typedef struct owned_resource {
     covey_ctx *owner;
 
     /*
-     * If set, it is a child: the owner's end calls this, and waits until actor_disown(). It runs
-     * under the owner's lock, so it may only pass the request on.
+     * If this is set, the resource counts as a child: the owner's end calls it, and then waits for
+     * actor_disown(). It runs under the owner's lock, so it may only pass the request on.
      */
     void (*halt)(struct owned_resource *self, bool kill);
 
@@ -47,18 +45,18 @@ typedef struct owned_resource {
     void (*release)(struct owned_resource *self);
 } owned_resource;
 
-/* What few actors need. */
+/* Fields that few actors need, allocated on first use. */
 typedef struct {
-    list_node rooms;           /* calls that wait for the mailbox to drain; under the lock */
-    list_node owned_resources; /* under the lock, as is `children` */
-    size_t children;           /* how many owned_resources are */
-    _Atomic size_t delays;     /* actor_delay_end() calls that are not resumed yet */
-    envelope *held, **held_end;
-    char *cause;
+    list_node rooms;            /* calls that wait for the mailbox to drain; under the lock */
+    list_node owned_resources;  /* under the lock, as is `children` */
+    size_t children;            /* the resources that have a `halt` */
+    _Atomic size_t delays;      /* actor_delay_end() calls that are not resumed yet */
+    envelope *held, **held_end; /* mail that waits while the actor is `holding` */
+    char *cause;                /* of its failure */
 } actor_extra;
 
 struct covey_ctx {
-    /* The line that senders write. */
+    /* The cache line that senders write. */
     _Alignas(64) _Atomic uint64_t gate; /* see mailbox.h */
     _Atomic uintptr_t inbox;
     _Atomic uint32_t limit; /* in charge units */
@@ -75,7 +73,7 @@ struct covey_ctx {
     envelope *head;     /* mail taken from the inbox, oldest first; runner */
     actor_extra *_Atomic extra;
 
-    /* The line that handlers use. */
+    /* The cache line that handlers use. */
     covey_runtime *runtime;
     uint64_t id;
     const covey_actor_type *type; /* set under the lock; NULL while only reserved */
@@ -86,9 +84,10 @@ struct covey_ctx {
     _Atomic uint8_t phase;       /* changes under the lock */
     _Atomic bool killed;
     _Atomic bool has_rooms;
-    _Atomic bool holding, exiting; /* runner; atomic, or GCC reads them with their neighbours */
-    bool kill_passed, warned;      /* runner */
-    _Atomic bool reported;         /* its failure, to its owner */
+    /* Runner; atomic, or GCC would read them together with their neighbours and race. */
+    _Atomic bool holding, exiting;
+    bool kill_passed, warned; /* runner */
+    _Atomic bool reported;    /* its owner has been told of its failure */
 };
 
 /* Mail from the runtime itself. `run` frees it; `actor` is NULL if it is only being discarded. */
@@ -108,7 +107,7 @@ static inline uint64_t slot_present_id(covey_ctx *slot)
     return (atomic_load_explicit(&slot->gate, memory_order_relaxed) >> 32 << 32) | slot->index;
 }
 
-/* The id of a living actor's slot, or of the root's, which may be used after its end. */
+/* The slot's id for an actor that is alive, or for the root, which is used even after its end. */
 static inline uint64_t actor_slot_id(covey_ctx *actor)
 {
     return actor->id & MESH_ACTOR_BIT ? slot_present_id(actor) : actor->id;

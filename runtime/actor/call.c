@@ -219,7 +219,10 @@ void call_park(covey_ctx *actor, list_node *list, covey_token *call, uint8_t rol
     assert_locked(&actor->lock);
     call->role = role;
     list_append(list, &call->parked);
-    /* Sequentially consistent with call_end(), which claims and then reads this. */
+    /*
+     * call_end() sets `claimed` and then reads `parked_at`; this does the reverse. So one of the
+     * two sees the other, and a call that has ended never stays parked.
+     */
     atomic_store(&call->parked_at, actor);
     if (atomic_load(&call->claimed))
         unpark(call);
@@ -295,7 +298,7 @@ covey_future *call_started(covey_token *call, covey_status status)
         return future_ended(status == COVEY_OK ? COVEY_NO_MEMORY : status);
     if (status == COVEY_OK || call_end(call, status, error_for(status), NULL) || !call->timed)
         return &call->future;
-    /* Its deadline came first, and would tell the caller that it was sent. */
+    /* The deadline ended the call first, and COVEY_DEADLINE would suggest that it had been sent. */
     covey_future *refusal = future_ended(status);
     call_release(call);
     return refusal;

@@ -1,6 +1,7 @@
 /*
- * A call is a future with a reply. The caller sees the future, and the callee the same object as
- * its token; for a remote call each process has one, and the link ends each from the other.
+ * A call is a future with a reply. The caller sees the future, and the callee sees the same object
+ * as its token. For a remote call each process has one, and when either ends, the network ends the
+ * other.
  */
 #pragma once
 
@@ -28,15 +29,15 @@ covey_status reply_result(covey_future *future, size_t index);
 /* Takes the reply out of a future that has succeeded; NULL if it has none. */
 envelope *call_take_reply(covey_future *future);
 
-/* Why a call waits at an actor. */
+/* A call is *parked* when it is on one of an actor's lists, so that the actor's end can end it. */
 enum {
-    PARKED_KEPT = 1,
+    PARKED_KEPT = 1, /* by covey_keep() */
     PARKED_TIMER = 2,
     PARKED_MONITOR = 4,
     PARKED_KILLER = 8,
-    PARKED_OWNER = 16, /* in another process; it hears of a failure as early as a local one */
+    PARKED_OWNER = 16, /* a mesh actor's owner: ends at the failure, not only after the cleanup */
     PARKED_FOR_ROOM = 32,
-    PARKED_READER = 64,
+    PARKED_READER = 64, /* of a port */
     PARKED_DELAY = 128, /* of a reserved actor's start, which a stop or a kill cuts short */
     PARKED_ANY = 255,
 };
@@ -96,7 +97,9 @@ void call_answer(covey_token *call, const message_view *content);
 /* call_end() with no reply, and call_release(). */
 void call_settle(covey_token *call, covey_status status, const char *message);
 
-/* A handler's status as its caller gets it: those that mean "not handled" are the runtime's alone.
+/*
+ * A handler's status as its caller gets it. COVEY_FULL and COVEY_NOT_DELIVERED promise that no
+ * handler ran, so a handler that passes one on must not be taken at its word.
  */
 static inline covey_status status_once_handled(covey_status status)
 {

@@ -8,8 +8,7 @@
 typedef struct {
     actor_task task;
     future_watcher watcher;
-    owned_resource
-        owned_resource; /* if the future is the actor's own call, which then ends with it */
+    owned_resource owned_resource; /* cancels the actor's own call if it ends first */
     _Atomic int references;
     covey_runtime *runtime;
     uint64_t actor;

@@ -11,10 +11,13 @@
 #include <stdio.h>
 #include <string.h>
 
+/* A turn handles this many at most, so that a busy actor shares its worker. */
 #define TURN_ENVELOPES 1024
+
+/* Charge is given back to the gate in lots, because senders contend for that word. */
 #define RELEASE_CHARGE 512
 
-/* After a batch this long the sender is streaming, and a pause gathers a longer one. */
+/* After a batch this long the sender is streaming, and a pause (in ns) gathers a longer one. */
 #define STREAM_BATCH 4
 #define STREAM_PAUSE 4000
 
@@ -107,7 +110,7 @@ covey_ref covey_sender(const covey_ctx *ctx)
     return envelope_sender(ctx, ctx->current);
 }
 
-/* Returns false unless it is known that whoever sent it will hear of this. */
+/* Fails the call, or bounces the message. False if the sender may never learn of it. */
 static bool envelope_refuse(covey_ctx *actor, envelope *mail, covey_status status,
                             const char *reason)
 {
@@ -158,7 +161,7 @@ static __attribute__((noinline)) bool handler_conclude(covey_ctx *actor,
     else
         actor_fail(actor, status);
     if (status != COVEY_OK && mail->flags & ENVELOPE_INIT)
-        actor_exit(actor, COVEY_OK); /* even if that was no failure, its state is not whole */
+        actor_exit(actor, COVEY_OK); /* a failed init leaves no usable state */
     return true;
 }
 
@@ -185,7 +188,7 @@ static covey_log_level warning_level(covey_ctx *actor)
     return level;
 }
 
-/* A message that cannot be handled is a mistake, which must show even if its sender is ending. */
+/* A message that cannot be handled is a bug, so log it if its sender cannot be told. */
 static void envelope_reject(covey_ctx *actor, envelope *mail, covey_status status)
 {
     char reason[ERROR_MESSAGE_BYTES];
@@ -301,14 +304,14 @@ static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
                 charge += handle_unusual(actor, mail);
             } else {
                 charge += mail->charge;
-                if (UNLIKELY(mail->call)) { /* whoever has the reply must find this room free */
+                if (UNLIKELY(mail->call)) { /* a caller that has its reply must find room */
                     (void)mailbox_release(actor, charge);
                     charge = 0;
                 }
                 actor_dispatch(actor, mail);
                 envelope_free(mail);
             }
-            /* A turn lasts a tick of the coarse clock, so slow handlers share the worker too. */
+            /* A turn also ends at a tick of the coarse clock, in case handlers are slow. */
             int64_t since = atomic_load_explicit(&actor->since, memory_order_relaxed);
             turn_began = handled++ ? turn_began : since;
             turn_over = handled >= TURN_ENVELOPES || since != turn_began;

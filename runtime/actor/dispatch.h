@@ -26,8 +26,7 @@ const covey_handler *handler_find(const covey_actor_type *type, const char *mess
 /* Whether the type has a handler that takes a covey.Undelivered. */
 bool handles_bounces(const covey_actor_type *type);
 
-/* Runs the handler for a flat or encoded envelope, and settles its call. The envelope stays whole.
- */
+/* Runs the handler for a flat or encoded envelope, and settles its call. Does not free it. */
 void actor_dispatch(covey_ctx *actor, envelope *mail);
 
 /* Around user code other than a handler, so that it shows as running. */

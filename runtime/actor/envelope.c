@@ -5,7 +5,10 @@
 
 _Thread_local const ProtobufCMessageDescriptor *last_flat_descriptor;
 
-/* The loop makes and frees these. Huge pages keep that brief, and no allocator fills them first. */
+/*
+ * Blobs this large are mapped directly. The loop allocates them and must not stall: huge pages make
+ * that quick, and no debugging allocator fills them first.
+ */
 #define MAPPED_BLOB_BYTES ((size_t)32 << 20)
 
 static void *blob_map(size_t bytes)

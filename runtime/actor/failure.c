@@ -69,7 +69,11 @@ static const char *text_append(char **end, const char *text)
     return start;
 }
 
-/* An owner without a hook will fail, but may be waiting for the very thing that has. */
+/*
+ * An owner without a hook will fail when it reads this failure. But its handler may be blocked on
+ * the very actor that failed, and never read it. So report the owner's failure to its own owner
+ * now.
+ */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the family
 static void failure_climb(covey_runtime *runtime, uint64_t id, const covey_failure *failure)
 {

@@ -43,29 +43,26 @@ void actor_exit(covey_ctx *actor, covey_status status);
 
 /*
  * For the runner: the actor ends as failed, with this thread's message for `status` as the cause.
- * The root has no owner, so it hears of that itself, and lives on.
+ * The root has no owner to tell, so its own failure hook runs instead, and it lives on.
  */
 void actor_fail(covey_ctx *actor, covey_status status);
 
 /* For the runner of an actor whose gate is closed: takes the next steps. True once it has gone. */
 bool actor_wind_down(covey_ctx *actor);
 
-/* Other threads act as the root even after its end, so it keeps its slot and owned_resources until
- * this.
- */
+/* Other threads act as the root even after its end, so it keeps its resources until this. */
 void root_dispose(covey_ctx *root);
 
 /* For the runner: why the actor takes no more mail. */
 void actor_explain_end(covey_ctx *actor, char text[ERROR_MESSAGE_BYTES]);
 
-/* Gives `item` to the actor in slot `id`. Fails if that has gone, or is ending and this is a child.
- */
+/* Gives `item` to the actor in slot `id`. Fails if that has ended, or for a child, is ending. */
 covey_status actor_own(covey_runtime *runtime, uint64_t id, owned_resource *item);
 
 /* False if the owner's end has already taken the item to release it. */
 bool actor_disown(owned_resource *item);
 
-/* Under the lock: the first owned_resource with that release function, or NULL. */
+/* Under the lock: the first resource with that release function, or NULL. */
 owned_resource *actor_owned_resource(covey_ctx *actor, void (*release)(owned_resource *));
 
 /* Takes each resource from the actor, and calls its `release` without the lock. */

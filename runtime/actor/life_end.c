@@ -1,7 +1,8 @@
 /*
- * Every end begins by closing the gate. After a stop the actor first handles the mail that is in;
- * after a kill or a failure it sends that back. Then it ends its children, cleans up, and retires:
- * its generation moves on, and its monitors hear.
+ * Ending an actor. Every end begins by closing the mailbox's gate. After a stop, the actor first
+ * handles the mail that it has; after a kill or a failure, it returns that to the senders. Then it
+ * ends its children, cleans up, and retires: its slot's generation goes up, and its monitors are
+ * told.
  *
  * Locks nest from owner to child only. An owner outlives its children, which point to it.
  */
@@ -69,7 +70,7 @@ covey_status covey_exit(covey_ctx *ctx, covey_status status)
 
 void actor_fail(covey_ctx *actor, covey_status status)
 {
-    /* Actors that stop together find each other gone, and that is part of stopping. */
+    /* Actors that stop together fail to reach each other, which is not a failure of theirs. */
     if (actor->gate & GATE_CLOSED && failure_is_of_stopping(status, false)) {
         log_write(COVEY_LOG_INFO, "%s, while stopping: %s", actor->type->name, error_for(status));
     } else if (actor == actor->runtime->root && !actor->exiting) {
@@ -103,7 +104,7 @@ void actor_explain_end(covey_ctx *actor, char text[ERROR_MESSAGE_BYTES])
                        actor->killed ? "was killed" : "has stopped");
 }
 
-/* Ends the parked calls of some roles, each as its role has it. */
+/* Ends the parked calls that have one of `roles`. The role decides the status. */
 static void parked_end(covey_ctx *actor, list_node *parked, unsigned roles)
 {
     for (covey_token *call; (call = call_unpark(actor, parked, roles));) {
@@ -117,12 +118,15 @@ static void parked_end(covey_ctx *actor, list_node *parked, unsigned roles)
         else if (call->role == PARKED_KILLER)
             status = COVEY_OK;
         else if (status == COVEY_KILLED && has_failed(actor))
-            status = COVEY_FAILED; /* it passed on another's status, and was not killed itself */
+            status = COVEY_FAILED; /* it returned another actor's COVEY_KILLED */
         call_settle(call, status, call->role == PARKED_OWNER ? cause_of(actor) : reason);
     }
 }
 
-/* An owner hears at once: the children or the cleanup may be waiting for what only it can end. */
+/*
+ * Reports before the children end or the cleanup runs, since those may be waiting for something
+ * that only the owner can end.
+ */
 static void failure_report(covey_ctx *actor)
 {
     if (!has_failed(actor) || atomic_exchange(&actor->reported, true))
@@ -136,7 +140,9 @@ static void failure_report(covey_ctx *actor)
         failure_unhandled(actor->runtime, &failure);
 }
 
-/* Under the lock. All gates close before any child runs, so none blames another for going. */
+/*
+ * Closes every gate before any child runs, or a child might report a stopped sibling as a failure.
+ */
 static void children_halt(covey_ctx *actor, bool kill)
 {
     assert_locked(&actor->lock);
@@ -261,7 +267,7 @@ bool actor_wind_down(covey_ctx *actor)
         if (has_children)
             return false;
         if (actor->head || actor->gate & GATE_CHARGE)
-            return false; /* it may hold a child's failure */
+            return false; /* a child's failure may still be in the mailbox */
         cleanup_run(actor);
     }
     return retire(actor);

@@ -151,7 +151,7 @@ covey_status actor_abandon(covey_ctx *actor, covey_status status)
     char cause[ERROR_MESSAGE_BYTES];
     (void)snprintf(cause, sizeof cause, "%s", error_for(status));
     actor_set_type(actor, &unborn);
-    actor->reported = true; /* the spawn's caller is told */
+    actor->reported = true; /* the spawn returns the failure, so the owner needs no report */
     actor_exit(actor, status);
     while (actor_run(actor) == RUN_AGAIN) {
     }

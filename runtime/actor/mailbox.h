@@ -1,9 +1,10 @@
 /*
  * The mailbox is two words.
  *
- * The *gate* holds the slot's generation, a closed bit, and the charge of the mail that has been
- * let in. One compare-and-swap checks the reference, applies the limit and pins the actor: a
- * generation ends only at a charge of zero.
+ * The *gate* holds the slot's generation, a closed bit, and the *charge*: the size, in
+ * CHARGE_UNITs, of the mail that has been let in and not yet handled. One compare-and-swap checks
+ * the reference, applies the limit and keeps the actor from retiring, since a generation ends only
+ * at a charge of 0.
  *
  * The *inbox* is a stack of envelopes whose low bits say that the actor is scheduled, and that it
  * must look at its flags once more. The runner takes the whole stack and reverses it. A push is a
@@ -27,7 +28,7 @@
 
 typedef enum {
     ADMIT_WITHIN_LIMIT,
-    ADMIT_ARRIVED, /* from another process, which is told to stop instead */
+    ADMIT_ARRIVED, /* even over the limit: a remote sender is told to pause instead */
     ADMIT_BOUNCE,  /* up to twice the limit */
     ADMIT_TASK,    /* even through a closed gate */
 } admission;
@@ -56,7 +57,7 @@ static inline void inbox_push(covey_ctx *actor, envelope *mail, uint64_t gate)
     }
 }
 
-/* For the runner, which it then no longer is. Fails if anything came meanwhile. */
+/* For the runner: gives up being the runner. Fails if mail or a poke has come meanwhile. */
 static inline bool inbox_try_idle(covey_ctx *actor)
 {
     uintptr_t scheduled = INBOX_SCHEDULED;
@@ -65,9 +66,9 @@ static inline bool inbox_try_idle(covey_ctx *actor)
 }
 
 /*
- * The short way to an idle actor with an empty mailbox. Becoming its runner pins the slot, so the
- * envelope needs no charge, which saves two atomic steps of five. False if the envelope was not
- * taken.
+ * The fast path to an idle actor with an empty mailbox. Becoming its runner keeps it from retiring,
+ * so the envelope needs no charge, which saves two atomic steps of five. False if the envelope was
+ * not taken.
  */
 static inline bool mailbox_hand_over(covey_ctx *actor, uint64_t id, envelope *mail)
 {
@@ -116,7 +117,7 @@ static inline push_result mailbox_push(covey_ctx *actor, uint64_t id, envelope *
     return (gate & GATE_CHARGE) >= limit ? PUSHED_OVER_LIMIT : PUSHED;
 }
 
-/* Makes the actor run and look at its flags. Harmless on a slot that has moved on. */
+/* Makes the actor run and look at its flags. Safe even if the slot has a new actor, or none. */
 static inline void mailbox_poke(covey_ctx *actor)
 {
     if (!atomic_fetch_or(&actor->inbox, INBOX_BITS))
@@ -138,6 +139,7 @@ static inline envelope *inbox_take(covey_ctx *actor, size_t *count)
     return oldest;
 }
 
+/* Ends every call that waits for room. */
 void mailbox_offer_room(covey_ctx *actor);
 
 /* For the runner: gives back the charge of finished mail, and returns the gate. */
@@ -145,7 +147,9 @@ static inline uint64_t mailbox_release(covey_ctx *actor, uint64_t charge)
 {
     if (!charge)
         return atomic_load(&actor->gate);
-    /* Sequentially consistent with mailbox_await_room(), which stores its flag and reads the gate.
+    /*
+     * mailbox_await_room() sets `has_rooms` and then reads the gate; this does the reverse. So one
+     * of the two sees the other, and no waiter is left asleep beside an empty mailbox.
      */
     uint64_t gate = atomic_fetch_sub(&actor->gate, charge) - charge;
     if (UNLIKELY(atomic_load(&actor->has_rooms)) &&

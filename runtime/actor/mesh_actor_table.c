@@ -5,7 +5,7 @@
 #include "actor/runtime.h"
 #include "base/clock.h"
 
-/* A spawn may be held up behind a silent peer, and then behind a silent relay. */
+/* How long mail waits for its spawn, which may be held up by a silent peer and a silent relay. */
 #define LEASES_TO_SPAWN 4
 
 /* Only the loop frees an entry, and only after its actor has gone. */
@@ -16,7 +16,7 @@ typedef struct {
     covey_ctx *waiting;        /* the reserved actor, until it is claimed or abandoned */
     covey_token *life;         /* once it is claimed */
     covey_token *gone;         /* ends after its cleanup */
-    covey_future *predecessor; /* the same, of the one that it waits for */
+    covey_future *predecessor; /* `gone` of the incarnation that it waits for */
     loop_timer expiry;
     future_watcher watcher;
     loop_task ended;
@@ -72,7 +72,7 @@ static void on_expiry(loop_timer *timer)
     pthread_mutex_lock(&entry->runtime->mesh_actors.lock);
     covey_ctx *actor = waiting_take(entry);
     pthread_mutex_unlock(&entry->runtime->mesh_actors.lock);
-    if (actor && actor->gate & GATE_CLOSED) /* stopping what has gone is no failure */
+    if (actor && actor->gate & GATE_CLOSED) /* it was only asked to stop, which is no failure */
         (void)actor_abandon(actor, COVEY_OK);
     else if (actor)
         (void)actor_abandon(
@@ -136,7 +136,10 @@ covey_status mesh_actor_resolve(covey_runtime *runtime, uint64_t key, uint64_t *
     return status;
 }
 
-/* One that was abandoned has gone without waiting for the one before it. */
+/*
+ * What a new incarnation waits for. An abandoned one goes without waiting for its own predecessor,
+ * which must then be waited for in its place.
+ */
 static covey_future *last_to_go(const mesh_actor *latest)
 {
     if (future_status(&latest->gone->future) == COVEY_PENDING)
@@ -180,7 +183,10 @@ covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_acto
     const mesh_actor *latest = map_get(&table->latest, key_base(key));
     uint64_t replaced = latest ? latest->id : 0;
     covey_status status = entry_claim(runtime, key, latest, claim);
-    /* Mail for whichever is the latest has waited for the first, which a new proc never gets. */
+    /*
+     * Mail for incarnation 0 reserves incarnation 1 if none has been claimed. In a respawned proc
+     * the first claim is a later one, so that reserved slot would wait in vain.
+     */
     covey_ctx *unborn =
         status == COVEY_OK ? waiting_take(bounded_get(&table->actors, key_base(key) + 1)) : NULL;
     pthread_mutex_unlock(&table->lock);

@@ -1,8 +1,9 @@
 /*
- * Actors that another process names before they exist, as a mesh's owner does.
+ * A proc's mesh actors, by key. A mesh's owner must name them before they exist, so it cannot use
+ * their slots' ids.
  *
- * A key is MESH_ACTOR_BIT, random bits that are the mesh's, and in the low bits an incarnation
- * counted from 1; incarnation 0 means whichever is the latest. Mail that overtakes the spawn waits
+ * A key is MESH_ACTOR_BIT, random bits that identify the mesh, and in the low bits an incarnation
+ * counted from 1. Incarnation 0 means whichever is the latest. Mail that overtakes the spawn waits
  * in a reserved slot. A key stays known after its actor has ended, so that later mail fails at
  * once, until ENDINGS_KEPT others have ended too.
  */
@@ -28,14 +29,14 @@ covey_status mesh_actor_resolve(covey_runtime *runtime, uint64_t key, uint64_t *
 
 typedef struct {
     covey_ctx *actor;          /* reserved: the caller starts or abandons it */
-    covey_future *life;        /* lent until then; it ends when the actor fails or ends */
+    covey_future *life;        /* borrowed; it ends when the actor fails or ends */
     covey_future *predecessor; /* a reference, or NULL; it ends when the one before has gone */
 } claimed_actor;
 
 /* Makes `key` the latest incarnation, and kills the one before. */
 covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_actor *claim);
 
-/* A reference to its life; NULL if `id` is no key that has been claimed. */
+/* A future that ends when the actor fails or ends; NULL if `id` is no claimed key. */
 covey_future *mesh_actor_life(covey_runtime *runtime, uint64_t id);
 
 /* Abandons the slots that still wait for a spawn, and takes no more keys. */

@@ -105,7 +105,7 @@ static void port_serve(covey_port *port, covey_ctx *actor)
     }
 }
 
-/* Until the port has nothing more to give. Returns false if it has gone idle instead. */
+/* Serves readers. True once the port has ended and has nothing left; false if it has gone idle. */
 static bool port_drain(covey_port *port, covey_ctx *actor)
 {
     for (size_t count;; actor->head = inbox_take(actor, &count)) {

@@ -161,7 +161,7 @@ bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
                      .content = message_view_wrap(&bounce.base)};
     covey_status routed = sender.process ? request_route(runtime, &asked) : COVEY_NOT_DELIVERED;
     if (routed == COVEY_FULL ||
-        routed == COVEY_NO_MEMORY) /* one warning, since these come in floods */
+        routed == COVEY_NO_MEMORY) /* only the first is a warning, since these come in floods */
         log_write(atomic_exchange(&runtime->lost_bounce, true) ? COVEY_LOG_INFO : COVEY_LOG_WARNING,
                   "a %s was not delivered (%s), and its sender cannot be told: %s",
                   bounce.message ? raw.type : "message", reason, covey_status_name(routed));

@@ -28,9 +28,9 @@ typedef struct {
     const covey_actor_type *sender_type; /* of a one-way message from this process */
     message_view content;
     covey_token *call; /* NULL if no answer is wanted. Borrowed: whoever keeps it retains it. */
-    bool stream;       /* the answer must follow what is sent to `from` */
+    bool stream;       /* the answer must not overtake mail to `from` */
     bool arrived;      /* from another process, so that a full mailbox cannot refuse it */
-    uint32_t index;    /* its place in a cast */
+    uint32_t index;    /* the rank's index among a cast's targets */
     bool filled;       /* out: the mailbox was at its limit already */
 } request;
 
@@ -45,8 +45,8 @@ covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
                            const ProtobufCMessage *message, covey_duration timeout);
 
 /*
- * Tells `sender` what became of its message to `to`. `content` may be NULL. Returns whether the
- * news is in its mailbox, which cannot be known of a sender in another process.
+ * Sends `sender` a covey.Undelivered about its message to `to`. `content` may be NULL. Returns
+ * whether that is in the sender's mailbox, which cannot be known of another process.
  */
 bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
                     const char *reason, const message_view *content);

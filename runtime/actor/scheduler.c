@@ -1,10 +1,11 @@
 /*
- * No wake is lost: whoever queues an actor counts it and then reads `spare`, and a worker counts
- * itself spare and then reads every queue's count, all sequentially consistent.
+ * No wake is lost: queue_push() raises a queue's `count` and then reads `spare`, and worker_rest()
+ * raises `spare` and then reads every `count`. So one of the two sees the other.
  *
- * An actor in a `next` slot is in no queue. While any worker is busy, one idle worker is the
- * *watcher*: it wakes each tick, and takes such an actor from a worker that has not moved on. Busy
- * workers look too, between actors.
+ * An actor that a handler wakes goes in its worker's `next` slot, where no other worker looks for
+ * work. A long handler would hold it up. So while any worker is busy, one idle worker is the
+ * *watcher*: it wakes each tick, and *rescues* such an actor from a worker that has not picked
+ * another since the last tick. Busy workers do the same between actors.
  */
 #include "actor/scheduler.h"
 
@@ -16,8 +17,8 @@
 #include <string.h>
 
 #define WATCH_TICK COVEY_MILLISECONDS(1)
-#define FAIR_EVERY 64
-#define OLDEST_EVERY 1024
+#define FAIR_EVERY 64     /* picks between looks at the queues, which `next` would starve */
+#define OLDEST_EVERY 1024 /* picks between runs of the oldest new actor */
 #define MOST_STOLEN 32
 
 _Thread_local worker *current_worker;
@@ -70,7 +71,7 @@ static void idle_leave(scheduler *pool, worker *sleeper)
     pool->spare--;
 }
 
-/* Puts one more worker to work, sparing the watcher if it can. */
+/* Puts one more worker to work, other than the watcher if it can. */
 static void pool_rouse(scheduler *pool)
 {
     worker *sleeper = NULL;
@@ -158,7 +159,9 @@ bool scheduler_has_work(void)
     return self && (self->next || self->queue.count || self->pool->shared.count);
 }
 
-/* Takes the oldest new actor, which has the most below it, or else half of the woken ones. */
+/*
+ * Takes the oldest new actor, which likely has the most to spawn, or else half of the woken ones.
+ */
 static covey_ctx *steal_from(worker *self, run_queue *victim)
 {
     if (!atomic_load_explicit(&victim->count, memory_order_relaxed))
@@ -185,8 +188,7 @@ static covey_ctx *steal_from(worker *self, run_queue *victim)
     return actor_of(first);
 }
 
-/* At most once a tick: takes the actor that waits for a worker that has not moved since the last.
- */
+/* At most once a tick: takes `next` from a worker that has picked nothing since the last tick. */
 static covey_ctx *rescue(scheduler *pool)
 {
     int64_t now = clock_now(),

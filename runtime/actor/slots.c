@@ -19,7 +19,7 @@ static list_node *cache_pop(slot_cache *cache)
     return node;
 }
 
-/* Under the lock, adds a slot that was never used to the free ones. */
+/* Adds a slot that was never used to the free ones. */
 static covey_status table_grow(slot_table *table)
 {
     assert_locked(&table->lock);

@@ -6,8 +6,8 @@
 #include "base/clock.h"
 
 /*
- * A ticker is always in one place: the loop's timers, or on its way through the mailbox. Whoever
- * has it there holds one reference, and the watcher of its future the other.
+ * A timer is in one place at a time: among the loop's timers, or in the mailbox. That place holds
+ * one reference, and the watcher of its future holds the other.
  */
 typedef struct {
     actor_task task;
@@ -40,7 +40,7 @@ static void actor_timer_arm(actor_timer *self)
 {
     atomic_fetch_add(&self->references, 1);
     loop_timer_start(self->call->runtime->loop, &self->timer, self->due);
-    if (self->call->claimed) /* its watcher may have come too early to find the timer running */
+    if (self->call->claimed) /* on_timer_end() may have run before the start above */
         actor_timer_disarm(self);
 }
 

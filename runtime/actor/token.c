@@ -71,7 +71,7 @@ bool covey_cancelled(const covey_ctx *ctx)
     return ctx->killed || (ctx->current && covey_token_cancelled(ctx->current->call));
 }
 
-/* Each future's end ends the other, so both watchers fire; the second frees this. */
+/* Links a kept call to a future. When either ends, it ends the other; the second frees this. */
 typedef struct {
     future_watcher of_source, of_call;
     covey_future *source;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define ARENA_CHUNK_BYTES 4000
+/* Decoding may allocate this much, plus this many times the length of the input. */
 #define FREE_ALLOWANCE ((size_t)4 << 20)
 #define MOST_AMPLIFICATION 32
 

@@ -44,7 +44,7 @@ struct covey_future {
  */
 void future_init(covey_future *future, const future_kind *kind, event_loop *loop);
 
-/* A future that a destroy function need never see: shared, and already ended. */
+/* A static future that has already ended, and is never destroyed. */
 #define FUTURE_IMMORTAL(kind_, status_)                                                            \
     {                                                                                              \
         .kind = (kind_), .status = (status_), .immortal = true                                     \
@@ -68,7 +68,7 @@ static inline covey_status future_status(const covey_future *future)
     return atomic_load_explicit(&future->status, memory_order_acquire);
 }
 
-/* Of a future that has ended. Lent for as long as the future lives. */
+/* Of a future that has ended. Valid for as long as the future lives. */
 const char *future_message(const covey_future *future);
 
 /* Fires the watcher at once if the future has ended. */

@@ -72,7 +72,7 @@ static bool write_if_room(const char *text, size_t length)
     return true;
 }
 
-/* A reader that has stopped reading must not stop the heartbeats. */
+/* Drops the line if stderr is full: the loop logs too, and blocking it would stop heartbeats. */
 static void line_print(covey_log_level level, const char *text)
 {
     static _Atomic size_t dropped;

@@ -1,10 +1,11 @@
 /*
- * An event loop that has no thread of its own until it needs one.
+ * An event loop that is run by whichever thread would otherwise sleep.
  *
- * Whoever holds the *token* runs libevent, the timers and the posted tasks; "on the loop" means
- * holding it. A thread that would otherwise sleep takes the token in loop_wait(), so the event it
- * waits for needs no hand-off. The *keeper* thread takes it when nobody has for a millisecond or
- * two. Code on the loop must not block, run user code, call CUDA or copy in bulk.
+ * One thread at a time is the *owner*: it runs libevent, the timers and the posted tasks. "On the
+ * loop" means being the owner. A thread that waits in loop_wait() becomes the owner if it can, so
+ * it reads the event that it waits for itself. The loop's *fallback thread* takes over when there
+ * has been no owner for a millisecond or two. Code on the loop must not block, run user code, call
+ * CUDA or copy in bulk.
  */
 #pragma once
 
@@ -18,7 +19,7 @@ typedef struct event_loop event_loop;
 
 covey_status loop_create(const char *name, event_loop **loop);
 
-/* Ends the keeper and takes the token for good: nothing runs after it. Not on the loop. */
+/* Ends the fallback thread, and lets nobody own the loop again. Not on the loop. */
 void loop_stop(event_loop *loop);
 
 /* After the stop: runs the tasks that are left, on this thread. */
@@ -31,7 +32,7 @@ void loop_release(event_loop *loop);
 /* Its events may be added and activated from any thread. Its own timeouts are coarse (4 ms). */
 struct event_base *loop_base(event_loop *loop);
 
-/* Whether this thread holds the token. */
+/* Whether this thread is the owner. */
 bool loop_is_current(const event_loop *loop);
 
 bool loop_has_stopped(const event_loop *loop);
@@ -51,12 +52,12 @@ void loop_post(event_loop *loop, loop_task *task);
 void loop_call(event_loop *loop, void (*run)(void *arg), void *arg);
 
 /*
- * On the loop: names the reader of the socket that spoke last. A thread that spins calls it between
- * looks at the other events, and so has a message one system call sooner.
+ * On the loop: names the reader of the socket that had data last. A spinning owner calls it
+ * directly between polls, which gets the next message one system call sooner.
  */
 void loop_favour(event_loop *loop, loop_task *reader);
 
-/* On the loop, before the reader goes. */
+/* On the loop: undoes loop_favour(), before `reader` is freed. */
 void loop_disfavour(event_loop *loop, const loop_task *reader);
 
 /* A precise one-shot timer. Zero it and set `fire`, which runs on the loop. */
@@ -71,8 +72,7 @@ void loop_timer_start(event_loop *loop, loop_timer *timer, int64_t when);
 /* True if the timer was running and now will not fire; false if it is idle, or firing. */
 bool loop_timer_stop(event_loop *loop, loop_timer *timer);
 
-/* One thread's sleep. Zero it, set `loop` (NULL only sleeps), and hand it to whoever will wake it.
- */
+/* One thread's sleep. Zero it, set `loop` (or leave it NULL), and give it to the waker. */
 typedef struct loop_waiter {
     _Atomic uint32_t state;
     event_loop *loop;
@@ -82,7 +82,7 @@ typedef struct loop_waiter {
     list_node standby;
 } loop_waiter;
 
-/* Sleeps, running the loop if it can, until a wake (true; consumed) or the instant `until`. */
+/* Sleeps, running the loop if it can, until loop_wake() (true) or the instant `until`. */
 bool loop_wait(loop_waiter *waiter, int64_t until);
 
 /* Ends the current or next loop_wait(). The waiter must outlive this call. Any thread. */

@@ -1,9 +1,9 @@
 /*
- * The token, and the waits that take it.
+ * Which thread owns the loop, and how the others wait.
  *
- * Invariants: `holder`, `heir` and `standby` change only under `lock`. The token passes directly to
- * a thread that asked for it, so the thread giving way cannot retake it. Whenever the token is
- * free, the keeper is awake or its alarm is set.
+ * `owner`, `next_owner` and `standby` change only under `lock`. Ownership passes directly to a
+ * thread that asked for it, so the thread that gives it up cannot take it straight back. Whenever
+ * there is no owner, the fallback thread is awake or its alarm is set.
  */
 #include "base/loop_owner.h"
 #include "base/clock.h"
@@ -12,12 +12,12 @@
 #include <event2/event.h>
 #include <sys/eventfd.h>
 
-#define FALLBACK_TICK COVEY_MILLISECONDS(1)
-#define MOST_SKIPPED_SPINS 256
+#define FALLBACK_TICK COVEY_MILLISECONDS(1) /* how long the loop may go without an owner */
+#define MOST_SKIPPED_SPINS 256              /* waits without a spin, after spins that did not pay */
 #define TASK_ROUNDS 8
-#define FAVOURED_READS 7
-#define LONG_SPIN COVEY_MILLISECONDS(1)
-#define LONG_SPIN_CPUS 8
+#define FAVOURED_READS 7                /* direct reads of the favourite for each poll */
+#define LONG_SPIN COVEY_MILLISECONDS(1) /* the slowest reply worth spinning for */
+#define LONG_SPIN_CPUS 8                /* with fewer, a long spin takes a CPU that others need */
 
 enum {
     WAITER_AWAKE,
@@ -50,7 +50,7 @@ void loop_poke_if_blocked(event_loop *loop)
         poke(loop);
 }
 
-/* Also runs the tasks that tasks post, but not without end: the sockets need their turn. */
+/* Also runs the tasks that tasks post, but only for some rounds: the sockets need their turn. */
 static void tasks_run(event_loop *loop)
 {
     for (int round = 0; round < TASK_ROUNDS && loop_tasks_run_once(loop); round++) {
@@ -125,7 +125,7 @@ static void spin_end(bool paid)
 
 static void on_wait_timer(loop_timer *timer)
 {
-    (void)timer; /* firing is enough: it ends the holder's turn */
+    (void)timer; /* firing is enough: it ends the owner's sleep in libevent */
 }
 
 /* One pass over the events, sleeping for them if `may_sleep`. */
@@ -143,7 +143,7 @@ static void turn(event_loop *loop, loop_waiter *waiter, bool may_sleep)
     tasks_run(loop);
 }
 
-/* Runs the loop until the waiter is woken, the time is up or another thread asks for the token. */
+/* Runs the loop until the waiter is woken, the time is up or another thread asks to own it. */
 static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
 {
     event_loop *outer = self.current;
@@ -151,7 +151,10 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
     self.current = loop;
     thread_must_not_block = true;
     tasks_run(loop);
-    /* Waits that are over at once keep the keeper away, so they must do its work. */
+    /*
+     * A stream of waits that end at once would keep the fallback thread out, and the sockets
+     * unread.
+     */
     if (waiter->since - loop->turned_at > FALLBACK_TICK) {
         loop->turned_at = waiter->since;
         turn(loop, waiter, false);
@@ -186,11 +189,12 @@ static void drive(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int
 }
 
 /*
- * Passes the token on, under the lock. An urgent waiter gets it only if it began waiting lately:
- * one that has waited for long would take it from the busy thread at every message.
+ * Hands the loop to `next_owner`, or else to an urgent waiter that began waiting lately. One that
+ * has waited for long would take the loop from the busy thread at every message.
  *
- * With nobody to take it, the keeper's alarm is put off, once a tick. A keeper that woke each tick
- * to look would preempt the busy thread, for as long as several round trips take.
+ * If nobody takes it, the fallback thread's alarm is put off, at most once a tick. If that thread
+ * woke each tick to check, it would preempt the busy thread for as long as several round trips
+ * take.
  */
 static void ownership_give_up(event_loop *loop)
 {
@@ -214,7 +218,7 @@ static void ownership_give_up(event_loop *loop)
     }
 }
 
-/* Under the lock, asks the holder to pass the token to `heir`. */
+/* Asks the owner to hand the loop to `next_owner`. */
 static void ownership_request(event_loop *loop, loop_waiter *next_owner)
 {
     assert_locked(&loop->lock);
@@ -235,7 +239,7 @@ static void park(loop_waiter *waiter, int64_t spin_until, int64_t until)
     }
 }
 
-/* One attempt: with the token if it can be had, otherwise a spin or a sleep beside it. */
+/* One attempt: runs the loop if this thread can own it, and otherwise spins or sleeps. */
 static void wait_once(event_loop *loop, loop_waiter *waiter, int64_t spin_until, int64_t until)
 {
     lock_take(&loop->lock);
@@ -304,14 +308,14 @@ bool loop_wait(loop_waiter *waiter, int64_t until)
     return true;
 }
 
-/* ---- The keeper ---- */
+/* ---- The fallback thread ---- */
 
 static void *fallback_run(void *arg)
 {
     event_loop *loop = arg;
     lock_take(&loop->lock);
     while (!loop->stopped) {
-        bool takes = !loop->owner; /* also at once, if its heir has withdrawn */
+        bool takes = !loop->owner; /* also at once, if `next_owner` has stopped waiting */
         if (takes)
             loop->owner = &loop->fallback_waiter;
         lock_drop(&loop->lock);

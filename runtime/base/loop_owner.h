@@ -1,4 +1,4 @@
-/* What loop.c, which has the tasks and timers, shares with loop_owner.c, which runs them. */
+/* The loop's fields. loop.c keeps its tasks and timers, and loop_owner.c decides who runs them. */
 #pragma once
 
 #include "base/loop.h"
@@ -7,13 +7,13 @@ struct event_loop {
     small_lock lock;
     loop_waiter *owner;
     loop_waiter *next_owner;
-    list_node standby;    /* urgent waiters without the token, oldest first */
-    _Atomic bool yield;   /* there is an heir */
-    _Atomic bool blocked; /* the holder is, or is about to be, asleep in libevent */
+    list_node standby;    /* urgent waiters that are not the owner, oldest first */
+    _Atomic bool yield;   /* `next_owner` is set */
+    _Atomic bool blocked; /* the owner is, or is about to be, asleep in libevent */
     _Atomic bool has_tasks;
     _Atomic bool stopped;
     int64_t alarm_at;
-    int alarm_fd; /* the keeper sleeps on it */
+    int alarm_fd; /* a timerfd that the fallback thread sleeps on */
     loop_waiter fallback_waiter;
     pthread_t fallback_thread;
 
@@ -21,9 +21,9 @@ struct event_loop {
     heap_node *timers;
     int64_t armed_for; /* the timerfd is left armed when a timer stops, which saves a system call */
     loop_timer wait_timer;
-    loop_task *favourite; /* the holder's, as are the next two */
-    unsigned looks;
-    int64_t turned_at;
+    loop_task *favourite; /* the owner's, as are the next two */
+    unsigned looks;       /* counts polls while spinning */
+    int64_t turned_at;    /* when libevent was last run */
 
     _Atomic size_t references;
     covey_duration spin;
@@ -43,8 +43,10 @@ void timerfd_set(int fd, int64_t when);
 
 /* ---- loop_owner.c ---- */
 
-/* Follows a store that the holder reads after it sets `blocked`: one of the two sees the other. */
+/*
+ * Call after setting `has_tasks` or `yield`. The owner sets `blocked` and then reads those, so
+ * either it sees the change or this sees `blocked` and wakes it.
+ */
 void loop_poke_if_blocked(event_loop *loop);
 
-/* Once the events are in place. */
 covey_status loop_fallback_start(event_loop *loop, const char *name);

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* One futex operation adds 0 to the word, and the other compares it. */
+/* Futex calls touch a word without changing it: WAKE_OP adds 0, and CMP_REQUEUE only reads. */
 bool page_allows(const char *byte, bool store)
 {
     uintptr_t word = (uintptr_t)byte / sizeof(uint32_t) * sizeof(uint32_t);

@@ -36,8 +36,7 @@ covey_status settings_check(void);
 /* The variable's text without the blanks around it, or the default if that leaves nothing. */
 const char *setting_text(setting_id id);
 
-/* A count, bytes or nanoseconds. The default stands in for a value that settings_check() refuses.
- */
+/* A count, bytes or nanoseconds. A value that settings_check() refuses reads as the default. */
 int64_t setting_number(setting_id id);
 
 /* Reads a number of a kind from text that a user typed, such as "1.5 GiB" or "250ms". */

@@ -2,7 +2,7 @@
 
 #include "base/settings.h"
 
-#define STEAL_DEPTH 16
+#define STEAL_DEPTH 16 /* items that work_steal() looks at, under the lock */
 #define USUAL_MOST_THREADS 8
 
 unsigned copy_thread_count(void)

@@ -8,7 +8,7 @@
 
 typedef struct work_item {
     list_node node;
-    void (*run)(struct work_item *job);
+    void (*run)(struct work_item *work);
 } work_item;
 
 typedef struct {
