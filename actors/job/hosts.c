@@ -43,7 +43,7 @@ covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
                              .job = job,
                              .count = count,
                              .call = call_retain(call)};
-    wait_list_add(&job->host_list->waiters, &job->lock, &waiter->entry);
+    wait_list_add(&job->leases->waiters, &job->lock, &waiter->entry);
     return &call->future;
 }
 
@@ -60,7 +60,7 @@ static void on_lease_end(void *arg, uint32_t host, const Wire__RankFailure *fail
  */
 static covey_status hosts_lease(members *hosts, uint32_t first)
 {
-    assert_locked(&hosts->job->host_list->lock);
+    assert_locked(&hosts->job->leases->lock);
     view added = {1, {{first, 1, {hosts->count - first}, {1}}}, {""}};
     cast_request asked = {
         .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};
@@ -68,14 +68,14 @@ static covey_status hosts_lease(members *hosts, uint32_t first)
     covey_future *lease = NULL;
     covey_status status = cast_issue(&asked, &lease);
     route_release(asked.route);
-    if (lease && map_put(&hosts->job->host_list->leases, first, lease) != COVEY_OK)
+    if (lease && map_put(&hosts->job->leases->calls, first, lease) != COVEY_OK)
         covey_future_release(lease); /* its agents then end when they find this process gone */
     return status;
 }
 
 covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, bool leased)
 {
-    pthread_mutex_lock(&job->host_list->lock);
+    pthread_mutex_lock(&job->leases->lock);
     members *earlier = job->hosts, *hosts = NULL;
     covey_status status = job->closed ? fail(COVEY_STOPPED, "the job is ending")
                                       : members_of_hosts(job, earlier, agents, count, &hosts);
@@ -86,9 +86,9 @@ covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, 
         job->hosts = hosts;
         lock_drop(&job->lock);
     }
-    pthread_mutex_unlock(&job->host_list->lock);
+    pthread_mutex_unlock(&job->leases->lock);
     members_release(status == COVEY_OK ? earlier : hosts);
-    wait_list_wake(&job->host_list->waiters, &job->lock);
+    wait_list_wake(&job->leases->waiters, &job->lock);
     return status;
 }
 
@@ -138,18 +138,18 @@ covey_status hosts_serve_lease(covey_runtime *runtime, request *asked)
 
 void hosts_close(job_state *job)
 {
-    pthread_mutex_lock(&job->host_list->lock);
+    pthread_mutex_lock(&job->leases->lock);
     lock_take(&job->lock);
     members *hosts = job->hosts;
     job->hosts = NULL;
     job->closed = true;
     lock_drop(&job->lock);
-    pthread_mutex_unlock(&job->host_list->lock);
+    pthread_mutex_unlock(&job->leases->lock);
     members_release(hosts);
-    wait_list_wake(&job->host_list->waiters, &job->lock);
-    MAP_FOR_EACH (entry, &job->host_list->leases) {
+    wait_list_wake(&job->leases->waiters, &job->lock);
+    MAP_FOR_EACH (entry, &job->leases->calls) {
         covey_future_cancel(entry->value);
         (void)covey_finish(entry->value);
     }
-    map_clear(&job->host_list->leases);
+    map_clear(&job->leases->calls);
 }

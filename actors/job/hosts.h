@@ -3,11 +3,11 @@
 
 #include "actors/shape/job_state.h"
 
-typedef struct host_list {
-    pthread_mutex_t lock; /* held while `job->hosts` is replaced, and guards `leases` */
-    id_map leases;        /* futures, by their first host */
+typedef struct host_leases {
+    pthread_mutex_t lock; /* held while `job->hosts` is replaced, and guards `calls` */
+    id_map calls;         /* futures, by their first host */
     list_node waiters;    /* of covey_hosts_wait(); under the job's lock */
-} host_list;
+} host_leases;
 
 /* Adds agents to the job's hosts. With `leased`, they end when this process does. */
 covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, bool leased);

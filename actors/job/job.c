@@ -23,7 +23,7 @@ typedef struct {
     cast_lists casts;
     relay_tables relays;
     supervisor_list supervisors;
-    host_list host_list;
+    host_leases leases;
     name_service names;
     job_transport transport;
 } job_parts;
@@ -103,15 +103,15 @@ static job_state *job_create(covey_runtime *runtime, const net_address *bind)
                                  .casts = &parts->casts,
                                  .relays = &parts->relays,
                                  .supervisors = &parts->supervisors,
-                                 .host_list = &parts->host_list,
+                                 .leases = &parts->leases,
                                  .names = &parts->names,
                                  .transport = &parts->transport},
                          .supervisors.lock = PTHREAD_MUTEX_INITIALIZER,
-                         .host_list.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .leases.lock = PTHREAD_MUTEX_INITIALIZER,
                          .transport.lock = PTHREAD_MUTEX_INITIALIZER};
     cast_tables_init(&parts->casts, &parts->relays);
     list_init(&parts->supervisors.all);
-    list_init(&parts->host_list.waiters);
+    list_init(&parts->leases.waiters);
     list_init(&parts->names.published);
     list_init(&parts->names.lookups);
     return &parts->job;

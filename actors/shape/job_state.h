@@ -2,7 +2,7 @@
  * What every part of a job shares in one process: who the process is, and which meshes it knows.
  * It lives as long as the runtime's memory.
  *
- * Locks nest in this order: the supervisors' or the host list's, the network's, and `lock`.
+ * Locks nest in this order: the supervisors' or the leases', the network's, and `lock`.
  */
 #pragma once
 
@@ -33,7 +33,7 @@ typedef struct job_state {
     struct relay_tables *relays;
     struct supervisor_list *supervisors;
     struct inspector *inspector;
-    struct host_list *host_list;
+    struct host_leases *leases;
     struct name_service *names;
     struct job_transport *transport;
 } job_state;
