@@ -140,14 +140,6 @@ int framer_receive(framer *in, conn_stream *stream, size_t most, struct iovec *d
     return ENOMEM;
 }
 
-size_t framer_next_length(const framer *in)
-{
-    frame_prefix prefix = 0;
-    if (framer_waiting(in) >= sizeof prefix)
-        memcpy(&prefix, in->bytes + in->start, sizeof prefix);
-    return prefix;
-}
-
 size_t framer_missing(const framer *in)
 {
     size_t whole = sizeof(frame_prefix) + framer_next_length(in);

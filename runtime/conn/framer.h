@@ -10,6 +10,7 @@
 #include "conn/stream.h"
 
 #include <protobuf-c/protobuf-c.h>
+#include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are sent as they are in memory");
 
@@ -69,7 +70,20 @@ void framer_consume(framer *out, size_t count);
 int framer_receive(framer *in, conn_stream *stream, size_t most, struct iovec *direct);
 
 /* The length of the next frame's body; 0 until its prefix has come. */
-size_t framer_next_length(const framer *in);
+static inline size_t framer_next_length(const framer *in)
+{
+    frame_prefix prefix = 0;
+    if (framer_waiting(in) >= sizeof prefix)
+        memcpy(&prefix, in->bytes + in->start, sizeof prefix);
+    return prefix;
+}
+
+/* The start of that body, if at least `count` bytes of it have come; otherwise NULL. */
+static inline const uint8_t *framer_peek(const framer *in, size_t count)
+{
+    size_t prefix = sizeof(frame_prefix);
+    return framer_waiting(in) >= prefix + count ? in->bytes + in->start + prefix : NULL;
+}
 
 /* How many more bytes the next frame needs, as far as is known. */
 size_t framer_missing(const framer *in);

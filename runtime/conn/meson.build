@@ -3,6 +3,8 @@ sources += files(
   'dialer.c',
   'framer.c',
   'handshake.c',
+  'liveness.c',
   'packet.c',
+  'pending.c',
   'stream.c',
 )

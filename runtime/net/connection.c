@@ -50,11 +50,10 @@ void net_peer_unlink(net_peer *other)
     net_link *link = other->connection.link;
     other->connection.link = NULL;
     lock_drop(&other->lock);
+    liveness_stop(&other->connection.liveness);
     link_close(link);
-    link_close(other->connection.greeting);
-    dial_cancel(other->connection.dial);
-    other->connection.greeting = NULL;
-    other->connection.dial = NULL;
+    pending_close(other->connection.pending);
+    other->connection.pending = NULL;
     (void)loop_timer_stop(other->net->loop, &other->connection.timer);
 }
 
@@ -62,7 +61,8 @@ covey_status network_listen(network *net, net_address *address)
 {
     int fd;
     COVEY_TRY(listen_socket_open(address, &fd));
-    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, greeting_accept, net};
+    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, pending_accept,
+                               &net->connections.pending};
     size_t most = sizeof net->connections.listeners / sizeof *net->connections.listeners;
     covey_status status;
     lock_take(&net->lock);

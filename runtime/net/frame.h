@@ -1,22 +1,13 @@
 /*
- * What crosses a link: a fixed header, `meta_length` bytes about the payload, and the payload.
- * Numbers are little-endian. Both ends are of one release, so a frame of an unknown kind is
- * corrupt.
+ * The body of a frame on an actor link: a fixed header, `meta_length` bytes about the payload, and
+ * the payload. Numbers are little-endian. Both ends are of one release, so a frame of an unknown
+ * kind is corrupt.
  */
 #pragma once
 
 #include "actor/envelope.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers are sent as they are in memory");
-
 typedef enum {
-    /* Opening a link. The meta is a wire.Hello, and `target` the sender's lease in nanoseconds. */
-    FRAME_HELLO = 1,
-    FRAME_WELCOME = 2,
-    FRAME_REDIRECT = 3, /* the wanted proc listens on the Hello's port */
-    FRAME_LATER = 4,    /* say hello again in a while */
-    FRAME_REFUSE = 5,
-
     FRAME_HEARTBEAT = 6,
     FRAME_FRAGMENT = 7, /* the payload goes at offset `call` of a frame of `target` bytes */
 
@@ -37,7 +28,6 @@ typedef enum {
 
 enum {
     FRAME_FOR_STREAM = 1, /* a request whose reply must follow what is sent to `sender` */
-    FRAME_FOR_PROC = 2,   /* a hello to an agent, for one of its procs */
     FRAME_STAMPED = 4,    /* a request whose `epoch` is set */
 };
 

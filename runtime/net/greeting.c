@@ -1,7 +1,6 @@
 /*
- * The dialer says hello and sends nothing more until it is welcomed. If two processes dial each
- * other at once, the link of the one with the lower id stays. An agent answers for its procs: it
- * tells the dialer their ports, or to ask later while they start.
+ * A proc's references carry its agent's port, so the agent answers for its procs: it tells the
+ * dialer their own ports, or to ask later while they start.
  */
 #include "net/greeting.h"
 
@@ -11,59 +10,46 @@
 #include "net/liveness.h"
 #include "wire/job.pb-c.h"
 
-#include <string.h>
-
 #define FIRST_PAUSE COVEY_MILLISECONDS(1)
 #define LONGEST_PAUSE COVEY_MILLISECONDS(250)
 
-/* As for a keyed actor: the order to start a proc may come after the first word to it. */
+/* The first message to a proc may reach its agent before the order to start it does. */
 #define LEASES_TO_START 4
 
-/* A link that is no peer's: accepted and not yet greeted, or dialed to ask who is there. */
 typedef struct {
-    list_node node;
-    network *net;
-    net_link *link;
-    loop_timer timer;
-
-    covey_token *inquiry;
-    net_address address;
-    net_dial *dial;
-    covey_duration pause;
-    loop_task start;
-} stranger;
-
-static covey_status hello_send(network *net, net_link *link, frame_kind kind,
-                               const covey_ref *wanted, uint16_t port, const char *reason)
-{
+    Wire__Hello message;
     Covey__Ref root;
-    covey_ref_to_message(net->runtime->self, &root);
-    Wire__Hello hello = WIRE__HELLO__INIT;
-    hello.root = &root;
-    hello.wanted = wanted ? wanted->process : 0;
-    hello.port = port ? port : net->address.port;
-    hello.reason = (char *)(reason ? reason : "");
-    frame content = {
-        .header = {.kind = kind,
-                   .flags = wanted && wanted->port & PORT_OF_AGENT ? FRAME_FOR_PROC : 0,
-                   .target = (uint64_t)net->runtime->lease},
-        .meta = message_view_wrap(&hello.base)};
-    return link_send(link, &content, ORDER_NONE);
+} own_hello;
+
+static Wire__Hello *hello_make(const network *net, Wire__Hello__Kind kind, own_hello *hello)
+{
+    covey_ref_to_message(net->runtime->self, &hello->root);
+    wire__hello__init(&hello->message);
+    hello->message.root = &hello->root;
+    hello->message.kind = kind;
+    hello->message.port = net->address.port;
+    hello->message.lease = net->runtime->lease;
+    hello->message.process_id = net->connections.process_id;
+    return &hello->message;
 }
 
-static covey_status hello_read(const frame *content, arena *memory, Wire__Hello **hello)
+static covey_status hello_check(const Wire__Hello *hello)
 {
-    COVEY_TRY(decode_message(&wire__hello__descriptor, content->meta.data, content->meta.length,
-                             memory, hello));
-    return (*hello)->root && (*hello)->root->process ? COVEY_OK
-                                                     : fail(COVEY_CORRUPT, "a hello names nobody");
+    return hello->root && hello->root->process ? COVEY_OK
+                                               : fail(COVEY_CORRUPT, "a hello names nobody");
 }
 
-static covey_status dial_to(network *net, const net_address *address, connected_fn *connected,
-                            void *arg, net_dial **dial)
+static covey_status dial_to(network *net, const net_address *address, const Wire__Hello *hello,
+                            const pending_events *events, void *arg, pending_conn **pending)
 {
-    connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, connected, arg};
-    return dial_start(&options, dial_target_tcp(address), clock_after(net->runtime->lease), dial);
+    pending_dial_options options = {.target = dial_target_tcp(address),
+                                    .secret = &net->secret,
+                                    .purpose = PURPOSE_ACTORS,
+                                    .until = clock_after(net->runtime->lease),
+                                    .hello = &hello->base,
+                                    .events = events,
+                                    .arg = arg};
+    return pending_dial(&net->connections.pending, &options, pending);
 }
 
 static int64_t pause_next(covey_duration *pause)
@@ -72,7 +58,24 @@ static int64_t pause_next(covey_duration *pause)
     return clock_after(*pause);
 }
 
+/* Makes the pending connection the peer's link. It is closed, even on failure. */
+static covey_status link_adopt(net_peer *other, pending_conn *pending, const Wire__Hello *hello)
+{
+    covey_status status =
+        liveness_begin(other, pending_take_stream(pending), hello->process_id, hello->lease);
+    pending_close(pending);
+    return status;
+}
+
 /* ---- Dialing a peer ---- */
+
+static Wire__Hello *hello_for(const net_peer *other, own_hello *own)
+{
+    Wire__Hello *hello = hello_make(other->net, WIRE__HELLO__KIND__HELLO, own);
+    hello->wanted = other->root.process;
+    hello->for_proc = (other->root.port & PORT_OF_AGENT) != 0;
+    return hello;
+}
 
 static void timer_set(net_peer *other, void (*fire)(loop_timer *), int64_t when)
 {
@@ -80,288 +83,252 @@ static void timer_set(net_peer *other, void (*fire)(loop_timer *), int64_t when)
     loop_timer_start(other->net->loop, &other->connection.timer, when);
 }
 
-static void on_unanswered(loop_timer *timer)
+static void on_child_overdue(loop_timer *timer)
 {
     net_peer *other = CONTAINER_OF(timer, net_peer, connection.timer);
-    if (!other->connection.is_child)
-        net_peer_lose(other, "the process did not answer a hello");
-    else if (!other->connection.owner)
+    if (!other->connection.owner)
         net_peer_lose(other, "no such proc was started on this host");
 }
 
-static void peer_greet(loop_timer *timer)
+static void hello_repeat(loop_timer *timer)
 {
     net_peer *other = CONTAINER_OF(timer, net_peer, connection.timer);
-    timer_set(other, on_unanswered, clock_after(other->net->runtime->lease));
-    if (hello_send(other->net, other->connection.greeting, FRAME_HELLO, &other->root, 0, NULL) !=
-        COVEY_OK)
+    own_hello own;
+    if (pending_send(other->connection.pending, &hello_for(other, &own)->base) != COVEY_OK)
         net_peer_lose(other, covey_error());
 }
 
-static void on_answer(void *arg, net_link *link, const frame *content)
+static void on_answer(void *arg, pending_conn *pending, const void *message)
 {
     net_peer *other = arg;
-    arena memory = {0};
-    Wire__Hello *hello;
-    if (hello_read(content, &memory, &hello) != COVEY_OK) {
+    peer_connection *connection = &other->connection;
+    const Wire__Hello *answer = message;
+    if (hello_check(answer) != COVEY_OK) {
         net_peer_lose(other, covey_error());
-    } else if (content->header.kind == FRAME_WELCOME) {
-        other->connection.greeting = NULL;
-        other->connection.dialed = true;
-        liveness_begin(other, link, (covey_duration)content->header.target);
-    } else if (content->header.kind == FRAME_LATER) {
-        timer_set(other, peer_greet, pause_next(&other->connection.pause));
-    } else if (content->header.kind == FRAME_REDIRECT &&
-               other->connection.address.port != hello->port) {
+    } else if (answer->kind == WIRE__HELLO__KIND__WELCOME) {
+        connection->pending = NULL;
+        connection->dialed = true;
+        if (link_adopt(other, pending, answer) != COVEY_OK)
+            net_peer_lose(other, covey_error());
+    } else if (answer->kind == WIRE__HELLO__KIND__LATER) {
+        timer_set(other, hello_repeat, pause_next(&connection->pause));
+    } else if (answer->kind == WIRE__HELLO__KIND__REDIRECT &&
+               connection->address.port != answer->port) {
+        connection->address.port = (uint16_t)answer->port;
         net_peer_unlink(other);
-        other->connection.address.port = (uint16_t)hello->port;
         greeting_begin(other);
     } else {
-        net_peer_lose(other, hello->reason);
+        net_peer_lose(other, answer->reason);
     }
-    arena_clear(&memory);
 }
 
-static void on_greeting_broken(void *arg, net_link *link, const char *cause)
+static void on_dial_failed(void *arg, covey_status status, bool connected)
 {
-    (void)link;
-    (void)fail(COVEY_PEER_LOST, "the process has gone: %s", cause);
-    net_peer_lose(arg, covey_error());
-}
-
-static void on_dialed(void *arg, conn_stream *connected, covey_status status)
-{
-    int fd = connected ? conn_stream_detach(connected) : -1;
-    static const link_events events = {on_answer, on_greeting_broken};
     net_peer *other = arg;
-    other->connection.dial = NULL;
-    if (status == COVEY_OK)
-        status = link_open(other->net->loop, fd, &events, other, &other->connection.greeting);
-    if (status == COVEY_OK)
-        peer_greet(&other->connection.timer);
-    else
-        net_peer_lose(other, covey_error());
+    other->connection.pending = NULL;
+    if (connected)
+        (void)fail(status, "the process has gone: %s", covey_error());
+    net_peer_lose(other, covey_error());
 }
 
 void greeting_begin(net_peer *other)
 {
+    static const pending_events events = {on_answer, on_dial_failed};
+    network *net = other->net;
+    own_hello own;
     if (other->connection.is_child)
-        timer_set(other, on_unanswered, clock_after(LEASES_TO_START * other->net->runtime->lease));
-    else if (dial_to(other->net, &other->connection.address, on_dialed, other,
-                     &other->connection.dial) != COVEY_OK)
+        timer_set(other, on_child_overdue, clock_after(LEASES_TO_START * net->runtime->lease));
+    else if (dial_to(net, &other->connection.address, hello_for(other, &own), &events, other,
+                     &other->connection.pending) != COVEY_OK)
         net_peer_lose(other, covey_error());
 }
 
 /* ---- Being dialed ---- */
 
-static void stranger_close(stranger *visitor)
-{
-    list_remove(&visitor->node);
-    (void)loop_timer_stop(visitor->net->loop, &visitor->timer);
-    link_close(visitor->link);
-    dial_cancel(visitor->dial);
-    if (visitor->inquiry)
-        call_settle(visitor->inquiry, COVEY_STOPPED, "the runtime was destroyed");
-    free(visitor);
-}
-
-static covey_status answer_for_proc(network *net, net_link *link, uint64_t process)
+static covey_status answer_for_proc(network *net, pending_conn *pending, uint64_t process)
 {
     covey_ref wanted = net->runtime->self;
     wanted.process = process;
     wanted.port = net->address.port | PORT_OF_AGENT;
     net_peer *child;
     COVEY_TRY(net_peer_get(net, &wanted, &child));
-    covey_status status =
-        hello_send(net, link, child->connection.link ? FRAME_REDIRECT : FRAME_LATER, NULL,
-                   child->connection.link ? child->connection.address.port : 0, NULL);
+    own_hello own;
+    Wire__Hello *answer = hello_make(net, WIRE__HELLO__KIND__LATER, &own);
+    if (child->connection.link) {
+        answer->kind = WIRE__HELLO__KIND__REDIRECT;
+        answer->port = child->connection.address.port;
+    }
     net_peer_release(child);
-    return status;
+    return pending_send(pending, &answer->base);
 }
 
-/* Sets `welcomed` if the link has become the peer's. */
-static covey_status answer_as_self(network *net, net_link *link, const frame *content,
-                                   const Wire__Hello *hello, bool *welcomed)
+static covey_status welcome_send(network *net, pending_conn *pending)
+{
+    own_hello own;
+    return pending_send(pending, &hello_make(net, WIRE__HELLO__KIND__WELCOME, &own)->base);
+}
+
+static covey_status answer_as_self(network *net, pending_conn *pending, const Wire__Hello *hello)
 {
     covey_ref root = covey_ref_from_message(hello->root);
     net_peer *other;
     COVEY_TRY(net_peer_get(net, &root, &other));
-    bool ours_stays =
-        (other->connection.link ? other->connection.dialed
-                                : other->connection.dial || other->connection.greeting) &&
-        net->runtime->self.process < root.process;
-    if (!ours_stays && other->connection.was_linked) {
+    const peer_connection *ours = &other->connection;
+    bool crossed = ours->link ? ours->dialed : ours->pending != NULL;
+    if (crossed && pending_break_tie(pending, net->runtime->self.process, root.process)) {
+        net_peer_release(other);
+        return COVEY_OK;
+    }
+    if (ours->was_linked) {
         net_peer_lose(other, "it lost the connection, and made a new one");
         net_peer_release(other);
         COVEY_TRY(net_peer_get(net, &root, &other));
     }
-    covey_status status =
-        hello_send(net, link, ours_stays ? FRAME_LATER : FRAME_WELCOME, NULL, 0, NULL);
-    *welcomed = status == COVEY_OK && !ours_stays;
-    if (*welcomed) {
+    covey_status status = welcome_send(net, pending);
+    if (status == COVEY_OK) {
         other->connection.address.port = (uint16_t)hello->port;
-        liveness_begin(other, link, (covey_duration)content->header.target);
+        (void)link_adopt(other, pending, hello); /* if it fails, the dialer sees the close */
     }
     net_peer_release(other);
     return status;
 }
 
-static void on_hello(void *arg, net_link *link, const frame *content)
+static covey_status hello_answer(network *net, pending_conn *pending, const Wire__Hello *hello)
 {
-    stranger *visitor = arg;
-    network *net = visitor->net;
-    arena memory = {0};
-    Wire__Hello *hello = NULL;
-    bool welcomed = false;
-    covey_status status = content->header.kind == FRAME_HELLO
-                              ? hello_read(content, &memory, &hello)
-                              : fail(COVEY_CORRUPT, "a link must begin with a hello");
-    if (status == COVEY_OK && !hello->wanted)
-        status = hello_send(net, link, FRAME_WELCOME, NULL, 0, NULL);
-    else if (status == COVEY_OK && hello->wanted == net->runtime->self.process)
-        status = answer_as_self(net, link, content, hello, &welcomed);
-    else if (status == COVEY_OK && content->header.flags & FRAME_FOR_PROC)
-        status = answer_for_proc(net, link, hello->wanted);
-    else if (status == COVEY_OK)
-        status = fail(COVEY_NOT_DELIVERED, "the process has gone, and another has its address");
-    arena_clear(&memory);
-
-    if (status != COVEY_OK)
-        (void)hello_send(net, link, FRAME_REFUSE, NULL, 0, covey_error());
-    if (welcomed)
-        visitor->link = NULL;
-    if (welcomed || status != COVEY_OK)
-        stranger_close(visitor);
-    else
-        loop_timer_start(net->loop, &visitor->timer,
-                         clock_after(net->runtime->lease + LONGEST_PAUSE));
+    COVEY_TRY(hello_check(hello));
+    if (!hello->wanted)
+        return welcome_send(net, pending);
+    if (hello->wanted == net->runtime->self.process)
+        return answer_as_self(net, pending, hello);
+    if (hello->for_proc)
+        return answer_for_proc(net, pending, hello->wanted);
+    return fail(COVEY_NOT_DELIVERED, "the process has gone, and another has its address");
 }
 
-static void on_stranger_broken(void *arg, net_link *link, const char *cause)
+static void on_hello(void *arg, pending_conn *pending, const void *hello)
 {
-    (void)link, (void)cause;
-    stranger_close(arg);
-}
-
-static void on_stranger_silent(loop_timer *timer)
-{
-    stranger_close(CONTAINER_OF(timer, stranger, timer));
-}
-
-void greeting_accept(void *arg, conn_stream *connected, covey_status status)
-{
-    int fd = connected ? conn_stream_detach(connected) : -1;
-    static const link_events events = {on_hello, on_stranger_broken};
-    network *net = arg;
-    net_link *link;
-    if (status != COVEY_OK || link_open(net->loop, fd, &events, NULL, &link) != COVEY_OK)
+    if (hello_answer(arg, pending, hello) == COVEY_OK)
         return;
-    stranger *visitor = malloc(sizeof *visitor);
-    if (!visitor) {
-        link_close(link);
-        return;
-    }
-    *visitor = (stranger){.net = net, .link = link, .timer.fire = on_stranger_silent};
-    link_rebind(link, &events, visitor);
-    list_append(&net->connections.strangers, &visitor->node);
-    loop_timer_start(net->loop, &visitor->timer, clock_after(net->runtime->lease));
+    own_hello own;
+    Wire__Hello *refusal = hello_make(arg, WIRE__HELLO__KIND__REFUSE, &own);
+    refusal->reason = (char *)covey_error();
+    (void)pending_send(pending, &refusal->base);
+    pending_close(pending);
 }
 
-void greetings_close(network *net)
+/* ---- Asking who listens at an address ---- */
+
+typedef struct {
+    list_node node;
+    network *net;
+    covey_token *call;
+    net_address address;
+    loop_task start;
+    pending_conn *pending;
+    loop_timer retry;
+    covey_duration pause;
+} inquiry;
+
+static void inquiry_close(inquiry *asking)
 {
-    for (list_node *node; (node = list_shift(&net->connections.strangers));)
-        stranger_close(CONTAINER_OF(node, stranger, node));
+    list_remove(&asking->node);
+    (void)loop_timer_stop(asking->net->loop, &asking->retry);
+    pending_close(asking->pending);
+    call_settle(asking->call, COVEY_STOPPED, "the runtime was destroyed");
+    free(asking);
 }
-
-/* ---- Asking who is there ---- */
 
 /* Nobody listening is worth another try, since a service may start after its client. */
-static void inquiry_fail(stranger *asker, covey_status status)
+static void on_inquiry_failed(void *arg, covey_status status, bool connected)
 {
-    link_close(asker->link);
-    asker->link = NULL;
-    int64_t again = pause_next(&asker->pause);
-    bool has_time = again - asker->inquiry->began < asker->inquiry->timeout - LONGEST_PAUSE / 16;
+    inquiry *asking = arg;
+    asking->pending = NULL;
+    if (connected && status == COVEY_PEER_LOST)
+        (void)fail(status, "the service went away: %s", covey_error());
+    int64_t again = pause_next(&asking->pause);
+    /* With a margin, so that the call ends with this cause rather than with a bare deadline. */
+    bool has_time = again - asking->call->began < asking->call->timeout - LONGEST_PAUSE / 16;
     if (status == COVEY_PEER_LOST && has_time) {
-        loop_timer_start(asker->net->loop, &asker->timer, again);
+        loop_timer_start(asking->net->loop, &asking->retry, again);
         return;
     }
-    (void)call_end(asker->inquiry, status == COVEY_PEER_LOST ? COVEY_DEADLINE : status,
-                   covey_error(), NULL);
-    stranger_close(asker);
+    (void)call_end(asking->call, status == COVEY_PEER_LOST ? COVEY_DEADLINE : status, covey_error(),
+                   NULL);
+    inquiry_close(asking);
 }
 
-static void on_identity(void *arg, net_link *link, const frame *content)
+static void on_identity(void *arg, pending_conn *pending, const void *message)
 {
-    (void)link;
-    stranger *asker = arg;
-    arena memory = {0};
-    Wire__Hello *hello;
-    covey_status status = hello_read(content, &memory, &hello);
-    if (status == COVEY_OK) {
-        message_view root = message_view_wrap(&hello->root->base);
-        call_answer(asker->inquiry, &root);
-        stranger_close(asker);
+    (void)pending;
+    inquiry *asking = arg;
+    const Wire__Hello *answer = message;
+    if (hello_check(answer) == COVEY_OK) {
+        message_view root = message_view_wrap(&answer->root->base);
+        call_answer(asking->call, &root);
     } else {
-        inquiry_fail(asker, status);
+        (void)call_end(asking->call, COVEY_CORRUPT, covey_error(), NULL);
     }
-    arena_clear(&memory);
-}
-
-static void on_inquiry_broken(void *arg, net_link *link, const char *cause)
-{
-    (void)link;
-    inquiry_fail(arg, fail(COVEY_PEER_LOST, "the service went away: %s", cause));
-}
-
-static void on_inquiry_dialed(void *arg, conn_stream *connected, covey_status status)
-{
-    int fd = connected ? conn_stream_detach(connected) : -1;
-    static const link_events events = {on_identity, on_inquiry_broken};
-    stranger *asker = arg;
-    asker->dial = NULL;
-    if (status == COVEY_OK)
-        status = link_open(asker->net->loop, fd, &events, asker, &asker->link);
-    if (status == COVEY_OK)
-        status = hello_send(asker->net, asker->link, FRAME_HELLO, NULL, 0, NULL);
-    if (status == COVEY_OK)
-        loop_timer_start(asker->net->loop, &asker->timer, clock_after(asker->net->runtime->lease));
-    else
-        inquiry_fail(asker, status);
+    inquiry_close(asking);
 }
 
 static void inquiry_try(loop_timer *timer)
 {
-    stranger *asker = CONTAINER_OF(timer, stranger, timer);
-    link_close(asker->link);
-    asker->link = NULL;
-    if (asker->inquiry->claimed || asker->net->closed) {
-        stranger_close(asker);
+    static const pending_events events = {on_identity, on_inquiry_failed};
+    inquiry *asking = CONTAINER_OF(timer, inquiry, retry);
+    network *net = asking->net;
+    if (asking->call->claimed || net->closed) {
+        inquiry_close(asking);
         return;
     }
+    own_hello own;
     covey_status status =
-        dial_to(asker->net, &asker->address, on_inquiry_dialed, asker, &asker->dial);
+        dial_to(net, &asking->address, hello_make(net, WIRE__HELLO__KIND__HELLO, &own), &events,
+                asking, &asking->pending);
     if (status != COVEY_OK)
-        inquiry_fail(asker, status);
+        on_inquiry_failed(asking, status, false);
 }
 
 static void inquiry_start(loop_task *task)
 {
-    stranger *asker = CONTAINER_OF(task, stranger, start);
-    list_append(&asker->net->connections.strangers, &asker->node);
-    inquiry_try(&asker->timer);
+    inquiry *asking = CONTAINER_OF(task, inquiry, start);
+    list_append(&asking->net->connections.inquiries, &asking->node);
+    inquiry_try(&asking->retry);
 }
 
 covey_status greeting_inquire(network *net, const net_address *address, covey_token *call)
 {
-    stranger *asker = malloc(sizeof *asker);
-    if (!asker)
+    inquiry *asking = malloc(sizeof *asking);
+    if (!asking)
         return fail_no_memory();
-    *asker = (stranger){.net = net,
-                        .timer.fire = inquiry_try,
-                        .inquiry = call_retain(call),
+    *asking = (inquiry){.net = net,
+                        .call = call_retain(call),
                         .address = *address,
-                        .start.run = inquiry_start};
-    loop_post(net->loop, &asker->start);
+                        .start.run = inquiry_start,
+                        .retry.fire = inquiry_try};
+    loop_post(net->loop, &asking->start);
     return COVEY_OK;
+}
+
+/* ---- The network's part ---- */
+
+void greetings_init(network *net, uint64_t process_id)
+{
+    static const pending_events events = {.heard = on_hello};
+    network_connections *connections = &net->connections;
+    connections->process_id = process_id;
+    connections->pending = (pending_set){.loop = net->loop,
+
+                                         .hello_type = &wire__hello__descriptor,
+                                         .patience = net->runtime->lease + LONGEST_PAUSE,
+                                         .events = &events,
+                                         .arg = net};
+    list_init(&connections->pending.accepted);
+    list_init(&connections->inquiries);
+}
+
+void greetings_close(network *net)
+{
+    for (list_node *node; (node = list_shift(&net->connections.inquiries));)
+        inquiry_close(CONTAINER_OF(node, inquiry, node));
+    pending_close_accepted(&net->connections.pending);
 }

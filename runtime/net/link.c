@@ -1,33 +1,27 @@
 /*
- * A sender writes to the socket itself while the link is idle. In a burst, or when the socket is
- * full, frames gather in `out` and the loop writes them. Only the loop writes fragments.
- *
- * `flushing` says that the flush task is posted or the write event is pending: exactly one of them.
+ * A sender writes to the stream itself while the link is idle. In a burst, or when the stream is
+ * full, frames gather in `out` and the loop writes them. Large frames, and the frames that must
+ * follow them, wait in the `bulk` queue, from which only the loop writes, a fragment at a time.
  */
 #include "net/link.h"
 
 #include "base/clock.h"
+#include "conn/framer.h"
 
-#include <errno.h>
-#include <event2/event.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/uio.h>
-#include <unistd.h>
+#include <sys/socket.h>
 
 #define LARGEST_WHOLE_FRAME ((size_t)32 << 10)
-#define FRAGMENT_BYTES ((size_t)128 << 10)
-#define INPUT_BYTES ((size_t)128 << 10)
-#define WRITE_AT_BYTES ((size_t)64 << 10)
-#define KEPT_OUTPUT_BYTES ((size_t)256 << 10)
-#define TURN_BYTES ((size_t)1 << 20)
-#define ORDER_BUCKETS 251
+#define FRAGMENT_BYTES ((size_t)128 << 10) /* a small frame waits behind about three of these */
+#define INPUT_BYTES ((size_t)128 << 10)    /* buffered at most */
+#define WRITE_AT_BYTES ((size_t)64 << 10)  /* a sender writes each time this much has gathered */
+#define TURN_BYTES ((size_t)1 << 20)       /* moved before the loop's other work gets its turn */
+#define ORDER_BUCKETS 251 /* order keys are hashed; a collision only orders more than is needed */
+#define FRAGMENT_HEAD_BYTES (sizeof(frame_prefix) + sizeof(frame_header))
 
 /* Sends without a read between them, each this soon after the last, are a burst. */
 #define BURST_SENDS 4
-#define BURST_GAP 20000
+#define BURST_GAP 20000 /* nanoseconds */
 
 typedef struct bulk_frame {
     struct bulk_frame *next;
@@ -38,33 +32,31 @@ typedef struct bulk_frame {
 
 struct net_link {
     event_loop *loop;
-    int fd;
-    struct event *readable, *writable;
+    conn_stream *stream;
 
     /* The loop's. */
     const link_events *events;
     void *arg;
     loop_task poll;
-    uint8_t *in;
-    size_t in_length;
-    blob *assembly;
-    size_t assembled, fragment_left;
-    int64_t last_heard;
-    bool reading, closed, task_posted;
+    framer in;
+    blob *assembly;             /* the large frame that is coming in */
+    struct iovec fragment_rest; /* the part of it that the present fragment has yet to fill */
+    bool reading, closed;
 
     small_lock lock;
-    uint8_t *out;
-    size_t out_start, out_end, out_capacity;
-    bool flushing, mute;
+    framer out;
+    bool flushing;    /* the flush task is posted, or else room is awaited */
+    bool task_posted; /* which of the two */
+    bool write_failed;
     _Atomic unsigned burst;
     int64_t last_write;
     loop_task flush;
     bulk_frame *bulk, **bulk_end;
-    uint32_t bulk_orders[ORDER_BUCKETS + 1];
+    uint32_t bulk_orders[ORDER_BUCKETS + 1]; /* how many frames in `bulk` have each key */
     struct {
-        frame_header header;
+        uint8_t head[FRAGMENT_HEAD_BYTES];
         size_t out_before; /* what was in `out` when it began, and goes first */
-        size_t header_left, data_left;
+        size_t head_left, data_left;
     } fragment;
 };
 
@@ -86,12 +78,15 @@ static void fragment_begin(net_link *link)
     bulk_frame *first = link->bulk;
     size_t length = first->size - first->sent;
     length = length < FRAGMENT_BYTES ? length : FRAGMENT_BYTES;
-    link->fragment.header = (frame_header){.payload_length = (uint32_t)length,
-                                           .kind = FRAME_FRAGMENT,
-                                           .target = first->size,
-                                           .call = first->sent};
-    link->fragment.out_before = link->out_end - link->out_start;
-    link->fragment.header_left = sizeof(frame_header);
+    frame_header header = {.payload_length = (uint32_t)length,
+                           .kind = FRAME_FRAGMENT,
+                           .target = first->size,
+                           .call = first->sent};
+    frame_prefix prefix = (frame_prefix)(sizeof header + length);
+    memcpy(link->fragment.head, &prefix, sizeof prefix);
+    memcpy(link->fragment.head + sizeof prefix, &header, sizeof header);
+    link->fragment.out_before = framer_waiting(&link->out);
+    link->fragment.head_left = FRAGMENT_HEAD_BYTES;
     link->fragment.data_left = length;
 }
 
@@ -103,6 +98,7 @@ static size_t take_from(size_t *count, size_t *left)
     return taken;
 }
 
+/* As out_write() does, returns how many bytes went, or a negated errno. */
 static ssize_t fragment_write(net_link *link)
 {
     bulk_frame *first = link->bulk;
@@ -112,17 +108,16 @@ static ssize_t fragment_write(net_link *link)
     size_t of_start = start->length - start_at < left ? start->length - start_at : left;
     const uint8_t *payload = first->stored.payload.data;
     struct iovec parts[] = {
-        {link->out ? link->out + link->out_start : NULL, link->fragment.out_before},
-        {(char *)(&link->fragment.header + 1) - link->fragment.header_left,
-         link->fragment.header_left},
+        {link->out.bytes ? link->out.bytes + link->out.start : NULL, link->fragment.out_before},
+        {link->fragment.head + FRAGMENT_HEAD_BYTES - link->fragment.head_left,
+         link->fragment.head_left},
         {start->data + start_at, of_start},
         {payload ? (void *)(payload + (first->sent - start_at)) : NULL, left - of_start},
     };
-    ssize_t written =
-        sendmsg(link->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 4}, MSG_NOSIGNAL);
+    ssize_t written = conn_stream_write(link->stream, parts, 4, STREAM_NO_FD);
     size_t count = written > 0 ? (size_t)written : 0;
-    link->out_start += take_from(&count, &link->fragment.out_before);
-    take_from(&count, &link->fragment.header_left);
+    framer_consume(&link->out, take_from(&count, &link->fragment.out_before));
+    take_from(&count, &link->fragment.head_left);
     first->sent += take_from(&count, &link->fragment.data_left);
     if (first->sent == first->size)
         bulk_shift(link);
@@ -131,33 +126,26 @@ static ssize_t fragment_write(net_link *link)
 
 static ssize_t out_write(net_link *link)
 {
-    ssize_t written =
-        send(link->fd, link->out + link->out_start, link->out_end - link->out_start, MSG_NOSIGNAL);
-    link->out_start += written > 0 ? (size_t)written : 0;
-    return written;
+    size_t waiting = framer_waiting(&link->out);
+    int error = framer_send(&link->out, link->stream);
+    return error ? -error : (ssize_t)waiting;
 }
 
-/* After a write error the link only reads: what the peer sent before it went is still good. */
+/*
+ * After a write error the link only reads, since what the peer sent before it went is still good.
+ * The shutdown makes sure that the reader then comes to an end, and reports the loss.
+ */
 static void write_result(net_link *link, ssize_t written)
 {
-    if (written < 0 && errno != EAGAIN && errno != EINTR) {
-        link->mute = true;
-        link->out_start = link->out_end;
-        (void)shutdown(link->fd, SHUT_RD);
-    }
-    if (link->out_start < link->out_end)
+    if (written >= 0 || written == -EAGAIN)
         return;
-    link->out_start = link->out_end = 0;
-    if (link->out_capacity > KEPT_OUTPUT_BYTES) {
-        free(link->out);
-        link->out = NULL;
-        link->out_capacity = 0;
-    }
+    link->write_failed = true;
+    conn_stream_shutdown(link->stream, SHUT_RD);
 }
 
 static bool has_output(const net_link *link)
 {
-    return !link->mute && (link->bulk || link->out_start < link->out_end);
+    return !link->write_failed && (link->bulk || framer_waiting(&link->out));
 }
 
 static void link_free(net_link *link)
@@ -165,14 +153,15 @@ static void link_free(net_link *link)
     while (link->bulk)
         bulk_shift(link);
     blob_release(link->assembly);
-    free(link->in);
-    free(link->out);
+    framer_clear(&link->in);
+    framer_clear(&link->out);
     free(link);
 }
 
 /* On the loop. The lock is dropped between writes, so that senders get their turn. */
-static void flush(net_link *link)
+static void flush(void *arg)
 {
+    net_link *link = arg;
     ssize_t written = 1;
     lock_take(&link->lock);
     for (size_t total = 0; written > 0 && total < TURN_BYTES && has_output(link);
@@ -188,10 +177,8 @@ static void flush(net_link *link)
     link->flushing = has_output(link);
     if (link->burst >= BURST_SENDS)
         link->last_write = clock_now();
-    if (link->flushing && event_add(link->writable, NULL) != 0) {
-        errno = ENOMEM;
-        write_result(link, -1);
-    }
+    if (link->flushing && !conn_stream_await_room(link->stream))
+        write_result(link, -ENOMEM);
     lock_drop(&link->lock);
 }
 
@@ -204,30 +191,12 @@ static void on_flush_task(loop_task *task)
         flush(link);
 }
 
-static void on_writable(evutil_socket_t fd, short what, void *arg)
-{
-    (void)fd, (void)what;
-    flush(arg);
-}
-
 static covey_status out_append(net_link *link, const frame *content)
 {
-    size_t size = frame_size(content), waiting = link->out_end - link->out_start;
-    if (link->out_end + size > link->out_capacity) {
-        size_t capacity = link->out_capacity ? link->out_capacity : 1024;
-        while (capacity < waiting + size + waiting / 2)
-            capacity *= 2;
-        uint8_t *out = capacity == link->out_capacity ? link->out : realloc(link->out, capacity);
-        if (!out)
-            return fail_no_memory();
-        memmove(out, out + link->out_start, waiting);
-        link->out = out;
-        link->out_capacity = capacity;
-        link->out_start = 0;
-        link->out_end = waiting;
-    }
-    message_view_write(&content->payload, frame_write_start(content, link->out + link->out_end));
-    link->out_end += size;
+    uint8_t *body = framer_add(&link->out, frame_size(content));
+    if (!body)
+        return fail_no_memory();
+    message_view_write(&content->payload, frame_write_start(content, body));
     return COVEY_OK;
 }
 
@@ -251,12 +220,12 @@ static covey_status bulk_append(net_link *link, const frame *content, uint32_t b
 /* Writes from the sender's thread, unless it pays to gather more. `before` bytes were waiting. */
 static void out_offer(net_link *link, size_t before)
 {
-    size_t waiting = link->out_end - link->out_start;
+    size_t waiting = framer_waiting(&link->out);
     unsigned burst = atomic_load_explicit(&link->burst, memory_order_relaxed);
     bool writes;
     if (link->flushing)
         writes = before / WRITE_AT_BYTES != waiting / WRITE_AT_BYTES;
-    else /* on the loop, this turn may bring more */
+    else /* on the loop, more frames may follow before the flush task runs */
         writes = !loop_is_current(link->loop) &&
                  (burst < BURST_SENDS || clock_now() - link->last_write > BURST_GAP);
     if (!writes || link->bulk)
@@ -276,12 +245,12 @@ covey_status link_send(net_link *link, const frame *content, uint64_t order)
     uint32_t bucket = order == ORDER_NONE ? ORDER_BUCKETS : (uint32_t)(order % ORDER_BUCKETS);
     bool follows =
         link->bulk && order != ORDER_NONE && (order == ORDER_ALL || link->bulk_orders[bucket]);
-    if (link->mute) {
+    if (link->write_failed) {
         /* the reading side reports the loss */
     } else if (large || follows) {
         status = bulk_append(link, content, bucket);
     } else {
-        size_t before = link->out_end - link->out_start;
+        size_t before = framer_waiting(&link->out);
         status = out_append(link, content);
         if (status == COVEY_OK)
             out_offer(link, before);
@@ -297,114 +266,108 @@ covey_status link_send(net_link *link, const frame *content, uint64_t order)
 
 /* ---- Reading, on the loop. Each step returns what is wrong with the input, or NULL. ---- */
 
-static const char *fragment_expect(net_link *link, const frame_header *header)
+static size_t assembled(const net_link *link)
+{
+    return (size_t)((uint8_t *)link->fragment_rest.iov_base - link->assembly->data);
+}
+
+/* Takes a fragment's head. Its data then goes to `fragment_rest`. */
+static const char *fragment_expect(net_link *link, const frame_header *header, size_t length)
 {
     if (!link->assembly) {
         if (header->target > LARGEST_FRAME)
             return "it sent a frame over the size limit";
         link->assembly = blob_create(header->target);
-        link->assembled = 0;
         if (!link->assembly)
             return "there is no memory for its message";
+        link->fragment_rest.iov_base = link->assembly->data;
     }
-    bool fits = !header->meta_length && header->payload_length && header->call == link->assembled &&
-                header->payload_length <= link->assembly->length - link->assembled;
-    link->fragment_left = header->payload_length;
-    return fits ? NULL : "it sent a fragment out of place";
+    size_t count = header->payload_length;
+    if (!count || length != sizeof *header + count || header->call != assembled(link) ||
+        count > link->assembly->length - assembled(link))
+        return "it sent a fragment out of place";
+    (void)framer_take(&link->in, FRAGMENT_HEAD_BYTES);
+    link->fragment_rest.iov_len = count;
+    return NULL;
 }
 
-static const char *fragment_advance(net_link *link, size_t count)
+static const char *frame_deliver(net_link *link, const uint8_t *bytes, size_t length, blob *shared)
 {
-    link->assembled += count;
-    link->fragment_left -= count;
+    frame content;
+    if (!frame_read(bytes, length, shared, &content))
+        return "it sent a frame whose lengths disagree";
+    link->events->received(link->arg, &content);
+    return NULL;
+}
+
+/* Moves what `in` holds of the present fragment to its place, and delivers a completed frame. */
+static const char *fragment_fill(net_link *link)
+{
+    struct iovec *rest = &link->fragment_rest;
+    size_t waiting = framer_waiting(&link->in), count = take_from(&waiting, &rest->iov_len);
+    rest->iov_base = mempcpy(rest->iov_base, framer_take(&link->in, count), count);
     blob *whole = link->assembly;
-    if (link->assembled < whole->length)
+    if (assembled(link) < whole->length)
         return NULL;
     link->assembly = NULL;
-    frame content;
-    bool sound = frame_read(whole->data, whole->length, whole, &content);
-    if (sound)
-        link->events->received(link->arg, link, &content);
+    const char *fault = frame_deliver(link, whole->data, whole->length, whole);
     blob_release(whole);
-    return sound ? NULL : "it sent a frame whose lengths disagree";
+    return fault;
 }
 
 static const char *input_parse(net_link *link)
 {
-    const char *fault = NULL;
-    size_t at = 0;
-    while (!fault && !link->closed && at < link->in_length) {
-        size_t available = link->in_length - at;
-        if (link->fragment_left) {
-            size_t count = available < link->fragment_left ? available : link->fragment_left;
-            memcpy(link->assembly->data + link->assembled, link->in + at, count);
-            at += count;
-            fault = fragment_advance(link, count);
-            continue;
-        }
-        frame content;
-        if (available < sizeof content.header)
+    framer *in = &link->in;
+    const char *fault = link->assembly ? fragment_fill(link) : NULL;
+    const uint8_t *body;
+    while (!fault && !link->closed && (body = framer_peek(in, 0))) {
+        size_t length = framer_next_length(in);
+        frame_header header = {0};
+        if (length >= sizeof header && !framer_peek(in, sizeof header))
             break;
-        memcpy(&content.header, link->in + at, sizeof content.header);
-        size_t size = sizeof content.header + (size_t)content.header.meta_length +
-                      content.header.payload_length;
-        if (content.header.kind == FRAME_FRAGMENT) {
-            at += sizeof content.header;
-            fault = fragment_expect(link, &content.header);
-        } else if (size > LARGEST_WHOLE_FRAME) {
+        if (length >= sizeof header)
+            memcpy(&header, body, sizeof header);
+        if (header.kind == FRAME_FRAGMENT) {
+            fault = fragment_expect(link, &header, length);
+            fault = fault ? fault : fragment_fill(link);
+        } else if (length > LARGEST_WHOLE_FRAME) {
             fault = "it sent a large frame in one piece";
-        } else if (size <= available && frame_read(link->in + at, size, NULL, &content)) {
-            at += size;
-            link->events->received(link->arg, link, &content);
+        } else if (framer_peek(in, length)) {
+            (void)framer_take(in, sizeof(frame_prefix) + length);
+            fault = frame_deliver(link, body, length, NULL);
         } else {
             break;
         }
     }
-    link->in_length -= at;
-    if (link->in_length)
-        memmove(link->in, link->in + at, link->in_length);
     return fault;
 }
 
+/* Reads once; or, while a large frame is coming in, for a turn. */
 static const char *input_read(net_link *link)
 {
-    for (size_t total = 0; total < TURN_BYTES && !link->closed;) {
-        /* A fragment goes straight to its place, and with it only the header that follows. */
-        size_t direct = link->fragment_left;
-        struct iovec parts[] = {
-            {direct ? link->assembly->data + link->assembled : NULL, direct},
-            {link->in + link->in_length,
-             direct ? sizeof(frame_header) : INPUT_BYTES - link->in_length},
-        };
-        ssize_t count = direct ? readv(link->fd, parts, 2)
-                               : recv(link->fd, parts[1].iov_base, parts[1].iov_len, 0);
-        if (count < 0 && (errno == EAGAIN || errno == EINTR))
-            return NULL;
-        if (count <= 0)
-            return count && errno != ECONNRESET ? strerrordesc_np(errno)
-                                                : "it closed the connection";
-        link->last_heard = clock_now();
+    for (size_t i = 0; i < TURN_BYTES / FRAGMENT_BYTES && !link->closed; i++) {
+        /* A fragment goes straight to its place, and with it only the head that follows. */
+        struct iovec *direct = link->fragment_rest.iov_len ? &link->fragment_rest : NULL;
+        size_t most = direct ? FRAGMENT_HEAD_BYTES : INPUT_BYTES - framer_waiting(&link->in);
+        int error = framer_receive(&link->in, link->stream, most, direct);
+        if (error)
+            return error == EAGAIN ? NULL : conn_stream_error_text(error);
         loop_favour(link->loop, &link->poll);
         atomic_store_explicit(&link->burst, 0, memory_order_relaxed);
-        direct = (size_t)count < direct ? (size_t)count : direct;
-        link->in_length += (size_t)count - direct;
-        const char *fault = direct ? fragment_advance(link, direct) : NULL;
-        fault = fault ? fault : input_parse(link);
+        const char *fault = input_parse(link);
         if (fault || !link->assembly)
             return fault;
-        total += (size_t)count;
     }
     return NULL;
 }
 
-static void on_readable(evutil_socket_t fd, short what, void *arg)
+static void on_readable(void *arg)
 {
-    (void)fd, (void)what;
     net_link *link = arg;
     link->reading = true;
     const char *fault = input_read(link);
     if (fault && !link->closed)
-        link->events->broken(link->arg, link, fault);
+        link->events->broken(link->arg, fault);
     link->reading = false;
     if (link->closed && !link->task_posted)
         link_free(link);
@@ -412,84 +375,53 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 
 static void on_poll(loop_task *task)
 {
-    on_readable(-1, EV_READ, CONTAINER_OF(task, net_link, poll));
+    on_readable(CONTAINER_OF(task, net_link, poll));
 }
 
 /* ---- The link's life ---- */
 
-covey_status link_open(event_loop *loop, int fd, const link_events *events, void *arg,
+covey_status link_open(event_loop *loop, conn_stream *stream, const link_events *events, void *arg,
                        net_link **opened)
 {
-    net_link *link = calloc(1, sizeof *link);
-    if (!link) {
-        close(fd);
+    assert_on_loop(loop);
+    net_link *link = malloc(sizeof *link);
+    if (!link || conn_stream_watch(stream, loop, on_readable, flush, link) != COVEY_OK) {
+        free(link);
+        conn_stream_close(stream);
         return fail_no_memory();
     }
-    link->loop = loop;
-    link->fd = fd;
-    link_rebind(link, events, arg);
-    link->last_heard = clock_now();
-    link->flush.run = on_flush_task;
-    link->poll.run = on_poll;
-    link->bulk_end = &link->bulk;
-    link->in = malloc(INPUT_BYTES);
-    link->readable = event_new(loop_base(loop), fd, EV_READ | EV_PERSIST, on_readable, link);
-    link->writable = event_new(loop_base(loop), fd, EV_WRITE, on_writable, link);
-    if (!link->in || !link->readable || !link->writable || event_add(link->readable, NULL) != 0) {
-        link_close(link);
-        return fail_no_memory();
-    }
+    *link = (net_link){.loop = loop,
+                       .stream = stream,
+                       .events = events,
+                       .arg = arg,
+                       .poll.run = on_poll,
+                       .flush.run = on_flush_task,
+                       .bulk_end = &link->bulk};
     /* What the kernel has taken can no longer be passed by a small frame. */
-    int unsent = 2 * FRAGMENT_BYTES;
-    (void)setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
+    conn_stream_limit_unsent(stream, 2 * FRAGMENT_BYTES);
     *opened = link;
     return COVEY_OK;
-}
-
-void link_rebind(net_link *link, const link_events *events, void *arg)
-{
-    link->events = events;
-    link->arg = arg;
 }
 
 void link_close(net_link *link)
 {
     if (!link)
         return;
-    if (has_output(link) && !link->bulk) /* so that a refusal is heard */
+    assert_on_loop(link->loop);
+    if (has_output(link) && !link->bulk) /* frames that this turn of the loop has gathered */
         (void)out_write(link);
-    if (link->readable)
-        event_free(link->readable);
-    if (link->writable)
-        event_free(link->writable);
-    close(link->fd);
+    conn_stream_close(link->stream);
     loop_disfavour(link->loop, &link->poll);
     link->closed = true;
     if (!link->reading && !link->task_posted)
         link_free(link);
 }
 
-void link_discard_output(net_link *link)
-{
-    (void)setsockopt(link->fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
-                     sizeof(struct linger));
-}
-
-static bool has_input(const net_link *link)
-{
-    int waiting = 0;
-    return ioctl(link->fd, FIONREAD, &waiting) == 0 && waiting;
-}
-
 bool link_read_waiting(net_link *link)
 {
-    if (link->reading || !has_input(link))
+    assert_on_loop(link->loop);
+    if (link->reading || !conn_stream_has_input(link->stream))
         return false;
-    on_readable(link->fd, EV_READ, link);
+    on_readable(link);
     return true;
-}
-
-int64_t link_last_heard(net_link *link)
-{
-    return has_input(link) ? clock_now() : link->last_heard;
 }

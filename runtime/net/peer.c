@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "net/connection.h"
+#include "net/greeting.h"
 #include "net/remote.h"
 
 #include <stdio.h>
@@ -123,6 +124,8 @@ void net_peer_lose(net_peer *gone, const char *cause)
 covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
                             const net_address *advertise, const network_events *events)
 {
+    uint64_t process_id;
+    COVEY_TRY(liveness_process_id(&process_id));
     network *net = calloc(1, sizeof *net);
     if (!net)
         return fail_no_memory();
@@ -131,7 +134,7 @@ covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
     net->secret = *secret;
     net->events = *events;
     net->window = (size_t)setting_number(SETTING_WINDOW_BYTES);
-    list_init(&net->connections.strangers);
+    greetings_init(net, process_id);
     list_init(&net->barriers.raised);
     bounded_init(&net->departed, ENDINGS_KEPT);
     memcpy(net->address.host, advertise->host, sizeof net->address.host);

@@ -9,7 +9,8 @@
 
 #include "actor/runtime.h"
 #include "base/bounded_table.h"
-#include "conn/dialer.h"
+#include "conn/liveness.h"
+#include "conn/pending.h"
 #include "net/barrier.h"
 #include "net/flow.h"
 #include "net/link.h"
@@ -23,15 +24,13 @@ typedef struct {
     bool is_child;  /* a proc of this agent: it dials us, and the agent says when it is lost */
     void *owner;    /* the agent's record of a child */
     loop_task start;
-    loop_timer timer;
-    net_dial *dial;
-    net_link *greeting;  /* dialed, but not yet welcomed */
-    net_address address; /* where it listens itself, once that is known */
-    bool dialed, was_linked;
-    covey_duration pause, beat;
-    covey_duration excused; /* of its present silence */
-    int64_t proven;         /* when a new connection last showed it alive */
-    int64_t beaten, faint;  /* the last beat, and the last that found the lease nearly spent */
+    net_address address;   /* where it listens itself, once that is known */
+    pending_conn *pending; /* dialed, but not yet welcomed */
+    loop_timer timer;      /* for the next hello, or for a child's start */
+    covey_duration pause;  /* before the next hello */
+    bool dialed;           /* the link is the one that this end dialed */
+    bool was_linked;
+    liveness_watch liveness;
 } peer_connection;
 
 /* Remote calls: remote.c. Under the peer's lock. */
@@ -71,7 +70,9 @@ typedef struct {
 typedef struct {
     net_listener *listeners[8]; /* under the network's lock */
     size_t listener_count;
-    list_node strangers; /* the loop's: links that have not said hello, and inquiries */
+    uint64_t process_id; /* from liveness_process_id() */
+    pending_set pending; /* the loop's, as are the inquiries */
+    list_node inquiries;
 } network_connections;
 
 struct network {

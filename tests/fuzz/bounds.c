@@ -71,12 +71,14 @@ static void prepare(void)
 
 TestSuite(bounds, .init = prepare);
 
-#define AGENT "A0 <b1 b0 h0 w0 0|1{1#7 5=9} 2#$0>\n"
+#define AGENT "A0 (1{1#7 5=9} 2#$0)\n"
 #define CAST "0 <b13 b0 h0 w0 0 0 1|1{1#7 5=9} 2#3 3=1 6#4096 7#5 "
 
 Test(bounds, of_a_links_frames)
 {
-    assert_refused(fuzz_links, AGENT, "0 w-1 w-1 b8 z31");
+    assert_refused(fuzz_links, AGENT, "0 w-1 w-1 w-1 b8 z31");
+    assert_refused(fuzz_links, AGENT, "0 (w-1 w-1 b8 z31)");
+    assert_refused(fuzz_links, AGENT, "0 (z8)");
     assert_refused(fuzz_links, AGENT, "0 <b7 b0 h0 w0 -1 0 0||z8>");
     assert_refused(fuzz_links, AGENT, "0 <b7 b0 h0 w0 0x44000001 0 0||z8>");
     assert_refused(fuzz_links, AGENT, "0 <b7 b0 h0 w0 40 0 0||w-1 w-1 z32>");

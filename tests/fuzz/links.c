@@ -16,7 +16,7 @@
 #include "actors/job/job.h"
 #include "actors/mesh/rank.h"
 #include "actors/weights/endpoint.h"
-#include "net/greeting.h"
+#include "net/peer.h"
 #include "tests/fuzz/feed.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
@@ -158,7 +158,8 @@ static void accept_on_loop(void *arg)
     subject *self = arg;
     conn_stream *stream;
     expect_ok(conn_stream_create(self->theirs, &stream));
-    greeting_accept(self->runtime->network, stream, COVEY_OK);
+    network *net = self->runtime->network;
+    pending_accept(&net->connections.pending, stream, COVEY_OK);
 }
 
 static void do_nothing(void *arg)

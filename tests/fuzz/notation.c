@@ -122,6 +122,7 @@ static void put_frame(writer *self)
     size_t meta = self->at[-1] == '|' ? put_group(self) : 0;
     size_t payload = self->at[-1] == '|' ? put_group(self) : 0;
     put_number(self, start, payload << 32 | meta, 8);
+    put_number(self, start, self->used - start, 4);
 }
 
 static void put_item(writer *self)

@@ -1,0 +1,77 @@
+/*
+ * The failure detector: a process that has been silent for a lease counts as dead.
+ *
+ * Each established connection has a watch. The watches on one remote process, on whatever loops,
+ * share their evidence and their verdict: bytes on any of their connections count for all, and when
+ * one finds the process silent, all report it.
+ */
+#pragma once
+
+#include "conn/dialer.h"
+
+typedef struct liveness_watch liveness_watch;
+
+/* All run on the watch's loop, with no lock held. */
+typedef struct {
+    /* Sends a heartbeat. Returns false while nothing is expected from the other end. */
+    bool (*beat)(liveness_watch *watch);
+
+    /* The verdict, which covey_error() puts in words. No event follows it. */
+    void (*silent)(liveness_watch *watch);
+
+    /* A probe has got through, and is about to be closed. May be NULL. */
+    void (*probed)(liveness_watch *watch, conn_stream *probe);
+} liveness_events;
+
+typedef struct {
+    event_loop *loop;
+    const liveness_events *events;
+    conn_stream *stream;
+    uint64_t process;                /* the other end's liveness_process_id(), from its hello */
+    covey_duration lease, its_lease; /* the shorter of them sets the pace of heartbeats */
+    bool same_host;
+
+    /* Where to probe; with no secret, this end does not. Both must outlive the watch. */
+    const net_address *address;
+    const shared_secret *secret;
+    port_purpose purpose;
+} liveness_options;
+
+/* All zero is stopped. Its fields are liveness.c's. */
+struct liveness_watch {
+    liveness_options options;
+
+    /* Under the lock of the process's table of watches. */
+    liveness_watch *next;
+    bool listed;
+    bool condemned; /* another watch has found the process silent */
+    int64_t proven; /* when a probe last got through */
+
+    /* The loop's. */
+    loop_timer timer;
+    net_dial *probe;
+    covey_duration interval;
+    int64_t last_beat, due;
+    bool expecting;
+    covey_duration process_silence, stream_silence; /* not counting this process's own stalls */
+    int64_t last_close_call;
+};
+
+/* A random number that names this process in its hellos. The child of a fork gets its own. */
+covey_status liveness_process_id(uint64_t *id);
+
+/* On the loop. */
+void liveness_start(liveness_watch *watch, const liveness_options *options);
+
+/* On the loop, before the stream is closed. The watch need not have started. */
+void liveness_stop(liveness_watch *watch);
+
+/* Any thread: ends the events, except one that is under way. liveness_stop() must follow. */
+void liveness_withdraw(liveness_watch *watch);
+
+/* Any thread: a probe from the other end has arrived. */
+void liveness_prove(liveness_watch *watch);
+
+/* On the loop: whether the other end was lately silent, or this one stalled, for most of a lease.
+ */
+bool liveness_nearly_expired(const liveness_watch *watch);
