@@ -1,7 +1,8 @@
-/* How a relay reaches the agents below it, its own procs, and actors in this process. */
-#include "actors/cast/relay_state.h"
+#include "actors/cast/branch.h"
 
 #include "actors/agent/agent.h"
+#include "actors/cast/dead_agents.h"
+#include "actors/cast/relay.h"
 
 #include <stdio.h>
 
@@ -9,14 +10,13 @@ static const Wire__Death unknown_death = WIRE__DEATH__INIT;
 
 static relay_branch *branch_add(cast_relay *relay, uint32_t index, uint32_t rank)
 {
+    uint32_t number = (uint32_t)relay->down.by_number.count;
     relay_branch *branch = arena_alloc(&relay->memory, sizeof *branch);
-    if (!branch || map_put(&relay->by_number, relay->branch_count, branch) != COVEY_OK)
+    if (!branch || map_put(&relay->down.by_number, number, branch) != COVEY_OK)
         return NULL;
-    *branch = (relay_branch){
-        .relay = relay, .number = relay->branch_count++, .index = index, .rank = rank};
-    list_append(&relay->branches, &branch->listed);
-    relay->unqueued++;
-    relay->undone++;
+    *branch = (relay_branch){.relay = relay, .number = number, .index = index, .rank = rank};
+    list_append(&relay->down.open, &branch->listed);
+    relay->down.unqueued++;
     return branch;
 }
 
@@ -25,7 +25,7 @@ static void node_reached(cast_relay *relay, const Wire__TreeNode *node)
 {
     for (size_t at = 0; at + 4 <= node->n_runs; at += 4) {
         const uint32_t *run = node->runs + at;
-        (void)gather_range(&relay->batch, &relay->batch.reached, run[3], run[3] + run[2]);
+        (void)gather_range(&relay->up.batch.reached, run[3], run[3] + run[2]);
     }
     for (size_t i = 0; i < node->n_below; i++)
         node_reached(relay, node->below[i]);
@@ -33,60 +33,78 @@ static void node_reached(cast_relay *relay, const Wire__TreeNode *node)
 
 static void branch_reached(const relay_branch *branch)
 {
-    report_batch *batch = &branch->relay->batch;
+    report_batch *batch = &branch->relay->up.batch;
     if (branch->node && !branch->bypassed)
         node_reached(branch->relay, branch->node);
     else if (!branch->node)
-        (void)gather_range(batch, &batch->reached, branch->index, branch->index + 1);
+        (void)gather_range(&batch->reached, branch->index, branch->index + 1);
 }
 
-void relay_on_slow(loop_timer *timer)
+void branches_note_reached(cast_relay *relay)
 {
-    cast_relay *relay = CONTAINER_OF(timer, cast_relay, slow_timer);
-    if (!relay->unqueued)
-        return;
-    relay->slow = true;
-    MAP_FOR_EACH (entry, &relay->by_number) {
-        if (((relay_branch *)entry->value)->queued)
+    MAP_FOR_EACH (entry, &relay->down.by_number) {
+        if (((relay_branch *)entry->value)->state >= BRANCH_QUEUED)
             branch_reached(entry->value);
     }
-    if (!relay->flush_posted)
-        relay_flush(relay);
 }
 
-void branch_advance(relay_branch *branch, bool queued, bool done)
+void branch_advance(relay_branch *branch, branch_state state)
 {
     cast_relay *relay = branch->relay;
-    if (relay->slow && !branch->queued && (queued || done))
-        branch_reached(branch);
-    relay->unqueued -= !branch->queued && (queued || done);
-    branch->queued |= queued || done;
-    if (!done)
+    assert(state >= branch->state && branch->state != BRANCH_DONE);
+    if (branch->state < BRANCH_QUEUED && state >= BRANCH_QUEUED) {
+        relay->down.unqueued--;
+        if (relay->up.slow)
+            branch_reached(branch);
+    }
+    branch->state = state;
+    if (state != BRANCH_DONE)
         return;
-    branch->done = true;
-    relay->undone--;
     list_remove(&branch->listed);
     net_peer_release(branch->next);
     call_release(branch->call);
     spawn_record_close(relay->job, branch->spawned);
 }
 
-void branch_send(relay_branch *branch)
+static void branch_send(relay_branch *branch, Wire__Cast__Kind kind, bool with_payload)
 {
     cast_relay *relay = branch->relay;
     Wire__Cast header = *relay->header;
     tree_write(relay->tree, branch->node, branch->next, &header);
     header.index = branch->index;
-    header.resent = branch->reached;
-    header.queued = branch->queued;
-    header.orphaned = relay->abandoned && branch->node;
-    header.cancelled = relay->cancelled && !header.orphaned;
+    header.kind = kind;
+    header.state = branch->state;
     header.depth = relay->sink ? 0 : relay->depth + 1;
     frame content = {.header = {.kind = FRAME_CAST, .target = branch->number, .call = relay->id},
                      .meta = message_view_wrap(&header.base)};
-    if (!branch->queued)
+    if (with_payload)
         content.payload = relay->payload;
     net_peer_send(branch->next, &content, header.sender->process, false);
+}
+
+/* A relay that is cancelled still resends the cast, because later casts must not overtake it. */
+static void branch_start(relay_branch *branch)
+{
+    bool running = branch->relay->state == RELAY_RUNNING;
+    branch_send(branch, running ? WIRE__CAST__KIND__REQUEST : WIRE__CAST__KIND__CANCEL,
+                branch->state != BRANCH_QUEUED);
+}
+
+/* These frames follow the cast itself down each link, so they need no payload. */
+void branches_cancel(cast_relay *relay)
+{
+    LIST_FOR_EACH (item, &relay->down.open) {
+        relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
+        if (branch->call) {
+            covey_future_cancel(&branch->call->future);
+        } else if (branch->node && relay->state == RELAY_ABANDONED) {
+            /* Not a cancel: the sender may yet reach that agent by going around this one. */
+            branch_send(branch, WIRE__CAST__KIND__ABANDON, false);
+            branch_advance(branch, BRANCH_DONE);
+        } else {
+            branch_send(branch, WIRE__CAST__KIND__CANCEL, false);
+        }
+    }
 }
 
 static void on_delivery_ended(loop_task *task)
@@ -103,7 +121,7 @@ static void on_delivery_ended(loop_task *task)
                           ending ? &ending->death : NULL);
     else if (!relay->header->one_way)
         relay_add_reply(relay, branch->index, &reply);
-    branch_advance(branch, true, true);
+    branch_advance(branch, BRANCH_DONE);
     relay_review(relay);
 }
 
@@ -114,7 +132,6 @@ static void on_delivery_end(future_watcher *watcher, covey_future *future)
     loop_post(branch->relay->job->loop, &branch->ended);
 }
 
-/* Takes over `call`. */
 void relay_await(cast_relay *relay, uint32_t index, uint32_t rank, covey_token *call)
 {
     relay_branch *branch = branch_add(relay, index, rank);
@@ -128,7 +145,7 @@ void relay_await(cast_relay *relay, uint32_t index, uint32_t rank, covey_token *
     branch->call = call;
     branch->watcher.fire = on_delivery_end;
     branch->ended.run = on_delivery_ended;
-    branch_advance(branch, true, false);
+    branch_advance(branch, BRANCH_QUEUED);
     future_watch(&call->future, &branch->watcher);
 }
 
@@ -157,9 +174,12 @@ void relay_deliver(cast_relay *relay, uint32_t index, uint32_t rank)
         relay_add_failure(relay, index, status, covey_error(), NULL);
 }
 
-/* Whoever spawned an actor on a proc that has gone hears of it as a loss, or as its own kill. */
-void relay_fail_proc(cast_relay *relay, uint32_t index, uint32_t rank, bool reached,
-                     const char *cause)
+/*
+ * Gives the result of a rank whose proc has gone; `reached` if the cast may have got there. A kill
+ * has then done its work, and so has a stop that came too late.
+ */
+static void relay_fail_proc(cast_relay *relay, uint32_t index, uint32_t rank, bool reached,
+                            const char *cause)
 {
     const proc_ending *ending = agent_ending(relay->job->agent, relay->header->procs, rank);
     covey_status status = reached ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED;
@@ -172,7 +192,10 @@ void relay_fail_proc(cast_relay *relay, uint32_t index, uint32_t rank, bool reac
         relay_add_failure(relay, index, status, cause, ending ? &ending->death : &unknown_death);
 }
 
-/* A sender has delivered to its own rank, whatever becomes of its agent, or takes its place. */
+/*
+ * The sender has delivered to its own rank itself. So agents neither fail that rank nor deliver to
+ * it, even if a new proc has taken the sender's place.
+ */
 static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
 {
     uint32_t own;
@@ -205,7 +228,7 @@ static relay_branch *proc_reach(cast_relay *relay, uint32_t index, uint32_t rank
         return NULL;
     }
     branch->next = next;
-    branch_send(branch);
+    branch_start(branch);
     return branch;
 }
 
@@ -230,7 +253,7 @@ static void rank_reach(cast_relay *relay, uint32_t index, uint32_t rank)
         spawn_record_close(job, spawned);
 }
 
-/* Reaches each of the stop's own ranks; or, given a `cause`, fails them. */
+/* Sends to each of the node's own ranks; or, given a `cause`, fails them. */
 static void ranks_visit(cast_relay *relay, const Wire__TreeNode *node, covey_status status,
                         const char *cause)
 {
@@ -257,53 +280,72 @@ void relay_fail_all(cast_relay *relay, const Wire__TreeNode *node, const char *c
         relay_fail_all(relay, node->below[i], cause);
 }
 
-/* Goes around an agent that is lost. */
+/* Goes around an agent that is lost. A send that its ranks have queued has not failed. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
-void relay_bypass(cast_relay *relay, const Wire__TreeNode *node, bool reached, bool queued,
-                  const char *cause)
+static void relay_bypass(cast_relay *relay, const Wire__TreeNode *node, branch_state state,
+                         const char *cause)
 {
     char text[ERROR_MESSAGE_BYTES];
     (void)snprintf(text, sizeof text, "its host is lost: %s", cause);
     bool spawn = relay->header->operation == OPERATION_SPAWN;
-    relay->detoured |= node->n_below > 0;
-    if (!(relay->header->one_way && queued))
-        ranks_visit(relay, node, reached || spawn ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, text);
-    relay_reach_below(relay, node, reached, queued);
+    relay->down.detoured |= node->n_below > 0;
+    if (!(relay->header->one_way && state == BRANCH_QUEUED))
+        ranks_visit(relay, node,
+                    state != BRANCH_SENT || spawn ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, text);
+    relay_reach_below(relay, node, state);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)
-void relay_reach(cast_relay *relay, const Wire__TreeNode *node, bool reached, bool queued)
+void relay_reach(cast_relay *relay, const Wire__TreeNode *node, branch_state state)
 {
     job_state *job = relay->job;
     covey_ref root = covey_ref_from_message(node->agent);
     const char *dead = dead_agent_cause(job, root.process);
-    dead = dead ? dead : map_get(&relay->skipped, root.process);
+    dead = dead ? dead : map_get(&relay->down.skipped, root.process);
     net_peer *next;
     relay_branch *branch;
     bool is_here = root.process == job->runtime->self.process;
-    if (is_here && queued) { /* an agent above went round this one, and is now lost itself */
-        relay_bypass(relay, node, reached, queued, "it was cut off when this was sent");
+    if (is_here && state == BRANCH_QUEUED) {
+        /* It was queued without this agent: one above went around it, and is now lost too. */
+        relay_bypass(relay, node, state, "it was cut off when this was sent");
     } else if (is_here) {
-        relay_reach_below(relay, node, reached, queued);
+        relay_reach_below(relay, node, state);
         ranks_visit(relay, node, COVEY_OK, NULL);
     } else if (dead || net_peer_get(job->net, &root, &next) != COVEY_OK) {
-        relay_bypass(relay, node, reached, queued, dead ? dead : covey_error());
+        relay_bypass(relay, node, state, dead ? dead : covey_error());
     } else if ((branch = branch_add(relay, 0, 0))) {
         branch->next = next;
         branch->node = node;
-        branch->reached = reached;
-        branch_advance(branch, queued, false);
-        branch_send(branch);
+        branch_advance(branch, state);
+        branch_start(branch);
     } else {
-        if (!(relay->header->one_way && queued))
+        if (!(relay->header->one_way && state == BRANCH_QUEUED))
             relay_fail_all(relay, node, "there was no memory to pass it on");
         net_peer_release(next);
     }
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)
-void relay_reach_below(cast_relay *relay, const Wire__TreeNode *above, bool reached, bool queued)
+void relay_reach_below(cast_relay *relay, const Wire__TreeNode *above, branch_state state)
 {
     for (size_t i = 0; i < above->n_below; i++)
-        relay_reach(relay, above->below[i], reached, queued);
+        relay_reach(relay, above->below[i], state);
+}
+
+void branch_lose(relay_branch *branch)
+{
+    cast_relay *relay = branch->relay;
+    const char *cause = net_peer_cause(branch->next);
+    bool was_linked = branch->next->connection.was_linked;
+    if (branch->node) {
+        branch->bypassed = true;
+        dead_agent_add(relay->job, covey_ref_from_message(branch->node->agent), cause);
+        relay_bypass(relay, branch->node,
+                     branch->state == BRANCH_SENT && was_linked ? BRANCH_RESENT : branch->state,
+                     cause);
+    } else {
+        relay_fail_proc(relay, branch->index, branch->rank, was_linked, cause);
+    }
+    branch_advance(branch, BRANCH_DONE);
+    relay_review(relay);
 }

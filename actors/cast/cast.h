@@ -1,4 +1,31 @@
-/* A cast where it begins: admission, its place in the sender's order, and its future. */
+/*
+ * A cast is one request to many ranks: a mesh's send or call, and also its spawn, stop and monitor.
+ * It travels down a tree of the hosts' agents, and *reports* travel back up:
+ *
+ *     sender --> agent --> its procs
+ *                  `-----> more agents --> ...
+ *
+ * The life of one covey_mesh_call():
+ *
+ * 1. route.c    The mesh handle has a cast_route: its ranks, and the tree of agents that leads to
+ *               them. A rank's position in the route is its *index*, by which results go.
+ * 2. sender.c   cast_issue(), on the caller's thread, checks the window (flow.c), copies the
+ * message and raises a barrier (net/barrier.h), so that later direct messages to these procs wait.
+ * If the caller's own proc is a target, it gets the message here. All the rest runs on each
+ * process's loop.
+ * 3. order.c    The cast leaves once earlier casts have left and earlier direct messages have
+ *               arrived. A rank whose proc is behind is held, and follows by itself.
+ * 4. relay.c    relay_begin() gives it a sequence number. Each process that it reaches makes a
+ *               relay, which sends it on or puts it in the actor's mailbox (branch.c).
+ * 5. report.c   Each relay gathers what comes from below (gather.c), and tells its parent: results,
+ *               "queued" once every mailbox below has the message, and "done" at the end.
+ * 6. flow.c     At the sender, "queued" frees the window and lowers the barrier,
+ * 7. results.c  and the last result ends the future.
+ *
+ * So a sender's messages reach an actor in order, by whichever path. Casts keep their order because
+ * they take the same links, and a repeat is known by its sequence number; the barrier orders them
+ * with direct messages. relay.h tells what happens when an agent is lost.
+ */
 #pragma once
 
 #include "actor/call.h"
@@ -15,7 +42,7 @@ typedef struct {
     covey_duration timeout;
     bool one_way;
     covey_reduction reduction;
-    size_t only_rank; /* plus one: how the caller numbers a lone rank */
+    size_t only_rank; /* for a call to one rank: the caller's number for it, plus one */
     cast_result_fn *on_result;
     void *arg;
 } cast_request;

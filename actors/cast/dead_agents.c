@@ -7,6 +7,7 @@
 
 #include <string.h>
 
+/* At most, and only while casts are being sent. */
 #define INQUIRIES_PER_LEASE 8
 
 typedef struct {

@@ -1,16 +1,15 @@
-/*
- * Back-pressure on casts, as for direct messages: a window for each mesh, and a list of full ranks.
- * A cast that is slow to arrive counts only against the ranks that lag.
- */
+#include "actors/cast/flow.h"
+
 #include "actors/cast/sender.h"
+#include "base/wait_list.h"
 
 typedef struct {
-    list_node node;
+    wait_entry entry;
     cast_route *route;
     covey_token *call;
 } mesh_room_waiter;
 
-static bool finds_full(const cast_route *route)
+static bool has_full_rank(const cast_route *route)
 {
     uint32_t index;
     MAP_FOR_EACH (entry, &route->group->full) {
@@ -23,34 +22,28 @@ static bool finds_full(const cast_route *route)
 bool cast_has_room(const cast_route *route, bool large)
 {
     const members *group = route->group;
+    assert_locked(&group->job->lock);
     size_t window = group->job->net->window, lagging = 0;
     for (uint32_t i = 0; group->slow_casts && i < route->count; i++) {
         size_t own = group->ranks[route->ranks[i]].lagging[large];
         lagging = own > lagging ? own : lagging;
     }
-    return group->unqueued[large] + lagging < window && !finds_full(route);
+    return group->unqueued[large] + lagging < window && !has_full_rank(route);
 }
 
-static void rooms_offer(members *group)
+static bool waiter_is_ready(wait_entry *entry)
 {
-    list_node ready;
-    list_init(&ready);
-    lock_take(&group->job->lock);
-    LIST_FOR_EACH (node, &group->rooms) {
-        mesh_room_waiter *waiter = CONTAINER_OF(node, mesh_room_waiter, node);
-        if (waiter->call->claimed ||
-            (cast_has_room(waiter->route, false) && cast_has_room(waiter->route, true))) {
-            list_remove(node);
-            list_append(&ready, node);
-        }
-    }
-    lock_drop(&group->job->lock);
-    LIST_FOR_EACH (node, &ready) {
-        mesh_room_waiter *waiter = CONTAINER_OF(node, mesh_room_waiter, node);
-        call_settle(waiter->call, COVEY_OK, NULL);
-        route_release(waiter->route);
-        free(waiter);
-    }
+    const mesh_room_waiter *waiter = (mesh_room_waiter *)entry;
+    return waiter->call->claimed ||
+           (cast_has_room(waiter->route, false) && cast_has_room(waiter->route, true));
+}
+
+static void waiter_wake(wait_entry *entry)
+{
+    mesh_room_waiter *waiter = (mesh_room_waiter *)entry;
+    call_settle(waiter->call, COVEY_OK, NULL);
+    route_release(waiter->route);
+    free(waiter);
 }
 
 covey_status cast_await_room(cast_route *route, covey_token *call)
@@ -58,11 +51,9 @@ covey_status cast_await_room(cast_route *route, covey_token *call)
     mesh_room_waiter *waiter = malloc(sizeof *waiter);
     if (!waiter)
         return fail_no_memory();
-    *waiter = (mesh_room_waiter){.route = route_retain(route), .call = call_retain(call)};
-    lock_take(&route->group->job->lock);
-    list_append(&route->group->rooms, &waiter->node);
-    lock_drop(&route->group->job->lock);
-    rooms_offer(route->group);
+    *waiter = (mesh_room_waiter){
+        {.is_ready = waiter_is_ready, .wake = waiter_wake}, route_retain(route), call_retain(call)};
+    wait_list_add(&route->group->rooms, &route->group->job->lock, &waiter->entry);
     return COVEY_OK;
 }
 
@@ -73,7 +64,7 @@ static void on_room(void *arg, uint32_t rank, const Wire__RankFailure *failure)
     lock_take(&group->job->lock);
     (void)map_remove(&group->full, members_place(group, rank));
     lock_drop(&group->job->lock);
-    rooms_offer(group);
+    wait_list_wake(&group->rooms, &group->job->lock);
 }
 
 void cast_note_full(mesh_cast *cast, uint32_t index)
@@ -94,13 +85,13 @@ void cast_note_full(mesh_cast *cast, uint32_t index)
     route_release(asked.route);
 }
 
-/* Under the job's lock, as is the next. */
+/* Under the job's lock, as is the next. The barrier's `lifted` says which ranks have the cast. */
 static void ranks_reach(mesh_cast *cast, uint32_t first, uint32_t end)
 {
     const cast_route *route = cast->asked.route;
     bool large = cast_is_large(&cast->asked);
     for (uint32_t index = first; index < end && index < route->count; index++) {
-        if (!atomic_exchange(&cast->barrier.lifted[index], true) && cast->charge)
+        if (!atomic_exchange(&cast->order.barrier.lifted[index], true) && cast->charge)
             route->group->ranks[route->ranks[index]].lagging[large] -= cast->charge;
     }
 }
@@ -110,14 +101,14 @@ static bool cast_make_slow(mesh_cast *cast)
 {
     const cast_route *route = cast->asked.route;
     bool large = cast_is_large(&cast->asked);
-    if (!cast->barrier.lifted &&
-        (cast->barrier.lifted = calloc(route->count, sizeof(_Atomic bool))) && cast->charge) {
+    if (!cast->order.barrier.lifted &&
+        (cast->order.barrier.lifted = calloc(route->count, sizeof(_Atomic bool))) && cast->charge) {
         route->group->slow_casts++;
         route->group->unqueued[large] -= cast->charge;
         for (uint32_t i = 0; i < route->count; i++)
             route->group->ranks[route->ranks[i]].lagging[large] += cast->charge;
     }
-    return cast->barrier.lifted;
+    return cast->order.barrier.lifted;
 }
 
 /* Drops the job's lock, and lets go what waited for the cast. */
@@ -126,22 +117,22 @@ static void progress_publish(mesh_cast *cast)
     members *group = cast->asked.route->group;
     bool awaited = !list_empty(&group->rooms);
     lock_drop(&cast->job->lock);
-    if (cast->queued)
-        barrier_lower(cast->job->net, &cast->barrier);
+    if (cast->state == CAST_QUEUED)
+        barrier_lower(cast->job->net, &cast->order.barrier);
     else
         barriers_review(cast->job->net);
     if (awaited)
-        rooms_offer(group);
+        wait_list_wake(&group->rooms, &group->job->lock);
 }
 
 void cast_note_queued(mesh_cast *cast)
 {
-    if (cast->queued)
+    if (cast->state == CAST_QUEUED)
         return;
-    cast->queued = true;
+    cast->state = CAST_QUEUED;
     members *group = cast->asked.route->group;
     lock_take(&cast->job->lock);
-    if (cast->barrier.lifted) {
+    if (cast->order.barrier.lifted) {
         ranks_reach(cast, 0, UINT32_MAX);
         group->slow_casts -= cast->charge > 0;
     } else {
@@ -157,9 +148,9 @@ void cast_note_progress(subcast *sub, const Wire__Report *report)
     mesh_cast *cast = sub->cast;
     bool subcast_arrives = report->queued && !sub->queued;
     sub->queued |= subcast_arrives;
-    if (subcast_arrives && --cast->unqueued == 0)
+    if (subcast_arrives && --cast->order.unqueued == 0)
         cast_note_queued(cast);
-    if (cast->queued ||
+    if (cast->state == CAST_QUEUED ||
         !(subcast_arrives || report->slow || report->n_reached || report->n_failures))
         return;
     lock_take(&cast->job->lock);

@@ -10,10 +10,6 @@
 /* A type is looked for among this many of the latest, and otherwise listed again. */
 #define TYPES_SEARCHED 8
 
-typedef struct {
-    uint32_t first, end;
-} index_range;
-
 static void *arena_copy(arena *memory, const void *bytes, size_t length)
 {
     void *copy = arena_alloc(memory, length);
@@ -25,25 +21,10 @@ static char *text_copy(arena *memory, const char *text)
     return arena_copy(memory, text, strlen(text) + 1);
 }
 
-/* Makes room for `more` items of `size` bytes, and gives the first. NULL if there is no memory. */
-static void *pile_reserve(arena *memory, pile *array, size_t more, size_t size)
-{
-    if (!array->items || more > array->room - array->count) {
-        size_t room = 2 * array->count + more + 64 / size;
-        void *grown = arena_alloc(memory, room * size);
-        if (!grown)
-            return NULL;
-        array->items = array->items ? memcpy(grown, array->items, array->count * size) : grown;
-        array->room = room;
-    }
-    return (char *)array->items + array->count * size;
-}
-
 covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure)
 {
     arena *memory = &batch->memory;
-    Wire__RankFailure **place = pile_reserve(memory, &batch->failures, 1, sizeof *place);
-    Wire__RankFailure *copy = place ? arena_copy(memory, failure, sizeof *failure) : NULL;
+    Wire__RankFailure *copy = arena_copy(memory, failure, sizeof *failure);
     if (!copy || !(copy->cause = text_copy(memory, failure->cause)))
         return fail_no_memory();
     copy->base.n_unknown_fields = 0;
@@ -53,9 +34,7 @@ covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failur
             return fail_no_memory();
         copy->death->base.n_unknown_fields = 0;
     }
-    *place = copy;
-    batch->failures.count++;
-    return COVEY_OK;
+    return ARRAY_ADD(&batch->failures, copy);
 }
 
 static covey_status type_number(report_batch *batch, const char *type, uint32_t *number)
@@ -67,36 +46,38 @@ static covey_status type_number(report_batch *batch, const char *type, uint32_t 
         if (strcmp(known[*number], type) == 0)
             return COVEY_OK;
     }
-    char **place = pile_reserve(&batch->memory, &batch->types, 1, sizeof *place);
-    if (!place || !(*place = text_copy(&batch->memory, type)))
-        return fail_no_memory();
-    batch->types.count++;
-    return COVEY_OK;
+    char *copy = text_copy(&batch->memory, type);
+    return copy ? ARRAY_ADD(&batch->types, copy) : fail_no_memory();
 }
 
 covey_status gather_reply(report_batch *batch, uint32_t index, const message_view *reply)
 {
-    uint32_t *entry = pile_reserve(&batch->memory, &batch->replies, 3, sizeof *entry);
-    uint8_t *data = batch->data.count + reply->length <= MOST_DATA_BYTES
-                        ? pile_reserve(&batch->memory, &batch->data, reply->length, 1)
-                        : NULL;
-    if (!entry || !data)
+    size_t end = batch->data.count + reply->length;
+    if (end > MOST_DATA_BYTES)
         return fail_no_memory();
-    entry[0] = index;
-    COVEY_TRY(type_number(batch, reply->type ? reply->type : "", &entry[1]));
-    entry[2] = (uint32_t)reply->length;
-    message_view_write(reply, data);
-    batch->replies.count += 3;
-    batch->data.count += reply->length;
+    if (end > batch->data.capacity) {
+        uint8_t *grown = realloc(batch->data.items, 2 * end);
+        if (!grown)
+            return fail_no_memory();
+        batch->data.items = grown;
+        batch->data.capacity = 2 * end;
+    }
+    gathered_reply entry = {.index = index, .length = (uint32_t)reply->length};
+    COVEY_TRY(type_number(batch, reply->type ? reply->type : "", &entry.type));
+    COVEY_TRY(ARRAY_ADD(&batch->replies, entry));
+    if (reply->length)
+        message_view_write(reply, batch->data.items + batch->data.count);
+    batch->data.count = end;
     return COVEY_OK;
 }
 
-covey_status gather_range(report_batch *batch, pile *ranges, uint32_t first, uint32_t end)
+covey_status gather_range(range_set *ranges, uint32_t first, uint32_t end)
 {
     if (first >= end || end > MESH_RANKS)
         return COVEY_OK;
-    if (!pile_reserve(&batch->memory, ranges, 1, sizeof(index_range)))
-        return fail_no_memory();
+    if (ranges->count == ranges->capacity &&
+        !array_grow(&ranges->items, &ranges->capacity, sizeof(index_range)))
+        return COVEY_NO_MEMORY;
     /* It takes the place of those that it touches, from `at` up to `after`. */
     index_range *all = ranges->items;
     size_t after = ranges->count;
@@ -115,10 +96,10 @@ covey_status gather_range(report_batch *batch, pile *ranges, uint32_t first, uin
     return COVEY_OK;
 }
 
-covey_status gather_ranges(report_batch *batch, pile *ranges, const uint32_t *pairs, size_t numbers)
+covey_status gather_ranges(range_set *ranges, const uint32_t *pairs, size_t numbers)
 {
     for (size_t at = 0; at + 2 <= numbers; at += 2)
-        COVEY_TRY(gather_range(batch, ranges, pairs[at], pairs[at + 1]));
+        COVEY_TRY(gather_range(ranges, pairs[at], pairs[at + 1]));
     return COVEY_OK;
 }
 
@@ -133,15 +114,15 @@ Wire__Report gather_report(report_batch *batch, message_view *payload)
     Wire__Report report = WIRE__REPORT__INIT;
     report.failures = batch->failures.items;
     report.n_failures = batch->failures.count;
-    report.replies = batch->replies.items;
-    report.n_replies = batch->replies.count;
+    report.replies = (uint32_t *)batch->replies.items;
+    report.n_replies = 3 * batch->replies.count;
     report.types = batch->types.items;
     report.n_types = batch->types.count;
-    report.full = batch->full.items;
+    report.full = (uint32_t *)batch->full.items;
     report.n_full = 2 * batch->full.count;
-    report.reduced = batch->reduced.items;
+    report.reduced = (uint32_t *)batch->reduced.items;
     report.n_reduced = 2 * batch->reduced.count;
-    report.reached = batch->reached.items;
+    report.reached = (uint32_t *)batch->reached.items;
     report.n_reached = 2 * batch->reached.count;
     report.total = batch->total.started ? &batch->total.values : NULL;
     *payload = (message_view){.data = batch->data.items, .length = batch->data.count};
@@ -150,6 +131,11 @@ Wire__Report gather_report(report_batch *batch, message_view *payload)
 
 void gather_clear(report_batch *batch)
 {
+    void *arrays[] = {batch->failures.items, batch->replies.items, batch->types.items,
+                      batch->data.items,     batch->full.items,    batch->reduced.items,
+                      batch->reached.items};
+    for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
+        free(arrays[i]);
     values_clear(&batch->total);
     arena_clear(&batch->memory);
     *batch = (report_batch){0};

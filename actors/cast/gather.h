@@ -2,32 +2,40 @@
 #pragma once
 
 #include "actor/values.h"
+#include "base/array.h"
 #include "wire/job.pb-c.h"
 
-/* An array that grows in an arena. */
+/* Result indices, as in a wire.Report: the ranges rise, and do not touch. */
 typedef struct {
-    void *items;
-    size_t count, room;
-} pile;
+    uint32_t first, end;
+} index_range;
+
+typedef ARRAY(index_range) range_set;
+
+typedef struct {
+    uint32_t index, type, length;
+} gathered_reply;
 
 /* All zero is empty. */
 typedef struct {
-    pile failures, replies, types, data;
-    pile full, reduced, reached; /* ranges of result indices: rising, and apart */
+    ARRAY(Wire__RankFailure *) failures;
+    ARRAY(gathered_reply) replies;
+    ARRAY(char *) types;
+    ARRAY(uint8_t) data;
+    range_set full, reduced, reached;
     values_total total;
-    arena memory;
+    arena memory; /* for the failures and the types */
 } report_batch;
 
 /* These copy what they are given, and fail only for memory. */
 covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure);
 covey_status gather_reply(report_batch *batch, uint32_t index, const message_view *reply);
 
-/* Adds the indices from `first` up to `end` to `ranges`, which is one of the batch's. */
-covey_status gather_range(report_batch *batch, pile *ranges, uint32_t first, uint32_t end);
+/* Adds the indices from `first` up to `end` to `ranges`. */
+covey_status gather_range(range_set *ranges, uint32_t first, uint32_t end);
 
 /* The same for a report's list of ranges. */
-covey_status gather_ranges(report_batch *batch, pile *ranges, const uint32_t *pairs,
-                           size_t numbers);
+covey_status gather_ranges(range_set *ranges, const uint32_t *pairs, size_t numbers);
 
 bool gather_is_empty(const report_batch *batch);
 

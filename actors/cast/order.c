@@ -1,129 +1,111 @@
-/*
- * Order is kept here, at the sender. A cast leaves for a proc after the earlier casts to it, and
- * once the direct messages before it have arrived there. A direct message waits in turn, in peer.c,
- * while an earlier cast to its proc is not yet queued.
- *
- * Casts leave in the order of issue, and each waits only a moment for direct messages. Then it
- * leaves without the procs that are behind. For each of those a *hold* joins that proc's queue, and
- * leaves as a leg of its own in its turn. So a slow proc keeps no other waiting.
- */
+#include "actors/cast/order.h"
+
 #include "actors/cast/sender.h"
-
 #include "base/clock.h"
-#include "base/settings.h"
 
-/* Many round trips: leaving in pieces costs a new route. */
+/* How long a whole cast waits. Many round trips, because leaving in pieces costs a tree for each.
+ */
 #define PATIENCE COVEY_MILLISECONDS(2)
 
 typedef struct {
     subcast sub;
     uint32_t index;
-    uint32_t wait;   /* how much direct mail it still follows */
+    uint32_t waits;  /* the direct_waits that it still follows */
     list_node queue; /* a ring with no head: the procs' `holds` has the oldest */
 } held_rank;
 
-/* The direct messages to one process that were on their way when the cast was issued. */
+/* One of the first two at the start, and one of the last two when `arrival` has ended. */
+typedef enum {
+    WAIT_BLOCKS_RANK,
+    WAIT_BLOCKS_CAST, /* until its patience ends */
+    WAIT_ARRIVED,
+    WAIT_LOST, /* with the link, so the rank leaves by itself, with a newer epoch */
+} wait_state;
+
+/* For the direct messages to one process that were on their way when the cast was issued. */
 typedef struct direct_wait {
     struct direct_wait *next;
     mesh_cast *cast;
     uint32_t index;
-    covey_future *arrival; /* NULL once that has been seen */
-    bool awaited;          /* by the whole cast */
-    uint32_t lost_epoch;   /* if the link was lost instead */
-    held_rank *follower;
+    wait_state state;
+    covey_future *arrival;
+    held_rank *held;
     future_watcher watcher;
-    loop_task arrived;
+    loop_task ended;
 } direct_wait;
-
-/* Starting and killing procs waits for nothing: it may be the only way out of a wait. */
-static bool is_urgent(const mesh_cast *cast)
-{
-    const cast_request *asked = &cast->asked;
-    return cast->forced ||
-           (asked->route->group->kind == MEMBERS_PROCS &&
-            (asked->operation == OPERATION_SPAWN || asked->operation == OPERATION_KILL));
-}
-
-/* ---- Legs ---- */
 
 static void subcast_depart(subcast *sub)
 {
     mesh_cast *cast = sub->cast;
     const cast_route *route = cast->asked.route;
-    cast->header.epoch = sub->epoch ? sub->epoch : cast->barrier.epoch;
-    relay_origin origin = {.header = &cast->header,
-                           .payload = &cast->asked.content,
-                           .sink = subcast_on_report,
-                           .arg = sub};
-    if (sub == &cast->first) {
-        origin.own_call = cast->own_call;
-        origin.own_index = cast->own_index;
-        origin.own_filled = cast->own_filled;
-    }
-    if (!sub->indices)
-        origin.tree = tree_retain(route->tree);
-    if (origin.tree || route_build_tree(route, sub->indices, sub->count, &origin.tree) == COVEY_OK)
-        sub->relay = relay_begin(cast->job, &origin);
-    tree_release(origin.tree);
-    list_append(&cast->under_way, &sub->node);
+    cast->header.epoch = sub->link_lost ? barrier_epoch(cast->job->net) : cast->order.barrier.epoch;
+    relay_options options = {.header = &cast->header,
+                             .tree = sub->indices ? NULL : tree_retain(route->tree),
+                             .payload = &cast->asked.content,
+                             .sink = results_take_report,
+                             .arg = sub};
+    if (sub == &cast->order.first)
+        options.own = cast->own;
+    if (options.tree ||
+        route_build_tree(route, sub->indices, sub->count, &options.tree) == COVEY_OK)
+        sub->relay = relay_begin(cast->job, &options);
+    tree_release(options.tree);
+    list_append(&cast->order.under_way, &sub->node);
     if (!sub->relay)
-        subcast_fail_short(sub);
-    else if (cast->given_up)
+        results_fail_unsent(sub);
+    else if (cast->results.given_up)
         relay_cancel(sub->relay);
 }
 
-/* ---- Holds ---- */
+/* ---- Held ranks ---- */
 
-static held_rank *hold_of(list_node *queue)
+static held_rank *held_oldest(const cast_route *route, uint32_t index)
 {
-    return CONTAINER_OF(queue, held_rank, queue);
+    return map_get(&route->procs->holds, route->proc_ranks[index]);
 }
 
-/* The cast's hold for a result index. It is the newest of its queue, while holds are being made. */
-static held_rank *hold_find(const mesh_cast *cast, uint32_t index)
+/* While the cast is leaving, a rank of it that is held is the newest of its queue. */
+static held_rank *held_find(const mesh_cast *cast, uint32_t index)
 {
-    const cast_route *route = cast->asked.route;
-    held_rank *oldest = map_get(&route->procs->holds, route->proc_ranks[index]);
-    held_rank *newest = oldest ? hold_of(oldest->queue.previous) : NULL;
+    held_rank *oldest = held_oldest(cast->asked.route, index);
+    held_rank *newest = oldest ? CONTAINER_OF(oldest->queue.previous, held_rank, queue) : NULL;
     return newest && newest->sub.cast == cast ? newest : NULL;
 }
 
-static held_rank *hold_add(mesh_cast *cast, uint32_t index)
+static held_rank *held_add(mesh_cast *cast, uint32_t index)
 {
     const cast_route *route = cast->asked.route;
-    held_rank *oldest = map_get(&route->procs->holds, route->proc_ranks[index]);
-    held_rank *made = arena_alloc(&cast->memory, sizeof *made);
-    if (!made ||
-        (!oldest && map_put(&route->procs->holds, route->proc_ranks[index], made) != COVEY_OK))
+    held_rank *oldest = held_oldest(route, index);
+    held_rank *held = arena_alloc(&cast->memory, sizeof *held);
+    if (!held ||
+        (!oldest && map_put(&route->procs->holds, route->proc_ranks[index], held) != COVEY_OK))
         return NULL;
-    *made = (held_rank){.sub = {.cast = cast, .indices = &made->index, .count = 1}, .index = index};
-    list_init(&made->queue);
+    *held = (held_rank){.sub = {.cast = cast, .indices = &held->index, .count = 1}, .index = index};
+    list_init(&held->queue);
     if (oldest)
-        list_append(&oldest->queue, &made->queue);
-    list_append(&cast->held, &made->sub.node);
-    cast->first.count--;
-    return made;
+        list_append(&oldest->queue, &held->queue);
+    list_append(&cast->order.held, &held->sub.node);
+    cast->order.first.count--;
+    return held;
 }
 
-static void hold_remove(held_rank *waiting)
+static void held_remove(held_rank *held)
 {
-    const cast_route *route = waiting->sub.cast->asked.route;
-    uint32_t proc = route->proc_ranks[waiting->index];
-    if (list_empty(&waiting->queue))
+    const cast_route *route = held->sub.cast->asked.route;
+    uint32_t proc = route->proc_ranks[held->index];
+    if (list_empty(&held->queue))
         (void)map_remove(&route->procs->holds, proc);
-    else if (map_get(&route->procs->holds, proc) ==
-             waiting) /* a key that is there takes no memory */
-        (void)map_put(&route->procs->holds, proc, hold_of(waiting->queue.next));
-    list_remove(&waiting->queue);
-    list_remove(&waiting->sub.node);
+    else if (held_oldest(route, held->index) == held) /* replacing a value cannot fail */
+        (void)map_put(&route->procs->holds, proc, CONTAINER_OF(held->queue.next, held_rank, queue));
+    list_remove(&held->queue);
+    list_remove(&held->sub.node);
 }
 
-/* Lets the holds go whose turn has come at one of the route's procs. */
-static void holds_review(const cast_route *route, uint32_t index)
+/* Sends the ranks, of any cast, whose turn has come at one of the route's procs. */
+static void held_review(const cast_route *route, uint32_t index)
 {
-    for (held_rank *oldest;
-         (oldest = map_get(&route->procs->holds, route->proc_ranks[index])) && !oldest->wait;) {
-        hold_remove(oldest);
+    for (held_rank *oldest; (oldest = held_oldest(route, index)) && !oldest->waits;) {
+        held_remove(oldest);
         subcast_depart(&oldest->sub);
     }
 }
@@ -131,79 +113,96 @@ static void holds_review(const cast_route *route, uint32_t index)
 /* The sender's own proc has the cast already. */
 static bool can_hold(const mesh_cast *cast, uint32_t index)
 {
-    return !cast->own_call || index != cast->own_index;
+    return !cast->own.call || index != cast->own.index;
 }
 
-/* Makes a hold for each proc that is behind, and leaves the first leg the rest. */
-static covey_status holds_make(mesh_cast *cast)
+/* Holds each rank whose proc is behind, and leaves the rest to the first subcast. */
+static covey_status ranks_hold(mesh_cast *cast)
 {
     const cast_route *route = cast->asked.route;
     uint32_t index;
     MAP_FOR_EACH (entry, &route->procs->holds) {
         if (route_find(route, (uint32_t)entry->key, &index) && can_hold(cast, index) &&
-            !hold_add(cast, index))
+            !held_add(cast, index))
             return COVEY_NO_MEMORY;
     }
-    for (direct_wait *wait = cast->wait; wait; wait = wait->next) {
-        if ((!wait->arrival && !wait->lost_epoch) || !can_hold(cast, wait->index))
+    for (direct_wait *wait = cast->order.waits; wait; wait = wait->next) {
+        if (wait->state == WAIT_ARRIVED || !can_hold(cast, wait->index))
             continue;
-        held_rank *known = hold_find(cast, wait->index);
-        if (!(wait->follower = known ? known : hold_add(cast, wait->index)))
+        held_rank *known = held_find(cast, wait->index);
+        if (!(wait->held = known ? known : held_add(cast, wait->index)))
             return COVEY_NO_MEMORY;
-        wait->follower->wait += wait->arrival != NULL;
-        if (wait->lost_epoch)
-            wait->follower->sub.epoch = barrier_epoch(cast->job->net);
+        if (wait->state == WAIT_LOST)
+            wait->held->sub.link_lost = true;
+        else
+            wait->held->waits++;
     }
-    if (list_empty(&cast->held))
+    if (list_empty(&cast->order.held))
         return COVEY_OK;
     uint32_t *rest = arena_alloc(&cast->memory, route->count * sizeof *rest);
     if (!rest)
         return COVEY_NO_MEMORY;
-    cast->first.indices = rest;
+    cast->order.first.indices = rest;
     for (index = 0; index < route->count; index++) {
-        if (!hold_find(cast, index))
+        if (!held_find(cast, index))
             *rest++ = index;
     }
     return COVEY_OK;
 }
 
-/* ---- Casts ---- */
+void order_force(mesh_cast *cast)
+{
+    cast->order.urgent = true;
+    while (!list_empty(&cast->order.held)) {
+        held_rank *held = CONTAINER_OF(cast->order.held.next, held_rank, sub.node);
+        held_remove(held);
+        subcast_depart(&held->sub);
+        held_review(cast->asked.route, held->index);
+    }
+}
+
+/* ---- Whole casts ---- */
 
 static void cast_depart(mesh_cast *cast)
 {
     const cast_route *route = cast->asked.route;
-    subcast *first = &cast->first;
+    cast_order *order = &cast->order;
+    subcast *first = &order->first;
     *first = (subcast){.cast = cast, .count = route->count};
-    if (cast->withdrawn || (route->procs && !is_urgent(cast) && holds_make(cast) != COVEY_OK)) {
-        LIST_FOR_EACH (node, &cast->held)
-            hold_remove(CONTAINER_OF(node, held_rank, sub.node));
+    cast->state = CAST_SENT;
+    if (cast->withdrawn || (route->procs && !order->urgent && ranks_hold(cast) != COVEY_OK)) {
+        LIST_FOR_EACH (node, &order->held)
+            held_remove(CONTAINER_OF(node, held_rank, sub.node));
         first->count = route->count;
-        cast->unqueued = cast->undone = 1;
-        list_append(&cast->under_way, &first->node);
-        subcast_fail_short(first);
+        order->unqueued = order->undone = 1;
+        list_append(&order->under_way, &first->node);
+        results_fail_unsent(first);
         return;
     }
-    cast->unqueued = cast->undone = route->count - first->count + !!first->count;
+    order->unqueued = order->undone = route->count - first->count + !!first->count;
+    covey_future_retain(&cast->future); /* subcasts that fail at once may end the cast */
     if (first->count)
         subcast_depart(first);
-    else /* so that it counts against these ranks alone */
+    else /* no relay will report it as slow, so charge it to its ranks now */
         cast_note_progress(first, &(Wire__Report){.slow = true});
-    for (direct_wait *wait = cast->wait; wait; wait = wait->next) {
-        if (wait->lost_epoch)
-            holds_review(route, wait->index);
+    for (direct_wait *wait = order->waits; wait; wait = wait->next) {
+        if (wait->state == WAIT_LOST)
+            held_review(route, wait->index);
     }
+    covey_future_release(&cast->future);
 }
 
+/* Sends the oldest casts, for as long as they wait for nothing. */
 static void unsent_review(job_state *job)
 {
+    list_node *unsent = &job->casts->unsent;
     for (;;) {
         lock_take(&job->lock);
-        mesh_cast *oldest = list_empty(&job->casts->unsent)
-                                ? NULL
-                                : CONTAINER_OF(job->casts->unsent.next, mesh_cast, unsent);
-        bool leaves = oldest && oldest->ready && !oldest->awaited_mail;
+        mesh_cast *oldest =
+            list_empty(unsent) ? NULL : CONTAINER_OF(unsent->next, mesh_cast, order.unsent);
+        bool leaves = oldest && oldest->state == CAST_WAITING && !oldest->order.blocking;
         if (leaves)
-            list_remove(&oldest->unsent);
+            list_remove(&oldest->order.unsent);
         lock_drop(&job->lock);
         if (!leaves)
             return;
@@ -213,28 +212,52 @@ static void unsent_review(job_state *job)
 
 static void on_patience_end(loop_timer *timer)
 {
-    mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, patience);
-    for (direct_wait *wait = cast->wait; wait; wait = wait->next)
-        wait->awaited = false;
-    cast->awaited_mail = 0;
+    mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, order.patience);
+    cast->order.blocking = 0;
     unsent_review(cast->job);
 }
 
-static void on_mail_arrived(loop_task *task)
+/* The other ranks do not wait for a proc that is already known to be behind. */
+static void on_start(loop_task *task)
 {
-    direct_wait *wait = CONTAINER_OF(task, direct_wait, arrived);
+    mesh_cast *cast = CONTAINER_OF(task, mesh_cast, order.start);
+    const cast_route *route = cast->asked.route;
+    for (direct_wait *wait = cast->order.waits; wait; wait = wait->next) {
+        if (route->count > 1 && !held_oldest(route, wait->index)) {
+            wait->state = WAIT_BLOCKS_CAST;
+            cast->order.blocking++;
+        }
+        covey_future_retain(&cast->future);
+        future_watch(wait->arrival, &wait->watcher);
+    }
+    if (cast->order.blocking)
+        loop_timer_start(cast->job->loop, &cast->order.patience, cast->began + PATIENCE);
+    cast->state = CAST_WAITING;
+    unsent_review(cast->job);
+}
+
+void order_start(mesh_cast *cast)
+{
+    cast->order.start.run = on_start;
+    cast->order.patience.fire = on_patience_end;
+    loop_post(cast->job->loop, &cast->order.start);
+}
+
+/* ---- Waiting for direct messages ---- */
+
+static void on_wait_ended(loop_task *task)
+{
+    direct_wait *wait = CONTAINER_OF(task, direct_wait, ended);
     mesh_cast *cast = wait->cast;
-    if (future_status(wait->arrival) != COVEY_OK)
-        wait->lost_epoch = barrier_epoch(cast->job->net);
+    bool blocked_cast = wait->state == WAIT_BLOCKS_CAST && cast->order.blocking;
+    wait->state = future_status(wait->arrival) == COVEY_OK ? WAIT_ARRIVED : WAIT_LOST;
     covey_future_release(wait->arrival);
-    wait->arrival = NULL;
-    if (wait->follower) {
-        if (wait->lost_epoch)
-            wait->follower->sub.epoch = wait->lost_epoch;
-        wait->follower->wait--;
-        holds_review(cast->asked.route, wait->index);
-    } else if (wait->awaited && --cast->awaited_mail == 0) {
-        (void)loop_timer_stop(cast->job->loop, &cast->patience);
+    if (wait->held) {
+        wait->held->sub.link_lost |= wait->state == WAIT_LOST;
+        wait->held->waits--;
+        held_review(cast->asked.route, wait->index);
+    } else if (blocked_cast && --cast->order.blocking == 0) {
+        (void)loop_timer_stop(cast->job->loop, &cast->order.patience);
         unsent_review(cast->job);
     }
     covey_future_release(&cast->future);
@@ -244,85 +267,41 @@ static void on_arrival(future_watcher *watcher, covey_future *arrival)
 {
     (void)arrival;
     direct_wait *wait = CONTAINER_OF(watcher, direct_wait, watcher);
-    loop_post(wait->cast->job->loop, &wait->arrived);
+    loop_post(wait->cast->job->loop, &wait->ended);
 }
 
-/* It does not wait whole for a proc that is known to be behind, nor if that is its only one. */
-static void on_start(loop_task *task)
-{
-    mesh_cast *cast = CONTAINER_OF(task, mesh_cast, start);
-    const cast_route *route = cast->asked.route;
-    for (direct_wait *wait = cast->wait; wait; wait = wait->next) {
-        wait->awaited =
-            route->count > 1 && !map_get(&route->procs->holds, route->proc_ranks[wait->index]);
-        cast->awaited_mail += wait->awaited;
-        covey_future_retain(&cast->future);
-        future_watch(wait->arrival, &wait->watcher);
-    }
-    if (cast->awaited_mail)
-        loop_timer_start(cast->job->loop, &cast->patience, cast->began + PATIENCE);
-    cast->ready = true;
-    unsent_review(cast->job);
-}
-
-/* A stop of procs, whose earlier mail may be for one that never starts. */
-static void on_stop_overdue(loop_timer *timer)
-{
-    mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, deadline);
-    cast->forced = true;
-    while (!list_empty(&cast->held)) {
-        held_rank *waiting = CONTAINER_OF(cast->held.next, held_rank, sub.node);
-        hold_remove(waiting);
-        subcast_depart(&waiting->sub);
-        holds_review(cast->asked.route, waiting->index);
-    }
-    covey_future_release(&cast->future);
-}
-
-void cast_start(mesh_cast *cast)
-{
-    const cast_request *asked = &cast->asked;
-    covey_duration timeout = cast->counted ? asked->timeout : COVEY_FOREVER;
-    cast->start.run = on_start;
-    cast->patience.fire = on_patience_end;
-    cast->deadline.fire = cast_on_deadline;
-    if (asked->operation == OPERATION_STOP && asked->route->group->kind == MEMBERS_PROCS) {
-        cast->deadline.fire = on_stop_overdue;
-        timeout = setting_number(SETTING_STOP_TIMEOUT);
-    }
-    if (timeout != COVEY_FOREVER) {
-        covey_future_retain(&cast->future);
-        loop_timer_start(cast->job->loop, &cast->deadline, clock_add(cast->began, timeout));
-    }
-    loop_post(cast->job->loop, &cast->start);
-}
-
-/* ---- Direct messages ---- */
-
-static covey_status mail_add(void *arg, uint32_t index, covey_future *arrival)
+static covey_status wait_add(void *arg, uint32_t index, covey_future *arrival)
 {
     mesh_cast *cast = arg;
     direct_wait *wait = arena_alloc(&cast->memory, sizeof *wait);
     if (!wait)
         return fail_no_memory();
-    *wait = (direct_wait){.next = cast->wait,
+    *wait = (direct_wait){.next = cast->order.waits,
                           .cast = cast,
                           .index = index,
                           .arrival = covey_future_retain(arrival),
                           .watcher.fire = on_arrival,
-                          .arrived.run = on_mail_arrived};
-    cast->wait = wait;
+                          .ended.run = on_wait_ended};
+    cast->order.waits = wait;
     return COVEY_OK;
 }
 
-covey_status cast_find_direct_mail(mesh_cast *cast)
+covey_status order_prepare(mesh_cast *cast)
 {
-    return is_urgent(cast) ? COVEY_OK
-                           : barrier_prepare(cast->job->net, &cast->barrier, mail_add, cast);
+    const cast_request *asked = &cast->asked;
+    cast_order *order = &cast->order;
+    order->barrier = (net_barrier){.find = route_find_process, .scope = asked->route};
+    list_init(&order->held);
+    list_init(&order->under_way);
+    /* The direct messages may be waiting for this very proc to start, or be stuck in it. */
+    order->urgent = asked->route->group->kind == MEMBERS_PROCS &&
+                    (asked->operation == OPERATION_SPAWN || asked->operation == OPERATION_KILL);
+    return order->urgent ? COVEY_OK
+                         : barrier_prepare(cast->job->net, &order->barrier, wait_add, cast);
 }
 
-void cast_drop_direct_mail(mesh_cast *cast)
+void order_discard(mesh_cast *cast)
 {
-    for (direct_wait *wait = cast->wait; wait; wait = wait->next)
+    for (direct_wait *wait = cast->order.waits; wait; wait = wait->next)
         covey_future_release(wait->arrival);
 }

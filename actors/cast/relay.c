@@ -1,61 +1,47 @@
-/*
- * A relay has a *branch* for each agent below it, each of its own procs, and each delivery in this
- * process. It tells its parent once all are queued, and ends once all are done.
- *
- * When an agent is lost, its parent fails that host's ranks and sends every open cast again, in
- * order, to the agents below it. They know by the sequence number which they have had, and just
- * take the new parent for those. So the other hosts lose no message, and see none twice.
- *
- * A result that there is no memory for is left out: the sender counts it as lost at the end.
- * A send has no results to count, so a failure of one that is left out is logged.
- */
-#include "actors/cast/relay_state.h"
+#include "actors/cast/relay.h"
 
+#include "actors/cast/dead_agents.h"
 #include "base/clock.h"
 #include "net/liveness.h"
 
-/* A cast that is not queued everywhere by then says where it is, so that those procs go on. */
+/*
+ * A cast that is not queued everywhere by then reports which ranks have it, so that a slow proc
+ * holds back neither the others' direct messages nor their window. Most casts are over sooner.
+ */
 #define SLOW_TIME COVEY_MILLISECONDS(10)
 
-/* ---- Beginning and cancelling ---- */
+/* Allocated with a relay, and enough for the header and a few branches. */
+#define RELAY_ARENA_BYTES 1536
 
-/* Of an abandoned cast, the agents below are only let go: the origin may still reach them. */
+/* ---- Beginning and ending ---- */
+
 void relay_cancel(cast_relay *relay)
 {
-    if (relay->cancelled && !relay->abandoned)
+    if (relay->state != RELAY_RUNNING)
         return;
-    relay->cancelled = true;
-    /* A cancel follows the cast itself down each link, so it needs no payload. */
-    message_view payload = relay->payload;
-    relay->payload = (message_view){0};
-    LIST_FOR_EACH (item, &relay->branches) {
-        relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
-        if (branch->call)
-            covey_future_cancel(&branch->call->future);
-        else
-            branch_send(branch);
-        if (relay->abandoned && branch->node)
-            branch_advance(branch, true, true);
-    }
-    relay->payload = payload;
+    relay->state = RELAY_CANCELLED;
+    branches_cancel(relay);
 }
 
-/* With the lease goes every other cast: what an agent that is ending saw would mislead senders. */
+/*
+ * An agent that loses its LEASE cast is leaving the job, and will kill its procs. Abandon every
+ * relay first, or those kills would be reported as the ranks' own failures.
+ */
 // NOLINTNEXTLINE(misc-no-recursion): once
 static void relay_abandon(cast_relay *relay)
 {
     job_state *job = relay->job;
     net_peer_release(relay->parent);
     relay->parent = NULL;
-    relay->abandoned = true;
-    relay_cancel(relay);
+    relay->state = RELAY_ABANDONED;
+    branches_cancel(relay);
     relay_review(relay);
     if (relay->header->operation != OPERATION_LEASE || relay->sink || job->relays->resigned)
         return;
     job->relays->resigned = true;
     LIST_FOR_EACH (item, &job->relays->all) {
         cast_relay *other = CONTAINER_OF(item, cast_relay, listed);
-        if (!other->sink && !other->abandoned)
+        if (!other->sink && other->state != RELAY_ABANDONED)
             relay_abandon(other);
     }
 }
@@ -65,70 +51,95 @@ static void on_orphaned(loop_timer *timer)
     relay_abandon(CONTAINER_OF(timer, cast_relay, orphan_timer));
 }
 
-/* Once its branches are made. */
+static void on_slow(loop_timer *timer)
+{
+    cast_relay *relay = CONTAINER_OF(timer, cast_relay, slow_timer);
+    if (!relay->down.unqueued)
+        return;
+    relay->up.slow = true;
+    branches_note_reached(relay);
+    relay_flush(relay);
+}
+
+/* Call it once the relay's branches are made. */
 static void relay_run(cast_relay *relay)
 {
-    if (relay->unqueued)
+    if (relay->down.unqueued)
         loop_timer_start(relay->job->loop, &relay->slow_timer, clock_after(SLOW_TIME));
     relay_review(relay);
 }
 
 static cast_relay *relay_create(job_state *job)
 {
-    enum {
-        SPACE = 1536
-    };
-    cast_relay *relay = malloc(sizeof *relay + SPACE);
-    if (!relay ||
-        map_put(&job->relays->relays_by_id, job->relays->last_relay + 1, relay) != COVEY_OK) {
+    cast_relay *relay = malloc(sizeof *relay + RELAY_ARENA_BYTES);
+    if (!relay || map_put(&job->relays->by_id, job->relays->last_id + 1, relay) != COVEY_OK) {
         free(relay);
         return NULL;
     }
     *relay = (cast_relay){.job = job,
-                          .id = ++job->relays->last_relay,
-                          .memory = {.cursor = (char *)(relay + 1), .left = SPACE},
-                          .flush.run = relay_on_flush_task,
-                          .flush_timer.fire = relay_on_flush_timer,
-                          .slow_timer.fire = relay_on_slow,
+                          .id = ++job->relays->last_id,
+                          .memory = {.cursor = (char *)(relay + 1), .left = RELAY_ARENA_BYTES},
+                          .slow_timer.fire = on_slow,
                           .orphan_timer.fire = on_orphaned};
-    list_init(&relay->branches);
-    list_init(
-        &relay->listed); /* one that only reads a frame is freed at once, and must go unseen */
+    list_init(&relay->down.open);
+    list_init(&relay->listed);
     return relay;
+}
+
+void relay_free(cast_relay *relay)
+{
+    job_state *job = relay->job;
+    list_remove(&relay->listed);
+    (void)map_remove(&job->relays->by_id, relay->id);
+    if (relay->origin)
+        origin_close(job, relay->origin, relay->header->sequence);
+    (void)loop_timer_stop(job->loop, &relay->up.timer);
+    (void)loop_timer_stop(job->loop, &relay->orphan_timer);
+    (void)loop_timer_stop(job->loop, &relay->slow_timer);
+    net_peer_release(relay->parent);
+    blob_release(relay->payload.shared);
+    tree_release(relay->tree);
+    map_clear(&relay->down.by_number);
+    map_clear(&relay->down.skipped);
+    gather_clear(&relay->up.batch);
+    gather_clear(&relay->up.endings);
+    arena_clear(&relay->memory);
+    free(relay);
 }
 
 static bool detour_is_under_way(const job_state *job)
 {
     LIST_FOR_EACH (item, &job->relays->all) {
         const cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
-        if (relay->detoured && relay->unqueued)
+        if (relay->down.detoured && relay->down.unqueued)
             return true;
     }
     return false;
 }
 
-cast_relay *relay_begin(job_state *job, const relay_origin *origin)
+cast_relay *relay_begin(job_state *job, const relay_options *options)
 {
+    assert_on_loop(job->loop);
     if (job->relays->inquiries && !detour_is_under_way(job))
         dead_agents_review(job);
     cast_relay *relay = relay_create(job);
     if (!relay)
         return NULL;
     list_append(&job->relays->all, &relay->listed);
-    relay->header = arena_alloc(&relay->memory, sizeof *relay->header); /* from its own space */
-    *relay->header = *origin->header;
+    relay->header = arena_alloc(&relay->memory, sizeof *relay->header); /* cannot fail */
+    *relay->header = *options->header;
     relay->header->sequence = ++job->relays->last_sequence;
-    relay->tree = tree_retain(origin->tree);
+    relay->tree = tree_retain(options->tree);
     relay->tree->casts++;
-    relay->payload = *origin->payload;
+    relay->payload = *options->payload;
     blob_retain(relay->payload.shared);
-    relay->sink = origin->sink;
-    relay->sink_arg = origin->arg;
-    if (origin->own_filled)
-        relay_add_full(relay, origin->own_index);
-    if (origin->own_call)
-        relay_await(relay, origin->own_index, 0, origin->own_call);
-    relay_reach_below(relay, relay->tree->top, false, false);
+    relay->sink = options->sink;
+    relay->sink_arg = options->arg;
+    if (options->own.filled)
+        relay_add_full(relay, options->own.index);
+    if (options->own.call)
+        relay_await(relay, options->own.index, 0, options->own.call);
+    relay_reach_below(relay, relay->tree->top, BRANCH_SENT);
     relay_run(relay);
     return relay;
 }
@@ -139,8 +150,9 @@ void relay_fence(const cast_relay *relay, net_peer *proc)
     header.sender = relay->header->sender;
     header.hosts = relay->header->hosts;
     header.sequence = relay->header->sequence;
-    header.queued = header.one_way = true;
-    header.depth = UINT32_MAX; /* so that it takes over no cast that did arrive */
+    header.one_way = true;
+    header.state = BRANCH_QUEUED;
+    header.depth = UINT32_MAX; /* so that a copy which did arrive keeps its parent */
     net_peer_send(proc,
                   &(frame){.header.kind = FRAME_CAST, .meta = message_view_wrap(&header.base)},
                   ORDER_NONE, false);
@@ -169,44 +181,47 @@ static void parent_lose(cast_relay *relay)
 }
 
 /*
- * Answers for a cast that is over here. Its results may have been lost with a relay, and an owner
- * cannot wait to hear of these ranks until all its others have ended too.
+ * Answers a repeat of a cast that has ended here, and whose results may have been lost with a
+ * relay. The sender counts missing results as lost once the whole cast is done. A spawn or a
+ * monitor is done only when every actor has ended, which is too late, so their ranks are failed
+ * now.
  */
 static void closed_cast_answer(cast_relay *reader, net_peer *from, const frame *content)
 {
     const Wire__Cast *header = reader->header;
-    if (header->node && header->resent && !header->cancelled && !header->orphaned &&
+    if (header->node && header->state != BRANCH_SENT && header->kind == WIRE__CAST__KIND__REQUEST &&
         (header->operation == OPERATION_SPAWN || header->operation == OPERATION_MONITOR))
         relay_fail_all(reader, header->node, "it has ended, and the cause was lost with a relay");
     message_view payload;
-    Wire__Report report = gather_report(&reader->batch, &payload);
+    Wire__Report report = gather_report(&reader->up.batch, &payload);
     report.queued = report.done = true;
-    relay_report_to(from, &content->header, &report, &payload);
+    report_send(from, &content->header, &report, &payload);
 }
 
-/* A cast that has been here before: a cancel, or a new parent, which is always further up. */
+/*
+ * Takes a cast that has been here before: a cancel, or a resend. A resend makes its sender the
+ * parent only if that is nearer the root, since a late frame from a lost agent must not win the
+ * cast back.
+ */
 static void repeat_take(cast_origin *origin, cast_relay *reader, net_peer *from,
                         const frame *content)
 {
     const Wire__Cast *header = reader->header;
     cast_relay *relay = map_get(&origin->open, header->sequence);
-    if (!relay || relay->abandoned) {
+    if (!relay || relay->state == RELAY_ABANDONED) {
         closed_cast_answer(reader, from, content);
         return;
     }
-    if (header->orphaned && from == relay->parent)
+    if (header->kind == WIRE__CAST__KIND__ABANDON && from == relay->parent)
         parent_lose(relay);
-    if (header->orphaned)
+    if (header->kind == WIRE__CAST__KIND__ABANDON)
         return;
     if (from != relay->parent && (!relay->parent || header->depth < relay->depth)) {
         parent_take(relay, from, content, header->depth);
         (void)loop_timer_stop(relay->job->loop, &relay->orphan_timer);
-        relay->told_queued = false;
-        message_view payload;
-        Wire__Report earlier = gather_report(&relay->endings, &payload);
-        relay_report(relay, &earlier, &payload);
+        relay_report_again(relay);
     }
-    if (header->cancelled && from == relay->parent)
+    if (header->kind == WIRE__CAST__KIND__CANCEL && from == relay->parent)
         relay_cancel(relay);
     relay_review(relay);
 }
@@ -216,10 +231,11 @@ static covey_status header_read(cast_relay *relay, net_peer *from, const frame *
     COVEY_TRY(decode_message(&wire__cast__descriptor, content->meta.data, content->meta.length,
                              &relay->memory, &relay->header));
     Wire__Cast *header = relay->header;
-    if (header->forget)
+    if (header->kind == WIRE__CAST__KIND__FORGET)
         return COVEY_OK;
-    if (!header->sender || ((header->node || header->tree_name) && !relay->job->agent))
-        return fail(COVEY_CORRUPT, "a cast lacks its sender, or is for an agent");
+    if (!header->sender || header->state > BRANCH_QUEUED ||
+        ((header->node || header->tree_name) && !relay->job->agent))
+        return fail(COVEY_CORRUPT, "a cast is malformed, or is for an agent");
     if (header->node)
         COVEY_TRY(tree_check(header->node));
     if (header->tree_name) {
@@ -229,12 +245,13 @@ static covey_status header_read(cast_relay *relay, net_peer *from, const frame *
     return COVEY_OK;
 }
 
-/* Gives the relay its origin if the frame is a new cast. Otherwise the relay only reads it. */
+/* Sets the relay's `origin` if the frame is a new cast. Otherwise the relay is only scratch space.
+ */
 static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *content)
 {
     COVEY_TRY(header_read(relay, from, content));
     const Wire__Cast *header = relay->header;
-    if (header->forget) {
+    if (header->kind == WIRE__CAST__KIND__FORGET) {
         tree_forget(relay->job, from, header->tree_name);
         return COVEY_OK;
     }
@@ -248,14 +265,14 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
         return COVEY_OK;
     }
     COVEY_TRY(message_view_share(&content->payload, &relay->payload));
-    COVEY_TRY(origin_open(origin, header->sequence, relay));
+    COVEY_TRY(origin_open(relay->job, origin, header->sequence, relay));
     relay->origin = origin;
     return COVEY_OK;
 }
 
 static covey_status cast_receive(job_state *job, net_peer *from, const frame *content)
 {
-    if (job->relays->resigned) /* the sender takes another way once this process has gone */
+    if (job->relays->resigned) /* the parent will resend it around this agent */
         return COVEY_OK;
     cast_relay *relay = relay_create(job);
     if (!relay)
@@ -269,51 +286,16 @@ static covey_status cast_receive(job_state *job, net_peer *from, const frame *co
     list_append(&job->relays->all, &relay->listed);
     parent_take(relay, from, content, header->depth);
     if (header->node)
-        relay_reach(relay, header->node, header->resent, header->queued);
-    else if (!header->queued)
+        relay_reach(relay, header->node, header->state);
+    else if (header->state != BRANCH_QUEUED)
         relay_deliver(relay, header->index, job->rank);
-    if (header->cancelled)
+    if (header->kind == WIRE__CAST__KIND__CANCEL)
         relay_cancel(relay);
     relay_run(relay);
     return COVEY_OK;
 }
 
-static void total_take(cast_relay *relay, const Wire__Report *report)
-{
-    report_batch *batch = &relay->batch;
-    covey_status status = values_fold(&batch->total, relay->header->reduction, report->total);
-    if (status == COVEY_OK)
-        (void)gather_ranges(batch, &batch->reduced, report->reduced, report->n_reduced);
-    for (size_t at = 0; status != COVEY_OK && at + 2 <= report->n_reduced; at += 2) {
-        for (uint32_t i = report->reduced[at]; i < report->reduced[at + 1]; i++)
-            relay_add_failure(relay, i, status, covey_error(), NULL);
-    }
-}
-
-static void report_take(cast_relay *relay, const Wire__Report *report, const message_view *payload)
-{
-    if (relay->sink) { /* there is no further hop to gather for */
-        Wire__Report news = *report;
-        news.queued = news.done = false;
-        relay_report(relay, &news, payload);
-        return;
-    }
-    for (size_t i = 0; i < report->n_failures; i++) {
-        const Wire__RankFailure *failure = report->failures[i];
-        relay_add_failure(relay, failure->index, failure->status, failure->cause, failure->death);
-    }
-    uint32_t index;
-    message_view reply;
-    for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
-        relay_add_reply(relay, index, &reply);
-    report_batch *batch = &relay->batch;
-    (void)gather_ranges(batch, &batch->full, report->full, report->n_full);
-    (void)gather_ranges(batch, &batch->reached, report->reached, report->n_reached);
-    if (report->total)
-        total_take(relay, report);
-}
-
-/* Buries the agent whose own result has that index. */
+/* Marks as dead the agent whose own result has that index. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
 static void lost_host_note(job_state *job, const Wire__TreeNode *node,
                            const Wire__RankFailure *failure)
@@ -336,20 +318,20 @@ static void lost_hosts_note(const relay_branch *branch, const Wire__Report *repo
 /* "Not delivered" must stay true if this branch's agent is lost, and the cast is sent again. */
 static covey_status skipped_hosts_note(const relay_branch *branch, const Wire__Report *report)
 {
-    for (size_t i = 0; !branch->queued && i < report->n_failures; i++) {
+    for (size_t i = 0; branch->state < BRANCH_QUEUED && i < report->n_failures; i++) {
         const Wire__Death *death = report->failures[i]->death;
         if (death && death->skipped)
-            COVEY_TRY(
-                map_put(&branch->relay->skipped, death->skipped, "a relay has gone around it"));
+            COVEY_TRY(map_put(&branch->relay->down.skipped, death->skipped,
+                              "a relay has gone around it"));
     }
     return COVEY_OK;
 }
 
 static covey_status report_receive(job_state *job, net_peer *from, const frame *content)
 {
-    cast_relay *relay = map_get(&job->relays->relays_by_id, content->header.call);
-    relay_branch *branch = relay ? map_get(&relay->by_number, content->header.target) : NULL;
-    if (!branch || branch->done || branch->next != from)
+    cast_relay *relay = map_get(&job->relays->by_id, content->header.call);
+    relay_branch *branch = relay ? map_get(&relay->down.by_number, content->header.target) : NULL;
+    if (!branch || branch->state == BRANCH_DONE || branch->next != from)
         return COVEY_OK;
     uint64_t space[256];
     arena memory = ARENA_ON(space);
@@ -362,8 +344,9 @@ static covey_status report_receive(job_state *job, net_peer *from, const frame *
         status = skipped_hosts_note(branch, report);
     if (status == COVEY_OK) {
         lost_hosts_note(branch, report);
-        report_take(relay, report, &content->payload);
-        branch_advance(branch, report->queued, report->done);
+        relay_add_report(relay, report, &content->payload);
+        if (report->queued || report->done)
+            branch_advance(branch, report->done ? BRANCH_DONE : BRANCH_QUEUED);
         relay_review(relay);
     }
     arena_clear(&memory);
@@ -372,6 +355,7 @@ static covey_status report_receive(job_state *job, net_peer *from, const frame *
 
 void relays_receive(job_state *job, net_peer *from, const frame *content)
 {
+    assert_on_loop(job->loop);
     covey_status status = content->header.kind == FRAME_CAST ? cast_receive(job, from, content)
                                                              : report_receive(job, from, content);
     if (status != COVEY_OK) /* skipping it would leave the peer waiting for good */
@@ -383,15 +367,16 @@ void relays_receive(job_state *job, net_peer *from, const frame *content)
 /*
  * A relay that loses an agent below, and has itself nearly lost the one above, is likely the one
  * that was cut off or stopped. It gives up its own host, so that the hosts behind it stay.
+ * Returns the parent, retained, in that case.
  */
-static net_peer *own_fault_admit(job_state *job, const net_peer *gone)
+static net_peer *resign_if_at_fault(job_state *job, const net_peer *gone)
 {
     LIST_FOR_EACH (each, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
         if (relay->header->operation != OPERATION_LEASE || !relay->parent ||
             !liveness_was_faint(relay->parent))
             continue;
-        LIST_FOR_EACH (item, &relay->branches) {
+        LIST_FOR_EACH (item, &relay->down.open) {
             if (CONTAINER_OF(item, relay_branch, listed)->next != gone)
                 continue;
             net_peer *above = net_peer_retain(relay->parent);
@@ -404,27 +389,16 @@ static net_peer *own_fault_admit(job_state *job, const net_peer *gone)
 
 void relays_lose(job_state *job, net_peer *gone)
 {
-    const char *cause = gone->cause ? gone->cause : "it is lost";
-    net_peer *above = own_fault_admit(job, gone);
+    assert_on_loop(job->loop);
+    net_peer *above = resign_if_at_fault(job, gone);
     LIST_FOR_EACH (each, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
-        if (job->net->closed && !relay->sink && !relay->abandoned)
+        if (job->net->closed && !relay->sink && relay->state != RELAY_ABANDONED)
             relay_abandon(relay); /* it is this process that goes, so it blames no other */
-        LIST_FOR_EACH (item, &relay->branches) {
+        LIST_FOR_EACH (item, &relay->down.open) {
             relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
-            if (branch->next != gone)
-                continue;
-            if (branch->node) {
-                branch->bypassed = true;
-                dead_agent_add(job, covey_ref_from_message(branch->node->agent), cause);
-                relay_bypass(relay, branch->node, branch->reached || gone->connection.was_linked,
-                             branch->queued, cause);
-            } else {
-                relay_fail_proc(relay, branch->index, branch->rank, gone->connection.was_linked,
-                                cause);
-            }
-            branch_advance(branch, true, true);
-            relay_review(relay);
+            if (branch->next == gone)
+                branch_lose(branch);
         }
         if (relay->parent == gone)
             parent_lose(relay);
@@ -439,7 +413,7 @@ void relays_close(job_state *job)
 {
     LIST_FOR_EACH (item, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
-        if (!relay->abandoned)
+        if (relay->state != RELAY_ABANDONED)
             relay_abandon(relay);
     }
     dead_agents_free(job); /* an inquiry's future would keep the runtime's memory */
@@ -450,5 +424,5 @@ void relays_free(job_state *job)
     history_free(job);
     dead_agents_free(job);
     map_clear(&job->relays->kept_trees_by_key);
-    map_clear(&job->relays->relays_by_id);
+    map_clear(&job->relays->by_id);
 }

@@ -1,34 +1,85 @@
-/* One process's part in a cast: passing it on, and passing its results back. All on the loop. */
+/*
+ * One process's part in one cast: passing it on (branch.h), and passing its results back
+ * (report.h). The sender, each agent on the way and each proc at the end have a relay. It tells its
+ * parent when all its branches are queued, and ends when all are done. All on the loop.
+ *
+ * When an agent is lost, its parent fails that host's ranks and sends every open cast again, in
+ * order, to the agents below it. They know by the sequence number which they have had (history.h),
+ * and for those only take the new parent. So the other hosts lose no message, and see none twice.
+ * tests/model/cast.pml checks this.
+ */
 #pragma once
 
+#include "actors/cast/branch.h"
+#include "actors/cast/report.h"
 #include "actors/cast/tree.h"
 
-typedef struct cast_relay cast_relay;
-
-/* Hears of a cast where it began. */
+/* Takes the place of a parent at the sender. */
 typedef void relay_sink_fn(void *arg, const Wire__Report *report, const message_view *payload);
 
+/*
+ * RUNNING -> CANCELLED    the sender has given up: so are the calls below, which still report
+ * either  -> ABANDONED    there is no parent, and none will come: results go nowhere
+ *
+ * A relay whose parent is lost keeps its state, with a NULL `parent`, until an agent further up
+ * sends the cast again or `orphan_timer` abandons it.
+ */
+typedef enum {
+    RELAY_RUNNING,
+    RELAY_CANCELLED,
+    RELAY_ABANDONED,
+} relay_state;
+
+struct cast_relay {
+    list_node listed;
+    job_state *job;
+    uint64_t id;
+    relay_state state;
+    Wire__Cast *header;
+    cast_tree *tree;      /* holds the header's node, unless that is in `memory` */
+    message_view payload; /* until every branch is queued */
+    arena memory;
+    loop_timer orphan_timer, slow_timer;
+
+    /* At the sender. */
+    relay_sink_fn *sink;
+    void *sink_arg;
+
+    /* Elsewhere. */
+    cast_origin *origin;
+    net_peer *parent;
+    frame_header parent_header;
+    uint32_t depth; /* of the parent */
+
+    relay_branches down;
+    relay_reports up;
+};
+
+/* If the sender's own proc is a target, the sender has delivered the cast there itself. */
 typedef struct {
-    const Wire__Cast *header; /* copied, but what it points to is lent until a report says done */
-    cast_tree *tree;          /* the top one stands for the sender */
+    covey_token *call; /* NULL if it is not a target */
+    uint32_t index;
+    bool filled; /* the mailbox was at its limit */
+} own_delivery;
+
+typedef struct {
+    const Wire__Cast *header; /* copied, but what it points to must last until a report says done */
+    cast_tree *tree;          /* the top node stands for the sender */
     const message_view *payload; /* shared */
     relay_sink_fn *sink;
     void *arg;
+    own_delivery own; /* its call is taken over */
+} relay_options;
 
-    /* If the sender's own proc is a target: the call that it has delivered itself. Taken over. */
-    covey_token *own_call;
-    uint32_t own_index;
-    bool own_filled;
-} relay_origin;
-
-/* The sink is called later, never from here. NULL, with `own_call` left, if there is no memory. */
-cast_relay *relay_begin(job_state *job, const relay_origin *origin);
+/* The sink is called later, never from here. NULL, with `own.call` left, if there is no memory. */
+cast_relay *relay_begin(job_state *job, const relay_options *options);
 
 void relay_cancel(cast_relay *relay);
+void relay_free(cast_relay *relay);
 
 /*
- * Tells a proc directly that this cast is over for it, and so are those before it. One that a lost
- * agent still holds is then skipped as a repeat, and cannot arrive after later direct messages.
+ * Tells a proc directly that this cast is over for it, and so are those before it. A copy that a
+ * lost agent still holds is then skipped as a repeat, and cannot follow later direct messages.
  */
 void relay_fence(const cast_relay *relay, net_peer *proc);
 

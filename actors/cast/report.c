@@ -1,36 +1,15 @@
-/* What a relay tells its parent, and when. */
-#include "actors/cast/relay_state.h"
+#include "actors/cast/report.h"
 
+#include "actors/cast/relay.h"
 #include "base/clock.h"
 #include "base/log.h"
 
-/* How long replies wait for others to share a report. */
+/* Replies wait this long, or until they are this large, for others to share their report. */
 #define GATHER_TIME COVEY_MILLISECONDS(1)
 #define GATHER_BYTES ((size_t)256 << 10)
 
-void relay_free(cast_relay *relay)
-{
-    job_state *job = relay->job;
-    list_remove(&relay->listed);
-    (void)map_remove(&job->relays->relays_by_id, relay->id);
-    if (relay->origin)
-        origin_close(job, relay->origin, relay->header->sequence);
-    (void)loop_timer_stop(job->loop, &relay->flush_timer);
-    (void)loop_timer_stop(job->loop, &relay->orphan_timer);
-    (void)loop_timer_stop(job->loop, &relay->slow_timer);
-    net_peer_release(relay->parent);
-    blob_release(relay->payload.shared);
-    tree_release(relay->tree);
-    map_clear(&relay->by_number);
-    map_clear(&relay->skipped);
-    gather_clear(&relay->batch);
-    gather_clear(&relay->endings);
-    arena_clear(&relay->memory);
-    free(relay);
-}
-
-void relay_report_to(net_peer *to, const frame_header *of_cast, const Wire__Report *report,
-                     const message_view *payload)
+void report_send(net_peer *to, const frame_header *of_cast, const Wire__Report *report,
+                 const message_view *payload)
 {
     frame content = {
         .header = {.kind = FRAME_REPORT, .target = of_cast->target, .call = of_cast->call},
@@ -39,70 +18,80 @@ void relay_report_to(net_peer *to, const frame_header *of_cast, const Wire__Repo
     net_peer_send(to, &content, of_cast->call, false);
 }
 
-void relay_report(cast_relay *relay, const Wire__Report *report, const message_view *payload)
+static void relay_report(cast_relay *relay, const Wire__Report *report, const message_view *payload)
 {
     if (relay->sink)
         relay->sink(relay->sink_arg, report, payload);
     else if (relay->parent)
-        relay_report_to(relay->parent, &relay->parent_header, report, payload);
+        report_send(relay->parent, &relay->parent_header, report, payload);
+}
+
+void relay_report_again(cast_relay *relay)
+{
+    relay->up.told_queued = false;
+    message_view payload;
+    Wire__Report earlier = gather_report(&relay->up.endings, &payload);
+    relay_report(relay, &earlier, &payload);
 }
 
 void relay_flush(cast_relay *relay)
 {
-    if (!relay->sink && !relay->parent && !relay->abandoned)
+    if (relay->up.flush == FLUSH_POSTED)
+        return;
+    if (!relay->sink && !relay->parent && relay->state != RELAY_ABANDONED)
         return; /* until it has a parent again */
     message_view payload;
-    Wire__Report report = gather_report(&relay->batch, &payload);
-    relay->told_queued = !relay->unqueued;
-    report.queued = relay->told_queued;
-    report.done = !relay->undone;
-    report.slow = relay->slow;
+    Wire__Report report = gather_report(&relay->up.batch, &payload);
+    relay->up.told_queued = !relay->down.unqueued;
+    report.queued = relay->up.told_queued;
+    report.done = list_empty(&relay->down.open);
+    report.slow = relay->up.slow;
     relay_report(relay, &report, &payload);
-    gather_clear(&relay->batch);
+    gather_clear(&relay->up.batch);
     if (report.done)
         relay_free(relay);
 }
 
-void relay_on_flush_task(loop_task *task)
+static void on_flush_task(loop_task *task)
 {
-    cast_relay *relay = CONTAINER_OF(task, cast_relay, flush);
-    relay->flush_posted = false;
+    cast_relay *relay = CONTAINER_OF(task, cast_relay, up.task);
+    relay->up.flush = FLUSH_IDLE;
     relay_flush(relay);
 }
 
-void relay_on_flush_timer(loop_timer *timer)
+static void on_flush_timer(loop_timer *timer)
 {
-    cast_relay *relay = CONTAINER_OF(timer, cast_relay, flush_timer);
-    relay->flush_timed = false;
-    if (!relay->flush_posted)
-        relay_flush(relay);
+    on_flush_task(&CONTAINER_OF(timer, cast_relay, up.timer)->up.task);
 }
 
-/* Only a running call's news may wait: usually the call is done before the timer is. */
+/* Only a message's news may wait: usually the call is done first, and one report says it all. */
 void relay_review(cast_relay *relay)
 {
-    if (!relay->unqueued && relay->payload.shared) {
+    if (!relay->down.unqueued && relay->payload.shared) {
         blob_release(relay->payload.shared);
         relay->payload = (message_view){0};
     }
-    const report_batch *batch = &relay->batch;
-    bool news = !gather_is_empty(batch) || (!relay->unqueued && !relay->told_queued);
+    const report_batch *batch = &relay->up.batch;
+    bool news = !gather_is_empty(batch) || (!relay->down.unqueued && !relay->up.told_queued);
     bool urgent = relay->sink || batch->full.count || batch->data.count > GATHER_BYTES ||
                   relay->header->operation != OPERATION_MESSAGE;
-    if (relay->flush_posted) {
-        return;
-    } else if (!relay->undone || (news && urgent)) {
-        relay->flush_posted = true;
-        loop_post(relay->job->loop, &relay->flush);
-    } else if (news && !relay->flush_timed) {
-        relay->flush_timed = true;
-        loop_timer_start(relay->job->loop, &relay->flush_timer, clock_after(GATHER_TIME));
+    relay_reports *up = &relay->up;
+    if (up->flush != FLUSH_POSTED && (list_empty(&relay->down.open) || (news && urgent))) {
+        if (up->flush == FLUSH_TIMED)
+            (void)loop_timer_stop(relay->job->loop, &up->timer);
+        up->flush = FLUSH_POSTED;
+        up->task.run = on_flush_task;
+        loop_post(relay->job->loop, &up->task);
+    } else if (up->flush == FLUSH_IDLE && news) {
+        up->flush = FLUSH_TIMED;
+        up->timer.fire = on_flush_timer;
+        loop_timer_start(relay->job->loop, &up->timer, clock_after(GATHER_TIME));
     }
 }
 
 void relay_add_full(cast_relay *relay, uint32_t index)
 {
-    (void)gather_range(&relay->batch, &relay->batch.full, index, index + 1);
+    (void)gather_range(&relay->up.batch.full, index, index + 1);
 }
 
 static bool keeps_endings(const cast_relay *relay)
@@ -119,11 +108,11 @@ void relay_add_failure(cast_relay *relay, uint32_t index, covey_status status, c
     failure.status = status;
     failure.cause = (char *)cause;
     failure.death = (Wire__Death *)death;
-    if (gather_failure(&relay->batch, &failure) != COVEY_OK && relay->header->one_way)
+    if (gather_failure(&relay->up.batch, &failure) != COVEY_OK && relay->header->one_way)
         log_write(COVEY_LOG_ERROR, "no memory to tell the sender that a %s missed a rank: %s",
                   relay->header->type, cause);
     if (keeps_endings(relay))
-        (void)gather_failure(&relay->endings, &failure);
+        (void)gather_failure(&relay->up.endings, &failure);
 }
 
 /* A large reply goes in a report of its own, which spares a copy. */
@@ -140,11 +129,11 @@ static void reply_pass(cast_relay *relay, uint32_t index, const message_view *re
 
 void relay_add_reply(cast_relay *relay, uint32_t index, const message_view *reply)
 {
-    report_batch *batch = &relay->batch;
+    report_batch *batch = &relay->up.batch;
     if (relay->header->reduction) {
         covey_status status = values_fold_view(&batch->total, relay->header->reduction, reply);
         if (status == COVEY_OK)
-            (void)gather_range(batch, &batch->reduced, index, index + 1);
+            (void)gather_range(&batch->reduced, index, index + 1);
         else
             relay_add_failure(relay, index, status, covey_error(), NULL);
     } else if (reply->length > SMALL_MESSAGE_BYTES && (relay->sink || relay->parent)) {
@@ -152,6 +141,41 @@ void relay_add_reply(cast_relay *relay, uint32_t index, const message_view *repl
     } else {
         (void)gather_reply(batch, index, reply);
         if (keeps_endings(relay))
-            (void)gather_reply(&relay->endings, index, reply);
+            (void)gather_reply(&relay->up.endings, index, reply);
     }
+}
+
+static void total_take(cast_relay *relay, const Wire__Report *report)
+{
+    report_batch *batch = &relay->up.batch;
+    covey_status status = values_fold(&batch->total, relay->header->reduction, report->total);
+    if (status == COVEY_OK)
+        (void)gather_ranges(&batch->reduced, report->reduced, report->n_reduced);
+    for (size_t at = 0; status != COVEY_OK && at + 2 <= report->n_reduced; at += 2) {
+        for (uint32_t i = report->reduced[at]; i < report->reduced[at + 1]; i++)
+            relay_add_failure(relay, i, status, covey_error(), NULL);
+    }
+}
+
+void relay_add_report(cast_relay *relay, const Wire__Report *report, const message_view *payload)
+{
+    if (relay->sink) { /* there is no further hop to gather for */
+        Wire__Report news = *report;
+        news.queued = news.done = false;
+        relay_report(relay, &news, payload);
+        return;
+    }
+    for (size_t i = 0; i < report->n_failures; i++) {
+        const Wire__RankFailure *failure = report->failures[i];
+        relay_add_failure(relay, failure->index, failure->status, failure->cause, failure->death);
+    }
+    uint32_t index;
+    message_view reply;
+    for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
+        relay_add_reply(relay, index, &reply);
+    report_batch *batch = &relay->up.batch;
+    (void)gather_ranges(&batch->full, report->full, report->n_full);
+    (void)gather_ranges(&batch->reached, report->reached, report->n_reached);
+    if (report->total)
+        total_take(relay, report);
 }

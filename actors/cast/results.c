@@ -1,7 +1,6 @@
-/* A cast's results, one for each rank. */
-#include "actors/cast/sender.h"
+#include "actors/cast/results.h"
 
-#include "actors/cast/gather.h"
+#include "actors/cast/sender.h"
 #include "base/clock.h"
 
 #include <covey/mesh.h>
@@ -23,27 +22,35 @@ static size_t rank_of(const mesh_cast *cast, uint32_t index)
 static void cast_destroy(covey_future *future)
 {
     mesh_cast *cast = (mesh_cast *)future;
-    for (uint32_t i = 0; cast->results_hold_memory && i < result_count(cast); i++) {
-        free(cast->results[i].cause);
-        reply_clear(&cast->results[i].reply);
+    for (uint32_t i = 0; cast->results.hold_memory && i < result_count(cast); i++) {
+        free(cast->results.ranks[i].cause);
+        reply_clear(&cast->results.ranks[i].reply);
     }
-    reply_clear(&cast->reduced);
-    values_clear(&cast->total);
+    reply_clear(&cast->results.reduced);
+    values_clear(&cast->results.total);
     blob_release(cast->asked.content.shared);
-    free(cast->first_cause);
-    free(cast->barrier.lifted);
+    free(cast->results.first_cause);
+    free(cast->order.barrier.lifted);
     arena_clear(&cast->memory);
     route_release(cast->asked.route);
     free(cast);
 }
 
+static void on_cancel(loop_task *task)
+{
+    mesh_cast *cast = CONTAINER_OF(task, mesh_cast, results.cancel);
+    results_give_up(cast, COVEY_CANCELLED, "the call was cancelled");
+    covey_future_release(&cast->future);
+}
+
 static void cast_cancel(covey_future *future)
 {
     mesh_cast *cast = (mesh_cast *)future;
-    if (atomic_exchange(&cast->cancel_posted, true))
+    if (atomic_exchange(&cast->results.cancel_posted, true))
         return;
     covey_future_retain(future);
-    loop_post(cast->job->loop, &cast->cancel);
+    cast->results.cancel.run = on_cancel;
+    loop_post(cast->job->loop, &cast->results.cancel);
 }
 
 static size_t cast_count(const covey_future *future)
@@ -63,17 +70,17 @@ static covey_status result_read(const rank_result *result)
 
 static covey_status cast_result(covey_future *future, size_t index)
 {
-    return result_read(&((mesh_cast *)future)->results[index]);
+    return result_read(&((mesh_cast *)future)->results.ranks[index]);
 }
 
 static covey_status cast_reply(covey_future *future, size_t index, reply_slot **reply)
 {
     mesh_cast *cast = (mesh_cast *)future;
     if (!cast->asked.reduction) {
-        *reply = &cast->results[index].reply;
+        *reply = &cast->results.ranks[index].reply;
         return cast_result(future, index);
     }
-    *reply = &cast->reduced;
+    *reply = &cast->results.reduced;
     return index ? fail(COVEY_INVALID, "a reduction has only reply 0") : covey_wait_for(future, 0);
 }
 
@@ -88,23 +95,26 @@ const reply_kind cast_kind = {
     cast_reply,
     cast_rank};
 
+/* Gives results, in the order of arrival, to the covey_mesh_next() calls that wait. */
 static void takers_serve(mesh_cast *cast)
 {
     for (;;) {
         lock_take(&cast->future.lock);
-        bool spent = cast->taken == result_count(cast);
-        list_node *node = spent || cast->taken < cast->arrived ? list_shift(&cast->takers) : NULL;
-        uint32_t index = node && !spent ? cast->results[cast->taken++].arrival : 0;
+        bool spent = cast->results.taken == result_count(cast);
+        list_node *node = spent || cast->results.taken < cast->results.arrived
+                              ? list_shift(&cast->results.takers)
+                              : NULL;
+        uint32_t index = node && !spent ? cast->results.ranks[cast->results.taken++].arrival : 0;
         lock_drop(&cast->future.lock);
         if (!node)
             return;
         covey_token *taker = CONTAINER_OF(node, covey_token, parked);
         covey_status status = spent ? fail(COVEY_STOPPED, "every rank's result has been taken")
-                                    : result_read(&cast->results[index]);
+                                    : result_read(&cast->results.ranks[index]);
         status = status == COVEY_STOPPED && !spent ? COVEY_FAILED : status;
         taker->rank = spent ? SIZE_MAX : rank_of(cast, index);
         if (status == COVEY_OK) {
-            message_view reply = envelope_message_view(cast->results[index].reply.mail);
+            message_view reply = envelope_message_view(cast->results.ranks[index].reply.mail);
             call_answer(taker, &reply);
         }
         call_settle(taker, status, covey_error());
@@ -125,7 +135,7 @@ covey_future *covey_mesh_next(covey_future *call)
         return future_ended(COVEY_NO_MEMORY);
     taker->shared = true; /* a cancel would lose a result; cancelling the call ends it */
     lock_take(&call->lock);
-    list_append(&cast->takers, &call_retain(taker)->parked);
+    list_append(&cast->results.takers, &call_retain(taker)->parked);
     lock_drop(&call->lock);
     takers_serve(cast);
     return &taker->future;
@@ -135,26 +145,27 @@ covey_future *covey_mesh_next(covey_future *call)
 
 static void cast_conclude(mesh_cast *cast)
 {
-    if (!cast->given_up) /* first, so that whoever is woken finds room */
+    /* Every rank has answered, so it is queued. Say so first, so that the caller finds room. */
+    if (!cast->results.given_up)
         cast_note_queued(cast);
-    if (cast->counted) {
+    if (cast_is_call(cast)) {
         runtime_uncount_call(cast->job->runtime, NULL);
         const tracer *trace = runtime_tracer(cast->job->runtime);
         if (trace)
             trace->call(cast->job->runtime, cast->asked.sender, cast->type, cast->began,
-                        cast->first_status);
+                        cast->results.first_status);
     }
     lock_take(&cast->job->lock);
     list_remove(&cast->open);
     lock_drop(&cast->job->lock);
-    if (cast->total.started) {
-        message_view total = message_view_wrap(&cast->total.values.base);
-        if (!(cast->reduced.mail = envelope_encoded(&total, NULL)) &&
-            cast->first_status == COVEY_OK)
-            cast->first_status = COVEY_NO_MEMORY;
+    if (cast->results.total.started) {
+        message_view total = message_view_wrap(&cast->results.total.values.base);
+        if (!(cast->results.reduced.mail = envelope_encoded(&total, NULL)) &&
+            cast->results.first_status == COVEY_OK)
+            cast->results.first_status = COVEY_NO_MEMORY;
     }
     bool unfired = loop_timer_stop(cast->job->loop, &cast->deadline);
-    (void)future_end(&cast->future, cast->first_status, cast->first_cause);
+    (void)future_end(&cast->future, cast->results.first_status, cast->results.first_cause);
     if (unfired)
         covey_future_release(&cast->future);
 }
@@ -162,48 +173,48 @@ static void cast_conclude(mesh_cast *cast)
 /* Follows each batch of results. */
 static void results_publish(mesh_cast *cast)
 {
-    if (cast->arrived == cast->known)
+    if (cast->results.arrived == cast->results.known)
         return;
     lock_take(&cast->future.lock);
-    cast->arrived = cast->known;
-    bool awaited = !list_empty(&cast->takers);
+    cast->results.arrived = cast->results.known;
+    bool awaited = !list_empty(&cast->results.takers);
     lock_drop(&cast->future.lock);
     if (awaited)
         takers_serve(cast);
-    if (cast->known == result_count(cast))
+    if (cast->results.known == result_count(cast))
         cast_conclude(cast);
 }
 
 static bool result_is_due(const mesh_cast *cast, uint32_t index)
 {
     return index < result_count(cast) &&
-           !atomic_load_explicit(&cast->results[index].known, memory_order_relaxed);
+           !atomic_load_explicit(&cast->results.ranks[index].known, memory_order_relaxed);
 }
 
-/* Once its slot is filled in. */
+/* Call it once the rank's result is filled in. */
 static inline void result_note(mesh_cast *cast, uint32_t index, const Wire__RankFailure *failure)
 {
     const cast_route *route = cast->asked.route;
-    if (cast->counted) {
+    if (cast_is_call(cast)) {
         _Atomic uint32_t *answered = &route->group->ranks[route->ranks[index]].answered;
         atomic_store_explicit(answered, atomic_load_explicit(answered, memory_order_relaxed) + 1,
                               memory_order_relaxed);
     }
     if (cast->asked.on_result)
         cast->asked.on_result(cast->asked.arg, route->ranks[index], failure);
-    atomic_store_explicit(&cast->results[index].known, true, memory_order_release);
-    cast->results[cast->known++].arrival = index;
+    atomic_store_explicit(&cast->results.ranks[index].known, true, memory_order_release);
+    cast->results.ranks[cast->results.known++].arrival = index;
 }
 
 static void failure_bounce(mesh_cast *cast, uint32_t rank, const Wire__RankFailure *failure)
 {
     covey_runtime *runtime = cast->job->runtime;
-    request_bounce(runtime, runtime_ref(runtime, cast->asked.sender),
-                   members_ref(cast->asked.route->group, rank),
-                   failure->status == COVEY_PEER_LOST ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED,
-                   failure->cause,
-                   cast->bounced && cast_is_large(&cast->asked) ? NULL : &cast->asked.content);
-    cast->bounced = true;
+    request_bounce(
+        runtime, runtime_ref(runtime, cast->asked.sender),
+        members_ref(cast->asked.route->group, rank),
+        failure->status == COVEY_PEER_LOST ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, failure->cause,
+        cast->results.bounced && cast_is_large(&cast->asked) ? NULL : &cast->asked.content);
+    cast->results.bounced = true;
 }
 
 static void failure_take(mesh_cast *cast, const Wire__RankFailure *failure)
@@ -219,17 +230,17 @@ static void failure_take(mesh_cast *cast, const Wire__RankFailure *failure)
         failure_bounce(cast, route->ranks[index], failure);
         return;
     }
-    rank_result *slot = &cast->results[index];
+    rank_result *slot = &cast->results.ranks[index];
     slot->status =
         failure->status == COVEY_PENDING ? COVEY_FAILED : status_never_ok(failure->status);
     slot->cause = strdup(failure->cause);
-    cast->results_hold_memory = true;
-    if (cast->first_status == COVEY_OK) {
-        cast->first_status = slot->status;
-        if (asprintf(&cast->first_cause, "%s rank %zu: %s",
+    cast->results.hold_memory = true;
+    if (cast->results.first_status == COVEY_OK) {
+        cast->results.first_status = slot->status;
+        if (asprintf(&cast->results.first_cause, "%s rank %zu: %s",
                      route->group->name ? route->group->name : "host", rank_of(cast, index),
                      failure->cause) < 0)
-            cast->first_cause = NULL;
+            cast->results.first_cause = NULL;
     }
     result_note(cast, index, failure);
 }
@@ -250,8 +261,8 @@ static void reply_take(mesh_cast *cast, uint32_t index, const message_view *repl
 {
     if (!result_is_due(cast, index))
         return;
-    cast->results_hold_memory = true;
-    if (*reply->type && !(cast->results[index].reply.mail = envelope_encoded(reply, NULL)))
+    cast->results.hold_memory = true;
+    if (*reply->type && !(cast->results.ranks[index].reply.mail = envelope_encoded(reply, NULL)))
         rank_fail(cast, index, COVEY_NO_MEMORY, "out of memory");
     else
         result_note(cast, index, NULL);
@@ -259,9 +270,9 @@ static void reply_take(mesh_cast *cast, uint32_t index, const message_view *repl
 
 static void total_take(mesh_cast *cast, const Wire__Report *report)
 {
-    if (cast->known == result_count(cast))
+    if (cast->results.known == result_count(cast))
         return;
-    covey_status status = values_fold(&cast->total, cast->asked.reduction, report->total);
+    covey_status status = values_fold(&cast->results.total, cast->asked.reduction, report->total);
     for (size_t at = 0; at + 2 <= report->n_reduced; at += 2) {
         uint32_t end = report->reduced[at + 1];
         for (uint32_t index = report->reduced[at]; index < end && index < result_count(cast);
@@ -274,17 +285,18 @@ static void total_take(mesh_cast *cast, const Wire__Report *report)
     }
 }
 
+/* After its last report. Results that have not come were lost with a relay. */
 static void subcast_end(subcast *sub)
 {
     mesh_cast *cast = sub->cast;
     list_remove(&sub->node);
-    for (uint32_t at = 0; at < sub->count && cast->known < result_count(cast); at++) {
+    for (uint32_t at = 0; at < sub->count && cast->results.known < result_count(cast); at++) {
         if (result_is_due(cast, subcast_index(sub, at)))
             rank_fail(cast, subcast_index(sub, at), COVEY_PEER_LOST,
                       "its result was lost on the way");
     }
     results_publish(cast);
-    if (--cast->undone)
+    if (--cast->order.undone)
         return;
     if (cast->asked.one_way)
         (void)future_end(&cast->future, COVEY_OK, NULL);
@@ -294,11 +306,11 @@ static void subcast_end(subcast *sub)
 typedef struct {
     const subcast *sub;
     uint32_t index;
-} fence;
+} fence_search;
 
 static void fence_visit(net_peer *proc, void *arg)
 {
-    const fence *wanted = arg;
+    const fence_search *wanted = arg;
     uint32_t index;
     if (route_find_process(wanted->sub->cast->asked.route, proc->root.process, &index) &&
         index == wanted->index)
@@ -306,8 +318,9 @@ static void fence_visit(net_peer *proc, void *arg)
 }
 
 /*
- * A message whose host was lost before it was queued may yet come out of a buffer there. Direct
- * messages may go to a newer proc than the handle knows of, so each one of that rank is told.
+ * A rank whose host was lost stops holding direct messages back, yet the cast may still come out of
+ * a buffer there. So fence it off first. Direct messages may go to a newer proc than the handle
+ * knows of, so every peer with that rank is told.
  */
 static void failure_fence(const subcast *sub, const Wire__RankFailure *failure)
 {
@@ -322,11 +335,11 @@ static void failure_fence(const subcast *sub, const Wire__RankFailure *failure)
     net_peer *proc = NULL;
     if (known.process != job->runtime->self.process) /* so that it is among the peers */
         (void)net_peer_get(job->net, &known, &proc);
-    net_peers_visit(job->net, fence_visit, &(fence){sub, failure->index});
+    net_peers_visit(job->net, fence_visit, &(fence_search){sub, failure->index});
     net_peer_release(proc);
 }
 
-void subcast_on_report(void *arg, const Wire__Report *report, const message_view *payload)
+void results_take_report(void *arg, const Wire__Report *report, const message_view *payload)
 {
     subcast *sub = arg;
     mesh_cast *cast = sub->cast;
@@ -351,43 +364,29 @@ void subcast_on_report(void *arg, const Wire__Report *report, const message_view
         subcast_end(sub);
 }
 
-void subcast_fail_short(subcast *sub)
+void results_fail_unsent(subcast *sub)
 {
     mesh_cast *cast = sub->cast;
-    covey_token *own = sub == &cast->first ? cast->own_call : NULL;
+    covey_token *own = sub == &cast->order.first ? cast->own.call : NULL;
     /* A send that is in its own rank's mailbox must not come back as "not delivered". */
     bool own_has_it = own && cast->asked.one_way && future_status(&own->future) == COVEY_OK;
     for (uint32_t at = 0; at < sub->count && !cast->withdrawn; at++) {
-        if (!own_has_it || subcast_index(sub, at) != cast->own_index)
+        if (!own_has_it || subcast_index(sub, at) != cast->own.index)
             rank_fail(cast, subcast_index(sub, at), COVEY_NO_MEMORY, "out of memory");
     }
     call_release(own);
-    subcast_on_report(sub, &(Wire__Report){.queued = true, .done = true}, &(message_view){0});
+    results_take_report(sub, &(Wire__Report){.queued = true, .done = true}, &(message_view){0});
 }
 
-static void cast_give_up(mesh_cast *cast, covey_status status, const char *cause)
+void results_give_up(mesh_cast *cast, covey_status status, const char *cause)
 {
-    if (future_status(&cast->future) == COVEY_PENDING) {
-        cast->given_up = true;
-        for (uint32_t index = 0; index < result_count(cast); index++)
-            rank_fail(cast, index, status, cause);
-        results_publish(cast);
-        LIST_FOR_EACH (node, &cast->under_way)
-            relay_cancel(CONTAINER_OF(node, subcast, node)->relay);
-    }
-    covey_future_release(&cast->future);
-}
-
-void cast_on_cancel(loop_task *task)
-{
-    cast_give_up(CONTAINER_OF(task, mesh_cast, cancel), COVEY_CANCELLED, "the call was cancelled");
-}
-
-void cast_on_deadline(loop_timer *timer)
-{
-    mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, deadline);
-    char cause[NAME_BYTES + 64];
-    (void)snprintf(cause, sizeof cause, "no answer to %s within %.3g s", cast->type,
-                   clock_seconds(cast->asked.timeout));
-    cast_give_up(cast, COVEY_DEADLINE, cause);
+    assert_on_loop(cast->job->loop);
+    if (future_status(&cast->future) != COVEY_PENDING)
+        return;
+    cast->results.given_up = true;
+    for (uint32_t index = 0; index < result_count(cast); index++)
+        rank_fail(cast, index, status, cause);
+    results_publish(cast);
+    LIST_FOR_EACH (node, &cast->order.under_way)
+        relay_cancel(CONTAINER_OF(node, subcast, node)->relay);
 }

@@ -15,7 +15,7 @@ typedef struct {
     built_node *first, **end;
 } tree_builder;
 
-/* Adds the stops on the way to `host`, and gives its own. */
+/* Gives the host's node, adding it and those above it if they are new. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the tree
 static Wire__TreeNode *node_of(tree_builder *builder, uint32_t host)
 {

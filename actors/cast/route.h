@@ -1,7 +1,7 @@
 /*
- * The way to some ranks of a mesh. Hosts form a fixed tree under whoever sends: the first `fan_out`
- * are on top, and host h relays to the next `fan_out` from (h + 1) * fan_out. So whatever the
- * slice, casts from one process reach a given proc by one path, and stay in order.
+ * Some ranks of a mesh, and how to reach them. Hosts form a fixed tree under whoever sends: the
+ * first `fan_out` are on top, and host h relays to the next `fan_out` from (h + 1) * fan_out. So
+ * whatever the slice, casts from one process reach a given proc by one path, and stay in order.
  */
 #pragma once
 
@@ -17,13 +17,13 @@ typedef struct {
     uint32_t count;
     uint32_t *ranks;      /* in `group`, for each result index */
     uint32_t *proc_ranks; /* rising */
-    cast_tree *tree;      /* the top one stands for the sender */
+    cast_tree *tree;      /* the top node stands for the sender */
 } cast_route;
 
 covey_status route_to_view(members *group, const view *shape, cast_route **built);
 covey_status route_to_rank(members *group, uint32_t rank, cast_route **built);
 
-/* The stops for `count` rising result indices of the route; NULL is all of them. */
+/* The tree for `count` rising result indices of the route; NULL is all of them. */
 covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,
                               cast_tree **built);
 

@@ -1,15 +1,16 @@
-/* Making a cast, and admitting it. */
 #include "actors/cast/sender.h"
 
 #include "base/clock.h"
+#include "base/settings.h"
 
 #include <stdio.h>
 
+/* About what a cast and its relay take, so that the window bounds empty messages too. */
 #define CAST_OVERHEAD 2048
 
-/* Under the job's lock. */
 static covey_status admission_check(const job_state *job, const cast_request *asked)
 {
+    assert_locked(&job->lock);
     if (job->closed)
         return fail(COVEY_STOPPED, "the runtime has been destroyed");
     if (asked->operation == OPERATION_MESSAGE && !cast_has_room(asked->route, cast_is_large(asked)))
@@ -46,15 +47,12 @@ static mesh_cast *cast_create(job_state *job, const cast_request *asked)
     header->actor = route->group->kind == MEMBERS_ACTORS ? route->group->id : 0;
     header->one_way = asked->one_way;
     header->reduction = asked->reduction;
-    cast->barrier = (net_barrier){.find = route_find_process, .scope = route};
     cast->began = clock_now();
     cast->charge =
         asked->operation == OPERATION_MESSAGE ? asked->content.length + CAST_OVERHEAD : 0;
-    cast->cancel.run = cast_on_cancel;
-    list_init(&cast->held);
-    list_init(&cast->under_way);
+    cast->results.ranks = (rank_result *)(cast + 1);
     list_init(&cast->open);
-    list_init(&cast->takers);
+    list_init(&cast->results.takers);
     return cast;
 }
 
@@ -63,45 +61,48 @@ static covey_status own_prepare(mesh_cast *cast)
 {
     job_state *job = cast->job;
     if (!cast->header.actor || cast->header.procs != job->procs ||
-        !route_find(cast->asked.route, job->rank, &cast->own_index))
+        !route_find(cast->asked.route, job->rank, &cast->own.index))
         return COVEY_OK;
-    cast->own_call = call_create(job->runtime, COVEY_FOREVER);
-    return cast->own_call ? COVEY_OK : fail_no_memory();
+    cast->own.call = call_create(job->runtime, COVEY_FOREVER);
+    return cast->own.call ? COVEY_OK : fail_no_memory();
 }
 
 /*
- * A sender's own proc gets the cast here and now, in order with what is sent to it locally. A call
- * has a result in which to tell of a shortage. A send has none, so it is withdrawn.
+ * The sender's own proc gets the cast here and now, in order with what is sent to it locally. If
+ * that fails for memory, a call says so in that rank's result. A send has no results, so all of it
+ * is withdrawn, and cast_issue() fails.
  */
 static void own_deliver(mesh_cast *cast)
 {
     job_state *job = cast->job;
-    if (!cast->own_call)
+    if (!cast->own.call)
         return;
     request asked = {.operation = cast->asked.operation,
                      .to = runtime_ref(job->runtime, cast->header.actor),
                      .from = runtime_ref(job->runtime, cast->asked.sender),
                      .content = cast->asked.content,
-                     .call = cast->asked.one_way ? NULL : cast->own_call,
+                     .call = cast->asked.one_way ? NULL : cast->own.call,
                      .arrived = true,
-                     .index = cast->own_index};
+                     .index = cast->own.index};
     covey_status status = request_deliver(job->runtime, &asked);
     if (status != COVEY_OK || !asked.call)
-        (void)call_end(cast->own_call, status, covey_error(), NULL);
-    cast->own_filled = asked.filled;
+        (void)call_end(cast->own.call, status, covey_error(), NULL);
+    cast->own.filled = asked.filled;
     cast->withdrawn = cast->asked.one_way && status == COVEY_NO_MEMORY;
 }
 
-/* Under the job's lock. */
+/*
+ * Under the job's lock, so that barriers and `unsent` have one order. Otherwise a cast could wait
+ * for a direct message that is held by the cast behind it.
+ */
 static void cast_enter(mesh_cast *cast)
 {
     job_state *job = cast->job;
     const cast_route *route = cast->asked.route;
-    barrier_raise(job->net, &cast->barrier);
+    barrier_raise(job->net, &cast->order.barrier);
     route->group->unqueued[cast_is_large(&cast->asked)] += cast->charge;
-    list_append(&job->casts->unsent, &cast->unsent);
-
-    if (!cast->counted)
+    list_append(&job->casts->unsent, &cast->order.unsent);
+    if (!cast_is_call(cast))
         return;
     list_append(&job->casts->open, &cast->open);
     for (uint32_t i = 0; i < route->count; i++)
@@ -111,18 +112,45 @@ static void cast_enter(mesh_cast *cast)
 static covey_status cast_admit(mesh_cast *cast)
 {
     job_state *job = cast->job;
-    COVEY_TRY(cast_find_direct_mail(cast));
-    cast->counted = cast->asked.operation == OPERATION_MESSAGE && !cast->asked.one_way;
-    if (cast->counted)
+    COVEY_TRY(order_prepare(cast));
+    if (cast_is_call(cast))
         COVEY_TRY(runtime_count_call(job->runtime, NULL));
     lock_take(&job->lock);
     covey_status status = admission_check(job, &cast->asked);
     if (status == COVEY_OK)
         cast_enter(cast);
     lock_drop(&job->lock);
-    if (status != COVEY_OK && cast->counted)
+    if (status != COVEY_OK && cast_is_call(cast))
         runtime_uncount_call(job->runtime, NULL);
     return status;
+}
+
+static void on_deadline(loop_timer *timer)
+{
+    mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, deadline);
+    if (cast_is_call(cast)) {
+        char cause[NAME_BYTES + 64];
+        (void)snprintf(cause, sizeof cause, "no answer to %s within %.3g s", cast->type,
+                       clock_seconds(cast->asked.timeout));
+        results_give_up(cast, COVEY_DEADLINE, cause);
+    } else {
+        order_force(cast);
+    }
+    covey_future_release(&cast->future);
+}
+
+/* A stop of procs has a deadline too: it may be behind messages to a proc that never starts. */
+static void deadline_start(mesh_cast *cast)
+{
+    const cast_request *asked = &cast->asked;
+    covey_duration timeout = cast_is_call(cast) ? asked->timeout : COVEY_FOREVER;
+    if (asked->operation == OPERATION_STOP && asked->route->group->kind == MEMBERS_PROCS)
+        timeout = setting_number(SETTING_STOP_TIMEOUT);
+    if (timeout == COVEY_FOREVER)
+        return;
+    cast->deadline.fire = on_deadline;
+    covey_future_retain(&cast->future);
+    loop_timer_start(cast->job->loop, &cast->deadline, clock_add(cast->began, timeout));
 }
 
 covey_status cast_issue(const cast_request *asked, covey_future **future)
@@ -140,11 +168,12 @@ covey_status cast_issue(const cast_request *asked, covey_future **future)
         status = cast_admit(cast);
     if (status == COVEY_OK) {
         own_deliver(cast);
-        cast_start(cast);
+        deadline_start(cast);
+        order_start(cast);
         status = cast->withdrawn ? fail_no_memory() : COVEY_OK;
     } else {
-        call_release(cast->own_call);
-        cast_drop_direct_mail(cast);
+        call_release(cast->own.call);
+        order_discard(cast);
         covey_future_release(&cast->future); /* the operation's own reference */
     }
     if (status == COVEY_OK && future)
@@ -168,10 +197,10 @@ void casts_visit(job_state *job, void (*visit)(const cast_summary *call, void *a
         const mesh_cast *cast = CONTAINER_OF(node, mesh_cast, open);
         const cast_route *route = cast->asked.route;
         uint32_t first = 0;
-        while (first + 1 < route->count && cast->results[first].known)
+        while (first + 1 < route->count && cast->results.ranks[first].known)
             first++;
         visit(&(cast_summary){cast->asked.sender, route->group->name, cast->type, cast->began,
-                              route->count, route->count - cast->arrived,
+                              route->count, route->count - cast->results.arrived,
                               members_ref(route->group, route->ranks[first])},
               arg);
     }

@@ -25,7 +25,7 @@ void tree_release(cast_tree *tree)
     MAP_FOR_EACH (entry, &tree->keepers) {
         Wire__Cast header = WIRE__CAST__INIT;
         header.tree_name = tree->name;
-        header.forget = true;
+        header.kind = WIRE__CAST__KIND__FORGET;
         /* With the casts' own order key, so that it passes none of them. */
         net_peer_send(entry->value,
                       &(frame){.header.kind = FRAME_CAST, .meta = message_view_wrap(&header.base)},
@@ -63,7 +63,7 @@ covey_status tree_check(const Wire__TreeNode *node)
                : fail(COVEY_CORRUPT, "a cast's route is malformed, or has too many ranks");
 }
 
-/* The whole stop goes, unnamed, if it is small, may be used only once, or cannot be noted. */
+/* The whole node goes, unnamed, if it is small, may be used only once, or cannot be noted. */
 void tree_write(cast_tree *tree, const Wire__TreeNode *node, net_peer *to, Wire__Cast *header)
 {
     header->node = (Wire__TreeNode *)node;
@@ -105,9 +105,9 @@ void tree_forget(job_state *job, const net_peer *from, uint64_t name)
 
 void tree_forget_all(job_state *job, const net_peer *from)
 {
-    LIST_FOR_EACH (kept, &job->relays->kept_trees) {
-        if (CONTAINER_OF(kept, cast_tree, kept)->from == from)
-            kept_drop(job, CONTAINER_OF(kept, cast_tree, kept));
+    LIST_FOR_EACH (node, &job->relays->kept_trees) {
+        if (CONTAINER_OF(node, cast_tree, kept)->from == from)
+            kept_drop(job, CONTAINER_OF(node, cast_tree, kept));
     }
 }
 
@@ -141,5 +141,5 @@ covey_status tree_read(job_state *job, const net_peer *from, const Wire__Cast *h
     if (header->node)
         COVEY_TRY(tree_keep(job, from, header->tree_name, encoded));
     *tree = tree_retain(map_get(&job->relays->kept_trees_by_key, key_of(from, header->tree_name)));
-    return *tree ? COVEY_OK : fail(COVEY_CORRUPT, "a cast names a stop that was never sent");
+    return *tree ? COVEY_OK : fail(COVEY_CORRUPT, "a cast names a tree that was never sent");
 }

@@ -1,7 +1,7 @@
 /*
- * The agents on a cast's way. A tree of stops is as large as its hosts are many, so one that is
- * used again is left with the agents below under a name, and later casts carry only that. An agent
- * keeps it until the tree above is freed, or the link that it came by is lost.
+ * The tree of agents that a cast passes through. Its size grows with the number of hosts, so from
+ * its second use each agent below keeps its subtree under a name, and later casts carry only that.
+ * The agent keeps it until the tree above is freed, or the link that it came by is lost.
  */
 #pragma once
 
@@ -15,8 +15,9 @@ typedef struct {
 
     /* The loop's, until the last reference goes. */
     uint64_t casts; /* that have left by it */
-    uint64_t name, origin;
-    id_map keepers; /* by process: the peers that have their part of it */
+    uint64_t name;
+    uint64_t origin; /* the process that sends those casts */
+    id_map keepers;  /* by process: the peers that have their subtree */
 
     /* If it is kept for a process above. */
     list_node kept;
@@ -31,13 +32,13 @@ cast_tree *tree_create(void);
 cast_tree *tree_retain(cast_tree *tree);
 void tree_release(cast_tree *tree);
 
-/* Refuses a stop from the wire that claims more ranks than a host or a mesh can have. */
+/* Refuses a node from the wire that claims more ranks than a host or a mesh can have. */
 covey_status tree_check(const Wire__TreeNode *node);
 
-/* On the loop, as are the rest: puts a stop of `tree` (may be NULL) in a header that goes `to`. */
+/* On the loop, as are the rest: puts a node of `tree` (may be NULL) in a header that goes `to`. */
 void tree_write(cast_tree *tree, const Wire__TreeNode *node, net_peer *to, Wire__Cast *header);
 
-/* Keeps, or finds, the stop that a header names. `encoded` is the header as it came. */
+/* Keeps, or finds, the subtree that a header names. `encoded` is the header as it came. */
 covey_status tree_read(job_state *job, const net_peer *from, const Wire__Cast *header,
                        const message_view *encoded, cast_tree **tree);
 

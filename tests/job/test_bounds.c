@@ -109,20 +109,20 @@ Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
 {
     job_state *job = job_alone();
     job->runtime->lease = COVEY_SECONDS(3600);
-    assert_ok(origin_open(origin_get(job, 0), 5, job));
+    assert_ok(origin_open(job, origin_get(job, 0), 5, job));
     for (uint64_t key = 1; key < 3 * (uint64_t)ENDINGS_KEPT; key++) {
-        assert_ok(origin_open(origin_get(job, key), 9, job));
+        assert_ok(origin_open(job, origin_get(job, key), 9, job));
         origin_close(job, origin_get(job, key), 9);
     }
     cr_assert_eq(origin_get(job, 1)->last_sequence, 9);
     job->runtime->lease = 0;
     cr_assert_eq(origin_get(job, UINT64_MAX)->last_sequence, 0);
-    cr_assert_eq(job->relays->origins.count, ENDINGS_KEPT);
+    cr_assert_eq(job->relays->origins.entries.count, ENDINGS_KEPT);
     cr_assert_eq(origin_get(job, 0)->last_sequence, 5, "it has a cast open");
     history_free(job);
 }
 
-Test(bounds, an_agent_recalls_where_living_actors_and_the_latest_to_end_were)
+Test(bounds, an_agent_remembers_where_living_actors_and_the_latest_to_end_were)
 {
     job_state *job = job_alone();
     spawn_record *replaced = spawn_record_open(job, 0, 100);
@@ -130,7 +130,7 @@ Test(bounds, an_agent_recalls_where_living_actors_and_the_latest_to_end_were)
     spawn_record_close(job, replaced);
     for (uint64_t key = 1; key <= 2 * SPAWNS_KEPT; key++)
         spawn_record_close(job, spawn_record_open(job, key, 100));
-    cr_assert_eq(job->relays->spawns.count, 1 + SPAWNS_KEPT);
+    cr_assert_eq(job->relays->spawns.entries.count, 1 + SPAWNS_KEPT);
     cr_assert(spawn_was_elsewhere(job, 0, 102) && !spawn_was_elsewhere(job, 0, 101));
     cr_assert(spawn_was_elsewhere(job, 2 * SPAWNS_KEPT, 101));
     history_free(job);

@@ -15,7 +15,7 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
         for (uint64_t left = random_below(&random, 120); left; left--) {
             uint32_t first = (uint32_t)random_below(&random, 250);
             uint32_t count = (uint32_t)random_below(&random, 8);
-            assert_ok(gather_range(&batch, &batch.reduced, first, first + count));
+            assert_ok(gather_range(&batch.reduced, first, first + count));
             memset(added + first, true, count);
         }
         message_view payload;
