@@ -58,18 +58,12 @@ void agent_visit(host_agent *agent,
 
 /* ---- Requests ---- */
 
-static void record_free(void *record)
-{
-    if (record)
-        proc_free(record);
-}
-
 static void on_proc_end(proc *ended)
 {
     host_agent *agent = CONTAINER_OF(ended->services, host_agent, services);
     list_remove(&ended->node);
     bool replaced = proc_find(agent, ended->order.procs, ended->order.rank) != ended;
-    record_free(replaced ? ended : bounded_retire(&agent->ranks, &ended->listed));
+    proc_free(replaced ? ended : bounded_retire(&agent->ranks, &ended->listed));
     if (atomic_fetch_sub(&agent->alive, 1) == 1)
         futex_wake(&agent->alive, INT32_MAX);
 }
@@ -168,7 +162,7 @@ void agent_halt(host_agent *agent, int64_t until)
 static void procs_free(void *arg)
 {
     host_agent *agent = arg;
-    bounded_clear(&agent->ranks, record_free);
+    bounded_clear(&agent->ranks, proc_free);
     agent->services.job->agent = NULL;
 }
 

@@ -1,13 +1,17 @@
 #include "actors/agent/forker.h"
 
+#include "actors/agent/placement.h"
 #include "actors/shape/bootstrap.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-static covey_status bootstrap_make(job_state *job, fork_order *order, int *fd)
+#define RANK_VARIABLES 6
+
+static covey_status bootstrap_make(fork_order *order, int *fd)
 {
+    job_state *job = order->job;
     Covey__Ref agent_root;
     covey_ref_to_message(job->runtime->self, &agent_root);
     Wire__Bootstrap bootstrap = WIRE__BOOTSTRAP__INIT;
@@ -23,13 +27,32 @@ static covey_status bootstrap_make(job_state *job, fork_order *order, int *fd)
     return bootstrap_write(&bootstrap, fd);
 }
 
+static bool same_variable(const char *first, const char *second)
+{
+    return strncmp(first, second, strcspn(second, "=") + 1) == 0;
+}
+
+/* Adds "NAME=value" to a NULL-terminated list that has room, in the place of any earlier NAME. */
+static void env_set(char **env, char *entry)
+{
+    bool found = false;
+    for (; *env; env++) {
+        if (same_variable(*env, entry)) {
+            *env = entry;
+            found = true;
+        }
+    }
+    if (!found)
+        *env = entry;
+}
+
 static covey_status command_start(fork_order *order, proc_placement *placement, int bootstrap)
 {
     const Wire__StartProcs *recipe = order->recipe;
     const struct {
         const char *name;
         uint32_t value;
-    } numbers[] = {
+    } numbers[RANK_VARIABLES] = {
         {"RANK", order->rank},
         {"ROLE_RANK", order->rank},
         {"WORLD_SIZE", recipe->count},
@@ -37,32 +60,36 @@ static covey_status command_start(fork_order *order, proc_placement *placement, 
         {"LOCAL_WORLD_SIZE", recipe->per_host},
         {"GROUP_RANK", order->rank / recipe->per_host},
     };
-    enum {
-        NUMBERS = sizeof numbers / sizeof *numbers
-    };
-    char texts[NUMBERS][48], bootstrap_text[48];
-    char **env = calloc(NUMBERS + recipe->n_env + 3, sizeof *env);
-    char **command = calloc(recipe->n_command + 1, sizeof *command);
-    covey_status status = env && command ? COVEY_OK : fail_no_memory();
-    if (env && command) {
-        size_t count = 0;
-        for (; count < NUMBERS; count++) {
-            (void)snprintf(texts[count], sizeof *texts, "%s=%u", numbers[count].name,
-                           numbers[count].value);
-            env[count] = texts[count];
-        }
-        for (size_t i = 0; i < recipe->n_env; i++)
-            env[count++] = recipe->env[i];
-        if (*placement->gpu_env)
-            env[count++] = placement->gpu_env;
-        (void)snprintf(bootstrap_text, sizeof bootstrap_text, "COVEY_TICKET_FD=%d", bootstrap);
-        env[count] = bootstrap_text;
-        memcpy(command, recipe->command, recipe->n_command * sizeof *command);
-        status =
-            process_start(&(process_recipe){command, recipe->directory, env, bootstrap, placement},
-                          &order->child);
+    char texts[RANK_VARIABLES][48], bootstrap_text[48];
+    size_t inherited = 0;
+    while (environ && environ[inherited])
+        inherited++;
+    /* The command and then the environment, each with its NULL. */
+    char **command =
+        calloc(recipe->n_command + inherited + RANK_VARIABLES + recipe->n_env + 4, sizeof *command);
+    if (!command)
+        return fail_no_memory();
+    memcpy(command, recipe->command, recipe->n_command * sizeof *command);
+    char **env = command + recipe->n_command + 1;
+    for (size_t i = 0; i < inherited; i++)
+        env[i] = environ[i];
+    for (size_t i = 0; i < RANK_VARIABLES; i++) {
+        (void)snprintf(texts[i], sizeof *texts, "%s=%u", numbers[i].name, numbers[i].value);
+        env_set(env, texts[i]);
     }
-    free(env);
+    for (size_t i = 0; i < recipe->n_env; i++)
+        env_set(env, recipe->env[i]);
+    if (*placement->gpu_env)
+        env_set(env, placement->gpu_env);
+    (void)snprintf(bootstrap_text, sizeof bootstrap_text, "COVEY_TICKET_FD=%d", bootstrap);
+    env_set(env, bootstrap_text);
+    child_options options = {.argv = command,
+                             .env = env,
+                             .directory = recipe->directory,
+                             .keep = bootstrap,
+                             .cpus = placement->has_cpus ? &placement->cpus : NULL,
+                             .numa_node = &placement->numa_node};
+    covey_status status = process_start(options, &order->child);
     free(command);
     return status;
 }
@@ -72,7 +99,7 @@ static covey_status order_start(fork_order *order)
     proc_placement placement;
     int bootstrap;
     COVEY_TRY(placement_plan(order->recipe, order->rank % order->recipe->per_host, &placement));
-    COVEY_TRY(bootstrap_make(order->job, order, &bootstrap));
+    COVEY_TRY(bootstrap_make(order, &bootstrap));
     covey_status status = command_start(order, &placement, bootstrap);
     close(bootstrap);
     return status;

@@ -5,6 +5,7 @@
 #include "actors/shape/job_state.h"
 #include "base/kept_error.h"
 #include "base/work_queue.h"
+#include "wire/job.pb-c.h"
 
 /* The loop must not touch an order from when it posts `work` until `done` runs. */
 typedef struct {

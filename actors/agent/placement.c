@@ -46,21 +46,21 @@ static uint64_t gpus_listed(const char *list)
     return count;
 }
 
-static covey_status gpus_choose(const placement_host *host, const Wire__StartProcs *request,
+static covey_status gpus_choose(const placement_host *host, const Wire__StartProcs *recipe,
                                 uint32_t local_rank, proc_placement *plan)
 {
     const char *list = host->visible_gpus;
     uint64_t have = list ? gpus_listed(list) : gpus_installed(host);
-    if (have < (uint64_t)request->gpus * request->per_host)
+    if (have < (uint64_t)recipe->gpus * recipe->per_host)
         return fail(COVEY_UNAVAILABLE,
                     "too few GPUs for %u proc%s with %u each: %s %lu; ask for fewer, or %s",
-                    request->per_host, request->per_host == 1 ? "" : "s", request->gpus,
+                    recipe->per_host, recipe->per_host == 1 ? "" : "s", recipe->gpus,
                     list ? "CUDA_VISIBLE_DEVICES lists" : "this host has", (unsigned long)have,
                     list ? "list more" : "list them in CUDA_VISIBLE_DEVICES if there are more");
 
     char *at = stpcpy(plan->gpu_env, "CUDA_VISIBLE_DEVICES=");
-    uint64_t first = (uint64_t)local_rank * request->gpus;
-    for (uint64_t gpu = 0; gpu < first + request->gpus; gpu++) {
+    uint64_t first = (uint64_t)local_rank * recipe->gpus;
+    for (uint64_t gpu = 0; gpu < first + recipe->gpus; gpu++) {
         int length = list ? gpu_next(&list) : 0;
         if (gpu >= first) {
             size_t room = (size_t)(plan->gpu_env + sizeof plan->gpu_env - at);
@@ -168,7 +168,7 @@ static cpu_set_t nodes_usable(const placement_host *host)
 
 /* Neighbouring ranks share a node, as neighbouring GPUs usually do. */
 static covey_status nodes_share(const placement_host *host, const cpu_set_t *nodes,
-                                const Wire__StartProcs *request, uint32_t local_rank,
+                                const Wire__StartProcs *recipe, uint32_t local_rank,
                                 proc_placement *plan)
 {
     cpu_set_t with_memory = set_read(host, "node/has_memory");
@@ -176,12 +176,12 @@ static covey_status nodes_share(const placement_host *host, const cpu_set_t *nod
     for (int node = 0; node < CPU_SETSIZE; node++) {
         if (!CPU_ISSET(node, nodes))
             continue;
-        uint64_t end = (++passed * request->per_host + count - 1) / count;
+        uint64_t end = (++passed * recipe->per_host + count - 1) / count;
         bool mine = local_rank >= first && local_rank < end;
         cpu_set_t pool = node_cpus(host, node);
         char where[32];
         (void)snprintf(where, sizeof where, "NUMA node %d", node);
-        COVEY_TRY(cpus_share(host, &pool, where, request->cpus, end - first,
+        COVEY_TRY(cpus_share(host, &pool, where, recipe->cpus, end - first,
                              mine ? local_rank - first : UINT64_MAX, plan));
         if (mine && CPU_ISSET(node, &with_memory))
             plan->numa_node = node;
@@ -190,33 +190,33 @@ static covey_status nodes_share(const placement_host *host, const cpu_set_t *nod
     return COVEY_OK;
 }
 
-covey_status placement_plan_on(const placement_host *host, const Wire__StartProcs *request,
+covey_status placement_plan_on(const placement_host *host, const Wire__StartProcs *recipe,
                                uint32_t local_rank, proc_placement *plan)
 {
-    if (local_rank >= request->per_host)
+    if (local_rank >= recipe->per_host)
         return fail(COVEY_OUT_OF_BOUNDS, "there is no local rank %u among %u procs", local_rank,
-                    request->per_host);
+                    recipe->per_host);
     *plan = (proc_placement){.numa_node = -1};
-    if (request->gpus)
-        COVEY_TRY(gpus_choose(host, request, local_rank, plan));
-    if (request->numa) {
+    if (recipe->gpus)
+        COVEY_TRY(gpus_choose(host, recipe, local_rank, plan));
+    if (recipe->numa) {
         cpu_set_t nodes = nodes_usable(host);
         if (CPU_COUNT(&nodes)) /* a kernel without NUMA lists none */
-            return nodes_share(host, &nodes, request, local_rank, plan);
+            return nodes_share(host, &nodes, recipe, local_rank, plan);
     }
-    if (!request->cpus)
+    if (!recipe->cpus)
         return COVEY_OK;
-    return cpus_share(host, &host->cpus, "this host", request->cpus, request->per_host, local_rank,
+    return cpus_share(host, &host->cpus, "this host", recipe->cpus, recipe->per_host, local_rank,
                       plan);
 }
 
-covey_status placement_plan(const Wire__StartProcs *request, uint32_t local_rank,
+covey_status placement_plan(const Wire__StartProcs *recipe, uint32_t local_rank,
                             proc_placement *plan)
 {
     placement_host host = {.root = "", .visible_gpus = getenv("CUDA_VISIBLE_DEVICES")};
-    if ((request->cpus || request->numa) &&
+    if ((recipe->cpus || recipe->numa) &&
         sched_getaffinity(getpid(), sizeof host.cpus, &host.cpus) != 0)
         return fail_errno(errno, "cannot place procs on a host with more than %d CPUs",
                           CPU_SETSIZE);
-    return placement_plan_on(&host, request, local_rank, plan);
+    return placement_plan_on(&host, recipe, local_rank, plan);
 }

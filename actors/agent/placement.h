@@ -14,10 +14,10 @@ typedef struct {
 } proc_placement;
 
 /*
- * Shares out what this process itself may use among the request's `per_host` procs. If that is too
+ * Shares out what this process itself may use among the recipe's `per_host` procs. If that is too
  * little, it fails for every rank alike. It reads sysfs, and does not load CUDA.
  */
-covey_status placement_plan(const Wire__StartProcs *request, uint32_t local_rank,
+covey_status placement_plan(const Wire__StartProcs *recipe, uint32_t local_rank,
                             proc_placement *plan);
 
 typedef struct {
@@ -27,5 +27,5 @@ typedef struct {
 } placement_host;
 
 /* The same for a host that is described. */
-covey_status placement_plan_on(const placement_host *host, const Wire__StartProcs *request,
+covey_status placement_plan_on(const placement_host *host, const Wire__StartProcs *recipe,
                                uint32_t local_rank, proc_placement *plan);

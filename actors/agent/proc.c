@@ -26,8 +26,11 @@ covey_ref proc_root(job_state *job, uint64_t process)
     return root;
 }
 
-void proc_free(proc *ended)
+void proc_free(void *record)
 {
+    proc *ended = record;
+    if (!ended)
+        return;
     net_peer_release(ended->peer);
     arena_clear(&ended->memory);
     free(ended);

@@ -95,5 +95,5 @@ void proc_await(proc *subject, proc_waiter *waiter, covey_token *call, operation
 /* The same for a proc that has ended. */
 void proc_answer(const proc *ended, covey_token *call, operation what);
 
-/* Before proc_begin(), or after the end. */
-void proc_free(proc *ended);
+/* Before proc_begin(), or after the end. Accepts NULL. */
+void proc_free(void *record);

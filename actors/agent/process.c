@@ -6,14 +6,12 @@
  */
 #include "actors/agent/process.h"
 
-#include "base/child.h"
 #include "base/status.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -26,30 +24,6 @@ enum {
     GUARD,
     PIPES
 };
-
-static bool same_variable(const char *first, const char *second)
-{
-    return strncmp(first, second, strcspn(second, "=") + 1) == 0;
-}
-
-static char **env_merge(char *const *additions)
-{
-    size_t inherited = 0, added = 0, count = 0;
-    while (environ && environ[inherited])
-        inherited++;
-    while (additions[added])
-        added++;
-    char **env = calloc(inherited + added + 1, sizeof *env);
-    for (size_t i = 0; env && i < inherited + added; i++) {
-        char *entry = i < inherited ? environ[i] : additions[i - inherited];
-        size_t later = i < inherited ? 0 : i - inherited + 1;
-        while (later < added && !same_variable(entry, additions[later]))
-            later++;
-        if (later == added)
-            env[count++] = entry;
-    }
-    return env;
-}
 
 static void fd_close(int *fd)
 {
@@ -65,8 +39,7 @@ static int fd_take(int *fd)
     return taken;
 }
 
-static covey_status child_start(const process_recipe *recipe, char **env, int pipes[PIPES][2],
-                                child_process *child)
+static covey_status child_start(child_options *options, int pipes[PIPES][2], child_process *child)
 {
     for (int i = 0; i < PIPES; i++) {
         int error = child_pipe(pipes[i]);
@@ -74,22 +47,18 @@ static covey_status child_start(const process_recipe *recipe, char **env, int pi
             return fail_errno(error, "cannot make a pipe for a proc");
     }
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    child_options options = {.argv = recipe->command,
-                             .env = env,
-                             .directory = recipe->directory,
-                             .fds = {nothing > 0 ? nothing : 0, pipes[OUT][1], pipes[ERR][1]},
-                             .keep = recipe->bootstrap,
-                             .isolated = true,
-                             .death_signal = SIGKILL,
-                             .cpus = recipe->placement->has_cpus ? &recipe->placement->cpus : NULL,
-                             .numa_node = &recipe->placement->numa_node};
+    options->fds[STDIN_FILENO] = nothing > 0 ? nothing : 0;
+    options->fds[STDOUT_FILENO] = pipes[OUT][1];
+    options->fds[STDERR_FILENO] = pipes[ERR][1];
+    options->isolated = true;
+    options->death_signal = SIGKILL;
     pid_t pid;
-    int error = child_launch(&options, &pid);
+    int error = child_launch(options, &pid);
     fd_close(&nothing);
     if (error == EAGAIN)
         return fail_errno(error, "cannot start a process (see `ulimit -u`)");
     if (error)
-        return fail_errno(error, "cannot run %s", recipe->command[0]);
+        return fail_errno(error, "cannot run %s", options->argv[0]);
     for (int i = 0; i < 2; i++) {
         (void)fcntl(pipes[GUARD][i], F_SETOWN, -pid);
         (void)fcntl(pipes[GUARD][i], F_SETSIG, SIGKILL);
@@ -104,15 +73,13 @@ static covey_status child_start(const process_recipe *recipe, char **env, int pi
     return COVEY_OK;
 }
 
-covey_status process_start(const process_recipe *recipe, child_process *child)
+covey_status process_start(child_options options, child_process *child)
 {
     int pipes[PIPES][2];
     memset(pipes, -1, sizeof pipes);
-    char **env = env_merge(recipe->env);
-    covey_status status = env ? child_start(recipe, env, pipes, child) : fail_no_memory();
+    covey_status status = child_start(&options, pipes, child);
     for (int i = 0; i < 2 * PIPES; i++)
         fd_close(&pipes[i / 2][i % 2]);
-    free(env);
     return status;
 }
 

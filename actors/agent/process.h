@@ -1,18 +1,8 @@
 /* Starting a child process so that neither it nor its own children can outlive this one. */
 #pragma once
 
-#include "actors/agent/placement.h"
+#include "base/child.h"
 #include "base/decode.h"
-
-#include <sys/types.h>
-
-typedef struct {
-    char *const *command;
-    const char *directory; /* kept as it is if this does not exist here */
-    char *const *env;      /* over this process's; later entries win; ends in NULL */
-    int bootstrap;         /* inherited */
-    const proc_placement *placement;
-} process_recipe;
 
 typedef struct {
     pid_t pid;
@@ -21,8 +11,8 @@ typedef struct {
     int guard[2];
 } child_process;
 
-/* The calling thread must outlive the child, which is killed when that thread ends. */
-covey_status process_start(const process_recipe *recipe, child_process *child);
+/* Sets the streams, the group and the death signal. The calling thread must outlive the child. */
+covey_status process_start(child_options options, child_process *child);
 
 /* Signals the child's whole process group. Only until it is reaped. */
 void process_signal(const child_process *child, int signal);

@@ -5,8 +5,6 @@
 #include "actor/runtime.h"
 #include "actors/agent/agent.h"
 #include "actors/cast/cast.h"
-#include "actors/inspect/record.h"
-#include "actors/inspect/recorder.h"
 #include "actors/shape/members.h"
 #include "base/clock.h"
 #include "base/settings.h"
@@ -19,16 +17,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-struct inspector {
-    job_state *job;
-    Wire__Snapshot__Role role;
-    char host[256];
-    int64_t created;
-    covey_transport *_Atomic transport;
-    job_record *_Atomic record;
-    recorder *recorder;
-};
 
 /* A snapshot in the making. Once memory has run out, nothing more is added. */
 typedef struct {
@@ -133,8 +121,9 @@ static void add_actors(snapshot_builder *builder, covey_runtime *runtime)
         qsort(snapshot->actors, snapshot->n_actors, sizeof *snapshot->actors, by_id);
 }
 
-static void add_call(snapshot_builder *builder, const cast_summary *call)
+static void add_call(const cast_summary *call, void *arg)
 {
+    snapshot_builder *builder = arg;
     if (builder->snapshot.n_calls == builder->most)
         return;
     Wire__Snapshot__Call about = WIRE__SNAPSHOT__CALL__INIT;
@@ -148,24 +137,20 @@ static void add_call(snapshot_builder *builder, const cast_summary *call)
     BUILDER_ADD(builder, calls, about);
 }
 
-static void add_mesh_call(const cast_summary *call, void *arg)
-{
-    add_call(arg, call);
-}
-
 static void add_calls(snapshot_builder *builder, covey_runtime *runtime)
 {
-    casts_visit(builder->job, add_mesh_call, builder);
+    casts_visit(builder->job, add_call, builder);
     lock_take(&runtime->calls_lock);
     builder->snapshot.call_count = runtime->call_count;
     LIST_FOR_EACH (node, &runtime->calls) {
         const covey_token *call = CONTAINER_OF(node, covey_token, open);
         if (builder->snapshot.n_calls == builder->most)
             break;
-        add_call(builder, &(cast_summary){.caller = call->caller,
-                                          .type = call->type,
-                                          .began = call->began,
-                                          .first_waiting = call->callee});
+        add_call(&(cast_summary){.caller = call->caller,
+                                 .type = call->type,
+                                 .began = call->began,
+                                 .first_waiting = call->callee},
+                 builder);
     }
     lock_drop(&runtime->calls_lock);
 }
@@ -240,11 +225,7 @@ static void count_proc(covey_ref root, pid_t pid, const char *label, const char 
 static void add_hosts_and_procs(snapshot_builder *builder, bool with_hosts)
 {
     job_state *job = builder->job;
-    lock_take(&job->lock);
-    members *hosts = with_hosts ? job->hosts : NULL;
-    if (hosts)
-        hosts->references++;
-    lock_drop(&job->lock);
+    members *hosts = with_hosts ? job_hosts(job) : NULL;
     builder->most = hosts ? hosts->count : 0;
     if (job->agent) {
         agent_visit(job->agent, count_proc, &builder->most);
@@ -275,15 +256,13 @@ static uint64_t resident_bytes(void)
 
 static void add_process(snapshot_builder *builder, inspector *self)
 {
-    struct timespec cpu = {0};
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &cpu);
     Wire__Snapshot *snapshot = &builder->snapshot;
     snapshot->role = self->role;
     snapshot->host = self->host;
     snapshot->pid = (uint32_t)getpid();
     snapshot->program = program_invocation_short_name;
     snapshot->age = builder->now - self->created;
-    snapshot->cpu_time = COVEY_SECONDS(cpu.tv_sec) + cpu.tv_nsec;
+    snapshot->cpu_time = clock_read(CLOCK_PROCESS_CPUTIME_ID);
     snapshot->resident_bytes = resident_bytes();
 }
 
@@ -292,7 +271,7 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
 {
     inspector *self = runtime->job->inspector;
     snapshot_builder builder = {.snapshot = WIRE__SNAPSHOT__INIT,
-                                .job = self->job,
+                                .job = runtime->job,
                                 .most = (size_t)setting_number(SETTING_LISTED_ITEMS),
                                 .now = clock_now()};
     add_process(&builder, self);
@@ -311,14 +290,11 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
     return status;
 }
 
-covey_status inspector_create(job_state *job, Wire__Snapshot__Role role, const char *label)
+covey_status inspector_start(job_state *job, Wire__Snapshot__Role role, const char *label)
 {
-    inspector *self = malloc(sizeof *self);
-    if (!self)
-        return fail_no_memory();
-    *self = (inspector){.job = job, .role = role, .created = clock_now()};
+    inspector *self = job->inspector;
+    *self = (inspector){.role = role, .created = clock_now()};
     (void)gethostname(self->host, sizeof self->host - 1);
-    job->inspector = self;
     job->runtime->services[OPERATION_INSPECT] = serve_snapshot;
     if (role == WIRE__SNAPSHOT__ROLE__AGENT || !*setting_text(SETTING_TRACE_TO))
         return COVEY_OK;
@@ -328,35 +304,26 @@ covey_status inspector_create(job_state *job, Wire__Snapshot__Role role, const c
     return recorder_start(job->runtime, name, &job->net->secret, &self->recorder);
 }
 
-void inspector_publish(inspector *self)
+void inspector_publish(job_state *job)
 {
-    self->record = job_record_create(&self->job->net->secret, self->job->runtime->self);
+    job->inspector->record = job_record_create(&job->net->secret, job->runtime->self);
 }
 
 void inspector_watch_transport(inspector *self, covey_transport *transport)
 {
-    if (self && self->recorder)
+    if (self->recorder)
         recorder_watch_transport(self->recorder, transport);
-    if (self)
-        self->transport = transport;
+    self->transport = transport;
 }
 
 void inspector_withdraw(inspector *self)
 {
-    if (self)
-        job_record_remove(atomic_exchange(&self->record, NULL));
+    job_record_remove(atomic_exchange(&self->record, NULL));
 }
 
 void inspector_finish(inspector *self)
 {
-    if (self && self->recorder)
+    if (self->recorder)
         recorder_finish(self->recorder);
     inspector_withdraw(self);
-}
-
-void inspector_free(inspector *self)
-{
-    if (self)
-        recorder_free(self->recorder);
-    free(self);
 }

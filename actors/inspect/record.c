@@ -60,11 +60,11 @@ static covey_status directory_open(bool create, int *fd)
 static covey_status record_write(job_record *record, const shared_secret *secret,
                                  covey_ref controller)
 {
-    char program[sizeof((running_job *)NULL)->program], draft[sizeof record->name + 1];
+    char program[sizeof((running_job *)NULL)->program], temporary[sizeof record->name + 1];
     (void)snprintf(program, sizeof program, "%s", program_invocation_short_name);
     (void)snprintf(record->name, sizeof record->name, "%d-%016" PRIx64 ".job", getpid(),
                    controller.process);
-    (void)snprintf(draft, sizeof draft, "%s~", record->name);
+    (void)snprintf(temporary, sizeof temporary, "%s~", record->name);
 
     Covey__Ref ref = COVEY__REF__INIT;
     covey_ref_to_message(controller, &ref);
@@ -80,13 +80,14 @@ static covey_status record_write(job_record *record, const shared_secret *secret
     if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && length > file_size.rlim_cur)
         return fail(COVEY_LIMIT, "cannot write the job's record: raise `ulimit -f`");
     COVEY_TRY(directory_open(true, &record->directory));
-    record->file = openat(record->directory, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    record->file =
+        openat(record->directory, temporary, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (record->file >= 0 && lockf(record->file, F_TLOCK, 0) == 0 &&
         write(record->file, bytes, length) == (ssize_t)length &&
-        renameat(record->directory, draft, record->directory, record->name) == 0)
+        renameat(record->directory, temporary, record->directory, record->name) == 0)
         return COVEY_OK;
     covey_status status = fail_errno(errno, "cannot write the job's record");
-    (void)unlinkat(record->directory, draft, 0);
+    (void)unlinkat(record->directory, temporary, 0);
     return status;
 }
 

@@ -126,16 +126,10 @@ static void on_dialed(void *arg, conn_stream *stream, covey_status status)
     future_settle(self->dialed, status);
 }
 
-typedef struct {
-    recorder *self;
-    event_loop *loop;
-} dialing;
-
 static void dial_begin(void *arg)
 {
-    dialing *job = arg;
-    recorder *self = job->self;
-    connect_options options = {job->loop, &self->secret, PURPOSE_TRACE, on_dialed, self};
+    recorder *self = arg;
+    connect_options options = {self->dialed->loop, &self->secret, PURPOSE_TRACE, on_dialed, self};
     net_dial *dial;
     covey_status status =
         dial_start(&options, dial_target_tcp(&self->launcher), clock_after(self->patience), &dial);
@@ -146,15 +140,15 @@ static void dial_begin(void *arg)
 /* On a loop of its own: the runtime's may stop before a short-lived process has connected. */
 static covey_status launcher_connect(recorder *self)
 {
-    dialing job = {self, NULL};
-    COVEY_TRY(loop_create("covey-trace", &job.loop));
-    self->dialed = future_create(job.loop);
+    event_loop *loop;
+    COVEY_TRY(loop_create("covey-trace", &loop));
+    self->dialed = future_create(loop);
     if (self->dialed)
-        loop_call(job.loop, dial_begin, &job);
+        loop_call(loop, dial_begin, self);
     covey_status status = self->dialed ? covey_wait(self->dialed) : fail_no_memory();
-    loop_stop(job.loop);
+    loop_stop(loop);
     covey_future_release(self->dialed);
-    loop_release(job.loop);
+    loop_release(loop);
     return status;
 }
 

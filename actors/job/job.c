@@ -23,6 +23,7 @@ typedef struct {
     cast_lists casts;
     relay_tables relays;
     supervisor_list supervisors;
+    inspector inspector;
     host_leases leases;
     name_service names;
     job_transport transport;
@@ -84,7 +85,7 @@ static void job_leave(covey_runtime *runtime)
 static void job_dispose(covey_runtime *runtime)
 {
     job_state *job = runtime->job;
-    inspector_free(job->inspector);
+    recorder_free(job->inspector->recorder);
     relays_free(job);
     network_free(job->net);
     map_clear(&job->members);
@@ -103,6 +104,7 @@ static job_state *job_create(covey_runtime *runtime, const net_address *bind)
                                  .casts = &parts->casts,
                                  .relays = &parts->relays,
                                  .supervisors = &parts->supervisors,
+                                 .inspector = &parts->inspector,
                                  .leases = &parts->leases,
                                  .names = &parts->names,
                                  .transport = &parts->transport},
@@ -149,7 +151,7 @@ covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *opti
     job_state *job;
     COVEY_TRY(job_begin(runtime, &options->secret, &options->bind, &options->advertise, &job));
     runtime->services[OPERATION_LEASE] = hosts_serve_lease;
-    COVEY_TRY(inspector_create(job, WIRE__SNAPSHOT__ROLE__AGENT, ""));
+    COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__AGENT, ""));
     COVEY_TRY(agent_create(job, options->output, options->output_arg));
     return job_listen(job);
 }
@@ -167,11 +169,11 @@ static covey_status controller_start(job_state *job, Covey__Ref *const *agents, 
 {
     covey_runtime *runtime = job->runtime;
     runtime->services[OPERATION_OFFER_HOST] = hosts_serve_offer;
-    COVEY_TRY(inspector_create(job, WIRE__SNAPSHOT__ROLE__CONTROLLER, ""));
+    COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__CONTROLLER, ""));
     if (!count)
         COVEY_TRY(agent_create(job, NULL, NULL));
     COVEY_TRY(job_listen(job));
-    inspector_publish(job->inspector);
+    inspector_publish(job);
     if (!count)
         return hosts_add(job, &runtime->self, 1, false);
     covey_ref *hosts = calloc(count, sizeof *hosts);
@@ -194,7 +196,7 @@ static covey_status proc_start(job_state *job, const Wire__Bootstrap *bootstrap)
     job->agent_pid = (pid_t)bootstrap->agent_pid;
     job->procs = bootstrap->procs;
     job->rank = bootstrap->rank;
-    COVEY_TRY(inspector_create(job, WIRE__SNAPSHOT__ROLE__PROC, bootstrap->label));
+    COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__PROC, bootstrap->label));
     COVEY_TRY(hosts_add(job, &agent_root, 1, false));
     COVEY_TRY(job_listen(job));
     net_peer *agent_peer;

@@ -89,11 +89,7 @@ covey_mesh *covey_hosts(covey_ctx *ctx)
     job_state *job;
     if (job_of(ctx->runtime, &job) != COVEY_OK)
         return NULL;
-    lock_take(&job->lock);
-    members *hosts = job->hosts;
-    if (hosts)
-        hosts->references++;
-    lock_drop(&job->lock);
+    members *hosts = job_hosts(job);
     covey_mesh *mesh = hosts ? hosts_handle_find(ctx, hosts) : NULL;
     if (hosts && !mesh) {
         char text[32];

@@ -84,6 +84,16 @@ covey_status members_on(members *base, const view *placed_on, uint32_t per_place
     return status;
 }
 
+members *job_hosts(job_state *job)
+{
+    lock_take(&job->lock);
+    members *hosts = job->hosts;
+    if (hosts)
+        hosts->references++;
+    lock_drop(&job->lock);
+    return hosts;
+}
+
 members *members_retain(members *group)
 {
     lock_take(&group->job->lock);

@@ -66,6 +66,9 @@ covey_status members_of_hosts(job_state *job, const members *earlier, const cove
 covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
                         const char *name, members **group);
 
+/* A reference to the job's hosts; NULL if it has none, as in an agent. */
+members *job_hosts(job_state *job);
+
 members *members_retain(members *group);
 void members_release(members *group);
 

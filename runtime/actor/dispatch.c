@@ -44,17 +44,10 @@ bool actor_check_running(const covey_ctx *actor, const char *function)
     return false;
 }
 
-static int64_t coarse_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_sec * COVEY_SECONDS(1) + now.tv_nsec;
-}
-
 inline int64_t actor_enter(covey_ctx *actor, const char *name)
 {
     error_clear();
-    atomic_store_explicit(&actor->since, coarse_now(), memory_order_relaxed);
+    atomic_store_explicit(&actor->since, clock_read(CLOCK_MONOTONIC_COARSE), memory_order_relaxed);
     atomic_store_explicit(&actor->running, name, memory_order_release);
     return UNLIKELY(runtime_tracer(actor->runtime)) ? clock_now() : 0;
 }

@@ -5,6 +5,7 @@
 #include "actor/life.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
+#include "base/kept_error.h"
 #include "base/log.h"
 
 #include <stdio.h>
@@ -87,16 +88,17 @@ static void failure_climb(covey_runtime *runtime, uint64_t id, const covey_failu
     lock_drop(&owner->lock);
     if (!climbs)
         return;
-    covey_future *cause = future_ended(failure_describe(failure));
+    kept_error cause = {0};
+    kept_catch(&cause, failure_describe(failure));
     covey_future *life = mesh_actor_life(runtime, own.actor.actor);
-    own.cause = future_message(cause);
+    own.cause = kept_text(&cause);
     if (life)
         (void)call_end((covey_token *)life, own.status == COVEY_KILLED ? COVEY_FAILED : own.status,
                        own.cause, NULL);
     else
         failure_post(runtime, above, &own, NULL);
     covey_future_release(life);
-    covey_future_release(cause);
+    kept_clear(&cause);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)

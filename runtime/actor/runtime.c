@@ -3,6 +3,7 @@
 #include "actor/call.h"
 #include "actor/dedicated.h"
 #include "actor/failure.h"
+#include "base/kept_error.h"
 #include "base/log.h"
 #include "base/settings.h"
 
@@ -134,9 +135,10 @@ covey_status covey_runtime_create(const covey_runtime_options *given, covey_runt
     bounded_init(&made->mesh_actors.actors, ENDINGS_KEPT);
     covey_status status = runtime_start(made, &options);
     if (status != COVEY_OK) {
-        covey_future *cause = future_ended(status);
+        kept_error cause = {0};
+        kept_catch(&cause, status);
         covey_runtime_destroy(made);
-        return status_never_ok(covey_finish(cause));
+        return status_never_ok(kept_hand_over(&cause));
     }
     *runtime = made;
     return COVEY_OK;

@@ -5,11 +5,16 @@
 #include <limits.h>
 #include <time.h>
 
-static inline int64_t clock_now(void)
+static inline int64_t clock_read(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * COVEY_SECONDS(1) + now.tv_nsec;
+}
+
+static inline int64_t clock_now(void)
+{
+    return clock_read(CLOCK_MONOTONIC);
 }
 
 static inline int64_t clock_add(int64_t instant, covey_duration timeout)
