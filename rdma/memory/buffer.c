@@ -11,19 +11,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-void buffer_retain(covey_buffer *buffer)
-{
-    atomic_fetch_add_explicit(&buffer->references, 1, memory_order_relaxed);
-}
-
-void buffer_release(covey_buffer *buffer)
-{
-    if (atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) != 1)
-        return;
-    kept_clear(&buffer->base.dependency.closed);
-    free(buffer);
-}
-
 static covey_status access_resolve(covey_access given, covey_access *access)
 {
     if (given & ~(covey_access)(COVEY_READ | COVEY_WRITE))
@@ -133,7 +120,7 @@ static void free_on_cleanup(work_item *work)
     transport_lock(transport);
     exportable_finished(&buffer->base);
     transport_unlock(transport);
-    buffer_release(buffer);
+    exportable_release(&buffer->base);
 }
 
 static void buffer_finish(exportable *item)
@@ -182,23 +169,6 @@ static covey_status buffer_enter(covey_transport *transport, covey_buffer *buffe
     return status;
 }
 
-static covey_future *owned_drop(resource *item, covey_duration timeout)
-{
-    return exportable_drop(&CONTAINER_OF(item, covey_buffer, owned)->base, timeout);
-}
-
-static void owned_retain(resource *item)
-{
-    buffer_retain(CONTAINER_OF(item, covey_buffer, owned));
-}
-
-static void owned_release(resource *item)
-{
-    buffer_release(CONTAINER_OF(item, covey_buffer, owned));
-}
-
-static const resource_kind buffer_kind = {owned_drop, owned_retain, owned_release};
-
 /* Copies `model`, whose handle and memory are described. */
 static covey_status buffer_create(covey_transport *transport, const covey_buffer *model,
                                   const covey_buffer_options *options, covey_buffer **made)
@@ -218,7 +188,6 @@ static covey_status buffer_create(covey_transport *transport, const covey_buffer
     buffer->memory.size = sizeof buffer->memory;
     buffer->memory.access = handle->access;
     buffer->base.finish = buffer_finish;
-    buffer->references = 1;
     buffer->grants_only = options->grants_only;
     buffer->release = options->release;
     buffer->release_arg = options->release_arg;
@@ -228,7 +197,7 @@ static covey_status buffer_create(covey_transport *transport, const covey_buffer
         free(buffer);
         return status;
     }
-    resource_init(&buffer->owned, &buffer_kind, transport, owner);
+    resource_init(&buffer->base.owned, &exportable_kind, transport, owner);
     *made = buffer;
     return COVEY_OK;
 }
@@ -308,7 +277,7 @@ void covey_buffer_disown(covey_buffer *buffer)
     if (!buffer)
         return;
     buffer->disowned = true;
-    resource_disown(&buffer->owned);
+    resource_disown(&buffer->base.owned);
 }
 
 covey_status covey_buffer_share(covey_buffer *buffer)
@@ -346,7 +315,7 @@ const covey_handle *covey_buffer_handle(const covey_buffer *buffer)
 
 covey_future *covey_buffer_drop(covey_buffer *buffer, covey_duration timeout)
 {
-    return buffer ? resource_drop(&buffer->owned, timeout) : future_ended(COVEY_OK);
+    return buffer ? resource_drop(&buffer->base.owned, timeout) : future_ended(COVEY_OK);
 }
 
 covey_view covey_buffer_view(covey_buffer *buffer)

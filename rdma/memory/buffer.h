@@ -17,8 +17,6 @@ typedef struct {
 
 struct covey_buffer {
     exportable base;
-    resource owned;
-    _Atomic size_t references; /* to this struct, which plans may keep beyond the drop */
     covey_region memory;
     bool allocated;
     _Atomic bool disowned; /* by covey_buffer_disown(): its grants have no owner */
@@ -36,15 +34,9 @@ struct covey_buffer {
 
 struct covey_grant {
     exportable base;
-    resource owned;
-    _Atomic size_t references; /* to this struct */
     covey_peer peer;
     span_set spans;
 };
-
-/* These need no lock. */
-void buffer_retain(covey_buffer *buffer);
-void buffer_release(covey_buffer *buffer);
 
 /* Without the lock. covey_buffer_register(), for a tensor if `tensor` is not NULL. */
 covey_status buffer_register(covey_transport *transport, void *data, uint64_t bytes,

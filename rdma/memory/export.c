@@ -40,15 +40,6 @@ static uint64_t item_key(const exportable *item)
 
 /* ---- Exports ---- */
 
-static void invalidate_send(const peer_export *exported)
-{
-    Wire__TransportItem item = WIRE__TRANSPORT_ITEM__INIT;
-    item.id = exported->item->handle.id;
-    item.generation = exported->item->handle.generation;
-    if (!peer_is_lost(exported->importer))
-        peer_send(exported->importer, WIRE_MESSAGE(INVALIDATE, invalidate, &item), NULL);
-}
-
 static covey_status export_get(exportable *item, peer *importer, peer_export **found)
 {
     peer_export *exported = map_get(&importer->memory->exports, item_key(item));
@@ -197,8 +188,7 @@ static covey_status buffer_export(covey_buffer *buffer, peer_link *link, covey_p
 void export_on_attach(inbound *in)
 {
     const Wire__TransportItem *ask = in->message->attach;
-    int backend = backend_find(in->from->transport, ask->backend);
-    peer_link *link = backend == NO_BACKEND ? NULL : in->from->links[backend];
+    peer_link *link = link_named(in->from, ask->backend);
     Wire__TransportKeys answer = WIRE__TRANSPORT_KEYS__INIT;
     answer.id = ask->id;
     answer.backend = ask->backend;
@@ -287,6 +277,7 @@ covey_status exportable_add(exportable *item, covey_transport *transport, bool i
 {
     COVEY_TRY(transport_check_open(transport));
     item->transport = transport;
+    item->references = 1;
     if (is_grant) {
         item->handle.generation = ++transport->serial;
     } else {
@@ -313,7 +304,9 @@ void exportable_close(exportable *item)
         return;
     kept_set(&item->dependency.closed, COVEY_STALE, "the local buffer was dropped");
     LIST_FOR_EACH (node, &item->exports) {
-        invalidate_send(CONTAINER_OF(node, peer_export, node));
+        item_send(CONTAINER_OF(node, peer_export, node)->importer,
+                  WIRE__TRANSPORT_MESSAGE__BODY_INVALIDATE, item->handle.id,
+                  item->handle.generation, "");
     }
     dependency_changed(item->transport, &item->dependency);
 }
@@ -394,8 +387,9 @@ static void drop_abort(transport_op *op, covey_status status)
 
 static const transport_op_kind drop_kind = {.future = {TRANSPORT_OP_FUTURE}, .abort = drop_abort};
 
-covey_future *exportable_drop(exportable *item, covey_duration timeout)
+static covey_future *exportable_drop(resource *owned, covey_duration timeout)
 {
+    exportable *item = CONTAINER_OF(owned, exportable, owned);
     covey_transport *transport = item->transport;
     drop_op *made = calloc(1, sizeof *made);
     transport_lock(transport);
@@ -413,3 +407,30 @@ covey_future *exportable_drop(exportable *item, covey_duration timeout)
     return future_ended(again ? fail(COVEY_INVALID, "it is being given up already")
                               : fail_no_memory());
 }
+
+/* ---- References ---- */
+
+void exportable_retain(exportable *item)
+{
+    atomic_fetch_add_explicit(&item->references, 1, memory_order_relaxed);
+}
+
+void exportable_release(exportable *item)
+{
+    if (atomic_fetch_sub_explicit(&item->references, 1, memory_order_acq_rel) != 1)
+        return;
+    kept_clear(&item->dependency.closed);
+    free(item);
+}
+
+static void owned_retain(resource *owned)
+{
+    exportable_retain(CONTAINER_OF(owned, exportable, owned));
+}
+
+static void owned_release(resource *owned)
+{
+    exportable_release(CONTAINER_OF(owned, exportable, owned));
+}
+
+const resource_kind exportable_kind = {exportable_drop, owned_retain, owned_release};

@@ -20,8 +20,11 @@ typedef struct exportable_table {
 
 typedef struct exportable exportable;
 
+/* The first member of a covey_buffer and of a covey_grant. */
 struct exportable {
     covey_transport *transport;
+    resource owned;
+    _Atomic size_t references; /* to the struct only, which plans and owners keep beyond the drop */
     covey_handle handle;
     dependency dependency;
     list_node exports;
@@ -43,8 +46,12 @@ void exportable_unhold(exportable *item);
 /* Starts closing. Does nothing a second time. */
 void exportable_close(exportable *item);
 
-/* Without the lock: closes it, with a future that fails if an export outlasts `timeout`. */
-covey_future *exportable_drop(exportable *item, covey_duration timeout);
+/* Its `drop` is exportable_close() with a future, which fails if an export outlasts the timeout. */
+extern const resource_kind exportable_kind;
+
+/* These need no lock. */
+void exportable_retain(exportable *item);
+void exportable_release(exportable *item);
 
 /* Ends that future. The caller may then free the item. */
 void exportable_finished(exportable *item);

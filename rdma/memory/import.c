@@ -6,8 +6,8 @@
 /* Keys come with descriptors, which must not pile up. */
 #define MOST_ASKED 128
 
-static void item_send(peer *owner, Wire__TransportMessage__BodyCase body, uint64_t id,
-                      uint64_t generation, const char *backend)
+void item_send(peer *remote, Wire__TransportMessage__BodyCase body, uint64_t id,
+               uint64_t generation, const char *backend)
 {
     Wire__TransportItem item = WIRE__TRANSPORT_ITEM__INIT;
     item.id = id;
@@ -15,8 +15,8 @@ static void item_send(peer *owner, Wire__TransportMessage__BodyCase body, uint64
     item.backend = (char *)backend;
     wire_message *message = WIRE_MESSAGE(ATTACH, attach, &item);
     message->body_case = body;
-    if (!peer_is_lost(owner))
-        peer_send(owner, message, NULL);
+    if (!peer_is_lost(remote))
+        peer_send(remote, message, NULL);
 }
 
 static void invalidate_ack_send(peer *owner, uint64_t id, uint64_t generation)

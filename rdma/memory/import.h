@@ -85,4 +85,8 @@ void remote_buffer_forget_refusals(remote_buffer *remote);
 /* The peer is lost. */
 void imports_close(peer *owner);
 
+/* Sends any of the messages whose body is a TransportItem, unless the peer is lost. */
+void item_send(peer *remote, Wire__TransportMessage__BodyCase body, uint64_t id,
+               uint64_t generation, const char *backend);
+
 inbound_fn import_on_keys, import_on_grant, import_on_invalidate;

@@ -36,7 +36,7 @@ static covey_status grants_check(transfer_path *path)
             COVEY_TRY(access_check(path, &grant->base));
     }
     for (size_t i = 0; i < path->segment->pieces.count && !path->plan->paged; i++) {
-        const plan_piece *piece = PLAN_ITEM(path->segment->pieces, plan_piece, i);
+        const plan_piece *piece = &path->segment->pieces.items[i];
         const remote_grant *grant = path_remote_grant(path, piece->remote);
         if (grant)
             COVEY_TRY(spans_check(&grant->spans, piece->remote_offset, piece->bytes, piece->rows,
@@ -75,7 +75,7 @@ static void pieces_fill(transfer_path *path, const peer_link *link)
     const plan_segment *segment = path->segment;
     covey_piece *pieces = (covey_piece *)path->all.pieces;
     for (size_t i = 0; i < segment->pieces.count; i++) {
-        const plan_piece *from = PLAN_ITEM(segment->pieces, plan_piece, i);
+        const plan_piece *from = &segment->pieces.items[i];
         covey_buffer *local = path->local_count ? path_local(path, from->local) : NULL;
         pieces[i] = (covey_piece){.region = local,
                                   .remote = &path->remotes[from->remote],
@@ -372,12 +372,12 @@ static covey_status dependencies_take(transfer_path *path)
 {
     COVEY_TRY(use_take(path, &path->connection, &path->remote->dependency));
     for (size_t i = 0; i < path->local_count; i++) {
-        covey_buffer *local = *PLAN_ITEM(path->segment->locals, covey_buffer *, i);
+        covey_buffer *local = path->segment->locals.items[i];
         COVEY_TRY(use_take(path, &path->locals[i], &local->base.dependency));
     }
     for (size_t i = 0; i < path->remote_count; i++) {
         path_remote *end = &path->remotes[i];
-        end->named = *PLAN_ITEM(path->segment->remotes, plan_remote, i);
+        end->named = path->segment->remotes.items[i];
         remote_buffer *buffer;
         COVEY_TRY(remote_buffer_get(path->remote, end->named.id, &buffer));
         COVEY_TRY(use_take(path, &end->buffer, &buffer->base.dependency));

@@ -210,7 +210,7 @@ static covey_status atomic_start(peer_transfer *peer_run)
 static covey_status pages_check(const transfer_path *path, const covey_selection *selection)
 {
     for (size_t i = 0; i < path->segment->pieces.count; i++) {
-        const plan_piece *array = PLAN_ITEM(path->segment->pieces, plan_piece, i);
+        const plan_piece *array = &path->segment->pieces.items[i];
         const remote_grant *grant = path_remote_grant(path, array->remote);
         for (size_t j = 0; grant && j < selection->count; j++) {
             uint64_t page = selection->remote_rows[j];
@@ -229,7 +229,7 @@ static covey_status peer_transfer_join_path(peer_transfer *peer_run)
     transfer *run = peer_run->run;
     uint32_t segment = peer_run->segment;
     while (segment != NO_SEGMENT && run->picks[segment].skipped)
-        segment = plan_segment_at(run->plan, segment)->next;
+        segment = run->plan->segments.items[segment].next;
     peer_run->segment = segment;
     if (segment == NO_SEGMENT) {
         peer_run->state =
@@ -239,9 +239,9 @@ static covey_status peer_transfer_join_path(peer_transfer *peer_run)
     if (peer_run->path)
         path_remove_user(peer_run->path, &peer_run->user);
     peer_run->path = NULL;
-    COVEY_TRY(path_add_user(
-        run->plan, PLAN_ITEM(run->plan->peers, plan_peer, peer_run - run->peer_runs),
-        plan_segment_at(run->plan, segment), run->required, &peer_run->user, &peer_run->path));
+    COVEY_TRY(path_add_user(run->plan, &run->plan->peers.items[peer_run - run->peer_runs],
+                            &run->plan->segments.items[segment], run->required, &peer_run->user,
+                            &peer_run->path));
     peer_run->state = PEER_TRANSFER_AWAITING_PATH;
     return COVEY_OK;
 }
@@ -306,7 +306,7 @@ static covey_status peer_transfer_next_segment(peer_transfer *peer_run)
 {
     if (peer_run->asked.number)
         return COVEY_PENDING;
-    peer_run->segment = plan_segment_at(peer_run->run->plan, peer_run->segment)->next;
+    peer_run->segment = peer_run->run->plan->segments.items[peer_run->segment].next;
     peer_run->state = PEER_TRANSFER_STARTING;
     return COVEY_OK;
 }
@@ -389,14 +389,14 @@ static void peer_transfer_step(step *work)
 
 void peer_transfer_begin(transfer *run, size_t index)
 {
-    const plan_peer *owner = PLAN_ITEM(run->plan->peers, plan_peer, index);
+    const plan_peer *owner = &run->plan->peers.items[index];
     peer_transfer *peer_run = &run->peer_runs[index];
     peer_run->run = run;
     peer_run->peer = owner->id;
     peer_run->segment = owner->first_segment;
     peer_run->asked.answered = on_answer;
     for (uint32_t segment = peer_run->segment; segment != NO_SEGMENT && !run->prepares;
-         segment = plan_segment_at(run->plan, segment)->next)
+         segment = run->plan->segments.items[segment].next)
         peer_run->bytes += run->picks[segment].bytes;
     list_init(&peer_run->queued);
     list_init(&peer_run->in_flight);

@@ -55,7 +55,7 @@ static void pin_step(step *work)
 
 static covey_status pin_join_path(remote_pin *pin, uint64_t bytes)
 {
-    plan_segment *segment = plan_segment_at(pin->plan, 0);
+    plan_segment *segment = &pin->plan->segments.items[0];
     if (!segment->path || segment->path->broken.status != COVEY_OK)
         return fail(COVEY_STALE, "the buffer was dropped, or its owner lost");
     if (!segment->path->link || !segment->path->link->table->pointer ||

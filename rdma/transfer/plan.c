@@ -6,57 +6,43 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A new, zeroed item at the end; NULL if memory has run out. */
-static void *list_grow(plan_list *list, size_t item_size)
+/*
+ * The index of `key` in an array of `count` items; `count` if it is new, and the caller appends it.
+ * Item 0 is recognized by `is_first` and not by the table, so a plan of one range allocates no
+ * table.
+ */
+static covey_status index_find(id_map *indices, uint64_t key, bool is_first, size_t count,
+                               uint32_t *index)
 {
-    if (list->count == list->capacity) {
-        size_t capacity = list->capacity * 2 + 1;
-        void *grown = realloc(list->items, capacity * item_size);
-        if (!grown)
-            return NULL;
-        list->items = grown;
-        list->capacity = capacity;
-    }
-    return memset((char *)list->items + list->count++ * item_size, 0, item_size);
-}
-
-/* The item with `key`, added if it is new. The first needs no table, and is known by `is_first`. */
-static covey_status list_intern(plan_list *list, size_t item_size, id_map *numbers, uint64_t key,
-                                bool is_first, uint32_t *number)
-{
-    *number = is_first ? 0 : (uint32_t)(uintptr_t)map_get(numbers, key);
-    if (is_first || *number)
+    *index = is_first ? 0 : (uint32_t)(uintptr_t)map_get(indices, key);
+    if (is_first || *index || !count)
         return COVEY_OK;
-    *number = (uint32_t)list->count;
-    if (*number)
-        COVEY_TRY(map_put(numbers, key, (void *)(uintptr_t)*number)); /* NOLINT(*-no-int-to-ptr) */
-    return list_grow(list, item_size) ? COVEY_OK : fail_no_memory();
+    *index = (uint32_t)count;
+    return map_put(indices, key, (void *)count); /* NOLINT(performance-no-int-to-ptr) */
 }
 
 static covey_status segment_find(covey_plan *plan, const covey_handle *remote,
                                  covey_device local_device, uint32_t *found)
 {
     uint32_t number;
-    bool is_first = plan->peers.count && PLAN_ITEM(plan->peers, plan_peer, 0)->id == remote->owner;
-    COVEY_TRY(list_intern(&plan->peers, sizeof(plan_peer), &plan->peer_numbers, remote->owner,
-                          is_first, &number));
-    plan_peer *owner = PLAN_ITEM(plan->peers, plan_peer, number);
-    if (!owner->id) {
-        *owner = (plan_peer){remote->owner, {.port = (uint16_t)remote->port}, NO_SEGMENT};
-        memcpy(owner->address.host, remote->host, sizeof remote->host);
+    bool is_first = plan->peers.count && plan->peers.items[0].id == remote->owner;
+    COVEY_TRY(index_find(&plan->peer_numbers, remote->owner, is_first, plan->peers.count, &number));
+    if (number == plan->peers.count) {
+        plan_peer added = {remote->owner, {.port = (uint16_t)remote->port}, NO_SEGMENT};
+        memcpy(added.address.host, remote->host, sizeof remote->host);
+        COVEY_TRY(ARRAY_ADD(&plan->peers, added));
     }
+    plan_peer *owner = &plan->peers.items[number];
     for (*found = owner->first_segment; *found != NO_SEGMENT;
-         *found = plan_segment_at(plan, *found)->next) {
-        const plan_segment *segment = plan_segment_at(plan, *found);
+         *found = plan->segments.items[*found].next) {
+        const plan_segment *segment = &plan->segments.items[*found];
         if (segment->local_device == local_device && segment->remote_device == remote->device)
             return COVEY_OK;
     }
-    plan_segment *segment = list_grow(&plan->segments, sizeof *segment);
-    if (!segment)
-        return fail_no_memory();
-    segment->next = owner->first_segment;
-    segment->local_device = local_device;
-    segment->remote_device = remote->device;
+    plan_segment added = {.next = owner->first_segment,
+                          .local_device = local_device,
+                          .remote_device = remote->device};
+    COVEY_TRY(ARRAY_ADD(&plan->segments, added));
     *found = owner->first_segment = (uint32_t)plan->segments.count - 1;
     return COVEY_OK;
 }
@@ -66,35 +52,26 @@ static covey_status ends_enter(plan_segment *segment, covey_buffer *local,
                                const covey_handle *remote, uint64_t reach, plan_piece *piece)
 {
     if (local) {
-        bool is_first =
-            segment->locals.count && *PLAN_ITEM(segment->locals, covey_buffer *, 0) == local;
-        COVEY_TRY(list_intern(&segment->locals, sizeof(covey_buffer *), &segment->local_numbers,
-                              (uintptr_t)local, is_first, &piece->local));
-        covey_buffer **entry = PLAN_ITEM(segment->locals, covey_buffer *, piece->local);
-        if (!*entry)
-            buffer_retain(local);
-        *entry = local;
+        bool is_first = segment->locals.count && segment->locals.items[0] == local;
+        COVEY_TRY(index_find(&segment->local_numbers, (uintptr_t)local, is_first,
+                             segment->locals.count, &piece->local));
+        if (piece->local == segment->locals.count) {
+            COVEY_TRY(ARRAY_ADD(&segment->locals, local));
+            exportable_retain(&local->base);
+        }
     }
     const plan_remote *first = segment->remotes.items;
     bool is_first = first && first->id == remote->id && first->generation == remote->generation;
     uint64_t key = remote->generation == BUFFER_GENERATION ? remote->id : ~remote->generation;
-    COVEY_TRY(list_intern(&segment->remotes, sizeof *first, &segment->remote_numbers, key, is_first,
-                          &piece->remote));
-    plan_remote *entry = PLAN_ITEM(segment->remotes, plan_remote, piece->remote);
-    if (entry->id && entry->id != remote->id)
+    COVEY_TRY(index_find(&segment->remote_numbers, key, is_first, segment->remotes.count,
+                         &piece->remote));
+    if (piece->remote == segment->remotes.count)
+        return ARRAY_ADD(&segment->remotes, (plan_remote){remote->id, remote->generation, reach});
+    plan_remote *entry = &segment->remotes.items[piece->remote];
+    if (entry->id != remote->id)
         return fail(COVEY_STALE, "two handles name one grant on different buffers");
-    *entry =
-        (plan_remote){remote->id, remote->generation, reach > entry->reach ? reach : entry->reach};
-    return COVEY_OK;
-}
-
-static covey_status piece_add(covey_plan *plan, plan_segment *segment, const plan_piece *piece)
-{
-    plan_piece *added = list_grow(&segment->pieces, sizeof *added);
-    if (!added)
-        return fail_no_memory();
-    *added = *piece;
-    plan->piece_count++;
+    if (reach > entry->reach)
+        entry->reach = reach;
     return COVEY_OK;
 }
 
@@ -201,15 +178,15 @@ static covey_status shape_add(covey_plan *plan, plan_segment *segment, const ran
             piece.local_offset += rest % shape->outer[i].count * shape->outer[i].local;
             piece.remote_offset += rest % shape->outer[i].count * shape->outer[i].remote;
         }
-        COVEY_TRY(piece_add(plan, segment, &piece));
+        COVEY_TRY(ARRAY_ADD(&segment->pieces, piece));
     }
+    plan->piece_count += shape->pieces;
     segment->bytes += shape->bytes;
     return COVEY_OK;
 }
 
-static covey_status range_add(covey_plan *plan, const void *item)
+static covey_status range_add(covey_plan *plan, const covey_range *range)
 {
-    const covey_range *range = item;
     covey_buffer *local = range->local.buffer;
     range_shape shape;
     COVEY_TRY(ends_check(plan, range->local, range->remote));
@@ -224,17 +201,14 @@ static covey_status range_add(covey_plan *plan, const void *item)
     uint32_t number;
     COVEY_TRY(
         segment_find(plan, range->remote, local ? local->memory.device : COVEY_HOST, &number));
-    plan_segment *segment = plan_segment_at(plan, number);
+    plan_segment *segment = &plan->segments.items[number];
     COVEY_TRY(ends_enter(segment, local, range->remote, range->offset + shape.remote_extent,
                          &shape.piece));
     if (plan->kept) {
-        plan_range *entry = list_grow(&plan->ranges, sizeof *entry);
-        if (!entry)
-            return fail_no_memory();
-        *entry = (plan_range){number, (uint32_t)segment->pieces.count, (uint32_t)shape.pieces,
-                              shape.bytes};
-        plan->uniform &= !number && shape.pieces == 1 &&
-                         shape.bytes == PLAN_ITEM(plan->ranges, plan_range, 0)->bytes;
+        plan_range added = {number, (uint32_t)segment->pieces.count, (uint32_t)shape.pieces,
+                            shape.bytes};
+        COVEY_TRY(ARRAY_ADD(&plan->ranges, added));
+        plan->uniform &= !number && shape.pieces == 1 && shape.bytes == plan->ranges.items[0].bytes;
     }
     return shape_add(plan, segment, &shape);
 }
@@ -247,9 +221,8 @@ static uint64_t pages_in(uint64_t bytes, uint64_t page_bytes, uint64_t stride, u
     return pages;
 }
 
-static covey_status pages_add(covey_plan *plan, const void *item)
+static covey_status pages_add(covey_plan *plan, const covey_pages *pages)
 {
-    const covey_pages *pages = item;
     const covey_handle *remote = pages->remote;
     covey_view local = pages->local;
     COVEY_TRY(ends_check(plan, local, remote));
@@ -270,10 +243,10 @@ static covey_status pages_add(covey_plan *plan, const void *item)
                    &plan->remote_pages);
     uint32_t number;
     COVEY_TRY(segment_find(plan, remote, local.buffer->memory.device, &number));
-    plan_segment *segment = plan_segment_at(plan, number);
+    plan_segment *segment = &plan->segments.items[number];
     COVEY_TRY(ends_enter(segment, local.buffer, remote, remote->bytes, &piece));
     segment->bytes += piece.bytes;
-    return piece_add(plan, segment, &piece);
+    return ARRAY_ADD(&segment->pieces, piece);
 }
 
 static covey_status plan_build(const covey_plan *model, const void *items, size_t count,
@@ -298,8 +271,8 @@ static covey_status plan_build(const covey_plan *model, const void *items, size_
     }
     map_clear(&plan->peer_numbers);
     for (size_t i = 0; i < plan->segments.count; i++) {
-        map_clear(&plan_segment_at(plan, i)->local_numbers);
-        map_clear(&plan_segment_at(plan, i)->remote_numbers);
+        map_clear(&plan->segments.items[i].local_numbers);
+        map_clear(&plan->segments.items[i].remote_numbers);
     }
     if (status == COVEY_OK)
         *made = plan;
@@ -319,10 +292,10 @@ void plan_release(covey_plan *plan)
     if (--plan->references)
         return;
     for (size_t i = 0; i < plan->segments.count; i++) {
-        plan_segment *segment = plan_segment_at(plan, i);
+        plan_segment *segment = &plan->segments.items[i];
         path_forget(segment);
         for (size_t j = 0; j < segment->locals.count; j++)
-            buffer_release(*PLAN_ITEM(segment->locals, covey_buffer *, j));
+            exportable_release(&segment->locals.items[j]->base);
         free(segment->locals.items);
         free(segment->remotes.items);
         free(segment->pieces.items);
@@ -376,5 +349,5 @@ size_t covey_plan_peer_count(const covey_plan *plan)
 
 covey_peer covey_plan_peer(const covey_plan *plan, size_t index)
 {
-    return index < covey_plan_peer_count(plan) ? PLAN_ITEM(plan->peers, plan_peer, index)->id : 0;
+    return index < covey_plan_peer_count(plan) ? plan->peers.items[index].id : 0;
 }

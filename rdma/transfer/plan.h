@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "base/array.h"
 #include "rdma/memory/buffer.h"
 
 #include <covey/plan.h>
@@ -27,16 +28,11 @@ typedef struct {
 } plan_piece;
 
 typedef struct {
-    size_t count, capacity;
-    void *items;
-} plan_list;
-
-typedef struct {
     uint32_t next; /* of the same peer */
     covey_device local_device, remote_device;
-    plan_list locals;                     /* of covey_buffer *, retained */
-    plan_list remotes;                    /* of plan_remote */
-    plan_list pieces;                     /* of plan_piece, none empty */
+    ARRAY(covey_buffer *) locals; /* retained */
+    ARRAY(plan_remote) remotes;
+    ARRAY(plan_piece) pieces;             /* none is empty */
     uint64_t bytes;                       /* of a whole run, or of one page of each piece */
     id_map local_numbers, remote_numbers; /* only while it is built */
     struct transfer_path *path;
@@ -61,19 +57,12 @@ struct covey_plan {
     bool paged;
     bool uniform; /* one segment, whose piece i is range i, all of one size */
     uint64_t local_pages, remote_pages;
-    plan_list peers;    /* of plan_peer */
-    plan_list segments; /* of plan_segment */
-    plan_list ranges;   /* of plan_range, if it is kept */
+    ARRAY(plan_peer) peers;
+    ARRAY(plan_segment) segments;
+    ARRAY(plan_range) ranges; /* only if it is reusable */
     size_t piece_count;
     id_map peer_numbers; /* only while it is built */
 };
-
-#define PLAN_ITEM(list, type, index) (&((type *)(list).items)[index])
-
-static inline plan_segment *plan_segment_at(const covey_plan *plan, size_t index)
-{
-    return PLAN_ITEM(plan->segments, plan_segment, index);
-}
 
 /* A plan for one run. An atomic's range has no local buffer. Needs no lock. */
 covey_status plan_make(covey_transport *transport, covey_access access, const covey_range *ranges,

@@ -235,7 +235,7 @@ static void range_describe(const staging_slot *slot, const covey_piece *from, ui
 {
     const transfer_path *path = slot->peer_run->path;
     const plan_peer *owner =
-        PLAN_ITEM(path->plan->peers, plan_peer, slot->peer_run - slot->peer_run->run->peer_runs);
+        &path->plan->peers.items[slot->peer_run - slot->peer_run->run->peer_runs];
     const plan_remote *named = &((const path_remote *)from->remote)->named;
     covey_buffer *local = from->region;
     *handle = (covey_handle){.owner = owner->id,
@@ -268,7 +268,7 @@ static void range_describe(const staging_slot *slot, const covey_piece *from, ui
 /* A transfer of no bytes still asks the owner whether its first handle is good. */
 static covey_piece empty_piece(const transfer_path *path)
 {
-    covey_buffer *local = *PLAN_ITEM(path->segment->locals, covey_buffer *, 0);
+    covey_buffer *local = path->segment->locals.items[0];
     return (covey_piece){
         .local = local->memory.data, .region = local, .remote = (void *)path->remotes, .rows = 1};
 }

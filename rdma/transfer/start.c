@@ -38,12 +38,12 @@ static covey_status gpu_memory_prepare(const transfer *run, const covey_transfer
 {
     uint64_t gpus = 0;
     for (size_t i = 0; i < run->plan->segments.count; i++) {
-        const plan_segment *segment = plan_segment_at(run->plan, i);
+        const plan_segment *segment = &run->plan->segments.items[i];
         if (segment->local_device == COVEY_HOST || run->picks[i].skipped)
             continue;
         gpus |= gpu_bit(segment->local_device);
         for (size_t j = 0; j < segment->locals.count; j++)
-            COVEY_TRY(covey_buffer_check(*PLAN_ITEM(segment->locals, covey_buffer *, j)));
+            COVEY_TRY(covey_buffer_check(segment->locals.items[j]));
     }
     *order = gpu_order_of(given->after_stream, given->after_event, run->prepares ? 0 : gpus);
     return COVEY_OK;
@@ -290,7 +290,7 @@ static covey_status pick_ranges(transfer *run, const uint32_t *indices, size_t c
     if (!plan->uniform || !count)
         return pick_pieces(run, count);
     run->picks[0] = (segment_pick){.selection = {.count = count, .indices = run->indices},
-                                   .bytes = count * PLAN_ITEM(plan->ranges, plan_range, 0)->bytes};
+                                   .bytes = count * plan->ranges.items[0].bytes};
     return COVEY_OK;
 }
 
@@ -302,8 +302,8 @@ static covey_status pick_pages(transfer *run, const uint32_t *local, const uint3
     COVEY_TRY(indices_copy(remote, count, plan->remote_pages, "remote page", run->indices + count));
     covey_selection selection = {count, NULL, run->indices, run->indices + count};
     for (size_t i = 0; i < plan->segments.count; i++)
-        run->picks[i] = (segment_pick){.selection = selection,
-                                       .bytes = count * plan_segment_at(plan, i)->bytes};
+        run->picks[i] =
+            (segment_pick){.selection = selection, .bytes = count * plan->segments.items[i].bytes};
     return COVEY_OK;
 }
 

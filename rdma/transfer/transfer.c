@@ -122,7 +122,7 @@ covey_status transfer_create(covey_plan *plan, int required, transfer **made)
     run->peer_count = run->open_peers = peer_runs;
     run->picks = (segment_pick *)&run->peer_runs[peer_runs];
     for (size_t i = 0; i < segments; i++)
-        run->picks[i] = (segment_pick){.whole = true, .bytes = plan_segment_at(plan, i)->bytes};
+        run->picks[i] = (segment_pick){.whole = true, .bytes = plan->segments.items[i].bytes};
     *made = run;
     return COVEY_OK;
 }
