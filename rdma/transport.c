@@ -17,7 +17,7 @@
 #include <sys/prctl.h>
 
 /* How long a transport that is being destroyed waits for its peers to let go of its memory. */
-#define FAREWELL COVEY_SECONDS(2)
+#define DRAIN_TIMEOUT COVEY_SECONDS(2)
 
 /* One allocation each. The first member is at the address that is freed, and points to the rest. */
 typedef struct {
@@ -62,7 +62,7 @@ static message_handler handler_for(const wire_message *message)
     if (message->body_case >= sizeof handlers / sizeof *handlers)
         return (message_handler){0};
     message_handler handler = handlers[message->body_case];
-    handler.on_setup &= !request_is_brief(message);
+    handler.on_setup &= !request_is_atomic(message);
     return handler;
 }
 
@@ -217,7 +217,7 @@ static bool all_gone(const covey_transport *transport)
 
 static void closing_await(covey_transport *transport)
 {
-    struct timespec until = clock_timespec(clock_after(FAREWELL));
+    struct timespec until = clock_timespec(clock_after(DRAIN_TIMEOUT));
     transport_lock(transport);
     while (!all_gone(transport) && pthread_cond_clockwait(&transport->changed, &transport->lock,
                                                           CLOCK_MONOTONIC, &until) != ETIMEDOUT)

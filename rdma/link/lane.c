@@ -6,38 +6,39 @@
 
 #include <string.h>
 
-#define FIRST_REST COVEY_MILLISECONDS(50)
-#define MOST_REST_DOUBLINGS 9
+#define FIRST_BACKOFF COVEY_MILLISECONDS(50)
+#define MOST_BACKOFF_DOUBLINGS 9
 #define FAULTS_BEFORE_GIVING_UP 3
 
 /* ---- On the setup thread ---- */
 
-static void lane_tell(peer_link *link, uint32_t index, bool ready, const covey_parcel *offer)
+static void lane_send_state(peer_link *link, uint32_t index, bool ready, const covey_parcel *offer)
 {
     const link_lane *lane = &link->lanes[index];
-    Wire__TransportLane news = WIRE__TRANSPORT_LANE__INIT;
-    news.backend = (char *)link->table->name;
-    news.index = index;
-    news.epoch = lane->epoch;
-    news.ready = ready;
+    Wire__TransportLane message = WIRE__TRANSPORT_LANE__INIT;
+    message.backend = (char *)link->table->name;
+    message.index = index;
+    message.epoch = lane->epoch;
+    message.ready = ready;
     if (offer)
-        news.offer = (ProtobufCBinaryData){offer->length, (uint8_t *)offer->bytes};
+        message.offer = (ProtobufCBinaryData){offer->length, (uint8_t *)offer->bytes};
     if (lane->epoch % 2 == 0) {
-        news.deliberate = lane->deliberate;
-        news.fault = lane->deliberate ? "" : (char *)kept_text(&link->last_fault);
+        message.deliberate = lane->deliberate;
+        message.fault = lane->deliberate ? "" : (char *)kept_text(&link->last_fault);
     }
     if (!peer_is_lost(link->remote))
-        peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &news), (covey_parcel *)offer);
+        peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &message), (covey_parcel *)offer);
 }
 
-static void lane_blame(peer_link *link, link_lane *lane, const char *fault)
+static void lane_record_close(peer_link *link, link_lane *lane, const char *fault)
 {
     lane->deliberate = !fault;
     if (!fault)
         return;
-    unsigned doublings = lane->faults < MOST_REST_DOUBLINGS ? lane->faults : MOST_REST_DOUBLINGS;
+    unsigned doublings =
+        lane->faults < MOST_BACKOFF_DOUBLINGS ? lane->faults : MOST_BACKOFF_DOUBLINGS;
     lane->faults++;
-    lane->rest_until = clock_after(FIRST_REST << doublings);
+    lane->retry_at = clock_after(FIRST_BACKOFF << doublings);
     kept_clear(&link->last_fault);
     kept_set(&link->last_fault, COVEY_IO, "%s", fault);
     log_write(COVEY_LOG_INFO, "%s lane %td to %s failed: %s", link->table->name, lane - link->lanes,
@@ -45,7 +46,7 @@ static void lane_blame(peer_link *link, link_lane *lane, const char *fault)
 }
 
 /* Closes this end, and moves to `epoch`. */
-static void lane_shut(peer_link *link, uint32_t index, uint64_t epoch)
+static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
 {
     assert_on_setup(link->remote->transport);
     covey_transport *transport = link->remote->transport;
@@ -62,15 +63,15 @@ static void lane_shut(peer_link *link, uint32_t index, uint64_t epoch)
     lane->opened = lane->connected = false;
     lane->epoch = epoch;
     if (epoch % 2 == 0)
-        lane_tell(link, index, false, NULL);
+        lane_send_state(link, index, false, NULL);
     link_changed(link);
 }
 
-static void lane_give_up(peer_link *link, uint32_t index, kept_error *fault)
+static void lane_fail(peer_link *link, uint32_t index, kept_error *fault)
 {
-    lane_blame(link, &link->lanes[index], kept_text(fault));
+    lane_record_close(link, &link->lanes[index], kept_text(fault));
     kept_clear(fault);
-    lane_shut(link, index, link->lanes[index].epoch + 1);
+    lane_close(link, index, link->lanes[index].epoch + 1);
 }
 
 static bool lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
@@ -90,9 +91,9 @@ static bool lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
     lane->object = object;
     lane->opened = fault.status == COVEY_OK;
     if (lane->opened)
-        lane_tell(link, index, false, &offer);
+        lane_send_state(link, index, false, &offer);
     else
-        lane_give_up(link, index, &fault);
+        lane_fail(link, index, &fault);
     parcel_clear(&offer);
     return lane->opened;
 }
@@ -108,51 +109,52 @@ static void lane_accept(peer_link *link, uint32_t index, const covey_parcel *off
     transport_lock(transport);
     lane->connected = fault.status == COVEY_OK;
     if (lane->connected)
-        lane_tell(link, index, true, NULL);
+        lane_send_state(link, index, true, NULL);
     else
-        lane_give_up(link, index, &fault);
+        lane_fail(link, index, &fault);
 }
 
-static void lane_hear_closed(peer_link *link, const Wire__TransportLane *news)
+static void lane_on_peer_closed(peer_link *link, const Wire__TransportLane *message)
 {
-    link_lane *lane = &link->lanes[news->index];
-    bool is_news = news->epoch > lane->epoch;
-    if (news->deliberate) {
+    link_lane *lane = &link->lanes[message->index];
+    bool is_newer = message->epoch > lane->epoch;
+    if (message->deliberate) {
         /* This end may have taken the peer's close for a fault. */
-        lane_excuse(lane);
-    } else if (is_news && lane->state != LANE_BROKEN) {
-        lane_blame(link, lane, news->fault);
+        lane_clear_faults(lane);
+    } else if (is_newer && lane->state != LANE_BROKEN) {
+        lane_record_close(link, lane, message->fault);
     }
-    if (*news->fault && strcmp(news->fault, kept_text(&link->last_fault)) != 0) {
+    if (*message->fault && strcmp(message->fault, kept_text(&link->last_fault)) != 0) {
         kept_clear(&link->peer_fault);
-        kept_set(&link->peer_fault, COVEY_IO, "%s", news->fault);
+        kept_set(&link->peer_fault, COVEY_IO, "%s", message->fault);
     }
-    if (is_news)
-        lane_shut(link, news->index, news->epoch);
+    if (is_newer)
+        lane_close(link, message->index, message->epoch);
 }
 
 void link_on_lane(inbound *in)
 {
-    const Wire__TransportLane *news = in->message->lane;
-    peer_link *link = link_named(in->from, news->backend);
-    if (!link || !link->lanes || !link_has_lanes(link) || news->index >= link->limits.lanes)
+    const Wire__TransportLane *message = in->message->lane;
+    peer_link *link = link_named(in->from, message->backend);
+    if (!link || !link->lanes || !link_has_lanes(link) || message->index >= link->limits.lanes)
         return;
-    link_lane *lane = &link->lanes[news->index];
-    if (news->epoch > lane->peer_epoch)
-        lane->peer_epoch = news->epoch;
-    if (news->epoch % 2 == 0) {
-        lane_hear_closed(link, news);
-    } else if (news->epoch > lane->epoch) {
-        lane_shut(link, news->index, news->epoch);
-        (void)lane_offer(link, news->index, news->epoch);
+    link_lane *lane = &link->lanes[message->index];
+    if (message->epoch > lane->peer_epoch)
+        lane->peer_epoch = message->epoch;
+    if (message->epoch % 2 == 0) {
+        lane_on_peer_closed(link, message);
+    } else if (message->epoch > lane->epoch) {
+        lane_close(link, message->index, message->epoch);
+        (void)lane_offer(link, message->index, message->epoch);
     }
     link_changed(link);
-    if (news->epoch != lane->epoch || lane->state != LANE_OPENING)
+    if (message->epoch != lane->epoch || lane->state != LANE_OPENING)
         return;
-    covey_parcel offer = {news->offer.data, news->offer.len, in->parcel.fds, in->parcel.fd_count};
-    if (!news->ready && !lane->connected) {
-        lane_accept(link, news->index, &offer);
-    } else if (news->ready && lane->connected) {
+    covey_parcel offer = {message->offer.data, message->offer.len, in->parcel.fds,
+                          in->parcel.fd_count};
+    if (!message->ready && !lane->connected) {
+        lane_accept(link, message->index, &offer);
+    } else if (message->ready && lane->connected) {
         lane->state = LANE_UP;
         link->worked = true;
     }
@@ -164,7 +166,7 @@ void link_cut(peer_link *link)
         if (!link->lanes[i].opened)
             continue;
         link->lanes[i].deliberate = true;
-        lane_shut(link, i, link->lanes[i].epoch + 1);
+        lane_close(link, i, link->lanes[i].epoch + 1);
     }
 }
 
@@ -175,12 +177,12 @@ void links_cut(peer *remote)
             link_cut(remote->links[i]);
 }
 
-void lanes_tend(peer_link *link)
+void lanes_update(peer_link *link)
 {
     for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++) {
         link_lane *lane = &link->lanes[i];
         if (lane->state == LANE_BROKEN)
-            lane_shut(link, i, lane->epoch + 1);
+            lane_close(link, i, lane->epoch + 1);
         if (lane->state == LANE_WANTED && !peer_is_lost(link->remote))
             (void)lane_offer(link, i, lane->epoch + 1);
     }
@@ -195,14 +197,14 @@ void lane_break(peer_link *link, int index, const char *fault)
     if (!link_has_lanes(link) || (lane->state != LANE_OPENING && lane->state != LANE_UP))
         return;
     lane->state = LANE_BROKEN;
-    lane_blame(link, lane, fault);
-    link_tend(link);
+    lane_record_close(link, lane, fault);
+    link_post_update(link);
 }
 
-void lane_excuse(link_lane *lane)
+void lane_clear_faults(link_lane *lane)
 {
     lane->faults = 0;
-    lane->rest_until = 0;
+    lane->retry_at = 0;
     lane->deliberate = true;
 }
 
@@ -218,20 +220,20 @@ void covey_lane_failed(const covey_pair *pair, uint32_t index, const char *why)
 
 typedef enum {
     AMONG_BEST,
-    AMONG_RESTED,
+    AMONG_HEALTHY,
     AMONG_UP,
-    AMONG_HOPEFUL,
+    AMONG_RETRYABLE,
     AMONG_NONE,
 } lane_tier;
 
 static bool lane_is_among(const link_lane *lane, lane_tier tier, bool best, int64_t now)
 {
-    bool rested = !lane->faults || lane->rest_until <= now;
+    bool healthy = !lane->faults || lane->retry_at <= now;
     switch (tier) {
     case AMONG_BEST:
-        return rested && best;
-    case AMONG_RESTED:
-        return rested;
+        return healthy && best;
+    case AMONG_HEALTHY:
+        return healthy;
     case AMONG_UP:
         return lane->state == LANE_UP;
     default:
@@ -256,7 +258,7 @@ covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *i
             any = true;
             if (lane->state == LANE_CLOSED) {
                 lane->state = LANE_WANTED;
-                link_tend(link);
+                link_post_update(link);
             }
             if (lane->state == LANE_UP && lane->batches < depth &&
                 (!chosen || lane->bytes < chosen->bytes))

@@ -83,7 +83,7 @@ static covey_status link_open(peer_link *link, const covey_parcel *greeting, lin
     return COVEY_OK;
 }
 
-static void link_meet(peer_link *link, const covey_parcel *greeting)
+static void link_finish_greeting(peer_link *link, const covey_parcel *greeting)
 {
     covey_transport *transport = link->remote->transport;
     kept_error refusal = {0};
@@ -129,36 +129,36 @@ void link_on_greeting(inbound *in)
         covey_parcel parcel = {greeting->parcel.data, greeting->parcel.len, in->parcel.fds,
                                in->parcel.fd_count};
         if (link->state == LINK_GREETING)
-            link_meet(link, &parcel);
+            link_finish_greeting(link, &parcel);
     } else if (greeting->status == COVEY_OK) {
         greeting_send(in->from, name, &refusal, NULL);
     }
     kept_clear(&refusal);
 }
 
-static void tend_on_setup(work_item *work)
+static void update_on_setup(work_item *work)
 {
-    peer_link *link = CONTAINER_OF(work, peer_link, tending);
+    peer_link *link = CONTAINER_OF(work, peer_link, update);
     peer *remote = link->remote;
     covey_transport *transport = remote->transport;
     transport_lock(transport);
-    link->tending_due = false;
+    link->update_due = false;
     if (!peer_is_lost(remote))
         link_greet(link);
-    lanes_tend(link);
+    lanes_update(link);
     peer_unhold(remote);
     transport_unlock(transport);
 }
 
 /* ---- From any thread ---- */
 
-void link_tend(peer_link *link)
+void link_post_update(peer_link *link)
 {
-    if (link->tending_due)
+    if (link->update_due)
         return;
-    link->tending_due = true;
+    link->update_due = true;
     peer_hold(link->remote);
-    work_post(&link->remote->transport->setup, &link->tending, tend_on_setup);
+    work_post(&link->remote->transport->setup, &link->update, update_on_setup);
 }
 
 covey_status link_get(peer *remote, int backend, peer_link **found)
@@ -178,7 +178,7 @@ covey_status link_get(peer *remote, int backend, peer_link **found)
         list_init(&link->failed);
         list_init(&link->wanted);
         remote->links[backend] = link;
-        link_tend(link);
+        link_post_update(link);
     }
     *found = remote->links[backend];
     return COVEY_OK;

@@ -27,7 +27,7 @@ typedef struct {
     uint32_t batches, submitting;
     uint64_t bytes;  /* in flight */
     unsigned faults; /* since a batch last got through */
-    int64_t rest_until;
+    int64_t retry_at;
 } link_lane;
 
 /* The lanes that a path may take and those that it prefers, a bit for each. */
@@ -54,8 +54,8 @@ typedef struct peer_link {
     link_lane *lanes;
     bool worked;                       /* a lane has been up */
     kept_error last_fault, peer_fault; /* of any lane; the second as the other end saw it */
-    work_item tending;
-    bool tending_due;
+    work_item update;
+    bool update_due;
 
     step pump;
     list_node small, bulk; /* peer transfers with batches to cut */
@@ -82,8 +82,8 @@ peer_link *link_named(peer *remote, const char *name);
 /* Wakes what waits for the link or for one of its lanes. */
 void link_changed(peer_link *link);
 
-/* Has the setup thread greet the peer, if it has not, and call lanes_tend(). */
-void link_tend(peer_link *link);
+/* Has the setup thread greet the peer, if it has not, and call lanes_update(). */
+void link_post_update(peer_link *link);
 
 /* Without the lock. */
 void links_free(peer *remote);
@@ -102,14 +102,14 @@ void lane_break(peer_link *link, int index, const char *fault);
 
 /* The lane's latest close was not its own fault, so it counts against neither it nor its batches.
  */
-void lane_excuse(link_lane *lane);
+void lane_clear_faults(link_lane *lane);
 
 /* On the setup thread, and they drop the lock meanwhile. Close every lane that is open. */
 void link_cut(peer_link *link);
 void links_cut(peer *remote);
 
 /* Likewise. Closes the lanes that are broken, and opens those that are wanted. */
-void lanes_tend(peer_link *link);
+void lanes_update(peer_link *link);
 
 inbound_fn link_on_greeting, link_on_lane;
 

@@ -15,7 +15,7 @@ typedef struct {
     void *lane_object;
     uint64_t epoch;
     unsigned attempts;
-    bool judged; /* it is known whether the latest attempt counts */
+    bool counted; /* it is known whether the latest attempt counts */
     const covey_selection *selection;
     covey_piece pieces[];
 } batch;
@@ -45,7 +45,7 @@ static bool piece_continues(const covey_piece *last, const covey_piece *next)
 }
 
 /* Takes whole rows from the cursor, or a stretch of one that is too long for what is left. */
-static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t bytes_left,
+static covey_piece cursor_take(piece_cursor *cursor, covey_piece next, uint64_t bytes_left,
                                uint64_t rows_left)
 {
     uint64_t rows = next.rows, row_bytes = next.bytes;
@@ -69,22 +69,22 @@ static covey_piece cursor_take(cut_cursor *cursor, covey_piece next, uint64_t by
         cursor->row += next.rows;
     }
     if (cursor->row == rows)
-        *cursor = (cut_cursor){.item = cursor->item + 1, .items = cursor->items};
+        *cursor = (piece_cursor){.item = cursor->item + 1, .items = cursor->items};
     return next;
 }
 
 /* The most that the next cut can give. */
-static size_t peer_transfer_cut_size(const peer_transfer *peer_run, const covey_link_limits *limits)
+static size_t pieces_bound(const peer_transfer *peer_run, const covey_link_limits *limits)
 {
     size_t left = peer_run->cursor.items - peer_run->cursor.item + 2;
     return left < limits->batch_pieces ? left : limits->batch_pieces;
 }
 
-size_t peer_transfer_cut(peer_transfer *peer_run, const covey_link_limits *limits,
-                         covey_piece *pieces, uint64_t *bytes)
+size_t pieces_take(peer_transfer *peer_run, const covey_link_limits *limits, covey_piece *pieces,
+                   uint64_t *bytes)
 {
-    cut_cursor *cursor = &peer_run->cursor;
-    size_t count = 0, most = peer_transfer_cut_size(peer_run, limits);
+    piece_cursor *cursor = &peer_run->cursor;
+    size_t count = 0, most = pieces_bound(peer_run, limits);
     uint64_t bytes_left = limits->batch_bytes, rows_left = limits->batch_rows;
     while (count < most && cursor->item < cursor->items && bytes_left && rows_left) {
         covey_piece next = item_at(peer_run, cursor->item);
@@ -134,7 +134,7 @@ static void batch_return(batch *sent, covey_status status)
     if (status == COVEY_IO && link_has_lanes(link)) {
         if (lane->epoch == sent->epoch)
             lane_break(link, sent->lane, error_for(status));
-        sent->judged = false;
+        sent->counted = false;
         if (is_atomic)
             batch_fail(sent, fail(COVEY_PEER_LOST, "%s", error_for(status)));
         list_append(&link->failed, &sent->failed);
@@ -151,7 +151,7 @@ static void batch_return(batch *sent, covey_status status)
         peer_transfer_fail(peer_run, peer_transfer_ask_owner(peer_run));
     } else {
         if (lane->state == LANE_BROKEN && lane->epoch == sent->epoch)
-            lane_excuse(lane);
+            lane_clear_faults(lane);
         batch_fail(sent, status);
     }
     batch_free(sent);
@@ -239,12 +239,12 @@ bool batch_steal(transfer *run)
     return work != NULL;
 }
 
-static covey_status batch_cut(peer_transfer *peer_run, int lane)
+static covey_status batch_create(peer_transfer *peer_run, int lane)
 {
     const transfer_path *path = peer_run->path;
     const transfer *run = peer_run->run;
     const segment_pick *pick = &run->picks[peer_run->segment];
-    size_t most = path->is_prepared ? 0 : peer_transfer_cut_size(peer_run, &path->link->limits);
+    size_t most = path->is_prepared ? 0 : pieces_bound(peer_run, &path->link->limits);
     batch *sent = malloc(sizeof *sent + most * sizeof(covey_piece));
     if (!sent)
         return fail_no_memory();
@@ -260,7 +260,7 @@ static covey_status batch_cut(peer_transfer *peer_run, int lane)
         peer_run->cursor.item = peer_run->cursor.items;
     } else {
         work->pieces = sent->pieces;
-        work->count = peer_transfer_cut(peer_run, &path->link->limits, sent->pieces, &work->bytes);
+        work->count = pieces_take(peer_run, &path->link->limits, sent->pieces, &work->bytes);
     }
     list_init(&sent->failed);
     list_append(&peer_run->in_flight, &sent->node);
@@ -299,7 +299,7 @@ static void queue_pump(list_node *queue)
         if (status == COVEY_PENDING)
             return;
         if (status == COVEY_OK)
-            status = batch_cut(peer_run, lane);
+            status = batch_create(peer_run, lane);
         list_remove(&peer_run->queued);
         if (status != COVEY_OK)
             peer_transfer_fail(peer_run, status);
@@ -309,11 +309,11 @@ static void queue_pump(list_node *queue)
 }
 
 /* Once both ends have closed its lane, since either may know that the lane was not at fault. */
-static void batch_judge(batch *sent, const link_lane *closed)
+static void batch_count_attempt(batch *sent, const link_lane *closed)
 {
-    if (sent->judged)
+    if (sent->counted)
         return;
-    sent->judged = true;
+    sent->counted = true;
     if (!closed->deliberate && ++sent->attempts == MOST_ATTEMPTS)
         batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
 }
@@ -329,7 +329,7 @@ static void batch_recover(batch *sent)
         return;
     bool both_closed = old->peer_epoch > sent->epoch;
     if (both_closed)
-        batch_judge(sent, old);
+        batch_count_attempt(sent, old);
     if (peer_run->result.status == COVEY_OK && both_closed) {
         int lane;
         covey_status status = peer_transfer_choose_lane(peer_run, &lane);

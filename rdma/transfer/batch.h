@@ -9,8 +9,8 @@
 
 /* Cuts the peer transfer's next pieces, within the limits' bytes, pieces and rows. Returns how
  * many. */
-size_t peer_transfer_cut(peer_transfer *peer_run, const covey_link_limits *limits,
-                         covey_piece *pieces, uint64_t *bytes);
+size_t pieces_take(peer_transfer *peer_run, const covey_link_limits *limits, covey_piece *pieces,
+                   uint64_t *bytes);
 
 /* Queues the peer transfer on its link. */
 void batches_start(peer_transfer *peer_run);

@@ -210,16 +210,16 @@ static bool path_can_stage(const transfer_path *path)
 }
 
 /* Links are greeted once. If a shortage has left none open, only a new connection can do better. */
-static bool links_are_starved(const peer *remote)
+static bool links_lack_memory(const peer *remote)
 {
-    bool starved = false;
+    bool lacking = false;
     for (int i = 0; i < MOST_BACKENDS; i++) {
         const peer_link *link = remote->links[i];
         if (link && link->state != LINK_REFUSED)
             return false;
-        starved |= link && link->refusal.status == COVEY_NO_MEMORY;
+        lacking |= link && link->refusal.status == COVEY_NO_MEMORY;
     }
-    return starved;
+    return lacking;
 }
 
 /* A refusal may have come of a shortage that passes, so the next path asks anew. */
@@ -232,7 +232,7 @@ static covey_status path_give_up(transfer_path *path)
     kept_set(&path->broken, path->required == NO_BACKEND ? COVEY_UNAVAILABLE : path->refusal,
              "no backend reaches the buffer of %s: %s", path->remote->name,
              path->reasons ? path->reasons : "out of memory");
-    if (links_are_starved(path->remote))
+    if (links_lack_memory(path->remote))
         peer_lose(path->remote, fail(COVEY_PEER_LOST, "%s", kept_text(&path->broken)));
     return kept_raise(&path->broken);
 }
@@ -336,7 +336,7 @@ static void path_advance(transfer_path *path)
     }
     path_describe(path);
     const covey_backend *table = path->link ? path->link->table : NULL;
-    if (table && table->prepare && table->run && path->plan->kept && path->all.count) {
+    if (table && table->prepare && table->run && path->plan->reusable && path->all.count) {
         path->state = PATH_PREPARING;
         work_post(&path->remote->transport->setup, &path->work, prepare_on_setup);
     } else {
@@ -353,11 +353,11 @@ static void path_step(step *work)
         path_advance(path);
     if (path->broken.status != COVEY_OK) {
         users_wake(path);
-        if (path->kept)
+        if (path->cached)
             path->segment->path = NULL;
-        path->kept = false;
+        path->cached = false;
     }
-    if (path->kept || !list_empty(&path->users) || path->state == PATH_PREPARING ||
+    if (path->cached || !list_empty(&path->users) || path->state == PATH_PREPARING ||
         path->state == PATH_DISCARDING)
         return;
     if (!path->is_prepared || !path->link->table->discard) {
@@ -423,7 +423,7 @@ static covey_status path_create(const covey_plan *plan, const plan_peer *owner,
         path_free(path);
         return status;
     }
-    path->kept = true;
+    path->cached = true;
     segment->path = path;
     return COVEY_OK;
 }
@@ -448,7 +448,7 @@ covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_
 void path_remove_user(transfer_path *path, path_user *leaving)
 {
     list_remove(&leaving->node);
-    if (!path->kept && list_empty(&path->users))
+    if (!path->cached && list_empty(&path->users))
         step_schedule(path->remote->transport, &path->step);
 }
 
@@ -458,6 +458,6 @@ void path_forget(plan_segment *segment)
     if (!path)
         return;
     segment->path = NULL;
-    path->kept = false;
+    path->cached = false;
     step_schedule(path->remote->transport, &path->step);
 }

@@ -33,7 +33,7 @@ typedef struct transfer_path {
     dependency_use connection;
     const covey_plan *plan; /* this and `segment` are valid while it is kept or has users */
     plan_segment *segment;
-    bool kept; /* the segment points here */
+    bool cached; /* the segment points here */
     int required;
     path_state state;
     kept_error broken;

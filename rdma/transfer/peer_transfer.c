@@ -149,7 +149,7 @@ static void peer_transfer_abort(peer_transfer *peer_run)
     if (peer_run->asked.number)
         request_withdraw(peer_run->path->remote, &peer_run->asked);
     if (!list_empty(&peer_run->in_flight))
-        (peer_run->path->link ? batches_abort : stage_abort)(peer_run);
+        (peer_run->path->link ? batches_abort : staging_abort)(peer_run);
     if (list_empty(&peer_run->in_flight))
         peer_transfer_end(peer_run);
     else
@@ -264,12 +264,12 @@ static covey_status peer_transfer_start_moving(peer_transfer *peer_run)
         COVEY_TRY(pages_check(path, &pick->selection));
         items *= path->all.count;
     }
-    peer_run->cursor = (cut_cursor){.items = run->prepares ? 0 : items};
+    peer_run->cursor = (piece_cursor){.items = run->prepares ? 0 : items};
     peer_run->state = PEER_TRANSFER_MOVING;
     if (transfer_is_atomic(run))
         return atomic_start(peer_run);
     if (!path->link && !run->prepares)
-        return stage_start(peer_run);
+        return staging_start(peer_run);
     if (peer_run->cursor.items)
         batches_start(peer_run);
     return COVEY_OK;

@@ -204,7 +204,7 @@ static covey_status range_add(covey_plan *plan, const covey_range *range)
     plan_segment *segment = &plan->segments.items[number];
     COVEY_TRY(ends_enter(segment, local, range->remote, range->offset + shape.remote_extent,
                          &shape.piece));
-    if (plan->kept) {
+    if (plan->reusable) {
         plan_range added = {number, (uint32_t)segment->pieces.count, (uint32_t)shape.pieces,
                             shape.bytes};
         COVEY_TRY(ARRAY_ADD(&plan->ranges, added));
@@ -265,7 +265,7 @@ static covey_status plan_build(const covey_plan *model, const void *items, size_
     for (size_t i = 0; i < count && status == COVEY_OK; i++) {
         status = plan->paged ? pages_add(plan, (const covey_pages *)items + i)
                              : range_add(plan, (const covey_range *)items + i);
-        if (status != COVEY_OK && plan->kept)
+        if (status != COVEY_OK && plan->reusable)
             (void)covey_fail(status, "%s %zu: %s", plan->paged ? "array" : "range", i,
                              covey_error());
     }
@@ -313,7 +313,8 @@ static covey_status plan_create(covey_transport *transport, covey_access directi
         return fail(COVEY_INVALID, "a plan needs a transport, its ranges and a place to go");
     if (direction != COVEY_READ && direction != COVEY_WRITE)
         return fail(COVEY_INVALID, "a plan's direction is COVEY_WRITE or COVEY_READ");
-    covey_plan model = {.transport = transport, .access = direction, .kept = true, .paged = paged};
+    covey_plan model = {
+        .transport = transport, .access = direction, .reusable = true, .paged = paged};
     COVEY_TRY(plan_build(&model, items, count, plan));
     (void)transport_retain(transport);
     return COVEY_OK;

@@ -53,7 +53,7 @@ struct covey_plan {
     covey_transport *transport;
     size_t references;
     covey_access access; /* needed of the remote buffers: both, for an atomic */
-    bool kept;           /* the user's, to be run again */
+    bool reusable;       /* the user's, to be run again */
     bool paged;
     bool uniform; /* one segment, whose piece i is range i, all of one size */
     uint64_t local_pages, remote_pages;

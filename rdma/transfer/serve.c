@@ -56,7 +56,7 @@ static void on_gpu_done(gpu_job *done, covey_status status)
     transport_unlock(transport);
 }
 
-static void served_keep(served_request *work, exportable *item)
+static void served_hold(served_request *work, exportable *item)
 {
     item->holds++;
     work->items[work->item_count++] = item;
@@ -97,8 +97,8 @@ static covey_status piece_find(served_request *work, const uint64_t *words, cove
     if (item != whole)
         COVEY_TRY(spans_check(&CONTAINER_OF(item, covey_grant, base)->spans, offset, bytes, rows,
                               stride));
-    served_keep(work, whole);
-    served_keep(work, item);
+    served_hold(work, whole);
+    served_hold(work, item);
     *data = (char *)buffer->memory.data + offset;
     return COVEY_OK;
 }
@@ -134,7 +134,7 @@ static covey_status serve_copy(served_request *work, const wire_request *asked)
         return fail(COVEY_INVALID, "there is nothing to stage");
     if (!(work->pieces = calloc(count + 1, sizeof *work->pieces)))
         return fail_no_memory();
-    served_keep(work, &remote_staging->base);
+    served_hold(work, &remote_staging->base);
     bool scatters = asked->kind == REQUEST_KIND(SCATTER);
     uint64_t at = asked->operand;
     for (size_t i = 0; i < count; i++) {
@@ -176,7 +176,7 @@ static covey_status serve(served_request *work, const wire_request *asked)
     }
 }
 
-bool request_is_brief(const wire_message *message)
+bool request_is_atomic(const wire_message *message)
 {
     return message->body_case == WIRE__TRANSPORT_MESSAGE__BODY_REQUEST &&
            (message->request->kind == REQUEST_KIND(FETCH_ADD) ||

@@ -4,7 +4,7 @@
 #include "rdma/transfer/request.h"
 
 /* Whether the message is a request that can be served on the loop. */
-bool request_is_brief(const wire_message *message);
+bool request_is_atomic(const wire_message *message);
 
 /* Does an atomic on host memory. Needs no lock. */
 uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected);

@@ -23,11 +23,12 @@ typedef struct {
     list_node node;
     step step;
     unsigned hops_done;
-    bool copying, tainted; /* a GPU job is out; late bytes may yet land in the peer's stretch */
+    bool copying,
+        needs_barrier; /* a GPU job is out; late bytes may yet land in the peer's stretch */
     transfer *across;
     peer_request asked;
     gpu_job copy;
-    exportable *kept; /* the staging buffer, while the GPU job is out */
+    exportable *held; /* the staging buffer, while the GPU job is out */
     uint64_t at, bytes;
     size_t count;
     covey_piece pieces[SLOT_PIECES];
@@ -198,7 +199,7 @@ static void on_copied(gpu_job *copy, covey_status status)
     covey_transport *transport = slot->area->remote->transport;
     transport_lock(transport);
     slot->copying = false;
-    exportable_unhold(slot->kept);
+    exportable_unhold(slot->held);
     peer_transfer_fail(slot->peer_run, status);
     step_schedule(transport, &slot->step);
     transport_unlock(transport);
@@ -224,7 +225,7 @@ static covey_status hop_local(staging_slot *slot)
                            .done = on_copied};
     COVEY_TRY(gpu_queue_submit(path->remote->transport->gpu, &slot->copy));
     slot->copying = true;
-    slot->kept = &buffer->base;
+    slot->held = &buffer->base;
     buffer->base.holds++;
     return COVEY_OK;
 }
@@ -313,7 +314,7 @@ static void across_collect(staging_slot *slot)
     transfer *across = slot->across;
     if (across->peer_runs[0].backend)
         slot->peer_run->backend = across->peer_runs[0].backend;
-    slot->tainted = across->op.result.status != COVEY_OK;
+    slot->needs_barrier = across->op.result.status != COVEY_OK;
     peer_transfer_fail(slot->peer_run, kept_raise(&across->op.result));
     slot->across = NULL;
     covey_future_release(&across->op.future);
@@ -396,9 +397,9 @@ static void slot_step(step *work)
     if (slot->peer_run)
         slot_advance(slot);
     /* The answer comes from the peer's setup thread, so it has closed the failed lanes by then. */
-    if (slot->tainted) {
+    if (slot->needs_barrier) {
         wire_request barrier = WIRE__TRANSPORT_REQUEST__INIT;
-        slot->tainted = false;
+        slot->needs_barrier = false;
         (void)request_send(remote, &slot->asked, &barrier);
     }
     if (slot->peer_run || slot_is_waiting(slot) || !slot->used)
@@ -417,7 +418,7 @@ static void slot_fill(staging_slot *slot, peer_transfer *peer_run)
                                 .batch_pieces = SLOT_PIECES,
                                 .batch_rows = UINT64_MAX};
     slot->at = (uint64_t)(slot - slot->area->slots) * limits.batch_bytes;
-    slot->count = peer_transfer_cut(peer_run, &limits, slot->pieces, &slot->bytes);
+    slot->count = pieces_take(peer_run, &limits, slot->pieces, &slot->bytes);
     slot->used = true;
     slot->peer_run = peer_run;
     slot->hops_done = 0;
@@ -456,7 +457,7 @@ static void staging_pump(step *work)
         kept_clear(&area->refusal);
 }
 
-covey_status stage_start(peer_transfer *peer_run)
+covey_status staging_start(peer_transfer *peer_run)
 {
     peer *remote = peer_run->path->remote;
     staging *area = remote->staging;
@@ -478,7 +479,7 @@ covey_status stage_start(peer_transfer *peer_run)
     return COVEY_OK;
 }
 
-void stage_abort(peer_transfer *peer_run)
+void staging_abort(peer_transfer *peer_run)
 {
     LIST_FOR_EACH (node, &peer_run->in_flight) {
         staging_slot *slot = CONTAINER_OF(node, staging_slot, node);

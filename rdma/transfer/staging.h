@@ -10,10 +10,10 @@
 #include "rdma/transfer/transfer.h"
 
 /* Queues the peer transfer for slots. */
-covey_status stage_start(peer_transfer *peer_run);
+covey_status staging_start(peer_transfer *peer_run);
 
 /* For a peer transfer that has failed. */
-void stage_abort(peer_transfer *peer_run);
+void staging_abort(peer_transfer *peer_run);
 
 /* The peer is lost. */
 void staging_close(peer *remote);

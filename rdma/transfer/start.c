@@ -66,7 +66,7 @@ static covey_future *launch(transfer *run, const start_options *options)
         status = transport_check_open(transport);
     if (status == COVEY_OK)
         transfer_begin(run, given->timeout);
-    if (!plan->kept)
+    if (!plan->reusable)
         plan_release(plan);
     if (transport_unlock_with(transport, status) != COVEY_OK) {
         transfer_discard(run);

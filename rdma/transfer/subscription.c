@@ -79,7 +79,7 @@ void subscription_wake(covey_subscription *subscription)
 }
 
 /* Frees the tag, and waits for a call on another thread. The program and a failure may both. */
-static void subscription_stop(covey_subscription *subscription)
+static void subscription_end(covey_subscription *subscription)
 {
     covey_transport *transport = subscription->owned.transport;
     transport_lock(transport);
@@ -106,7 +106,7 @@ static void owned_release(resource *item)
 static covey_future *owned_drop(resource *item, covey_duration timeout)
 {
     (void)timeout;
-    subscription_stop(CONTAINER_OF(item, covey_subscription, owned));
+    subscription_end(CONTAINER_OF(item, covey_subscription, owned));
     owned_release(item);
     return NULL;
 }
@@ -170,6 +170,6 @@ void covey_unsubscribe(covey_subscription *subscription)
 {
     if (!subscription)
         return;
-    subscription_stop(subscription); /* resource_drop() does not wait for a failure's drop */
+    subscription_end(subscription); /* resource_drop() does not wait for a failure's drop */
     covey_future_release(resource_drop(&subscription->owned, 0));
 }

@@ -64,8 +64,8 @@ void note_queue(note *arrived)
     note_insert(arrived, &queue->notes);
     if (waits_offer(arrived))
         return;
-    bool late =
-        queue_unlack(queue, arrived->content.sender, 1) || queue_unlack(queue, ANY_WRITER, 1);
+    bool late = queue_take_missing(queue, arrived->content.sender, 1) ||
+                queue_take_missing(queue, ANY_WRITER, 1);
     if (late && !queue->subscription) {
         note_set_kind(arrived, queue->late_kind);
         note_return_credit(arrived);
@@ -84,42 +84,42 @@ void note_put_back(tag_queue *queue, note *returned, note_kind kind)
 
 /* ---- Abandoned tags ---- */
 
-static size_t lacked_of(const tag_queue *queue, covey_peer writer)
+static size_t missing_of(const tag_queue *queue, covey_peer writer)
 {
-    return (uintptr_t)map_get(&queue->lacked, writer);
+    return (uintptr_t)map_get(&queue->missing, writer);
 }
 
-static covey_status lacked_set(tag_queue *queue, covey_peer writer, size_t count)
+static covey_status missing_set(tag_queue *queue, covey_peer writer, size_t count)
 {
-    return map_put(&queue->lacked, writer, (void *)count); /* NOLINT(performance-no-int-to-ptr) */
+    return map_put(&queue->missing, writer, (void *)count); /* NOLINT(performance-no-int-to-ptr) */
 }
 
 void queue_abandon(tag_queue *queue)
 {
     /* A tag that is abandoned again and again is never the oldest, but its writers may change. */
-    if (queue->lacked.count > queue->transport->note_window)
-        map_clear(&queue->lacked);
+    if (queue->missing.count > queue->transport->note_window)
+        map_clear(&queue->missing);
     list_remove(&queue->abandoned);
     list_append(&queue->transport->tags->abandoned, &queue->abandoned);
     queue->late_kind = NOTE_LEFTOVER;
 }
 
-void queue_lack(tag_queue *queue, covey_peer writer, size_t count)
+void queue_add_missing(tag_queue *queue, covey_peer writer, size_t count)
 {
-    if (count && lacked_set(queue, writer, lacked_of(queue, writer) + count) != COVEY_OK)
+    if (count && missing_set(queue, writer, missing_of(queue, writer) + count) != COVEY_OK)
         log_write(COVEY_LOG_WARNING,
                   "there is no memory to remember the failed wait for tag %" PRIu64
                   ", so a later wait may claim its notifications",
                   queue->tag);
 }
 
-size_t queue_unlack(tag_queue *queue, covey_peer writer, size_t count)
+size_t queue_take_missing(tag_queue *queue, covey_peer writer, size_t count)
 {
-    size_t lacked = lacked_of(queue, writer);
-    if (lacked > count && lacked_set(queue, writer, lacked - count) == COVEY_OK)
+    size_t missing = missing_of(queue, writer);
+    if (missing > count && missing_set(queue, writer, missing - count) == COVEY_OK)
         return count;
-    (void)map_remove(&queue->lacked, writer);
-    return lacked < count ? lacked : count;
+    (void)map_remove(&queue->missing, writer);
+    return missing < count ? missing : count;
 }
 
 void queue_keep(tag_queue *queue)
@@ -138,7 +138,7 @@ static void charge_update(tag_queue *queue)
 {
     covey_transport *transport = queue->transport;
     transport->tags->leftover_charge -= queue->charge;
-    queue->charge = queue->counts[NOTE_LEFTOVER] + queue->counts[NOTE_KEPT] + queue->lacked.count;
+    queue->charge = queue->counts[NOTE_LEFTOVER] + queue->counts[NOTE_KEPT] + queue->missing.count;
     transport->tags->leftover_charge += queue->charge;
     if (!queue->charge)
         list_remove(&queue->abandoned);
@@ -158,7 +158,7 @@ static void queue_forget(tag_queue *queue)
         if (CONTAINER_OF(node, note, node)->kind != NOTE_ORDINARY)
             note_discard(CONTAINER_OF(node, note, node));
     }
-    map_clear(&queue->lacked);
+    map_clear(&queue->missing);
     charge_update(queue);
     step_schedule(queue->transport, &queue->step);
 }
@@ -186,7 +186,7 @@ static void queue_step(step *work)
         !list_empty(&queue->notes) || !list_empty(&queue->waits))
         return;
     step_cancel(&queue->step);
-    map_clear(&queue->lacked);
+    map_clear(&queue->missing);
     free(map_remove(&queue->transport->tags->queues, queue->tag));
 }
 
@@ -218,7 +218,7 @@ void tags_clear(covey_transport *transport)
         tag_queue *queue = entry->value;
         for (list_node *node; (node = list_shift(&queue->notes));)
             free(CONTAINER_OF(node, note, node));
-        map_clear(&queue->lacked);
+        map_clear(&queue->missing);
         free(queue->subscription);
         free(queue);
     }
@@ -244,7 +244,7 @@ size_t covey_notifications_discard(covey_transport *transport, uint64_t tag)
     transport_lock(transport);
     tag_queue *queue = map_get(&transport->tags->queues, tag);
     if (queue) {
-        /* What is still lacked stays on record, so that it holds no credit if it does arrive. */
+        /* What is still missing stays on record, so that it holds no credit if it does arrive. */
         queue->late_kind = NOTE_KEPT;
         LIST_FOR_EACH (node, &queue->notes) {
             note_discard(CONTAINER_OF(node, note, node));

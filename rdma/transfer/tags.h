@@ -40,7 +40,7 @@ typedef struct {
 
     list_node abandoned; /* in the transport's, while `charge` is not 0 */
     size_t charge;       /* its peer transfer of the transport's `leftover_charge` */
-    id_map lacked;       /* from a writer, or ANY_WRITER, to how many failed waits lack of it */
+    id_map missing;      /* from a writer, or ANY_WRITER, to how many failed waits lack of it */
     note_kind late_kind; /* what those become when they arrive */
 } tag_queue;
 
@@ -74,10 +74,10 @@ void note_put_back(tag_queue *queue, note *returned, note_kind kind);
 void queue_abandon(tag_queue *queue);
 
 /* A failed wait lacks `count` notifications of `writer`. */
-void queue_lack(tag_queue *queue, covey_peer writer, size_t count);
+void queue_add_missing(tag_queue *queue, covey_peer writer, size_t count);
 
 /* Takes up to `count` off what is lacked of `writer`, and returns how many that was. */
-size_t queue_unlack(tag_queue *queue, covey_peer writer, size_t count);
+size_t queue_take_missing(tag_queue *queue, covey_peer writer, size_t count);
 
 void queue_keep(tag_queue *queue);
 

@@ -71,9 +71,10 @@ static void transfer_assist(covey_future *future, int64_t until)
     peer_link *link = future_status(future) == COVEY_PENDING ? link_to_poll(run) : NULL;
     if (!link)
         return;
-    int64_t stop =
+    int64_t poll_until =
         clock_after(link_has_lanes(link) || !transport->spin ? transport->spin : LOCAL_POLL);
-    while (future_status(future) == COVEY_PENDING && clock_now() < (stop < until ? stop : until))
+    while (future_status(future) == COVEY_PENDING &&
+           clock_now() < (poll_until < until ? poll_until : until))
         link->table->poll(link->object);
     transport_lock(transport);
     peer_unhold(link->remote);

@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     size_t item, items;
     uint64_t row, row_offset;
-} cut_cursor;
+} piece_cursor;
 
 typedef struct {
     transfer *run;
@@ -48,7 +48,7 @@ typedef struct {
     path_user user;
     transfer_path *path;
     uint32_t segment;
-    cut_cursor cursor;
+    piece_cursor cursor;
     list_node queued;    /* for a lane, a staging slot, credit or an acknowledgement */
     list_node in_flight; /* batches, or staging slots */
     peer_request asked;

@@ -79,9 +79,9 @@ void waits_give_up(tag_queue *queue)
         write_wait *wait = CONTAINER_OF(node, write_wait, node);
         queue_abandon(queue);
         if (!wait->writers.count)
-            queue_lack(queue, ANY_WRITER, wait->count - wait->claimed_count);
+            queue_add_missing(queue, ANY_WRITER, wait->count - wait->claimed_count);
         MAP_FOR_EACH (entry, &wait->writers) {
-            queue_lack(queue, entry->key, wait->quota + 1 - writer_count(wait, entry->key));
+            queue_add_missing(queue, entry->key, wait->quota + 1 - writer_count(wait, entry->key));
         }
         claims_put_back(wait, queue, NOTE_LEFTOVER);
         wait_end(wait);
@@ -164,16 +164,17 @@ static covey_peer some_writer(const id_map *writers)
  * The wait will claim what failed waits lacked, so that is no longer expected as a leftover.
  * Otherwise a wait that timed out and then succeeded would spoil the tag's next notification.
  */
-static void lacks_take_over(const write_wait *wait)
+static void missing_take_over(const write_wait *wait)
 {
     tag_queue *queue = wait->queue;
     size_t wanted = wait->count - wait->claimed_count;
-    wanted -= queue_unlack(queue, ANY_WRITER, wanted);
+    wanted -= queue_take_missing(queue, ANY_WRITER, wanted);
     MAP_FOR_EACH (entry, &wait->writers) {
-        (void)queue_unlack(queue, entry->key, wait->quota + 1 - writer_count(wait, entry->key));
+        (void)queue_take_missing(queue, entry->key,
+                                 wait->quota + 1 - writer_count(wait, entry->key));
     }
-    while (!wait->writers.count && wanted && queue->lacked.count)
-        wanted -= queue_unlack(queue, some_writer(&queue->lacked), wanted);
+    while (!wait->writers.count && wanted && queue->missing.count)
+        wanted -= queue_take_missing(queue, some_writer(&queue->missing), wanted);
 }
 
 static covey_status wait_begin(covey_transport *transport, write_wait *wait, uint64_t tag,
@@ -193,7 +194,7 @@ static covey_status wait_begin(covey_transport *transport, write_wait *wait, uin
         (void)wait_offer(wait, CONTAINER_OF(node, note, node));
     }
     if (!wait->op.ended)
-        lacks_take_over(wait);
+        missing_take_over(wait);
     MAP_FOR_EACH (entry, &wait->writers) {
         const kept_error *loss = peer_record_loss(transport, entry->key);
         if (loss && !wait->op.ended)

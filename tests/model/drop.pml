@@ -1,48 +1,48 @@
 /*
- * A drop against an attach: the owner's side of rdma/memory/export.c and buffer.c, and the borrower's of
- * attach.c, route.c and pin.c, with peer.c's loss of the connection. Each inline has the name of the
+ * A drop against an attach: the owner's side of rdma/memory/export.c and buffer.c, and the importer's of
+ * import.c, path.c and pin.c, with peer.c's loss of the connection. Each inline has the name of the
  * function that it follows. Each `atomic` is one hold of that side's lock, with the steps that run
  * before it is dropped.
  *
- * The borrower makes two transfers, or a transfer and a pin, while the owner drops the buffer. The
+ * The importer makes two transfers, or a transfer and a pin, while the owner drops the buffer. The
  * backend has lanes or not, an import may fail, the drop's deadline may pass, and either side may
  * give the connection up. Nothing touches the memory after its release, nothing is used after it is
  * freed, and in the end all is given back. Each -DWITHOUT_* removes one rule, and must make the check
- * fail. Grants, which use the same loans, are not modelled.
+ * fail. Grants, which use the same exports, are not modelled.
  */
-mtype = { ATTACH, KEYS, STALE, DECLINED, RECALL, RETURNED, LANE, LEAVE, DRAINED, CUT, RECLAIM };
+mtype = { ATTACH, KEYS, STALE, DECLINED, INVALIDATE, INVALIDATE_ACK, LANE, LEAVE, DRAINED, CUT, RECLAIM };
 
 chan to_owner = [8] of { mtype };
-chan to_borrower = [8] of { mtype };
+chan to_importer = [8] of { mtype };
 chan owner_setup = [8] of { mtype }; /* each side's setup thread works in order */
-chan borrower_setup = [4] of { mtype };
+chan importer_setup = [4] of { mtype };
 bool has_lanes, may_lose = true;
 
 /* ---- The owner ---- */
 
-bool closed, released, loan, loan_keys, owner_lost, harmless;
-byte busy, epoch;
+bool closed, released, exported, export_keys, owner_lost, fenced;
+byte holds, epoch;
 
-inline lendable_step()
+inline exportable_step()
 {
-    released = released || (closed && !busy && !loan)
+    released = released || (closed && !holds && !exported)
 }
 
 inline owner_send(message)
 {
-    if :: !owner_lost -> to_borrower!message :: else fi
+    if :: !owner_lost -> to_importer!message :: else fi
 }
 
-inline loan_end()
+inline export_end()
 {
-    loan = false;
-    loan_keys = false
+    exported = false;
+    export_keys = false
 }
 
 #ifdef WITHOUT_STALL_REFUSAL
-#define LOAN_CAN_BE_CUT true
+#define EXPORT_CAN_BE_CUT true
 #else
-#define LOAN_CAN_BE_CUT (!loan_keys || has_lanes || harmless)
+#define EXPORT_CAN_BE_CUT (!export_keys || has_lanes || fenced)
 #endif
 
 inline link_cut()
@@ -56,20 +56,20 @@ inline link_cut()
 inline owner_peer_lose()
 {
     if
-    :: !owner_lost -> to_borrower!LEAVE; owner_lost = true; owner_setup!RECLAIM
+    :: !owner_lost -> to_importer!LEAVE; owner_lost = true; owner_setup!RECLAIM
     :: else
     fi
 }
 
 active proctype covey_buffer_drop()
 {
-    atomic { /* lendable_close() */
+    atomic { /* exportable_close() */
         closed = true;
-        if :: loan -> owner_send(RECALL) :: else fi;
-        lendable_step()
+        if :: exported -> owner_send(INVALIDATE) :: else fi;
+        exportable_step()
     }
     if
-    :: atomic { loan -> busy++; owner_setup!CUT } /* closing_abort() */
+    :: atomic { exported -> holds++; owner_setup!CUT } /* drop_abort() */
     :: skip
     fi
 }
@@ -84,7 +84,7 @@ end:
         to_owner?message ->
         if
         :: message == LEAVE -> owner_peer_lose()
-        :: message == DRAINED -> harmless = true; owner_setup!RECLAIM
+        :: message == DRAINED -> fenced = true; owner_setup!RECLAIM
         :: else -> owner_setup!message
         fi;
         message = 0
@@ -93,8 +93,8 @@ end:
     od
 }
 
-/* buffer_lend() drops the lock for the backend's work. */
-inline loan_on_attach()
+/* buffer_export() drops the lock for the backend's work. */
+inline export_on_attach()
 {
     if
 #ifndef WITHOUT_CLOSED_CHECK
@@ -104,11 +104,11 @@ inline loan_on_attach()
     :: atomic { !owner_lost && released -> owner_send(STALE) }
     :: atomic { !owner_lost && !released ->
 #endif
-#ifndef WITHOUT_LOAN_FIRST
-            loan = true
+#ifndef WITHOUT_EXPORT_FIRST
+            exported = true
 #endif
         }
-        atomic { assert(!released); loan = true; loan_keys = true; owner_send(KEYS) }
+        atomic { assert(!released); exported = true; export_keys = true; owner_send(KEYS) }
     :: owner_lost
     fi
 }
@@ -117,28 +117,28 @@ active proctype owner_setup_thread()
 {
 end:
     do
-    :: owner_setup?ATTACH -> loan_on_attach()
-    :: atomic { owner_setup?DECLINED -> loan_keys = loan_keys && owner_lost }
-    :: atomic { owner_setup?RETURNED -> loan_end(); lendable_step() }
-    :: atomic { /* cut_on_setup() of loan.c */
+    :: owner_setup?ATTACH -> export_on_attach()
+    :: atomic { owner_setup?DECLINED -> export_keys = export_keys && owner_lost }
+    :: atomic { owner_setup?INVALIDATE_ACK -> export_end(); exportable_step() }
+    :: atomic { /* cut_on_setup() of export.c */
         owner_setup?CUT ->
         if
-        :: loan && LOAN_CAN_BE_CUT -> if :: loan_keys -> link_cut() :: else fi; loan_end()
+        :: exported && EXPORT_CAN_BE_CUT -> if :: export_keys -> link_cut() :: else fi; export_end()
         :: else
         fi;
-        busy--;
-        lendable_step()
+        holds--;
+        exportable_step()
     }
-    :: atomic { /* cut_on_setup() of peer.c, with loans_reclaim() */
+    :: atomic { /* cut_on_setup() of peer.c, with exports_reclaim() */
         owner_setup?RECLAIM ->
         link_cut();
-        if :: LOAN_CAN_BE_CUT -> loan_end() :: else fi;
-        lendable_step()
+        if :: EXPORT_CAN_BE_CUT -> export_end() :: else fi;
+        exportable_step()
     }
     od
 }
 
-/* ---- The borrower ---- */
+/* ---- The importer ---- */
 
 #define UNASKED 0
 #define WANTED 1
@@ -146,47 +146,47 @@ end:
 #define IMPORTED 3
 #define REFUSED 4
 
-bool attached, import_closed, recalled, releasing, mapped, riding, borrower_lost, drained;
+bool known, import_closed, invalidated, releasing, mapped, in_use, importer_lost, drained;
 byte keys, awaited, lane_epoch;
 
 #define PIN_HELD 1
-#define PIN_RECALL_DUE 2
-#define PIN_RECALLING 3
-#define PIN_RECALLED 4
+#define PIN_INVALIDATION_DUE 2
+#define PIN_INVALIDATING 3
+#define PIN_INVALIDATED 4
 
 byte pin; /* 0 if there is none, or it is freed */
 bool pin_listens, unpinned, told;
 
-inline borrower_send(message)
+inline importer_send(message)
 {
-    if :: !borrower_lost -> to_owner!message :: else fi
+    if :: !importer_lost -> to_owner!message :: else fi
 }
 
 inline import_free()
 {
-    if :: recalled -> borrower_send(RETURNED) :: else fi;
-    attached = false; import_closed = false; recalled = false; releasing = false; keys = UNASKED
+    if :: invalidated -> importer_send(INVALIDATE_ACK) :: else fi;
+    known = false; import_closed = false; invalidated = false; releasing = false; keys = UNASKED
 }
 
-/* attachment_step() and peer_step(). */
-inline borrower_steps()
+/* remote_buffer_step() and peer_step(). */
+inline importer_steps()
 {
 #if defined(WITHOUT_AWAITING)
-    releasing = releasing || (import_closed && !riding);
+    releasing = releasing || (import_closed && !in_use);
 #elif defined(WITHOUT_DRAIN)
     releasing = releasing || (import_closed && !awaited);
 #else
-    releasing = releasing || (import_closed && !riding && !awaited);
+    releasing = releasing || (import_closed && !in_use && !awaited);
 #endif
     if
-    :: borrower_lost && !drained && !attached -> drained = true; to_owner!DRAINED
+    :: importer_lost && !drained && !known -> drained = true; to_owner!DRAINED
     :: else
     fi
 }
 
 inline pin_step()
 {
-    if :: import_closed && pin == PIN_HELD && pin_listens -> pin = PIN_RECALL_DUE :: else fi
+    if :: import_closed && pin == PIN_HELD && pin_listens -> pin = PIN_INVALIDATION_DUE :: else fi
 }
 
 inline import_close()
@@ -195,63 +195,63 @@ inline import_close()
 }
 
 /* With imports_close(). */
-inline borrower_peer_lose()
+inline importer_peer_lose()
 {
     if
-    :: !borrower_lost ->
+    :: !importer_lost ->
         to_owner!LEAVE;
-        borrower_lost = true;
-        if :: attached -> awaited = awaited - (keys == ASKED); import_close() :: else fi
+        importer_lost = true;
+        if :: known -> awaited = awaited - (keys == ASKED); import_close() :: else fi
     :: else
     fi
 }
 
-inline attach_on_recall()
+inline import_on_invalidate()
 {
     if
-    :: attached -> recalled = true; import_close()
-    :: else -> borrower_send(RETURNED)
+    :: known -> invalidated = true; import_close()
+    :: else -> importer_send(INVALIDATE_ACK)
     fi
 }
 
-active proctype borrower_loop()
+active proctype importer_loop()
 {
     mtype message;
 end:
     do
     :: atomic {
-        to_borrower?message ->
+        to_importer?message ->
         if
-        :: borrower_lost
-        :: !borrower_lost && message == LEAVE -> borrower_peer_lose()
-        :: !borrower_lost && message == RECALL -> attach_on_recall()
-        :: else -> borrower_setup!message
+        :: importer_lost
+        :: !importer_lost && message == LEAVE -> importer_peer_lose()
+        :: !importer_lost && message == INVALIDATE -> import_on_invalidate()
+        :: else -> importer_setup!message
         fi;
         message = 0;
-        borrower_steps()
+        importer_steps()
     }
-    :: atomic { may_lose && !released -> may_lose = false; borrower_peer_lose(); borrower_steps() }
+    :: atomic { may_lose && !released -> may_lose = false; importer_peer_lose(); importer_steps() }
     od
 }
 
-/* attach_on_keys(), whose keys_take() drops the lock to import, and link_on_lane(). */
-active proctype borrower_setup_thread()
+/* import_on_keys(), whose keys_take() drops the lock to import, and link_on_lane(). */
+active proctype importer_setup_thread()
 {
     bool wanted;
 end:
     do
-    :: atomic { borrower_setup?LANE -> lane_epoch++ }
+    :: atomic { importer_setup?LANE -> lane_epoch++ }
     :: atomic {
-        borrower_setup?STALE ->
+        importer_setup?STALE ->
         if
-        :: !borrower_lost && keys == ASKED ->
-            keys = REFUSED; awaited--; import_close(); borrower_steps()
+        :: !importer_lost && keys == ASKED ->
+            keys = REFUSED; awaited--; import_close(); importer_steps()
         :: else
         fi
     }
     :: atomic {
-        borrower_setup?KEYS ->
-        wanted = !borrower_lost && keys == ASKED;
+        importer_setup?KEYS ->
+        wanted = !importer_lost && keys == ASKED;
 #ifndef WITHOUT_IMPORT_HOLD
         keys = (wanted -> WANTED : keys)
 #endif
@@ -259,14 +259,14 @@ end:
        if
        :: atomic {
            wanted ->
-           assert(attached && !releasing);
+           assert(known && !releasing);
            if
            :: keys = IMPORTED; mapped = true
-           :: keys = REFUSED; borrower_send(DECLINED)
+           :: keys = REFUSED; importer_send(DECLINED)
            fi;
            awaited--;
            wanted = false;
-           borrower_steps()
+           importer_steps()
        }
        :: else
        fi
@@ -278,50 +278,50 @@ active proctype release_on_cleanup()
 end:
     do
     :: atomic { releasing -> mapped = false }
-       atomic { import_free(); borrower_steps() }
+       atomic { import_free(); importer_steps() }
     od
 }
 
-/* anchors_take(), and route_choose() as far as attachment_keys(). */
-inline route_board()
+/* dependencies_take(), and path_choose() as far as remote_buffer_keys(). */
+inline path_add_user()
 {
     atomic {
-        riding = !borrower_lost && !import_closed;
-        attached = attached || riding;
+        in_use = !importer_lost && !import_closed;
+        known = known || in_use;
         if
-        :: riding && keys == UNASKED -> keys = ASKED; awaited++; borrower_send(ATTACH)
+        :: in_use && keys == UNASKED -> keys = ASKED; awaited++; importer_send(ATTACH)
         :: else
         fi
     }
     atomic {
-        !riding || import_closed || keys >= IMPORTED ->
-        ready = riding && !import_closed && keys == IMPORTED;
+        !in_use || import_closed || keys >= IMPORTED ->
+        ready = in_use && !import_closed && keys == IMPORTED;
         sent_in = lane_epoch
     }
 }
 
-inline route_leave()
+inline path_remove_user()
 {
-    riding = false;
+    in_use = false;
     ready = false;
-    borrower_steps()
+    importer_steps()
 }
 
 /* A batch that has started may land at any time, unless the owner has closed its lane. */
 inline transfer()
 {
-    route_board();
+    path_add_user();
     if
     :: ready -> assert((has_lanes && sent_in != epoch) || (mapped && !released))
     :: else
     fi;
-    atomic { sent_in = 0; route_leave() }
+    atomic { sent_in = 0; path_remove_user() }
 }
 
 /* pin_map(), the use of the address, and remote_unpin(). */
 inline pin_and_use()
 {
-    route_board();
+    path_add_user();
     if
     :: ready ->
         pin = PIN_HELD;
@@ -331,24 +331,24 @@ inline pin_and_use()
             pin_step()
 #endif
         }
-        if :: skip -> told :: skip fi; /* it keeps the pin until it is recalled, or not */
+        if :: skip -> told :: skip fi; /* it keeps the pin until it is invalidated, or not */
         assert(mapped && !released);
         atomic {
-            pin != PIN_RECALLING ->
+            pin != PIN_INVALIDATING ->
             unpinned = true;
-            pin = (pin == PIN_RECALL_DUE -> pin : 0);
-            route_leave()
+            pin = (pin == PIN_INVALIDATION_DUE -> pin : 0);
+            path_remove_user()
         }
-    :: else -> atomic { route_leave() }
+    :: else -> atomic { path_remove_user() }
     fi
 }
 
-active proctype recall_run()
+active proctype invalidate_run()
 {
 end:
-    atomic { pin == PIN_RECALL_DUE -> pin = (unpinned -> pin : PIN_RECALLING) }
-    if :: pin == PIN_RECALLING -> assert(!unpinned); told = true :: else fi;
-    atomic { assert(pin); pin = (unpinned -> 0 : PIN_RECALLED) }
+    atomic { pin == PIN_INVALIDATION_DUE -> pin = (unpinned -> pin : PIN_INVALIDATING) }
+    if :: pin == PIN_INVALIDATING -> assert(!unpinned); told = true :: else fi;
+    atomic { assert(pin); pin = (unpinned -> 0 : PIN_INVALIDATED) }
 }
 
 active proctype program()
@@ -365,5 +365,5 @@ active proctype program()
 
 active proctype audit()
 {
-    atomic { timeout -> assert(released && !loan && !attached && !mapped && !pin) }
+    atomic { timeout -> assert(released && !exported && !known && !mapped && !pin) }
 }

@@ -23,7 +23,7 @@ foreach model, rules : {
   },
   'drop': {
     'CLOSED_CHECK': broken,
-    'LOAN_FIRST': broken,
+    'EXPORT_FIRST': broken,
     'STALL_REFUSAL': broken,
     'CUT': broken,
     'AWAITING': broken,

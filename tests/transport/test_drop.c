@@ -253,19 +253,19 @@ Test(grant, is_the_only_way_into_a_private_buffer_until_that_is_shared)
     assert_status(reach_every_way(&here, own), refusal);
 
     covey_grant *grant = grant_all(buffer);
-    covey_handle lent = *covey_grant_handle(grant);
-    assert_status(reach_every_way(&here, &lent), COVEY_DENIED);
+    covey_handle granted = *covey_grant_handle(grant);
+    assert_status(reach_every_way(&here, &granted), COVEY_DENIED);
     cr_assert(buffer_holds(buffer, 0, 64 * KIB, CANARY, 0));
-    assert_ok(far_reach(&lent));
+    assert_ok(far_reach(&granted));
     cr_assert(buffer_holds(buffer, 0, 64 * KIB, 7, 0));
     buffer_fill(buffer, 0, 64 * KIB, CANARY);
     assert_status(far_reach(own), COVEY_DENIED);
 
     assert_ok(covey_finish(covey_grant_revoke(grant, PATIENCE)));
-    assert_status(far_reach(&lent), COVEY_STALE);
-    for (uint64_t last = lent.generation + 2, generation = 0; generation <= last; generation++) {
-        lent.generation = generation;
-        cr_assert_neq(far_reach(&lent), COVEY_OK);
+    assert_status(far_reach(&granted), COVEY_STALE);
+    for (uint64_t last = granted.generation + 2, generation = 0; generation <= last; generation++) {
+        granted.generation = generation;
+        cr_assert_neq(far_reach(&granted), COVEY_OK);
     }
     cr_assert(buffer_holds(buffer, 0, 64 * KIB, CANARY, 0));
 
@@ -277,8 +277,8 @@ Test(grant, is_the_only_way_into_a_private_buffer_until_that_is_shared)
 
 Test(grant, of_one_private_buffer_opens_no_other)
 {
-    covey_buffer *lent = private_buffer(0), *other = private_buffer(0);
-    covey_handle made_up = *covey_grant_handle(grant_all(lent));
+    covey_buffer *granted = private_buffer(0), *other = private_buffer(0);
+    covey_handle made_up = *covey_grant_handle(grant_all(granted));
     assert_ok(far_reach(&made_up));
     made_up.id = covey_buffer_handle(other)->id;
     assert_status(far_reach(&made_up), COVEY_STALE);
@@ -288,9 +288,10 @@ Test(grant, of_one_private_buffer_opens_no_other)
 Test(grant, a_made_up_access_writes_no_read_only_private_buffer)
 {
     covey_buffer *buffer = private_buffer(COVEY_READ);
-    covey_handle own = *covey_buffer_handle(buffer), lent = *covey_grant_handle(grant_all(buffer));
-    own.access = lent.access = COVEY_READ | COVEY_WRITE;
-    assert_status(far_write(&far, &lent, 0, KIB, 3, 0), COVEY_DENIED);
+    covey_handle own = *covey_buffer_handle(buffer),
+                 granted = *covey_grant_handle(grant_all(buffer));
+    own.access = granted.access = COVEY_READ | COVEY_WRITE;
+    assert_status(far_write(&far, &granted, 0, KIB, 3, 0), COVEY_DENIED);
     assert_status(far_write(&far, &own, 0, KIB, 3, 0), COVEY_DENIED);
     assert_ok(covey_buffer_share(buffer));
     assert_status(far_write(&far, &own, 0, KIB, 3, 0), COVEY_DENIED);

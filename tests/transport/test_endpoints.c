@@ -1,4 +1,4 @@
-/* Connecting, the choice of backend, and what the ports do with strangers. */
+/* Connecting, the choice of backend, and what the ports do with intruders. */
 #include "base/limits.h"
 #include "conn/handshake.h"
 #include "rdma/engine/backend_support.h"
@@ -255,7 +255,7 @@ static void *page_map(int protection)
     return page;
 }
 
-Test(endpoints, lend_read_only_memory_for_reading_alone)
+Test(endpoints, export_read_only_memory_for_reading_alone)
 {
     endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
     assert_ok(covey_finish(connect_to(&a, &b)));
@@ -428,7 +428,7 @@ Test(table, another_major_version_or_a_wrong_file_is_refused)
     covey_transport_destroy(a.transport);
 }
 
-/* ---- Strangers ---- */
+/* ---- Intruders ---- */
 
 static int port_dial(const endpoint *to, bool local)
 {
@@ -465,7 +465,7 @@ static void check_still_serves(const endpoint *served)
     both_destroy(&friend, served);
 }
 
-Test(strangers, with_a_wrong_secret_are_told_so)
+Test(intruders, with_a_wrong_secret_are_told_so)
 {
     endpoint a = endpoint_open(NULL, 1), b = endpoint_open(NULL, 2);
     assert_fails(write_by(&a, &b, NULL), COVEY_DENIED, "different secrets");
@@ -477,7 +477,7 @@ Test(strangers, with_a_wrong_secret_are_told_so)
     check_still_serves(&b);
 }
 
-Test(strangers, with_random_bytes_are_hung_up_on)
+Test(intruders, with_random_bytes_are_hung_up_on)
 {
     endpoint served = endpoint_open(NULL, 1);
     test_random random = random_start();
@@ -510,7 +510,7 @@ static int port_enter(const endpoint *to, bool local, handshake *state)
     return fd;
 }
 
-Test(strangers, cannot_replay_a_handshake)
+Test(intruders, cannot_replay_a_handshake)
 {
     endpoint served =
         endpoint_open(COVEY_OPTIONS(covey_transport_options, .secret = known_secret), 1);
@@ -523,7 +523,7 @@ Test(strangers, cannot_replay_a_handshake)
     check_still_serves(&served);
 }
 
-Test(strangers, and_friends_that_talk_nonsense_do_no_harm)
+Test(intruders, and_friends_that_talk_nonsense_do_no_harm)
 {
     endpoint served =
         endpoint_open(COVEY_OPTIONS(covey_transport_options, .secret = known_secret), 1);
@@ -553,7 +553,7 @@ Test(strangers, and_friends_that_talk_nonsense_do_no_harm)
     check_still_serves(&served);
 }
 
-Test(strangers, and_friends_that_announce_descriptors_must_send_them)
+Test(intruders, and_friends_that_announce_descriptors_must_send_them)
 {
     endpoint served =
         endpoint_open(COVEY_OPTIONS(covey_transport_options, .secret = known_secret), 1);
@@ -568,7 +568,7 @@ Test(strangers, and_friends_that_announce_descriptors_must_send_them)
     check_still_serves(&served);
 }
 
-Test(strangers, a_thousand_silent_ones_keep_nobody_out)
+Test(intruders, a_thousand_silent_ones_keep_nobody_out)
 {
     enum {
         SILENT = 1000

@@ -16,7 +16,7 @@ static void wide_queue_start(void)
     pair_start();
 }
 
-TestSuite(parting, .init = wide_queue_start, .fini = pair_finish);
+TestSuite(disconnect, .init = wide_queue_start, .fini = pair_finish);
 
 static bool all_drained(covey_transport *transport)
 {
@@ -78,7 +78,7 @@ static void far_expect_notes(size_t count)
     assert_ok(status);
 }
 
-Test(parting, writes_notify_without_waiting_for_each_other_and_succeed_once_the_target_reads)
+Test(disconnect, writes_notify_without_waiting_for_each_other_and_succeed_once_the_target_reads)
 {
     far_stop_and_flood();
     assert_status(covey_wait_for(writes[0], 0), COVEY_PENDING);
@@ -88,7 +88,7 @@ Test(parting, writes_notify_without_waiting_for_each_other_and_succeed_once_the_
     far_expect_notes(FLOOD);
 }
 
-Test(parting, no_write_succeeds_if_the_target_dies_before_it_reads_the_notification)
+Test(disconnect, no_write_succeeds_if_the_target_dies_before_it_reads_the_notification)
 {
     far_stop_and_flood();
     child_kill(&far.child);
@@ -127,7 +127,7 @@ static void notify_when_told(side *there, test_child *parent, const void *handle
     assert_ok(covey_finish(notify(source, handle)));
 }
 
-Test(parting, a_notification_is_not_seen_before_the_kernel_has_its_acknowledgement)
+Test(disconnect, a_notification_is_not_seen_before_the_kernel_has_its_acknowledgement)
 {
     far_run(&far, notify_when_told, covey_buffer_handle(side_buffer(&here, KIB, 0, 0)),
             sizeof(covey_handle));
@@ -141,7 +141,7 @@ Test(parting, a_notification_is_not_seen_before_the_kernel_has_its_acknowledgeme
     assert_ok(covey_finish(wait));
 }
 
-Test(parting, a_target_that_ends_stays_for_a_writer_on_another_host_to_confirm)
+Test(disconnect, a_target_that_ends_stays_for_a_writer_on_another_host_to_confirm)
 {
     far_end writer = far_start_with("tcp");
     covey_transport_destroy(here.transport);
@@ -159,7 +159,7 @@ Test(parting, a_target_that_ends_stays_for_a_writer_on_another_host_to_confirm)
     far_finish(&writer);
 }
 
-Test(parting, a_peer_that_was_given_up_still_gets_its_notifications_and_its_memory)
+Test(disconnect, a_peer_that_was_given_up_still_gets_its_notifications_and_its_memory)
 {
     far_stop_and_flood();
     transport_lock(here.transport);
@@ -172,7 +172,7 @@ Test(parting, a_peer_that_was_given_up_still_gets_its_notifications_and_its_memo
     assert_ok(far_drop(&far, &target));
 }
 
-Test(parting, a_transport_that_ends_unheard_holds_no_memory_of_its_peer)
+Test(disconnect, a_transport_that_ends_unheard_holds_no_memory_of_its_peer)
 {
     far_stop_and_flood();
     covey_transport_destroy(here.transport);
@@ -182,7 +182,7 @@ Test(parting, a_transport_that_ends_unheard_holds_no_memory_of_its_peer)
     assert_ok(far_drop(&far, &target));
 }
 
-Test(parting, a_buffer_whose_keys_were_never_asked_for_is_forgotten)
+Test(disconnect, a_buffer_whose_keys_were_never_asked_for_is_forgotten)
 {
     covey_view source = covey_buffer_view(side_buffer(&here, KIB, 0, 1));
     target = far_buffer(&far, KIB, 0, 0);
