@@ -18,8 +18,8 @@ typedef struct data_socket data_socket;
 typedef void data_socket_ready_fn(void *arg, int fd);
 
 /*
- * Both ends ask with the same token: the end that is not `first` before the other, which dials.
- * Not on the loop.
+ * Both ends call this with the same token. The end that is not `pair->first` must call it earlier,
+ * because the other end dials at once. Not on the loop.
  */
 covey_status data_socket_open(const covey_pair *pair, uint64_t token, data_socket_ready_fn *ready,
                               void *arg, data_socket **request);
@@ -28,8 +28,9 @@ covey_status data_socket_open(const covey_pair *pair, uint64_t token, data_socke
 void data_socket_close(data_socket *request);
 
 /*
- * An address in a peer on this host that is writable for as long as its transport lives, and almost
- * surely in no other process. A system call that touches it first cannot hit a reused pid.
+ * An address in a peer on this host that is writable while its transport lives, and almost surely
+ * unmapped in any other process. Put it first in process_vm_writev(): if the pid has been reused,
+ * the call then fails before it touches another process's memory.
  */
 uint64_t pair_guard_address(const covey_pair *pair);
 

@@ -5,6 +5,7 @@
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #include <immintrin.h>
 
+/* A smaller transfer may fit in the cache, and a shorter row has too few whole lines to stream. */
 #define STREAMED_TRANSFER ((uint64_t)16 << 20)
 #define STREAMED_STRETCH 512
 #define LINE 64
@@ -36,7 +37,7 @@ lines_stream(char *to, size_t to_stride, const char *from, size_t from_stride, s
             line_stream(to + at + row * to_stride, from + at + row * from_stride);
 }
 
-/* The row at `next` is fetched meanwhile, since the hardware does not see it coming. */
+/* Prefetches the row at `next`: the hardware cannot predict a jump by a stride. */
 __attribute__((target("avx"))) static void row_stream(char *to, const char *from, const char *next,
                                                       size_t bytes)
 {

@@ -1,6 +1,7 @@
 /*
- * Something that paths depend on: a local buffer, a peer's buffer or grant, or a connection.
- * Closing it breaks those paths, and its owner's step runs when the last has let go.
+ * Something that must not go away while a path uses it: a local buffer, a peer's buffer or grant,
+ * or a connection. To close it, set `closed` and call dependency_changed(). Its users then let go
+ * in their own time, and its `step` is scheduled when the last one has.
  */
 #pragma once
 
@@ -30,17 +31,16 @@ static inline bool dependency_closed(const dependency *of)
     return of->closed.status != COVEY_OK;
 }
 
-/* Closed, and used by no path. */
+/* Closed, and no user is left. */
 static inline bool dependency_released(const dependency *of)
 {
     return dependency_closed(of) && list_empty(&of->uses);
 }
 
-/* Follows any change, and the setting of `closed`. */
+/* Schedules every user. If it is closed, also tells them why, and schedules its own step. */
 void dependency_changed(covey_transport *transport, dependency *changed);
 
-/* Fails if `used` is closed. `user` is scheduled after each change, with `broken` set by a close.
- */
+/* Fails if `used` is closed. Each change schedules `user`, and a close also sets `broken`. */
 covey_status dependency_use_take(dependency_use *use, dependency *used, step *user,
                                  kept_error *broken);
 

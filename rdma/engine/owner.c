@@ -10,7 +10,7 @@ struct resource_owner {
     covey_future dropped;
     covey_transport *transport;
     list_node resources;
-    size_t drops; /* under way, and one more until owner_fail() has begun them all */
+    size_t drops; /* in progress, plus one until owner_stop() or owner_fail() returns */
     kept_error result;
     loop_timer timer;
 };
@@ -22,7 +22,7 @@ typedef struct {
 
 /* ---- Waiting for drops ---- */
 
-/* Takes over a reference. */
+/* Records that one drop has ended. Takes over a reference to `owner->dropped`. */
 static void drop_count_down(resource_owner *owner, covey_status status, const char *why)
 {
     covey_transport *transport = owner->transport;
@@ -207,7 +207,10 @@ static resource *owner_take(resource_owner *owner)
 covey_future *owner_fail(resource_owner *owner)
 {
     covey_transport *transport = owner->transport;
-    /* A drop waits one lease for a stalled peer, but without limit for this process's own uses. */
+    /*
+     * A drop waits one lease for a stalled peer, but without limit for transfers of this process.
+     * So the owner has a deadline of its own.
+     */
     (void)covey_future_retain(&owner->dropped);
     loop_timer_start(transport->loop, &owner->timer,
                      clock_add(clock_after(transport->lease), transport->lease));

@@ -18,7 +18,7 @@ typedef struct resource resource;
 typedef struct resource_owner resource_owner;
 
 typedef struct {
-    /* Gives it up, once. NULL if there is nothing to wait for. */
+    /* Runs at most once. Returns NULL if there is nothing to wait for. */
     covey_future *(*drop)(resource *item, covey_duration timeout);
 
     /* A reference that keeps only the struct. The first is taken under the transport's lock. */
@@ -36,10 +36,10 @@ struct resource {
 
 /* ---- For those who make resources ---- */
 
-/* The owner of what this thread makes now, or NULL. Ask first, since this can fail. */
+/* The owner of what this thread makes now, or NULL. It can fail, so call it before making any. */
 covey_status owner_for_new(covey_transport *transport, resource_owner **owner);
 
-/* Once the resource is whole. Accepts a NULL owner. */
+/* Call last, since the owner's failure may drop the resource at once. Accepts a NULL owner. */
 void resource_init(resource *item, const resource_kind *kind, covey_transport *transport,
                    resource_owner *owner);
 
@@ -49,7 +49,7 @@ bool resource_owner_is_running(const resource *item);
 /* From now on no failure drops it. */
 void resource_disown(resource *item);
 
-/* The program's drop: the kind's, unless a failure has done that already. */
+/* For the public drop function. Calls `kind->drop`, unless the owner's failure already has. */
 covey_future *resource_drop(resource *item, covey_duration timeout);
 
 /* ---- For those who run owners ---- */

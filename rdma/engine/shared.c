@@ -10,7 +10,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-/* The kernel would answer either excess by killing the process. */
+/* Beyond either limit the kernel kills the process (the OOM killer, SIGXFSZ), so check first. */
 static covey_status size_check(uint64_t bytes)
 {
     struct sysinfo system;

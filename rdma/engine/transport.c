@@ -3,7 +3,10 @@
 
 #include <stdlib.h>
 
-/* The deferred jobs that this thread is working through. Later ones join them: no recursion. */
+/*
+ * The deferred items that this thread is running. If one takes the lock and defers more, those join
+ * this list, so that the stack does not grow.
+ */
 static _Thread_local list_node *draining;
 
 void transport_defer(covey_transport *transport, work_item *work, void (*run)(work_item *work))

@@ -1,17 +1,21 @@
 /*
- * The transport's own state, and the rules that every folder of rdma/ keeps.
+ * The state that every layer of a transport shares, and the rules that they all keep.
  *
- * One lock guards everything, and functions here expect it held unless they say otherwise. It is
- * never held across a backend's entry (bar those that only compute), user code or a bulk copy.
+ * One lock guards everything. Functions in rdma/engine to rdma/transfer expect it held, unless they
+ * say otherwise. It is never held across user code, a bulk copy, or a call to a backend that could
+ * block.
  *
- * An object does not call into another's state machine. It schedules the other's *step*, and steps
- * run one after another just before the lock is dropped, so none is ever entered twice. What must
- * run without the lock is *deferred* to just after, or posted to a thread:
+ * An object does not call into another's state machine. It schedules the other's *step*, and
+ * transport_unlock() runs the steps one after another before it drops the lock, so none is ever
+ * re-entered. What must run without the lock is *deferred* until just after that, or posted to a
+ * thread:
  *
- *   setup     one thread, in order: backends' set-up, and the messages that must not overtake it
- *   cleanup   one thread: releases, which may wait on a GPU and so must not hold up set-up
- *   copiers   batches that copy on the calling thread, and those that were cut on the loop
- *   callbacks one thread: subscriptions
+ *   setup      One thread, in order. Backends' set-up, and messages that must not overtake it.
+ *   cleanup    One thread. Releases, which may wait on a GPU and so must not hold up `setup`.
+ *   copiers    Batches that are long copies, and batches that the loop would otherwise submit.
+ *   callbacks  One thread. Calls to subscriptions and pins.
+ *
+ * The loop reads the control connections, and runs the timers.
  */
 #pragma once
 
@@ -26,7 +30,9 @@
 
 #include <covey/backend.h>
 
-/* Idempotent work under the lock. */
+/*
+ * Advances one object's state machine, under the lock. It must tolerate running with nothing to do.
+ */
 typedef struct step {
     list_node node;
     void (*run)(struct step *step);
@@ -74,7 +80,7 @@ static inline event_loop *transport_loop(const covey_transport *transport)
     return transport->loop;
 }
 
-/* Without the lock. */
+/* These need no lock. They keep the memory, not the connections or the threads. */
 covey_transport *transport_retain(covey_transport *transport);
 void transport_release(covey_transport *transport);
 
@@ -86,9 +92,10 @@ static inline void transport_lock(covey_transport *transport)
 /* Runs the steps, drops the lock, and runs what was deferred. May change covey_error(). */
 void transport_unlock(covey_transport *transport);
 
-/* Unlocks and returns `status`, with this thread's message kept. */
+/* Unlocks and returns `status`. The steps may change covey_error(), so this restores it. */
 covey_status transport_unlock_with(covey_transport *transport, covey_status status);
 
+/* Has this thread run `work` just after it drops the lock. */
 void transport_defer(covey_transport *transport, work_item *work, void (*run)(work_item *work));
 
 /* Fails once the transport is being destroyed. */

@@ -8,7 +8,7 @@ typedef struct transport_op transport_op;
 typedef struct {
     future_kind future; /* `destroy` and `cancel` are TRANSPORT_OP_FUTURE's */
 
-    /* For a cancel, a deadline or the transport's end. May repeat, but not after the end. */
+    /* For a cancel, a deadline or the transport's destruction. May repeat until `ended`. */
     void (*abort)(transport_op *op, covey_status status);
 
     /* May be NULL. Frees what the operation points to, without the lock. */
@@ -38,11 +38,11 @@ static inline const transport_op_kind *transport_op_kind_of(const transport_op *
     return CONTAINER_OF(op->future.kind, const transport_op_kind, future);
 }
 
-/* `op` starts a zeroed block from malloc, which the future then owns. */
+/* `op` is the first member of a zeroed block from malloc(), which the future then owns. */
 void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
                         covey_duration timeout);
 
-/* Ends the future with `result`, once the lock is dropped. */
+/* Marks it ended now. Its future ends with `result` after the lock is dropped. */
 void transport_op_end(transport_op *op);
 
 /* What to say of an operation that was aborted with `status`: "timed out", and so on. */

@@ -11,7 +11,10 @@
 
 #define MOST_NAMES 64
 
-/* Users may keep a future beyond its transport, so the shared ones last as long as the process. */
+/*
+ * A future that has already succeeded, for each backend's name. Transfers that end within their
+ * call all return it. A user may keep it beyond the transport, so it lasts as long as the process.
+ */
 static struct {
     small_lock lock;
     struct done_future {

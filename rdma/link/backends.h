@@ -31,7 +31,7 @@ void backends_stop(covey_transport *transport);
 /* The backend's number, or NO_BACKEND. Needs no lock. */
 int backend_find(const covey_transport *transport, const char *name);
 
-/* The same for a name that a user gave, with an error; NULL and "" give the transport's choice. */
+/* The same for a user's name, with an error. NULL and "" mean `only_backend`, or NO_BACKEND. */
 covey_status backend_require(const covey_transport *transport, const char *name, int *backend);
 
 /* On the setup thread, without the lock. Opens it the first time. */

@@ -6,8 +6,10 @@
 
 #include <string.h>
 
+/* A failed lane is avoided for 50 ms, doubling with each fault in a row up to about 25 s. */
 #define FIRST_BACKOFF COVEY_MILLISECONDS(50)
 #define MOST_BACKOFF_DOUBLINGS 9
+/* A transfer fails, rather than wait, once every usable lane has failed this often in a row. */
 #define FAULTS_BEFORE_GIVING_UP 3
 
 /* ---- On the setup thread ---- */
@@ -30,6 +32,7 @@ static void lane_send_state(peer_link *link, uint32_t index, bool ready, const c
         peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &message), (covey_parcel *)offer);
 }
 
+/* Records why the lane is being closed: `fault`, or NULL for a deliberate close. */
 static void lane_record_close(peer_link *link, link_lane *lane, const char *fault)
 {
     lane->deliberate = !fault;
@@ -45,7 +48,7 @@ static void lane_record_close(peer_link *link, link_lane *lane, const char *faul
               link->remote->name, fault);
 }
 
-/* Closes this end, and moves to `epoch`. */
+/* Closes this end once no thread is submitting to it, and moves to `epoch`. Drops the lock. */
 static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
 {
     assert_on_setup(link->remote->transport);
@@ -119,7 +122,7 @@ static void lane_on_peer_closed(peer_link *link, const Wire__TransportLane *mess
     link_lane *lane = &link->lanes[message->index];
     bool is_newer = message->epoch > lane->epoch;
     if (message->deliberate) {
-        /* This end may have taken the peer's close for a fault. */
+        /* This end may have seen the peer's deliberate close as an error, and counted a fault. */
         lane_clear_faults(lane);
     } else if (is_newer && lane->state != LANE_BROKEN) {
         lane_record_close(link, lane, message->fault);
@@ -218,6 +221,7 @@ void covey_lane_failed(const covey_pair *pair, uint32_t index, const char *why)
     transport_unlock(transport);
 }
 
+/* lane_choose() uses the first of these groups that has a member. */
 typedef enum {
     AMONG_BEST,
     AMONG_HEALTHY,

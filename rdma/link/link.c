@@ -123,7 +123,8 @@ void link_on_greeting(inbound *in)
         kept_catch(&refusal, link_get(in->from, backend, &link));
     }
     if (link && refusal.status == COVEY_OK) {
-        if (link->greeted && link->state == LINK_REFUSED) /* it may have had no link to tell yet */
+        /* Repeat a refusal: the peer ignored the first one if it had no link yet. */
+        if (link->greeted && link->state == LINK_REFUSED)
             greeting_send(in->from, name, &link->refusal, NULL);
         link_greet(link);
         covey_parcel parcel = {greeting->parcel.data, greeting->parcel.len, in->parcel.fds,

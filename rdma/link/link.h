@@ -1,8 +1,12 @@
 /*
- * One backend between two transports: the greetings, and the lanes with their epochs.
+ * A link is one backend between two transports. Each end first sends the backend's *greeting*. A
+ * backend that has a network then opens *lanes* as they are needed: connections or queue pairs,
+ * which fail and are reopened one by one.
  *
- * A lane's epoch rises only after this end has closed or opened it, and the peer is told in the
- * same breath. So once `peer_epoch` has passed a batch's epoch, nothing of that batch can land.
+ * A lane's *epoch* is odd while it is open and even while it is closed. An end raises the epoch
+ * only after it has really closed or opened its side, and then tells the peer. So once `peer_epoch`
+ * is above the epoch in which a batch was sent, no byte of that batch can still land, and it is
+ * safe to send it again or to report its failure.
  */
 #pragma once
 
@@ -21,13 +25,13 @@ typedef struct {
     link_lane_state state;
     void *object;
     bool opened, connected; /* lane_open and lane_connect have succeeded */
-    bool deliberate;        /* it was last closed to abort, to cut, or for a bad batch */
+    bool deliberate;        /* its last close was an abort, a cut or a bad batch: no fault */
     uint64_t epoch, peer_epoch;
     uint64_t awaited_epoch; /* until `peer_epoch` reaches it, a write that was given up may land */
     uint32_t batches, submitting;
-    uint64_t bytes;  /* in flight */
-    unsigned faults; /* since a batch last got through */
-    int64_t retry_at;
+    uint64_t bytes;   /* in flight */
+    unsigned faults;  /* since a batch last got through */
+    int64_t retry_at; /* after a fault, other lanes are preferred until then */
 } link_lane;
 
 /* The lanes that a path may take and those that it prefers, a bit for each. */
@@ -53,15 +57,16 @@ typedef struct peer_link {
     covey_link_limits limits;
     link_lane *lanes;
     bool worked;                       /* a lane has been up */
-    kept_error last_fault, peer_fault; /* of any lane; the second as the other end saw it */
+    kept_error last_fault, peer_fault; /* the latest of any lane: here, and at the peer */
     work_item update;
     bool update_due;
 
+    /* For the layers above: transfer/batch.c, and memory/import.c for `wanted` and `asked`. */
     step pump;
-    list_node small, bulk; /* peer transfers with batches to cut */
-    list_node failed;      /* batches that wait for their lane's close, or to go again */
-    list_node wanted;      /* keys that are yet to be asked for */
-    unsigned asked;
+    list_node small, bulk; /* peer transfers that have more to send */
+    list_node failed;      /* batches that wait for their lane to close, or for a retry */
+    list_node wanted;      /* imported_keys that wait for `asked` to fall */
+    unsigned asked;        /* requests for keys that the peer has not answered */
     uint64_t bytes_written, bytes_read, lanes_opened;
 } peer_link;
 
@@ -82,7 +87,7 @@ peer_link *link_named(peer *remote, const char *name);
 /* Wakes what waits for the link or for one of its lanes. */
 void link_changed(peer_link *link);
 
-/* Has the setup thread greet the peer, if it has not, and call lanes_update(). */
+/* Has the setup thread send the greeting, if it has not yet, and call lanes_update(). */
 void link_post_update(peer_link *link);
 
 /* Without the lock. */
@@ -91,24 +96,25 @@ void links_free(peer *remote);
 /* ---- lane.c ---- */
 
 /*
- * The least loaded usable lane that is up and has under `depth` batches, among the best that are
- * healthy. Opens lanes as needed. COVEY_PENDING if none has room yet, or while a write that was
- * given up could still land on top of a new one. Fails if all keep failing.
+ * Picks the least loaded lane that is up and has under `depth` batches, preferring `lanes.best` and
+ * lanes without recent faults. Opens lanes as needed. Returns COVEY_PENDING if none has room, or
+ * while an abandoned write could still land on top of a new one. Fails if all lanes keep failing.
  */
 covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index);
 
-/* Has the lane closed, for a fault or (NULL) deliberately. */
+/* Has the setup thread close the lane. `fault` is NULL for a deliberate close. */
 void lane_break(peer_link *link, int index, const char *fault);
 
-/* The lane's latest close was not its own fault, so it counts against neither it nor its batches.
+/*
+ * Marks the lane's last close as deliberate: it causes no backoff, and uses up no batch's attempt.
  */
 void lane_clear_faults(link_lane *lane);
 
-/* On the setup thread, and they drop the lock meanwhile. Close every lane that is open. */
+/* Close every open lane. On the setup thread; they drop the lock meanwhile. */
 void link_cut(peer_link *link);
 void links_cut(peer *remote);
 
-/* Likewise. Closes the lanes that are broken, and opens those that are wanted. */
+/* Closes broken lanes and opens wanted ones. On the setup thread; drops the lock meanwhile. */
 void lanes_update(peer_link *link);
 
 inbound_fn link_on_greeting, link_on_lane;

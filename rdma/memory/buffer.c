@@ -109,7 +109,10 @@ static void free_on_cleanup(work_item *work)
             slot->table.region_close(slot->state, region->object);
         kept_clear(&region->refusal);
     }
-    /* A stalled peer's own mapping keeps shared memory alive, so that can always go. */
+    /*
+     * Leak memory that a stalled peer may still write. Shared memory is the exception: the peer has
+     * its own mapping of it, which outlives ours.
+     */
     bool safe = !buffer->base.abandoned || buffer->memory.fd >= 0;
     if (safe && buffer->allocated)
         memory_free(&buffer->memory);
@@ -231,7 +234,7 @@ static covey_status host_memory_check(const covey_buffer_options *options, covey
     size_t lead = (uintptr_t)data % (size_t)getpagesize();
     if (msync(data - lead, bytes + lead, MS_ASYNC) != 0 && errno == ENOMEM)
         return fail(COVEY_INVALID, "the %" PRIu64 " bytes at %p are not all mapped", bytes, data);
-    /* The first and the last word that lie wholly inside, so that no other memory is touched. */
+    /* Probe the first and last aligned 4-byte words that lie wholly inside the buffer. */
     model->read_only =
         bytes >= 8 && !(page_allows(data + 3, true) && page_allows(data + bytes - 4, true));
     if (!(model->base.handle.access & COVEY_WRITE) || !model->read_only)

@@ -9,6 +9,7 @@ typedef enum {
     REGION_TRIED,
 } region_state;
 
+/* The buffer's registration with one backend. */
 typedef struct {
     region_state state;
     void *object;
@@ -21,7 +22,7 @@ struct covey_buffer {
     bool allocated;
     _Atomic bool disowned; /* by covey_buffer_disown(): its grants have no owner */
     bool grants_only;      /* under the lock */
-    bool read_only;        /* its first or last page is mapped so */
+    bool read_only;        /* its first or last page is not writable */
     uint64_t gpu_memory;   /* gpu_memory_id() when it was registered; 0 for other memory */
     covey_release_fn *release;
     void *release_arg;
@@ -50,11 +51,14 @@ static inline covey_access buffer_own_access(const covey_buffer *buffer)
     return buffer->grants_only ? 0 : buffer->base.handle.access;
 }
 
-/* COVEY_OK once the backend has the buffer, COVEY_PENDING until then (it asks), or the refusal. */
+/* COVEY_OK if the backend has registered it, or the refusal; else starts that: COVEY_PENDING. */
 covey_status region_ready(covey_buffer *buffer, int backend);
 
-/* Tries now, again if it was refused. On the setup thread, which drops the lock; keep it in use. */
+/*
+ * Registers the buffer with the backend now, even after a refusal. On the setup thread. It drops
+ * the lock, so the caller needs a hold on the buffer or an export of it.
+ */
 covey_status region_open_now(covey_buffer *buffer, int backend);
 
-/* region_ready() asks those backends again. */
+/* Clears cached errors, so that region_ready() tries those backends again. */
 void regions_forget_refusals(covey_buffer *buffer);

@@ -12,7 +12,7 @@ typedef struct {
     list_node node;
     exportable *item;
     peer *importer;
-    uint32_t backends; /* a bit for each that it has keys for */
+    uint32_t backends; /* a bit for each backend whose keys the importer has */
     void *keys_object[MOST_BACKENDS];
 } peer_export;
 
@@ -84,7 +84,7 @@ static void export_end(peer_export *exported)
     free(exported);
 }
 
-/* The backends through which the importer can reach the item's memory. */
+/* The backends by which the importer can reach the item. A grant uses the keys of its buffer. */
 static uint32_t export_backends(const peer_export *exported)
 {
     const peer_export *of_buffer =
@@ -92,6 +92,7 @@ static uint32_t export_backends(const peer_export *exported)
     return of_buffer ? of_buffer->backends : 0;
 }
 
+/* Whether closing the importer's lanes ends its access. Without lanes it must be fenced already. */
 static bool export_can_be_cut(const peer_export *exported)
 {
     for (int i = 0; i < MOST_BACKENDS; i++)
@@ -102,7 +103,10 @@ static bool export_can_be_cut(const peer_export *exported)
 
 void exports_reclaim(peer *importer)
 {
-    /* The table changes as exports end, but a lost peer gets no new ones. */
+    /*
+     * Collect first: export_end() changes the table and drops the lock. A lost peer gets no new
+     * exports meanwhile.
+     */
     list_node ending;
     list_init(&ending);
     MAP_FOR_EACH (entry, &importer->memory->exports) {
@@ -167,6 +171,7 @@ static covey_status buffer_export(covey_buffer *buffer, peer_link *link, covey_p
 {
     covey_transport *transport = buffer->base.transport;
     peer_export *exported;
+    /* Before the lock is dropped below, so that a drop meanwhile waits for this peer. */
     COVEY_TRY(export_get(&buffer->base, link->remote, &exported));
     if (!buffer->memory.bytes)
         return COVEY_OK;
@@ -336,8 +341,8 @@ void exportable_finished(exportable *item)
 }
 
 /*
- * The invalidate went out before the lanes close, so a peer that wakes reads it before it can open
- * them again.
+ * `invalidate` was sent before the lanes close here. So a stalled peer that wakes up reads it, and
+ * stops using the keys, before it can reopen a lane.
  */
 static void export_cut(peer_export *exported)
 {
@@ -348,6 +353,7 @@ static void export_cut(peer_export *exported)
     export_end(exported);
 }
 
+/* A drop's deadline has passed: cuts off the peers that have not answered, or fails the drop. */
 static void cut_on_setup(work_item *work)
 {
     drop_op *drop = CONTAINER_OF(work, drop_op, cutting);
@@ -376,6 +382,7 @@ static void cut_on_setup(work_item *work)
     transport_unlock(transport);
 }
 
+/* A drop cannot be cancelled. Only its deadline has an effect. */
 static void drop_abort(transport_op *op, covey_status status)
 {
     drop_op *drop = CONTAINER_OF(op, drop_op, op);

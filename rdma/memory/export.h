@@ -1,11 +1,26 @@
 /*
- * The owner's side: buffers and grants are *exportable*, and an *export* records that one peer has
- * one.
+ * The owner's side of memory. A buffer or a grant is an *exportable*, and an *export* records that
+ * one peer has been given its keys or spans. import.h is the other side.
  *
- * Closing an exportable invalidates its exports. Each ends when the peer returns it, when the
- * peer's lanes are cut (if every backend that it has keys for has lanes), or when the peer is
- * fenced. Exports end only on the setup thread, behind any lane that the peer closed before it
- * answered.
+ * One drop, or one revoke, goes like this:
+ *
+ *   1. covey_buffer_drop() reaches exportable_close(). From now on peers that ask for the buffer
+ * get COVEY_STALE. Each peer that has an export is sent `invalidate`, and the local paths that use
+ *      the buffer break (engine/dependency.h), which fails their transfers.
+ *   2. At each such peer, import_on_invalidate() breaks the paths that use its remote_buffer. When
+ *      their batches have come back and their pins are gone, it releases the keys, and only then
+ *      sends `invalidate_ack`.
+ *   3. export_on_invalidate_ack() withdraws the keys and ends the export. That runs on the setup
+ *      thread, so it follows the closing of any lane that the peer closed before it answered.
+ *   4. When no export, path or hold is left, exportable_step() calls `finish`. For a buffer,
+ *      free_on_cleanup() deregisters the memory and frees or releases it. Then the future ends.
+ *
+ * If a peer has not answered by the drop's deadline, cut_on_setup() closes the lanes to it, which
+ * ends its access and so its export. A backend without lanes, such as shm, cannot be cut. The drop
+ * then fails with COVEY_DEADLINE, and the memory stays until the peer answers or is *fenced*: it
+ * has said `drained`, or its process has exited. A lost peer's exports end by the same rule.
+ *
+ * tests/model/drop.pml checks this protocol.
  */
 #pragma once
 
@@ -28,8 +43,8 @@ struct exportable {
     covey_handle handle;
     dependency dependency;
     list_node exports;
-    size_t holds;   /* jobs that use its memory */
-    bool abandoned; /* a stalled peer may still touch it, and the transport cannot wait */
+    size_t holds;   /* work items and GPU jobs that use its memory */
+    bool abandoned; /* the transport was destroyed while a stalled peer could still touch it */
     struct drop_op *drop;
     void (*finish)(exportable *item); /* nothing uses it any more; calls exportable_finished() */
 };
@@ -43,7 +58,7 @@ covey_status exportable_find(const peer *asker, uint64_t id, uint64_t generation
 
 void exportable_unhold(exportable *item);
 
-/* Starts closing. Does nothing a second time. */
+/* Step 1 above. Does nothing a second time. */
 void exportable_close(exportable *item);
 
 /* Its `drop` is exportable_close() with a future, which fails if an export outlasts the timeout. */
@@ -53,16 +68,17 @@ extern const resource_kind exportable_kind;
 void exportable_retain(exportable *item);
 void exportable_release(exportable *item);
 
-/* Ends that future. The caller may then free the item. */
+/* Ends the drop's future. `finish` calls this once the memory has been released. */
 void exportable_finished(exportable *item);
 
 void exportables_close(covey_transport *transport);
 
-/* On the setup thread: ends those exports of a lost peer, whose lanes are cut, that can be ended.
- */
+/* On the setup thread, after links_cut(): ends the exports that a lost peer can no longer use. */
 void exports_reclaim(peer *importer);
 
-/* Gives up waiting for a lost peer. */
+/*
+ * For a transport's destruction: stops waiting for a lost peer, and leaks what it can still touch.
+ */
 void exports_abandon(peer *importer);
 
 inbound_fn export_on_attach, export_on_declined, export_on_ask_grant, export_on_invalidate_ack;

@@ -3,7 +3,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* Keys come with descriptors, which must not pile up. */
+/*
+ * Requests for keys in flight on a link. Each answer may carry descriptors, which count against
+ * `ulimit -n` until they are imported.
+ */
 #define MOST_ASKED 128
 
 void item_send(peer *remote, Wire__TransportMessage__BodyCase body, uint64_t id,
@@ -242,7 +245,7 @@ static covey_status keys_import(const peer_link *link, const inbound *in, import
     for (size_t i = 0; i < in->parcel.fd_count; i++)
         if (in->parcel.fds[i] < 0)
             return fail(COVEY_NO_MEMORY, "no descriptor is left for the buffer: raise `ulimit -n`");
-    /* Keys with no access of their own must serve whatever a later grant allows. */
+    /* A `grants_only` buffer reports no access, but its keys must serve any later grant. */
     covey_handle handle = {.owner = link->view.pair.peer,
                            .access = answer->access ? answer->access : COVEY_READ | COVEY_WRITE,
                            .id = answer->id,
@@ -262,7 +265,11 @@ static void keys_take(remote_buffer *remote, peer_link *link, const inbound *in)
     covey_transport *transport = in->from->transport;
     const Wire__TransportKeys *answer = in->message->keys;
     imported_keys *keys = &remote->keys[link->backend], got = {0};
-    keys->state = KEYS_WANTED; /* no longer the owner's to answer, so a loss leaves it awaited */
+    /*
+     * Leave KEYS_ASKED before the lock is dropped. If the peer were lost meanwhile, imports_close()
+     * would take this import off `awaited`, and `remote` would be freed under us.
+     */
+    keys->state = KEYS_WANTED;
     if (remote->described && remote->bytes != answer->bytes)
         kept_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
     transport_unlock(transport);

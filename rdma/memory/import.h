@@ -1,12 +1,12 @@
 /*
- * What this side holds of a peer's memory.
+ * What this side holds of a peer's memory. export.h is the owner's side, and describes a drop.
  *
- * An *remote buffer* has a buffer's keys, for each backend that was tried, and lasts until the
- * owner invalidates it. A *remote grant* has a grant's spans. Transfers through a grant use both,
- * so a revoke leaves the mapping in place for the next grant.
+ * A remote_buffer has a buffer's keys for each backend that was tried: `attach` asks for them, and
+ * `keys` answers. It lasts until the owner invalidates it. A remote_grant has a grant's spans. A
+ * transfer through a grant uses both, so a revoke leaves the mapping in place for the next grant.
  *
- * A remote buffer's `access` is what the buffer's own handle allows. That is nothing for a buffer
- * that is `grants_only`, whose keys are then of use only together with a remote grant.
+ * A remote_buffer's `access` is what the buffer's own handle allows. That is nothing if the buffer
+ * is `grants_only`: its keys can then be used only together with a remote_grant.
  */
 #pragma once
 
@@ -28,8 +28,8 @@ typedef struct {
     peer *owner;
     uint64_t id, generation;
     covey_access access;
-    bool invalidated; /* the owner waits to hear that it has been given back */
-    unsigned awaited; /* answers that the owner has yet to give, and imports in progress */
+    bool invalidated; /* import_free() owes the owner an `invalidate_ack` */
+    unsigned awaited; /* unanswered requests and imports in progress; these delay the release */
 } peer_import;
 
 typedef enum {
@@ -55,7 +55,7 @@ typedef struct {
     uint64_t bytes;
     covey_device device;
     uint32_t misalignment;
-    int usual_backend; /* the one last chosen freely for host memory */
+    int usual_backend; /* the last that a path chose for host memory; for tiny_copy() */
     work_item releasing;
     imported_keys keys[MOST_BACKENDS];
 } remote_buffer;
@@ -65,11 +65,13 @@ typedef struct {
     span_set spans; /* known once nothing is awaited */
 } remote_grant;
 
-/* These find or make it, and the peer is not lost. A new remote grant is asked for at once. */
+/* These find or create it. The peer must not be lost. A new remote_grant is asked for at once. */
 covey_status remote_buffer_get(peer *owner, uint64_t id, remote_buffer **found);
 covey_status remote_grant_get(peer *owner, uint64_t id, uint64_t generation, remote_grant **found);
 
-/* A path has let go. Frees it if it is unused and unknown to the owner, who never invalidates it.
+/*
+ * Call when a path lets go. If no keys were ever asked for, the owner will never send `invalidate`,
+ * so this frees it once it is unused.
  */
 void remote_buffer_put(remote_buffer *remote);
 
@@ -79,10 +81,10 @@ covey_status remote_buffer_keys(remote_buffer *remote, peer_link *link);
 /* Records what the owner says that the buffer's own handle allows. Once given, that stays. */
 void remote_buffer_allow(remote_buffer *remote, covey_access access);
 
-/* remote_buffer_keys() asks for those again. */
+/* Clears cached errors, so that remote_buffer_keys() asks again. */
 void remote_buffer_forget_refusals(remote_buffer *remote);
 
-/* The peer is lost. */
+/* Closes everything that was imported from a peer that is lost. */
 void imports_close(peer *owner);
 
 /* Sends any of the messages whose body is a TransportItem, unless the peer is lost. */

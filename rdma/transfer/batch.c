@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+/* How many lane failures one batch may suffer before its transfer fails. */
 #define MOST_ATTEMPTS 8
 
 typedef struct {
@@ -15,12 +16,12 @@ typedef struct {
     void *lane_object;
     uint64_t epoch;
     unsigned attempts;
-    bool counted; /* it is known whether the latest attempt counts */
+    bool counted; /* batch_count_attempt() has seen the latest failure */
     const covey_selection *selection;
     covey_piece pieces[];
 } batch;
 
-/* ---- Cutting ---- */
+/* ---- Splitting ---- */
 
 static covey_piece item_at(const peer_transfer *peer_run, size_t item)
 {
@@ -73,7 +74,7 @@ static covey_piece cursor_take(piece_cursor *cursor, covey_piece next, uint64_t 
     return next;
 }
 
-/* The most that the next cut can give. */
+/* An upper bound on what pieces_take() returns. */
 static size_t pieces_bound(const peer_transfer *peer_run, const covey_link_limits *limits)
 {
     size_t left = peer_run->cursor.items - peer_run->cursor.item + 2;
@@ -102,7 +103,7 @@ size_t pieces_take(peer_transfer *peer_run, const covey_link_limits *limits, cov
     return count;
 }
 
-/* ---- Coming back ---- */
+/* ---- Completing ---- */
 
 static void batch_free(batch *sent)
 {
@@ -135,6 +136,7 @@ static void batch_return(batch *sent, covey_status status)
         if (lane->epoch == sent->epoch)
             lane_break(link, sent->lane, error_for(status));
         sent->counted = false;
+        /* An atomic may have been applied already, so it is never sent again. */
         if (is_atomic)
             batch_fail(sent, fail(COVEY_PEER_LOST, "%s", error_for(status)));
         list_append(&link->failed, &sent->failed);
@@ -166,7 +168,7 @@ static void on_batch_done(covey_batch *work, covey_status status)
     transport_unlock(transport);
 }
 
-/* ---- Going out ---- */
+/* ---- Sending ---- */
 
 static covey_status backend_submit(batch *sent)
 {
@@ -270,7 +272,10 @@ static covey_status batch_create(peer_transfer *peer_run, int lane)
     return status;
 }
 
-/* Bulk leaves a place on each lane for small transfers, and those that are copied need none. */
+/*
+ * Bulk transfers leave one place free on each lane, so that a small one need not wait behind them.
+ * A small copy runs on the caller's thread, and so is not limited at all.
+ */
 static covey_status peer_transfer_choose_lane(const peer_transfer *peer_run, int *lane)
 {
     peer_link *link = peer_run->path->link;
@@ -308,7 +313,10 @@ static void queue_pump(list_node *queue)
     }
 }
 
-/* Once both ends have closed its lane, since either may know that the lane was not at fault. */
+/*
+ * Counts a failure against the batch, unless the lane was closed deliberately. Call only once both
+ * ends have closed it, because either end may be the one that knows.
+ */
 static void batch_count_attempt(batch *sent, const link_lane *closed)
 {
     if (sent->counted)
@@ -318,7 +326,11 @@ static void batch_count_attempt(batch *sent, const link_lane *closed)
         batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
 }
 
-/* Gives a batch up once this end of its lane is closed, and sends it again once both are. */
+/*
+ * Handles a batch whose lane has failed. To give it up, this end of the lane must be closed, so
+ * that the local memory is free. To send it again, both ends must be, or late bytes of the old
+ * attempt could overwrite a later write.
+ */
 static void batch_recover(batch *sent)
 {
     peer_transfer *peer_run = sent->peer_run;
@@ -342,6 +354,9 @@ static void batch_recover(batch *sent)
     }
     if (peer_run->result.status == COVEY_OK)
         return;
+    /*
+     * An abandoned write may land until the peer closes its end, so lane_choose() waits for that.
+     */
     if (peer_run->path->writes && old->awaited_epoch <= sent->epoch)
         old->awaited_epoch = sent->epoch + 1;
     batch_free(sent);

@@ -59,7 +59,10 @@ void credit_return(covey_transport *transport, uint64_t connection)
     step_schedule(transport, &sender->notes->acks);
 }
 
-/* Credit rides on acknowledgements. Alone it goes in batches, or when the sender has none left. */
+/*
+ * Credit is returned with each acknowledgement. Without one, it waits until a quarter of the window
+ * is owed or the sender has none left, to save messages.
+ */
 static bool credit_is_due(const peer *sender)
 {
     uint32_t window = sender->transport->note_window, owed = sender->notes->credit_owed;
@@ -78,7 +81,7 @@ static void acks_abandon(peer *sender)
     notes_queue(&sender->notes->arrived);
 }
 
-/* One acknowledgement is queued at a time, so those behind a full socket merge into the next. */
+/* Only one acknowledgement is unsent at a time. Notes that arrive meanwhile share the next. */
 static void acks_step(step *work)
 {
     peer *sender = CONTAINER_OF(work, peer_notes, acks)->remote;

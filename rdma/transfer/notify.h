@@ -1,12 +1,13 @@
 /*
- * Notifications travel on the control connection, after their data has landed. The target
- * acknowledges them by count, and a write succeeds when its own has been acknowledged.
+ * A notification travels on the control connection, as a *note*, after its data has landed. The
+ * target acknowledges notes by count, and a write succeeds when its own has been acknowledged.
  *
- * A program may exit as soon as it sees a notification. So a notification reaches its tag's queue
- * only once the kernel has taken the acknowledgement, or the connection can carry none.
+ * A program may exit as soon as it sees a notification, and the write must still succeed. So a note
+ * reaches its tag's queue only once the kernel has taken the acknowledgement, or the connection is
+ * broken.
  *
- * A sender spends a credit on each notification, which comes back when that leaves the queue or
- * becomes a leftover (see tags.h).
+ * A sender spends a credit on each note, which bounds the target's memory. The credit comes back
+ * when the note is claimed, is discarded or becomes a leftover (see tags.h).
  */
 #pragma once
 

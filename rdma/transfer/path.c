@@ -171,7 +171,7 @@ static void on_access(peer_request *asked, const kept_error *fault, uint64_t acc
     step_schedule(path->remote->transport, &path->step);
 }
 
-/* What the owner said of its buffers, against what the handles claimed. */
+/* Handles come from the user, so check them against what the owner said of its buffers. */
 static covey_status remote_buffers_check(transfer_path *path)
 {
     if (path->asked.number)
@@ -181,7 +181,7 @@ static covey_status remote_buffers_check(transfer_path *path)
         if (remote->base.access) {
             COVEY_TRY(access_check(path, &remote->base));
         } else if (!path_remote_grant(path, path->checked)) {
-            /* The keys may be older than a covey_buffer_share(), so only the owner can refuse. */
+            /* Ask again: the owner may have called covey_buffer_share() since it sent keys. */
             path->asked.answered = on_access;
             COVEY_TRY(request_access(path->remote, &path->asked, remote->base.id));
             return COVEY_PENDING;
@@ -209,7 +209,10 @@ static bool path_can_stage(const transfer_path *path)
            table->serves(&path->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
 }
 
-/* Links are greeted once. If a shortage has left none open, only a new connection can do better. */
+/*
+ * A refused link stays refused for as long as its connection. If all were refused, and one for lack
+ * of memory, then the connection is given up, so that the next transfer can try a new one.
+ */
 static bool links_lack_memory(const peer *remote)
 {
     bool lacking = false;
@@ -222,7 +225,9 @@ static bool links_lack_memory(const peer *remote)
     return lacking;
 }
 
-/* A refusal may have come of a shortage that passes, so the next path asks anew. */
+/*
+ * Registration can fail for a while (ENOMEM, EMFILE), so clear the cached errors for the next path.
+ */
 static covey_status path_give_up(transfer_path *path)
 {
     for (size_t i = 0; i < path->local_count; i++)

@@ -1,16 +1,17 @@
 /*
- * A path is a segment made ready to move: a connection, a backend, and the keys of both ends.
+ * A path is what a plan's segment needs in order to move: a connection, a backend, and the
+ * registrations and keys of the buffers at both ends. Backends are tried in order of rank.
  *
- * It uses a dependency for everything that it points to. When one closes the path is *broken*: its
- * users abort, and it lets go of the dependencies only after the last has left. That is what makes
- * a drop final.
+ * A path uses the `dependency` of everything that it points to. When one closes, the path is
+ * *broken*. Its users then abort, and it lets go of its dependencies only after the last user has
+ * left. So once a drop has ended, no transfer can touch the buffer.
  */
 #pragma once
 
 #include "rdma/transfer/plan.h"
 #include "rdma/transfer/request.h"
 
-/* What travels a path or waits for it. Its step runs when the path is ready or broken. */
+/* A peer_transfer or a pin. Its step runs when the path becomes ready or broken. */
 typedef struct {
     list_node node;
     step step;
@@ -31,10 +32,10 @@ typedef struct {
 typedef struct transfer_path {
     peer *remote;
     dependency_use connection;
-    const covey_plan *plan; /* this and `segment` are valid while it is kept or has users */
+    const covey_plan *plan; /* this and `segment` are valid while it is cached or has users */
     plan_segment *segment;
-    bool cached; /* the segment points here */
-    int required;
+    bool cached;  /* `segment->path` points here, for later runs */
+    int required; /* the backend that the user named, or NO_BACKEND */
     path_state state;
     kept_error broken;
     list_node users;
@@ -43,16 +44,19 @@ typedef struct transfer_path {
 
     uint32_t tried; /* a bit for each backend passed over */
     int trying;
-    size_t settled;       /* how many grants, or ends, need no further look */
+    size_t settled;       /* how many grants, and later buffers for `trying`, are ready */
     covey_status refusal; /* the last backend's */
-    char *reasons;
-    peer_request asked; /* whether a buffer that needed a grant has been shared since */
-    size_t checked;     /* how many remotes have passed remote_buffers_check() */
+    char *reasons;        /* why each backend in `tried` was passed over */
+    peer_request asked;   /* asks whether a `grants_only` buffer has been shared since */
+    size_t checked;       /* how many remotes have passed remote_buffers_check() */
 
-    /* Once it is ready. A staged path has no link; its pieces name buffers and path_remotes. */
+    /*
+     * Set once it is ready. A staged path has no link, and in its pieces `region` is a covey_buffer
+     * and `remote` a path_remote.
+     */
     peer_link *link;
     lane_set lanes;
-    covey_batch all;
+    covey_batch all; /* every piece of the segment */
     bool writes, is_prepared;
     void *prepared;
     char *description; /* NULL for plain "direct" */
@@ -62,12 +66,12 @@ typedef struct transfer_path {
     path_remote remotes[];
 } transfer_path;
 
-/* Puts `boarding` on the segment's path, which is made if need be, and schedules its step. */
+/* Adds `joining` to the segment's path, which is created if need be, and schedules its step. */
 covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
                            int required, path_user *joining, transfer_path **joined);
 void path_remove_user(transfer_path *path, path_user *leaving);
 
-/* The segment gives up its path, if it has one. */
+/* Takes the segment's path, if any, out of its cache. It is freed when its last user leaves. */
 void path_forget(plan_segment *segment);
 
 static inline remote_buffer *path_remote_buffer(const transfer_path *path, size_t index)

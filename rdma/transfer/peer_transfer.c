@@ -1,4 +1,4 @@
-/* The state machine of one peer's peer transfer of a transfer. */
+/* The state machine of a peer_transfer. transfer.h has the overview. */
 #include "base/clock.h"
 #include "rdma/transfer/batch.h"
 #include "rdma/transfer/notify.h"
@@ -9,7 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* How long a failed peer transfer lets its batches finish before it closes their shared lanes. */
+/*
+ * How long a failed peer_transfer lets its batches finish before it closes their lanes. Other
+ * transfers share those lanes, and would have to send their batches again.
+ */
 #define GRACE COVEY_MILLISECONDS(250)
 
 static const char *operation_name(const transfer *run)
@@ -59,7 +62,7 @@ void peer_transfer_fail(peer_transfer *peer_run, covey_status status)
     peer_transfer_wake(peer_run);
 }
 
-/* What the lanes that the peer transfer may be waiting for last said, or NULL. */
+/* For error messages: the last fault of a lane that it may be waiting for, or NULL. */
 static const char *lane_trouble(const peer_transfer *peer_run)
 {
     const transfer_path *path = peer_run->path;
@@ -222,7 +225,7 @@ static covey_status pages_check(const transfer_path *path, const covey_selection
     return COVEY_OK;
 }
 
-/* Each of these leaves its state if it can, and returns COVEY_PENDING if it cannot. */
+/* One function for each state. It moves to the next state, or returns COVEY_PENDING to wait. */
 
 static covey_status peer_transfer_join_path(peer_transfer *peer_run)
 {
@@ -291,7 +294,7 @@ static covey_status peer_transfer_finish_moving(peer_transfer *peer_run)
     peer_run->state = PEER_TRANSFER_FLUSHING;
     if (!path->link)
         return COVEY_OK;
-    /* A lane's completion comes from the peer; a copy succeeds even into the dead. */
+    /* A lane's completion proves that the peer lived. A copy to a dead peer's memory succeeds. */
     if (!link_has_lanes(path->link) || !peer_run->cursor.items)
         COVEY_TRY(alive_check(path->remote));
     if (!(path->link->table->flags & COVEY_BACKEND_FLUSH_GPU) || !path->writes ||
@@ -323,7 +326,7 @@ static covey_status peer_transfer_notify(peer_transfer *peer_run)
     list_remove(&peer_run->queued);
     list_append(&target->notes->unacked, &peer_run->queued);
     peer_run->note_number = note_send(target, &peer_run->run->notification);
-    /* Only the connection matters now: the target may drop its buffer as soon as it is notified. */
+    /* Leave the path: the target may drop its buffer once notified, which must not fail this. */
     peer_hold(target);
     peer_run->notified = target;
     path_remove_user(peer_run->path, &peer_run->user);
@@ -344,8 +347,9 @@ static covey_status peer_transfer_take_ack(peer_transfer *peer_run)
 }
 
 /*
- * A target may drop its buffer, or end, as soon as it sees the bytes. So if everything is on its
- * way when the path breaks, the batches get their grace to say how it went.
+ * Fails the peer_transfer if its path is broken, with one exception. A target may drop its buffer
+ * or exit as soon as it sees the bytes, before their completions arrive here. So if every batch has
+ * been sent, they get the grace period to report success.
  */
 static void peer_transfer_check_path(peer_transfer *peer_run)
 {

@@ -1,4 +1,4 @@
-/* A pin rides a path for as long as it likes, which keeps the path's mapping in place. */
+/* A pin stays a user of its path until remote_unpin(), which keeps the mapping in place. */
 #include "rdma/transfer/pin.h"
 #include "rdma/transfer/transfer.h"
 
@@ -22,7 +22,7 @@ struct remote_pin {
     work_item invalidate;
     pin_state state;
     pthread_t caller;
-    bool unpinned; /* the invalidate that is on its way frees it */
+    bool unpinned; /* invalidate_run() is queued or running, and will free it */
 };
 
 static void invalidate_run(work_item *work)

@@ -19,5 +19,5 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
 
 void *remote_pin_address(const remote_pin *pin);
 
-/* Waits for a `invalidated` in progress on another thread; none follows. Accepts NULL. */
+/* Waits for a call of `invalidated` on another thread; none follows. Accepts NULL. */
 void remote_unpin(remote_pin *pin);

@@ -47,7 +47,7 @@ static covey_status segment_find(covey_plan *plan, const covey_handle *remote,
     return COVEY_OK;
 }
 
-/* Enters both ends in the segment, and numbers them in `piece`. */
+/* Adds both buffers to the segment if they are new, and stores their indices in `piece`. */
 static covey_status ends_enter(plan_segment *segment, covey_buffer *local,
                                const covey_handle *remote, uint64_t reach, plan_piece *piece)
 {
@@ -106,9 +106,9 @@ static covey_status bounds_check(const char *end, uint64_t offset, uint64_t exte
                 extent, offset, end, limit);
 }
 
-/* A range with its strides in the fewest pieces. */
+/* A range, folded into as few pieces as its strides allow. */
 typedef struct {
-    plan_piece piece; /* the first; its rows are the longest stride's */
+    plan_piece piece; /* the first; the stride with the highest count gives its rows */
     covey_stride outer[COVEY_MAX_DIMS];
     size_t outer_count;
     uint64_t pieces, bytes, local_extent, remote_extent;

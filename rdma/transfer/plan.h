@@ -1,9 +1,9 @@
 /*
- * Every transfer is the run of a plan; covey_write() makes one of a single range.
+ * Every transfer is a run of a plan; covey_write() makes a plan of one range.
  *
- * A plan's pieces are grouped into *segments*, one for each peer and pair of devices, since a
- * segment goes by one backend. Apart from each segment's path, a plan does not change once it is
- * built.
+ * Each range becomes *pieces*: rows of equal length, with one stride at each end. The pieces are
+ * grouped into *segments*, one for each peer and pair of devices, because one backend serves a
+ * whole segment. Apart from each segment's path, a plan does not change once it is built.
  */
 #pragma once
 
@@ -22,13 +22,13 @@ typedef struct {
 } plan_remote;
 
 typedef struct {
-    uint32_t local, remote; /* in the segment's lists */
+    uint32_t local, remote; /* indices into the segment's `locals` and `remotes` */
     uint64_t local_offset, remote_offset;
     uint64_t bytes, rows, local_stride, remote_stride;
 } plan_piece;
 
 typedef struct {
-    uint32_t next; /* of the same peer */
+    uint32_t next; /* the same peer's next segment, or NO_SEGMENT */
     covey_device local_device, remote_device;
     ARRAY(covey_buffer *) locals; /* retained */
     ARRAY(plan_remote) remotes;
@@ -53,7 +53,7 @@ struct covey_plan {
     covey_transport *transport;
     size_t references;
     covey_access access; /* needed of the remote buffers: both, for an atomic */
-    bool reusable;       /* the user's, to be run again */
+    bool reusable;       /* made by the user, rather than for one run */
     bool paged;
     bool uniform; /* one segment, whose piece i is range i, all of one size */
     uint64_t local_pages, remote_pages;

@@ -1,4 +1,7 @@
-/* Work that only the owner's CPU can do: some atomics, GPU flushes, and its end of staging. */
+/*
+ * Asking a buffer's owner for work that only it can do: some atomics, GPU flushes, and its end of
+ * staging. serve.c is the owner's side.
+ */
 #pragma once
 
 #include "rdma/peer/peer.h"
@@ -6,6 +9,7 @@
 typedef Wire__TransportRequest wire_request;
 
 #define REQUEST_KIND(name) WIRE__TRANSPORT_REQUEST__KIND__##name
+/* A piece on the wire: id, generation, offset, bytes, rows and stride. */
 #define REQUEST_PIECE_WORDS 6
 
 /* A peer's state for requests. */
@@ -15,7 +19,7 @@ typedef struct peer_requests {
 } peer_requests;
 
 typedef struct peer_request {
-    uint64_t number; /* 0 unless it is out */
+    uint64_t number; /* 0 unless it awaits its reply */
     /* Runs once, unless withdrawn. It may only record the answer and schedule a step. */
     void (*answered)(struct peer_request *asked, const kept_error *fault, uint64_t value);
 } peer_request;
@@ -30,7 +34,7 @@ void request_withdraw(peer *owner, peer_request *asked);
  */
 covey_status request_access(peer *owner, peer_request *asked, uint64_t id);
 
-/* The peer is lost. */
+/* Answers every pending request with the peer's loss. */
 void requests_fail(peer *owner);
 
 inbound_fn request_on_reply;

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-/* A request that waits on the GPU, and keeps what it touches busy meanwhile. */
+/* A request being served. It holds the buffers and grants that it touches, so drops wait for it. */
 typedef struct {
     gpu_job job;
     peer *asker;

@@ -3,7 +3,7 @@
 
 #include "rdma/transfer/request.h"
 
-/* Whether the message is a request that can be served on the loop. */
+/* Whether it asks for an atomic. Those cannot block, so they are served on the loop. */
 bool request_is_atomic(const wire_message *message);
 
 /* Does an atomic on host memory. Needs no lock. */

@@ -5,8 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Enough to keep all three hops busy. Each slot has this fraction of COVEY_STAGING_BYTES. */
 #define SLOTS 8
 #define SLOT_PIECES 512
+/* The most pinned memory that one peer can make this process allocate. */
 #define MOST_STAGING_BYTES ((uint64_t)1 << 30)
 
 typedef enum {
@@ -19,12 +21,12 @@ typedef enum {
 typedef struct {
     struct staging *area;
     bool used;
-    peer_transfer *peer_run; /* NULL once it has ended without waiting for the peer's answer */
+    peer_transfer *peer_run; /* NULL if it failed while `asked` was still out */
     list_node node;
     step step;
     unsigned hops_done;
-    bool copying,
-        needs_barrier; /* a GPU job is out; late bytes may yet land in the peer's stretch */
+    bool copying;       /* `copy` is on the GPU */
+    bool needs_barrier; /* see slot_step() */
     transfer *across;
     peer_request asked;
     gpu_job copy;
@@ -266,7 +268,7 @@ static void range_describe(const staging_slot *slot, const covey_piece *from, ui
     }
 }
 
-/* A transfer of no bytes still asks the owner whether its first handle is good. */
+/* A transfer of no bytes still sends this piece, so that a stale handle fails. */
 static covey_piece empty_piece(const transfer_path *path)
 {
     covey_buffer *local = path->segment->locals.items[0];
@@ -396,7 +398,11 @@ static void slot_step(step *work)
         across_collect(slot);
     if (slot->peer_run)
         slot_advance(slot);
-    /* The answer comes from the peer's setup thread, so it has closed the failed lanes by then. */
+    /*
+     * The middle hop failed, so its bytes may still land in the peer's stretch. Keep the slot until
+     * an empty request is answered: the peer serves it on its setup thread, after it has closed the
+     * failed lanes.
+     */
     if (slot->needs_barrier) {
         wire_request barrier = WIRE__TRANSPORT_REQUEST__INIT;
         slot->needs_barrier = false;

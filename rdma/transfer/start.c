@@ -49,7 +49,7 @@ static covey_status gpu_memory_prepare(const transfer *run, const covey_transfer
     return COVEY_OK;
 }
 
-/* Begins the transfer or discards it. A plan that is not the user's is given up either way. */
+/* Begins the transfer, or frees it on failure. Either way it takes over a plan made for one run. */
 static covey_future *launch(transfer *run, const start_options *options)
 {
     covey_plan *plan = run->plan;
@@ -98,7 +98,10 @@ static bool grant_allows(const peer *owner, const covey_range *range, covey_acce
            spans_check(&grant->spans, range->offset, range->local.bytes, 1, 0) == COVEY_OK;
 }
 
-/* Copies at once if all is in order and the buffer is mapped. NULL leaves it to the general way. */
+/*
+ * The fast case: copies at once if the remote buffer is mapped and every check passes. NULL leaves
+ * it to an ordinary transfer, which also reports any error.
+ */
 static covey_future *tiny_copy(covey_transport *transport, const covey_range *range,
                                covey_access access, int required)
 {

@@ -78,7 +78,10 @@ void subscription_wake(covey_subscription *subscription)
     work_post(&transport->callbacks, &subscription->delivery, deliver_on_callbacks);
 }
 
-/* Frees the tag, and waits for a call on another thread. The program and a failure may both. */
+/*
+ * Detaches from the tag, and waits for a call in progress on another thread. May run twice: for
+ * covey_unsubscribe(), and for the owner's failure.
+ */
 static void subscription_end(covey_subscription *subscription)
 {
     covey_transport *transport = subscription->owned.transport;

@@ -96,7 +96,7 @@ static covey_status missing_set(tag_queue *queue, covey_peer writer, size_t coun
 
 void queue_abandon(tag_queue *queue)
 {
-    /* A tag that is abandoned again and again is never the oldest, but its writers may change. */
+    /* leftovers_trim() never reaches a tag that keeps being abandoned, so bound its table here. */
     if (queue->missing.count > queue->transport->note_window)
         map_clear(&queue->missing);
     list_remove(&queue->abandoned);
@@ -244,7 +244,7 @@ size_t covey_notifications_discard(covey_transport *transport, uint64_t tag)
     transport_lock(transport);
     tag_queue *queue = map_get(&transport->tags->queues, tag);
     if (queue) {
-        /* What is still missing stays on record, so that it holds no credit if it does arrive. */
+        /* Keep `missing`, so that those notes hold no credit if they do arrive. */
         queue->late_kind = NOTE_KEPT;
         LIST_FOR_EACH (node, &queue->notes) {
             note_discard(CONTAINER_OF(node, note, node));

@@ -1,12 +1,13 @@
 /*
  * The notifications that have arrived: a queue for each tag, with its waits and its subscription.
  *
- * A wait that fails *abandons* its tag. What it had claimed, and what it lacked once that arrives,
- * are *leftovers*, which make later waits fail until the program keeps or discards them.
+ * A wait that fails *abandons* its tag. The notes that it had claimed become *leftovers*, and so do
+ * those that it was still *missing*, when they arrive. Leftovers make later waits fail until the
+ * program keeps or discards them: otherwise a new wait would take an old write for its own.
  *
- * Nobody may ever ask for leftovers, even for kept ones, so they hold no credit: they would block
- * their sender for good. Instead the oldest abandoned tags are forgotten, with their leftovers,
- * when the transport has more than COVEY_NOTIFICATIONS.
+ * Leftovers hold no credit, even if kept, because nobody may ever claim them and their sender would
+ * be blocked for good. Their memory is bounded in another way: when a transport has more than
+ * COVEY_NOTIFICATIONS, the oldest abandoned tags are forgotten.
  */
 #pragma once
 
@@ -39,8 +40,8 @@ typedef struct {
     step step;
 
     list_node abandoned; /* in the transport's, while `charge` is not 0 */
-    size_t charge;       /* its peer transfer of the transport's `leftover_charge` */
-    id_map missing;      /* from a writer, or ANY_WRITER, to how many failed waits lack of it */
+    size_t charge;       /* its leftovers, plus the entries of `missing` */
+    id_map missing;      /* by writer or ANY_WRITER: how many notes failed waits never got */
     note_kind late_kind; /* what those become when they arrive */
 } tag_queue;
 
@@ -73,12 +74,13 @@ void note_put_back(tag_queue *queue, note *returned, note_kind kind);
 /* Makes the tag the newest abandoned one. */
 void queue_abandon(tag_queue *queue);
 
-/* A failed wait lacks `count` notifications of `writer`. */
+/* Records that a failed wait never got `count` notes from `writer`. */
 void queue_add_missing(tag_queue *queue, covey_peer writer, size_t count);
 
-/* Takes up to `count` off what is lacked of `writer`, and returns how many that was. */
+/* Takes up to `count` off what is missing from `writer`, and returns how many it took. */
 size_t queue_take_missing(tag_queue *queue, covey_peer writer, size_t count);
 
+/* Lets waits claim the tag's leftovers, present and future. */
 void queue_keep(tag_queue *queue);
 
 /* Frees what is unclaimed, and the subscriptions. */

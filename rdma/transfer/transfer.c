@@ -1,4 +1,4 @@
-/* A transfer as a future: its start and end, helping it along, and waiting for a stream. */
+/* A transfer as a future: its start and end, work by the waiting thread, and CUDA ordering. */
 #include "rdma/transfer/transfer.h"
 
 #include "base/clock.h"
@@ -62,6 +62,7 @@ static peer_link *link_to_poll(transfer *run)
     return link;
 }
 
+/* A thread that waits for the transfer copies its batches and polls its link, to save a wake-up. */
 static void transfer_assist(covey_future *future, int64_t until)
 {
     transfer *run = CONTAINER_OF(future, transfer, op.future);

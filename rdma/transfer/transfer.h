@@ -1,7 +1,26 @@
 /*
- * A transfer is one run of a plan. It has a *peer transfer* for each peer, which travels that
- * peer's segments in turn and then notifies. A peer transfer that fails cuts nothing more, and ends
- * when what it has in flight has come back.
+ * A transfer is one run of a plan, with a peer_transfer for each peer that the plan names.
+ *
+ * One write goes like this:
+ *
+ *   1. covey_write() (start.c) checks its options. A small copy to memory that is already mapped is
+ *      done at once by tiny_copy(), and ends here. Otherwise it makes a plan of one range (plan.h)
+ *      and a transfer, which is the future that the caller gets.
+ *   2. Each peer_transfer takes its peer's segments in turn (peer_transfer.c). For each it waits
+ *      for a path (path.h), which connects to the peer, chooses a backend, registers the local
+ *      buffer and imports the keys of the remote one. A reusable plan keeps its paths.
+ *   3. The link's pump (batch.c) splits the pieces into batches, and submits each to a lane of the
+ *      backend, without the lock. A batch whose lane fails is sent again once both ends have closed
+ *      that lane. GPU memory that no backend reaches goes through staging.h instead.
+ *   4. When every batch has completed, the bytes are in the target's memory; for some backends,
+ * after a request that the target flush its GPU (request.h).
+ *   5. If the write notifies, the notification now goes over the control connection, and the
+ *      peer_transfer waits for its acknowledgement (notify.h).
+ *   6. When the last peer_transfer has ended, transfer_end() ends the future with the first error.
+ *
+ * A peer_transfer that fails sends nothing more, but ends only when its batches have come back, so
+ * the caller may reuse its memory as soon as the future ends. If they take longer than a short
+ * *grace* period, their lanes are closed.
  */
 #pragma once
 
@@ -21,7 +40,7 @@ typedef struct transfer_observer {
 
 typedef enum {
     PEER_TRANSFER_STARTING,
-    PEER_TRANSFER_AWAITING_PATH, /* also while the transfer waits for a stream */
+    PEER_TRANSFER_AWAITING_PATH, /* also while the transfer is `gated` */
     PEER_TRANSFER_MOVING,
     PEER_TRANSFER_FLUSHING,
     PEER_TRANSFER_NOTIFYING,
@@ -36,7 +55,7 @@ typedef struct {
     uint64_t bytes;
 } segment_pick;
 
-/* The next byte to cut. An item is a piece of the selection, or one page of a piece. */
+/* The next byte to send. An item is a piece of the selection, or one page of a piece. */
 typedef struct {
     size_t item, items;
     uint64_t row, row_offset;
@@ -49,27 +68,27 @@ typedef struct {
     transfer_path *path;
     uint32_t segment;
     piece_cursor cursor;
-    list_node queued;    /* for a lane, a staging slot, credit or an acknowledgement */
+    list_node queued;    /* in line for a lane, a staging slot, credit or an acknowledgement */
     list_node in_flight; /* batches, or staging slots */
-    peer_request asked;
-    peer *notified; /* held in place of the path, once the notification has been sent */
+    peer_request asked;  /* an atomic or a flush that the owner does */
+    peer *notified;      /* held in place of the path, once the notification has been sent */
     uint64_t note_number;
     kept_error result;
     bool in_grace;
-    bool grace_over; /* its grace is over: lanes are closed to get its batches back */
+    bool grace_over; /* close lanes to get the batches back */
 
     covey_peer peer;
     uint64_t bytes, bytes_done;
     const char *backend;
-    char *description;
+    char *description; /* for covey_transfer_path() */
 } peer_transfer;
 
 struct transfer {
     transport_op op;
     covey_plan *plan; /* until the end */
     covey_access access;
-    int required;
-    bool prepares; /* moves nothing */
+    int required;  /* the backend that the user named, or NO_BACKEND */
+    bool prepares; /* covey_plan_prepare(): makes the paths, and moves nothing */
     bool notifies;
     covey_notification notification;
     covey_atomic_kind atomic;
@@ -77,10 +96,10 @@ struct transfer {
     int64_t started;
     loop_timer grace;
 
-    bool gated, gate_armed;
+    bool gated, gate_armed; /* it waits for a CUDA stream or event; `gate` can be cancelled */
     gpu_job gate;
 
-    /* For a transfer that another is made of: its end schedules this. */
+    /* Set if this is the middle hop of a staging slot: the step that its end schedules. */
     step *parent;
 
     segment_pick *picks;
@@ -101,25 +120,27 @@ void transfer_discard(transfer *run);
 /* Takes a reference to the plan. The transport is open. */
 void transfer_begin(transfer *run, covey_duration timeout);
 
-/* Without the lock: waits for a stream or an event before a transfer that was begun `gated`. */
+/*
+ * Without the lock: lets a transfer that began `gated` move once the GPU work in `order` is done.
+ */
 void transfer_gate(transfer *run, const gpu_order *order);
 
 void transfer_abort(transport_op *op, covey_status status);
 
-/* Follows the end of its last peer transfer. */
+/* Call when its last peer_transfer has ended. */
 void transfer_end(transfer *run);
 
 /* The transfer that `future` is, or NULL. */
 transfer *transfer_of(const covey_future *future);
 
-/* ---- peer transfer.c ---- */
+/* ---- peer_transfer.c ---- */
 
 void peer_transfer_begin(transfer *run, size_t index);
 
 /* For a cancel, a deadline or the transport's end. */
 void peer_transfer_interrupt(peer_transfer *peer_run, covey_status status);
 
-/* Fails the peer transfer with `status` and this thread's message, unless it has failed. */
+/* Fails it with `status` and covey_error(), unless that is COVEY_OK or it has failed. Wakes it. */
 void peer_transfer_fail(peer_transfer *peer_run, covey_status status);
 
 static inline void peer_transfer_wake(peer_transfer *peer_run)

@@ -16,8 +16,8 @@ typedef struct {
     list_node node;
     note **claimed;
     size_t count, claimed_count;
-    id_map writers; /* to 1 more than the number claimed of each; empty for anybody */
-    size_t quota;
+    id_map writers; /* by writer: 1 plus the notes claimed from it; empty accepts anyone */
+    size_t quota;   /* the most that it claims from one writer */
 } write_wait;
 
 /* ---- Claiming ---- */
@@ -161,8 +161,9 @@ static covey_peer some_writer(const id_map *writers)
 }
 
 /*
- * The wait will claim what failed waits lacked, so that is no longer expected as a leftover.
- * Otherwise a wait that timed out and then succeeded would spoil the tag's next notification.
+ * A new wait will claim the notes that failed waits were missing, so take them off `missing`.
+ * Otherwise, after a wait that timed out and a retry that succeeded, the tag's next note would
+ * become a leftover.
  */
 static void missing_take_over(const write_wait *wait)
 {

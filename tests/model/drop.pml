@@ -1,14 +1,14 @@
 /*
- * A drop against an attach: the owner's side of rdma/memory/export.c and buffer.c, and the importer's of
- * import.c, path.c and pin.c, with peer.c's loss of the connection. Each inline has the name of the
- * function that it follows. Each `atomic` is one hold of that side's lock, with the steps that run
- * before it is dropped.
+ * A drop against an import: the owner's side of rdma/memory/export.c and buffer.c, the importer's
+ * side of import.c, path.c and pin.c, and peer.c's loss of the connection. Each inline has the name
+ * of the function that it follows. Each `atomic` is one hold of that side's lock, with the steps
+ * that run before it is dropped.
  *
  * The importer makes two transfers, or a transfer and a pin, while the owner drops the buffer. The
  * backend has lanes or not, an import may fail, the drop's deadline may pass, and either side may
  * give the connection up. Nothing touches the memory after its release, nothing is used after it is
- * freed, and in the end all is given back. Each -DWITHOUT_* removes one rule, and must make the check
- * fail. Grants, which use the same exports, are not modelled.
+ * freed, and in the end all is given back. Each -DWITHOUT_* removes one rule, and must make the
+ * check fail. Grants, which are exported in the same way, are not modelled.
  */
 mtype = { ATTACH, KEYS, STALE, DECLINED, INVALIDATE, INVALIDATE_ACK, LANE, LEAVE, DRAINED, CUT, RECLAIM };
 
