@@ -21,6 +21,16 @@ foreach model, rules : {
     'WATCHER_CALL': broken,
     'ALARM': broken,
   },
+  'cast': {
+    'SEQUENCE': broken,
+    'RESEND_ORDER': broken,
+    'DEPTH': stuck,
+    'CLOSED_ANSWER': stuck,
+    'REPORT_AGAIN': stuck,
+    'CANCEL_RESEND': stuck,
+    'BARRIER': broken,
+    'EPOCH': broken,
+  },
   'drop': {
     'CLOSED_CHECK': broken,
     'EXPORT_FIRST': broken,
