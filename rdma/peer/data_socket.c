@@ -3,7 +3,6 @@
 #include "rdma/peer/dial.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 struct data_socket {
     peer *remote;
@@ -14,31 +13,33 @@ struct data_socket {
     kept_error refusal;
 };
 
-void data_socket_arrived(covey_transport *transport, uint64_t token, int socket)
+/* A data socket has no heartbeats, so the kernel must notice a path that drops it alone. */
+static void hand_over(data_socket *request, conn_stream *stream)
+{
+    conn_stream_limit_silence(stream, STREAM_LEASES * request->remote->transport->lease);
+    request->ready(request->arg, conn_stream_detach(stream));
+}
+
+void data_socket_arrived(covey_transport *transport, uint64_t token, conn_stream *stream)
 {
     assert_on_loop(transport->loop);
     data_socket *request = map_remove(&transport->peers->data_sockets, token);
-    socket_limit_silence(transport, socket);
     if (request)
-        request->ready(request->arg, socket);
+        hand_over(request, stream);
     else
-        close(socket);
+        conn_stream_close(stream);
 }
 
-static void on_dialed(void *arg, conn_stream *connected, covey_status status)
+static void on_dialed(void *arg, conn_stream *stream, covey_status status)
 {
-    int socket = connected ? conn_stream_detach(connected) : -1;
     data_socket *request = arg;
-    peer *remote = request->remote;
     request->dial = NULL;
-    if (status == COVEY_OK)
-        socket_limit_silence(remote->transport, socket);
-    if (status == COVEY_OK && hello_send(remote->transport, socket, remote->pair.peer,
-                                         request->token, false) != COVEY_OK) {
-        close(socket);
-        socket = -1;
+    if (status == COVEY_OK && dial_introduce(request->remote, stream, request->token) == COVEY_OK) {
+        hand_over(request, stream);
+    } else {
+        conn_stream_close(stream);
+        request->ready(request->arg, -1);
     }
-    request->ready(request->arg, socket);
 }
 
 static void open_on_loop(void *arg)

@@ -1,8 +1,6 @@
 sources += files(
   'data_socket.c',
   'dial.c',
-  'frames.c',
-  'heartbeat.c',
   'liveness_page.c',
   'peer.c',
   'peer_record.c',

@@ -6,10 +6,8 @@
 #include "rdma/engine/parcel.h"
 #include "rdma/engine/transport_op.h"
 #include "rdma/peer/dial.h"
-#include "rdma/peer/heartbeat.h"
 #include "rdma/peer/peer_record.h"
 
-#include <errno.h>
 #include <event2/event.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -30,20 +28,21 @@ static void flush_step(step *work)
     peer *remote = CONTAINER_OF(work, peer, flush);
     if (peer_is_lost(remote))
         step_schedule(remote->transport, &remote->dependency.step);
-    if (!remote->writable || remote->blocked || remote->broken)
+    if (!remote->stream || remote->blocked || remote->broken)
         return;
-    int error = frames_send(&remote->out, remote->socket);
-    if (error == EAGAIN || error == EINTR) {
+    int error = framer_send(&remote->out, remote->stream);
+    if (error == EAGAIN) {
         remote->blocked = true;
-        error = event_add(remote->writable, NULL) == 0 ? 0 : ENOMEM;
+        error = conn_stream_await_room(remote->stream) ? 0 : ENOMEM;
     }
-    if (error == ETOOMANYREFS) { /* on whatever sockets, so only a tick tries again */
-        if (!remote->warned_of_crowd)
+    /* The limit is on all of this user's sockets, so no event tells of room: on_beat() retries. */
+    if (error == ETOOMANYREFS) {
+        if (!remote->warned_of_descriptors)
             log_write(COVEY_LOG_WARNING,
                       "messages to %s wait, since this user has too many descriptors on their way: "
                       "raise `ulimit -n`",
                       remote->name);
-        remote->warned_of_crowd = true;
+        remote->warned_of_descriptors = true;
         error = 0;
     }
     remote->broken = error != 0;
@@ -53,9 +52,8 @@ static void flush_step(step *work)
         peer_lose(remote, (fail_errno(error, "cannot send to it"), COVEY_PEER_LOST));
 }
 
-static void on_writable(evutil_socket_t fd, short what, void *arg)
+static void on_writable(void *arg)
 {
-    (void)fd, (void)what;
     peer *remote = arg;
     transport_lock(remote->transport);
     remote->blocked = false;
@@ -71,10 +69,10 @@ void peer_send(peer *remote, wire_message *message, covey_parcel *parcel)
     size_t fd_count = parcel && remote->pair.same_host ? parcel->fd_count : 0;
     uint8_t *padding = fd_count ? calloc(fd_count, 1) : NULL;
     message->descriptors = (ProtobufCBinaryData){fd_count, padding};
-    covey_status status =
-        fd_count && !padding
-            ? fail_no_memory()
-            : frames_add(&remote->out, &message->base, fd_count ? parcel->fds : NULL, fd_count);
+    covey_status status = fd_count && !padding
+                              ? fail_no_memory()
+                              : framer_add_message(&remote->out, &message->base,
+                                                   fd_count ? parcel->fds : NULL, fd_count);
     free(padding);
     if (status != COVEY_OK) {
         peer_stop_sending(remote);
@@ -92,20 +90,17 @@ static void free_on_loop(loop_task *task)
 {
     peer *remote = CONTAINER_OF(task, peer, task);
     covey_transport *transport = remote->transport;
-    pending_conn_cancel(remote->dial);
-    dial_cancel(remote->probe);
+    pending_close(remote->dial);
+    liveness_stop(&remote->watch);
     transport_lock(transport);
-    struct event *events[] = {remote->readable, remote->writable, remote->exited};
-    for (size_t i = 0; i < sizeof events / sizeof events[0]; i++)
-        if (events[i])
-            event_free(events[i]);
-    if (remote->socket >= 0)
-        close(remote->socket);
+    conn_stream_close(remote->stream);
+    if (remote->exited)
+        event_free(remote->exited);
     if (remote->pidfd >= 0)
         close(remote->pidfd);
     liveness_page_unmap(remote->liveness);
-    frames_clear(&remote->in);
-    frames_clear(&remote->out);
+    framer_clear(&remote->in);
+    framer_clear(&remote->out);
     kept_clear(&remote->dependency.closed);
     step_cancel(&remote->flush);
     step_cancel(&remote->dependency.step);
@@ -125,7 +120,7 @@ static void close_on_cleanup(work_item *work)
 /* A slow peer is still owed `drained`. */
 static bool has_unsent(const peer *remote)
 {
-    return remote->writable && !remote->broken && !frames_empty(&remote->out);
+    return remote->stream && !remote->broken && framer_waiting(&remote->out);
 }
 
 /*
@@ -153,8 +148,8 @@ static void peer_step(step *work)
         remote->state = PEER_DRAINED;
         peer_send(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
     }
-    if (remote->state == PEER_DRAINED && remote->broken && remote->socket >= 0)
-        (void)shutdown(remote->socket, SHUT_WR); /* says the same, with no memory */
+    if (remote->state == PEER_DRAINED && remote->broken && remote->stream)
+        conn_stream_shutdown(remote->stream, SHUT_WR); /* says `drained`, and needs no memory */
     if (remote->state == PEER_DRAINED && !remote->holds && !has_unsent(remote) &&
         !has_acks_in_flight(remote)) {
         remote->state = PEER_FREEING;
@@ -215,6 +210,7 @@ void peer_lose(peer *remote, covey_status status)
              remote->name, kept_text(&cause));
     log_write(COVEY_LOG_DEBUG, "%s", kept_text(closed));
     remote->state = PEER_CUTTING;
+    liveness_withdraw(&remote->watch);
     peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)kept_text(&cause)), NULL);
     kept_clear(&cause);
     dependency_changed(transport, &remote->dependency);
@@ -234,9 +230,8 @@ void peer_lose(peer *remote, covey_status status)
 
 /* ---- The start of one ---- */
 
-static void on_readable(evutil_socket_t fd, short what, void *arg)
+static void on_readable(void *arg)
 {
-    (void)fd, (void)what;
     (void)peer_receive(arg);
 }
 
@@ -257,42 +252,77 @@ static covey_status liveness_page_send(peer *remote)
     return status;
 }
 
-static covey_status events_start(peer *remote)
+/*
+ * The kernel reports the death of a peer on this host, so that one is asked for heartbeats only
+ * while an operation here is waiting. Between hosts both ends send them unasked.
+ */
+static bool on_beat(liveness_watch *watch)
 {
-    struct event_base *base = loop_base(remote->transport->loop);
-    remote->readable = event_new(base, remote->socket, EV_READ | EV_PERSIST, on_readable, remote);
-    remote->writable = event_new(base, remote->socket, EV_WRITE, on_writable, remote);
-    if (!remote->readable || !remote->writable || event_add(remote->readable, NULL) != 0)
-        return fail_no_memory();
-    return COVEY_OK;
+    peer *remote = CONTAINER_OF(watch, peer, watch);
+    covey_transport *transport = remote->transport;
+    transport_lock(transport);
+    bool expecting = !remote->pair.same_host || !list_empty(&transport->operations);
+    if (framer_waiting(&remote->out))
+        step_schedule(transport, &remote->flush);
+    if (remote->state == PEER_UP && !remote->pair.same_host)
+        peer_send(remote, WIRE_MESSAGE(HEARTBEAT, heartbeat, true), NULL);
+    else if (remote->state == PEER_UP && expecting)
+        peer_send(remote, WIRE_MESSAGE(PING, ping, true), NULL);
+    transport_unlock(transport);
+    return expecting;
 }
 
-static bool socket_is_unix(int socket)
+static void on_silent(liveness_watch *watch)
 {
-    int domain = 0;
-    socklen_t length = sizeof domain;
-    return getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &length) == 0 && domain == AF_UNIX;
+    peer *remote = CONTAINER_OF(watch, peer, watch);
+    transport_lock(remote->transport);
+    peer_lose(remote, COVEY_PEER_LOST);
+    transport_unlock(remote->transport);
 }
 
-void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello, bool dialed)
+/* Only the end that dialed knows where to probe, so its probe must count at the other end too. */
+static void on_probed(liveness_watch *watch, conn_stream *probe)
+{
+    (void)dial_introduce(CONTAINER_OF(watch, peer, watch), probe, 0);
+}
+
+static void watch_start(peer *remote, const Wire__TransportHello *hello)
+{
+    static const liveness_events events = {on_beat, on_silent, on_probed};
+    liveness_start(&remote->watch,
+                   &(liveness_options){.loop = remote->transport->loop,
+                                       .events = &events,
+                                       .stream = remote->stream,
+                                       .process = hello->process_id,
+                                       .lease = remote->transport->lease,
+                                       .its_lease = hello->lease,
+                                       .same_host = remote->pair.same_host,
+                                       .address = &remote->address,
+                                       .secret = remote->pair.first ? &remote->secret : NULL,
+                                       .purpose = PURPOSE_TRANSPORT});
+}
+
+void peer_establish(peer *remote, conn_stream *stream, const Wire__TransportHello *hello,
+                    bool dialed)
 {
     assert_on_loop(remote->transport->loop);
     covey_transport *transport = remote->transport;
     covey_pair *pair = &remote->pair;
     pair->first = dialed;
-    pair->same_host =
-        socket_is_unix(socket) && strcmp(hello->machine, transport->peers->machine) == 0;
+    pair->same_host = stream->is_unix && strcmp(hello->machine, transport->peers->machine) == 0;
     pair->pid = pair->same_host ? hello->pid : 0;
     pair->same_process = pair->pid == getpid();
     char host[72];
     (void)snprintf(remote->name, sizeof remote->name, "peer %016" PRIx64 " (pid %" PRId32 " on %s)",
                    pair->peer, hello->pid,
                    text_printable(hello->hostname, strlen(hello->hostname), host, sizeof host));
-    socket_limit_silence(transport, socket);
-    remote->socket = socket;
+    /* For after the loss, when the watch has ended and `drained` may still be owed. */
+    conn_stream_limit_silence(stream, STREAM_LEASES * transport->lease);
+    remote->stream = stream;
     events_of(remote)->established(remote, hello);
     remote->state = PEER_UP;
-    covey_status status = events_start(remote);
+    covey_status status =
+        conn_stream_watch(stream, transport->loop, on_readable, on_writable, remote);
     if (status == COVEY_OK && pair->same_host)
         status = liveness_page_send(remote);
     if (status != COVEY_OK) {
@@ -302,7 +332,7 @@ void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello,
     step_schedule(transport, &remote->flush);
     dependency_changed(transport, &remote->dependency);
     peer_record_connected(transport, pair->peer);
-    heartbeat_start(transport);
+    watch_start(remote, hello);
 }
 
 covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
@@ -316,7 +346,7 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
     *remote = (peer){.pair = {.size = sizeof remote->pair, .self = transport->id, .peer = id},
                      .transport = transport,
                      .serial = ++transport->serial,
-                     .socket = -1,
+
                      .pidfd = -1};
     dependency_init(&remote->dependency, peer_step);
     step_init(&remote->flush, flush_step);

@@ -7,8 +7,9 @@
  */
 #pragma once
 
+#include "conn/liveness.h"
+#include "conn/pending.h"
 #include "rdma/engine/dependency.h"
-#include "rdma/peer/frames.h"
 #include "rdma/peer/liveness_page.h"
 #include "wire/transport.pb-c.h"
 
@@ -46,19 +47,20 @@ struct peer {
 
     net_address address; /* with `secret`, known at the end that dialed */
     shared_secret secret;
-    struct pending_conn *dial; /* on the loop only, as are `probe`, `in` and the events' lives */
-    net_dial *probe;
+    pending_conn *dial; /* on the loop only, as are `dials_tcp`, `in` and `exited` */
+    bool dials_tcp;     /* it has no Unix socket here */
     loop_task task;
     work_item teardown;
 
-    int socket, pidfd;
-    struct event *readable, *writable, *exited;
-    frame_queue in, out;
+    conn_stream *stream; /* NULL until it is established */
+    framer in, out;
+    int pidfd;
+    struct event *exited;
     step flush;
-    bool warned_of_crowd;
+    bool warned_of_descriptors;
     bool blocked, broken;  /* the socket is full, or takes no more */
     bool discarding_input; /* it has missed a message, and reads on only to see the peer close */
-    unsigned silent_ticks;
+    liveness_watch watch;
     const liveness_page *liveness;
     bool fenced; /* it has drained, or exited */
 
@@ -99,8 +101,9 @@ covey_status peer_get(covey_transport *transport, covey_peer id, const net_addre
 /* A peer in PEER_DIALING, not yet in the table of peers. */
 covey_status peer_create(covey_transport *transport, covey_peer id, peer **made);
 
-/* On the loop. Takes over `socket`, whose hello has come. */
-void peer_establish(peer *remote, int socket, const Wire__TransportHello *hello, bool dialed);
+/* On the loop. Takes over `stream`, whose hello has come. */
+void peer_establish(peer *remote, conn_stream *stream, const Wire__TransportHello *hello,
+                    bool dialed);
 
 /* Gives the connection up, with `status` and this thread's message. Does nothing a second time. */
 void peer_lose(peer *remote, covey_status status);
@@ -145,7 +148,7 @@ typedef struct {
     size_t peer_bytes; /* to allocate, zeroed, for a peer and their state behind it */
     void (*created)(peer *remote);
     void (*established)(peer *remote, const Wire__TransportHello *hello);
-    void (*flushed)(peer *remote); /* `out.sent` has grown, or `broken` has been set */
+    void (*flushed)(peer *remote); /* `out.consumed` has grown, or `broken` has been set */
     void (*lost)(peer *remote);
 
     /* On the setup thread, after `lost`, and again if the peer is fenced later. May drop the lock.
@@ -169,8 +172,7 @@ typedef struct peer_table {
     char machine[MACHINE_TEXT_BYTES];
 
     net_listener *listener, *local_listener;
-    loop_timer heartbeat;
-    bool heartbeat_running;
+    uint64_t process_id; /* from liveness_process_id() */
     liveness_holder liveness;
 
     id_map by_id;     /* the connection that new work uses */
@@ -178,8 +180,8 @@ typedef struct peer_table {
     id_map records;   /* by id: how to dial, and whether the last connection was lost */
     list_node lost_records;
     size_t lost_record_count;
-    list_node pending_conns; /* on the loop only */
-    id_map data_sockets;     /* on the loop only; by token */
+    pending_set pending; /* on the loop only */
+    id_map data_sockets; /* on the loop only; by token */
 } peer_table;
 
 void peers_init(peer_table *peers, covey_transport *transport, const peer_events *events);

@@ -33,6 +33,7 @@ static covey_status identity_make(covey_transport *transport,
                                   const covey_transport_options *options)
 {
     COVEY_TRY(random_id(&transport->id));
+    COVEY_TRY(liveness_process_id(&transport->peers->process_id));
     COVEY_TRY(machine_describe(transport->peers->machine));
     transport->peers->secret_given = options->secret != NULL;
     if (!options->secret)
@@ -64,7 +65,7 @@ void peers_init(peer_table *peers, covey_transport *transport, const peer_events
 {
     *peers = (peer_table){.events = events, .transport = transport};
     list_init(&peers->lost_records);
-    list_init(&peers->pending_conns);
+    list_init(&peers->pending.accepted);
 }
 
 covey_status peers_start(covey_transport *transport, const covey_transport_options *options)

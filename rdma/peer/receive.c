@@ -4,12 +4,12 @@
 #include "rdma/engine/parcel.h"
 #include "rdma/peer/peer.h"
 
-#include <errno.h>
 #include <event2/event.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define READ_BYTES 16384
+#define LONGEST_MESSAGE ((size_t)32 << 20)
 
 typedef struct {
     inbound in;
@@ -21,7 +21,7 @@ typedef struct {
 
 static void on_ping(inbound *in)
 {
-    peer_send(in->from, WIRE_MESSAGE(PONG, pong, true), NULL);
+    peer_send(in->from, WIRE_MESSAGE(HEARTBEAT, heartbeat, true), NULL);
 }
 
 static void on_leave(inbound *in)
@@ -119,13 +119,13 @@ static covey_status queued_message_fill(queued_message *queued, const uint8_t *b
     size_t count = in->message->descriptors.len;
     if (!count)
         return COVEY_OK;
-    if (count > frames_fd_count(&in->from->in))
+    if (count > framer_fd_count(&in->from->in))
         return fail(COVEY_CORRUPT, "it announced descriptors that it did not send");
     int *fds = malloc(count * sizeof *fds);
     if (!fds)
         return fail_no_memory();
     for (size_t i = 0; i < count; i++)
-        fds[i] = frames_next_fd(&in->from->in);
+        fds[i] = framer_next_fd(&in->from->in);
     in->parcel = (covey_parcel){.fds = fds, .fd_count = count};
     return COVEY_OK;
 }
@@ -156,7 +156,7 @@ static covey_status dispatch_all(peer *remote)
     for (;;) {
         const uint8_t *body;
         size_t length;
-        covey_status status = frames_next(&remote->in, &body, &length);
+        covey_status status = framer_next(&remote->in, LONGEST_MESSAGE, &body, &length);
         if (status != COVEY_OK)
             return status == COVEY_PENDING ? COVEY_OK : status;
         COVEY_TRY(dispatch(remote, body, length));
@@ -172,38 +172,39 @@ static bool close_is_final(const peer *remote)
     return remote->pair.same_host && (remote->pidfd < 0 || !liveness_page_died(remote->liveness));
 }
 
-/* As frames_receive(), but it keeps nothing, and so needs no memory. */
-static int input_discard(int socket)
+/* As framer_receive(), but it keeps nothing, and so needs no memory. */
+static int input_discard(conn_stream *stream)
 {
     char bytes[READ_BYTES];
-    ssize_t count = recv(socket, bytes, sizeof bytes, 0);
-    return count > 0 ? 0 : count ? errno : ECONNRESET;
+    ssize_t count = conn_stream_read(stream, &(struct iovec){bytes, sizeof bytes}, 1, NULL);
+    return count > 0 ? 0 : (int)-count;
 }
 
 bool peer_receive(peer *remote)
 {
     assert_on_loop(remote->transport->loop);
-    int error = remote->discarding_input ? input_discard(remote->socket)
-                                         : frames_receive(&remote->in, remote->socket, READ_BYTES);
-    if (error == EAGAIN || error == EINTR)
+    int error = remote->discarding_input
+                    ? input_discard(remote->stream)
+                    : framer_receive(&remote->in, remote->stream, READ_BYTES, NULL);
+    if (error == EAGAIN)
         return false;
+    bool ended = error == STREAM_ENDED || error == ECONNRESET;
     transport_lock(remote->transport);
     bool over = remote->state == PEER_FREEING;
-    remote->silent_ticks = 0;
     if (!over && (error || (!remote->discarding_input && dispatch_all(remote) != COVEY_OK))) {
         over = error && (error != ENOMEM || remote->discarding_input);
         remote->discarding_input = true;
         step_schedule(remote->transport, &remote->dependency.step);
         if (error)
             (void)covey_fail(COVEY_PEER_LOST, "%s",
-                             error == ECONNRESET ? "the connection ended; its process may have died"
-                                                 : strerrordesc_np(error));
+                             ended ? "the connection ended; its process may have died"
+                                   : strerrordesc_np(error));
         peer_lose(remote, fail(COVEY_PEER_LOST, "%s", covey_error()));
-        if (error == ECONNRESET && close_is_final(remote))
+        if (ended && close_is_final(remote))
             peer_mark_fenced(remote);
     }
     if (over)
-        (void)event_del(remote->readable);
+        conn_stream_stop_reading(remote->stream);
     transport_unlock(remote->transport);
     return !over;
 }

@@ -89,7 +89,7 @@ static void acks_step(step *work)
         acks_abandon(sender);
         return;
     }
-    if (sender->out.sent < sender->notes->ack_end)
+    if (sender->out.consumed < sender->notes->ack_end)
         return;
     notes_queue(&sender->notes->acking);
     if (list_empty(&sender->notes->arrived) && !credit_is_due(sender))
@@ -100,7 +100,7 @@ static void acks_step(step *work)
     sender->notes->credit_owed = 0;
     list_splice(&sender->notes->acking, &sender->notes->arrived);
     peer_send(sender, WIRE_MESSAGE(ACK, ack, &ack), NULL);
-    sender->notes->ack_end = sender->out.added;
+    sender->notes->ack_end = framer_mark(&sender->out);
 }
 
 const peer *sender_without_credit(const covey_transport *transport)

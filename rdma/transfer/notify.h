@@ -28,7 +28,7 @@ typedef struct peer_notes {
     uint64_t received;
     list_node arrived; /* notes that no acknowledgement covers yet */
     list_node acking;  /* notes whose acknowledgement is still in `remote->out` */
-    uint64_t ack_end;  /* the value of `out.sent` at which that acknowledgement has left */
+    uint64_t ack_end;  /* the value of `out.consumed` once that acknowledgement has left */
     step acks;         /* acknowledges, returns credit, and queues what has been acknowledged */
 } peer_notes;
 

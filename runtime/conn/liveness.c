@@ -24,9 +24,6 @@
  */
 #define GRACE_BEATS 2
 
-/* A connection that stays silent this long is given up alone, however alive its process is. */
-#define STREAM_LEASES 3
-
 #define BUCKETS 256
 
 /* Every running watch in this process. Under its lock, only a loop's lock is taken. */

@@ -9,6 +9,9 @@
 
 #include "conn/dialer.h"
 
+/* A connection that is silent for this many leases is given up alone, even if its process lives. */
+#define STREAM_LEASES 3
+
 typedef struct liveness_watch liveness_watch;
 
 /* All run on the watch's loop, with no lock held. */

@@ -184,3 +184,8 @@ void conn_stream_limit_unsent(conn_stream *stream, int bytes)
 {
     option_set(stream, IPPROTO_TCP, TCP_NOTSENT_LOWAT, bytes);
 }
+
+void conn_stream_limit_silence(conn_stream *stream, covey_duration limit)
+{
+    option_set(stream, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(limit / COVEY_MILLISECONDS(1)));
+}

@@ -75,5 +75,8 @@ void conn_stream_discard_output(conn_stream *stream);
 /* Writes give -EAGAIN while the kernel holds this many bytes that it has not begun to send. */
 void conn_stream_limit_unsent(conn_stream *stream, int bytes);
 
+/* Fails the stream once bytes that it has sent have gone unacknowledged for this long. */
+void conn_stream_limit_silence(conn_stream *stream, covey_duration limit);
+
 /* An error of a read or a write, in words. */
 const char *conn_stream_error_text(int error);

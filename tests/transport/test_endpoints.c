@@ -299,12 +299,15 @@ Test(endpoints, wait_while_the_user_has_too_many_descriptors_on_their_way)
     int ends[2];
     cr_assert(getrlimit(RLIMIT_NOFILE, &files) == 0 &&
               socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
-    frame_queue crowd = {0};
+    framer crowd = {0};
+    conn_stream *sender;
+    assert_ok(conn_stream_create(ends[0], &sender));
     Wire__TransportHello filler = WIRE__TRANSPORT_HELLO__INIT;
     for (int i = 0; i <= 100; i++)
-        assert_ok(frames_add(&crowd, &filler.base, &(int){dup(STDERR_FILENO)}, 1));
-    cr_assert_eq(frames_send(&crowd, ends[0]), 0);
-    frames_clear(&crowd);
+        assert_ok(framer_add_message(&crowd, &filler.base, &(int){dup(STDERR_FILENO)}, 1));
+    cr_assert_eq(framer_send(&crowd, sender), 0);
+    framer_clear(&crowd);
+    (void)conn_stream_detach(sender);
     cr_assert_eq(setrlimit(RLIMIT_NOFILE, &(struct rlimit){100, files.rlim_max}), 0);
 
     covey_future *write =

@@ -3,6 +3,7 @@
 #include "rdma/peer/peer.h"
 #include "tests/transport/rig.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -38,23 +39,26 @@ Test(tcp, a_stream_that_breaks_mid_transfer_costs_no_byte)
 static void data_socket_send(side *there, test_child *parent, const void *arg)
 {
     (void)arg;
-    frame_queue out = {0};
+    framer out = {0};
+    conn_stream to = {.fd = parent->socket, .is_unix = true};
     int fd = dup(data_socket_find());
     /* The test orders the lane's close after this dup(); the lock shows that to TSan. */
     (void)covey_transport_connected(there->transport, 0);
-    assert_ok(frames_add(&out, &WIRE_MESSAGE(PING, ping, true)->base, &fd, 1));
-    assert_true(frames_send(&out, parent->socket) == 0);
-    frames_clear(&out);
+    assert_ok(framer_add_message(&out, &WIRE_MESSAGE(PING, ping, true)->base, &fd, 1));
+    assert_true(framer_send(&out, &to) == 0);
+    framer_clear(&out);
 }
 
 /* The far end's side of the one stream. */
 static int data_socket_receive(void)
 {
-    frame_queue in = {0};
+    framer in = {0};
+    conn_stream from = {.fd = far.child.socket, .is_unix = true};
     far_run(&far, data_socket_send, "", 1);
-    cr_assert_eq(frames_receive(&in, far.child.socket, KIB), 0);
-    int fd = frames_next_fd(&in);
-    frames_clear(&in);
+    cr_assert(conn_stream_wait(&from, POLLIN, COVEY_FOREVER));
+    cr_assert_eq(framer_receive(&in, &from, KIB, NULL), 0);
+    int fd = framer_next_fd(&in);
+    framer_clear(&in);
     return fd;
 }
 
