@@ -2,7 +2,7 @@
 
 #include "actors/cast/dead_agents.h"
 #include "base/clock.h"
-#include "net/liveness.h"
+#include "net/connection.h"
 
 /*
  * A cast that is not queued everywhere by then reports which ranks have it, so that a slow proc
@@ -374,7 +374,7 @@ static net_peer *resign_if_at_fault(job_state *job, const net_peer *gone)
     LIST_FOR_EACH (each, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
         if (relay->header->operation != OPERATION_LEASE || !relay->parent ||
-            !liveness_was_faint(relay->parent))
+            !net_peer_nearly_expired(relay->parent))
             continue;
         LIST_FOR_EACH (item, &relay->down.open) {
             if (CONTAINER_OF(item, relay_branch, listed)->next != gone)

@@ -16,8 +16,8 @@
 #include <unistd.h>
 
 #define MOST_UNPROVEN 128
-#define MOST_REDIALS 8
-#define ACCEPTS_PER_TURN 32
+#define MOST_REDIALS 8      /* with the pause doubled each time, about 5 s in all */
+#define ACCEPTS_PER_TURN 32 /* before the loop's other work gets its turn */
 #define RETRY_PAUSE COVEY_MILLISECONDS(20)
 
 /* A connection in its handshake, from either side. */
@@ -258,7 +258,8 @@ static void on_acceptable(evutil_socket_t listening, short what, void *arg)
             continue;
         }
         if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
-            /* The socket stays readable, so rest rather than spin. */
+            /* The socket stays readable, so pause rather than spin. If unproven connections hold
+             * many descriptors, free one. */
             if (listener->unproven_count > MOST_UNPROVEN / 8)
                 evict_oldest(listener);
             (void)event_del(listener->event);

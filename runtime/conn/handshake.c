@@ -15,10 +15,10 @@
 #define LONGEST_SECRET 4096
 
 enum {
-    HELLO_VERSION = 4,
-    HELLO_PURPOSE = 5,
-    HELLO_RELEASE = 8, /* text, padded with zeros */
-    HELLO_NONCE = 24,
+    PREAMBLE_VERSION = 4,
+    PREAMBLE_PURPOSE = 5,
+    PREAMBLE_RELEASE = 8, /* text, padded with zeros */
+    PREAMBLE_NONCE = 24,
 };
 
 enum {
@@ -26,8 +26,9 @@ enum {
     VERSION_WITH_RELEASE = 2,
 };
 
-static const char release[HELLO_NONCE - HELLO_RELEASE] = PROJECT_VERSION;
-_Static_assert(sizeof PROJECT_VERSION <= sizeof release, "the release's name must fit in a hello");
+static const char release[PREAMBLE_NONCE - PREAMBLE_RELEASE] = PROJECT_VERSION;
+_Static_assert(sizeof PROJECT_VERSION <= sizeof release,
+               "the release's name must fit in a preamble");
 
 static const uint8_t magic[4] = {'C', 'O', 'V', 'Y'};
 
@@ -74,28 +75,28 @@ covey_status secret_load(const char *path, shared_secret *secret)
 covey_status handshake_begin(handshake *state, const shared_secret *secret, port_purpose purpose,
                              bool dialer)
 {
-    *state = (handshake){.secret = *secret, .dialer = dialer, .ready = HANDSHAKE_HELLO_BYTES};
+    *state = (handshake){.secret = *secret, .dialer = dialer, .ready = HANDSHAKE_PREAMBLE_BYTES};
     memcpy(state->out, magic, sizeof magic);
-    state->out[HELLO_VERSION] = VERSION_WITH_RELEASE;
-    state->out[HELLO_PURPOSE] = (uint8_t)purpose;
-    memcpy(state->out + HELLO_RELEASE, release, sizeof release);
-    return random_bytes(state->out + HELLO_NONCE, HANDSHAKE_HELLO_BYTES - HELLO_NONCE);
+    state->out[PREAMBLE_VERSION] = VERSION_WITH_RELEASE;
+    state->out[PREAMBLE_PURPOSE] = (uint8_t)purpose;
+    memcpy(state->out + PREAMBLE_RELEASE, release, sizeof release);
+    return random_bytes(state->out + PREAMBLE_NONCE, HANDSHAKE_PREAMBLE_BYTES - PREAMBLE_NONCE);
 }
 
 static void proof_make(const handshake *state, bool of_dialer, uint8_t *proof)
 {
-    uint8_t transcript[1 + 2 * HANDSHAKE_HELLO_BYTES] = {of_dialer};
-    memcpy(transcript + 1, state->dialer ? state->out : state->in, HANDSHAKE_HELLO_BYTES);
-    memcpy(transcript + 1 + HANDSHAKE_HELLO_BYTES, state->dialer ? state->in : state->out,
-           HANDSHAKE_HELLO_BYTES);
+    uint8_t transcript[1 + 2 * HANDSHAKE_PREAMBLE_BYTES] = {of_dialer};
+    memcpy(transcript + 1, state->dialer ? state->out : state->in, HANDSHAKE_PREAMBLE_BYTES);
+    memcpy(transcript + 1 + HANDSHAKE_PREAMBLE_BYTES, state->dialer ? state->in : state->out,
+           HANDSHAKE_PREAMBLE_BYTES);
     crypto_auth_hmacsha256(proof, transcript, sizeof transcript, state->secret.bytes);
 }
 
-static covey_status release_check(const uint8_t *hello)
+static covey_status release_check(const uint8_t *preamble)
 {
-    const char *theirs = hello[HELLO_VERSION] == VERSION_WITHOUT_RELEASE
+    const char *theirs = preamble[PREAMBLE_VERSION] == VERSION_WITHOUT_RELEASE
                              ? "0.1.0"
-                             : (const char *)hello + HELLO_RELEASE;
+                             : (const char *)preamble + PREAMBLE_RELEASE;
     if (strncmp(theirs, release, sizeof release) == 0)
         return COVEY_OK;
     char text[4 * sizeof release + 1];
@@ -105,24 +106,24 @@ static covey_status release_check(const uint8_t *hello)
                 release);
 }
 
-static covey_status hello_check(const handshake *state)
+static covey_status preamble_check(const handshake *state)
 {
     if (memcmp(state->in, magic, sizeof magic) != 0)
         return fail(COVEY_DENIED, "the other side is not Covey");
     COVEY_TRY(release_check(state->in));
-    if (state->in[HELLO_PURPOSE] != state->out[HELLO_PURPOSE])
+    if (state->in[PREAMBLE_PURPOSE] != state->out[PREAMBLE_PURPOSE])
         return fail(COVEY_DENIED, "that is a Covey port of another kind");
     return COVEY_OK;
 }
 
 covey_status handshake_advance(handshake *state, size_t count)
 {
-    bool had_hello = state->received >= HANDSHAKE_HELLO_BYTES;
+    bool had_preamble = state->received >= HANDSHAKE_PREAMBLE_BYTES;
     state->received += count;
-    if (!had_hello && state->received >= HANDSHAKE_HELLO_BYTES) {
-        COVEY_TRY(hello_check(state));
+    if (!had_preamble && state->received >= HANDSHAKE_PREAMBLE_BYTES) {
+        COVEY_TRY(preamble_check(state));
         if (state->dialer) {
-            proof_make(state, true, state->out + HANDSHAKE_HELLO_BYTES);
+            proof_make(state, true, state->out + HANDSHAKE_PREAMBLE_BYTES);
             state->ready = sizeof state->out;
         }
     }
@@ -131,10 +132,10 @@ covey_status handshake_advance(handshake *state, size_t count)
 
     uint8_t expected[HANDSHAKE_PROOF_BYTES];
     proof_make(state, !state->dialer, expected);
-    bool right = crypto_verify_32(expected, state->in + HANDSHAKE_HELLO_BYTES) == 0;
-    /* A listener's proof stays all zero after a wrong one, which tells the dialer why it ends. */
+    bool right = crypto_verify_32(expected, state->in + HANDSHAKE_PREAMBLE_BYTES) == 0;
+    /* After a wrong proof the listener sends zeros, so the dialer too finds the secrets differ. */
     if (right && !state->dialer)
-        proof_make(state, false, state->out + HANDSHAKE_HELLO_BYTES);
+        proof_make(state, false, state->out + HANDSHAKE_PREAMBLE_BYTES);
     state->ready = sizeof state->out;
     return right ? COVEY_OK : fail(COVEY_DENIED, "the two sides have different secrets");
 }

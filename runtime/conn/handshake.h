@@ -1,20 +1,20 @@
 /*
  * The proof of the shared secret that opens every connection; no I/O here.
  *
- * Each side sends a hello: "COVY", the hello's version, the port's purpose, its release of Covey
- * and a fresh nonce. The dialer then sends an HMAC of its role and both hellos, and the listener
- * answers with its own only if that was right. Nothing else is read until then, and a recording is
- * useless against a new nonce.
+ * Each side sends a preamble: "COVY", the preamble's version, the port's purpose, its release of
+ * Covey and a fresh nonce. The dialer then sends an HMAC of its role and both preambles, and the
+ * listener answers with its own only if that was right. Nothing else is read until then, and a
+ * recording is useless against a new nonce.
  *
- * Different releases refuse each other, so all that follows the hello may change. The hello keeps
- * its length and the release its place in it: otherwise they could not name each other.
+ * Different releases refuse each other, so all that follows the preamble may change. Its length,
+ * and the release's place in it, must not: two releases could then not name each other.
  */
 #pragma once
 
 #include <covey/status.h>
 
 #define SECRET_BYTES 32
-#define HANDSHAKE_HELLO_BYTES 40
+#define HANDSHAKE_PREAMBLE_BYTES 40
 #define HANDSHAKE_PROOF_BYTES 32
 
 typedef struct {
@@ -39,8 +39,8 @@ typedef enum {
 typedef struct {
     shared_secret secret;
     bool dialer;
-    uint8_t out[HANDSHAKE_HELLO_BYTES + HANDSHAKE_PROOF_BYTES];
-    uint8_t in[HANDSHAKE_HELLO_BYTES + HANDSHAKE_PROOF_BYTES];
+    uint8_t out[HANDSHAKE_PREAMBLE_BYTES + HANDSHAKE_PROOF_BYTES];
+    uint8_t in[HANDSHAKE_PREAMBLE_BYTES + HANDSHAKE_PROOF_BYTES];
     size_t ready;    /* how much of `out` may be sent */
     size_t received; /* how much of `in` has come; the proof is good once it is full */
 } handshake;

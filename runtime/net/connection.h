@@ -9,11 +9,16 @@ covey_status network_listen(network *net, net_address *address);
 /* Under the network's lock: has the loop dial a new peer, or wait for it if it is a child. */
 void connection_start(net_peer *other);
 
-/* On the loop, as are the rest. Closes the listeners, and the links that belong to no peer. */
+/* On the loop, as are the rest. Closes the listeners, and the connections that belong to no peer.
+ */
 void connections_close(network *net);
 
-/* Makes `link` the peer's, and sends what was held. */
-void net_peer_link(net_peer *other, net_link *link);
+/* Takes over `stream`, whose hello has come, as the peer's link, and sends what waited for it. */
+covey_status net_peer_link(net_peer *other, conn_stream *stream, uint64_t process_id,
+                           covey_duration its_lease);
+
+/* Whether the peer was lately silent, or this process stalled, for most of a lease. */
+bool net_peer_nearly_expired(const net_peer *other);
 
 /* Takes in what has arrived on the link to that process, if there is one. */
 void net_drain(network *net, uint64_t process);

@@ -7,7 +7,6 @@
 #include "actor/call.h"
 #include "base/clock.h"
 #include "net/connection.h"
-#include "net/liveness.h"
 #include "wire/job.pb-c.h"
 
 #define FIRST_PAUSE COVEY_MILLISECONDS(1)
@@ -62,7 +61,7 @@ static int64_t pause_next(covey_duration *pause)
 static covey_status link_adopt(net_peer *other, pending_conn *pending, const Wire__Hello *hello)
 {
     covey_status status =
-        liveness_begin(other, pending_take_stream(pending), hello->process_id, hello->lease);
+        net_peer_link(other, pending_take_stream(pending), hello->process_id, hello->lease);
     pending_close(pending);
     return status;
 }

@@ -322,11 +322,12 @@ static const char *input_parse(net_link *link)
     const uint8_t *body;
     while (!fault && !link->closed && (body = framer_peek(in, 0))) {
         size_t length = framer_next_length(in);
-        frame_header header = {0};
-        if (length >= sizeof header && !framer_peek(in, sizeof header))
+        frame_header header;
+        if (length < sizeof header)
+            return "it sent a frame without a header";
+        if (!framer_peek(in, sizeof header))
             break;
-        if (length >= sizeof header)
-            memcpy(&header, body, sizeof header);
+        memcpy(&header, body, sizeof header);
         if (header.kind == FRAME_FRAGMENT) {
             fault = fragment_expect(link, &header, length);
             fault = fault ? fault : fragment_fill(link);

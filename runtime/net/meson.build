@@ -5,7 +5,6 @@ sources += files(
   'frame.c',
   'greeting.c',
   'link.c',
-  'liveness.c',
   'peer.c',
   'remote.c',
 )

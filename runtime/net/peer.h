@@ -18,7 +18,7 @@
 /* In a reference's port: it is an agent's, who tells where the proc itself listens. */
 #define PORT_OF_AGENT ((uint32_t)1 << 16)
 
-/* Dialing, greeting and liveness: connection.c, greeting.c, liveness.c. Used on the loop. */
+/* Dialing, greeting and liveness: connection.c and greeting.c. Used on the loop. */
 typedef struct {
     net_link *link; /* changed under the peer's lock, so other threads may use it under that */
     bool is_child;  /* a proc of this agent: it dials us, and the agent says when it is lost */

@@ -8,13 +8,15 @@
 
 static const shared_secret secret = {{1, 2, 3}};
 
-/* Writes out the hello's layout, which must be the same in every release. */
-static void hello_make(uint8_t version, port_purpose purpose, const char *release, uint8_t *hello)
+/* Writes out the preamble's layout, which must be the same in every release. */
+static void preamble_make(uint8_t version, port_purpose purpose, const char *release,
+                          uint8_t *preamble)
 {
-    memset(hello, 0xa5, HANDSHAKE_HELLO_BYTES);
-    memcpy(hello, (uint8_t[]){'C', 'O', 'V', 'Y', version, (uint8_t)purpose, 0, 0}, RELEASE_OFFSET);
+    memset(preamble, 0xa5, HANDSHAKE_PREAMBLE_BYTES);
+    memcpy(preamble, (uint8_t[]){'C', 'O', 'V', 'Y', version, (uint8_t)purpose, 0, 0},
+           RELEASE_OFFSET);
     if (release)
-        (void)strncpy((char *)hello + RELEASE_OFFSET, release, 16);
+        (void)strncpy((char *)preamble + RELEASE_OFFSET, release, 16);
 }
 
 static void assert_refused(uint8_t version, const char *release, const char *named)
@@ -23,10 +25,10 @@ static void assert_refused(uint8_t version, const char *release, const char *nam
         for (int dialer = 0; dialer < 2; dialer++) {
             handshake side;
             assert_ok(handshake_begin(&side, &secret, purpose, dialer));
-            hello_make(version, purpose, release, side.in);
-            assert_fails(handshake_advance(&side, HANDSHAKE_HELLO_BYTES), COVEY_INCOMPATIBLE,
+            preamble_make(version, purpose, release, side.in);
+            assert_fails(handshake_advance(&side, HANDSHAKE_PREAMBLE_BYTES), COVEY_INCOMPATIBLE,
                          test_format("is Covey %s, and this is %s:", named, covey_version()));
-            cr_assert_eq(side.ready, HANDSHAKE_HELLO_BYTES, "it would send a proof");
+            cr_assert_eq(side.ready, HANDSHAKE_PREAMBLE_BYTES, "it would send a proof");
         }
     }
 }
@@ -39,18 +41,18 @@ Test(handshake, names_both_releases_when_they_differ)
     assert_refused(2, "0123456789abcde\x1b", "0123456789abcde\\x1b");
 }
 
-Test(handshake, names_the_first_release_whose_hello_has_no_name)
+Test(handshake, names_the_first_release_whose_preamble_has_no_name)
 {
     assert_refused(1, NULL, "0.1.0");
 }
 
 /* 0.1.0 waits for 40 bytes, and then refuses any version but 1. */
-Test(handshake, sends_a_hello_that_every_release_can_refuse)
+Test(handshake, sends_a_preamble_that_every_release_can_refuse)
 {
     handshake side;
-    uint8_t expected[HANDSHAKE_HELLO_BYTES];
+    uint8_t expected[HANDSHAKE_PREAMBLE_BYTES];
     assert_ok(handshake_begin(&side, &secret, PURPOSE_ACTORS, true));
-    hello_make(2, PURPOSE_ACTORS, covey_version(), expected);
+    preamble_make(2, PURPOSE_ACTORS, covey_version(), expected);
     cr_assert_eq(side.ready, 40);
     cr_assert_arr_eq(side.out, expected, RELEASE_OFFSET + 16);
 }

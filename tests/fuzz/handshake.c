@@ -31,7 +31,7 @@ static bool stranger_speaks(const script *step, bool to_dialer)
     }
     static const uint8_t zeros[HANDSHAKE_PROOF_BYTES];
     expect(!sound || side.received < sizeof side.in);
-    expect(to_dialer || memcmp(side.out + HANDSHAKE_HELLO_BYTES, zeros, sizeof zeros) == 0);
+    expect(to_dialer || memcmp(side.out + HANDSHAKE_PREAMBLE_BYTES, zeros, sizeof zeros) == 0);
     return sound;
 }
 

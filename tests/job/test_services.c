@@ -172,7 +172,7 @@ Test(strangers, are_refused_while_the_job_goes_on)
     for (size_t sent = 0; honest.received < sizeof honest.in; sent = honest.ready) {
         cr_assert_eq(write(fd, honest.out + sent, honest.ready - sent),
                      (ssize_t)(honest.ready - sent));
-        size_t wanted = honest.received ? HANDSHAKE_PROOF_BYTES : HANDSHAKE_HELLO_BYTES;
+        size_t wanted = honest.received ? HANDSHAKE_PROOF_BYTES : HANDSHAKE_PREAMBLE_BYTES;
         cr_assert_eq(recv(fd, honest.in + honest.received, wanted, MSG_WAITALL), (ssize_t)wanted);
         size_t ready = honest.ready;
         assert_ok(handshake_advance(&honest, wanted));
@@ -186,10 +186,10 @@ Test(strangers, are_refused_while_the_job_goes_on)
     uint8_t answer[256], noise[72];
     cr_assert_eq(raw_exchange(port, honest.out, sizeof honest.out, answer), sizeof honest.in,
                  "a replay");
-    cr_assert_arr_eq(answer + HANDSHAKE_HELLO_BYTES, no_proof, sizeof no_proof);
+    cr_assert_arr_eq(answer + HANDSHAKE_PREAMBLE_BYTES, no_proof, sizeof no_proof);
     test_random random = random_start();
     random_fill(&random, noise, sizeof noise);
-    cr_assert_leq(raw_exchange(port, noise, sizeof noise, answer), HANDSHAKE_HELLO_BYTES);
+    cr_assert_leq(raw_exchange(port, noise, sizeof noise, answer), HANDSHAKE_PREAMBLE_BYTES);
 
     assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
     assert_ok(covey_finish(CALL_ALL(rig_mesh(NULL, NULL), NUMBER(1))));

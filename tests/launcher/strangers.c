@@ -9,7 +9,7 @@
 
 #define SILENT 1000
 #define MOST_PORTS 16
-#define WHOLE_BYTES (HANDSHAKE_HELLO_BYTES + HANDSHAKE_PROOF_BYTES)
+#define WHOLE_BYTES (HANDSHAKE_PREAMBLE_BYTES + HANDSHAKE_PROOF_BYTES)
 #define PURPOSE_OFFSET 5
 
 TestSuite(strangers, .init = jobs_isolate);
@@ -34,7 +34,7 @@ static void assert_refused(int fd)
         cr_assert_leq(used, WHOLE_BYTES);
     }
     cr_assert(count == 0 || errno == ECONNRESET, "the connection was left open");
-    cr_assert_arr_eq(got + HANDSHAKE_HELLO_BYTES, zeroes, sizeof zeroes);
+    cr_assert_arr_eq(got + HANDSHAKE_PREAMBLE_BYTES, zeroes, sizeof zeroes);
     close(fd);
 }
 
@@ -42,7 +42,7 @@ static void assert_refused(int fd)
 static covey_status shake_hands(uint16_t port, const shared_secret *secret, handshake *state)
 {
     int fd = dial(port);
-    uint8_t hello[HANDSHAKE_HELLO_BYTES];
+    uint8_t hello[HANDSHAKE_PREAMBLE_BYTES];
     assert_true(recv(fd, hello, sizeof hello, MSG_WAITALL) == sizeof hello);
     assert_ok(handshake_begin(state, secret, hello[PURPOSE_OFFSET], true));
     memcpy(state->in, hello, sizeof hello);

@@ -488,7 +488,7 @@ Test(intruders, with_random_bytes_are_hung_up_on)
         uint8_t bytes[4096];
         random_fill(&random, bytes, sizeof bytes);
         cr_assert_leq(port_answers(port_dial(&served, i % 2), bytes, sizeof bytes),
-                      HANDSHAKE_HELLO_BYTES);
+                      HANDSHAKE_PREAMBLE_BYTES);
     }
     check_still_serves(&served);
 }

@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 #define MOST_STRANGERS 16
-#define WHOLE_BYTES (HANDSHAKE_HELLO_BYTES + HANDSHAKE_PROOF_BYTES)
+#define WHOLE_BYTES (HANDSHAKE_PREAMBLE_BYTES + HANDSHAKE_PROOF_BYTES)
 
 typedef struct {
     bool present, spoken;
@@ -105,7 +105,7 @@ static void stranger_speak(stranger *one)
     uint8_t words[4096];
     pattern_fill(words, sizeof words, stage.dice);
     if (one->manner == GUESS)
-        memcpy(words, one->heard, HANDSHAKE_HELLO_BYTES);
+        memcpy(words, one->heard, HANDSHAKE_PREAMBLE_BYTES);
     if (one->manner != SILENCE)
         (void)send(one->fd, words, sizeof words, MSG_NOSIGNAL);
     one->spoken = true;
@@ -126,9 +126,9 @@ static void stranger_review(stranger *one)
     bool hung_up = got == 0 || (got < 0 && errno != EAGAIN);
     one->heard_bytes += got > 0 ? (size_t)got : 0;
     if (one->heard_bytes > WHOLE_BYTES ||
-        memcmp(one->heard + HANDSHAKE_HELLO_BYTES, zeroes, sizeof zeroes) != 0)
+        memcmp(one->heard + HANDSHAKE_PREAMBLE_BYTES, zeroes, sizeof zeroes) != 0)
         breach("promise 8: port %u has let a stranger in", one->port);
-    if (one->heard_bytes >= HANDSHAKE_HELLO_BYTES && !one->spoken)
+    if (one->heard_bytes >= HANDSHAKE_PREAMBLE_BYTES && !one->spoken)
         stranger_speak(one);
     if (hung_up && one->spoken)
         count(TALLY_KNOCKED);
