@@ -146,16 +146,16 @@ void cast_note_queued(mesh_cast *cast)
 void cast_note_progress(subcast *sub, const Wire__Report *report)
 {
     mesh_cast *cast = sub->cast;
-    bool subcast_arrives = report->queued && !sub->queued;
-    sub->queued |= subcast_arrives;
-    if (subcast_arrives && --cast->order.unqueued == 0)
+    bool newly_queued = report->queued && !sub->queued;
+    sub->queued |= newly_queued;
+    if (newly_queued && --cast->order.unqueued == 0)
         cast_note_queued(cast);
     if (cast->state == CAST_QUEUED ||
-        !(subcast_arrives || report->slow || report->n_reached || report->n_failures))
+        !(newly_queued || report->slow || report->n_reached || report->n_failures))
         return;
     lock_take(&cast->job->lock);
     if (cast_make_slow(cast)) {
-        for (uint32_t at = 0; subcast_arrives && at < sub->count; at++)
+        for (uint32_t at = 0; newly_queued && at < sub->count; at++)
             ranks_reach(cast, subcast_index(sub, at), subcast_index(sub, at) + 1);
         for (size_t at = 0; at + 2 <= report->n_reached; at += 2)
             ranks_reach(cast, report->reached[at], report->reached[at + 1]);

@@ -7,6 +7,9 @@
 #include <stdio.h>
 #include <string.h>
 
+/* covey_mesh_choose() avoids a rank for this long after a message has missed it. */
+#define UNWELL_TIME COVEY_SECONDS(1)
+
 /* ---- The future ---- */
 
 static uint32_t result_count(const mesh_cast *cast)
@@ -98,23 +101,23 @@ const reply_kind cast_kind = {
 /* Gives results, in the order of arrival, to the covey_mesh_next() calls that wait. */
 static void takers_serve(mesh_cast *cast)
 {
+    cast_results *results = &cast->results;
     for (;;) {
         lock_take(&cast->future.lock);
-        bool spent = cast->results.taken == result_count(cast);
-        list_node *node = spent || cast->results.taken < cast->results.arrived
-                              ? list_shift(&cast->results.takers)
-                              : NULL;
-        uint32_t index = node && !spent ? cast->results.ranks[cast->results.taken++].arrival : 0;
+        bool spent = results->taken == result_count(cast);
+        list_node *node =
+            spent || results->taken < results->arrived ? list_shift(&results->takers) : NULL;
+        uint32_t index = node && !spent ? results->ranks[results->taken++].arrival : 0;
         lock_drop(&cast->future.lock);
         if (!node)
             return;
         covey_token *taker = CONTAINER_OF(node, covey_token, parked);
         covey_status status = spent ? fail(COVEY_STOPPED, "every rank's result has been taken")
-                                    : result_read(&cast->results.ranks[index]);
+                                    : result_read(&results->ranks[index]);
         status = status == COVEY_STOPPED && !spent ? COVEY_FAILED : status;
         taker->rank = spent ? SIZE_MAX : rank_of(cast, index);
         if (status == COVEY_OK) {
-            message_view reply = envelope_message_view(cast->results.ranks[index].reply.mail);
+            message_view reply = envelope_message_view(results->ranks[index].reply.mail);
             call_answer(taker, &reply);
         }
         call_settle(taker, status, covey_error());
@@ -145,27 +148,28 @@ covey_future *covey_mesh_next(covey_future *call)
 
 static void cast_conclude(mesh_cast *cast)
 {
+    cast_results *results = &cast->results;
     /* Every rank has answered, so it is queued. Say so first, so that the caller finds room. */
-    if (!cast->results.given_up)
+    if (!results->given_up)
         cast_note_queued(cast);
     if (cast_is_call(cast)) {
         runtime_uncount_call(cast->job->runtime, NULL);
         const tracer *trace = runtime_tracer(cast->job->runtime);
         if (trace)
             trace->call(cast->job->runtime, cast->asked.sender, cast->type, cast->began,
-                        cast->results.first_status);
+                        results->first_status);
     }
     lock_take(&cast->job->lock);
     list_remove(&cast->open);
     lock_drop(&cast->job->lock);
-    if (cast->results.total.started) {
-        message_view total = message_view_wrap(&cast->results.total.values.base);
-        if (!(cast->results.reduced.mail = envelope_encoded(&total, NULL)) &&
-            cast->results.first_status == COVEY_OK)
-            cast->results.first_status = COVEY_NO_MEMORY;
+    if (results->total.started) {
+        message_view total = message_view_wrap(&results->total.values.base);
+        if (!(results->reduced.mail = envelope_encoded(&total, NULL)) &&
+            results->first_status == COVEY_OK)
+            results->first_status = COVEY_NO_MEMORY;
     }
     bool unfired = loop_timer_stop(cast->job->loop, &cast->deadline);
-    (void)future_end(&cast->future, cast->results.first_status, cast->results.first_cause);
+    (void)future_end(&cast->future, results->first_status, results->first_cause);
     if (unfired)
         covey_future_release(&cast->future);
 }
@@ -225,7 +229,7 @@ static void failure_take(mesh_cast *cast, const Wire__RankFailure *failure)
         return;
     if (cast->asked.operation == OPERATION_MESSAGE &&
         (failure->status == COVEY_NOT_DELIVERED || failure->death))
-        route->group->ranks[route->ranks[index]].unwell_until = clock_after(COVEY_SECONDS(1));
+        route->group->ranks[route->ranks[index]].unwell_until = clock_after(UNWELL_TIME);
     if (cast->asked.one_way) {
         failure_bounce(cast, route->ranks[index], failure);
         return;

@@ -1,39 +1,36 @@
 #include "actors/cast/route.h"
 
-typedef struct built_node {
-    Wire__TreeNode node;
-    Covey__Ref agent;
-    Wire__TreeNode *parent;
-    struct built_node *next;
-} built_node;
-
 typedef struct {
     arena *memory;
     Wire__TreeNode *top;
     const members *hosts;
+    uint32_t count; /* of ranks, so no node has more than that below it */
     id_map by_host;
-    built_node *first, **end;
+
 } tree_builder;
 
 /* Gives the host's node, adding it and those above it if they are new. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the tree
 static Wire__TreeNode *node_of(tree_builder *builder, uint32_t host)
 {
-    built_node *built = map_get(&builder->by_host, host);
-    if (built)
-        return &built->node;
+    Wire__TreeNode *node = map_get(&builder->by_host, host);
+    if (node)
+        return node;
     uint32_t fan_out = builder->hosts->fan_out;
     Wire__TreeNode *parent = host < fan_out ? builder->top : node_of(builder, host / fan_out - 1);
-    built = parent ? arena_alloc(builder->memory, sizeof *built) : NULL;
-    if (!built || map_put(&builder->by_host, host, built) != COVEY_OK)
+    if (parent && !parent->below) {
+        uint32_t most = fan_out < builder->count ? fan_out : builder->count;
+        parent->below = arena_alloc(builder->memory, most * sizeof *parent->below);
+    }
+    node = parent && parent->below ? arena_alloc(builder->memory, sizeof *node + sizeof(Covey__Ref))
+                                   : NULL;
+    if (!node || map_put(&builder->by_host, host, node) != COVEY_OK)
         return NULL;
-    *built = (built_node){.node = WIRE__TREE_NODE__INIT, .parent = parent};
-    covey_ref_to_message(builder->hosts->agents[host], &built->agent);
-    built->node.agent = &built->agent;
-    parent->n_below++;
-    *builder->end = built;
-    builder->end = &built->next;
-    return &built->node;
+    wire__tree_node__init(node);
+    node->agent = (Covey__Ref *)(node + 1);
+    covey_ref_to_message(builder->hosts->agents[host], node->agent);
+    parent->below[parent->n_below++] = node;
+    return node;
 }
 
 /* A host's ranks come one after another, so its runs are the last in `runs`. */
@@ -53,30 +50,20 @@ static void run_add(Wire__TreeNode *node, uint32_t **runs, uint32_t rank, uint32
     run[0] = rank, run[1] = 1, run[2] = 1, run[3] = index;
 }
 
-static covey_status tree_build(const cast_route *route, const uint32_t *indices, uint32_t count,
+static covey_status tree_build(const cast_route *route, const uint32_t *indices,
                                tree_builder *builder)
 {
-    uint32_t *runs = arena_alloc(builder->memory, (size_t)count * 4 * sizeof *runs);
+    uint32_t *runs = arena_alloc(builder->memory, (size_t)builder->count * 4 * sizeof *runs);
     if (!runs || !(builder->top = arena_alloc(builder->memory, sizeof *builder->top)))
         return fail_no_memory();
     wire__tree_node__init(builder->top);
-    for (uint32_t i = 0; i < count; i++) {
+    for (uint32_t i = 0; i < builder->count; i++) {
         uint32_t index = indices ? indices[i] : i, rank = route->proc_ranks[index];
         Wire__TreeNode *node =
             node_of(builder, route->procs ? members_place(route->procs, rank) : rank);
         if (!node)
             return fail_no_memory();
         run_add(node, &runs, rank, index);
-    }
-    for (built_node *built = builder->first; built; built = built->next) {
-        Wire__TreeNode *parent = built->parent;
-        if (!parent->below) {
-            parent->below = arena_alloc(builder->memory, parent->n_below * sizeof *parent->below);
-            parent->n_below = 0;
-        }
-        if (!parent->below)
-            return fail_no_memory();
-        parent->below[parent->n_below++] = &built->node;
     }
     return COVEY_OK;
 }
@@ -95,8 +82,8 @@ covey_status route_build_tree(const cast_route *route, const uint32_t *indices, 
     if (!tree)
         return fail_no_memory();
     tree_builder builder = {
-        .memory = &tree->memory, .hosts = hosts_under(route->group), .end = &builder.first};
-    covey_status status = tree_build(route, indices, count, &builder);
+        .memory = &tree->memory, .hosts = hosts_under(route->group), .count = count};
+    covey_status status = tree_build(route, indices, &builder);
     map_clear(&builder.by_host);
     tree->top = builder.top;
     if (status == COVEY_OK)

@@ -30,9 +30,9 @@ static void on_send_failed(loop_task *task)
     net_peer_release(other);
 }
 
-/* Under the network's lock. */
 static covey_status peer_add(network *net, const covey_ref *ref, net_peer **added)
 {
+    assert_locked(&net->lock);
     const departure *gone = bounded_get(&net->departed, ref->process);
     if (gone || net->closed)
         return fail(COVEY_NOT_DELIVERED, "%s", gone ? gone->cause : "the runtime is stopping");

@@ -64,7 +64,6 @@ typedef struct {
     void (*received)(void *arg, net_peer *from, const frame *content); /* casts and reports */
     void (*lost)(void *arg, net_peer *gone);
     void (*child_unlinked)(net_peer *child, bool silent);
-
 } network_events;
 
 typedef struct {

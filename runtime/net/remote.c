@@ -87,10 +87,10 @@ static covey_status request_queue(net_peer *to, const request *asked, frame *con
                                   remote_call *remote)
 {
     bool message = asked->operation == OPERATION_MESSAGE;
-
     if (message)
         COVEY_TRY(flow_check(to, content));
     if (!remote && asked->sender_type && !to->lost && handles_bounces(asked->sender_type)) {
+        /* Each time the table has doubled, so that pruning costs a constant for each send. */
         if (to->calls.senders.count > 2 * to->calls.senders_pruned + 1024)
             senders_prune(to);
         /* Inverted, because the root actor is 0 and a value cannot be NULL. */
@@ -123,7 +123,7 @@ static covey_status request_transmit(net_peer *to, const request *asked)
                      .meta = frame_meta_of(asked->content.type),
                      .payload = asked->content};
     bool large = frame_is_large(&content);
-    if (large) { /* encoded outside the lock, and only if there is a chance */
+    if (large) { /* encode it outside the lock, and only if there is room for it */
         lock_take(&to->lock);
         covey_status room =
             asked->operation == OPERATION_MESSAGE ? flow_check(to, &content) : COVEY_OK;
@@ -185,7 +185,7 @@ static void on_request_end(future_watcher *watcher, covey_future *future)
     remote_call_free(remote);
 }
 
-/* Gives the call that stands here for the caller's, or answers why there can be none. */
+/* Makes this process's token for an incoming call; or replies with an error, and gives NULL. */
 static covey_token *request_adopt(net_peer *from, const frame_header *header)
 {
     covey_token *call = call_create(from->net->runtime, COVEY_FOREVER);
