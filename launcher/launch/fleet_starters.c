@@ -34,7 +34,7 @@ static covey_status take_announcement(fleet_starter *from, const char *text)
 }
 
 /* Whatever else is on this stream comes from login scripts. */
-static void on_starter_output(reader *output, const void *line)
+static void on_starter_output(reader *output, const char *line)
 {
     fleet_starter *from = CONTAINER_OF(output, fleet_starter, output);
     const char *at;
@@ -50,7 +50,7 @@ static void on_starter_output(reader *output, const void *line)
         future_end(from->fleet->ready, status, covey_error());
 }
 
-static void on_starter_error(reader *errors, const void *line)
+static void on_starter_error(reader *errors, const char *line)
 {
     fleet_starter *from = CONTAINER_OF(errors, fleet_starter, errors);
     const char *text = line;

@@ -78,7 +78,7 @@ covey_duration session_patience(void)
     return patience > LEAST_PATIENCE ? patience : LEAST_PATIENCE;
 }
 
-/* In seconds. Probes are not backed off, as the retransmissions of a heartbeat would be. */
+/* In seconds. Keepalive probes come at this fixed pace, so one gets through soon after a cut. */
 static int probe_interval(void)
 {
     return (int)(session_patience() / COVEY_SECONDS(100)) + 1;

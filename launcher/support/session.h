@@ -5,7 +5,7 @@
  * input. It listens, says where on its standard output, and the launcher dials. An agent that
  * `covey agent` starts inherits the connection instead, and the launcher's AgentSetup comes over
  * it, without the secret. Either then sends AgentNews: that it is ready, and its procs' output.
- * The launcher ends the job by closing its half.
+ * The launcher ends the job by shutting down its direction of the connection.
  *
  * Output has a connection for each host because srun and mpirun mix and cut their tasks' lines.
  */
@@ -57,7 +57,7 @@ covey_status interface_address(net_address *address);
 /* ---- Reading a child's lines on the loop ---- */
 
 typedef struct reader {
-    void (*take)(struct reader *self, const void *line); /* set this; the line has no end */
+    void (*take)(struct reader *self, const char *line); /* set this; it gets no newline */
 
     int fd;
     struct event *event; /* NULL unless it is open */

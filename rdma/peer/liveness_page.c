@@ -15,7 +15,7 @@ enum {
     PHASE_ENDING,
 };
 
-/* The thread takes no robust mutex of the C library's, so it may replace that list. */
+/* This replaces the C library's robust list, which is safe as the thread takes no robust mutex. */
 static void *holder_run(void *arg)
 {
     liveness_holder *holder = arg;

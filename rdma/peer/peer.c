@@ -117,7 +117,7 @@ static void close_on_cleanup(work_item *work)
     loop_post(remote->transport->loop, &remote->task);
 }
 
-/* A slow peer is still owed `drained`. */
+/* A peer that reads slowly must still get `drained`, or it would keep its exports for good. */
 static bool has_unsent(const peer *remote)
 {
     return remote->stream && !remote->broken && framer_waiting(&remote->out);
@@ -149,7 +149,7 @@ static void peer_step(step *work)
         peer_send(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
     }
     if (remote->state == PEER_DRAINED && remote->broken && remote->stream)
-        conn_stream_shutdown(remote->stream, SHUT_WR); /* says `drained`, and needs no memory */
+        conn_stream_shutdown(remote->stream, SHUT_WR); /* in place of `drained` */
     if (remote->state == PEER_DRAINED && !remote->holds && !has_unsent(remote) &&
         !has_acks_in_flight(remote)) {
         remote->state = PEER_FREEING;
@@ -214,7 +214,8 @@ void peer_lose(peer *remote, covey_status status)
     peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)kept_text(&cause)), NULL);
     kept_clear(&cause);
     dependency_changed(transport, &remote->dependency);
-    /* Before `peer_lost` below: this queues notifications that may be all that a wait lacks. */
+    /* This queues the notifications that have arrived. It comes before `peer_lost` below, which
+     * would otherwise fail a wait that those complete. */
     events_of(remote)->lost(remote);
     if (map_get(&transport->peers->by_id, remote->pair.peer) == remote) {
         (void)map_remove(&transport->peers->by_id, remote->pair.peer);

@@ -1,9 +1,10 @@
 /*
  * One connection to another transport, from its dial until nothing depends on it.
  *
- * A peer that is lost leaves the transport's table at once, so new work dials afresh. It then
- * closes its lanes, waits for its paths, releases what it imported and says `drained`. What it was
- * lent on a backend that cannot be cut stays lent until it says the same, or its process has gone.
+ * A peer that is lost leaves the transport's table at once, so new work dials afresh. This end then
+ * closes the lanes, waits for the transfers that use them, releases the buffers that it imported,
+ * and sends `drained`. A backend without lanes cannot stop the peer from reaching this end's
+ * memory, so those exports stay until the peer is *fenced*: it has sent `drained` too, or exited.
  */
 #pragma once
 
@@ -59,7 +60,7 @@ struct peer {
     step flush;
     bool warned_of_descriptors;
     bool blocked, broken;  /* the socket is full, or takes no more */
-    bool discarding_input; /* it has missed a message, and reads on only to see the peer close */
+    bool discarding_input; /* a message was unusable; reading goes on only to see the close */
     liveness_watch watch;
     const liveness_page *liveness;
     bool fenced; /* it has drained, or exited */
@@ -145,14 +146,13 @@ typedef struct {
 
 /* What a connection tells the layers above. rdma/transport.c fills this in. */
 typedef struct {
-    size_t peer_bytes; /* to allocate, zeroed, for a peer and their state behind it */
+    size_t peer_bytes; /* of a peer, with the state of those layers behind it */
     void (*created)(peer *remote);
     void (*established)(peer *remote, const Wire__TransportHello *hello);
     void (*flushed)(peer *remote); /* `out.consumed` has grown, or `broken` has been set */
     void (*lost)(peer *remote);
 
-    /* On the setup thread, after `lost`, and again if the peer is fenced later. May drop the lock.
-     */
+    /* On the setup thread, after `lost`, and again if it is fenced later. May drop the lock. */
     void (*cut)(peer *remote);
 
     /* On the cleanup thread, without the lock, once nothing uses the peer. */

@@ -164,8 +164,9 @@ static covey_status dispatch_all(peer *remote)
 }
 
 /*
- * A transport closes a socket only once it has drained. A dying process may close it before its GPU
- * has stopped, so then the pidfd decides, if there is one.
+ * Whether a closed connection shows that the peer is fenced. A living transport closes its socket
+ * only once it has drained. But a dying process may close it while its GPU is still writing, so
+ * then on_exited() decides, if there is a pidfd.
  */
 static bool close_is_final(const peer *remote)
 {
