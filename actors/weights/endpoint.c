@@ -14,24 +14,24 @@
 /* How long after its deadline a request waits for the hub to say what held it up. */
 #define VERDICT_GRACE COVEY_SECONDS(2)
 
-static void end_release(covey_weights *end)
+static void endpoint_release(covey_weights *endpoint)
 {
-    if (atomic_fetch_sub(&end->references, 1) != 1)
+    if (atomic_fetch_sub(&endpoint->references, 1) != 1)
         return;
-    covey_future_release(end->closed);
-    pthread_mutex_destroy(&end->lock);
-    free(end->lost_cause);
-    free(end);
+    covey_future_release(endpoint->closed);
+    pthread_mutex_destroy(&endpoint->lock);
+    kept_clear(&endpoint->lost);
+    free(endpoint);
 }
 
-/* An actor that has yet to start, or is ending, looks at the handle by itself. */
-covey_status end_wake(covey_weights *end)
+/* Without `ctx` the actor is starting or ending, and both of those look at the handle anyway. */
+covey_status endpoint_wake(covey_weights *endpoint)
 {
     Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
     covey_status status =
-        end->ctx ? covey_send(end->ctx, covey_self(end->ctx), &wake.base) : COVEY_OK;
-    if (status == COVEY_FULL || status == COVEY_NO_MEMORY) {
-        COVEY_AUTO covey_future *timer = covey_timer(end->ctx, &wake.base, 0, 0);
+        endpoint->ctx ? covey_send(endpoint->ctx, covey_self(endpoint->ctx), &wake.base) : COVEY_OK;
+    if (status == COVEY_FULL || status == COVEY_NO_MEMORY) { /* deliver it by a timer */
+        COVEY_AUTO covey_future *timer = covey_timer(endpoint->ctx, &wake.base, 0, 0);
         status = future_status(timer);
     }
     return status == COVEY_NO_MEMORY ? fail_no_memory() : COVEY_OK;
@@ -51,23 +51,23 @@ static void on_stream_done(gpu_job *job, covey_status status)
     free(gate);
 }
 
-static covey_status open_gate(covey_weights *end, sync_request *request)
+static covey_status open_gate(covey_weights *endpoint, sync_request *request)
 {
     uint64_t gpus;
-    COVEY_TRY(end_check_memory(end, &gpus));
+    COVEY_TRY(endpoint_check_memory(endpoint, &gpus));
     gpu_order order =
         gpu_order_of(request->options.after_stream, request->options.after_event, gpus);
     if (!gpu_order_waits(&order))
         return COVEY_OK;
-    if (!end->gates)
-        COVEY_TRY(gpu_queue_create(&end->gates));
+    if (!endpoint->gates)
+        COVEY_TRY(gpu_queue_create(&endpoint->gates));
     stream_gate *gate = malloc(sizeof *gate);
     if (!gate || !(request->gate = future_create(NULL))) {
         free(gate);
         return fail_no_memory();
     }
     *gate = (stream_gate){{.done = on_stream_done}, request->gate};
-    covey_status status = gpu_queue_after(end->gates, &order, &gate->job);
+    covey_status status = gpu_queue_after(endpoint->gates, &order, &gate->job);
     if (status == COVEY_PENDING)
         return COVEY_OK;
     on_stream_done(&gate->job, status);
@@ -78,62 +78,61 @@ static void request_destroy(covey_future *future)
 {
     sync_request *request = (sync_request *)future;
     covey_future_release(request->gate);
-    end_release(request->end);
+    endpoint_release(request->endpoint);
     free(request);
 }
 
 static void request_cancel(covey_future *future)
 {
     sync_request *request = (sync_request *)future;
-    pthread_mutex_lock(&request->end->lock);
+    pthread_mutex_lock(&request->endpoint->lock);
     request->cancelled = true;
-    (void)end_wake(request->end); /* or the request ends in its own time */
-    pthread_mutex_unlock(&request->end->lock);
+    (void)endpoint_wake(request->endpoint); /* if this fails, the request runs to its end */
+    pthread_mutex_unlock(&request->endpoint->lock);
 }
 
 static const future_kind request_kind = {.destroy = request_destroy, .cancel = request_cancel};
 
-static covey_status request_admit(covey_weights *end, sync_request *request)
+static covey_status request_admit(covey_weights *endpoint, sync_request *request)
 {
-    if (end->lost != COVEY_OK)
-        return fail(end->lost, "%s", end->lost_cause ? end->lost_cause : "the end is closed");
-    if (end->open)
+    COVEY_TRY(kept_raise(&endpoint->lost));
+    if (endpoint->open)
         return fail(COVEY_INVALID, "this end's last publish or update has not ended yet");
-    if (end->replacing)
+    if (endpoint->replacing)
         return fail(COVEY_INVALID, "this end's covey_weights_replace() has not ended yet");
-    if (end->offered)
+    if (endpoint->offered)
         return fail(COVEY_INVALID, "the last version is still on offer: call "
                                    "covey_weights_withdraw() before changing the weights");
-    COVEY_TRY(open_gate(end, request));
-    COVEY_TRY(end_wake(end));
-    request->id = ++end->requests;
-    end->open = request;
+    COVEY_TRY(open_gate(endpoint, request));
+    COVEY_TRY(endpoint_wake(endpoint));
+    request->id = ++endpoint->requests;
+    endpoint->open = request;
     return COVEY_OK;
 }
 
-covey_future *end_submit(covey_weights *end, const end_role *role, uint64_t version,
-                         const covey_sync_options *given)
+covey_future *endpoint_submit(covey_weights *endpoint, const endpoint_role *role, uint64_t version,
+                              const covey_sync_options *given)
 {
     covey_sync_options options;
     covey_status status = options_copy(given, sizeof options, &options);
     if (status != COVEY_OK)
         return future_ended(status);
-    if (!end || end->role != role)
+    if (!endpoint || endpoint->role != role)
         return future_ended(fail(COVEY_INVALID, "publishing takes a publisher, and updating a "
                                                 "subscriber"));
     sync_request *request = calloc(1, sizeof *request);
     if (!request)
         return future_ended(fail_no_memory());
     future_init(&request->future, &request_kind, NULL);
-    atomic_fetch_add(&end->references, 1);
-    request->end = end;
+    atomic_fetch_add(&endpoint->references, 1);
+    request->endpoint = endpoint;
     request->version = version;
     request->options = options;
     request->deadline =
         clock_after(options.timeout ? options.timeout : setting_number(SETTING_WEIGHTS_TIMEOUT));
-    pthread_mutex_lock(&end->lock);
-    status = request_admit(end, request);
-    pthread_mutex_unlock(&end->lock);
+    pthread_mutex_lock(&endpoint->lock);
+    status = request_admit(endpoint, request);
+    pthread_mutex_unlock(&endpoint->lock);
     if (status != COVEY_OK)
         future_settle(&request->future, status);
     return &request->future;
@@ -151,218 +150,221 @@ covey_status covey_weights_update_result(covey_future *update, uint64_t *version
 
 /* ---- Requests, on the actor's side ---- */
 
-void end_finish(covey_weights *end, covey_status status)
+void endpoint_finish(covey_weights *endpoint, covey_status status)
 {
-    sync_request *request = end->request;
+    sync_request *request = endpoint->request;
     covey_future *timer = request->timer;
-    end->request = NULL;
-    pthread_mutex_lock(&end->lock);
-    end->open = NULL;
+    endpoint->request = NULL;
+    pthread_mutex_lock(&endpoint->lock);
+    endpoint->open = NULL;
     if (status != COVEY_OK || !request->options.keep)
-        end->offered = 0;
-    pthread_mutex_unlock(&end->lock);
+        endpoint->offered = 0;
+    pthread_mutex_unlock(&endpoint->lock);
     future_settle(&request->future, status);
     covey_future_cancel(timer);
     covey_future_release(timer);
-    end_report(end);
+    endpoint_report(endpoint);
 }
 
-bool end_hears(const covey_weights *end, const Wire__WeightsVerdict *verdict)
+bool verdict_is_current(const covey_weights *endpoint, const Wire__WeightsVerdict *verdict)
 {
     if (verdict->status != COVEY_OK)
         (void)covey_fail(verdict->status, "%s", verdict->cause);
-    return end->request && end->request->id == verdict->request;
+    return endpoint->request && endpoint->request->id == verdict->request;
 }
 
 /* Continuations name their request by number, since it may have ended meanwhile. */
-static sync_request *request_named(const covey_weights *end, void *arg)
+static sync_request *request_named(const covey_weights *endpoint, void *arg)
 {
-    return end->request && end->request->id == (uintptr_t)arg ? end->request : NULL;
+    return endpoint->request && endpoint->request->id == (uintptr_t)arg ? endpoint->request : NULL;
 }
 
 static covey_status on_deadline(covey_ctx *ctx, void *state, covey_future *timer, void *arg);
 
-static covey_status start_timer(covey_weights *end, covey_duration delay)
+static covey_status start_timer(covey_weights *endpoint, covey_duration delay)
 {
-    sync_request *request = end->request;
+    sync_request *request = endpoint->request;
     covey_future_release(request->timer);
-    request->timer = covey_timer(end->ctx, NULL, delay, 0);
+    request->timer = covey_timer(endpoint->ctx, NULL, delay, 0);
     if (future_status(request->timer) == COVEY_NO_MEMORY)
         return fail_no_memory();
-    return covey_then(end->ctx, covey_future_retain(request->timer), on_deadline,
+    return covey_then(endpoint->ctx, covey_future_retain(request->timer), on_deadline,
                       (void *)(uintptr_t)request->id, NULL);
 }
 
 static covey_status on_deadline(covey_ctx *ctx, void *state, covey_future *timer, void *arg)
 {
     (void)ctx, (void)timer;
-    covey_weights *end = ((end_actor *)state)->end;
-    sync_request *request = request_named(end, arg);
+    covey_weights *endpoint = ((endpoint_actor *)state)->endpoint;
+    sync_request *request = request_named(endpoint, arg);
     if (!request)
         return COVEY_OK;
     if (request->expired || !request->begun) {
-        end->role->abandon(end, fail(COVEY_DEADLINE, "the deadline passed while waiting for %s",
+        endpoint->role->abandon(endpoint,
+                                fail(COVEY_DEADLINE, "the deadline passed while waiting for %s",
                                      request->begun ? "the hub of the weights" : "the GPU's work"));
         return COVEY_OK;
     }
     request->expired = true;
-    end_report(end);
-    return end->request ? start_timer(end, VERDICT_GRACE) : COVEY_OK;
+    endpoint_report(endpoint);
+    return endpoint->request ? start_timer(endpoint, VERDICT_GRACE) : COVEY_OK;
 }
 
 static covey_status on_gate(covey_ctx *ctx, void *state, covey_future *gate, void *arg)
 {
     (void)ctx;
-    covey_weights *end = ((end_actor *)state)->end;
-    if (!request_named(end, arg))
+    covey_weights *endpoint = ((endpoint_actor *)state)->endpoint;
+    if (!request_named(endpoint, arg))
         return COVEY_OK;
     covey_status status = covey_wait_for(gate, 0);
-    end->request->begun = status == COVEY_OK;
+    endpoint->request->begun = status == COVEY_OK;
     if (status == COVEY_OK)
-        end_report(end);
+        endpoint_report(endpoint);
     else
-        end->role->abandon(end, status);
+        endpoint->role->abandon(endpoint, status);
     return COVEY_OK;
 }
 
-static covey_status request_take(covey_weights *end, sync_request *request)
+static covey_status request_take(covey_weights *endpoint, sync_request *request)
 {
-    end->request = request;
+    endpoint->request = request;
     if (request->gate)
-        COVEY_TRY(covey_then(end->ctx, covey_future_retain(request->gate), on_gate,
+        COVEY_TRY(covey_then(endpoint->ctx, covey_future_retain(request->gate), on_gate,
                              (void *)(uintptr_t)request->id, NULL));
     else
         request->begun = true;
-    end_report(end);
-    if (!end->request || request->deadline == COVEY_FOREVER)
+    endpoint_report(endpoint);
+    if (!endpoint->request || request->deadline == COVEY_FOREVER)
         return COVEY_OK;
     int64_t now = clock_now();
-    return start_timer(end, request->deadline > now ? request->deadline - now : 0);
+    return start_timer(endpoint, request->deadline > now ? request->deadline - now : 0);
 }
 
-covey_status end_on_wake(covey_ctx *ctx, end_actor *self, const Wire__WeightsWake *wake)
+covey_status endpoint_on_wake(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake)
 {
     (void)wake;
-    covey_weights *end = self->end;
-    pthread_mutex_lock(&end->lock);
-    sync_request *open = end->open;
-    bool closing = end->closing;
-    pthread_mutex_unlock(&end->lock);
+    covey_weights *endpoint = self->endpoint;
+    pthread_mutex_lock(&endpoint->lock);
+    sync_request *open = endpoint->open;
+    bool closing = endpoint->closing;
+    pthread_mutex_unlock(&endpoint->lock);
     if (closing)
         return covey_exit(ctx, COVEY_OK);
-    end_take_replacements(end);
-    if (open && !end->request)
-        COVEY_TRY(request_take(end, open));
+    endpoint_take_replacements(endpoint);
+    if (open && !endpoint->request)
+        COVEY_TRY(request_take(endpoint, open));
     else
-        end_report(end);
-    if (end->request && end->request->cancelled)
-        end->role->abandon(end, fail(COVEY_CANCELLED, "the publish or update was cancelled"));
+        endpoint_report(endpoint);
+    if (endpoint->request && endpoint->request->cancelled)
+        endpoint->role->abandon(endpoint,
+                                fail(COVEY_CANCELLED, "the publish or update was cancelled"));
     return COVEY_OK;
 }
 
 /* ---- The hub ---- */
 
 /* Fails the open request, and all later ones, with `status` and covey_error(). */
-static void end_lose(covey_weights *end, covey_status status)
+static void endpoint_lose(covey_weights *endpoint, covey_status status)
 {
-    pthread_mutex_lock(&end->lock);
-    if (end->lost == COVEY_OK) {
-        end->lost = status;
-        end->lost_cause = strdup(covey_error());
-    }
-    end->request = end->open;
-    pthread_mutex_unlock(&end->lock);
-    if (end->request)
-        end->role->abandon(end, status);
+    pthread_mutex_lock(&endpoint->lock);
+    kept_catch(&endpoint->lost, status);
+    endpoint->request = endpoint->open;
+    pthread_mutex_unlock(&endpoint->lock);
+    if (endpoint->request)
+        endpoint->role->abandon(endpoint, status);
 }
 
 static covey_status on_room(covey_ctx *ctx, void *state, covey_future *room, void *arg)
 {
     (void)ctx, (void)room, (void)arg;
-    covey_weights *end = ((end_actor *)state)->end;
-    end->report_waits = false;
-    end_report(end);
+    covey_weights *endpoint = ((endpoint_actor *)state)->endpoint;
+    endpoint->report_waits = false;
+    endpoint_report(endpoint);
     return COVEY_OK;
 }
 
-void end_report(covey_weights *end)
+void endpoint_report(covey_weights *endpoint)
 {
-    if (end->lost != COVEY_OK || end->report_waits)
+    if (endpoint->lost.status != COVEY_OK || endpoint->report_waits)
         return;
-    covey_status status = end->role->report(end, !end->joined);
-    end->joined |= status == COVEY_OK;
+    covey_status status = endpoint->role->report(endpoint, !endpoint->joined);
+    endpoint->joined |= status == COVEY_OK;
     /* Any other failure means that the hub has gone, which its monitor is about to say. */
     if (status != COVEY_FULL && status != COVEY_NO_MEMORY)
         return;
-    status = covey_then(end->ctx, covey_room(end->ctx, end->hub), on_room, NULL, NULL);
-    end->report_waits = status == COVEY_OK;
-    if (status != COVEY_OK && end->request) /* the hub would never hear of it */
-        end->role->abandon(end, status);
+    status =
+        covey_then(endpoint->ctx, covey_room(endpoint->ctx, endpoint->hub), on_room, NULL, NULL);
+    endpoint->report_waits = status == COVEY_OK;
+    if (status != COVEY_OK && endpoint->request) /* the hub would never hear of the request */
+        endpoint->role->abandon(endpoint, status);
 }
 
 static covey_status on_hub_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *arg)
 {
     (void)ctx, (void)arg;
     covey_status status = covey_wait_for(monitor, 0);
-    end_lose(((end_actor *)state)->end,
-             status == COVEY_OK
-                 ? fail(COVEY_STOPPED, "the hub of the weights has stopped")
-                 : fail(COVEY_PEER_LOST, "the hub of the weights is lost: %s", covey_error()));
+    endpoint_lose(((endpoint_actor *)state)->endpoint,
+                  status == COVEY_OK
+                      ? fail(COVEY_STOPPED, "the hub of the weights has stopped")
+                      : fail(COVEY_PEER_LOST, "the hub of the weights is lost: %s", covey_error()));
     return COVEY_OK;
 }
 
-covey_status end_on_dismissal(covey_ctx *ctx, end_actor *self,
-                              const Wire__WeightsDismissal *dismissal)
+covey_status endpoint_on_eviction(covey_ctx *ctx, endpoint_actor *self,
+                                  const Wire__WeightsEviction *eviction)
 {
     (void)ctx;
-    end_lose(self->end, fail(status_never_ok(dismissal->status), "%s", dismissal->cause));
+    endpoint_lose(self->endpoint, fail(status_never_ok(eviction->status), "%s", eviction->cause));
     return COVEY_OK;
 }
 
-covey_status end_on_undelivered(covey_ctx *ctx, end_actor *self, const Covey__Undelivered *note)
+covey_status endpoint_on_undelivered(covey_ctx *ctx, endpoint_actor *self,
+                                     const Covey__Undelivered *note)
 {
     (void)ctx;
-    if (covey_ref_equal(covey_ref_from_message(note->to), self->end->hub))
-        end_lose(self->end,
-                 fail(COVEY_PEER_LOST, "the hub of the weights is lost: %s", note->reason));
+    if (covey_ref_equal(covey_ref_from_message(note->to), self->endpoint->hub))
+        endpoint_lose(self->endpoint,
+                      fail(COVEY_PEER_LOST, "the hub of the weights is lost: %s", note->reason));
     return COVEY_OK;
 }
 
 /* ---- Life ---- */
 
-covey_status end_on_start(covey_ctx *ctx, end_actor *self, const Wire__WeightsWake *wake)
+covey_status endpoint_on_start(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake)
 {
-    covey_weights *end = self->end;
-    pthread_mutex_lock(&end->lock);
-    end->ctx = ctx;
-    pthread_mutex_unlock(&end->lock);
-    end->hub_monitor = covey_monitor(ctx, end->hub);
-    COVEY_TRY(covey_then(ctx, covey_future_retain(end->hub_monitor), on_hub_gone, NULL, NULL));
-    end_report(end);
-    return end_on_wake(ctx, self, wake);
+    covey_weights *endpoint = self->endpoint;
+    pthread_mutex_lock(&endpoint->lock);
+    endpoint->ctx = ctx;
+    pthread_mutex_unlock(&endpoint->lock);
+    endpoint->hub_monitor = covey_monitor(ctx, endpoint->hub);
+    COVEY_TRY(covey_then(ctx, covey_future_retain(endpoint->hub_monitor), on_hub_gone, NULL, NULL));
+    endpoint_report(endpoint);
+    return endpoint_on_wake(ctx, self, wake);
 }
 
-void end_on_cleanup(covey_ctx *ctx, end_actor *self, covey_status status, const char *cause)
+void endpoint_on_cleanup(covey_ctx *ctx, endpoint_actor *self, covey_status status,
+                         const char *cause)
 {
     (void)ctx;
-    covey_weights *end = self->end;
-    end->role->stop(end);
-    end_lose(end, status == COVEY_NO_MEMORY
-                      ? fail(status, "%s", cause)
-                      : fail(COVEY_STOPPED,
-                             "this end of the weights was closed, or its owner has ended"));
-    pthread_mutex_lock(&end->lock);
-    end->ctx = NULL;
-    end->ended = true;
-    end->offered = end->current_version = 0;
-    end->current = NULL;
-    pthread_mutex_unlock(&end->lock);
-    gpu_queue_destroy(end->gates);
-    covey_future_cancel(end->hub_monitor);
-    covey_future_release(end->hub_monitor);
-    end_release_sets(end);
-    future_settle(end->closed, COVEY_OK);
-    end_release(end);
+    covey_weights *endpoint = self->endpoint;
+    endpoint->role->stop(endpoint);
+    endpoint_lose(
+        endpoint,
+        status == COVEY_NO_MEMORY
+            ? fail(status, "%s", cause)
+            : fail(COVEY_STOPPED, "this end of the weights was closed, or its owner has ended"));
+    pthread_mutex_lock(&endpoint->lock);
+    endpoint->ctx = NULL;
+    endpoint->ended = true;
+    endpoint->offered = endpoint->current_version = 0;
+    endpoint->current = NULL;
+    pthread_mutex_unlock(&endpoint->lock);
+    gpu_queue_destroy(endpoint->gates);
+    covey_future_cancel(endpoint->hub_monitor);
+    covey_future_release(endpoint->hub_monitor);
+    endpoint_release_sets(endpoint);
+    future_settle(endpoint->closed, COVEY_OK);
+    endpoint_release(endpoint);
 }
 
 covey_status fail_rank_taken(uint32_t rank)
@@ -373,7 +375,7 @@ covey_status fail_rank_taken(uint32_t rank)
                 rank);
 }
 
-covey_status end_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights *end)
+covey_status endpoint_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights *endpoint)
 {
     if (!ranks && rank)
         return fail(COVEY_INVALID, "the options give a rank, and so need `ranks` too");
@@ -385,60 +387,61 @@ covey_status end_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights 
         return fail(COVEY_LIMIT, "weight sync takes at most %d ranks, not %zu", RANKS_MOST, ranks);
     if (rank >= ranks)
         return fail(COVEY_OUT_OF_BOUNDS, "there is no rank %zu of %zu", rank, ranks);
-    end->rank = (uint32_t)rank;
-    end->ranks = (uint32_t)ranks;
+    endpoint->rank = (uint32_t)rank;
+    endpoint->ranks = (uint32_t)ranks;
     return COVEY_OK;
 }
 
-covey_status end_open(covey_ctx *ctx, covey_weights *end, covey_tensors *tensors,
-                      covey_tensors *spare, covey_weights **result)
+covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint, covey_tensors *tensors,
+                           covey_tensors *spare, covey_weights **result)
 {
-    if (!(end->closed = future_create(NULL))) {
-        free(end);
+    if (!(endpoint->closed = future_create(NULL))) {
+        free(endpoint);
         return fail_no_memory();
     }
-    end->references = 2;
-    end->copies = spare ? 2 : 1;
-    end->transport = tensors->transport;
-    pthread_mutex_init(&end->lock, NULL);
-    end->sets[0] = covey_tensors_retain(tensors);
-    end->sets[1] = covey_tensors_retain(spare);
-    end->last = (covey_weights_report){.backend = ""};
-    covey_status status = covey_spawn(
-        ctx, end->role->type, COVEY_OPTIONS(covey_spawn_options, .state = &(end_actor){end}), NULL);
+    endpoint->references = 2;
+    endpoint->copies = spare ? 2 : 1;
+    endpoint->transport = tensors->transport;
+    pthread_mutex_init(&endpoint->lock, NULL);
+    endpoint->sets[0] = covey_tensors_retain(tensors);
+    endpoint->sets[1] = covey_tensors_retain(spare);
+    endpoint->last = (covey_weights_report){.backend = ""};
+    covey_status status =
+        covey_spawn(ctx, endpoint->role->type,
+                    COVEY_OPTIONS(covey_spawn_options, .state = &(endpoint_actor){endpoint}), NULL);
     if (status == COVEY_OK) {
-        *result = end;
+        *result = endpoint;
         return COVEY_OK;
     }
-    end_release_sets(end);
-    future_settle(end->closed, COVEY_OK);
-    end->references = 1;
-    end_release(end);
+    endpoint_release_sets(endpoint);
+    future_settle(endpoint->closed, COVEY_OK);
+    endpoint->references = 1;
+    endpoint_release(endpoint);
     return status;
 }
 
-covey_future *covey_weights_close(covey_weights *end)
+covey_future *covey_weights_close(covey_weights *endpoint)
 {
-    if (!end)
+    if (!endpoint)
         return future_ended(COVEY_OK);
-    pthread_mutex_lock(&end->lock);
-    end->closing = true;
-    covey_status status = end_wake(end);
-    pthread_mutex_unlock(&end->lock);
+    pthread_mutex_lock(&endpoint->lock);
+    endpoint->closing = true;
+    covey_status status = endpoint_wake(endpoint);
+    pthread_mutex_unlock(&endpoint->lock);
     covey_future *closed =
-        status == COVEY_OK ? covey_future_retain(end->closed) : future_ended(status);
-    end_release(end);
+        status == COVEY_OK ? covey_future_retain(endpoint->closed) : future_ended(status);
+    endpoint_release(endpoint);
     return closed;
 }
 
-covey_status covey_weights_last(covey_weights *end, covey_weights_report *report)
+covey_status covey_weights_last(covey_weights *endpoint, covey_weights_report *report)
 {
-    if (!end || !report || report->size < sizeof report->size)
+    if (!endpoint || !report || report->size < sizeof report->size)
         return fail(COVEY_INVALID,
                     "the end or the report is NULL, or the report's size is not set");
-    pthread_mutex_lock(&end->lock);
-    covey_weights_report last = end->last;
-    pthread_mutex_unlock(&end->lock);
+    pthread_mutex_lock(&endpoint->lock);
+    covey_weights_report last = endpoint->last;
+    pthread_mutex_unlock(&endpoint->lock);
     last.size = report->size;
     memcpy(report, &last, last.size < sizeof last ? last.size : sizeof last);
     return COVEY_OK;

@@ -1,18 +1,19 @@
 /*
- * What publishers and subscribers share: a handle for the program, and an actor behind it.
+ * An endpoint is a publisher or a subscriber: a handle for the program, and an actor behind it.
  *
- * Subscribers read, and nobody writes another's memory, so a dead or stalled peer cannot spoil an
- * end. An end alone decides when its own memory changes. Whoever has read it asks afterwards
- * whether the *epoch* that it read under is still good, and throws the bytes away if not. The hub
- * only keeps that from happening often: no mix of versions depends on its view being current.
+ * Subscribers read, and nobody writes another's memory, so a dead or stalled peer cannot corrupt an
+ * endpoint. Each filling of a set has a number, its *epoch*. After reading, a subscriber asks its
+ * source whether that epoch is still current, and discards the bytes if not. The hub only makes
+ * that rare: its view may be stale without versions ever being mixed.
  *
- * An epoch tells only of Covey's own writes. The program may change a set too, whenever no publish
- * or update is open. So a set that is read at such a time, a relay's or a kept offer's, had a
- * digest taken while it was known to be right, and each read of it is checked against that.
+ * An epoch covers only Covey's own writes. The program may change a set too, whenever no publish or
+ * update is open. A set that is read at such a time (a relay's, or an offer made with `keep`)
+ * therefore has a digest from when it was known to be right, which every read is checked against.
  */
 #pragma once
 
 #include "base/future.h"
+#include "base/kept_error.h"
 #include "wire/weights.pb-c.h"
 
 #include <covey/weights.h>
@@ -23,12 +24,12 @@
 /* A publish or an update. */
 typedef struct {
     covey_future future;
-    covey_weights *end;
+    covey_weights *endpoint;
     uint64_t id, version;
     uint64_t reached; /* the version that an update gave, once it has succeeded */
     covey_sync_options options;
     int64_t deadline;
-    covey_future *gate; /* ends when the GPU work that it follows has */
+    covey_future *gate; /* ends with the GPU work that the request follows */
     _Atomic bool cancelled;
 
     /* The actor's own. */
@@ -37,24 +38,24 @@ typedef struct {
     bool expired;
 } sync_request;
 
-/* Each runs on the actor. */
+/* What differs between a publisher and a subscriber. The functions run on the actor. */
 typedef struct {
     const covey_actor_type *type;
-    covey_status (*report)(covey_weights *end, bool joining);
+    covey_status (*report)(covey_weights *endpoint, bool joining);
 
     /* Ends the open request with `status` and covey_error(), as soon as that is safe. */
-    void (*abandon)(covey_weights *end, covey_status status);
+    void (*abandon)(covey_weights *endpoint, covey_status status);
 
     /* Returns once that set is not touched any more, and is taken to hold no version. */
-    void (*forget)(covey_weights *end, uint32_t copy);
+    void (*forget)(covey_weights *endpoint, uint32_t copy);
 
     /* Returns once the sets are not touched any more. */
-    void (*stop)(covey_weights *end);
-} end_role;
+    void (*stop)(covey_weights *endpoint);
+} endpoint_role;
 
 struct covey_weights {
     _Atomic size_t references;
-    const end_role *role;
+    const endpoint_role *role;
     covey_ref hub;
     uint32_t rank, ranks;
     uint32_t copies; /* 2 with a spare */
@@ -72,10 +73,9 @@ struct covey_weights {
     uint64_t requests;
     struct gpu_queue *gates;
     bool closing;
-    covey_status lost; /* why no request can succeed any more */
-    char *lost_cause;
+    kept_error lost; /* why no request can succeed any more */
     covey_weights_report last;
-    uint64_t offered; /* a publisher's epoch */
+    uint64_t offered; /* the epoch that a publisher offers, or 0 */
     covey_tensors *current;
     uint64_t current_version;
 
@@ -88,71 +88,76 @@ struct covey_weights {
     uint64_t generation; /* how often a set has been replaced */
 };
 
-/* The state of an end's actor. */
+/* The state of an endpoint's actor. */
 typedef struct {
-    covey_weights *end;
-} end_actor;
+    covey_weights *endpoint;
+} endpoint_actor;
 
-/* Takes `end`, which is the start of a zeroed allocation with its role, hub and ranks filled in. */
-covey_status end_open(covey_ctx *ctx, covey_weights *end, covey_tensors *tensors,
-                      covey_tensors *spare, covey_weights **result);
+/* Takes `endpoint`, which is the start of a zeroed allocation with its role, hub and ranks filled
+ * in. */
+covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint, covey_tensors *tensors,
+                           covey_tensors *spare, covey_weights **result);
 
 /* The error for a publisher whose rank another has. */
 covey_status fail_rank_taken(uint32_t rank);
 
 /* 0 `ranks` means the actor's place in its mesh. */
-covey_status end_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights *end);
+covey_status endpoint_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights *endpoint);
 
-covey_future *end_submit(covey_weights *end, const end_role *role, uint64_t version,
-                         const covey_sync_options *given);
+covey_future *endpoint_submit(covey_weights *endpoint, const endpoint_role *role, uint64_t version,
+                              const covey_sync_options *given);
 
 /* With the lock held: has the actor look at the handle. Fails only if memory has run out. */
-covey_status end_wake(covey_weights *end);
+covey_status endpoint_wake(covey_weights *endpoint);
 
-/* ---- end_memory.c ---- */
+/* ---- endpoint_memory.c ---- */
 
-/* Whether the two sets, either of which may be NULL, can be an end's copies. */
-covey_status end_check_sets(const covey_transport *transport, const covey_tensors *tensors,
-                            const covey_tensors *spare);
+/* Whether the two sets, either of which may be NULL, can be an endpoint's copies. */
+covey_status endpoint_check_sets(const covey_transport *transport, const covey_tensors *tensors,
+                                 const covey_tensors *spare);
 
 /* With the lock held: checks that all its memory is there, and gives the GPUs that hold it. */
-covey_status end_check_memory(const covey_weights *end, uint64_t *gpus);
+covey_status endpoint_check_memory(const covey_weights *endpoint, uint64_t *gpus);
 
 /* On the actor: takes the sets of a covey_weights_replace(), if one waits. */
-void end_take_replacements(covey_weights *end);
+void endpoint_take_replacements(covey_weights *endpoint);
 
 /* On the actor, once it has `ended`. */
-void end_release_sets(covey_weights *end);
+void endpoint_release_sets(covey_weights *endpoint);
 
 /* The set of that copy, for a peer that asks; it fails if the memory has gone. */
-covey_status end_set(const covey_weights *end, uint32_t copy, const covey_tensors **set);
+covey_status endpoint_set(const covey_weights *endpoint, uint32_t copy, const covey_tensors **set);
 
-covey_status end_on_describe(covey_ctx *ctx, end_actor *self, const Wire__DescribeCopy *describe);
-covey_status end_on_digest(covey_ctx *ctx, end_actor *self, const Wire__DigestBoxes *request);
+covey_status endpoint_on_describe(covey_ctx *ctx, endpoint_actor *self,
+                                  const Wire__DescribeCopy *describe);
+covey_status endpoint_on_digest(covey_ctx *ctx, endpoint_actor *self,
+                                const Wire__DigestBoxes *request);
 
 /* ---- For the actor ---- */
 
 /* Tells the hub the present state. */
-void end_report(covey_weights *end);
+void endpoint_report(covey_weights *endpoint);
 
 /* Ends the open request with `status` and covey_error(). */
-void end_finish(covey_weights *end, covey_status status);
+void endpoint_finish(covey_weights *endpoint, covey_status status);
 
 /* Whether the verdict is for the open request. Sets covey_error() to its cause. */
-bool end_hears(const covey_weights *end, const Wire__WeightsVerdict *verdict);
+bool verdict_is_current(const covey_weights *endpoint, const Wire__WeightsVerdict *verdict);
 
-covey_status end_on_start(covey_ctx *ctx, end_actor *self, const Wire__WeightsWake *wake);
-covey_status end_on_wake(covey_ctx *ctx, end_actor *self, const Wire__WeightsWake *wake);
-covey_status end_on_dismissal(covey_ctx *ctx, end_actor *self,
-                              const Wire__WeightsDismissal *dismissal);
-covey_status end_on_undelivered(covey_ctx *ctx, end_actor *self, const Covey__Undelivered *note);
-void end_on_cleanup(covey_ctx *ctx, end_actor *self, covey_status status, const char *cause);
+covey_status endpoint_on_start(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake);
+covey_status endpoint_on_wake(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake);
+covey_status endpoint_on_eviction(covey_ctx *ctx, endpoint_actor *self,
+                                  const Wire__WeightsEviction *eviction);
+covey_status endpoint_on_undelivered(covey_ctx *ctx, endpoint_actor *self,
+                                     const Covey__Undelivered *note);
+void endpoint_on_cleanup(covey_ctx *ctx, endpoint_actor *self, covey_status status,
+                         const char *cause);
 
-#define END_HANDLERS                                                                               \
-    COVEY_INIT(Wire__WeightsWake, wire__weights_wake, end_on_start),                               \
-        COVEY_ON(Wire__WeightsWake, wire__weights_wake, end_on_wake),                              \
-        COVEY_ON(Wire__DescribeCopy, wire__describe_copy, end_on_describe),                        \
-        COVEY_ON(Wire__DigestBoxes, wire__digest_boxes, end_on_digest),                            \
-        COVEY_ON(Wire__WeightsDismissal, wire__weights_dismissal, end_on_dismissal),               \
-        COVEY_ON(Covey__Undelivered, covey__undelivered, end_on_undelivered),                      \
-        COVEY_CLEANUP(end_on_cleanup), COVEY_DEDICATED
+#define ENDPOINT_HANDLERS                                                                          \
+    COVEY_INIT(Wire__WeightsWake, wire__weights_wake, endpoint_on_start),                          \
+        COVEY_ON(Wire__WeightsWake, wire__weights_wake, endpoint_on_wake),                         \
+        COVEY_ON(Wire__DescribeCopy, wire__describe_copy, endpoint_on_describe),                   \
+        COVEY_ON(Wire__DigestBoxes, wire__digest_boxes, endpoint_on_digest),                       \
+        COVEY_ON(Wire__WeightsEviction, wire__weights_eviction, endpoint_on_eviction),             \
+        COVEY_ON(Covey__Undelivered, covey__undelivered, endpoint_on_undelivered),                 \
+        COVEY_CLEANUP(endpoint_on_cleanup), COVEY_DEDICATED

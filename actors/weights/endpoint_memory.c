@@ -1,4 +1,4 @@
-/* An end's sets: checking them, replacing them, and answering peers' questions about them. */
+/* An endpoint's sets: checking them, replacing them, and answering peers' questions about them. */
 #include "actors/weights/endpoint.h"
 #include "base/status.h"
 #include "rdma/tensors/digest.h"
@@ -9,8 +9,8 @@
 
 /* ---- Checks ---- */
 
-covey_status end_check_sets(const covey_transport *transport, const covey_tensors *tensors,
-                            const covey_tensors *spare)
+covey_status endpoint_check_sets(const covey_transport *transport, const covey_tensors *tensors,
+                                 const covey_tensors *spare)
 {
     if ((tensors && tensors->transport != transport) || (spare && spare->transport != transport))
         return fail(COVEY_INVALID,
@@ -45,117 +45,118 @@ static covey_status set_check(const covey_tensors *set, uint64_t *gpus)
     return COVEY_OK;
 }
 
-covey_status end_check_memory(const covey_weights *end, uint64_t *gpus)
+covey_status endpoint_check_memory(const covey_weights *endpoint, uint64_t *gpus)
 {
     *gpus = 0;
-    for (uint32_t copy = 0; copy < end->copies; copy++) {
-        if (!end->sets[copy])
+    for (uint32_t copy = 0; copy < endpoint->copies; copy++) {
+        if (!endpoint->sets[copy])
             return fail(COVEY_INVALID,
                         "the end lacks a set: give it one by covey_weights_replace()");
-        COVEY_TRY(set_check(end->sets[copy], gpus));
+        COVEY_TRY(set_check(endpoint->sets[copy], gpus));
     }
     return COVEY_OK;
 }
 
 /* ---- Replacing ---- */
 
-static covey_status replace_admit(covey_weights *end, covey_tensors *const sets[2],
+static covey_status replace_admit(covey_weights *endpoint, covey_tensors *const sets[2],
                                   covey_future *replaced)
 {
-    if (end->open || end->replacing)
+    if (endpoint->open || endpoint->replacing)
         return fail(COVEY_INVALID, "this end's last publish, update or replacement has not ended");
-    COVEY_TRY(end_wake(end));
-    end->replacing = replaced;
-    end->offered = 0;
+    COVEY_TRY(endpoint_wake(endpoint));
+    endpoint->replacing = replaced;
+    endpoint->offered = 0;
     for (uint32_t copy = 0; copy < 2; copy++) {
-        end->replacements[copy] = covey_tensors_retain(sets[copy]);
-        if (end->current == end->sets[copy] && end->current != sets[copy]) {
-            end->current = NULL;
-            end->current_version = 0;
+        endpoint->replacements[copy] = covey_tensors_retain(sets[copy]);
+        if (endpoint->current == endpoint->sets[copy] && endpoint->current != sets[copy]) {
+            endpoint->current = NULL;
+            endpoint->current_version = 0;
         }
     }
     return COVEY_OK;
 }
 
-covey_future *covey_weights_replace(covey_weights *end, covey_tensors *tensors,
+covey_future *covey_weights_replace(covey_weights *endpoint, covey_tensors *tensors,
                                     covey_tensors *spare)
 {
-    if (!end || (spare && end->copies == 1))
+    if (!endpoint || (spare && endpoint->copies == 1))
         return future_ended(fail(COVEY_INVALID, "the end is NULL, or was opened without a spare"));
-    covey_status status = end_check_sets(end->transport, tensors, spare);
+    covey_status status = endpoint_check_sets(endpoint->transport, tensors, spare);
     if (status != COVEY_OK)
         return future_ended(status);
     covey_future *replaced = future_create(NULL);
     if (!replaced)
         return future_ended(fail_no_memory());
-    pthread_mutex_lock(&end->lock);
-    bool ended = end->ended;
+    pthread_mutex_lock(&endpoint->lock);
+    bool ended = endpoint->ended;
     if (!ended)
-        status = replace_admit(end, (covey_tensors *[]){tensors, spare}, replaced);
-    pthread_mutex_unlock(&end->lock);
+        status = replace_admit(endpoint, (covey_tensors *[]){tensors, spare}, replaced);
+    pthread_mutex_unlock(&endpoint->lock);
     if (ended || status != COVEY_OK)
         future_settle(replaced, status);
     if (!ended)
         return replaced;
     covey_future_release(replaced);
-    return covey_future_retain(end->closed);
+    return covey_future_retain(endpoint->closed);
 }
 
 /* Makes the replacements the sets, and lets go of the old ones. */
-static void swap_sets(covey_weights *end)
+static void swap_sets(covey_weights *endpoint)
 {
     covey_tensors *old[2];
-    pthread_mutex_lock(&end->lock);
-    covey_future *replaced = end->replacing;
-    end->replacing = NULL;
+    pthread_mutex_lock(&endpoint->lock);
+    covey_future *replaced = endpoint->replacing;
+    endpoint->replacing = NULL;
     for (uint32_t copy = 0; copy < 2; copy++) {
-        old[copy] = end->sets[copy];
-        end->sets[copy] = end->replacements[copy];
-        end->replacements[copy] = NULL;
+        old[copy] = endpoint->sets[copy];
+        endpoint->sets[copy] = endpoint->replacements[copy];
+        endpoint->replacements[copy] = NULL;
     }
-    pthread_mutex_unlock(&end->lock);
+    pthread_mutex_unlock(&endpoint->lock);
     tensors_release_retained(old[0]);
     tensors_release_retained(old[1]);
     if (replaced)
         future_settle(replaced, COVEY_OK);
 }
 
-void end_take_replacements(covey_weights *end)
+void endpoint_take_replacements(covey_weights *endpoint)
 {
-    pthread_mutex_lock(&end->lock);
-    bool waits = end->replacing != NULL;
-    pthread_mutex_unlock(&end->lock);
+    pthread_mutex_lock(&endpoint->lock);
+    bool waits = endpoint->replacing != NULL;
+    pthread_mutex_unlock(&endpoint->lock);
     if (!waits)
         return;
-    for (uint32_t copy = 0; copy < end->copies; copy++)
-        if (end->replacements[copy] != end->sets[copy])
-            end->role->forget(end, copy);
-    end->generation++;
-    swap_sets(end);
+    for (uint32_t copy = 0; copy < endpoint->copies; copy++)
+        if (endpoint->replacements[copy] != endpoint->sets[copy])
+            endpoint->role->forget(endpoint, copy);
+    endpoint->generation++;
+    swap_sets(endpoint);
 }
 
 /* The first swap ends a replacement that waits, and the second lets go of its sets. */
-void end_release_sets(covey_weights *end)
+void endpoint_release_sets(covey_weights *endpoint)
 {
-    swap_sets(end);
-    swap_sets(end);
+    swap_sets(endpoint);
+    swap_sets(endpoint);
 }
 
 /* ---- Peers' questions ---- */
 
-covey_status end_set(const covey_weights *end, uint32_t copy, const covey_tensors **set)
+covey_status endpoint_set(const covey_weights *endpoint, uint32_t copy, const covey_tensors **set)
 {
-    if (copy >= end->copies)
+    if (copy >= endpoint->copies)
         return fail(COVEY_OUT_OF_BOUNDS, "there is no such copy of the weights");
-    if (!(*set = end->sets[copy]))
+    if (!(*set = endpoint->sets[copy]))
         return fail(COVEY_STALE, "its program has taken the weights' memory back");
     return set_check(*set, &(uint64_t){0});
 }
 
-covey_status end_on_describe(covey_ctx *ctx, end_actor *self, const Wire__DescribeCopy *describe)
+covey_status endpoint_on_describe(covey_ctx *ctx, endpoint_actor *self,
+                                  const Wire__DescribeCopy *describe)
 {
     const covey_tensors *set;
-    COVEY_TRY(end_set(self->end, describe->copy, &set));
+    COVEY_TRY(endpoint_set(self->endpoint, describe->copy, &set));
     return covey_reply(ctx, &set->description.base);
 }
 
@@ -181,8 +182,8 @@ static covey_status digest_box(const covey_tensors *set, const uint64_t *publish
     box area = block_box(&wanted), shared;
     uint32_t dims = wanted.layout.dims;
     size_t position = tensors_position(set, wanted.name);
-    size_t end = position < set->count ? tensors_name_end(set, position) : position;
-    for (; position < end; position++) {
+    size_t after = position < set->count ? tensors_name_end(set, position) : position;
+    for (; position < after; position++) {
         const covey_block *block = set->order[position].block;
         box held = block_box(block);
         COVEY_TRY(block_match(block, &wanted, "in the request"));
@@ -195,17 +196,18 @@ static covey_status digest_box(const covey_tensors *set, const uint64_t *publish
     return fail(COVEY_NOT_FOUND, "no block of tensor \"%s\" holds the box", NAME_TEXT(wanted.name));
 }
 
-covey_status end_on_digest(covey_ctx *ctx, end_actor *self, const Wire__DigestBoxes *request)
+covey_status endpoint_on_digest(covey_ctx *ctx, endpoint_actor *self,
+                                const Wire__DigestBoxes *request)
 {
     const covey_tensors *set;
-    COVEY_TRY(end_set(self->end, request->copy, &set));
+    COVEY_TRY(endpoint_set(self->endpoint, request->copy, &set));
     Wire__Digests answer = WIRE__DIGESTS__INIT;
     answer.n_digests = request->n_boxes;
     if (!(answer.digests = calloc(request->n_boxes + 1, sizeof *answer.digests)))
         return fail_no_memory();
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < request->n_boxes && status == COVEY_OK; i++)
-        status = digest_box(set, self->end->published, request->boxes[i], &answer.digests[i]);
+        status = digest_box(set, self->endpoint->published, request->boxes[i], &answer.digests[i]);
     if (status == COVEY_OK)
         status = covey_reply(ctx, &answer.base);
     free(answer.digests);

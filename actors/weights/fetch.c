@@ -8,53 +8,56 @@
 
 #include <stdlib.h>
 
-/* Long enough to hide the messages between steps, and short enough to fill a long chain quickly. */
+/*
+ * How long one step of a relayed fill should take: long enough to hide the messages between steps,
+ * and short enough that the end of a long chain starts soon. note_moved() adapts `pace` to it.
+ */
 #define STEP_TIME COVEY_MILLISECONDS(4)
 
-/* ---- Routes ---- */
+/* ---- Plans ---- */
 
-bool route_serves(const route *way, const Wire__FetchWeights *order)
+bool fetch_plan_serves(const fetch_plan *plan, const Wire__FetchWeights *order)
 {
-    if (way->copy != order->copy || way->kept != order->kept ||
-        way->source_count != order->n_sources)
+    if (plan->copy != order->copy || plan->kept != order->kept ||
+        plan->source_count != order->n_sources)
         return false;
-    for (size_t i = 0; i < way->source_count; i++) {
+    for (size_t i = 0; i < plan->source_count; i++) {
         const Wire__WeightSource *source = order->sources[i];
-        if (way->sources[i].copy != source->copy ||
-            way->sources[i].generation != source->generation ||
-            !covey_ref_equal(way->sources[i].actor, covey_ref_from_message(source->actor)))
+        if (plan->sources[i].copy != source->copy ||
+            plan->sources[i].generation != source->generation ||
+            !covey_ref_equal(plan->sources[i].actor, covey_ref_from_message(source->actor)))
             return false;
     }
     return true;
 }
 
-static void route_clear(route *way)
+static void plan_clear(fetch_plan *plan)
 {
-    reshard_clear(&way->moves);
-    free(way->sources);
-    *way = (route){0};
+    reshard_clear(&plan->moves);
+    free(plan->sources);
+    *plan = (fetch_plan){0};
 }
 
-/* The route for this order, or else an emptied one. */
-static route *route_choose(fetcher *fetch, const Wire__FetchWeights *order)
+/* The plan for this order, or else an emptied one. */
+static fetch_plan *plan_choose(fetcher *fetch, const Wire__FetchWeights *order)
 {
-    route *oldest = fetch->routes;
-    for (route *way = fetch->routes; way < fetch->routes + ROUTES_KEPT; way++) {
-        if (route_serves(way, order))
-            return way;
-        oldest = way->last_used < oldest->last_used ? way : oldest;
+    fetch_plan *oldest = fetch->plans;
+    for (fetch_plan *plan = fetch->plans; plan < fetch->plans + PLANS_KEPT; plan++) {
+        if (fetch_plan_serves(plan, order))
+            return plan;
+        oldest = plan->last_used < oldest->last_used ? plan : oldest;
     }
-    route_clear(oldest);
+    plan_clear(oldest);
     return oldest;
 }
 
-static covey_status route_plan(fetcher *fetch, covey_future *answers)
+static covey_status plan_build(fetcher *fetch, covey_future *answers)
 {
-    const Covey__Tensors **sets = calloc(fetch->route->source_count, sizeof *sets);
+    const Covey__Tensors **sets = calloc(fetch->plan->source_count, sizeof *sets);
     if (!sets)
         return fail_no_memory();
     covey_status status = COVEY_OK;
-    for (size_t i = 0; i < fetch->route->source_count && status == COVEY_OK; i++)
+    for (size_t i = 0; i < fetch->plan->source_count && status == COVEY_OK; i++)
         if (!(sets[i] = COVEY_REPLY(join_member(answers, i), 0, Covey__Tensors, covey__tensors)))
             status = fail(COVEY_CORRUPT, "a source did not describe itself: %s", covey_error());
     if (status == COVEY_OK) {
@@ -62,16 +65,16 @@ static covey_status route_plan(fetcher *fetch, covey_future *answers)
             fetch->target,
             &(reshard_request){.direction = COVEY_READ,
                                .others = sets,
-                               .other_count = fetch->route->source_count,
+                               .other_count = fetch->plan->source_count,
                                .where = fetch->relayed ? "at a relay" : "at the publishers",
                                .all = true,
                                .compares = true,
-                               .doubts_all = fetch->route->kept},
-            &fetch->route->moves);
+                               .doubts_all = fetch->plan->kept},
+            &fetch->plan->moves);
         fetch->refused = status != COVEY_OK && status != COVEY_NO_MEMORY && !fetch->relayed;
     }
     free(sets);
-    fetch->route->pace = 1;
+    fetch->plan->pace = 1;
     return status;
 }
 
@@ -79,30 +82,30 @@ static covey_status route_plan(fetcher *fetch, covey_future *answers)
 
 static covey_future *call_source(fetcher *fetch, size_t index, covey_duration timeout)
 {
-    const fetch_source *source = &fetch->route->sources[index];
+    const fetch_source *source = &fetch->plan->sources[index];
     if (fetch->phase == FETCH_COMPARING)
-        return doubts_ask(fetch->ctx, source->actor, source->copy, &fetch->route->moves, index,
+        return doubts_ask(fetch->ctx, source->actor, source->copy, &fetch->plan->moves, index,
                           timeout);
     Wire__DescribeCopy describe = WIRE__DESCRIBE_COPY__INIT;
     Wire__AwaitBuckets await = WIRE__AWAIT_BUCKETS__INIT;
     describe.copy = source->copy;
     await.epoch = source->epoch;
     await.buckets = fetch->done;
-    await.compared = fetch->route->kept;
+    await.compared = fetch->plan->kept;
     return covey_call(fetch->ctx, source->actor,
                       fetch->phase == FETCH_DESCRIBING ? &describe.base : &await.base, timeout);
 }
 
 static covey_future *call_sources(fetcher *fetch)
 {
-    covey_future **calls = calloc(fetch->route->source_count, sizeof *calls);
+    covey_future **calls = calloc(fetch->plan->source_count, sizeof *calls);
     if (!calls)
         return future_ended(fail_no_memory());
     covey_duration timeout = setting_number(SETTING_WEIGHTS_STALL);
-    for (size_t i = 0; i < fetch->route->source_count; i++)
+    for (size_t i = 0; i < fetch->plan->source_count; i++)
         calls[i] = call_source(fetch, i, timeout);
-    covey_future *answers = covey_future_join(calls, fetch->route->source_count);
-    for (size_t i = 0; i < fetch->route->source_count; i++)
+    covey_future *answers = covey_future_join(calls, fetch->plan->source_count);
+    for (size_t i = 0; i < fetch->plan->source_count; i++)
         covey_future_release(calls[i]);
     free(calls);
     return answers;
@@ -110,17 +113,20 @@ static covey_future *call_sources(fetcher *fetch)
 
 static covey_future *move_buckets(fetcher *fetch, uint32_t available)
 {
-    bool in_steps = fetch->relayable && available - fetch->done > fetch->route->pace;
-    fetch->moving_to = in_steps ? fetch->done + fetch->route->pace : available;
+    bool in_steps = fetch->relayable && available - fetch->done > fetch->plan->pace;
+    fetch->moving_to = in_steps ? fetch->done + fetch->plan->pace : available;
     if (!fetch->done)
         fetch->writing(fetch);
     fetch->step_started = clock_now();
     /* A relay's steps are short, so one that lasts means that it has stalled. */
     covey_duration timeout = fetch->relayed ? setting_number(SETTING_WEIGHTS_STALL) : 0;
-    /* An update has followed the program's stream. Before any, a kernel may still be zeroing the
-     * set. */
+    /*
+     * An update waits for the program's CUDA stream, but a background fetch has no update. So the
+     * first one into a copy follows the default stream, where a kernel may still be zeroing the
+     * set.
+     */
     bool follows = fetch->in_background && !fetch->written[fetch->copy];
-    return reshard_run(&fetch->route->moves, fetch->done, fetch->moving_to,
+    return reshard_run(&fetch->plan->moves, fetch->done, fetch->moving_to,
                        COVEY_OPTIONS(covey_transfer_options, .timeout = timeout,
                                      .backend = fetch->backend,
                                      .after_stream = follows ? NULL : COVEY_NO_STREAM));
@@ -128,12 +134,12 @@ static covey_future *move_buckets(fetcher *fetch, uint32_t available)
 
 static void note_moved(fetcher *fetch, covey_future *run)
 {
-    route *way = fetch->route;
+    fetch_plan *plan = fetch->plan;
     covey_duration time = clock_now() - fetch->step_started;
-    if (time < STEP_TIME / 2 && fetch->moving_to - fetch->done == way->pace)
-        way->pace *= 2;
-    else if (time > STEP_TIME * 2 && way->pace > 1)
-        way->pace /= 2;
+    if (time < STEP_TIME / 2 && fetch->moving_to - fetch->done == plan->pace)
+        plan->pace *= 2;
+    else if (time > STEP_TIME * 2 && plan->pace > 1)
+        plan->pace /= 2;
     if (!*fetch->backend_used)
         fetch->backend_used = reshard_backend(run);
     fetch->done = fetch->moving_to;
@@ -145,7 +151,7 @@ static covey_status digest_landed(fetcher *fetch)
 {
     if (!fetch->relayable || fetch->digested == fetch->done)
         return COVEY_OK;
-    COVEY_TRY(reshard_digest(&fetch->route->moves, fetch->target, fetch->digested, fetch->done,
+    COVEY_TRY(reshard_digest(&fetch->plan->moves, fetch->target, fetch->digested, fetch->done,
                              &fetch->digest));
     fetch->digested = fetch->done;
     return COVEY_OK;
@@ -181,7 +187,7 @@ static covey_status note_answer(fetcher *fetch, covey_future *answers)
         COVEY_REPLY(join_member(answers, 0), 0, Wire__Buckets, wire__buckets);
     if (!buckets)
         return fail(COVEY_CORRUPT, "a source's answer is malformed: %s", covey_error());
-    if (fetch->done == fetch->route->moves.bucket_count)
+    if (fetch->done == fetch->plan->moves.bucket_count)
         return check_values(fetch, buckets->digest);
     fetch->available = buckets->count;
     return COVEY_PENDING;
@@ -190,20 +196,20 @@ static covey_status note_answer(fetcher *fetch, covey_future *answers)
 static void fetch_end(fetcher *fetch, covey_status status)
 {
     fetch->phase = FETCH_IDLE;
-    route *way = fetch->route;
+    fetch_plan *plan = fetch->plan;
     fetch->ended(fetch, status);
-    if (status != COVEY_OK && way)
-        route_clear(way);
+    if (status != COVEY_OK && plan)
+        plan_clear(plan);
 }
 
 static covey_then_fn on_step;
 
 static covey_status next_step(fetcher *fetch)
 {
-    const reshard *moves = &fetch->route->moves;
+    const reshard *moves = &fetch->plan->moves;
     uint32_t available =
         fetch->available < moves->bucket_count ? fetch->available : moves->bucket_count;
-    fetch->phase = !fetch->route->pace       ? FETCH_DESCRIBING
+    fetch->phase = !fetch->plan->pace        ? FETCH_DESCRIBING
                    : fetch->done < available ? FETCH_MOVING
                    : fetch->done == moves->bucket_count && moves->doubt_count && !fetch->compared
                        ? FETCH_COMPARING
@@ -227,11 +233,11 @@ static covey_status take_step(fetcher *fetch, covey_future *step)
         return fail(COVEY_CANCELLED, "the fetch was called off");
     COVEY_TRY(covey_wait_for(step, 0));
     if (fetch->phase == FETCH_DESCRIBING) {
-        COVEY_TRY(route_plan(fetch, step));
+        COVEY_TRY(plan_build(fetch, step));
     } else if (fetch->phase == FETCH_MOVING) {
         note_moved(fetch, step);
     } else if (fetch->phase == FETCH_COMPARING) {
-        COVEY_TRY(doubts_compare(&fetch->route->moves, step, &fetch->differing));
+        COVEY_TRY(doubts_compare(&fetch->plan->moves, step, &fetch->differing));
         fetch->compared = true;
     } else {
         covey_status status = note_answer(fetch, step);
@@ -243,7 +249,7 @@ static covey_status take_step(fetcher *fetch, covey_future *step)
      * The digest of one step is taken while the next one runs, unless a later bucket may land on an
      * earlier one. If this fails, check_values() tries again and reports it.
      */
-    if (!fetch->route->moves.doubt_count)
+    if (!fetch->plan->moves.doubt_count)
         (void)digest_landed(fetch);
     return COVEY_PENDING;
 }
@@ -264,17 +270,17 @@ static covey_status take_order(fetcher *fetch, const Wire__FetchWeights *order)
 {
     if (!order->n_sources)
         return fail(COVEY_CORRUPT, "the hub's order names no source");
-    route *way = fetch->route = route_choose(fetch, order);
-    if (!way->sources && !(way->sources = calloc(order->n_sources, sizeof *way->sources)))
+    fetch_plan *plan = fetch->plan = plan_choose(fetch, order);
+    if (!plan->sources && !(plan->sources = calloc(order->n_sources, sizeof *plan->sources)))
         return fail_no_memory();
-    way->copy = order->copy;
-    way->kept = order->kept;
-    way->source_count = order->n_sources;
-    way->last_used = order->order;
+    plan->copy = order->copy;
+    plan->kept = order->kept;
+    plan->source_count = order->n_sources;
+    plan->last_used = order->order;
     for (size_t i = 0; i < order->n_sources; i++)
-        way->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
-                                         order->sources[i]->copy, order->sources[i]->generation,
-                                         order->sources[i]->epoch};
+        plan->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
+                                          order->sources[i]->copy, order->sources[i]->generation,
+                                          order->sources[i]->epoch};
     return next_step(fetch);
 }
 
@@ -295,7 +301,7 @@ void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
     fetch->done = 0;
     fetch->available = order->relayed ? 0 : UINT32_MAX;
     fetch->backend_used = "";
-    fetch->route = NULL;
+    fetch->plan = NULL;
     covey_status status = take_order(fetch, order);
     if (status != COVEY_OK)
         fetch_end(fetch, status);
@@ -307,7 +313,7 @@ void fetch_abort(fetcher *fetch)
     covey_future_cancel(fetch->step);
 }
 
-/* The step's continuation is still to come, and ends the fetch without looking at its route. */
+/* The step's continuation is still to come, and ends the fetch without looking at its plan. */
 static void fetch_abort_and_wait(fetcher *fetch)
 {
     fetch_abort(fetch);
@@ -320,9 +326,9 @@ void fetch_forget(fetcher *fetch, uint32_t copy)
     if (fetch->phase != FETCH_IDLE && fetch->copy == copy)
         fetch_abort_and_wait(fetch);
     fetch->written[copy] = false;
-    for (route *way = fetch->routes; way < fetch->routes + ROUTES_KEPT; way++)
-        if (way->copy == copy)
-            route_clear(way);
+    for (fetch_plan *plan = fetch->plans; plan < fetch->plans + PLANS_KEPT; plan++)
+        if (plan->copy == copy)
+            plan_clear(plan);
 }
 
 void fetch_close(fetcher *fetch)
@@ -330,6 +336,6 @@ void fetch_close(fetcher *fetch)
     fetch_abort_and_wait(fetch);
     covey_future_release(fetch->step);
     fetch->phase = FETCH_IDLE;
-    for (size_t i = 0; i < ROUTES_KEPT; i++)
-        route_clear(&fetch->routes[i]);
+    for (size_t i = 0; i < PLANS_KEPT; i++)
+        plan_clear(&fetch->plans[i]);
 }

@@ -8,8 +8,8 @@
 
 #include <covey/weights.h>
 
-/* Both local copies from both of a relay's, from the publishers, and one other relay's worth. */
-#define ROUTES_KEPT 10
+/* Two local copies, each filled from the publishers or from either copy of two relays. */
+#define PLANS_KEPT 10
 
 typedef struct {
     covey_ref actor;
@@ -27,15 +27,15 @@ typedef struct {
     uint64_t last_used;
     reshard moves;
     uint32_t pace; /* buckets in a step; 0 until it is planned */
-} route;
+} fetch_plan;
 
-/* Whether the order is for the route's copy, from its sources. */
-bool route_serves(const route *way, const Wire__FetchWeights *order);
+/* Whether the order is for the plan's copy, from its sources. */
+bool fetch_plan_serves(const fetch_plan *plan, const Wire__FetchWeights *order);
 
 typedef enum {
     FETCH_IDLE,
-    FETCH_DESCRIBING, /* there is no route yet */
-    FETCH_ASKING,     /* for more buckets; after the last, whether they were good */
+    FETCH_DESCRIBING, /* there is no plan yet */
+    FETCH_ASKING,     /* for more buckets; after the last, whether the epoch still holds */
     FETCH_MOVING,
     FETCH_COMPARING, /* the plan's doubtful boxes with their sources */
 } fetch_phase;
@@ -67,14 +67,14 @@ struct fetcher {
     int64_t started, step_started;
     uint32_t done, moving_to, available, digested; /* buckets */
     const char *backend_used;
-    route *route, routes[ROUTES_KEPT];
+    fetch_plan *plan, plans[PLANS_KEPT];
 };
 
 /* `ended` follows exactly once, perhaps before this returns. */
 void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
                  const Wire__FetchWeights *order);
 
-/* Brings `ended` on soon. */
+/* Makes the fetch fail soon, with COVEY_CANCELLED. */
 void fetch_abort(fetcher *fetch);
 
 /* The copy's set is being replaced. Aborts a fetch into it, and waits until it is not touched. */

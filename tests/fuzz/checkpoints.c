@@ -30,8 +30,8 @@ static bool headers_read(const char *path)
 {
     checkpoint source = {0};
     bool sound = taken(checkpoint_open(path, &source));
-    for (size_t i = 0; sound && i < source.count; i++) {
-        const checkpoint_entry *entry = &source.entries[i];
+    for (size_t i = 0; sound && i < source.entries.count; i++) {
+        const checkpoint_entry *entry = &source.entries.items[i];
         expect(entry->begin <= entry->end && entry->end <= (uint64_t)entry->file->seen.st_size);
         size_t count;
         const checkpoint_entry *first = checkpoint_find(&source, entry->name, &count);

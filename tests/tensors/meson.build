@@ -10,7 +10,7 @@ tensors_tests = executable(
     'directory.c',
     'overlap.c',
     'reshard.c',
-    'route.c',
+    'fetch_plan.c',
     'save.c',
     'set.c',
     'shard.c',

@@ -2,11 +2,11 @@
 #include "actors/weights/fetch.h"
 #include "tests/support/support.h"
 
-Test(route, serves_only_its_own_copy_and_sources)
+Test(fetch_plan, serves_only_its_own_copy_and_sources)
 {
-    route way = {.copy = 0,
-                 .sources = &(fetch_source){.actor = {.process = 8, .actor = 5}},
-                 .source_count = 1};
+    fetch_plan plan = {.copy = 0,
+                       .sources = &(fetch_source){.actor = {.process = 8, .actor = 5}},
+                       .source_count = 1};
     Covey__Ref ref = COVEY__REF__INIT;
     Wire__WeightSource source = WIRE__WEIGHT_SOURCE__INIT, *sources[] = {&source, &source};
     Wire__FetchWeights order = WIRE__FETCH_WEIGHTS__INIT;
@@ -18,6 +18,6 @@ Test(route, serves_only_its_own_copy_and_sources)
         source.copy = i >> 2 & 1;
         ref.process = 8 + (i >> 3 & 7);
         ref.actor = 5 + (i >> 6);
-        cr_assert_eq(route_serves(&way, &order), i == 0, "order %u", i);
+        cr_assert_eq(fetch_plan_serves(&plan, &order), i == 0, "order %u", i);
     }
 }
