@@ -40,7 +40,7 @@ typedef struct {
     covey_future *run; /* NULL until bytes move */
     covey_transfer_options options;
     arena memory;
-} request;
+} buffer_request;
 
 typedef struct {
     covey_tensors *tensors; /* NULL once dropped */
@@ -122,35 +122,35 @@ static void plans_clear(buffer_actor *self)
 
 /* ---- Transfers ---- */
 
-static void request_free(request *work)
+static void request_free(buffer_request *request)
 {
-    list_remove(&work->node);
-    covey_future_release(work->run);
-    arena_clear(&work->memory);
-    free(work);
+    list_remove(&request->node);
+    covey_future_release(request->run);
+    arena_clear(&request->memory);
+    free(request);
 }
 
 /* Returns once the transfer, if there is one, has let go of the tensors. */
-static void request_halt(request *work)
+static void request_halt(buffer_request *request)
 {
-    covey_future_cancel(work->run);
-    if (work->run)
-        (void)covey_wait(work->run);
+    covey_future_cancel(request->run);
+    if (request->run)
+        (void)covey_wait(request->run);
 }
 
-static void request_fail(request *work, covey_status status)
+static void request_fail(buffer_request *request, covey_status status)
 {
-    covey_token_fail(work->token, status);
-    request_free(work);
+    covey_token_fail(request->token, status);
+    request_free(request);
 }
 
 static covey_status on_moved(covey_ctx *ctx, void *state, covey_future *run, void *arg)
 {
     (void)ctx;
-    request *work = arg;
+    buffer_request *request = arg;
     if (future_status(run) != COVEY_OK)
-        plan_forget(state, plan_find(state, &work->key));
-    request_free(work);
+        plan_forget(state, plan_find(state, &request->key));
+    request_free(request);
     return COVEY_OK;
 }
 
@@ -159,59 +159,60 @@ typedef struct {
     future_watcher watcher;
     covey_token *token;
     uint64_t bytes;
-} answer;
+} pending_answer;
 
 static void answer_send(future_watcher *watcher, covey_future *run)
 {
-    answer *owed = CONTAINER_OF(watcher, answer, watcher);
+    pending_answer *answer = CONTAINER_OF(watcher, pending_answer, watcher);
     covey_status status = covey_wait_for(run, 0);
     if (status == COVEY_OK) {
         Covey__Moved moved = COVEY__MOVED__INIT;
-        moved.bytes = owed->bytes;
+        moved.bytes = answer->bytes;
         moved.backend = (char *)reshard_backend(run);
-        (void)covey_token_reply(owed->token, &moved.base);
+        (void)covey_token_reply(answer->token, &moved.base);
     } else {
-        covey_token_fail(owed->token, status);
+        covey_token_fail(answer->token, status);
     }
-    free(owed);
+    free(answer);
 }
 
 /* on_moved() is in the mailbox before the answer leaves, so a retry never finds the failed plan. */
-static covey_status run_plan(covey_ctx *ctx, request *work, const reshard *moves)
+static covey_status run_plan(covey_ctx *ctx, buffer_request *request, const reshard *moves)
 {
-    answer *owed = malloc(sizeof *owed);
-    if (!owed)
+    pending_answer *answer = malloc(sizeof *answer);
+    if (!answer)
         return fail_no_memory();
-    work->run = reshard_run(moves, 0, moves->bucket_count, &work->options);
-    covey_status status = covey_then(ctx, covey_future_retain(work->run), on_moved, work, NULL);
+    request->run = reshard_run(moves, 0, moves->bucket_count, &request->options);
+    covey_status status =
+        covey_then(ctx, covey_future_retain(request->run), on_moved, request, NULL);
     if (status != COVEY_OK) {
-        free(owed);
-        request_halt(work);
+        free(answer);
+        request_halt(request);
         return fail_no_memory();
     }
-    *owed = (answer){{.fire = answer_send}, work->token, moves->bytes};
-    work->token = NULL;
-    future_watch(work->run, &owed->watcher);
+    *answer = (pending_answer){{.fire = answer_send}, request->token, moves->bytes};
+    request->token = NULL;
+    future_watch(request->run, &answer->watcher);
     return COVEY_OK;
 }
 
-static covey_status plan_and_run(covey_ctx *ctx, buffer_actor *self, request *work,
+static covey_status plan_and_run(covey_ctx *ctx, buffer_actor *self, buffer_request *request,
                                  const Covey__Tensors *other)
 {
     COVEY_TRY(check_not_dropped(self));
     reshard moves;
     COVEY_TRY(reshard_create(self->tensors,
-                             &(reshard_request){.direction = work->key.direction,
+                             &(reshard_request){.direction = request->key.direction,
                                                 .others = &other,
                                                 .other_count = 1,
-                                                .where = work->key.direction == COVEY_WRITE
+                                                .where = request->key.direction == COVEY_WRITE
                                                              ? "at the target"
                                                              : "at the source",
-                                                .names = work->key.names,
-                                                .name_count = work->key.name_count},
+                                                .names = request->key.names,
+                                                .name_count = request->key.name_count},
                              &moves));
-    covey_status status = run_plan(ctx, work, &moves);
-    plan_keep(self, &work->key, &moves);
+    covey_status status = run_plan(ctx, request, &moves);
+    plan_keep(self, &request->key, &moves);
     return status;
 }
 
@@ -230,30 +231,30 @@ static covey_status on_described(covey_ctx *ctx, void *state, covey_future *call
     return COVEY_OK;
 }
 
-static covey_status request_start(covey_ctx *ctx, buffer_actor *self, request *work,
+static covey_status request_start(covey_ctx *ctx, buffer_actor *self, buffer_request *request,
                                   covey_access direction, const Covey__Transfer *transfer)
 {
-    work->options =
-        (covey_transfer_options){.size = sizeof work->options, .timeout = transfer->timeout};
+    request->options =
+        (covey_transfer_options){.size = sizeof request->options, .timeout = transfer->timeout};
     if (*transfer->backend &&
-        !(work->options.backend = arena_text(&work->memory, transfer->backend)))
+        !(request->options.backend = arena_text(&request->memory, transfer->backend)))
         return fail_no_memory();
     plan_key key = {direction, covey_ref_from_message(transfer->actor), transfer->names,
                     transfer->n_names};
-    COVEY_TRY(key_copy(&key, &work->memory, &work->key));
+    COVEY_TRY(key_copy(&key, &request->memory, &request->key));
     kept_plan *plan = plan_find(self, &key);
     if (plan) {
         list_remove(&plan->node);
         list_append(&self->plans, &plan->node);
-        return run_plan(ctx, work, &plan->moves);
+        return run_plan(ctx, request, &plan->moves);
     }
     if (transfer->tensors)
-        return plan_and_run(ctx, self, work, transfer->tensors);
+        return plan_and_run(ctx, self, request, transfer->tensors);
     Covey__Describe describe = COVEY__DESCRIBE__INIT;
     covey_duration timeout =
         transfer->timeout ? transfer->timeout : setting_number(SETTING_TRANSFER_TIMEOUT);
-    return covey_then(ctx, covey_call(ctx, key.actor, &describe.base, timeout), on_described, work,
-                      NULL);
+    return covey_then(ctx, covey_call(ctx, key.actor, &describe.base, timeout), on_described,
+                      request, NULL);
 }
 
 static covey_status on_transfer(covey_ctx *ctx, buffer_actor *self, covey_access direction,
@@ -262,14 +263,14 @@ static covey_status on_transfer(covey_ctx *ctx, buffer_actor *self, covey_access
     COVEY_TRY(check_not_dropped(self));
     if (!transfer || !transfer->actor == !transfer->tensors)
         return fail(COVEY_INVALID, "a transfer names its other end by either `actor` or `tensors`");
-    request *work = calloc(1, sizeof *work);
-    if (!work)
+    buffer_request *request = calloc(1, sizeof *request);
+    if (!request)
         return fail_no_memory();
-    work->token = covey_keep(ctx);
-    list_append(&self->requests, &work->node);
-    covey_status status = request_start(ctx, self, work, direction, transfer);
+    request->token = covey_keep(ctx);
+    list_append(&self->requests, &request->node);
+    covey_status status = request_start(ctx, self, request, direction, transfer);
     if (status != COVEY_OK)
-        request_fail(work, status);
+        request_fail(request, status);
     return COVEY_OK;
 }
 
@@ -307,7 +308,7 @@ static covey_status on_drop(covey_ctx *ctx, buffer_actor *self, const Covey__Dro
     return COVEY_OK;
 }
 
-static covey_status select_share(void *ctx, size_t index, covey_block *block)
+static covey_status select_by_rank(void *ctx, size_t index, covey_block *block)
 {
     (void)block;
     return index % covey_rank_count(ctx) == covey_rank(ctx) ? COVEY_OK : COVEY_NOT_FOUND;
@@ -325,7 +326,7 @@ static covey_status on_start(covey_ctx *ctx, buffer_actor *self, const Covey__Lo
     COVEY_TRY(covey_transport_of(ctx, &transport));
     return covey_tensors_load(transport, load->path,
                               COVEY_OPTIONS(covey_load_options, .device = load->device,
-                                            .select = load->shared_out ? select_share : NULL,
+                                            .select = load->shared_out ? select_by_rank : NULL,
                                             .select_arg = ctx, .shapes_only = load->shapes_only),
                               &self->tensors);
 }
@@ -336,9 +337,10 @@ static void on_end(covey_ctx *ctx, buffer_actor *self, covey_status status, cons
     if (self->plans.next) {
         plans_clear(self);
         LIST_FOR_EACH (node, &self->requests) {
-            request *work = CONTAINER_OF(node, request, node);
-            request_halt(work);
-            request_fail(work, fail(COVEY_PEER_LOST, "the buffer actor ended during the transfer"));
+            buffer_request *request = CONTAINER_OF(node, buffer_request, node);
+            request_halt(request);
+            request_fail(request,
+                         fail(COVEY_PEER_LOST, "the buffer actor ended during the transfer"));
         }
     }
     covey_tensors_release(self->tensors);

@@ -59,12 +59,6 @@ covey_status file_open(const char *path, struct stat *seen, int *result)
     return COVEY_OK;
 }
 
-covey_status checkpoint_file_open(const checkpoint_file *file, int *fd)
-{
-    struct stat now;
-    return file_open(file->path, &now, fd);
-}
-
 covey_status checkpoint_file_check(const checkpoint_file *file, int fd)
 {
     struct stat now;
@@ -108,24 +102,16 @@ static covey_status read_layout(const json_t *value, covey_layout *layout)
 static covey_status add_entry(checkpoint *source, checkpoint_entry entry)
 {
     size_t most = TENSORS_MOST * (source->of_mesh ? SHARD_ALLOWANCE : 1);
-    if (source->count == most)
+    if (source->entries.count == most)
         return fail(COVEY_LIMIT, "a checkpoint has at most %zu tensors", most);
-    if (source->count == source->capacity) {
-        size_t capacity = source->capacity ? 2 * source->capacity : 64;
-        checkpoint_entry *grown = reallocarray(source->entries, capacity, sizeof *grown);
-        if (!grown)
-            return fail_no_memory();
-        source->entries = grown;
-        source->capacity = capacity;
-    }
+
     static const int64_t origin[COVEY_MAX_DIMS];
     int64_t *shape = arena_array(&source->memory, entry.dims, sizeof *shape);
     if (!shape || !(entry.name = entry.key = arena_text(&source->memory, entry.key)))
         return fail_no_memory();
     entry.whole = entry.shape = memcpy(shape, entry.shape, entry.dims * sizeof *shape);
     entry.start = origin;
-    source->entries[source->count++] = entry;
-    return COVEY_OK;
+    return ARRAY_ADD(&source->entries, entry);
 }
 
 static covey_status read_tensor(header_reader *header, const char *name, const json_t *value)
@@ -204,21 +190,23 @@ static int by_key(const void *first, const void *second)
 /* Leaves the entries from `first` on in order of key. */
 static covey_status check_keys(checkpoint *source, size_t first)
 {
-    if (first < source->count)
-        qsort(&source->entries[first], source->count - first, sizeof *source->entries, by_key);
-    for (size_t i = first + 1; i < source->count; i++)
-        if (by_key(&source->entries[i - 1], &source->entries[i]) == 0)
+    if (first < source->entries.count)
+        qsort(&source->entries.items[first], source->entries.count - first,
+              sizeof *source->entries.items, by_key);
+    for (size_t i = first + 1; i < source->entries.count; i++)
+        if (by_key(&source->entries.items[i - 1], &source->entries.items[i]) == 0)
             return fail(COVEY_CORRUPT, "two tensors have the name \"%s\"",
-                        NAME_TEXT(source->entries[i].key));
+                        NAME_TEXT(source->entries.items[i].key));
     return COVEY_OK;
 }
 
 static covey_status check_tiling(checkpoint *source, size_t first, uint64_t next, uint64_t size)
 {
-    if (first < source->count)
-        qsort(&source->entries[first], source->count - first, sizeof *source->entries, by_place);
-    for (size_t i = first; i < source->count; next = source->entries[i++].end) {
-        const checkpoint_entry *entry = &source->entries[i];
+    if (first < source->entries.count)
+        qsort(&source->entries.items[first], source->entries.count - first,
+              sizeof *source->entries.items, by_place);
+    for (size_t i = first; i < source->entries.count; next = source->entries.items[i++].end) {
+        const checkpoint_entry *entry = &source->entries.items[i];
         if (entry->begin < next)
             return fail(COVEY_CORRUPT, "tensors \"%s\" and \"%s\" overlap",
                         NAME_TEXT(entry[-1].name), NAME_TEXT(entry->name));
@@ -320,7 +308,7 @@ static covey_status read_header(header_reader *header, int fd)
     if ((source->header_bytes += length) > most)
         return fail(COVEY_LIMIT, "a checkpoint's headers have at most %" PRIu64 " bytes in all",
                     most);
-    size_t first = source->count;
+    size_t first = source->entries.count;
     header->data_start = sizeof length + length;
     COVEY_TRY(read_members(header, fd, length));
     COVEY_TRY(check_keys(source, first));
@@ -353,7 +341,7 @@ covey_status checkpoint_add(checkpoint *source, const char *path)
 void checkpoint_close(checkpoint *source)
 {
     arena_clear(&source->memory);
-    free(source->entries);
+    free(source->entries.items);
     json_decref(source->metadata);
     *source = (checkpoint){0};
 }
@@ -385,17 +373,18 @@ static int by_block_and_file(const void *first, const void *second)
 
 void checkpoint_sort(checkpoint *source)
 {
-    if (source->count)
-        qsort(source->entries, source->count, sizeof *source->entries, by_block_and_file);
+    if (source->entries.count)
+        qsort(source->entries.items, source->entries.count, sizeof *source->entries.items,
+              by_block_and_file);
 }
 
 /* The number of entries whose names come before `name`, or with `inclusive` are it too. */
 static size_t count_before(const checkpoint *source, const char *name, bool inclusive)
 {
     size_t low = 0;
-    for (size_t high = source->count; low < high;) {
+    for (size_t high = source->entries.count; low < high;) {
         size_t middle = low + (high - low) / 2;
-        if (strcmp(source->entries[middle].name, name) < (int)inclusive)
+        if (strcmp(source->entries.items[middle].name, name) < (int)inclusive)
             low = middle + 1;
         else
             high = middle;
@@ -407,7 +396,7 @@ checkpoint_entry *checkpoint_find(const checkpoint *source, const char *name, si
 {
     size_t first = count_before(source, name, false);
     *count = count_before(source, name, true) - first;
-    return *count ? &source->entries[first] : NULL;
+    return *count ? &source->entries.items[first] : NULL;
 }
 
 covey_block entry_block(const checkpoint_entry *entry)

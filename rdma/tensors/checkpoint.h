@@ -1,6 +1,7 @@
 /* What one or more safetensors files hold. Everything in it has been checked. */
 #pragma once
 
+#include "base/array.h"
 #include "base/decode.h"
 #include "rdma/tensors/geometry.h"
 
@@ -33,15 +34,14 @@ typedef struct {
     const int64_t *shape, *whole, *start;
     uint32_t dims;
     covey_dtype dtype;
-    uint64_t begin, end; /* in the file */
-    const char *digest;  /* of its bytes, if the file records one */
+    uint64_t begin, end;  /* in the file */
+    const char *checksum; /* of its bytes, if the file records one */
 } checkpoint_entry;
 
 /* All zero is closed. */
 typedef struct {
     arena memory;
-    checkpoint_entry *entries;
-    size_t count, capacity;
+    ARRAY(checkpoint_entry) entries;
     const checkpoint_file *last_file;
     json_t *metadata;
     uint64_t header_bytes; /* of all its files, which may be many links to one */
@@ -66,9 +66,6 @@ box entry_box(const checkpoint_entry *entry);
 
 /* Opens a regular file for reading. The caller closes it. */
 covey_status file_open(const char *path, struct stat *seen, int *result);
-
-/* Opens one of its files again. The caller closes `fd`. */
-covey_status checkpoint_file_open(const checkpoint_file *file, int *fd);
 
 /* Fails if the file is not the one whose header was read. */
 covey_status checkpoint_file_check(const checkpoint_file *file, int fd);

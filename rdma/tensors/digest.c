@@ -62,9 +62,10 @@ static uint64_t row_digest(const uint8_t *data, uint64_t bytes, uint64_t positio
             sum += digest_term(*data, position);
             continue;
         }
-        size_t within = position % PAGE_BYTES, words = MIN(bytes, PAGE_BYTES - within) / WORD_BYTES;
+        size_t in_page = position % PAGE_BYTES,
+               words = MIN(bytes, PAGE_BYTES - in_page) / WORD_BYTES;
         step = words * WORD_BYTES;
-        sum += words_sum(data, &word_keys[within / WORD_BYTES], words) *
+        sum += words_sum(data, &word_keys[in_page / WORD_BYTES], words) *
                digest_page_key(position / PAGE_BYTES);
     }
     return sum;

@@ -58,10 +58,7 @@ typedef struct {
     uint64_t digest; /* if so, of the values just after they were read */
 } wanted_block;
 
-typedef struct {
-    wanted_block *items;
-    size_t count, capacity;
-} wanted_list;
+typedef ARRAY(wanted_block) wanted_list;
 
 /* Those elements as a block of their own in the set's memory, and where they lie in the file. */
 static covey_status wanted_locate(const wanted_block *wanted, covey_block *part, placement *in_file)
@@ -97,18 +94,21 @@ typedef struct {
     progress bar;
 } file_reader;
 
-/* Where the rows end that follow the one at `offset` closely; `offset` itself if none does. */
+/*
+ * The end of the run of closely spaced rows that contains the row at `offset`, so that one read can
+ * fetch them all; `offset` itself if the row stands alone.
+ */
 static uint64_t near_rows_end(const row_pattern *pattern, uint64_t offset)
 {
-    uint64_t within = offset - pattern->remote, span = pattern->bytes;
+    uint64_t in_group = offset - pattern->remote, span = pattern->bytes;
     size_t far = pattern->stride_count;
     for (; far && pattern->strides[far - 1].remote - span < NEAR_BYTES; far--)
         span += (pattern->strides[far - 1].count - 1) * pattern->strides[far - 1].remote;
     if (span == pattern->bytes || pattern->bytes >= NEAR_BYTES)
         return offset;
     for (size_t i = 0; i < far; i++)
-        within %= pattern->strides[i].remote;
-    return offset - within + span;
+        in_group %= pattern->strides[i].remote;
+    return offset - in_group + span;
 }
 
 static covey_status read_row(value_stream *stream, void *row, uint64_t bytes, uint64_t offset)
@@ -137,7 +137,7 @@ static covey_status read_file(value_stream *stream, wanted_block *wanted, size_t
 {
     file_reader *reader = stream->arg;
     const checkpoint_file *file = wanted->entry->file;
-    COVEY_TRY(checkpoint_file_open(file, &reader->fd));
+    COVEY_TRY(file_open(file->path, &(struct stat){0}, &reader->fd));
     reader->window_start = reader->window_end = 0;
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < count && status == COVEY_OK; i++) {
@@ -190,19 +190,11 @@ static covey_status wanted_add(wanted_list *list, wanted_block wanted)
     covey_block part;
     placement in_file;
     COVEY_TRY(wanted_locate(&wanted, &part, &in_file)); /* to refuse it before anything is read */
-    if (list->count == list->capacity) {
-        size_t capacity = list->capacity ? 2 * list->capacity : 64;
-        wanted_block *grown = reallocarray(list->items, capacity, sizeof *grown);
-        if (!grown)
-            return fail_no_memory();
-        list->items = grown;
-        list->capacity = capacity;
-    }
-    list->items[list->count++] = wanted;
-    return COVEY_OK;
+    return ARRAY_ADD(list, wanted);
 }
 
-/* A tensor's entries do not overlap, so they cover the block if their shares add up to it. */
+/* A tensor's entries do not overlap, so they cover the block if their intersections add up to it.
+ */
 static covey_status match_entries(const checkpoint *source, const covey_block *block, bool overlaps,
                                   wanted_list *list)
 {
@@ -255,7 +247,7 @@ static covey_status fill(covey_tensors *tensors, const checkpoint *source, const
     block_overlap *overlaps = calloc(tensors->count + 1, sizeof *overlaps);
     if (!overlaps)
         return fail_no_memory();
-    covey_status status = overlaps_within(tensors, overlaps);
+    covey_status status = overlaps_in_set(tensors, overlaps);
     for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++)
         status = blame_file(
             path, match_entries(source, &tensors->blocks[i], overlaps[i] != OVERLAP_NONE, &list));
@@ -282,41 +274,38 @@ covey_status covey_tensors_fill(covey_tensors *tensors, const char *path)
 
 /* ---- Loading ---- */
 
+typedef ARRAY(covey_block) block_list;
+
 /* Offers each tensor whole. But without `select`, a single shard gives the blocks that it holds. */
 static covey_status select_blocks(const checkpoint *source, const covey_load_options *options,
-                                  covey_block *blocks, size_t *count)
+                                  block_list *blocks)
 {
     bool as_stored = !source->of_mesh && !options->select;
-    size_t taken = 0;
-    for (size_t i = 0, index = 0, entries = 1; i < source->count; i += entries, index++) {
-        covey_block *block = &blocks[taken];
-        *block = entry_block(&source->entries[i]);
+
+    for (size_t i = 0, index = 0, entries = 1; i < source->entries.count; i += entries, index++) {
+        covey_block block = entry_block(&source->entries.items[i]);
         if (!as_stored) {
-            (void)checkpoint_find(source, block->name, &entries);
-            memcpy(block->layout.shape, block->whole, sizeof block->whole);
-            memset(block->start, 0, sizeof block->start);
+            (void)checkpoint_find(source, block.name, &entries);
+            memcpy(block.layout.shape, block.whole, sizeof block.whole);
+            memset(block.start, 0, sizeof block.start);
         }
         covey_status choice =
-            options->select ? options->select(options->select_arg, index, block) : COVEY_OK;
-        if (choice != COVEY_OK && choice != COVEY_NOT_FOUND)
+            options->select ? options->select(options->select_arg, index, &block) : COVEY_OK;
+        if (choice == COVEY_OK)
+            COVEY_TRY(ARRAY_ADD(blocks, block));
+        else if (choice != COVEY_NOT_FOUND)
             return choice;
-        taken += choice == COVEY_OK;
     }
-    *count = taken;
     return COVEY_OK;
 }
 
 static covey_status create_selected(covey_transport *transport, checkpoint *source,
                                     const covey_load_options *options, covey_tensors **tensors)
 {
-    size_t count = 0;
-    for (size_t i = 0; i < source->count; i++)
-        count += !source->of_mesh || !i ||
-                 strcmp(source->entries[i - 1].name, source->entries[i].name) != 0;
-    covey_block *blocks = arena_alloc(&source->memory, (count + 1) * sizeof *blocks);
+
     const char **metadata =
         arena_array(&source->memory, 2 * json_object_size(source->metadata) + 1, sizeof *metadata);
-    if (!blocks || !metadata)
+    if (!metadata)
         return fail_no_memory();
     const char *key, **next = metadata;
     json_t *value;
@@ -325,11 +314,15 @@ static covey_status create_selected(covey_transport *transport, checkpoint *sour
         *next++ = key;
         *next++ = json_string_value(value);
     }
-    COVEY_TRY(select_blocks(source, options, blocks, &count));
-    return covey_tensors_create(
-        transport, blocks, count,
-        COVEY_OPTIONS(covey_tensors_options, .device = options->device, .metadata = metadata),
-        tensors);
+    block_list blocks = {0};
+    covey_status status = select_blocks(source, options, &blocks);
+    if (status == COVEY_OK)
+        status = covey_tensors_create(
+            transport, blocks.items, blocks.count,
+            COVEY_OPTIONS(covey_tensors_options, .device = options->device, .metadata = metadata),
+            tensors);
+    free(blocks.items);
+    return status;
 }
 
 covey_status covey_tensors_load(covey_transport *transport, const char *path,

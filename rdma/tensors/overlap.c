@@ -1,8 +1,8 @@
 /*
  * Targets are sorted by address, and compared with those whose extents they reach. Most sets have
- * no overlap, and are done with then. For the others, each target that overlaps gets an *origin*: a
- * hash of where its bytes come from. Two targets with one origin write the same value to every byte
- * that they share.
+ * no overlap, and the work ends there. Otherwise each target that overlaps gets an *origin*: a hash
+ * of where its bytes come from. Two targets with one origin write the same value to every byte that
+ * they share.
  */
 #include "rdma/tensors/overlap.h"
 
@@ -19,6 +19,7 @@ typedef struct {
     size_t index; /* among the targets */
     uint64_t name_hash;
     uint64_t buffer, start, end; /* in bytes; local blocks are all in "buffer" 0, by address */
+    bool repeats;                /* the block's strides may reach one element twice */
 } extent;
 
 typedef struct {
@@ -33,7 +34,9 @@ typedef struct {
 
 /* ---- Geometry ---- */
 
-/* A block's repeats in memory, in bits. The first is an element's own. */
+/*
+ * A block's dimensions as (count, stride) pairs in bits. The first pair is the bits of one element.
+ */
 typedef struct {
     uint64_t counts[COVEY_MAX_DIMS + 1], strides[COVEY_MAX_DIMS + 1];
     size_t count;
@@ -128,9 +131,8 @@ static int by_name(const void *first, const void *second)
 
 /* ---- Finding the targets that may overlap ---- */
 
-/* Lists the wanted blocks by address, and marks as doubtful those that may repeat an element. */
-static covey_status list_extents(const overlap_request *request, block_overlap *overlaps,
-                                 extent *extents, size_t *count)
+/* Lists the wanted blocks by address. */
+static covey_status list_extents(const overlap_request *request, extent *extents, size_t *count)
 {
     for (size_t i = 0; i < request->targets->n_blocks; i++) {
         const Covey__Block *message = request->targets->blocks[i];
@@ -143,25 +145,26 @@ static covey_status list_extents(const overlap_request *request, block_overlap *
         if (!bytes)
             continue;
         uint64_t start = request->local ? (uintptr_t)request->local[i].data : message->offset;
-        extents[(*count)++] = (extent){i, name_hash(message->name),
-                                       request->local ? 0 : message->buffer, start, start + bytes};
-        if (may_overlap_itself(&block))
-            overlaps[i] = OVERLAP_DOUBTFUL;
+        extents[(*count)++] = (extent){i,
+                                       name_hash(message->name),
+                                       request->local ? 0 : message->buffer,
+                                       start,
+                                       start + bytes,
+                                       may_overlap_itself(&block)};
     }
     qsort(extents, *count, sizeof *extents, by_address);
     return COVEY_OK;
 }
 
-/* Keeps the extents that meet another, or are doubtful already. Returns how many. */
-static size_t keep_suspects(const block_overlap *overlaps, extent *extents, size_t count)
+/* Keeps the extents that meet another or repeat their own elements. Returns how many. */
+static size_t keep_suspects(extent *extents, size_t count)
 {
     size_t kept = 0;
     extent furthest = {0}; /* of those before, in this buffer */
     for (size_t i = 0; i < count; i++) {
         extent next = extents[i];
         bool reached = extent_reaches(&furthest, &next);
-        if (reached || (i + 1 < count && extent_reaches(&next, &extents[i + 1])) ||
-            overlaps[next.index] == OVERLAP_DOUBTFUL)
+        if (reached || (i + 1 < count && extent_reaches(&next, &extents[i + 1])) || next.repeats)
             extents[kept++] = next;
         if (!reached || next.end > furthest.end)
             furthest = next;
@@ -247,8 +250,8 @@ static void judge_pair(const target *first, const target *second, block_overlap 
 static void judge(const target *targets, size_t count, block_overlap *overlaps)
 {
     for (const target *each = targets; each < targets + count; each++)
-        if (each->is_shifted_copy || !each->source_count)
-            overlaps[each->extent.index] = OVERLAP_NONE; /* it repeats only as its source does */
+        if (each->extent.repeats && each->source_count && !each->is_shifted_copy)
+            overlaps[each->extent.index] = OVERLAP_DOUBTFUL; /* its source does not repeat alike */
     const target *crowded = NULL; /* of those that reach too many, the one that reaches furthest */
     for (const target *first = targets; first < targets + count; first++) {
         if (!first->source_count || overlaps[first->extent.index] == OVERLAP_TIED)
@@ -294,8 +297,8 @@ covey_status overlaps_find(const overlap_request *request, block_overlap *overla
     if (!extents)
         return fail_no_memory();
     size_t count = 0;
-    covey_status status = list_extents(request, overlaps, extents, &count);
-    if (status == COVEY_OK && (count = keep_suspects(overlaps, extents, count)))
+    covey_status status = list_extents(request, extents, &count);
+    if (status == COVEY_OK && (count = keep_suspects(extents, count)))
         status = judge_suspects(request, extents, count, overlaps);
     free(extents);
     return status;
@@ -309,7 +312,7 @@ static bool wants_all(void *arg, const char *name)
     return true;
 }
 
-covey_status overlaps_within(const covey_tensors *tensors, block_overlap *overlaps)
+covey_status overlaps_in_set(const covey_tensors *tensors, block_overlap *overlaps)
 {
     extent *extents = calloc(tensors->count + 1, sizeof *extents);
     if (!extents)
@@ -317,14 +320,14 @@ covey_status overlaps_within(const covey_tensors *tensors, block_overlap *overla
     overlap_request request = {
         .targets = &tensors->description, .local = tensors->blocks, .is_wanted = wants_all};
     size_t count = 0;
-    covey_status status = list_extents(&request, overlaps, extents, &count);
-    for (size_t i = 0; i < tensors->count && status == COVEY_OK; i++)
-        if (overlaps[i] == OVERLAP_DOUBTFUL)
+    covey_status status = list_extents(&request, extents, &count);
+    for (size_t i = 0; i < count && status == COVEY_OK; i++)
+        if (extents[i].repeats)
             status =
                 fail(COVEY_INVALID,
                      "the strides of tensor \"%s\" repeat its elements, so it cannot be filled",
-                     NAME_TEXT(tensors->blocks[i].name));
-    count = status == COVEY_OK ? keep_suspects(overlaps, extents, count) : 0;
+                     NAME_TEXT(tensors->blocks[extents[i].index].name));
+    count = status == COVEY_OK ? keep_suspects(extents, count) : 0;
     for (size_t i = 0; i < count; i++)
         overlaps[extents[i].index] = OVERLAP_DOUBTFUL;
     free(extents);

@@ -10,8 +10,7 @@
 typedef enum {
     /* It has memory of its own, or the sources share memory in just the same way. */
     OVERLAP_NONE,
-    /* It is the same memory as a block that a plan moves earlier, and so are their sources: skip
-     * it. */
+    /* Skip it: an earlier block has the same memory, and so have their sources. */
     OVERLAP_TIED,
     /* Some of its bytes may get two values, from different places. */
     OVERLAP_DOUBTFUL,
@@ -37,4 +36,4 @@ covey_status sets_share_memory(const covey_tensors *first, const covey_tensors *
  * Marks as doubtful, in zeroed `overlaps`, each block of the set whose extent meets another's.
  * Fails for a block that may repeat its own elements.
  */
-covey_status overlaps_within(const covey_tensors *tensors, block_overlap *overlaps);
+covey_status overlaps_in_set(const covey_tensors *tensors, block_overlap *overlaps);

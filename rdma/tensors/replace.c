@@ -32,15 +32,15 @@ typedef struct {
     int directory, fd;
     char name[NAME_MAX + 1];
     char link[32]; /* its path in /proc, or "" if it has its name */
-} draft;
+} file_draft;
 
-static covey_status draft_name(draft *made, const char *target)
+static covey_status draft_name(file_draft *draft, const char *target)
 {
     char host[HOST_NAME_MAX + 1] = "";
     (void)gethostname(host, HOST_NAME_MAX);
     uint64_t chance;
     COVEY_TRY(random_id(&chance));
-    (void)snprintf(made->name, sizeof made->name, ".%.200s.%08" PRIx32 "%08" PRIx32, target,
+    (void)snprintf(draft->name, sizeof draft->name, ".%.200s.%08" PRIx32 "%08" PRIx32, target,
                    (uint32_t)name_hash(host), (uint32_t)chance);
     return COVEY_OK;
 }
@@ -61,7 +61,7 @@ static const char *draft_digits(const char *name)
  * `localflock`). There the draft of another host's rank looks unlocked while it is written, so only
  * its age can show it dead. The same goes for a draft that this user may not open.
  */
-static void draft_clear(const draft *ours, const char *name)
+static void draft_clear(const file_draft *ours, const char *name)
 {
     const char *digits = draft_digits(name), *our_digits = draft_digits(ours->name);
     if (!digits || !our_digits)
@@ -82,7 +82,7 @@ static void draft_clear(const draft *ours, const char *name)
         close(fd);
 }
 
-static covey_status drafts_clear(const draft *ours)
+static covey_status drafts_clear(const file_draft *ours)
 {
     int fd = openat(ours->directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *listing = fd < 0 ? NULL : fdopendir(fd);
@@ -101,51 +101,52 @@ static covey_status drafts_clear(const draft *ours)
 /* ---- This save's draft ---- */
 
 /* Fails only where there are no locks, which draft_clear() allows for. */
-static void draft_lock(const draft *made)
+static void draft_lock(const file_draft *draft)
 {
-    while (flock(made->fd, LOCK_EX) != 0 && errno == EINTR)
+    while (flock(draft->fd, LOCK_EX) != 0 && errno == EINTR)
         continue;
 }
 
-static covey_status draft_open(draft *made, const char *target, mode_t mode)
+static covey_status draft_open(file_draft *draft, const char *target, mode_t mode)
 {
-    made->fd = access("/proc/self/fd", X_OK) == 0
-                   ? openat(made->directory, ".", O_WRONLY | O_TMPFILE | O_CLOEXEC, mode)
-                   : -1;
-    if (made->fd >= 0) {
-        (void)snprintf(made->link, sizeof made->link, "/proc/self/fd/%d", made->fd);
-        draft_lock(made);
+    draft->fd = access("/proc/self/fd", X_OK) == 0
+                    ? openat(draft->directory, ".", O_WRONLY | O_TMPFILE | O_CLOEXEC, mode)
+                    : -1;
+    if (draft->fd >= 0) {
+        (void)snprintf(draft->link, sizeof draft->link, "/proc/self/fd/%d", draft->fd);
+        draft_lock(draft);
         return COVEY_OK;
     }
     for (;;) {
-        made->fd =
-            openat(made->directory, made->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-        if (made->fd < 0)
+        draft->fd =
+            openat(draft->directory, draft->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+        if (draft->fd < 0)
             return fail_errno(errno, "cannot create a file in its directory");
-        draft_lock(made);
+        draft_lock(draft);
         /* Another save's draft_clear() may have taken it for dead before it was locked. */
-        if (faccessat(made->directory, made->name, F_OK, 0) == 0 || errno != ENOENT)
+        if (faccessat(draft->directory, draft->name, F_OK, 0) == 0 || errno != ENOENT)
             return COVEY_OK;
-        close(made->fd);
-        COVEY_TRY(draft_name(made, target));
+        close(draft->fd);
+        COVEY_TRY(draft_name(draft, target));
     }
 }
 
 /* Writes, renames and closes it. Once fsync() has succeeded, closing has no error left to tell. */
-static covey_status draft_finish(const draft *made, const char *target, file_write_fn *fill,
+static covey_status draft_finish(const file_draft *draft, const char *target, file_write_fn *fill,
                                  void *arg)
 {
-    FILE *file = fdopen(made->fd, "w");
+    FILE *file = fdopen(draft->fd, "w");
     if (!file) {
-        close(made->fd);
+        close(draft->fd);
         return fail_no_memory();
     }
     covey_status status = fill(file, arg);
-    if (status == COVEY_OK && (fflush(file) != 0 || fsync(made->fd) != 0))
+    if (status == COVEY_OK && (fflush(file) != 0 || fsync(draft->fd) != 0))
         status = fail_errno(errno, "cannot write the file");
-    if (status == COVEY_OK && ((*made->link && linkat(AT_FDCWD, made->link, made->directory,
-                                                      made->name, AT_SYMLINK_FOLLOW) != 0) ||
-                               renameat(made->directory, made->name, made->directory, target) != 0))
+    if (status == COVEY_OK &&
+        ((*draft->link &&
+          linkat(AT_FDCWD, draft->link, draft->directory, draft->name, AT_SYMLINK_FOLLOW) != 0) ||
+         renameat(draft->directory, draft->name, draft->directory, target) != 0))
         status = fail_errno(errno, "cannot put the file in place");
     (void)fclose(file);
     return status;
@@ -180,15 +181,15 @@ static covey_status replace_in(int directory, const char *name, file_write_fn *f
         return fail_errno(errno, "cannot look at what is there");
     if ((exists && !S_ISREG(old.st_mode)) || is_descriptor_link(directory, name))
         return fail(COVEY_INVALID, "it is not a regular file");
-    draft made = {.directory = directory};
-    COVEY_TRY(draft_name(&made, name));
-    COVEY_TRY(drafts_clear(&made));
-    COVEY_TRY(draft_open(&made, name, exists ? 0600 : 0666));
+    file_draft draft = {.directory = directory};
+    COVEY_TRY(draft_name(&draft, name));
+    COVEY_TRY(drafts_clear(&draft));
+    COVEY_TRY(draft_open(&draft, name, exists ? 0600 : 0666));
     if (exists)
-        inherit_access(made.fd, &old);
-    covey_status status = draft_finish(&made, name, fill, arg);
+        inherit_access(draft.fd, &old);
+    covey_status status = draft_finish(&draft, name, fill, arg);
     if (status != COVEY_OK)
-        (void)unlinkat(directory, made.name, 0);
+        (void)unlinkat(directory, draft.name, 0);
     else if (fsync(directory) != 0 && errno != EINVAL)
         return fail_errno(errno, "the file is in place, but its directory cannot be flushed");
     return status;

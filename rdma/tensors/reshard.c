@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Enough for a chain of relays to overlap its steps, yet each large enough to be worth a run. */
 #define BUCKETS_WANTED 256
 #define BUCKET_LEAST_BYTES ((uint64_t)1 << 20)
 
@@ -26,9 +27,9 @@ typedef struct {
     ARRAY(int64_t) numbers;
     bool skipped; /* the request names other tensors */
     bool found;   /* the others have it, if only tied to another tensor and so not listed */
-} namesakes;
+} named_blocks;
 
-/* What such a block has of the local block in hand. */
+/* The part of one of those blocks that lies inside the local block being planned. */
 typedef struct {
     box area; /* zero past the tensor's dimensions */
     placement place;
@@ -43,7 +44,7 @@ typedef struct {
     const covey_tensors *local;
     const reshard_request *request;
     arena memory;
-    namesakes *named;        /* by the first position of the name in the local set */
+    named_blocks *named;     /* by the first position of the name in the local set */
     covey_handle **handles;  /* by other, then by buffer */
     uint64_t *loads;         /* bytes, by other */
     block_overlap *overlaps; /* by local block, in a read */
@@ -55,19 +56,20 @@ typedef struct {
     ARRAY(bucket_start) buckets;
     ARRAY(doubtful_box) doubts;
     uint64_t bytes, bucket_bytes, bucket_filled;
-} planner;
+} resharder;
 
 /* ---- Offers ---- */
 
-static covey_status index_block(planner *plan, size_t other, const Covey__Block *message, bool tied)
+static covey_status index_block(resharder *self, size_t other, const Covey__Block *message,
+                                bool tied)
 {
-    size_t position = tensors_position(plan->local, message->name);
-    namesakes *list = &plan->named[position];
-    if (position == plan->local->count || list->skipped)
+    size_t position = tensors_position(self->local, message->name);
+    named_blocks *list = &self->named[position];
+    if (position == self->local->count || list->skipped)
         return COVEY_OK;
     covey_block theirs;
     COVEY_TRY(block_from_message(message, &theirs));
-    COVEY_TRY(block_match(plan->local->order[position].block, &theirs, plan->request->where));
+    COVEY_TRY(block_match(self->local->order[position].block, &theirs, self->request->where));
     list->found = true;
     if (tied)
         return COVEY_OK;
@@ -85,47 +87,47 @@ static covey_status index_block(planner *plan, size_t other, const Covey__Block 
 
 static bool is_wanted(void *arg, const char *name)
 {
-    const planner *plan = arg;
-    size_t position = tensors_position(plan->local, name);
-    return position < plan->local->count && !plan->named[position].skipped;
+    const resharder *self = arg;
+    size_t position = tensors_position(self->local, name);
+    return position < self->local->count && !self->named[position].skipped;
 }
 
 /* `local` is NULL unless the targets are the local set's blocks. */
-static covey_status find_overlaps(planner *plan, const Covey__Tensors *targets,
+static covey_status find_overlaps(resharder *self, const Covey__Tensors *targets,
                                   const covey_block *local, block_overlap **overlaps)
 {
-    const Covey__Tensors *own = &plan->local->description;
+    const Covey__Tensors *own = &self->local->description;
     overlap_request request = {.targets = targets,
                                .local = local,
-                               .sources = local ? plan->request->others : &own,
-                               .source_count = local ? plan->request->other_count : 1,
+                               .sources = local ? self->request->others : &own,
+                               .source_count = local ? self->request->other_count : 1,
                                .is_wanted = is_wanted,
-                               .arg = plan};
-    if (!(*overlaps = arena_array(&plan->memory, targets->n_blocks, sizeof **overlaps)))
+                               .arg = self};
+    if (!(*overlaps = arena_array(&self->memory, targets->n_blocks, sizeof **overlaps)))
         return fail_no_memory();
     COVEY_TRY(overlaps_find(&request, *overlaps));
-    for (size_t i = 0; i < targets->n_blocks && !plan->request->compares; i++)
+    for (size_t i = 0; i < targets->n_blocks && !self->request->compares; i++)
         if ((*overlaps)[i] == OVERLAP_DOUBTFUL)
             return fail(COVEY_INVALID,
                         "tensor \"%s\" shares memory with other elements %s, but their sources do "
                         "not: give it memory of its own, or leave it out with `names`",
-                        NAME_TEXT(targets->blocks[i]->name), local ? "here" : plan->request->where);
+                        NAME_TEXT(targets->blocks[i]->name), local ? "here" : self->request->where);
     return COVEY_OK;
 }
 
-static covey_status index_other(planner *plan, size_t other)
+static covey_status index_other(resharder *self, size_t other)
 {
-    const Covey__Tensors *set = plan->request->others[other];
-    if (!(plan->handles[other] = arena_array(&plan->memory, set->n_buffers, sizeof(covey_handle))))
+    const Covey__Tensors *set = self->request->others[other];
+    if (!(self->handles[other] = arena_array(&self->memory, set->n_buffers, sizeof(covey_handle))))
         return fail_no_memory();
     for (size_t i = 0; i < set->n_buffers; i++)
-        COVEY_TRY(covey_handle_from_message(set->buffers[i], &plan->handles[other][i]));
+        COVEY_TRY(covey_handle_from_message(set->buffers[i], &self->handles[other][i]));
     block_overlap *overlaps = NULL;
-    if (plan->request->direction == COVEY_WRITE)
-        COVEY_TRY(find_overlaps(plan, set, NULL, &overlaps));
+    if (self->request->direction == COVEY_WRITE)
+        COVEY_TRY(find_overlaps(self, set, NULL, &overlaps));
     for (size_t i = 0; i < set->n_blocks; i++)
         COVEY_TRY(
-            index_block(plan, other, set->blocks[i], overlaps && overlaps[i] == OVERLAP_TIED));
+            index_block(self, other, set->blocks[i], overlaps && overlaps[i] == OVERLAP_TIED));
     return COVEY_OK;
 }
 
@@ -139,13 +141,14 @@ static int box_order(const void *first_offer, const void *second_offer)
     return memcmp(first->shape, second->shape, sizeof first->shape);
 }
 
-static covey_status gather_offers(planner *plan, const covey_block *block, const namesakes *list)
+static covey_status gather_offers(resharder *self, const covey_block *block,
+                                  const named_blocks *list)
 {
     box wanted = block_box(block), held;
     uint32_t dims = block->layout.dims;
     bool ordered = true;
     offer next = {0};
-    plan->offers.count = 0;
+    self->offers.count = 0;
     for (size_t at = 0; at < list->numbers.count; at += 3 + 3 * dims) {
         const int64_t *numbers = &list->numbers.items[at];
         for (uint32_t i = 0; i < dims; i++) {
@@ -156,29 +159,29 @@ static covey_status gather_offers(planner *plan, const covey_block *block, const
         if (!box_intersect(&wanted, &held, dims, &next.area))
             continue;
         next.other = (size_t)numbers[0];
-        if ((size_t)numbers[1] >= plan->request->others[next.other]->n_buffers)
+        if ((size_t)numbers[1] >= self->request->others[next.other]->n_buffers)
             return fail(COVEY_INVALID, "tensor \"%s\" has no buffer %s", NAME_TEXT(block->name),
-                        plan->request->where);
-        next.handle = &plan->handles[next.other][numbers[1]];
+                        self->request->where);
+        next.handle = &self->handles[next.other][numbers[1]];
         next.place.offset = (uint64_t)numbers[2];
-        COVEY_TRY(ARRAY_ADD(&plan->offers, next));
-        const offer *last = &plan->offers.items[plan->offers.count - 1];
-        ordered = ordered && (plan->offers.count == 1 || box_order(last - 1, last) <= 0);
+        COVEY_TRY(ARRAY_ADD(&self->offers, next));
+        const offer *last = &self->offers.items[self->offers.count - 1];
+        ordered = ordered && (self->offers.count == 1 || box_order(last - 1, last) <= 0);
     }
     if (!ordered)
-        qsort(plan->offers.items, plan->offers.count, sizeof(offer), box_order);
+        qsort(self->offers.items, self->offers.count, sizeof(offer), box_order);
     return COVEY_OK;
 }
 
 /* Ties go by the set's layout_hash, so that the ranks of a group do not all start on one replica.
  */
-static const offer *least_loaded(const planner *plan, const offer *replicas, size_t count)
+static const offer *least_loaded(const resharder *self, const offer *replicas, size_t count)
 {
-    size_t first = plan->local->layout_hash % count;
+    size_t first = self->local->layout_hash % count;
     const offer *best = &replicas[first];
     for (size_t i = 1; i < count; i++) {
         const offer *next = &replicas[(first + i) % count];
-        if (plan->loads[next->other] < plan->loads[best->other])
+        if (self->loads[next->other] < self->loads[best->other])
             best = next;
     }
     return best;
@@ -186,7 +189,7 @@ static const offer *least_loaded(const planner *plan, const offer *replicas, siz
 
 /* ---- Covering ---- */
 
-static covey_status add_range(planner *plan, const covey_block *block, const placement *place,
+static covey_status add_range(resharder *self, const covey_block *block, const placement *place,
                               const box *area, const offer *from)
 {
     row_pattern rows;
@@ -197,79 +200,81 @@ static covey_status add_range(planner *plan, const covey_block *block, const pla
                          .stride_count = rows.stride_count};
     if (rows.stride_count) {
         size_t bytes = rows.stride_count * sizeof *rows.strides;
-        covey_stride *strides = arena_alloc(&plan->memory, bytes);
+        covey_stride *strides = arena_alloc(&self->memory, bytes);
         if (!strides)
             return fail_no_memory();
         range.strides = memcpy(strides, rows.strides, bytes);
     }
-    if (plan->ranges.count == UINT32_MAX)
+    if (self->ranges.count == UINT32_MAX)
         return fail(COVEY_LIMIT, "the two layouts meet in too many pieces");
-    COVEY_TRY(ARRAY_ADD(&plan->ranges, range));
+    COVEY_TRY(ARRAY_ADD(&self->ranges, range));
     uint64_t bytes =
         box_elements(area, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
-    plan->loads[from->other] += bytes;
-    plan->bytes += bytes;
+    self->loads[from->other] += bytes;
+    self->bytes += bytes;
     return COVEY_OK;
 }
 
-/* Lists the offer's whole box as a doubt, once for it and its replicas. `from` has served it first.
+/*
+ * Lists the offer's whole box for comparison, once for all its replicas, against the one that
+ * served first.
  */
-static covey_status add_doubt(planner *plan, const covey_block *block, bool overlaps,
+static covey_status add_doubt(resharder *self, const covey_block *block, bool overlaps,
                               offer *replicas, const offer *from)
 {
     if (!replicas->in_doubt)
         COVEY_TRY(
-            ARRAY_ADD(&plan->doubts, (doubtful_box){block, from->area, from->other, overlaps}));
+            ARRAY_ADD(&self->doubts, (doubtful_box){block, from->area, from->other, overlaps}));
     replicas->in_doubt = true;
     return COVEY_OK;
 }
 
-static covey_status take_offer(planner *plan, const covey_block *block, const placement *place,
+static covey_status take_offer(resharder *self, const covey_block *block, const placement *place,
                                offer *replicas, size_t count)
 {
     uint32_t dims = block->layout.dims;
     block_overlap overlap =
-        plan->overlaps ? plan->overlaps[block - plan->local->blocks] : OVERLAP_NONE;
-    box_array *left = &plan->scratch;
+        self->overlaps ? self->overlaps[block - self->local->blocks] : OVERLAP_NONE;
+    box_array *left = &self->scratch;
     left->count = 0;
-    for (size_t i = 0; i < plan->uncovered.count; i++) {
-        const box *area = &plan->uncovered.items[i];
+    for (size_t i = 0; i < self->uncovered.count; i++) {
+        const box *area = &self->uncovered.items[i];
         box shared;
         if (!box_intersect(area, &replicas->area, dims, &shared)) {
             COVEY_TRY(ARRAY_ADD(left, *area));
             continue;
         }
-        const offer *from = least_loaded(plan, replicas, count);
+        const offer *from = least_loaded(self, replicas, count);
         if (overlap != OVERLAP_TIED)
-            COVEY_TRY(add_range(plan, block, place, &shared, from));
-        if (overlap == OVERLAP_DOUBTFUL || plan->request->doubts_all)
-            COVEY_TRY(add_doubt(plan, block, overlap == OVERLAP_DOUBTFUL, replicas, from));
+            COVEY_TRY(add_range(self, block, place, &shared, from));
+        if (overlap == OVERLAP_DOUBTFUL || self->request->doubts_all)
+            COVEY_TRY(add_doubt(self, block, overlap == OVERLAP_DOUBTFUL, replicas, from));
         box parts[2 * COVEY_MAX_DIMS];
         for (size_t part = 0, end = box_remainder(*area, &shared, dims, parts); part < end; part++)
             COVEY_TRY(ARRAY_ADD(left, parts[part]));
     }
-    box_array before = plan->uncovered;
-    plan->uncovered = *left;
+    box_array before = self->uncovered;
+    self->uncovered = *left;
     *left = before;
     return COVEY_OK;
 }
 
-static covey_status cover_slab(planner *plan, const covey_block *block, const box *slab)
+static covey_status cover_slab(resharder *self, const covey_block *block, const box *slab)
 {
     placement place = block_placement(block, block_offset(block));
-    offer *offers = plan->offers.items;
-    plan->uncovered.count = 0;
-    COVEY_TRY(ARRAY_ADD(&plan->uncovered, *slab));
-    for (size_t i = 0, end = 0; i < plan->offers.count && plan->uncovered.count; i = end) {
-        while (++end < plan->offers.count && box_order(&offers[i], &offers[end]) == 0)
+    offer *offers = self->offers.items;
+    self->uncovered.count = 0;
+    COVEY_TRY(ARRAY_ADD(&self->uncovered, *slab));
+    for (size_t i = 0, end = 0; i < self->offers.count && self->uncovered.count; i = end) {
+        while (++end < self->offers.count && box_order(&offers[i], &offers[end]) == 0)
             continue;
-        COVEY_TRY(take_offer(plan, block, &place, &offers[i], end - i));
+        COVEY_TRY(take_offer(self, block, &place, &offers[i], end - i));
     }
     char text[SHAPE_TEXT_BYTES];
-    if (plan->uncovered.count && plan->request->all)
+    if (self->uncovered.count && self->request->all)
         return fail(COVEY_NOT_FOUND, "tensor \"%s\" has a gap %s: none holds %s",
-                    NAME_TEXT(block->name), plan->request->where,
-                    box_text(plan->uncovered.items, block->layout.dims, text));
+                    NAME_TEXT(block->name), self->request->where,
+                    box_text(self->uncovered.items, block->layout.dims, text));
     return COVEY_OK;
 }
 
@@ -282,28 +287,28 @@ static uint32_t cut_dimension(const covey_block *block)
     return cut;
 }
 
-static covey_status add_slab(planner *plan, size_t position, const box *slab)
+static covey_status add_slab(resharder *self, size_t position, const box *slab)
 {
-    const covey_block *block = plan->local->order[position].block;
-    if (plan->bucket_filled >= plan->bucket_bytes) {
+    const covey_block *block = self->local->order[position].block;
+    if (self->bucket_filled >= self->bucket_bytes) {
         uint32_t cut = cut_dimension(block);
-        COVEY_TRY(ARRAY_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, position,
+        COVEY_TRY(ARRAY_ADD(&self->buckets, (bucket_start){(uint32_t)self->ranges.count, position,
                                                            slab->start[cut] - block->start[cut]}));
-        plan->bucket_filled = 0;
+        self->bucket_filled = 0;
     }
-    plan->bucket_filled +=
+    self->bucket_filled +=
         box_elements(slab, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
-    return cover_slab(plan, block, slab);
+    return cover_slab(self, block, slab);
 }
 
-static covey_status plan_block(planner *plan, size_t position, const namesakes *list)
+static covey_status plan_block(resharder *self, size_t position, const named_blocks *list)
 {
-    const covey_block *block = plan->local->order[position].block;
-    COVEY_TRY(gather_offers(plan, block, list));
+    const covey_block *block = self->local->order[position].block;
+    COVEY_TRY(gather_offers(self, block, list));
     box slab = block_box(block);
-    uint64_t slabs = block_bytes(block) / plan->bucket_bytes;
+    uint64_t slabs = block_bytes(block) / self->bucket_bytes;
     if (slabs < 2)
-        return block->buffer ? add_slab(plan, position, &slab) : COVEY_OK;
+        return block->buffer ? add_slab(self, position, &slab) : COVEY_OK;
     uint32_t cut = cut_dimension(block);
     int64_t end = slab.start[cut] + slab.shape[cut];
     int64_t thickness = (slab.shape[cut] - 1) / (int64_t)slabs + 1;
@@ -311,88 +316,88 @@ static covey_status plan_block(planner *plan, size_t position, const namesakes *
         thickness = (thickness + 7) / 8 * 8; /* eight of any element fill whole bytes */
     for (; slab.start[cut] < end; slab.start[cut] += thickness) {
         slab.shape[cut] = end - slab.start[cut] < thickness ? end - slab.start[cut] : thickness;
-        COVEY_TRY(add_slab(plan, position, &slab));
+        COVEY_TRY(add_slab(self, position, &slab));
     }
     return COVEY_OK;
 }
 
 /* ---- The whole set ---- */
 
-static covey_status skip_unnamed(planner *plan)
+static covey_status skip_unnamed(resharder *self)
 {
-    const covey_tensors *local = plan->local;
+    const covey_tensors *local = self->local;
     for (size_t i = 0; i < local->count; i++)
-        plan->named[i].skipped = true;
-    for (size_t i = 0; i < plan->request->name_count; i++) {
-        size_t position = tensors_position(local, plan->request->names[i]);
+        self->named[i].skipped = true;
+    for (size_t i = 0; i < self->request->name_count; i++) {
+        size_t position = tensors_position(local, self->request->names[i]);
         if (position == local->count)
             return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" here",
-                        NAME_TEXT(plan->request->names[i]));
-        plan->named[position].skipped = false;
+                        NAME_TEXT(self->request->names[i]));
+        self->named[position].skipped = false;
     }
     return COVEY_OK;
 }
 
-static covey_status plan_set(planner *plan)
+static covey_status plan_set(resharder *self)
 {
-    const covey_tensors *local = plan->local;
-    const reshard_request *request = plan->request;
-    plan->named = arena_array(&plan->memory, local->count, sizeof *plan->named);
-    plan->handles = arena_array(&plan->memory, request->other_count, sizeof *plan->handles);
-    plan->loads = arena_array(&plan->memory, request->other_count, sizeof *plan->loads);
-    if (!plan->named || !plan->handles || !plan->loads)
+    const covey_tensors *local = self->local;
+    const reshard_request *request = self->request;
+    self->named = arena_array(&self->memory, local->count, sizeof *self->named);
+    self->handles = arena_array(&self->memory, request->other_count, sizeof *self->handles);
+    self->loads = arena_array(&self->memory, request->other_count, sizeof *self->loads);
+    if (!self->named || !self->handles || !self->loads)
         return fail_no_memory();
     if (request->name_count)
-        COVEY_TRY(skip_unnamed(plan));
+        COVEY_TRY(skip_unnamed(self));
     for (size_t other = 0; other < request->other_count; other++)
-        COVEY_TRY(index_other(plan, other));
+        COVEY_TRY(index_other(self, other));
     if (request->direction == COVEY_READ)
-        COVEY_TRY(find_overlaps(plan, &local->description, local->blocks, &plan->overlaps));
+        COVEY_TRY(find_overlaps(self, &local->description, local->blocks, &self->overlaps));
 
-    COVEY_TRY(ARRAY_ADD(&plan->buckets, (bucket_start){0}));
+    COVEY_TRY(ARRAY_ADD(&self->buckets, (bucket_start){0}));
     for (size_t first = 0, end; first < local->count; first = end) {
         end = tensors_name_end(local, first);
-        const namesakes *list = &plan->named[first];
+        const named_blocks *list = &self->named[first];
         if (!list->found && !list->skipped && (request->all || request->name_count))
             return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s",
                         NAME_TEXT(local->order[first].block->name), request->where);
         for (size_t i = first; i < end; i++)
-            COVEY_TRY(plan_block(plan, i, list));
+            COVEY_TRY(plan_block(self, i, list));
     }
     COVEY_TRY(
-        ARRAY_ADD(&plan->buckets, (bucket_start){(uint32_t)plan->ranges.count, local->count, 0}));
+        ARRAY_ADD(&self->buckets, (bucket_start){(uint32_t)self->ranges.count, local->count, 0}));
     return COVEY_OK;
 }
 
 covey_status reshard_create(const covey_tensors *local, const reshard_request *request,
                             reshard *result)
 {
-    planner plan = {
+    resharder self = {
         .local = local, .request = request, .bucket_bytes = local->bytes / BUCKETS_WANTED};
-    if (plan.bucket_bytes < BUCKET_LEAST_BYTES)
-        plan.bucket_bytes = BUCKET_LEAST_BYTES;
+    if (self.bucket_bytes < BUCKET_LEAST_BYTES)
+        self.bucket_bytes = BUCKET_LEAST_BYTES;
     covey_plan *made = NULL;
-    covey_status status = plan_set(&plan);
-    for (size_t i = 0; plan.named && i < local->count; i++)
-        free(plan.named[i].numbers.items);
-    if (status == COVEY_OK && plan.ranges.count)
-        status = covey_plan_create(local->transport, request->direction, plan.ranges.items,
-                                   plan.ranges.count, &made);
+    covey_status status = plan_set(&self);
+    for (size_t i = 0; self.named && i < local->count; i++)
+        free(self.named[i].numbers.items);
+    if (status == COVEY_OK && self.ranges.count)
+        status = covey_plan_create(local->transport, request->direction, self.ranges.items,
+                                   self.ranges.count, &made);
     reshard moves = {made,
-                     plan.bytes,
-                     plan.buckets.items,
-                     (uint32_t)plan.buckets.count - 1,
-                     plan.doubts.items,
-                     plan.doubts.count};
+                     self.bytes,
+                     self.buckets.items,
+                     (uint32_t)self.buckets.count - 1,
+                     self.doubts.items,
+                     self.doubts.count};
     if (status == COVEY_OK)
         *result = moves;
     else
         reshard_clear(&moves);
-    free(plan.offers.items);
-    free(plan.uncovered.items);
-    free(plan.scratch.items);
-    free(plan.ranges.items);
-    arena_clear(&plan.memory);
+    free(self.offers.items);
+    free(self.uncovered.items);
+    free(self.scratch.items);
+    free(self.ranges.items);
+    arena_clear(&self.memory);
     return status;
 }
 

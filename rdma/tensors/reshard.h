@@ -1,4 +1,7 @@
-/* Plans that move elements between a set and other sets, however each has cut its tensors up. */
+/*
+ * Plans that move elements between a local set and *others*, which are sets of peers, however each
+ * has cut its tensors up. A plan is cut into *buckets*, which can be moved one run at a time.
+ */
 #pragma once
 
 #include "rdma/tensors/digest.h"

@@ -138,14 +138,15 @@ static covey_status choose_copies(checkpoint *source, json_t *map, size_t direct
             return fail(COVEY_CORRUPT, "tensor \"%s\" is not in %s, where the index puts it",
                         NAME_TEXT(name), NAME_TEXT(json_string_value(file)));
     }
-    for (size_t i = 0; i < source->count; i += count) {
-        const checkpoint_entry *copies = &source->entries[i];
-        for (count = 1; i + count < source->count && !strcmp(copies[count].name, copies->name);)
+    for (size_t i = 0; i < source->entries.count; i += count) {
+        const checkpoint_entry *copies = &source->entries.items[i];
+        for (count = 1;
+             i + count < source->entries.count && !strcmp(copies[count].name, copies->name);)
             count++;
         COVEY_TRY(choose_copy(copies, count, json_string_value(json_object_get(map, copies->name)),
-                              directory_length, &source->entries[kept++]));
+                              directory_length, &source->entries.items[kept++]));
     }
-    source->count = kept;
+    source->entries.count = kept;
     return COVEY_OK;
 }
 

@@ -113,7 +113,7 @@ static covey_status add_tensors(file_contents *contents)
     return COVEY_OK;
 }
 
-/* The digests are of one length, so the header's size does not depend on them. */
+/* The checksums are of one length, so the header's size does not depend on them. */
 static covey_status encode_header(file_contents *contents)
 {
     json_t *metadata = json_object_get(contents->header, METADATA_KEY);
@@ -142,7 +142,7 @@ static covey_status make_header(file_contents *contents)
         return fail_no_memory();
     for (size_t i = 0; i < tensors->count; i++) {
         contents->blocks[i].block = &tensors->blocks[i];
-        memset(contents->blocks[i].digest, '0', DIGEST_DIGITS);
+        memset(contents->blocks[i].checksum, '0', CHECKSUM_DIGITS);
     }
     qsort(contents->blocks, tensors->count, sizeof *contents->blocks, file_order);
     errno = 0; /* Jansson's only way to tell bad text from a lack of memory */
@@ -155,15 +155,15 @@ static covey_status make_header(file_contents *contents)
 
 typedef struct {
     FILE *file;
-    running_checksum *digest; /* NULL unless the file is a shard */
+    running_checksum *checksum; /* NULL unless the file is a shard */
 } value_writer;
 
 static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, uint64_t offset)
 {
     (void)offset;
     const value_writer *writer = stream->arg;
-    if (writer->digest)
-        checksum_add(writer->digest, row, bytes);
+    if (writer->checksum)
+        checksum_add(writer->checksum, row, bytes);
     return fwrite(row, 1, bytes, writer->file) == bytes
                ? COVEY_OK
                : fail_errno(errno, "cannot write the file");
@@ -171,24 +171,24 @@ static covey_status write_row(value_stream *stream, void *row, uint64_t bytes, u
 
 static covey_status write_values(FILE *file, file_contents *contents)
 {
-    running_checksum digest;
-    value_writer writer = {file, contents->is_shard ? &digest : NULL};
+    running_checksum checksum;
+    value_writer writer = {file, contents->is_shard ? &checksum : NULL};
     value_stream stream = {.row = write_row, .arg = &writer};
     covey_status status = COVEY_OK;
     for (size_t i = 0; i < contents->tensors->count && status == COVEY_OK; i++) {
         saved_block *saved = &contents->blocks[i];
         placement packed = packed_alone(saved->block);
-        if (writer.digest)
-            checksum_start(&digest);
+        if (writer.checksum)
+            checksum_start(&checksum);
         status = values_pass(&stream, saved->block, &packed);
-        if (writer.digest)
-            checksum_finish(&digest, saved->digest);
+        if (writer.checksum)
+            checksum_finish(&checksum, saved->checksum);
     }
     values_close(&stream);
     return status;
 }
 
-/* The header goes in last, since a shard's has the digests of the values. */
+/* The header goes in last, since a shard's has the checksums of the values. */
 static covey_status write_contents(FILE *file, void *arg)
 {
     file_contents *contents = arg;

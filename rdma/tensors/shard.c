@@ -11,49 +11,49 @@
 #include <unistd.h>
 
 #define RECORD_VERSION 1
-#define DIGEST_KEY "The digest of a block of a shard" /* 32 bytes */
-#define DIGEST_READ_BYTES ((uint64_t)256 << 10)
+#define CHECKSUM_KEY "The digest of a block of a shard" /* 32 bytes; files depend on it */
+#define CHECKSUM_READ_BYTES ((uint64_t)256 << 10)
 
-/* ---- Digests ---- */
+/* ---- Checksums ---- */
 
 /* A checksum against accidents, so the key is no secret. BLAKE2b would slow a save severalfold. */
-void checksum_start(running_checksum *digest)
+void checksum_start(running_checksum *checksum)
 {
-    /* This only chooses the fastest code for the CPU; any gives the same digest. */
+    /* This only chooses the fastest code for the CPU; any gives the same checksum. */
     (void)!sodium_init();
-    (void)crypto_onetimeauth_poly1305_init(digest, (const uint8_t *)DIGEST_KEY);
+    (void)crypto_onetimeauth_poly1305_init(checksum, (const uint8_t *)CHECKSUM_KEY);
 }
 
-void checksum_add(running_checksum *digest, const void *bytes, size_t length)
+void checksum_add(running_checksum *checksum, const void *bytes, size_t length)
 {
-    (void)crypto_onetimeauth_poly1305_update(digest, bytes, length);
+    (void)crypto_onetimeauth_poly1305_update(checksum, bytes, length);
 }
 
-void checksum_finish(running_checksum *digest, char text[DIGEST_DIGITS + 1])
+void checksum_finish(running_checksum *checksum, char text[CHECKSUM_DIGITS + 1])
 {
-    uint8_t bytes[DIGEST_DIGITS / 2];
-    (void)crypto_onetimeauth_poly1305_final(digest, bytes);
-    (void)sodium_bin2hex(text, DIGEST_DIGITS + 1, bytes, sizeof bytes);
+    uint8_t bytes[CHECKSUM_DIGITS / 2];
+    (void)crypto_onetimeauth_poly1305_final(checksum, bytes);
+    (void)sodium_bin2hex(text, CHECKSUM_DIGITS + 1, bytes, sizeof bytes);
 }
 
-static covey_status entry_digest(const checkpoint_entry *entry, char text[DIGEST_DIGITS + 1])
+static covey_status entry_checksum(const checkpoint_entry *entry, char text[CHECKSUM_DIGITS + 1])
 {
-    if (entry->digest) {
-        memcpy(text, entry->digest, DIGEST_DIGITS + 1);
+    if (entry->checksum) {
+        memcpy(text, entry->checksum, CHECKSUM_DIGITS + 1);
         return COVEY_OK;
     }
     int fd;
-    COVEY_TRY(blame_file(entry->file->path, checkpoint_file_open(entry->file, &fd)));
-    void *window = malloc(DIGEST_READ_BYTES);
+    COVEY_TRY(blame_file(entry->file->path, file_open(entry->file->path, &(struct stat){0}, &fd)));
+    void *window = malloc(CHECKSUM_READ_BYTES);
     covey_status status = window ? checkpoint_file_check(entry->file, fd) : fail_no_memory();
-    running_checksum digest;
-    checksum_start(&digest);
+    running_checksum checksum;
+    checksum_start(&checksum);
     for (uint64_t at = entry->begin, bytes; at < entry->end && status == COVEY_OK; at += bytes) {
-        bytes = entry->end - at < DIGEST_READ_BYTES ? entry->end - at : DIGEST_READ_BYTES;
+        bytes = entry->end - at < CHECKSUM_READ_BYTES ? entry->end - at : CHECKSUM_READ_BYTES;
         if ((status = file_read(fd, window, bytes, at)) == COVEY_OK)
-            checksum_add(&digest, window, bytes);
+            checksum_add(&checksum, window, bytes);
     }
-    checksum_finish(&digest, text);
+    checksum_finish(&checksum, text);
     free(window);
     close(fd);
     return blame_file(entry->file->path, status);
@@ -62,13 +62,13 @@ static covey_status entry_digest(const checkpoint_entry *entry, char text[DIGEST
 covey_status entries_agree(const checkpoint_entry *first, const checkpoint_entry *second,
                            bool *agree)
 {
-    char digests[2][DIGEST_DIGITS + 1] = {"", ""};
+    char checksums[2][CHECKSUM_DIGITS + 1] = {"", ""};
     bool alike = first->dtype == second->dtype && entry_compare(first, second) == 0;
     if (alike) {
-        COVEY_TRY(entry_digest(first, digests[0]));
-        COVEY_TRY(entry_digest(second, digests[1]));
+        COVEY_TRY(entry_checksum(first, checksums[0]));
+        COVEY_TRY(entry_checksum(second, checksums[1]));
     }
-    *agree = alike && strcmp(digests[0], digests[1]) == 0;
+    *agree = alike && strcmp(checksums[0], checksums[1]) == 0;
     return COVEY_OK;
 }
 
@@ -99,7 +99,7 @@ json_t *shard_record_make(const saved_block *blocks, size_t count, const shard_l
         uint32_t dims = block->layout.dims;
         failed |= json_object_set_new(place, "whole", json_from_numbers(block->whole, dims));
         failed |= json_object_set_new(place, "start", json_from_numbers(block->start, dims));
-        failed |= json_object_set_new(place, "digest", json_string(blocks[i].digest));
+        failed |= json_object_set_new(place, "digest", json_string(blocks[i].checksum));
         failed |= json_object_set_new(places, blocks[i].key, place);
     }
     failed |= json_object_set_new(record, "blocks", places);
@@ -128,19 +128,19 @@ static covey_status entry_place(arena *memory, checkpoint_entry *entry, const js
 {
     const json_t *whole = json_object_get(place, "whole"), *start = json_object_get(place, "start");
     const json_t *name = json_object_get(place, "name");
-    const char *digest = json_string_value(json_object_get(place, "digest"));
+    const char *checksum = json_string_value(json_object_get(place, "digest"));
     uint32_t dims = entry->dims;
     covey_block block = entry_block(entry);
     if (json_array_size(whole) != dims || !json_to_numbers(whole, dims, block.whole) ||
-        json_array_size(start) != dims || !json_to_numbers(start, dims, block.start) || !digest ||
-        strlen(digest) != DIGEST_DIGITS ||
+        json_array_size(start) != dims || !json_to_numbers(start, dims, block.start) || !checksum ||
+        strlen(checksum) != CHECKSUM_DIGITS ||
         (name && (!json_is_string(name) || strcmp(json_string_value(name), METADATA_KEY) == 0)))
         return fail(COVEY_CORRUPT, "the place of \"%s\" is malformed", NAME_TEXT(entry->key));
     uint64_t extent;
     if (block_check(&block, &extent) != COVEY_OK)
         return fail(COVEY_CORRUPT, "%s", covey_error());
     int64_t *numbers = arena_array(memory, 2 * (size_t)dims, sizeof *numbers);
-    if (!numbers || !(entry->digest = arena_text(memory, digest)) ||
+    if (!numbers || !(entry->checksum = arena_text(memory, checksum)) ||
         (name && !(entry->name = arena_text(memory, json_string_value(name)))))
         return fail_no_memory();
     entry->whole = memcpy(numbers, block.whole, dims * sizeof *numbers);
@@ -162,11 +162,11 @@ static covey_status on_block(json_reader *reader, const char *key, void *arg)
     const record_reader *record = arg;
     checkpoint *source = record->source;
     checkpoint_entry *entry =
-        source->count == record->first
+        source->entries.count == record->first
             ? NULL
-            : bsearch(key, &source->entries[record->first], source->count - record->first,
-                      sizeof *entry, key_compare);
-    if (!entry || entry->digest)
+            : bsearch(key, &source->entries.items[record->first],
+                      source->entries.count - record->first, sizeof *entry, key_compare);
+    if (!entry || entry->checksum)
         return fail(COVEY_CORRUPT, "it places \"%s\" %s", NAME_TEXT(key),
                     entry ? "twice" : "though the file has no such tensor");
     /* Member by member, since a name may be longer than a nested value may. */
@@ -222,10 +222,10 @@ covey_status shard_record_read(const char *record, checkpoint *source, size_t fi
 {
     record_reader reader = {.source = source, .first = first};
     COVEY_TRY(json_read_document(record, strlen(record), on_record_member, &reader));
-    for (size_t i = first; i < source->count; i++)
-        if (!source->entries[i].digest)
+    for (size_t i = first; i < source->entries.count; i++)
+        if (!source->entries.items[i].checksum)
             return fail(COVEY_CORRUPT, "it has no place for \"%s\"",
-                        NAME_TEXT(source->entries[i].key));
+                        NAME_TEXT(source->entries.items[i].key));
     if (reader.label.ranks && reader.label.rank >= reader.label.ranks)
         return fail(COVEY_CORRUPT, "there is no rank %" PRIu64 " of %" PRIu64, reader.label.rank,
                     reader.label.ranks);
@@ -297,17 +297,17 @@ static covey_status check_replica(const checkpoint_entry *first, const checkpoin
 static covey_status drop_replicas(checkpoint *source)
 {
     size_t kept = 0;
-    for (size_t i = 0; i < source->count; i++) {
-        const checkpoint_entry *entry = &source->entries[i];
-        const checkpoint_entry *before = kept ? &source->entries[kept - 1] : NULL;
+    for (size_t i = 0; i < source->entries.count; i++) {
+        const checkpoint_entry *entry = &source->entries.items[i];
+        const checkpoint_entry *before = kept ? &source->entries.items[kept - 1] : NULL;
         if (before && strcmp(before->name, entry->name) == 0)
             COVEY_TRY(check_same_tensor(before, entry));
         if (before && entry_compare(before, entry) == 0)
             COVEY_TRY(check_replica(before, entry));
         else
-            source->entries[kept++] = *entry;
+            source->entries.items[kept++] = *entry;
     }
-    source->count = kept;
+    source->entries.count = kept;
     return COVEY_OK;
 }
 
@@ -363,8 +363,9 @@ covey_status shards_join(checkpoint *source)
         COVEY_TRY(check_labels(source));
     checkpoint_sort(source);
     COVEY_TRY(drop_replicas(source));
-    for (size_t i = 0, count; i < source->count; i += count) {
-        const checkpoint_entry *entries = checkpoint_find(source, source->entries[i].name, &count);
+    for (size_t i = 0, count; i < source->entries.count; i += count) {
+        const checkpoint_entry *entries =
+            checkpoint_find(source, source->entries.items[i].name, &count);
         COVEY_TRY(check_overlaps(entries, count));
         if (source->of_mesh)
             COVEY_TRY(check_cover(entries, count));

@@ -1,6 +1,7 @@
 /*
  * Shards: files that hold blocks of larger tensors, and record where each belongs. The record is
- * stored data, whose format docs/tensors.md gives.
+ * stored data, whose format docs/tensors.md gives. Its "digest" member is called a checksum here,
+ * to tell it from digest.h's, which is never stored.
  */
 #pragma once
 
@@ -13,17 +14,17 @@
 /* Ends the message about two files that do not belong together. */
 #define NOT_ONE_SAVE ", so they are not of one save: remove the stale files, or save again"
 
-/* ---- Digests, by which replicas are compared without being read ---- */
+/* ---- Checksums, by which replicas are compared without being read ---- */
 
-#define DIGEST_DIGITS 32
+#define CHECKSUM_DIGITS 32
 
 typedef crypto_onetimeauth_poly1305_state running_checksum;
 
-void checksum_start(running_checksum *digest);
-void checksum_add(running_checksum *digest, const void *bytes, size_t length);
-void checksum_finish(running_checksum *digest, char text[DIGEST_DIGITS + 1]);
+void checksum_start(running_checksum *checksum);
+void checksum_add(running_checksum *checksum, const void *bytes, size_t length);
+void checksum_finish(running_checksum *checksum, char text[CHECKSUM_DIGITS + 1]);
 
-/* Whether two entries are the same block with the same bytes. Reads one that has no digest. */
+/* Whether two entries are the same block with the same bytes. Reads one that has no checksum. */
 covey_status entries_agree(const checkpoint_entry *first, const checkpoint_entry *second,
                            bool *agree);
 
@@ -32,7 +33,7 @@ covey_status entries_agree(const checkpoint_entry *first, const checkpoint_entry
 typedef struct {
     const covey_block *block;
     const char *key;
-    char digest[DIGEST_DIGITS + 1];
+    char checksum[CHECKSUM_DIGITS + 1];
 } saved_block;
 
 /* The string for SHARD_KEY; NULL if memory has run out. */
