@@ -10,7 +10,9 @@
 
 void doorbell_ring(doorbell *bell)
 {
-    /* Pairs with the rise of `sleepers` in nap(): one of the two sees the other. */
+    /*
+     * nap() raises `sleepers` and then compares `rings`; this does the reverse, so no wake is lost.
+     */
     atomic_fetch_add(&bell->rings, 1);
     if (atomic_load(&bell->sleepers))
         futex_wake(&bell->rings, INT_MAX);
@@ -28,7 +30,10 @@ static void nap(const backoff *waiting, int64_t now, int64_t until)
     atomic_fetch_sub(&waiting->bell->sleepers, 1);
 }
 
-/* A spin that fails has kept a core from the threads that move the bytes, so it is not repeated. */
+/*
+ * A spin that finds nothing has kept a core from the threads that move the bytes. So each such spin
+ * doubles the number of waits that skip spinning, up to MOST_SKIPPED_SPINS.
+ */
 void backoff_pause(backoff *waiting, int64_t until)
 {
     int64_t now = clock_now();

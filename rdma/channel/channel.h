@@ -1,7 +1,7 @@
 /* A channel end, for the files that open it, run its operations and lend it to kernels. */
 #pragma once
 
-#include "rdma/channel/outlet.h"
+#include "rdma/channel/sender.h"
 #include "rdma/engine/owner.h"
 #include "rdma/gpu/order.h"
 
@@ -44,24 +44,24 @@ struct covey_channel_op {
 };
 
 struct covey_channel {
-    channel_outlet outlet;
+    channel_sender sender;
     resource owned;
-    _Atomic size_t references; /* to this struct: the outlet's, and one after a failure */
+    _Atomic size_t references; /* the sender's, and the program's after its owner has failed */
     _Atomic bool given_up;     /* by a close or a failure */
     _Atomic channel_state state;
     uint64_t id, peer_id;
     covey_ring ring;
     covey_duration default_timeout, spin;
     covey_buffer *incoming, *staging, *window;
-    covey_cursors cursors; /* but `posted`, which the outlet keeps */
+    covey_cursors cursors; /* but `posted`, which the sender keeps */
     covey_channel_op ops[COVEY_ROLE_TOTAL];
-    struct channel_loan *_Atomic loan;
-    bool direct; /* the loan's kernels store to the peer */
+    struct lent_end *_Atomic lent;
+    bool direct; /* the kernels store straight into the peer */
 
-    outlet_flight connect_step;
+    tracked_future connect_step;
     int64_t connect_deadline;
     covey_future *connecting, *closing;
-    covey_future *released; /* ends with `closing`, but always well: the owner waits for it */
+    covey_future *released; /* ends with `closing`, but never fails: the owner waits for it */
 };
 
 _Static_assert(sizeof(covey_channel) < 20 << 10, "docs/actors.md states what a failure keeps");
@@ -74,14 +74,14 @@ covey_status channel_hold(covey_channel *channel);
 
 static inline covey_status channel_unhold(covey_channel *channel, covey_status status)
 {
-    outlet_release(&channel->outlet);
+    sender_release(&channel->sender);
     return status;
 }
 
 /* Moves the state from `from` to `to`, or fails and says what the channel is doing instead. */
 covey_status channel_enter(covey_channel *channel, channel_state from, channel_state to);
 
-/* Ends the loan, if there is one, once the GPU is idle. If that fails, the channel is aborted. */
+/* Takes a lent end back from its kernels once the GPU is idle. A failure aborts the channel. */
 void channel_take_back(covey_channel *channel);
 
 /* Fails on a thread that others depend on. */

@@ -4,7 +4,7 @@ sources += files(
   'offer.c',
   'open.c',
   'operation.c',
-  'outlet.c',
+  'sender.c',
   'proxy.c',
 )
 

@@ -27,8 +27,8 @@ static covey_status offer_write(covey_channel *channel, uint8_t *bytes, size_t *
     offer.depth = (uint32_t)(channel->ring.bytes >> channel->ring.slot_log2);
     offer.lanes = channel->ring.lanes;
     offer.transport.data = transport;
-    COVEY_TRY(transport_bind_in_job(channel->outlet.transport, transport, &offer.transport.len));
-    COVEY_TRY(handle_encode(channel->outlet.buffer, handles[0], &offer.board));
+    COVEY_TRY(transport_bind_in_job(channel->sender.transport, transport, &offer.transport.len));
+    COVEY_TRY(handle_encode(channel->sender.buffer, handles[0], &offer.board));
     COVEY_TRY(handle_encode(channel->incoming, handles[1], &offer.ring));
     COVEY_TRY(handle_encode(channel->window, handles[2], &offer.window));
     if (wire__channel_offer__get_packed_size(&offer) > COVEY_CHANNEL_BIND_BYTES)
@@ -58,16 +58,16 @@ static covey_status number_agree(const char *name, setting_id id, uint64_t ours,
 
 covey_status channel_offer_read(covey_channel *channel, const Wire__ChannelOffer *offer)
 {
-    channel_outlet *outlet = &channel->outlet;
+    channel_sender *sender = &channel->sender;
     const covey_ring *ring = &channel->ring;
-    outlet->peer_window = (covey_handle){0};
+    sender->peer_window = (covey_handle){0};
     if (!offer->id ||
-        covey_handle_from_bytes(offer->board.data, offer->board.len, &outlet->peer_board) ||
-        covey_handle_from_bytes(offer->ring.data, offer->ring.len, &outlet->peer_ring) ||
+        covey_handle_from_bytes(offer->board.data, offer->board.len, &sender->peer_board) ||
+        covey_handle_from_bytes(offer->ring.data, offer->ring.len, &sender->peer_ring) ||
         (offer->window.len &&
-         covey_handle_from_bytes(offer->window.data, offer->window.len, &outlet->peer_window)) ||
-        outlet->peer_ring.bytes != offer->ring_bytes ||
-        outlet->peer_board.bytes < sizeof outlet->board->counters)
+         covey_handle_from_bytes(offer->window.data, offer->window.len, &sender->peer_window)) ||
+        sender->peer_ring.bytes != offer->ring_bytes ||
+        sender->peer_board.bytes < sizeof sender->board->counters)
         return fail(COVEY_CORRUPT, "these are not the bytes that covey_channel_bind() gives");
     if (offer->id == channel->id)
         return fail(COVEY_INVALID, "these are this end's own bytes: connect with the peer's");

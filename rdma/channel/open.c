@@ -38,7 +38,7 @@ covey_status channel_hold(covey_channel *channel)
 {
     if (!channel)
         return fail(COVEY_INVALID, "the channel is NULL");
-    if (outlet_try_retain(&channel->outlet))
+    if (sender_try_retain(&channel->sender))
         return COVEY_OK;
     return fail(COVEY_CANCELLED, "the channel was aborted: " OWNER_FAILED);
 }
@@ -49,7 +49,7 @@ covey_status channel_hold(covey_channel *channel)
 typedef struct {
     covey_future future;
     small_lock lock;
-    channel_outlet *outlet;
+    channel_sender *sender;
 } channel_future;
 
 static void channel_future_destroy(covey_future *future)
@@ -61,16 +61,16 @@ static void channel_future_cancel(covey_future *future)
 {
     channel_future *self = CONTAINER_OF(future, channel_future, future);
     lock_take(&self->lock);
-    channel_outlet *outlet = self->outlet;
-    bool open = outlet && outlet_try_retain(outlet);
+    channel_sender *sender = self->sender;
+    bool open = sender && sender_try_retain(sender);
     lock_drop(&self->lock);
     if (!open)
         return;
-    outlet_abandon(outlet, fail(COVEY_CANCELLED, "its connect or close was cancelled"));
-    outlet_release(outlet);
+    sender_abandon(sender, fail(COVEY_CANCELLED, "its connect or close was cancelled"));
+    sender_release(sender);
 }
 
-static covey_future *channel_future_create(channel_outlet *outlet)
+static covey_future *channel_future_create(channel_sender *sender)
 {
     static const future_kind kind = {.destroy = channel_future_destroy,
                                      .cancel = channel_future_cancel};
@@ -78,7 +78,7 @@ static covey_future *channel_future_create(channel_outlet *outlet)
     if (!made)
         return NULL;
     future_init(&made->future, &kind, NULL);
-    made->outlet = outlet;
+    made->sender = sender;
     return &made->future;
 }
 
@@ -86,7 +86,7 @@ static void channel_future_detach(covey_future *future)
 {
     channel_future *self = CONTAINER_OF(future, channel_future, future);
     lock_take(&self->lock);
-    self->outlet = NULL;
+    self->sender = NULL;
     lock_drop(&self->lock);
 }
 
@@ -135,8 +135,7 @@ static covey_status ring_choose(const covey_channel_options *options, covey_ring
  */
 static uint64_t flight_limit(const covey_ring *ring)
 {
-    uint64_t share = ring->bytes / 4;
-    return share > LEAST_FLIGHT_LIMIT ? share : LEAST_FLIGHT_LIMIT;
+    return ring->bytes / 4 > LEAST_FLIGHT_LIMIT ? ring->bytes / 4 : LEAST_FLIGHT_LIMIT;
 }
 
 static void channel_release(covey_channel *channel)
@@ -149,21 +148,21 @@ static void channel_release(covey_channel *channel)
 }
 
 /* Nobody waits for the drops: a peer whose kernels store here delays only the memory's release. */
-static void channel_destroy(channel_outlet *outlet)
+static void channel_destroy(channel_sender *sender)
 {
-    covey_channel *channel = CONTAINER_OF(outlet, covey_channel, outlet);
-    covey_status status = outlet_explain(outlet, outlet->outcome);
-    char message[2 * OUTLET_CAUSE_BYTES];
+    covey_channel *channel = CONTAINER_OF(sender, covey_channel, sender);
+    covey_status status = sender_explain(sender, sender->outcome);
+    char message[2 * SENDER_CAUSE_BYTES];
     (void)snprintf(message, sizeof message, "%s", error_for(status));
     covey_future *closing = channel->closing, *released = channel->released;
     if (closing) {
         channel_future_detach(closing);
-        if (status == COVEY_CANCELLED && word_load(&outlet->board->aborted) == COVEY_DEADLINE)
+        if (status == COVEY_CANCELLED && word_load(&sender->board->aborted) == COVEY_DEADLINE)
             status = COVEY_DEADLINE;
     }
     covey_future_release(covey_buffer_drop(channel->incoming, COVEY_FOREVER));
     covey_future_release(covey_buffer_drop(channel->staging, COVEY_FOREVER));
-    covey_future_release(covey_buffer_drop(outlet->buffer, COVEY_FOREVER));
+    covey_future_release(covey_buffer_drop(sender->buffer, COVEY_FOREVER));
     for (size_t role = 0; role < COVEY_ROLE_TOTAL; role++)
         mark_clear(&channel->ops[role].ready);
     channel_release(channel);
@@ -179,20 +178,20 @@ static void channel_destroy(channel_outlet *outlet)
 static covey_future *owned_drop(resource *item, covey_duration timeout)
 {
     covey_channel *channel = CONTAINER_OF(item, covey_channel, owned);
-    channel_outlet *outlet = &channel->outlet;
+    channel_sender *sender = &channel->sender;
     channel_state state = atomic_load(&channel->state);
     if (item->dropped) {
-        outlet_abort(outlet, fail(COVEY_CANCELLED, OWNER_FAILED));
+        sender_abort(sender, fail(COVEY_CANCELLED, OWNER_FAILED));
         timeout = setting_number(SETTING_LEASE);
     } else if (state == CHANNEL_LENT || state == CHANNEL_CONNECTING) {
-        outlet_abort(outlet, fail(COVEY_CANCELLED, "it was closed while %s",
+        sender_abort(sender, fail(COVEY_CANCELLED, "it was closed while %s",
                                   state == CHANNEL_LENT ? "lent to kernels" : "connecting"));
     }
     channel->given_up = true;
     channel_take_back(channel);
     covey_future *released = covey_future_retain(channel->released);
-    outlet_close(outlet, channel_timeout(channel, timeout));
-    outlet_release(outlet);
+    sender_close(sender, channel_timeout(channel, timeout));
+    sender_release(sender);
     return released;
 }
 
@@ -211,9 +210,9 @@ static const resource_kind channel_kind = {owned_drop, owned_retain, owned_relea
 static covey_status channel_init(covey_channel *channel, covey_transport *transport,
                                  const covey_channel_options *options)
 {
-    COVEY_TRY(outlet_init(&channel->outlet, transport, channel_destroy));
+    COVEY_TRY(sender_init(&channel->sender, transport, channel_destroy));
     COVEY_TRY(ring_choose(options, &channel->ring));
-    channel->outlet.most_in_flight = flight_limit(&channel->ring);
+    channel->sender.most_in_flight = flight_limit(&channel->ring);
     channel->window = options->window;
     if (options->window && !(covey_buffer_handle(options->window)->access & COVEY_WRITE))
         return fail(COVEY_DENIED, "the channel's window must be registered with COVEY_WRITE");
@@ -221,7 +220,7 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
     channel->spin = setting_number(SETTING_SPIN);
     for (size_t role = 0; role < COVEY_ROLE_TOTAL; role++) {
         channel->ops[role].channel = channel;
-        channel->ops[role].waiting = (backoff){.bell = &channel->outlet.bell};
+        channel->ops[role].waiting = (backoff){.bell = &channel->sender.bell};
     }
     COVEY_TRY(random_id(&channel->id));
     COVEY_TRY(covey_buffer_alloc(transport, channel->ring.bytes, NULL, &channel->staging));
@@ -231,7 +230,7 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
         COVEY_OPTIONS(covey_buffer_options, .device = options->ring_device), &channel->incoming));
     covey_buffer_disown(channel->incoming);
     /* A close cannot go without: only its end says that the sources and the transport are free. */
-    channel->closing = channel_future_create(&channel->outlet);
+    channel->closing = channel_future_create(&channel->sender);
     channel->released = future_create(NULL);
     return channel->closing && channel->released ? COVEY_OK : fail_no_memory();
 }
@@ -252,9 +251,9 @@ covey_status covey_channel_create(covey_transport *transport, const covey_channe
     made->references = 1;
     covey_status status = channel_init(made, transport, &chosen);
     if (status != COVEY_OK) {
-        char message[OUTLET_CAUSE_BYTES];
+        char message[SENDER_CAUSE_BYTES];
         (void)snprintf(message, sizeof message, "%s", covey_error());
-        outlet_release(&made->outlet);
+        sender_release(&made->sender);
         return fail(status, "%s", message);
     }
     resource_init(&made->owned, &channel_kind, transport, owner);
@@ -270,7 +269,7 @@ void covey_channel_disown(covey_channel *channel)
 
 /* ---- Connecting: reach the peer's transport, claim its board, then attach its ring ---- */
 
-static covey_channel *step_channel(outlet_flight *step)
+static covey_channel *step_channel(tracked_future *step)
 {
     return CONTAINER_OF(step, covey_channel, connect_step);
 }
@@ -284,20 +283,20 @@ static covey_transfer_options step_options(const covey_channel *channel)
 }
 
 static void step_start(covey_channel *channel, covey_future *future,
-                       void (*ended)(outlet_flight *step, covey_future *future))
+                       void (*ended)(tracked_future *step, covey_future *future))
 {
     channel->connect_step.ended = ended;
-    outlet_track(&channel->outlet, &channel->connect_step, future);
+    sender_track(&channel->sender, &channel->connect_step, future);
 }
 
 static void connect_end(covey_channel *channel, covey_status status)
 {
     covey_future *connecting = channel->connecting;
     channel_future_detach(connecting);
-    char message[OUTLET_CAUSE_BYTES];
+    char message[SENDER_CAUSE_BYTES];
     (void)snprintf(message, sizeof message, "cannot connect the channel: %s", error_for(status));
     if (status != COVEY_OK)
-        outlet_abort(&channel->outlet, status);
+        sender_abort(&channel->sender, status);
     atomic_store(&channel->state, status == COVEY_OK ? CHANNEL_CONNECTED : CHANNEL_FAILED);
     (void)future_end(connecting, status, message);
     covey_future_release(connecting);
@@ -306,19 +305,19 @@ static void connect_end(covey_channel *channel, covey_status status)
 /* A quick peer may connect, send and close before this end connects; what it sent is still read. */
 static bool peer_has_closed(const covey_channel *channel)
 {
-    uint64_t claim = word_load(&channel->outlet.board->counters[COVEY_COUNTER_CLAIM]);
-    return outlet_verdict(&channel->outlet) == COVEY_STOPPED &&
+    uint64_t claim = word_load(&channel->sender.board->counters[COVEY_COUNTER_CLAIM]);
+    return sender_verdict(&channel->sender) == COVEY_STOPPED &&
            (!claim || claim == channel->peer_id);
 }
 
-static void ring_attached(outlet_flight *step, covey_future *future)
+static void ring_attached(tracked_future *step, covey_future *future)
 {
     covey_channel *channel = step_channel(step);
     covey_status status = covey_wait_for(future, 0);
     connect_end(channel, peer_has_closed(channel) ? COVEY_OK : status);
 }
 
-/* Two ends that wrote to one ring would mix their bytes, so each board takes only one name. */
+/* Two ends that wrote to one ring would mix their bytes, so a board accepts only one peer's id. */
 static covey_status claims_check(covey_channel *channel, covey_future *swap)
 {
     uint64_t theirs = 0, ours = 0;
@@ -329,7 +328,7 @@ static covey_status claims_check(covey_channel *channel, covey_future *swap)
         return status;
     if (theirs && theirs != channel->id)
         return fail(COVEY_INVALID, "the peer's end is connected to another");
-    (void)__atomic_compare_exchange_n(&channel->outlet.board->counters[COVEY_COUNTER_CLAIM].value,
+    (void)__atomic_compare_exchange_n(&channel->sender.board->counters[COVEY_COUNTER_CLAIM].value,
                                       &ours, channel->peer_id, false, __ATOMIC_ACQ_REL,
                                       __ATOMIC_ACQUIRE);
     if (ours && ours != channel->peer_id)
@@ -337,8 +336,11 @@ static covey_status claims_check(covey_channel *channel, covey_future *swap)
     return COVEY_OK;
 }
 
-/* The first write sets the path up, which may wait for running kernels: have it over with now. */
-static void board_claimed(outlet_flight *step, covey_future *future)
+/*
+ * The first write sets the path up, which may wait for running kernels. So write one byte now,
+ * before any kernel can be waiting on this channel.
+ */
+static void board_claimed(tracked_future *step, covey_future *future)
 {
     covey_channel *channel = step_channel(step);
     covey_status status = claims_check(channel, future);
@@ -346,13 +348,13 @@ static void board_claimed(outlet_flight *step, covey_future *future)
         connect_end(channel, peer_has_closed(channel) ? COVEY_OK : status);
         return;
     }
-    outlet_open(&channel->outlet);
+    sender_open(&channel->sender);
     covey_transfer_options options = step_options(channel);
     covey_view byte = {channel->staging, 0, 1, COVEY_READ};
-    step_start(channel, covey_write(byte, &channel->outlet.peer_ring, 0, &options), ring_attached);
+    step_start(channel, covey_write(byte, &channel->sender.peer_ring, 0, &options), ring_attached);
 }
 
-static void transport_reached(outlet_flight *step, covey_future *future)
+static void transport_reached(tracked_future *step, covey_future *future)
 {
     covey_channel *channel = step_channel(step);
     if (future_status(future) != COVEY_OK) {
@@ -361,7 +363,7 @@ static void transport_reached(outlet_flight *step, covey_future *future)
     }
     covey_transfer_options options = step_options(channel);
     step_start(channel,
-               covey_compare_swap(channel->outlet.transport, &channel->outlet.peer_board,
+               covey_compare_swap(channel->sender.transport, &channel->sender.peer_board,
                                   CLAIM_OFFSET, 0, channel->id, &options),
                board_claimed);
 }
@@ -374,12 +376,12 @@ static covey_status connect_start(covey_channel *channel, const void *bytes, siz
         decode_message(&wire__channel_offer__descriptor, bytes, length, memory, &offer))
         return fail(COVEY_CORRUPT, "these are not the bytes that covey_channel_bind() gives");
     COVEY_TRY(channel_offer_read(channel, offer));
-    *future = channel->connecting = channel_future_create(&channel->outlet);
+    *future = channel->connecting = channel_future_create(&channel->sender);
     if (!*future)
         return fail_no_memory();
     channel->connect_deadline = clock_after(channel_timeout(channel, timeout));
     step_start(channel,
-               covey_transport_connect(channel->outlet.transport, offer->transport.data,
+               covey_transport_connect(channel->sender.transport, offer->transport.data,
                                        offer->transport.len, timeout, NULL),
                transport_reached);
     return COVEY_OK;
@@ -418,7 +420,7 @@ void covey_channel_abort(covey_channel *channel)
 {
     if (!channel || channel_hold(channel) != COVEY_OK)
         return;
-    outlet_abort(&channel->outlet, fail(COVEY_CANCELLED, "covey_channel_abort() was called"));
+    sender_abort(&channel->sender, fail(COVEY_CANCELLED, "covey_channel_abort() was called"));
     (void)channel_unhold(channel, COVEY_OK);
 }
 

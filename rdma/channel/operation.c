@@ -8,21 +8,22 @@
 #include <stdio.h>
 #include <string.h>
 
+/* A wait for up to this many bytes is likely to be short, and so spins longer. */
 #define SMALL_BYTES ((uint64_t)64 << 10)
 
-/* Moves what can move, and says whether anything did. A verdict comes back unexplained. */
+/* Moves what it can, and says in `went` whether anything moved. The caller words any failure. */
 typedef covey_status op_advance_fn(covey_channel_op *op, bool *went);
 
 static covey_status send_advance(covey_channel_op *op, bool *went)
 {
     covey_channel *channel = op->channel;
     const op_request *request = &op->request;
-    COVEY_TRY(outlet_verdict(&channel->outlet));
+    COVEY_TRY(sender_verdict(&channel->sender));
     uint64_t sent = channel->cursors.sent;
-    uint64_t credit = word_load(&channel->outlet.board->counters[COVEY_COUNTER_CREDIT]);
+    uint64_t credit = word_load(&channel->sender.board->counters[COVEY_COUNTER_CREDIT]);
     uint64_t bytes = covey_ring_writable(&channel->ring, sent, credit, request->bytes - op->moved);
     *went = !request->bytes;
-    if (!bytes || !outlet_has_room(&channel->outlet))
+    if (!bytes || !sender_has_room(&channel->sender))
         return COVEY_OK;
     uint64_t offset = covey_ring_offset(&channel->ring, sent);
     covey_view source = {channel->staging, offset, bytes, COVEY_READ};
@@ -32,7 +33,7 @@ static covey_status send_advance(covey_channel_op *op, bool *went)
         source.buffer = request->source.buffer;
         source.offset = request->source.offset + op->moved;
     }
-    outlet_post(&channel->outlet, source, offset,
+    sender_post(&channel->sender, source, offset,
                 COVEY_COUNTER_READY + covey_ring_lane(&channel->ring, sent), sent + bytes);
     channel->cursors.sent += bytes;
     op->moved += bytes;
@@ -44,11 +45,11 @@ static covey_status put_advance(covey_channel_op *op, bool *went)
 {
     covey_channel *channel = op->channel;
     const op_request *request = &op->request;
-    COVEY_TRY(outlet_verdict(&channel->outlet));
-    *went = outlet_has_room(&channel->outlet);
+    COVEY_TRY(sender_verdict(&channel->sender));
+    *went = sender_has_room(&channel->sender);
     if (!*went)
         return COVEY_OK;
-    outlet_post(&channel->outlet, request->source, request->offset, COVEY_COUNTER_SIGNAL,
+    sender_post(&channel->sender, request->source, request->offset, COVEY_COUNTER_SIGNAL,
                 request->goal);
     channel->cursors.signalled = request->goal;
     op->moved = request->bytes;
@@ -58,21 +59,21 @@ static covey_status put_advance(covey_channel_op *op, bool *went)
 /* A failure cancels the writes, and is reported only when they have let go of their sources. */
 static covey_status drain_advance(covey_channel_op *op, bool *went)
 {
-    channel_outlet *outlet = &op->channel->outlet;
-    bool aborted = word_load(&outlet->board->aborted);
-    bool failed = aborted || word_load(&outlet->board->lost);
-    bool settled = failed && !outlet_reads_sources(outlet);
-    *went = !aborted && word_load(&outlet->board->retired) >= op->request.goal;
-    return !*went && settled ? outlet_verdict(outlet) : COVEY_OK;
+    channel_sender *sender = &op->channel->sender;
+    bool aborted = word_load(&sender->board->aborted);
+    bool failed = aborted || word_load(&sender->board->lost);
+    bool settled = failed && !sender_reads_sources(sender);
+    *went = !aborted && word_load(&sender->board->retired) >= op->request.goal;
+    return !*went && settled ? sender_verdict(sender) : COVEY_OK;
 }
 
 /* Reads a counter, and says in `verdict` whether it can still rise. An abort voids it. */
-static uint64_t counter_poll(const channel_outlet *outlet, uint32_t counter, covey_status *verdict)
+static uint64_t counter_poll(const channel_sender *sender, uint32_t counter, covey_status *verdict)
 {
-    *verdict = outlet_verdict(outlet); /* first: the peer wrote its last counters before it ended */
-    if (*verdict != COVEY_OK && word_load(&outlet->board->aborted))
+    *verdict = sender_verdict(sender); /* first: the peer wrote its last counters before it ended */
+    if (*verdict != COVEY_OK && word_load(&sender->board->aborted))
         return 0;
-    return word_load(&outlet->board->counters[counter]);
+    return word_load(&sender->board->counters[counter]);
 }
 
 static covey_status receive_advance(covey_channel_op *op, bool *went)
@@ -81,7 +82,7 @@ static covey_status receive_advance(covey_channel_op *op, bool *went)
     const covey_ring *ring = &channel->ring;
     uint64_t received = channel->cursors.received;
     covey_status verdict;
-    uint64_t ready = counter_poll(&channel->outlet,
+    uint64_t ready = counter_poll(&channel->sender,
                                   COVEY_COUNTER_READY + covey_ring_lane(ring, received), &verdict);
     uint64_t bytes = covey_ring_readable(ring, received, ready, op->request.bytes - op->moved);
     *went = bytes || !op->request.bytes;
@@ -94,14 +95,14 @@ static covey_status receive_advance(covey_channel_op *op, bool *went)
     op->moved += bytes;
     channel->cursors.received = received += bytes;
     if (covey_ring_owes_credit(ring, received) && verdict == COVEY_OK)
-        outlet_raise(&channel->outlet, COVEY_COUNTER_CREDIT, received);
+        sender_raise(&channel->sender, COVEY_COUNTER_CREDIT, received);
     return COVEY_OK;
 }
 
 static covey_status signal_advance(covey_channel_op *op, bool *went)
 {
     covey_status verdict;
-    *went = counter_poll(&op->channel->outlet, COVEY_COUNTER_SIGNAL, &verdict) >= op->request.goal;
+    *went = counter_poll(&op->channel->sender, COVEY_COUNTER_SIGNAL, &verdict) >= op->request.goal;
     return *went ? COVEY_OK : verdict;
 }
 
@@ -145,13 +146,13 @@ static covey_status request_check(const covey_channel *channel, const op_request
                                    "it: leave ring_device unset to receive on the host");
     if (request->kind != OP_PUT)
         return COVEY_OK;
-    if (request->bytes && !channel->outlet.peer_window.owner)
+    if (request->bytes && !channel->sender.peer_window.owner)
         return fail(COVEY_OUT_OF_BOUNDS, "the peer created its end of the channel with no window");
     if (request->goal < channel->cursors.signalled)
         return fail(COVEY_INVALID, "the signal may not go down from %" PRIu64 " to %" PRIu64,
                     channel->cursors.signalled, request->goal);
     return range_check("the peer's window", request->offset, request->bytes,
-                       channel->outlet.peer_window.bytes);
+                       channel->sender.peer_window.bytes);
 }
 
 static covey_status source_mark(const covey_view *source, gpu_mark *ready)
@@ -169,7 +170,7 @@ static covey_status op_advance(covey_channel_op *op, bool *went)
             return status == COVEY_PENDING ? COVEY_OK : status;
         mark_clear(&op->ready);
     }
-    return outlet_explain(&op->channel->outlet, kinds[op->request.kind].advance(op, went));
+    return sender_explain(&op->channel->sender, kinds[op->request.kind].advance(op, went));
 }
 
 static void op_close(covey_channel_op *op)
@@ -182,7 +183,10 @@ static covey_status op_open_held(covey_channel *channel, op_request request, cov
                                  covey_channel_op **opened)
 {
     covey_channel_op *op = &channel->ops[kinds[request.kind].role];
-    /* Before the look at the state, as a lend does the reverse: one of the two sees the other. */
+    /*
+     * Set `open` and then read the state. lend_held() sets the state and then reads `open`, so an
+     * operation and a lend cannot both start.
+     */
     if (atomic_exchange(&op->open, true))
         return fail(COVEY_INVALID, "cannot start a %s: the one before has not taken its last step",
                     kinds[request.kind].name);
@@ -196,7 +200,7 @@ static covey_status op_open_held(covey_channel *channel, op_request request, cov
         return status;
     }
     if (request.kind == OP_DRAIN)
-        request.goal = outlet_posted(&channel->outlet);
+        request.goal = sender_posted(&channel->sender);
     op->request = request;
     op->moved = 0;
     op->waiting.spin = channel->spin * (request.bytes <= SMALL_BYTES ? SPINS_FOR_AN_ANSWER : 1);
@@ -215,18 +219,21 @@ static covey_status op_open(covey_channel *channel, op_request request, covey_du
     return channel_unhold(channel, op_open_held(channel, request, timeout, opened));
 }
 
-/* An operation has waited past its deadline. Only a drain goes on, until the abort is through. */
+/*
+ * An operation has passed its deadline. If it has moved bytes the stream is broken, so the channel
+ * is aborted. A drain then goes on until no write reads the program's memory.
+ */
 static covey_status op_expire(covey_channel_op *op)
 {
     char message[128];
     (void)snprintf(message, sizeof message, "a channel's %s did not end within %g s",
                    kinds[op->request.kind].name, op->timeout > 0 ? clock_seconds(op->timeout) : 0);
     if (op->moved || op->request.kind == OP_DRAIN)
-        outlet_abort(&op->channel->outlet, fail(COVEY_DEADLINE, "%s", message));
-    if (op->request.kind == OP_DRAIN && outlet_reads_sources(&op->channel->outlet))
+        sender_abort(&op->channel->sender, fail(COVEY_DEADLINE, "%s", message));
+    if (op->request.kind == OP_DRAIN && sender_reads_sources(&op->channel->sender))
         return COVEY_OK;
     return fail(COVEY_DEADLINE, "%s%s", message,
-                word_load(&op->channel->outlet.board->aborted) ? ", and the channel is aborted"
+                word_load(&op->channel->sender.board->aborted) ? ", and the channel is aborted"
                                                                : "");
 }
 
@@ -239,12 +246,12 @@ static covey_status op_hold(const covey_channel_op *op)
 
 static covey_status op_progress(covey_channel_op *op, covey_step *step)
 {
-    channel_outlet *outlet = &op->channel->outlet;
+    channel_sender *sender = &op->channel->sender;
     bool went = false;
     covey_status status = op_advance(op, &went);
     /* A drain that has expired meets its own abort, and reports the deadline instead. */
     bool expired = status == COVEY_CANCELLED && op->request.kind == OP_DRAIN &&
-                   word_load(&outlet->board->aborted) == COVEY_DEADLINE;
+                   word_load(&sender->board->aborted) == COVEY_DEADLINE;
     if (!went && (status == COVEY_OK || expired) && clock_now() >= op->deadline)
         status = op_expire(op);
     bool last = went && op->moved == op->request.bytes;
@@ -326,7 +333,7 @@ static covey_status op_finish(covey_channel_op *op)
         if (step >= COVEY_STEP_DONE)
             return COVEY_OK;
         if (step == COVEY_STEP_WAITING) {
-            bool aborting = word_load(&op->channel->outlet.board->aborted);
+            bool aborting = word_load(&op->channel->sender.board->aborted);
             backoff_pause(&op->waiting, aborting ? COVEY_FOREVER : op->deadline);
         }
     }
@@ -361,14 +368,14 @@ static covey_status finish_drained(covey_channel_op *op)
                               .timeout = op->timeout,
                               .deadline = op->deadline,
                               .waiting = op->waiting};
-    uint64_t before = outlet_posted(&channel->outlet);
+    uint64_t before = sender_posted(&channel->sender);
     covey_status status = covey_channel_finish(op);
-    drain.request.goal = outlet_posted(&channel->outlet);
+    drain.request.goal = sender_posted(&channel->sender);
     if (status == COVEY_OK)
         return covey_channel_finish(&drain);
     if (drain.request.goal == before)
         return status;
-    char message[2 * OUTLET_CAUSE_BYTES];
+    char message[2 * SENDER_CAUSE_BYTES];
     (void)snprintf(message, sizeof message, "%s", covey_error());
     (void)covey_channel_finish(&drain);
     return fail(status, "%s", message);

@@ -1,10 +1,10 @@
 /* The thread that posts a lent end's writes where kernels cannot store into the peer. */
 #pragma once
 
-#include "rdma/channel/outlet.h"
+#include "rdma/channel/sender.h"
 
 typedef struct {
-    channel_outlet *outlet;
+    channel_sender *sender;
     covey_buffer *sources[COVEY_SOURCE_TOTAL]; /* by a request's index; NULL if unused */
     covey_duration spin;
 

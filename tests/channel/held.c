@@ -92,12 +92,12 @@ void held_open(end_setup setup, test_end *a, test_end *b)
     /* Attach what is not yet, so that each write reaches the backend as it is posted. */
     test_end *ends[] = {a, b};
     for (size_t i = 0; i < 2; i++) {
-        const channel_outlet *outlet = &ends[i]->channel->outlet;
+        const channel_sender *sender = &ends[i]->channel->sender;
         covey_view word = {ends[i]->memory, 0, sizeof(uint64_t), COVEY_READ};
-        assert_ok(covey_finish(covey_write(word, &outlet->peer_window, 0, NULL)));
+        assert_ok(covey_finish(covey_write(word, &sender->peer_window, 0, NULL)));
         word =
-            (covey_view){outlet->buffer, offsetof(outlet_memory, outbox), word.bytes, COVEY_READ};
-        assert_ok(covey_finish(covey_write(word, &outlet->peer_board, 0, NULL)));
+            (covey_view){sender->buffer, offsetof(sender_memory, outbox), word.bytes, COVEY_READ};
+        assert_ok(covey_finish(covey_write(word, &sender->peer_board, 0, NULL)));
     }
     set_holding(true);
 }

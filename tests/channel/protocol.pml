@@ -1,5 +1,5 @@
 /*
- * One direction of a channel: covey/channel_protocol.h's arithmetic under rdma/channel/outlet.c's
+ * One direction of a channel: covey/channel_protocol.h's arithmetic under rdma/channel/sender.c's
  * rules, on a network that lands writes in any order and reads each source as late as it can.
  *
  * Byte n of the stream has the value n + 1. The receiver must see exactly those values, all of

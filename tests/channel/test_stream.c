@@ -200,7 +200,7 @@ EACH_BACKEND(a_deadline_midway_aborts_both_ends)
 
     end_send(&a, 5);
     covey_channel_op *op;
-    assert_eventually(word_load(&b.channel->outlet.board->counters[0]) == RING + 5);
+    assert_eventually(word_load(&b.channel->sender.board->counters[0]) == RING + 5);
     assert_ok(covey_channel_receive_init(b.channel, b.data, 6, MOMENT, &op));
     assert_fails(covey_channel_finish(op), COVEY_DEADLINE, "the channel is aborted");
     assert_fails(covey_channel_receive(b.channel, b.data, 1, 0), COVEY_CANCELLED, "within 0.02 s");
@@ -220,7 +220,7 @@ Test(tcp, a_stopped_peer_leaves_a_send_posted_and_the_drain_times_out)
     assert_ok(covey_channel_send_registered_init(end.channel, end_produce(&end, 0, SLOT), 0, &op));
     assert_true(progress_far(op) == COVEY_STEP_POSTED);
     assert_fails(covey_channel_drain(end.channel, MOMENT), COVEY_DEADLINE, "drain");
-    assert_true(!outlet_reads_sources(&end.channel->outlet));
+    assert_true(!sender_reads_sources(&end.channel->sender));
     assert_status(covey_finish(covey_channel_close(end.channel, MOMENT)), COVEY_DEADLINE);
     end.channel = NULL;
     child_kill(&peer);
