@@ -72,7 +72,7 @@ static void tcp_link_close(void *link)
     free(link);
 }
 
-/* The end that accepts makes the token, and listens for it before the other has it. */
+/* The accepting end makes the token and listens for it first, so the dialer is never too early. */
 static covey_status tcp_lane_open(void *opened, uint32_t index, covey_parcel *offer, void **made)
 {
     tcp_link *link = opened;

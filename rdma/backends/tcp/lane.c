@@ -16,16 +16,21 @@
 /* What one lane may move in each direction before the thread's others have a turn. */
 #define TURN_BYTES ((ssize_t)1 << 20)
 
-/*
- * In a batch's scratch space. The batch ends when it is both sent and answered: the answer can be
- * read while the thread that sent the last bytes has yet to return from its system call.
+/* The answer can be read before the thread that sent the last bytes is back from its system call.
  */
+typedef enum {
+    BATCH_SENDING,
+    BATCH_SENT,     /* on_bytes() ends it */
+    BATCH_ANSWERED, /* during that system call, so frame_settle() ends it */
+} pending_state;
+
+/* In a batch's scratch space. */
 typedef struct {
     list_node node;
+    pending_state state;
     bool writes;
-    bool sent, answered;
     bool bad_here, bad_there; /* a page at that end could not be read or written */
-} pending;
+} pending_batch;
 
 typedef enum {
     AWAITING_HEAD,
@@ -55,7 +60,7 @@ struct tcp_lane {
     } in;
     byte_run runs[TCP_BATCH_PIECES + 1];
     size_t memory_runs;  /* how many of those are registered memory, in AWAITING_BYTES */
-    bool spoilt;         /* some of it could not be written */
+    bool bad_page;       /* some of it could not be written */
     uint8_t peer_padded; /* the byte that ends FRAME_DATA */
 };
 
@@ -63,7 +68,7 @@ static const char early_answer[] = "the peer answered a request before it had be
 
 static covey_batch *batch_of(list_node *node)
 {
-    return CONTAINER_OF(CONTAINER_OF(node, pending, node), covey_batch, scratch);
+    return CONTAINER_OF(CONTAINER_OF(node, pending_batch, node), covey_batch, scratch);
 }
 
 static void lane_fail(tcp_lane *lane, const char *why)
@@ -79,7 +84,7 @@ static void lane_fail(tcp_lane *lane, const char *why)
         covey_lane_failed(lane->link->pair, lane->index, why);
 }
 
-static void batch_end(pending *request)
+static void batch_end(pending_batch *request)
 {
     covey_batch *batch = batch_of(&request->node);
     bool bad = request->bad_here || request->bad_there;
@@ -88,9 +93,9 @@ static void batch_end(pending *request)
 
 /* ---- Sending ---- */
 
-/* Under the lane's lock. */
 static void interest_update(tcp_lane *lane)
 {
+    assert_locked(&lane->lock);
     bool wanted = !list_empty(&lane->outgoing) && !lane->sending;
     if (lane->watched && wanted != lane->wants_writing &&
         poller_watch(lane->thread, &lane->socket, EPOLL_CTL_MOD, wanted) == 0)
@@ -103,16 +108,14 @@ static void interest_update(tcp_lane *lane)
  */
 static bool frame_settle(tcp_lane *lane, frame_out *frame, list_node *ended)
 {
-    pending *request = frame->batch ? (pending *)frame->batch->scratch : NULL;
-    bool done = runs_done(&frame->cursor), answered = request && request->answered;
+    pending_batch *request = frame->batch ? (pending_batch *)frame->batch->scratch : NULL;
+    bool done = runs_done(&frame->cursor), answered = request && request->state == BATCH_ANSWERED;
     if (request) {
-        request->sent = done;
+        request->state = done ? BATCH_SENT : BATCH_SENDING;
         request->bad_here |= frame->padded;
     }
-    if (answered) {
-        request->answered = false;
+    if (answered)
         list_append(done ? ended : &lane->pending, &request->node);
-    }
     if (done) {
         list_remove(&frame->node);
         free(frame);
@@ -146,15 +149,15 @@ static void lane_send(tcp_lane *lane, ssize_t budget)
     else if (error && error != EAGAIN && error != EINTR)
         lane_fail(lane, strerrordesc_np(error));
     for (list_node *node; (node = list_shift(&ended));)
-        batch_end(CONTAINER_OF(node, pending, node));
+        batch_end(CONTAINER_OF(node, pending_batch, node));
 }
 
 covey_status tcp_lane_submit(tcp_lane *lane, covey_batch *batch, bool writes)
 {
     frame_out *frame;
     COVEY_TRY(frame_request(batch, writes, &frame));
-    pending *waiting = (pending *)batch->scratch;
-    *waiting = (pending){.writes = writes};
+    pending_batch *waiting = (pending_batch *)batch->scratch;
+    *waiting = (pending_batch){.writes = writes};
     bool brief = !writes || batch->bytes <= DIRECT_BYTES;
     lock_take(&lane->lock);
     brief &= list_empty(&lane->outgoing);
@@ -212,10 +215,10 @@ static const char *spans_find(tcp_lane *lane, covey_access access)
 
 static void await_bytes(tcp_lane *lane, size_t run_count)
 {
-    lane->spoilt = false;
+    lane->bad_page = false;
     lane->peer_padded = 0;
     if (is_word(lane->runs, run_count)) {
-        lane->spoilt = !word_store(lane->runs->base, lane->in.head.word);
+        lane->bad_page = !word_store(lane->runs->base, lane->in.head.word);
         run_count = 0;
     }
     lane->memory_runs = run_count;
@@ -250,7 +253,8 @@ static const char *on_head(tcp_lane *lane)
     lock_drop(&lane->lock);
     if (!oldest)
         return "the peer answered what was not asked";
-    uint32_t expected = CONTAINER_OF(oldest, pending, node)->writes ? FRAME_WRITTEN : FRAME_DATA;
+    uint32_t expected =
+        CONTAINER_OF(oldest, pending_batch, node)->writes ? FRAME_WRITTEN : FRAME_DATA;
     if (head->kind != expected && head->kind != FRAME_FAULT)
         return "the peer answered what was not asked";
     const covey_batch *batch = batch_of(oldest);
@@ -261,9 +265,9 @@ static const char *on_head(tcp_lane *lane)
     return NULL;
 }
 
-/* Under the lane's lock. */
-static bool is_being_sent(const tcp_lane *lane, pending *request)
+static bool is_being_sent(tcp_lane *lane, pending_batch *request)
 {
+    assert_locked(&lane->lock);
     return lane->sending &&
            CONTAINER_OF(lane->outgoing.next, frame_out, node)->batch == batch_of(&request->node);
 }
@@ -271,14 +275,14 @@ static bool is_being_sent(const tcp_lane *lane, pending *request)
 static const char *on_bytes(tcp_lane *lane)
 {
     if (lane->in.head.kind == FRAME_WRITE)
-        return answer(lane, lane->spoilt ? FRAME_FAULT : FRAME_WRITTEN, 0);
+        return answer(lane, lane->bad_page ? FRAME_FAULT : FRAME_WRITTEN, 0);
     lock_take(&lane->lock);
-    pending *request = CONTAINER_OF(lane->pending.next, pending, node);
-    bool sent = request->sent, early = !sent && !is_being_sent(lane, request);
+    pending_batch *request = CONTAINER_OF(lane->pending.next, pending_batch, node);
+    bool sent = request->state == BATCH_SENT, early = !sent && !is_being_sent(lane, request);
     if (!early) {
         list_remove(&request->node);
-        request->answered = true;
-        request->bad_here |= lane->spoilt;
+        request->state = BATCH_ANSWERED;
+        request->bad_here |= lane->bad_page;
         request->bad_there = lane->in.head.kind == FRAME_FAULT || lane->peer_padded;
     }
     lock_drop(&lane->lock);
@@ -292,9 +296,9 @@ static const char *on_bytes(tcp_lane *lane)
 static ssize_t receive_once(tcp_lane *lane)
 {
     ssize_t count = runs_receive(&lane->cursor, lane->socket.fd, lane->state == AWAITING_HEAD);
-    if (count >= 0 || errno != EFAULT || lane->state != AWAITING_BYTES || lane->spoilt)
+    if (count >= 0 || errno != EFAULT || lane->state != AWAITING_BYTES || lane->bad_page)
         return count;
-    lane->spoilt = true;
+    lane->bad_page = true;
     runs_skip(&lane->cursor, lane->runs, lane->memory_runs);
     return 0;
 }
@@ -375,7 +379,7 @@ void tcp_lane_close(tcp_lane *lane)
 {
     data_socket_close(lane->stream);
     lane_fail(lane, "it was closed");
-    poller_settle(lane->thread);
+    poller_barrier(lane->thread);
     if (lane->socket.fd >= 0) {
         /* A reset drops what is still queued; after a plain close it would go on being sent. */
         if (!list_empty(&lane->pending))

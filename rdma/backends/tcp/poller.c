@@ -14,20 +14,20 @@ struct poller {
     int epoll, wake;
     pthread_t thread;
     pthread_mutex_t lock;
-    pthread_cond_t settled;
-    uint64_t settles;
+    pthread_cond_t passed;
+    uint64_t barriers;
     bool stopping;
 };
 
 /* Returns whether to go on. */
-static bool settle_answer(poller *thread)
+static bool barrier_pass(poller *thread)
 {
     eventfd_t count;
     pthread_mutex_lock(&thread->lock);
     (void)eventfd_read(thread->wake, &count);
-    thread->settles++;
+    thread->barriers++;
     bool stopping = thread->stopping;
-    pthread_cond_broadcast(&thread->settled);
+    pthread_cond_broadcast(&thread->passed);
     pthread_mutex_unlock(&thread->lock);
     return !stopping;
 }
@@ -47,7 +47,7 @@ static void *poller_run(void *arg)
                 woken = true;
         }
         if (woken)
-            running = settle_answer(thread);
+            running = barrier_pass(thread);
     }
     return NULL;
 }
@@ -69,7 +69,7 @@ covey_status poller_start(poller **made)
     *thread = (poller){.epoll = epoll_create1(EPOLL_CLOEXEC),
                        .wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                        .lock = PTHREAD_MUTEX_INITIALIZER,
-                       .settled = PTHREAD_COND_INITIALIZER};
+                       .passed = PTHREAD_COND_INITIALIZER};
     struct epoll_event event = {.events = EPOLLIN};
     bool opened = thread->epoll >= 0 && thread->wake >= 0 &&
                   epoll_ctl(thread->epoll, EPOLL_CTL_ADD, thread->wake, &event) == 0;
@@ -82,26 +82,26 @@ covey_status poller_start(poller **made)
     return status;
 }
 
-static void settle(poller *thread, bool stopping)
+static void barrier_wait(poller *thread, bool stopping)
 {
     pthread_mutex_lock(&thread->lock);
     thread->stopping = stopping;
     (void)eventfd_write(thread->wake, 1);
-    for (uint64_t before = thread->settles; thread->settles == before;)
-        pthread_cond_wait(&thread->settled, &thread->lock);
+    for (uint64_t before = thread->barriers; thread->barriers == before;)
+        pthread_cond_wait(&thread->passed, &thread->lock);
     pthread_mutex_unlock(&thread->lock);
 }
 
-void poller_settle(poller *thread)
+void poller_barrier(poller *thread)
 {
-    settle(thread, false);
+    barrier_wait(thread, false);
 }
 
 void poller_stop(poller *thread)
 {
     if (!thread)
         return;
-    settle(thread, true);
+    barrier_wait(thread, true);
     pthread_join(thread->thread, NULL);
     poller_free(thread);
 }

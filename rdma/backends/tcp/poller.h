@@ -21,5 +21,5 @@ void poller_stop(poller *thread);
 /* `operation` is one of EPOLL_CTL_*. Returns 0, or errno. Any thread. */
 int poller_watch(poller *thread, polled *socket, int operation, bool for_writing);
 
-/* Returns once the thread has no call of `ready` in hand for a socket that was removed before. */
-void poller_settle(poller *thread);
+/* After this returns, `ready` is not running and will not run for a socket removed before it. */
+void poller_barrier(poller *thread);

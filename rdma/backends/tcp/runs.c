@@ -21,16 +21,16 @@ static void cursor_advance(run_cursor *cursor, uint64_t bytes)
 {
     while (bytes) {
         const byte_run *run = cursor->next;
-        uint64_t at = cursor->row * run->bytes + cursor->within + bytes,
+        uint64_t at = cursor->row * run->bytes + cursor->in_row + bytes,
                  whole = run->rows * run->bytes;
         if (at < whole) {
             cursor->row = at / run->bytes;
-            cursor->within = at % run->bytes;
+            cursor->in_row = at % run->bytes;
             return;
         }
         bytes = at - whole;
         cursor->next++;
-        cursor->row = cursor->within = 0;
+        cursor->row = cursor->in_row = 0;
     }
 }
 
@@ -41,15 +41,15 @@ static size_t vectors_list(run_cursor cursor, char *stand_in, struct iovec *vect
         const byte_run *run = cursor.next;
         bool dense = run->stride == run->bytes;
         uint64_t rows = dense ? run->rows - cursor.row : 1;
-        uint64_t bytes = rows * run->bytes - cursor.within;
+        uint64_t bytes = rows * run->bytes - cursor.in_row;
         if (cursor.skip && run >= cursor.skip && run < cursor.skip_end) {
             bytes = bytes < STAND_IN_BYTES ? bytes : STAND_IN_BYTES;
             vectors[count++] = (struct iovec){stand_in, bytes};
             cursor_advance(&cursor, bytes);
         } else {
             vectors[count++] =
-                (struct iovec){run->base + cursor.row * run->stride + cursor.within, bytes};
-            cursor.within = 0;
+                (struct iovec){run->base + cursor.row * run->stride + cursor.in_row, bytes};
+            cursor.in_row = 0;
             cursor.row += rows;
             if (cursor.row == run->rows) {
                 cursor.next++;
@@ -66,6 +66,10 @@ static bool is_aligned(const char *word)
     return (uintptr_t)word % sizeof(uint64_t) == 0;
 }
 
+/*
+ * The program may unmap or protect registered memory at any time, so the answer cannot be cached,
+ * and a library may not catch SIGSEGV. That leaves one futex call, beside the socket's own calls.
+ */
 static bool word_allows(const char *word, bool store)
 {
     return page_allows(word, store) &&
@@ -104,9 +108,9 @@ static ssize_t runs_moved(run_cursor *cursor, ssize_t moved)
 }
 
 /*
- * A peer's accesses are ordered through that peer, which ThreadSanitizer learns from the heads that
- * pass libc. Registered memory must not: it would count a read at the return of sendmsg(), when the
- * peer may already have answered.
+ * Frame heads go through libc, so that ThreadSanitizer sees the ordering that they give. Registered
+ * memory bypasses it by syscall(): the sanitizer would date the read at the return of sendmsg(),
+ * when the peer may already have answered, and report a false race.
  */
 ssize_t runs_send(run_cursor *cursor, int socket, bool head_only)
 {

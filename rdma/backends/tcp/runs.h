@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     const byte_run *next, *end;
-    uint64_t row, within;
+    uint64_t row, in_row;
     const byte_run *skip, *skip_end; /* runs whose memory is not touched */
 } run_cursor;
 
