@@ -63,10 +63,10 @@ static void add_device(const char *nic_name, const char *node, const char *where
     cr_assert_eq(symlink(target, link), 0);
 }
 
-static unsigned from(place memory, const char *nic_name)
+static unsigned from(bus_location memory, const char *nic_name)
 {
-    place card = place_of_nic(root, nic_name);
-    return place_distance(root, &memory, &card);
+    bus_location card = location_of_nic(root, nic_name);
+    return location_distance(root, &memory, &card);
 }
 
 #define SWITCH_A "pci0000:00/0000:00:01.1/0000:01:00.0/"
@@ -90,7 +90,7 @@ static void add_dgx(void)
 Test(topology, a_gpu_ranks_nics_by_switch_then_bridge_then_node)
 {
     add_dgx();
-    place gpu = place_of_pci(root, "0000:07:00.0");
+    bus_location gpu = location_of_pci(root, "0000:07:00.0");
     const char *nearest_first[] = {"mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_4", "mlx5_5"};
     for (size_t i = 1; i < 6; i++)
         cr_assert_lt(from(gpu, nearest_first[i - 1]), from(gpu, nearest_first[i]), "%zu", i);
@@ -98,14 +98,14 @@ Test(topology, a_gpu_ranks_nics_by_switch_then_bridge_then_node)
     cr_assert_str_eq(distance_text(from(gpu, "mlx5_2")), "on one PCI host bridge");
     cr_assert_str_eq(distance_text(from(gpu, "mlx5_4")), "on another NUMA node");
 
-    place neighbour = place_of_pci(root, "0000:0f:00.0");
+    bus_location neighbour = location_of_pci(root, "0000:0f:00.0");
     cr_assert_lt(from(neighbour, "mlx5_1"), from(neighbour, "mlx5_0"));
 }
 
 Test(topology, host_memory_is_equally_near_every_nic_of_its_node)
 {
     add_dgx();
-    place memory = {.node = 1}, spread = {.node = -1};
+    bus_location memory = {.node = 1}, spread = {.node = -1};
     cr_assert_eq(from(memory, "mlx5_0"), from(memory, "mlx5_3"));
     cr_assert_lt(from(memory, "mlx5_3"), from(memory, "mlx5_4"));
     cr_assert_eq(from(spread, "mlx5_0"), from(spread, "mlx5_5"));
@@ -116,7 +116,7 @@ Test(topology, a_flat_virtual_bus_goes_by_node)
     add_device(NULL, "0", "pci0000:00/0000:00:04.0");
     add_device("near", "0", "pci0000:00/0000:00:10.0");
     add_device("far", "1", "pci0000:00/0000:00:05.0");
-    place gpu = place_of_pci(root, "0000:00:04.0");
+    bus_location gpu = location_of_pci(root, "0000:00:04.0");
     cr_assert_lt(from(gpu, "near"), from(gpu, "far"));
 }
 
@@ -124,7 +124,7 @@ Test(topology, what_sysfs_does_not_know_is_neither_near_nor_far)
 {
     add_device(NULL, "-1", "pci0000:00/0000:00:04.0");
     add_device("odd", "junk", "virtual/net/veth0");
-    place gpu = place_of_pci(root, "0000:00:04.0");
+    bus_location gpu = location_of_pci(root, "0000:00:04.0");
     cr_assert_eq(from(gpu, "odd"), DISTANCE_NODE);
     cr_assert_eq(from(gpu, "absent"), DISTANCE_NODE);
 }

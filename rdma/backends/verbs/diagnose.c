@@ -15,24 +15,24 @@
 typedef struct {
     verbs_finding_fn *report;
     void *arg;
-} listener;
+} finding_sink;
 
 static void report_skipped(void *arg, const char *device, const char *why)
 {
-    const listener *to = arg;
-    to->report(to->arg, VERBS_WARNING, device, why);
+    const finding_sink *sink = arg;
+    sink->report(sink->arg, VERBS_WARNING, device, why);
 }
 
-static void report_port(const listener *to, const nic *card)
+static void report_port(const finding_sink *sink, const nic *card)
 {
     nic_port port;
     uint16_t partition;
     if (nic_query(card, &port) != COVEY_OK) {
-        to->report(to->arg, VERBS_WARNING, card->name, covey_error());
+        sink->report(sink->arg, VERBS_WARNING, card->name, covey_error());
         return;
     }
     if (nic_pkey_index(card, &partition) != COVEY_OK) {
-        to->report(to->arg, VERBS_FAULT, card->name, covey_error());
+        sink->report(sink->arg, VERBS_FAULT, card->name, covey_error());
         return;
     }
     const gid_address *best = &port.gids.entries[0];
@@ -40,17 +40,17 @@ static void report_port(const listener *to, const nic *card)
     char text[TEXT_BYTES], address[GID_TEXT_BYTES], lid[16] = "", node[32] = "";
     if (best->kind == GID_INFINIBAND)
         (void)snprintf(lid, sizeof lid, ", LID %u", port.lid);
-    if (card->place.node >= 0)
-        (void)snprintf(node, sizeof node, ", NUMA node %d", card->place.node);
+    if (card->location.node >= 0)
+        (void)snprintf(node, sizeof node, ", NUMA node %d", card->location.node);
     (void)snprintf(text, sizeof text, "active, GID %u is %s%s, MTU %u%s%s", best->index,
                    gid_text(best, address), lid, 128U << port.mtu, node,
                    routable ? ""
                             : "; that crosses no router: give the interface an IP address, and "
                               "unset COVEY_VERBS_GID_INDEX");
-    to->report(to->arg, routable ? VERBS_GOOD : VERBS_WARNING, card->name, text);
+    sink->report(sink->arg, routable ? VERBS_GOOD : VERBS_WARNING, card->name, text);
 }
 
-static void report_memlock(const listener *to, const nic_set *nics)
+static void report_memlock(const finding_sink *sink, const nic_set *nics)
 {
     region_set regions = {.nics = nics, .lock = PTHREAD_MUTEX_INITIALIZER};
     covey_region memory = {
@@ -67,11 +67,11 @@ static void report_memlock(const listener *to, const nic_set *nics)
                    "NIC; " MEMLOCK_REMEDY,
                    memlock_limit() / 1024);
     if (status != COVEY_OK)
-        to->report(to->arg, VERBS_FAULT, "memlock", covey_error());
+        sink->report(sink->arg, VERBS_FAULT, "memlock", covey_error());
     else if (memlock_limit() != UINT64_MAX)
-        to->report(to->arg, VERBS_WARNING, "memlock", text);
+        sink->report(sink->arg, VERBS_WARNING, "memlock", text);
     else
-        to->report(to->arg, VERBS_GOOD, "memlock", "unlimited");
+        sink->report(sink->arg, VERBS_GOOD, "memlock", "unlimited");
 }
 
 static covey_status probe_gpu(const nic_set *nics, covey_device device, char *text, size_t capacity)
@@ -96,7 +96,7 @@ static covey_status probe_gpu(const nic_set *nics, covey_device device, char *te
     return status;
 }
 
-static void report_gpus(const listener *to, const nic_set *nics)
+static void report_gpus(const finding_sink *sink, const nic_set *nics)
 {
     int32_t count = 0;
     if (covey_cuda_device_count(&count) != COVEY_OK)
@@ -107,27 +107,27 @@ static void report_gpus(const listener *to, const nic_set *nics)
         bool direct = probe_gpu(nics, COVEY_GPU(ordinal), text, sizeof text) == COVEY_OK;
         if (!direct)
             (void)snprintf(text, sizeof text, "staged through host memory: %s", covey_error());
-        to->report(to->arg, direct ? VERBS_GOOD : VERBS_WARNING, subject, text);
+        sink->report(sink->arg, direct ? VERBS_GOOD : VERBS_WARNING, subject, text);
     }
 }
 
 bool verbs_diagnose(verbs_finding_fn *report, void *arg)
 {
-    listener to = {report, arg};
+    finding_sink sink = {report, arg};
     nic_set nics;
     nic_port ports[NIC_MAX];
-    if (nic_set_open(&nics, report_skipped, &to) != COVEY_OK) {
+    if (nic_set_open(&nics, report_skipped, &sink) != COVEY_OK) {
         char text[TEXT_BYTES];
         (void)snprintf(text, sizeof text, "%s; transfers between hosts use tcp", covey_error());
         report(arg, VERBS_WARNING, "RDMA", text);
         return false;
     }
     for (size_t i = 0; i < nics.count; i++)
-        report_port(&to, &nics.nics[i]);
+        report_port(&sink, &nics.nics[i]);
     bool usable = nic_set_keep_active(&nics, ports) == COVEY_OK;
     if (usable) {
-        report_memlock(&to, &nics);
-        report_gpus(&to, &nics);
+        report_memlock(&sink, &nics);
+        report_gpus(&sink, &nics);
     } else {
         report(arg, VERBS_FAULT, "RDMA", covey_error());
     }

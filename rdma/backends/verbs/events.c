@@ -10,7 +10,10 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* The kernel hands the pointer over, which orders nothing in C; the lock pairs with lane_open(). */
+/*
+ * The pointer comes from the kernel, which orders nothing in C's memory model. Taking the lock that
+ * lane_open() took makes the lane's fields visible here.
+ */
 static lane *lane_of(lane_group *group, void *context)
 {
     pthread_mutex_lock(&group->lock);

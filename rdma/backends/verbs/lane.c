@@ -4,19 +4,19 @@
 #include "base/random.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "base/thread.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 #define INLINE_BYTES 64
 #define PACKET_NUMBER_MASK 0xffffff
 
-/* Soft-RoCE takes 7 as "for ever". */
+/* The most that is finite everywhere: Soft-RoCE takes 7 as "for ever". */
 #define RETRIES 6
-
-#define LESSER(a, b) ((a) < (b) ? (a) : (b))
 
 void lane_init(lane *self, const covey_pair *pair, uint32_t index, nic_pair nics, lane_group *group)
 {
@@ -24,7 +24,7 @@ void lane_init(lane *self, const covey_pair *pair, uint32_t index, nic_pair nics
     pthread_mutex_init(&self->lock, NULL);
     list_init(&self->in_group);
     list_init(&self->waiting);
-    list_init(&self->flying);
+    list_init(&self->in_flight);
 }
 
 void lane_destroy(lane *self)
@@ -87,9 +87,9 @@ static covey_status prepare(lane *self)
     };
     COVEY_TRY(nic_query(card, &self->offer.port));
     COVEY_TRY(nic_pkey_index(card, &initial.pkey_index));
-    int64_t most = LESSER(card->limits.max_qp_wr, card->limits.max_cqe - 1);
+    int64_t most = MIN(card->limits.max_qp_wr, card->limits.max_cqe - 1);
     int64_t wanted = setting_number(SETTING_VERBS_QUEUE_DEPTH);
-    self->depth = (uint32_t)LESSER(wanted, most);
+    self->depth = (uint32_t)MIN(wanted, most);
     COVEY_TRY(create_replies(self));
     COVEY_TRY(create_queues(self));
     int error = ibv_modify_qp(self->queue, &initial,
@@ -135,18 +135,18 @@ static covey_status join_peer(lane *self, const lane_offer *peer)
 {
     const nic *card = self->group->card;
     const nic_port *ours = &self->offer.port;
-    uint32_t reads = LESSER((uint32_t)card->limits.max_qp_init_rd_atom, peer->port.reads);
+    uint32_t reads = MIN((uint32_t)card->limits.max_qp_init_rd_atom, peer->port.reads);
     struct ibv_qp_attr path = {
         .qp_state = IBV_QPS_RTR,
-        .path_mtu = LESSER(ours->mtu, peer->port.mtu),
+        .path_mtu = MIN(ours->mtu, peer->port.mtu),
         .dest_qp_num = peer->queue_number,
         .rq_psn = peer->first_packet,
-        .max_dest_rd_atomic = (uint8_t)LESSER(ours->reads, 128),
+        .max_dest_rd_atomic = (uint8_t)MIN(ours->reads, 128),
         .ah_attr.port_num = card->port,
         .ah_attr.sl = (uint8_t)setting_number(SETTING_VERBS_SERVICE_LEVEL),
         .ah_attr.grh.traffic_class = (uint8_t)setting_number(SETTING_VERBS_TRAFFIC_CLASS),
         .sq_psn = self->offer.first_packet,
-        .max_rd_atomic = (uint8_t)LESSER(reads, 128),
+        .max_rd_atomic = (uint8_t)MIN(reads, 128),
         .timeout = timeout_exponent(),
         .retry_cnt = RETRIES,
     };
@@ -174,7 +174,7 @@ covey_status lane_connect(lane *self, const covey_parcel *offer)
     COVEY_TRY(join_peer(self, &peer));
     pthread_mutex_lock(&self->lock);
     memcpy(self->peer_name, peer.port.name, sizeof self->peer_name);
-    self->message_bytes = LESSER(self->offer.port.message_bytes, peer.port.message_bytes);
+    self->message_bytes = MIN(self->offer.port.message_bytes, peer.port.message_bytes);
     covey_status status = COVEY_OK;
     if (self->state == LANE_OPEN)
         self->state = LANE_READY;
@@ -186,6 +186,7 @@ covey_status lane_connect(lane *self, const covey_parcel *offer)
 
 bool lane_mark_broken(lane *self, covey_status verdict, const char *what)
 {
+    assert_locked(&self->lock);
     if (self->state != LANE_OPEN && self->state != LANE_READY)
         return false;
     self->state = LANE_BROKEN;
@@ -241,7 +242,9 @@ void lane_close(lane *self)
     list_remove(&self->in_group);
     pthread_mutex_unlock(&self->group->lock);
 
-    /* The peer may close for a bad request before its completion, which names it, has been taken.
+    /*
+     * The peer closes the lane when we send a bad request, perhaps before we have polled the
+     * completion that says what was wrong. Poll first, so that the batch gets that cause.
      */
     list_node ended;
     list_init(&ended);
@@ -254,7 +257,7 @@ void lane_close(lane *self)
     covey_status verdict = self->verdict;
     memcpy(why, self->why, sizeof why);
     self->state = LANE_CLOSED;
-    list_splice(&ended, &self->flying);
+    list_splice(&ended, &self->in_flight);
     list_splice(&ended, &self->waiting);
     atomic_store_explicit(&self->busy, false, memory_order_relaxed);
     pthread_mutex_unlock(&self->lock);

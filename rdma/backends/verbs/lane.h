@@ -21,7 +21,7 @@ typedef enum {
     LANE_OPEN,
     LANE_READY,
     LANE_BROKEN,
-} lane_state;
+} queue_pair_state;
 
 /* What the lanes of one NIC share. */
 typedef struct {
@@ -40,7 +40,7 @@ typedef struct {
     list_node in_group;
 
     pthread_mutex_t lock; /* guards the rest */
-    lane_state state;
+    queue_pair_state state;
     lane_offer offer;
     char peer_name[NIC_NAME_BYTES];
     struct ibv_cq *completions;
@@ -50,9 +50,9 @@ typedef struct {
 
     /* Work requests are numbered from 1. A slot is free once a later request has completed. */
     uint64_t posted, signalled, completed;
-    list_node waiting; /* batches that are not wholly posted, in order */
-    list_node flying;  /* those that are */
-    _Atomic bool busy; /* whether either has any; read without the lock, as a hint */
+    list_node waiting;   /* batches that are not wholly posted, in order */
+    list_node in_flight; /* those that are */
+    _Atomic bool busy;   /* whether either has any; read without the lock, as a hint */
 
     covey_status verdict; /* for the batch that broke the lane */
     char why[LANE_WHY_BYTES];

@@ -78,7 +78,7 @@ static void nic_close(nic *self)
 
 static covey_status nic_open(struct ibv_device *device, uint8_t port, nic *self)
 {
-    *self = (nic){.port = port, .place = place_of_nic("/sys", device->name)};
+    *self = (nic){.port = port, .location = location_of_nic("/sys", device->name)};
     (void)snprintf(self->name, sizeof self->name, "%s:%u", device->name, port);
     if (device->transport_type != IBV_TRANSPORT_IB)
         return fail(COVEY_UNAVAILABLE, "it is neither InfiniBand nor RoCE; iWARP and EFA use tcp");

@@ -24,7 +24,7 @@ typedef struct {
     struct ibv_context *context;
     struct ibv_pd *domain;
     struct ibv_device_attr limits;
-    place place;
+    bus_location location;
 } nic;
 
 typedef struct {

@@ -16,7 +16,7 @@ typedef struct {
     unsigned rails[2][NIC_MAX];
     size_t counts[2];
     pairing plan;
-} planner;
+} pairing_builder;
 
 static reach reach_of(const nic_port *a, const nic_port *b)
 {
@@ -28,7 +28,7 @@ static reach reach_of(const nic_port *a, const nic_port *b)
     return match.same_subnet ? REACH_SUBNET : REACH_ROUTED;
 }
 
-static void join(planner *self, size_t a, size_t b, bool rail)
+static void join(pairing_builder *self, size_t a, size_t b, bool rail)
 {
     if (self->joined[a][b] || self->plan.count == COVEY_BACKEND_LANES)
         return;
@@ -39,7 +39,7 @@ static void join(planner *self, size_t a, size_t b, bool rail)
 }
 
 /* A port's counterpart is on its subnet if any is; then the least busy, from its own position. */
-static void add_rail(planner *self, int side, size_t port, reach least)
+static void add_rail(pairing_builder *self, int side, size_t port, reach least)
 {
     const unsigned *rails = self->rails[!side];
     size_t others = self->counts[!side], best = 0;
@@ -58,7 +58,7 @@ static void add_rail(planner *self, int side, size_t port, reach least)
 
 static pairing plan_from_first(const host_ports *first, const host_ports *second)
 {
-    planner self = {.counts = {first->count, second->count}};
+    pairing_builder self = {.counts = {first->count, second->count}};
     reach least = REACH_UNROUTABLE;
     for (size_t a = 0; a < first->count; a++) {
         for (size_t b = 0; b < second->count; b++) {

@@ -15,18 +15,19 @@ typedef struct __attribute__((may_alias)) {
     size_t piece; /* the next bytes to post */
     uint64_t row, offset;
     uint64_t last; /* the number of its last request, once that is posted */
-} work;
+} batch_progress;
 
-_Static_assert(sizeof(work) <= sizeof((covey_batch *)0)->scratch, "a work fits the scratch");
+_Static_assert(sizeof(batch_progress) <= sizeof((covey_batch *)0)->scratch,
+               "it must fit the scratch");
 
-static work *work_of(list_node *node)
+static batch_progress *progress_of(list_node *node)
 {
-    return CONTAINER_OF(node, work, node);
+    return CONTAINER_OF(node, batch_progress, node);
 }
 
-static covey_batch *batch_of(work *item)
+static covey_batch *batch_of(batch_progress *progress)
 {
-    return CONTAINER_OF(item, covey_batch, scratch);
+    return CONTAINER_OF(progress, covey_batch, scratch);
 }
 
 static uint64_t *reply_word(const lane *self, uint64_t number)
@@ -35,34 +36,35 @@ static uint64_t *reply_word(const lane *self, uint64_t number)
 }
 
 /* The next run of bytes that one request can carry. */
-static void describe_data(const lane *self, work *item, struct ibv_send_wr *request)
+static void describe_data(const lane *self, batch_progress *progress, struct ibv_send_wr *request)
 {
-    const covey_batch *batch = batch_of(item);
-    const covey_piece *piece = &batch->pieces[item->piece];
+    const covey_batch *batch = batch_of(progress);
+    const covey_piece *piece = &batch->pieces[progress->piece];
     const region *local = piece->region;
     const remote_keys *remote = piece->remote;
-    uint64_t here = (uintptr_t)piece->local + item->row * piece->local_stride + item->offset;
+    uint64_t here =
+        (uintptr_t)piece->local + progress->row * piece->local_stride + progress->offset;
     uint64_t there =
-        remote->address + piece->offset + item->row * piece->remote_stride + item->offset;
-    uint64_t bytes = piece->bytes - item->offset;
+        remote->address + piece->offset + progress->row * piece->remote_stride + progress->offset;
+    uint64_t bytes = piece->bytes - progress->offset;
     bytes = bytes < self->message_bytes ? bytes : self->message_bytes;
     uint32_t local_key = key_find(&local->local, self->nics.ours, here, &bytes);
     request->wr.rdma.rkey = key_find(&remote->table, self->nics.theirs, there, &bytes);
     request->wr.rdma.remote_addr = there;
     *request->sg_list = (struct ibv_sge){here, (uint32_t)bytes, local_key};
-    request->opcode = item->operation == LANE_WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+    request->opcode = progress->operation == LANE_WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
     /* Inlining copies with the CPU, which cannot read a GPU. */
-    if (item->operation == LANE_WRITE && bytes <= self->inline_bytes &&
+    if (progress->operation == LANE_WRITE && bytes <= self->inline_bytes &&
         batch->local_device == COVEY_HOST)
         request->send_flags = IBV_SEND_INLINE;
 
-    item->offset += bytes;
-    if (item->offset < piece->bytes)
+    progress->offset += bytes;
+    if (progress->offset < piece->bytes)
         return;
-    item->offset = 0;
-    if (++item->row == piece->rows) {
-        item->row = 0;
-        item->piece++;
+    progress->offset = 0;
+    if (++progress->row == piece->rows) {
+        progress->row = 0;
+        progress->piece++;
     }
 }
 
@@ -102,17 +104,17 @@ static void describe_atomic(const lane *self, const covey_batch *batch, struct i
 /* Takes a slot for the first waiting batch's next request. */
 static void describe_next(lane *self, struct ibv_send_wr *request)
 {
-    work *item = work_of(self->waiting.next);
-    const covey_batch *batch = batch_of(item);
+    batch_progress *progress = progress_of(self->waiting.next);
+    const covey_batch *batch = batch_of(progress);
     bool last = true;
     request->wr_id = ++self->posted;
-    if (item->operation == LANE_ATOMIC) {
+    if (progress->operation == LANE_ATOMIC) {
         describe_atomic(self, batch, request);
-    } else if (item->piece == batch->count) {
+    } else if (progress->piece == batch->count) {
         describe_flush(self, batch, request);
     } else {
-        describe_data(self, item, request);
-        last = item->operation == LANE_READ && item->piece == batch->count;
+        describe_data(self, progress, request);
+        last = progress->operation == LANE_READ && progress->piece == batch->count;
     }
     /* A full queue must hold a signalled request, or its slots would never come back. */
     if (last || self->posted - self->signalled >= self->depth / 4) {
@@ -120,9 +122,9 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
         self->signalled = self->posted;
     }
     if (last) {
-        item->last = self->posted;
-        list_remove(&item->node);
-        list_append(&self->flying, &item->node);
+        progress->last = self->posted;
+        list_remove(&progress->node);
+        list_append(&self->in_flight, &progress->node);
     }
 }
 
@@ -155,19 +157,19 @@ static bool post_waiting(lane *self)
 
 covey_status lane_submit(lane *self, lane_operation operation, covey_batch *batch)
 {
-    /* The NIC would refuse it by flushing everybody's work. */
+    /* The NIC would break the queue pair over this, and so fail every other batch too. */
     for (size_t i = 0; operation == LANE_READ && i < batch->count; i++) {
         if (!((const region *)batch->pieces[i].region)->writable)
             return fail(COVEY_DENIED, "cannot read into memory that is mapped read-only");
     }
-    work *item = (work *)batch->scratch;
-    *item = (work){.operation = operation};
+    batch_progress *progress = (batch_progress *)batch->scratch;
+    *progress = (batch_progress){.operation = operation};
 
     pthread_mutex_lock(&self->lock);
     covey_status status = COVEY_PENDING;
     bool broke = false;
     if (self->state == LANE_READY) {
-        list_append(&self->waiting, &item->node);
+        list_append(&self->waiting, &progress->node);
         atomic_store_explicit(&self->busy, true, memory_order_relaxed);
         broke = post_waiting(self);
     } else {
@@ -211,12 +213,12 @@ static bool take_error(lane *self, const struct ibv_wc *completion)
 static void take_success(lane *self, uint64_t number, list_node *ended)
 {
     self->completed = number;
-    if (list_empty(&self->flying) || work_of(self->flying.next)->last != number)
+    if (list_empty(&self->in_flight) || progress_of(self->in_flight.next)->last != number)
         return;
-    work *item = work_of(list_shift(&self->flying));
-    if (item->operation == LANE_ATOMIC)
-        batch_of(item)->previous = *reply_word(self, number);
-    list_append(ended, &item->node);
+    batch_progress *progress = progress_of(list_shift(&self->in_flight));
+    if (progress->operation == LANE_ATOMIC)
+        batch_of(progress)->previous = *reply_word(self, number);
+    list_append(ended, &progress->node);
 }
 
 /* Returns whether it broke the lane. */
@@ -240,7 +242,7 @@ void lane_progress(lane *self, list_node *ended)
 {
     pthread_mutex_lock(&self->lock);
     bool broke = self->state == LANE_READY && (take_completions(self, ended) || post_waiting(self));
-    if (list_empty(&self->flying) && list_empty(&self->waiting))
+    if (list_empty(&self->in_flight) && list_empty(&self->waiting))
         atomic_store_explicit(&self->busy, false, memory_order_relaxed);
     pthread_mutex_unlock(&self->lock);
     if (broke)
@@ -250,9 +252,9 @@ void lane_progress(lane *self, list_node *ended)
 void batches_succeed(list_node *ended)
 {
     for (list_node *node; (node = list_shift(ended));) {
-        covey_batch *batch = batch_of(work_of(node));
+        covey_batch *batch = batch_of(progress_of(node));
         covey_status status = COVEY_OK;
-        if (work_of(node)->operation == LANE_READ && batch->local_device != COVEY_HOST &&
+        if (progress_of(node)->operation == LANE_READ && batch->local_device != COVEY_HOST &&
             gpu_flush_nic_writes(batch->local_device) != COVEY_OK)
             status = fail(COVEY_FAILED, "%s", covey_error()); /* not the lane's fault */
         batch->done(batch, status);
@@ -262,7 +264,7 @@ void batches_succeed(list_node *ended)
 void batches_fail(list_node *ended, covey_status verdict, const char *why)
 {
     for (list_node *node; (node = list_shift(ended)); verdict = COVEY_IO) {
-        covey_batch *batch = batch_of(work_of(node));
+        covey_batch *batch = batch_of(progress_of(node));
         batch->done(batch, fail(verdict, "%s", why));
     }
 }

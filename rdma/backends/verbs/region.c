@@ -56,7 +56,7 @@ static region *region_new(const nic_set *nics, void *data, uint64_t bytes)
     if (!self)
         return NULL;
     *self = (region){.data = data, .bytes = bytes, .writable = true};
-    key_table *table = &self->local;
+    nic_keys *table = &self->local;
     table->origin = (uintptr_t)data / page * page;
     table->segment_bytes = largest < page ? page : largest / page * page;
     table->segments = ((uintptr_t)data + bytes - 1 - table->origin) / table->segment_bytes + 1;
@@ -136,11 +136,11 @@ static unsigned access_for(bool peers_write)
            (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
 }
 
-static void measure_distances(region *self, const nic_set *nics, place memory)
+static void measure_distances(region *self, const nic_set *nics, bus_location memory)
 {
     for (size_t i = 0; i < nics->count; i++) {
         if (self->local.distances[i] != DISTANCE_UNREACHABLE)
-            self->local.distances[i] = place_distance("/sys", &memory, &nics->nics[i].place);
+            self->local.distances[i] = location_distance("/sys", &memory, &nics->nics[i].location);
     }
 }
 
@@ -159,7 +159,7 @@ static covey_status register_host(region *self, const nic_set *nics, const covey
                     "%s; it must be mapped, and if read-only registered with COVEY_READ alone",
                     covey_error());
     COVEY_TRY(status);
-    measure_distances(self, nics, place_of_memory(self->data, self->bytes));
+    measure_distances(self, nics, location_of_memory(self->data, self->bytes));
     return COVEY_OK;
 }
 
@@ -172,7 +172,7 @@ static covey_status register_dmabuf(region *self, const nic_set *nics, covey_dev
     return status;
 }
 
-/* Nothing tells whether a path works but trying it. */
+/* No call says whether dma-buf or peermem works, so each is tried in turn. */
 static covey_status register_gpu(region *self, const nic_set *nics, covey_device device)
 {
     const char *wanted = setting_text(SETTING_VERBS_GPU_PATH);
@@ -200,7 +200,8 @@ static covey_status register_gpu(region *self, const nic_set *nics, covey_device
     }
     char address[GPU_PCI_BYTES];
     bool placed = gpu_pci_address(device, address) == COVEY_OK;
-    measure_distances(self, nics, placed ? place_of_pci("/sys", address) : (place){.node = -1});
+    measure_distances(self, nics,
+                      placed ? location_of_pci("/sys", address) : (bus_location){.node = -1});
     log_write(COVEY_LOG_DEBUG, "NICs reach %" PRIu64 " bytes of GPU %d by %s%s%s", self->bytes,
               device - 1, self->path, *self->reason ? ": " : "", self->reason);
     return COVEY_OK;

@@ -14,10 +14,10 @@ typedef struct {
     size_t segments;
     uint32_t *keys; /* each NIC's, for every segment in turn */
     uint32_t distances[NIC_MAX];
-} key_table;
+} nic_keys;
 
 /* The key for `address` on one NIC. Lowers `bytes` to what that key covers. */
-static inline uint32_t key_find(const key_table *table, size_t nic_index, uint64_t address,
+static inline uint32_t key_find(const nic_keys *table, size_t nic_index, uint64_t address,
                                 uint64_t *bytes)
 {
     if (table->segments == 1)
@@ -29,7 +29,7 @@ static inline uint32_t key_find(const key_table *table, size_t nic_index, uint64
 }
 
 typedef struct {
-    key_table local;
+    nic_keys local;
     struct ibv_mr **registered; /* laid out as the keys are; NULL where a NIC refused */
     char *data;
     uint64_t bytes;
@@ -54,7 +54,7 @@ void region_close(region_set *set, region *self);
 
 /* A peer's buffer. */
 typedef struct {
-    key_table table;
+    nic_keys table;
     uint64_t address;
     uint32_t atomic_nics; /* a bit for each of its NICs that may do atomics */
 } remote_keys;

@@ -29,9 +29,9 @@ static long read_number(const char *path, int position)
     return number;
 }
 
-static place place_of_link(const char *link)
+static bus_location location_of_link(const char *link)
 {
-    place found = {.node = -1};
+    bus_location found = {.node = -1};
     char real[PATH_MAX], file[PATH_MAX];
     if (!realpath(link, real))
         return found;
@@ -44,21 +44,21 @@ static place place_of_link(const char *link)
     return found;
 }
 
-place place_of_nic(const char *sysfs, const char *name)
+bus_location location_of_nic(const char *sysfs, const char *name)
 {
     char link[PATH_MAX];
     (void)snprintf(link, sizeof link, "%s/class/infiniband/%s/device", sysfs, name);
-    return place_of_link(link);
+    return location_of_link(link);
 }
 
-place place_of_pci(const char *sysfs, const char *address)
+bus_location location_of_pci(const char *sysfs, const char *address)
 {
     char link[PATH_MAX];
     (void)snprintf(link, sizeof link, "%s/bus/pci/devices/%s", sysfs, address);
-    return place_of_link(link);
+    return location_of_link(link);
 }
 
-place place_of_memory(const void *data, uint64_t bytes)
+bus_location location_of_memory(const void *data, uint64_t bytes)
 {
     const void *pages[MEMORY_SAMPLES];
     int nodes[MEMORY_SAMPLES];
@@ -66,11 +66,11 @@ place place_of_memory(const void *data, uint64_t bytes)
         pages[i] = (const char *)data + bytes / MEMORY_SAMPLES * i;
     /* With no target nodes this moves nothing, and only reports. */
     if (syscall(SYS_move_pages, 0, (long)MEMORY_SAMPLES, pages, NULL, nodes, 0) != 0)
-        return (place){.node = -1};
-    place found = {.node = -1};
+        return (bus_location){.node = -1};
+    bus_location found = {.node = -1};
     for (size_t i = 0; i < MEMORY_SAMPLES; i++) {
         if (nodes[i] >= 0 && found.node >= 0 && nodes[i] != found.node)
-            return (place){.node = -1};
+            return (bus_location){.node = -1};
         if (nodes[i] >= 0)
             found.node = nodes[i];
     }
@@ -94,13 +94,13 @@ static unsigned shared_steps(const char *a, const char *b)
     return steps;
 }
 
-unsigned place_distance(const char *sysfs, const place *a, const place *b)
+unsigned location_distance(const char *sysfs, const bus_location *a, const bus_location *b)
 {
     /* The first step is the host bridge and the second its root port; switches come after. */
     unsigned shared = shared_steps(a->path, b->path);
     if (shared >= 2)
         return count_steps(a->path) + count_steps(b->path) - 2 * shared;
-    /* Virtual machines put devices of every node on one bus, so the node speaks first. */
+    /* Virtual machines put the devices of every node on one bus, so compare nodes first. */
     if (a->node < 0 || b->node < 0 || a->node == b->node)
         return shared ? DISTANCE_HOST_BRIDGE : DISTANCE_NODE;
     char file[PATH_MAX];

@@ -3,13 +3,13 @@
 
 #include <covey/status.h>
 
-#define PLACE_PATH_BYTES 256
+#define LOCATION_PATH_BYTES 256
 
 /* Where something sits in the machine. */
 typedef struct {
-    char path[PLACE_PATH_BYTES]; /* "pci0000:00/0000:00:01.0/..."; empty if it is not on PCI */
-    int node;                    /* NUMA node, or -1 */
-} place;
+    char path[LOCATION_PATH_BYTES]; /* "pci0000:00/0000:00:01.0/..."; empty if it is not on PCI */
+    int node;                       /* NUMA node, or -1 */
+} bus_location;
 
 /* Distances. Below the first, the two share a PCI switch and the number counts the hops. */
 enum {
@@ -18,14 +18,14 @@ enum {
     DISTANCE_SOCKETS = 128, /* plus the firmware's distance between the nodes */
 };
 
-/* `sysfs` is "/sys" but in tests. What cannot be read gives a place that is near nothing. */
-place place_of_nic(const char *sysfs, const char *name);
-place place_of_pci(const char *sysfs, const char *address);
+/* `sysfs` is "/sys" but in tests. What cannot be read gives a location that is near nothing. */
+bus_location location_of_nic(const char *sysfs, const char *name);
+bus_location location_of_pci(const char *sysfs, const char *address);
 
 /* The node of host memory, or none if it is spread over several. */
-place place_of_memory(const void *data, uint64_t bytes);
+bus_location location_of_memory(const void *data, uint64_t bytes);
 
-unsigned place_distance(const char *sysfs, const place *a, const place *b);
+unsigned location_distance(const char *sysfs, const bus_location *a, const bus_location *b);
 
 /* Such as "behind one PCI switch". Static text. */
 const char *distance_text(unsigned distance);
