@@ -95,7 +95,10 @@ static void close_listener(void *arg)
     self->listener = NULL;
 }
 
-/* A byte ends an agent that has no job yet, and the end of its input ends any. */
+/*
+ * Stops taking jobs. A byte on an agent's input ends it if it has no job; closing the input ends it
+ * anyway.
+ */
 static void drain(daemon_state *self, bool end_jobs)
 {
     loop_call(self->loop, close_listener, self);

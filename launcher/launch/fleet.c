@@ -290,9 +290,9 @@ static covey_status fleet_fill(fleet *self)
         COVEY_TRY(hosts_make(self, 1));
         self->hosts[0].listed = (listed_host){.name = "localhost"};
     } else if (options->source == HOSTS_BY_SSH || options->source == HOSTS_BY_DAEMONS) {
-        COVEY_TRY(hosts_make(self, options->hosts.count));
+        COVEY_TRY(hosts_make(self, options->hosts.listed.count));
         for (size_t i = 0; i < self->count; i++)
-            self->hosts[i].listed = options->hosts.hosts[i];
+            self->hosts[i].listed = options->hosts.listed.items[i];
     }
     COVEY_TRY(starters_add(self));
     self->began = options->source == HOSTS_BY_SLURM ? COVEY_FOREVER : clock_now();

@@ -33,8 +33,8 @@ static bool is_shared(const launch_options *options, const char *entry)
 {
     size_t length = strcspn(entry, "=");
 #define NAMED(name) (strlen(name) == length && strncmp(entry, (name), length) == 0)
-    for (size_t i = 0; i < options->shared_count; i++) {
-        if (NAMED(options->shared[i]))
+    for (size_t i = 0; i < options->shared.count; i++) {
+        if (NAMED(options->shared.items[i]))
             return true;
     }
     for (setting_id id = 0; id < SETTING_TOTAL; id++) {

@@ -62,15 +62,15 @@ static void put_scheduler(FILE *script, const launch_options *options)
     bool slurm = options->source == HOSTS_BY_SLURM;
     fprintf(script, "%sexec %s", slurm ? FORGET_TASKS : "",
             setting_text(slurm ? SETTING_SRUN : SETTING_MPIRUN));
-    size_t nodes = options->nodes ? options->nodes : options->hosts.count;
+    size_t nodes = options->nodes ? options->nodes : options->hosts.listed.count;
     if (nodes)
         fprintf(script, slurm ? " --nodes=%zu" : " -n %zu", nodes);
-    for (size_t i = 0; i < options->hosts.count; i++)
+    for (size_t i = 0; i < options->hosts.listed.count; i++)
         fprintf(script, "%s%s",
                 i       ? ","
                 : slurm ? " --nodelist="
                         : " -host ",
-                options->hosts.hosts[i].name);
+                options->hosts.listed.items[i].name);
     fprintf(script, " %s /bin/sh -c", options->starter_options ? options->starter_options : "");
     put_quoted(script, GUARDED_AGENT);
     put_quoted(script, remote_path());

@@ -13,7 +13,8 @@
 
 #define BLANKS " \t\r\n\v\f"
 #define DIGITS "0123456789"
-#define REPEATS_PER_HOST 2 /* by ranges, which a few bytes could otherwise keep going */
+/* Bounds the time: a few bytes of overlapping ranges can name the same hosts billions of times. */
+#define REPEATS_PER_HOST 2
 
 static bool is_number(const char *text)
 {
@@ -55,25 +56,18 @@ static covey_status add_one(host_list *list, const listed_host *host)
     for (char *at = key; *at; at++)
         *at = (char)tolower((unsigned char)*at);
     bool repeat = json_object_get(list->seen, key);
-    if (!repeat && list->count == most)
+    if (!repeat && list->listed.count == most)
         return fail(COVEY_LIMIT, "too many hosts are listed; the limit is %zu", most);
     if (++list->mentions > list->words + most * (1 + REPEATS_PER_HOST))
         return fail(COVEY_LIMIT, "the ranges name the same hosts too often: list each once");
     if (repeat)
         return COVEY_OK;
-    if (list->count == list->capacity) {
-        listed_host *longer = reallocarray(list->hosts, 2 * list->count + 8, sizeof *longer);
-        if (!longer)
-            return fail_no_memory();
-        list->hosts = longer;
-        list->capacity = 2 * list->count + 8;
-    }
+
     if (!list->seen)
         list->seen = json_object();
     if (json_object_set_new(list->seen, key, json_true()) != 0)
         return fail_no_memory();
-    list->hosts[list->count++] = *host;
-    return COVEY_OK;
+    return ARRAY_ADD(&list->listed, *host);
 }
 
 /* Reads "7" or "01-04", and the comma or bracket after it. NULL if that is not what is there. */
@@ -275,7 +269,7 @@ covey_status host_list_add_file(host_list *list, const char *path)
 
 void host_list_clear(host_list *list)
 {
-    free(list->hosts);
+    free(list->listed.items);
     json_decref(list->seen);
     *list = (host_list){0};
 }

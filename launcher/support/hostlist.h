@@ -1,6 +1,7 @@
 /* Hosts as people list them: on a command line, in Slurm's ranges, and in MPI's host files. */
 #pragma once
 
+#include "base/array.h"
 #include <covey/status.h>
 
 typedef struct {
@@ -11,14 +12,13 @@ typedef struct {
 
 /* In order of first mention, without repeats. All zero is empty. */
 typedef struct {
-    listed_host *hosts;
-    size_t count;
+    ARRAY(listed_host) listed;
 
     /* Set it first: the number after a colon is a port. Otherwise it counts slots, as for MPI. */
     bool colon_is_port;
 
     struct json_t *seen;
-    size_t capacity, words, mentions;
+    size_t words, mentions;
 } host_list;
 
 /* Adds "a,b user@c node[01-04,7] [::1]:2". Slots are read and ignored: meshes give the shape. */

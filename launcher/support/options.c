@@ -69,14 +69,11 @@ bool is_host_option(const char *argument)
 
 static covey_status share_variable(launch_options *options, const char *text)
 {
-    char **longer = reallocarray(options->shared, options->shared_count + 1, sizeof *longer);
-    if (!longer)
-        return fail_no_memory();
-    options->shared = longer;
     char *name = strndup(text, strcspn(text, "="));
-    if (!name)
+    if (!name || ARRAY_ADD(&options->shared, name) != COVEY_OK) {
+        free(name);
         return fail_no_memory();
-    longer[options->shared_count++] = name;
+    }
     const char *equals = strchr(text, '=');
     if (equals && setenv(name, equals + 1, true) != 0)
         return fail(COVEY_INVALID, "--env takes NAME or NAME=VALUE, not \"%s\"", text);
@@ -96,14 +93,14 @@ static covey_status choose_source(launch_options *options, host_source source)
 static covey_status list_hosts(launch_options *options, int option, const char *value)
 {
     host_list *list = &options->hosts;
-    if (list->count && list->colon_is_port != (option == OPTION_AGENTS))
+    if (list->listed.count && list->colon_is_port != (option == OPTION_AGENTS))
         return fail(COVEY_INVALID,
                     "--agents lists the hosts itself: give no --hosts or --hostfile");
     list->colon_is_port = option == OPTION_AGENTS;
     if (option == OPTION_HOSTFILE)
         return host_list_add_file(list, value);
     COVEY_TRY(host_list_add(list, value));
-    if (!list->count)
+    if (!list->listed.count)
         return fail(COVEY_INVALID, "the list of hosts is empty");
     return option == OPTION_AGENTS ? choose_source(options, HOSTS_BY_DAEMONS) : COVEY_OK;
 }
@@ -149,8 +146,8 @@ static covey_status take(void *arg, int option, const char *value)
 static covey_status logins_check(const launch_options *options)
 {
     bool daemons = options->source == HOSTS_BY_DAEMONS;
-    for (size_t i = 0; options->source != HOSTS_BY_SSH && i < options->hosts.count; i++) {
-        const listed_host *host = &options->hosts.hosts[i];
+    for (size_t i = 0; options->source != HOSTS_BY_SSH && i < options->hosts.listed.count; i++) {
+        const listed_host *host = &options->hosts.listed.items[i];
         if (*host->user || (host->port && !daemons))
             return fail(COVEY_INVALID, "%s is listed with a %s, which is for ssh: %s takes none",
                         host->name, *host->user ? "user" : "port",
@@ -163,7 +160,7 @@ static covey_status logins_check(const launch_options *options)
 
 static covey_status settle(launch_options *options)
 {
-    if (options->source == HOSTS_HERE && options->hosts.count)
+    if (options->source == HOSTS_HERE && options->hosts.listed.count)
         options->source = HOSTS_BY_SSH;
     if (!options->secret_file && *setting_text(SETTING_SECRET_FILE))
         options->secret_file = setting_text(SETTING_SECRET_FILE);
@@ -199,7 +196,7 @@ int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
 void launch_options_clear(launch_options *options)
 {
     host_list_clear(&options->hosts);
-    for (size_t i = 0; i < options->shared_count; i++)
-        free(options->shared[i]);
-    free(options->shared);
+    for (size_t i = 0; i < options->shared.count; i++)
+        free(options->shared.items[i]);
+    free(options->shared.items);
 }

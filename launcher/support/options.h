@@ -18,8 +18,7 @@ typedef struct {
     const char *starter_options; /* for srun or mpirun, as shell text; may be NULL */
     uint32_t nodes;              /* 0 leaves it to srun or mpirun */
     const char *secret_file, *output_directory, *trace_file;
-    char **shared; /* the names of the variables that --env has put in our environment */
-    size_t shared_count;
+    ARRAY(char *) shared;   /* the names of the variables that --env has put in our environment */
     bool wants_master_port; /* the controller gets a free port of the first host in MASTER_PORT */
 } launch_options;
 

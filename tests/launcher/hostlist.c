@@ -6,7 +6,8 @@
 static const char *spelled(host_list *list)
 {
     const char *text = "";
-    for (const listed_host *host = list->hosts; host < list->hosts + list->count; host++)
+    for (const listed_host *host = list->listed.items;
+         host < list->listed.items + list->listed.count; host++)
         text =
             test_format("%s%s%s%s%s%s", text, *text ? " " : "", host->user, *host->user ? "@" : "",
                         host->name, host->port ? test_format("=%u", host->port) : "");
