@@ -91,7 +91,7 @@ def place_of(tensor: Any) -> object:
     return id(tensor)
 
 
-class Loan:
+class Export:
     """Keeps a tensor's memory valid. The capsule stays unconsumed, so it runs the deleter."""
 
     def __init__(self, tensor: Tensor) -> None:

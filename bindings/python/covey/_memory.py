@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias
 
 from . import _native as c
-from ._dlpack import Loan, place_of
+from ._dlpack import Export, place_of
 from ._errors import Error, Status
 from ._future import Future, blocking, interruptible, nothing
 from ._lifetime import POST, Resource, expect, forget, lock
@@ -95,33 +95,33 @@ class RemoteBuffer:
 class Memory(Resource):
     """A registered tensor, from Transport.register_tensor(). It keeps the tensor alive."""
 
-    def __init__(self, parent: Resource, transport: int, loan: Loan, access: Access | None) -> None:
+    def __init__(self, parent: Resource, transport: int, export: Export, access: Access | None) -> None:
         """Needs the lock."""
         rights = _access(access)
-        if loan.read_only and rights & c.WRITE:
+        if export.read_only and rights & c.WRITE:
             raise Error(Status.DENIED, "the tensor is read-only, so nothing may be written to it")
-        claim = Claim([loan], self._evict)
+        claim = Claim([export], self._evict)
         released = expect(claim.release)
         options = c.options(
             c.BufferOptions,
-            access=c.READ if loan.read_only else rights,
+            access=c.READ if export.read_only else rights,
             release=POST,
             release_arg=released,
         )
         try:
             buffer = c.create(
-                lib.covey_tensor_register, transport, ctypes.byref(loan.managed), options
+                lib.covey_tensor_register, transport, ctypes.byref(export.managed), options
             )
         except Error:
             forget(released)
             claim.release()
             raise
         self._transport = transport
-        self._loan: Loan | None = loan
+        self._export: Export | None = export
         self._moved = ""  # why it was deregistered, if not by the program
-        self._read_only = loan.read_only
+        self._read_only = export.read_only
         self._remote = RemoteBuffer._at(lib.covey_buffer_handle(buffer))
-        self._gpus = gpus_of(loan.tensor, self._remote._handle.device)
+        self._gpus = gpus_of(export.tensor, self._remote._handle.device)
         self._on_close: Callable[[], object] = lambda: None
         super().__init__(parent, buffer)
 
@@ -147,8 +147,8 @@ class Memory(Resource):
 
     def _is_in_place(self) -> bool:
         """Deregisters it if the tensor has other memory now. Needs the lock."""
-        if self._address and self._loan:
-            if place_of(self._loan.tensor) != self._loan.place:
+        if self._address and self._export:
+            if place_of(self._export.tensor) != self._export.place:
                 self._lose("it was resized, or its `data` was set")
             elif self._gpus and lib.covey_buffer_check(self._address):
                 self._lose("its GPU memory was freed or mapped anew")
@@ -158,8 +158,8 @@ class Memory(Resource):
         """Comes before each transfer. Needs the lock."""
         self._is_in_place()
         self._live()
-        if filling and self._loan:
-            mark_changed([self._loan.tensor])
+        if filling and self._export:
+            mark_changed([self._export.tensor])
 
     def size(self) -> int:
         """In bytes, from the first element to the end of the last."""
@@ -205,7 +205,7 @@ class Memory(Resource):
         with lock:
             on_close, self._on_close = self._on_close, lambda: None
             on_close()
-            self._loan = None
+            self._export = None
             return Future(lib.covey_buffer_drop, (self._take(), duration), nothing)
 
     def _discard(self) -> None:

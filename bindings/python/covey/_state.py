@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from . import _native as c
-from ._dlpack import Loan, Tensor, place_of
+from ._dlpack import Export, Tensor, place_of
 from ._errors import Error, Status
 from ._future import Future, nothing
 from ._lifetime import POST, Resource, expect, forget, lock
@@ -93,14 +93,14 @@ class Source:
         return look.state if is_function else self.model
 
 
-def _block(name: str, value: Tensor | Shard, loan: Loan) -> Any:
+def _block(name: str, value: Tensor | Shard, export: Export) -> Any:
     block = c.Block(c.encode(name))
-    c.check(lib.covey_block_from_tensor(ctypes.byref(loan.managed), ctypes.byref(block)))
+    c.check(lib.covey_block_from_tensor(ctypes.byref(export.managed), ctypes.byref(block)))
     if isinstance(value, Shard):
         dims = block.layout.dims
         if not len(value.whole) == len(value.start) == dims:
             raise Error(Status.INVALID, f"`whole` and `start` must each have {dims} numbers")
-        scales = [1] * (dims - 1) + [loan.values_per_element]
+        scales = [1] * (dims - 1) + [export.values_per_element]
         for i in range(dims):
             block.whole[i] = c.unsigned(value.whole[i] * scales[i], "a length", 63)
             block.start[i] = c.unsigned(value.start[i] * scales[i], "a start", 63)
@@ -116,21 +116,21 @@ class Set(Resource):
         """Needs the lock."""
         self.look: Look | None = look
         self.gpus: set[Gpu] = set()
-        loans, blocks = [], []
+        exports, blocks = [], []
         for name, value in look.state.items():
             try:
-                loans.append(Loan(look.tensors[name]))
-                if filled and loans[-1].read_only:
+                exports.append(Export(look.tensors[name]))
+                if filled and exports[-1].read_only:
                     raise Error(Status.DENIED, "it is read-only, so nothing may be written to it")
-                blocks.append(_block(name, value, loans[-1]))
+                blocks.append(_block(name, value, exports[-1]))
             except (Error, TypeError, BufferError) as cause:
                 status = cause.status if isinstance(cause, Error) else Status.INVALID
                 message = cause.message if isinstance(cause, Error) else cause
                 raise Error(status, f"tensor {name!r}: {message}") from cause
         # Another thread may have moved a storage between the look and the lock.
-        look.places = {name: loan.place for name, loan in zip(look.state, loans, strict=True)}
+        look.places = {name: export.place for name, export in zip(look.state, exports, strict=True)}
         self.changes = change_count(look.tensors.values())  # as of the latest update's start
-        claim = Claim(loans, evict)
+        claim = Claim(exports, evict)
         released = expect(claim.release)
         options = c.options(c.TensorsOptions, access=c.READ, release=POST, release_arg=released)
         try:
@@ -143,12 +143,12 @@ class Set(Resource):
             raise
         super().__init__(parent, address)
         self._gpu_buffers: set[int] = set()
-        for index, loan in enumerate(loans):
+        for index, export in enumerate(exports):
             buffer = c.Block.from_address(lib.covey_tensors_block(address, index)).buffer
             if not buffer:
                 continue
             device = c.Handle.from_address(lib.covey_buffer_handle(buffer)).device
-            self.gpus |= gpus_of(loan.tensor, device)
+            self.gpus |= gpus_of(export.tensor, device)
             if device != c.HOST:
                 self._gpu_buffers.add(buffer)
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._dlpack import Loan
+from ._dlpack import Export
 from ._errors import Error, Status
 from ._lifetime import lock
 from ._torch import is_torch
@@ -33,11 +33,11 @@ _moving = threading.RLock()  # one move at a time, since each holds several evic
 class Claim:
     """Keeps tensors and guards their storages, from before they are registered until release()."""
 
-    def __init__(self, loans: Sequence[Loan], evict: Evictor) -> None:
+    def __init__(self, exports: Sequence[Export], evict: Evictor) -> None:
         self.evict = evict
         self.released = threading.Event()
-        self._loans = loans
-        tensors: list[Any] = [loan.tensor for loan in loans]
+        self._exports = exports
+        tensors: list[Any] = [export.tensor for export in exports]
         storages = [tensor.untyped_storage() for tensor in tensors if is_torch(tensor)]
         self._storages = {id(storage): storage for storage in storages}
         with lock:
@@ -55,7 +55,7 @@ class Claim:
                     del _claims[key]
                     for name in _MOVERS:
                         delattr(storage, name)
-        self._loans = ()
+        self._exports = ()
         self.released.set()
 
 

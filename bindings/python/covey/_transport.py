@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from . import _native as c
-from ._dlpack import Loan, Tensor
+from ._dlpack import Export, Tensor
 from ._errors import Error, Status
 from ._future import Future, blocking, interruptible
 from ._lifetime import Resource, lock
@@ -103,7 +103,7 @@ class Transport(Resource):
         with lock:
             if key in self._registered and self._registered[key]._is_in_place():
                 raise Error(Status.INVALID, "the tensor is registered already")
-            memory = Memory(self, self._live(), Loan(tensor), access)
+            memory = Memory(self, self._live(), Export(tensor), access)
             if memory._remote.strides and not strided:
                 memory._discard()
                 raise Error(
