@@ -40,11 +40,11 @@ covey_status endpoint_wake(covey_weights *endpoint)
 /* ---- Requests, on the program's side ---- */
 
 typedef struct {
-    gpu_job job;
+    gpu_task job;
     covey_future *future;
 } stream_gate;
 
-static void on_stream_done(gpu_job *job, covey_status status)
+static void on_stream_done(gpu_task *job, covey_status status)
 {
     stream_gate *gate = CONTAINER_OF(job, stream_gate, job);
     future_settle(gate->future, status);

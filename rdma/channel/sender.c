@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "rdma/engine/services.h"
+#include "rdma/engine/transport.h"
 
 #include <assert.h>
 #include <stdio.h>

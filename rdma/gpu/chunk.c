@@ -28,35 +28,35 @@ static const struct chunk_rule {
 static const struct chunk_rule digest_rule = {1024 * MIB, UINT64_MAX, 0, false};
 
 typedef struct {
-    gpu_job *job;
+    gpu_task *task;
     gpu_slot *slot;
     const struct chunk_rule *rule;
     uint64_t room;     /* bytes that may still be added */
     size_t taken;      /* segments so far, for the kernel or the engine */
-    size_t page_count; /* of the job's pages, those that every piece moves before the next ones */
+    size_t page_count; /* of the task's pages, those that every piece moves before the next ones */
     kernel_segment *segments;
     uint32_t count, tiles;
     char *bounce;
 } chunk;
 
-bool chunk_remains(const gpu_job *job)
+bool chunk_remains(const gpu_task *task)
 {
-    return job->progress.piece < job->count &&
-           (!job->to_pages || job->progress.page < job->page_count);
+    return task->progress.piece < task->count &&
+           (!task->to_pages || task->progress.page < task->page_count);
 }
 
 static void take_rows(chunk *work, const gpu_piece *piece, uint64_t rows, kernel_segment *segment)
 {
-    gpu_job *job = work->job;
-    uint64_t row = job->progress.row, skipped = job->to_pages ? 0 : row;
-    job->progress.row += rows;
+    gpu_task *task = work->task;
+    uint64_t row = task->progress.row, skipped = task->to_pages ? 0 : row;
+    task->progress.row += rows;
     *segment = (kernel_segment){
         .to = (char *)piece->to + skipped * piece->to_stride,
         .from = (const char *)piece->from + skipped * piece->from_stride,
         .bytes = piece->bytes,
         .to_stride = piece->to_stride,
         .from_stride = piece->from_stride,
-        .pages = job->to_pages ? (const kernel_page *)work->slot->device_table + row : NULL,
+        .pages = task->to_pages ? (const kernel_page *)work->slot->device_table + row : NULL,
         .rows = (uint32_t)rows,
     };
 }
@@ -64,14 +64,14 @@ static void take_rows(chunk *work, const gpu_piece *piece, uint64_t rows, kernel
 /* As much of the current row as there is room for. */
 static void take_bytes(chunk *work, const gpu_piece *piece, kernel_segment *segment)
 {
-    gpu_job *job = work->job;
-    uint64_t row = job->progress.row, offset = job->progress.offset;
-    uint64_t to_row = job->to_pages ? job->to_pages[job->progress.page + row] : row;
-    uint64_t from_row = job->to_pages ? job->from_pages[job->progress.page + row] : row;
+    gpu_task *task = work->task;
+    uint64_t row = task->progress.row, offset = task->progress.offset;
+    uint64_t to_row = task->to_pages ? task->to_pages[task->progress.page + row] : row;
+    uint64_t from_row = task->to_pages ? task->from_pages[task->progress.page + row] : row;
     uint64_t bytes = MIN(piece->bytes - offset, work->room);
     bool row_ends = offset + bytes == piece->bytes;
-    job->progress.offset = row_ends ? 0 : offset + bytes;
-    job->progress.row = row + row_ends;
+    task->progress.offset = row_ends ? 0 : offset + bytes;
+    task->progress.row = row + row_ends;
     *segment = (kernel_segment){
         .to = (char *)piece->to + to_row * piece->to_stride + offset,
         .from = (const char *)piece->from + from_row * piece->from_stride + offset,
@@ -80,24 +80,24 @@ static void take_bytes(chunk *work, const gpu_piece *piece, kernel_segment *segm
     };
 }
 
-/* Moves the job's cursor past `segment`, which may be empty. */
+/* Moves the task's cursor past `segment`, which may be empty. */
 static void take_segment(chunk *work, kernel_segment *segment)
 {
-    gpu_job *job = work->job;
+    gpu_task *task = work->task;
     gpu_piece made;
-    const gpu_piece *piece = job->pieces ? &job->pieces[job->progress.piece] : &made;
-    if (!job->pieces)
-        job->piece_at(job, job->progress.piece, &made);
-    uint64_t rows = job->to_pages ? work->page_count : MAX(piece->rows, 1);
-    uint64_t left = rows - job->progress.row, bytes = piece->bytes;
-    if (left > 1 && !job->progress.offset && !work->rule->row_by_row && bytes &&
+    const gpu_piece *piece = task->pieces ? &task->pieces[task->progress.piece] : &made;
+    if (!task->pieces)
+        task->piece_at(task, task->progress.piece, &made);
+    uint64_t rows = task->to_pages ? work->page_count : MAX(piece->rows, 1);
+    uint64_t left = rows - task->progress.row, bytes = piece->bytes;
+    if (left > 1 && !task->progress.offset && !work->rule->row_by_row && bytes &&
         bytes < work->rule->engine_row && bytes <= work->room)
         take_rows(work, piece, MIN(left, work->room / bytes), segment);
     else
         take_bytes(work, piece, segment);
-    if (job->progress.row == rows || !bytes) {
-        job->progress.row = 0;
-        job->progress.piece++;
+    if (task->progress.row == rows || !bytes) {
+        task->progress.row = 0;
+        task->progress.piece++;
     }
 }
 
@@ -105,7 +105,7 @@ static void take_segment(chunk *work, kernel_segment *segment)
  */
 static void bounce(chunk *work, kernel_segment *segment)
 {
-    bool inward = work->job->ends == GPU_ENDS_FROM_PAGEABLE;
+    bool inward = work->task->ends == GPU_ENDS_FROM_PAGEABLE;
     uintptr_t other = (uintptr_t)(inward ? segment->to : segment->from);
     char *place = work->bounce + (other - (uintptr_t)work->bounce) % SLOT_BOUNCE_ALIGNMENT;
     work->bounce = place + segment->bytes;
@@ -113,7 +113,7 @@ static void bounce(chunk *work, kernel_segment *segment)
         segment->from = memcpy(place, segment->from, segment->bytes);
     } else {
         gpu_slot *slot = work->slot;
-        slot->landings[slot->landing_count++] = (slot_landing){segment->to, place, segment->bytes};
+        slot->copy_backs[slot->copy_back_count++] = (copy_back){segment->to, place, segment->bytes};
         segment->to = place;
     }
 }
@@ -132,7 +132,7 @@ static covey_status add_segment(chunk *work)
         return COVEY_OK;
     work->taken++;
     work->room -= MIN(MAX(segment->bytes * segment->rows, work->rule->engine_cost), work->room);
-    if (work->job->ends == GPU_ENDS_FROM_PAGEABLE || work->job->ends == GPU_ENDS_TO_PAGEABLE)
+    if (work->task->ends == GPU_ENDS_FROM_PAGEABLE || work->task->ends == GPU_ENDS_TO_PAGEABLE)
         bounce(work, segment);
     if (segment->bytes >= work->rule->engine_row)
         return engine_copy(work, segment);
@@ -144,8 +144,8 @@ static covey_status add_segment(chunk *work)
 
 static covey_status add_segments(chunk *work)
 {
-    const gpu_job *job = work->job;
-    while (job->progress.piece < job->count && work->room && work->taken < SLOT_SEGMENTS)
+    const gpu_task *task = work->task;
+    while (task->progress.piece < task->count && work->room && work->taken < SLOT_SEGMENTS)
         COVEY_TRY(add_segment(work));
     return COVEY_OK;
 }
@@ -164,10 +164,10 @@ static covey_status kernel_launch(chunk *work, void *kernel)
 }
 
 /* The table starts with the sum, which goes to the GPU as zero and comes back after the kernel. */
-static covey_status digest_launch(gpu_job *job, gpu_slot *slot)
+static covey_status digest_launch(gpu_task *task, gpu_slot *slot)
 {
     uint64_t *sum = (uint64_t *)slot->table;
-    chunk work = {.job = job,
+    chunk work = {.task = task,
                   .slot = slot,
                   .rule = &digest_rule,
                   .room = digest_rule.bytes,
@@ -180,20 +180,20 @@ static covey_status digest_launch(gpu_job *job, gpu_slot *slot)
     return DRIVER(cuMemcpyAsync, sum, slot->device_table, sizeof *sum, slot->stream);
 }
 
-covey_status chunk_launch(gpu_job *job, gpu_slot *slot)
+covey_status chunk_launch(gpu_task *task, gpu_slot *slot)
 {
-    if (job->kind == GPU_DIGEST)
-        return digest_launch(job, slot);
-    const struct chunk_rule *rule = &rules[job->ends];
-    size_t first_page = job->progress.page;
-    size_t page_count = job->to_pages ? MIN(job->page_count - first_page, SLOT_PAGES) : 0;
+    if (task->kind == GPU_DIGEST)
+        return digest_launch(task, slot);
+    const struct chunk_rule *rule = &rules[task->ends];
+    size_t first_page = task->progress.page;
+    size_t page_count = task->to_pages ? MIN(task->page_count - first_page, SLOT_PAGES) : 0;
     size_t listed = rule->row_by_row ? 0 : page_count;
     kernel_page *pages = (kernel_page *)slot->table;
     for (size_t i = 0; i < listed; i++)
-        pages[i] = (kernel_page){job->to_pages[first_page + i], job->from_pages[first_page + i]};
+        pages[i] = (kernel_page){task->to_pages[first_page + i], task->from_pages[first_page + i]};
 
     chunk work = {
-        .job = job,
+        .task = task,
         .slot = slot,
         .rule = rule,
         .room = rule->bytes,
@@ -202,9 +202,9 @@ covey_status chunk_launch(gpu_job *job, gpu_slot *slot)
         .bounce = slot->bounce,
     };
     COVEY_TRY(add_segments(&work));
-    if (job->to_pages && job->progress.piece == job->count) {
-        job->progress.page += page_count;
-        job->progress.piece = 0;
+    if (task->to_pages && task->progress.piece == task->count) {
+        task->progress.page += page_count;
+        task->progress.piece = 0;
     }
 
     if (work.count == 1 && work.segments->rows == 1 && !work.segments->pages)

@@ -3,10 +3,10 @@
 
 #include "rdma/gpu/slot.h"
 
-bool chunk_remains(const gpu_job *job);
+bool chunk_remains(const gpu_task *task);
 
 /*
- * Launches the job's next chunk on the slot's stream, in the device's context. Even after a failure
- * the stream may have work.
+ * Launches the task's next chunk on the slot's stream, in the device's context. Even after a
+ * failure the stream may have work.
  */
-covey_status chunk_launch(gpu_job *job, gpu_slot *slot);
+covey_status chunk_launch(gpu_task *task, gpu_slot *slot);

@@ -186,11 +186,6 @@ void gpu_free(covey_device device, void *data)
         log_write(COVEY_LOG_WARNING, "cannot free GPU memory: %s", covey_error());
 }
 
-covey_status gpu_pinned_alloc(covey_device device, uint64_t bytes, void **data)
-{
-    return covey_cuda_host_alloc(device, bytes, data);
-}
-
 void gpu_pinned_free(covey_device device, void *data)
 {
     if (covey_cuda_host_free(device, data) != COVEY_OK)

@@ -7,9 +7,11 @@
  */
 #pragma once
 
+#include "base/kept_error.h"
 #include "base/list.h"
 #include "rdma/gpu/order.h"
 
+#include <covey/cuda.h>
 #include <covey/layout.h>
 
 /*
@@ -29,8 +31,7 @@ uint64_t gpu_memory_id(const void *data, uint64_t bytes);
 covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data);
 void gpu_free(covey_device device, void *data);
 
-/* Pinned host memory for staging, which every GPU can reach. Slow: keep it. */
-covey_status gpu_pinned_alloc(covey_device device, uint64_t bytes, void **data);
+/* covey_cuda_host_free(), which logs a failure. */
 void gpu_pinned_free(covey_device device, void *data);
 
 /* ---- For NICs ---- */
@@ -66,12 +67,12 @@ covey_status gpu_pci_address(covey_device device, char address[GPU_PCI_BYTES]);
 
 /* ---- Work that ends later ---- */
 
-/* Runs jobs on a thread of its own, which starts with the first job and sleeps when idle. */
+/* Runs tasks on a thread of its own, which starts with the first task and sleeps when idle. */
 typedef struct gpu_queue gpu_queue;
 
 covey_status gpu_queue_create(gpu_queue **queue);
 
-/* Cancels the jobs that are left, runs their callbacks and joins the thread. Accepts NULL. */
+/* Cancels the tasks that are left, runs their callbacks and joins the thread. Accepts NULL. */
 void gpu_queue_destroy(gpu_queue *queue);
 
 /* At any alignment. */
@@ -99,16 +100,17 @@ typedef enum {
     GPU_COMPARE_SWAP, /* stores `operand` if `*word` is `expected`, and gives `previous` */
     GPU_FLUSH,        /* gpu_flush_nic_writes(), for callers on the loop */
     GPU_WAIT,         /* made by gpu_queue_after() */
-} gpu_job_kind;
+} gpu_task_kind;
 
-/* Zero it and fill it in. It and its pieces must stay valid until `done`. Jobs end in any order. */
-typedef struct gpu_job {
-    gpu_job_kind kind;
+/* Zero it and fill it in. It and its pieces must stay valid until `done`. Tasks end in any order.
+ */
+typedef struct gpu_task {
+    gpu_task_kind kind;
     covey_device device;
 
     gpu_ends ends;
     const gpu_piece *pieces; /* or NULL, and `piece_at` makes them */
-    void (*piece_at)(const struct gpu_job *job, size_t index, gpu_piece *piece);
+    void (*piece_at)(const struct gpu_task *task, size_t index, gpu_piece *piece);
     size_t count;
 
     /* If set, every piece moves row from_pages[i] to row to_pages[i], instead of its own rows. */
@@ -122,15 +124,14 @@ typedef struct gpu_job {
 
     /*
      * Runs once, on the queue's thread, when the GPU no longer touches the memory; covey_error()
-     * explains a failure. It may call CUDA and submit jobs, but holds up the queue meanwhile.
+     * explains a failure. It may call CUDA and submit tasks, but holds up the queue meanwhile.
      */
-    void (*done)(struct gpu_job *job, covey_status status);
+    void (*done)(struct gpu_task *task, covey_status status);
 
     struct { /* the queue's own */
         list_node node;
         _Atomic bool cancelled;
-        covey_status status;
-        char *message;
+        kept_error error;
         union {
             struct {
                 struct gpu_slot *slots[2];
@@ -140,26 +141,26 @@ typedef struct gpu_job {
             gpu_mark mark;
         };
     } progress;
-} gpu_job;
+} gpu_task;
 
 /* Makes no CUDA call. If it fails, `done` never runs. */
-covey_status gpu_queue_submit(gpu_queue *queue, gpu_job *job);
+covey_status gpu_queue_submit(gpu_queue *queue, gpu_task *task);
 
 /* As gpu_queue_submit(), but launches the first chunk from this thread, which saves a wake-up. */
-covey_status gpu_queue_start(gpu_queue *queue, gpu_job *job);
+covey_status gpu_queue_start(gpu_queue *queue, gpu_task *task);
 
 /* Does one turn of the queue's thread here, callbacks included, unless another thread is at it. */
 void gpu_queue_poll(gpu_queue *queue);
 
 /*
- * Runs `job->done` once the work that `order` names has ended. It never waits; call it on the
+ * Runs `task->done` once the work that `order` names has ended. It never waits; call it on the
  * user's thread. Returns COVEY_PENDING if `done` will run, and COVEY_OK if there was nothing to
  * wait for.
  */
-covey_status gpu_queue_after(gpu_queue *queue, const gpu_order *order, gpu_job *job);
+covey_status gpu_queue_after(gpu_queue *queue, const gpu_order *order, gpu_task *task);
 
-/* Makes the job end soon, with COVEY_CANCELLED if that won. The caller keeps `job` valid. */
-void gpu_queue_cancel(gpu_queue *queue, gpu_job *job);
+/* Makes the task end soon, with COVEY_CANCELLED if that won. The caller keeps `task` valid. */
+void gpu_queue_cancel(gpu_queue *queue, gpu_task *task);
 
-/* Does a job other than GPU_WAIT on this thread, and waits for it; `done` is not used. */
-covey_status gpu_job_run(gpu_job *job);
+/* Does a task other than GPU_WAIT on this thread, and waits for it; `done` is not used. */
+covey_status gpu_task_run(gpu_task *task);

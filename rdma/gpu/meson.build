@@ -20,7 +20,7 @@ sources += files(
   'device.c',
   'driver.c',
   'export.c',
-  'job.c',
+  'task.c',
   'memory.c',
   'order.c',
   'pointer.c',

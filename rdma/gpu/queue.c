@@ -1,17 +1,17 @@
 /*
  * The queue polls, because CUDA's own callbacks come late and never come after a fault.
  *
- * Submitted jobs wait in `incoming`. Whoever holds `turn`, the queue's thread or one that polls,
+ * Submitted tasks wait in `incoming`. Whoever holds `turn`, the queue's thread or one that polls,
  * moves them to `running` and steps them. Callbacks run with no lock held.
  */
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/thread.h"
-#include "rdma/gpu/job.h"
+#include "rdma/gpu/task.h"
 
 #include <stdlib.h>
 
-#define JOB_OF(link) CONTAINER_OF(link, gpu_job, progress.node)
+#define TASK_OF(link) CONTAINER_OF(link, gpu_task, progress.node)
 
 struct gpu_queue {
     small_lock lock; /* guards the next four */
@@ -52,13 +52,13 @@ static void queue_wake(gpu_queue *queue)
         futex_wake(&queue->news, 1);
 }
 
-/* Jobs that launched go to the back, so that a long one does not keep a slot to itself. */
-static bool launch_jobs(gpu_queue *queue)
+/* Tasks that launched go to the back, so that a long one does not keep a slot to itself. */
+static bool launch_tasks(gpu_queue *queue)
 {
     list_node served;
     list_init(&served);
     LIST_FOR_EACH (node, &queue->running) {
-        if (job_launch(JOB_OF(node))) {
+        if (task_launch(TASK_OF(node))) {
             list_remove(node);
             list_append(&served, node);
         }
@@ -71,6 +71,7 @@ static bool launch_jobs(gpu_queue *queue)
 /* Takes over the lock `turn`, and drops it. */
 static queue_state take_turn(gpu_queue *queue)
 {
+    assert_locked(&queue->turn);
     lock_take(&queue->lock);
     bool moved = !list_empty(&queue->incoming);
     queue_state state = {.stopping = queue->stopping};
@@ -80,25 +81,25 @@ static queue_state take_turn(gpu_queue *queue)
     list_node over;
     list_init(&over);
     LIST_FOR_EACH (node, &queue->running) {
-        gpu_job *job = JOB_OF(node);
+        gpu_task *task = TASK_OF(node);
         if (state.stopping)
-            atomic_store(&job->progress.cancelled, true);
-        moved |= job_collect(job);
-        if (job_is_over(job)) {
+            atomic_store(&task->progress.cancelled, true);
+        moved |= task_collect(task);
+        if (task_is_over(task)) {
             list_remove(node);
             list_append(&over, node);
         } else {
             state.busy = true;
-            state.copying |= job->kind != GPU_WAIT;
+            state.copying |= task->kind != GPU_WAIT;
         }
     }
-    if (launch_jobs(queue) || moved)
+    if (launch_tasks(queue) || moved)
         queue->moved_at = clock_now();
     state.moved_at = queue->moved_at;
     pthread_mutex_unlock(&queue->turn);
 
     for (list_node *node; (node = list_shift(&over));)
-        JOB_OF(node)->done(JOB_OF(node), job_finish(JOB_OF(node)));
+        TASK_OF(node)->done(TASK_OF(node), task_finish(TASK_OF(node)));
     return state;
 }
 
@@ -112,7 +113,7 @@ static void *queue_run(void *arg)
         queue_state state = take_turn(queue);
         if (state.stopping && !state.busy)
             return NULL;
-        int64_t until = state.busy ? job_next_look(state.moved_at, state.copying) : COVEY_FOREVER;
+        int64_t until = state.busy ? task_next_look(state.moved_at, state.copying) : COVEY_FOREVER;
         if (until) {
             atomic_store(&queue->asleep, true);
             futex_wait(&queue->news, news, until);
@@ -142,8 +143,8 @@ void gpu_queue_destroy(gpu_queue *queue)
     free(queue);
 }
 
-/* Hands over a job that has begun. */
-static covey_status queue_add(gpu_queue *queue, gpu_job *job)
+/* Hands over a task that has begun. */
+static covey_status queue_add(gpu_queue *queue, gpu_task *task)
 {
     covey_status status = COVEY_OK;
     lock_take(&queue->lock);
@@ -153,50 +154,49 @@ static covey_status queue_add(gpu_queue *queue, gpu_job *job)
         status = thread_start("covey-gpu", queue_run, queue, &queue->thread);
     if (status == COVEY_OK) {
         queue->started = true;
-        list_append(&queue->incoming, &job->progress.node);
-        /* Under the lock, since the job's end may lead to the queue's. */
+        list_append(&queue->incoming, &task->progress.node);
+        /* Wake under the lock: once it is dropped, the task may end and the queue be destroyed. */
         queue_wake(queue);
     }
     lock_drop(&queue->lock);
     return status;
 }
 
-/* As queue_add(), for a job that may hold slots or events, which a failure must give back. */
-static covey_status queue_adopt(gpu_queue *queue, gpu_job *job)
+/* As queue_add(), for a task that may hold slots or events, which a failure must give back. */
+static covey_status queue_adopt(gpu_queue *queue, gpu_task *task)
 {
-    covey_status status = queue_add(queue, job);
+    covey_status status = queue_add(queue, task);
     if (status == COVEY_OK)
         return COVEY_OK;
-    if (job->progress.status == COVEY_OK)
-        job->progress.status = status;
-    while (!job_is_over(job))
-        (void)job_collect(job);
-    return job_finish(job);
+    kept_catch(&task->progress.error, status);
+    while (!task_is_over(task))
+        (void)task_collect(task);
+    return task_finish(task);
 }
 
-covey_status gpu_queue_submit(gpu_queue *queue, gpu_job *job)
+covey_status gpu_queue_submit(gpu_queue *queue, gpu_task *task)
 {
-    job_begin(job);
-    return queue_add(queue, job);
+    task_begin(task);
+    return queue_add(queue, task);
 }
 
-covey_status gpu_queue_start(gpu_queue *queue, gpu_job *job)
+covey_status gpu_queue_start(gpu_queue *queue, gpu_task *task)
 {
-    job_begin(job);
-    (void)job_launch(job);
-    return queue_adopt(queue, job);
+    task_begin(task);
+    (void)task_launch(task);
+    return queue_adopt(queue, task);
 }
 
-covey_status gpu_queue_after(gpu_queue *queue, const gpu_order *order, gpu_job *job)
+covey_status gpu_queue_after(gpu_queue *queue, const gpu_order *order, gpu_task *task)
 {
-    covey_status status = job_begin_wait(job, order);
+    covey_status status = task_begin_wait(task, order);
     if (status == COVEY_PENDING)
-        COVEY_TRY(queue_adopt(queue, job));
+        COVEY_TRY(queue_adopt(queue, task));
     return status;
 }
 
-void gpu_queue_cancel(gpu_queue *queue, gpu_job *job)
+void gpu_queue_cancel(gpu_queue *queue, gpu_task *task)
 {
-    atomic_store(&job->progress.cancelled, true);
+    atomic_store(&task->progress.cancelled, true);
     queue_wake(queue);
 }

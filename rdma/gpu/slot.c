@@ -20,7 +20,7 @@ static const void *const kernel_image; /* never loaded, since the driver does no
 typedef struct {
     void *module;
     gpu_slot slots[SLOT_COUNT];
-    slot_landing landings[SLOT_COUNT][SLOT_SEGMENTS];
+    copy_back copy_backs[SLOT_COUNT][SLOT_SEGMENTS];
     small_lock lock;
     gpu_slot *idle[SLOT_COUNT]; /* a stack, so that a quiet process keeps to one stream */
     size_t idle_count;
@@ -78,7 +78,7 @@ static covey_status pool_complete(covey_device device)
                     device - COVEY_GPU(0), covey_error());
     for (size_t i = 0; i < SLOT_COUNT; i++) {
         pool->slots[i].device = device;
-        pool->slots[i].landings = pool->landings[i];
+        pool->slots[i].copy_backs = pool->copy_backs[i];
         COVEY_TRY(slot_complete(&pool->slots[i], pool->module));
         pool->idle[i] = &pool->slots[i];
     }
@@ -117,7 +117,7 @@ gpu_slot *slot_take(covey_device device, size_t spare)
 void slot_give(gpu_slot *slot)
 {
     slot_pool *pool = devices.pools[slot->device - COVEY_GPU(0)];
-    slot->landing_count = 0;
+    slot->copy_back_count = 0;
     lock_take(&pool->lock);
     pool->idle[pool->idle_count++] = slot;
     lock_drop(&pool->lock);

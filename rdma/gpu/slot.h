@@ -1,5 +1,5 @@
 /*
- * Slots: a stream and the memory to run one chunk of a job on a GPU.
+ * Slots: a stream and the memory to run one chunk of a task on a GPU.
  *
  * Loading kernels and freeing memory wait for every running kernel, and a program's kernel may be
  * spinning until a transfer ends. So a GPU's slots are made once, before its first transfer, are
@@ -22,7 +22,7 @@ typedef struct {
     void *to;
     const void *from;
     uint64_t bytes;
-} slot_landing;
+} copy_back;
 
 typedef struct gpu_slot {
     covey_device device;
@@ -31,8 +31,8 @@ typedef struct gpu_slot {
     char *table;        /* pinned: pages and then segments, or a digest's or atomic's result */
     char *device_table; /* where the kernel reads them */
     char *bounce;       /* pinned */
-    slot_landing *landings;
-    size_t landing_count;
+    copy_back *copy_backs;
+    size_t copy_back_count;
 } gpu_slot;
 
 /* Starts the device's context, loads the kernels and makes the slots, the first time. */

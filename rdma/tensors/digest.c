@@ -75,14 +75,14 @@ static uint64_t row_digest(const uint8_t *data, uint64_t bytes, uint64_t positio
 
 static covey_status pieces_flush(digester *digest)
 {
-    gpu_job job = {.kind = GPU_DIGEST,
-                   .device = digest->device,
-                   .pieces = digest->pieces,
-                   .count = digest->piece_count};
+    gpu_task task = {.kind = GPU_DIGEST,
+                     .device = digest->device,
+                     .pieces = digest->pieces,
+                     .count = digest->piece_count};
     digest->piece_count = 0;
-    if (job.count)
-        COVEY_TRY(gpu_job_run(&job));
-    digest->sum += job.digest;
+    if (task.count)
+        COVEY_TRY(gpu_task_run(&task));
+    digest->sum += task.digest;
     return COVEY_OK;
 }
 

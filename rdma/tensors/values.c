@@ -38,7 +38,7 @@ static covey_status stage_open(value_stream *stream)
     value_stage *stage = malloc(sizeof *stage);
     if (!stage)
         return fail_no_memory();
-    covey_status status = gpu_pinned_alloc(stream->device, PART_BYTES, &stage->pinned);
+    covey_status status = covey_cuda_host_alloc(stream->device, PART_BYTES, &stage->pinned);
     if (status == COVEY_OK)
         stream->stage = stage;
     else
@@ -61,12 +61,12 @@ static covey_status stage_flush(value_stream *stream)
     if (!stream->piece_count)
         return COVEY_OK;
     const value_stage *stage = stream->stage;
-    gpu_job copy = {.kind = GPU_COPY,
-                    .device = stream->device,
-                    .pieces = stage->pieces,
-                    .count = stream->piece_count};
+    gpu_task copy = {.kind = GPU_COPY,
+                     .device = stream->device,
+                     .pieces = stage->pieces,
+                     .count = stream->piece_count};
     stream->piece_count = stream->staged = 0;
-    COVEY_TRY(gpu_job_run(&copy));
+    COVEY_TRY(gpu_task_run(&copy));
     for (size_t i = 0; i < copy.count && !stream->inward; i++)
         COVEY_TRY(
             stream->row(stream, stage->pieces[i].to, stage->pieces[i].bytes, stage->offsets[i]));

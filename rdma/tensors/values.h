@@ -18,7 +18,7 @@ struct value_stream {
 
     row_pattern pattern; /* of the block in progress; `remote` is the far placement */
 
-    /* Rows of GPU memory gather in `stage`, and cross in one job. */
+    /* Rows of GPU memory gather in `stage`, and cross in one task. */
     covey_device device;
     struct value_stage *stage;
     uint64_t staged;

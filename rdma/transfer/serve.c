@@ -9,7 +9,7 @@
 
 /* A request being served. It holds the buffers and grants that it touches, so drops wait for it. */
 typedef struct {
-    gpu_job job;
+    gpu_task task;
     peer *asker;
     uint64_t number;
     gpu_piece *pieces;
@@ -39,7 +39,7 @@ static void reply_send(peer *asker, uint64_t number, covey_status status, uint64
 
 static void served_end(served_request *work, covey_status status)
 {
-    reply_send(work->asker, work->number, status, work->job.previous);
+    reply_send(work->asker, work->number, status, work->task.previous);
     for (size_t i = 0; i < work->item_count; i++)
         exportable_unhold(work->items[i]);
     peer_unhold(work->asker);
@@ -47,9 +47,9 @@ static void served_end(served_request *work, covey_status status)
     free(work);
 }
 
-static void on_gpu_done(gpu_job *done, covey_status status)
+static void on_gpu_done(gpu_task *done, covey_status status)
 {
-    served_request *work = CONTAINER_OF(done, served_request, job);
+    served_request *work = CONTAINER_OF(done, served_request, task);
     covey_transport *transport = work->asker->transport;
     transport_lock(transport);
     served_end(work, status);
@@ -72,8 +72,8 @@ static covey_status serve_access(served_request *work, uint64_t id)
 {
     exportable *whole;
     COVEY_TRY(exportable_find(work->asker, id, BUFFER_GENERATION, &whole));
-    work->job.previous = buffer_own_access(CONTAINER_OF(whole, covey_buffer, base));
-    return work->job.previous ? COVEY_OK : deny_without_grant();
+    work->task.previous = buffer_own_access(CONTAINER_OF(whole, covey_buffer, base));
+    return work->task.previous ? COVEY_OK : deny_without_grant();
 }
 
 /* Checks one of the request's pieces, and gives its first byte. */
@@ -92,7 +92,7 @@ static covey_status piece_find(served_request *work, const uint64_t *words, cove
         return fail(COVEY_DENIED, "the buffer does not allow that");
     if (!rows || !rows_fit(offset, bytes, rows, stride, whole->handle.bytes))
         return fail(COVEY_OUT_OF_BOUNDS, "the range lies outside the buffer");
-    if (whole->handle.device != work->job.device)
+    if (whole->handle.device != work->task.device)
         return fail(COVEY_INVALID, "the handle names the wrong device");
     if (item != whole)
         COVEY_TRY(spans_check(&CONTAINER_OF(item, covey_grant, base)->spans, offset, bytes, rows,
@@ -112,17 +112,17 @@ static covey_status serve_atomic(served_request *work, const wire_request *asked
     if ((uintptr_t)word % sizeof(uint64_t))
         return fail(COVEY_INVALID, "an atomic's word must be at a multiple of 8 in memory");
     bool adds = asked->kind == REQUEST_KIND(FETCH_ADD);
-    if (work->job.device == COVEY_HOST) {
+    if (work->task.device == COVEY_HOST) {
         if (!page_allows(word, true))
             return fail(COVEY_INVALID, "the atomic's word is read-only or no longer mapped");
-        work->job.previous = atomic_apply(word, adds ? COVEY_FETCH_ADD : COVEY_COMPARE_SWAP,
-                                          asked->operand, asked->expected);
+        work->task.previous = atomic_apply(word, adds ? COVEY_FETCH_ADD : COVEY_COMPARE_SWAP,
+                                           asked->operand, asked->expected);
         return COVEY_OK;
     }
-    work->job.kind = adds ? GPU_FETCH_ADD : GPU_COMPARE_SWAP;
-    work->job.word = (uint64_t *)word;
-    work->job.operand = asked->operand;
-    work->job.expected = asked->expected;
+    work->task.kind = adds ? GPU_FETCH_ADD : GPU_COMPARE_SWAP;
+    work->task.word = (uint64_t *)word;
+    work->task.operand = asked->operand;
+    work->task.expected = asked->expected;
     return COVEY_PENDING;
 }
 
@@ -130,7 +130,7 @@ static covey_status serve_copy(served_request *work, const wire_request *asked)
 {
     covey_buffer *remote_staging = work->asker->requests->remote_staging;
     size_t count = asked->n_pieces / REQUEST_PIECE_WORDS;
-    if (!remote_staging || work->job.device == COVEY_HOST)
+    if (!remote_staging || work->task.device == COVEY_HOST)
         return fail(COVEY_INVALID, "there is nothing to stage");
     if (!(work->pieces = calloc(count + 1, sizeof *work->pieces)))
         return fail_no_memory();
@@ -148,9 +148,9 @@ static covey_status serve_copy(served_request *work, const wire_request *asked)
                                        bytes, rows, scatters);
         at += bytes * rows;
     }
-    work->job.kind = GPU_COPY;
-    work->job.pieces = work->pieces;
-    work->job.count = count;
+    work->task.kind = GPU_COPY;
+    work->task.pieces = work->pieces;
+    work->task.count = count;
     return COVEY_PENDING;
 }
 
@@ -161,13 +161,14 @@ static covey_status serve(served_request *work, const wire_request *asked)
     case REQUEST_KIND(ACCESS):
         return serve_access(work, asked->operand);
     case REQUEST_KIND(FLUSH):
-        work->job.kind = GPU_FLUSH;
+        work->task.kind = GPU_FLUSH;
         return asked->device == COVEY_HOST ? COVEY_OK : COVEY_PENDING;
     case REQUEST_KIND(FETCH_ADD):
     case REQUEST_KIND(COMPARE_SWAP):
         return serve_atomic(work, asked);
     case REQUEST_KIND(STAGING):
-        return remote_staging_make(work->asker, asked->device, asked->operand, &work->job.previous);
+        return remote_staging_make(work->asker, asked->device, asked->operand,
+                                   &work->task.previous);
     case REQUEST_KIND(SCATTER):
     case REQUEST_KIND(GATHER):
         return serve_copy(work, asked);
@@ -194,12 +195,12 @@ void request_on_request(inbound *in)
     }
     work->asker = in->from;
     work->number = asked->number;
-    work->job.device = asked->device;
-    work->job.done = on_gpu_done;
+    work->task.device = asked->device;
+    work->task.done = on_gpu_done;
     peer_hold(in->from);
     covey_status status = serve(work, asked);
     if (status == COVEY_PENDING &&
-        (status = gpu_queue_submit(in->from->transport->gpu, &work->job)) == COVEY_OK)
+        (status = gpu_queue_submit(in->from->transport->gpu, &work->task)) == COVEY_OK)
         return;
     served_end(work, status);
 }

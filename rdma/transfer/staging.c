@@ -29,7 +29,7 @@ typedef struct {
     bool needs_barrier; /* see slot_step() */
     transfer *across;
     peer_request asked;
-    gpu_job copy;
+    gpu_task copy;
     exportable *held; /* the staging buffer, while the GPU job is out */
     uint64_t at, bytes;
     size_t count;
@@ -84,7 +84,7 @@ static covey_status pinned_make(covey_transport *transport, covey_device device,
     if (!block)
         return fail_no_memory();
     block->device = device;
-    covey_status status = gpu_pinned_alloc(device, bytes, &block->data);
+    covey_status status = covey_cuda_host_alloc(device, bytes, &block->data);
     if (status != COVEY_OK) {
         free(block);
         return fail(status, "cannot stage GPU memory: %s", covey_error());
@@ -195,7 +195,7 @@ void staging_free(staging *area)
 
 /* ---- A slot's hops ---- */
 
-static void on_copied(gpu_job *copy, covey_status status)
+static void on_copied(gpu_task *copy, covey_status status)
 {
     staging_slot *slot = CONTAINER_OF(copy, staging_slot, copy);
     covey_transport *transport = slot->area->remote->transport;
@@ -220,11 +220,11 @@ static covey_status hop_local(staging_slot *slot)
                                        next->rows, !path->writes);
         packed += next->bytes * next->rows;
     }
-    slot->copy = (gpu_job){.kind = GPU_COPY,
-                           .device = path->all.local_device,
-                           .pieces = slot->copies,
-                           .count = slot->count,
-                           .done = on_copied};
+    slot->copy = (gpu_task){.kind = GPU_COPY,
+                            .device = path->all.local_device,
+                            .pieces = slot->copies,
+                            .count = slot->count,
+                            .done = on_copied};
     COVEY_TRY(gpu_queue_submit(path->remote->transport->gpu, &slot->copy));
     slot->copying = true;
     slot->held = &buffer->base;

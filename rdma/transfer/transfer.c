@@ -149,7 +149,7 @@ void transfer_begin(transfer *run, covey_duration timeout)
 
 /* ---- Waiting for a stream ---- */
 
-static void on_gate_open(gpu_job *gate, covey_status status)
+static void on_gate_open(gpu_task *gate, covey_status status)
 {
     transfer *run = CONTAINER_OF(gate, transfer, gate);
     transport_lock(run->op.transport);

@@ -97,7 +97,7 @@ struct transfer {
     loop_timer grace;
 
     bool gated, gate_armed; /* it waits for a CUDA stream or event; `gate` can be cancelled */
-    gpu_job gate;
+    gpu_task gate;
 
     /* Set if this is the middle hop of a staging slot: the step that its end schedules. */
     step *parent;

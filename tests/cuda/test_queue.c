@@ -1,4 +1,4 @@
-/* The copy kernel, the cutting of jobs into chunks, and the queue that runs them. */
+/* The copy kernel, the cutting of tasks into chunks, and the queue that runs them. */
 #include "rdma/gpu/memory.h"
 #include "rdma/gpu/slot.h"
 #include "tests/cuda/gpu.h"
@@ -22,42 +22,42 @@ static const struct {
     {GPU_ENDS_TO_PAGEABLE, MEMORY_PAGEABLE, MEMORY_PLAIN},
 };
 
-/* Runs a job whose pieces hold offsets, every way, and compares the whole target with memcpy's. */
+/* Runs a task whose pieces hold offsets, every way, and compares the whole target with memcpy's. */
 typedef struct {
     uint64_t to, from, bytes, rows, to_stride, from_stride;
 } span;
 
-static void expect_spans(const gpu_job *job, const span *spans, uint8_t *to, const uint8_t *from)
+static void expect_spans(const gpu_task *task, const span *spans, uint8_t *to, const uint8_t *from)
 {
-    for (const span *each = spans; each < spans + job->count; each++) {
-        uint64_t rows = job->to_pages ? job->page_count : each->rows + !each->rows;
+    for (const span *each = spans; each < spans + task->count; each++) {
+        uint64_t rows = task->to_pages ? task->page_count : each->rows + !each->rows;
         for (uint64_t row = 0; row < rows; row++)
-            memcpy(to + each->to + (job->to_pages ? job->to_pages[row] : row) * each->to_stride,
+            memcpy(to + each->to + (task->to_pages ? task->to_pages[row] : row) * each->to_stride,
                    from + each->from +
-                       (job->to_pages ? job->from_pages[row] : row) * each->from_stride,
+                       (task->to_pages ? task->from_pages[row] : row) * each->from_stride,
                    each->bytes);
     }
 }
 
-static void check_every_way(gpu_job job, const span *spans, uint64_t bytes)
+static void check_every_way(gpu_task task, const span *spans, uint64_t bytes)
 {
     uint8_t *source = bytes_of_seed(1, bytes), *before = bytes_of_seed(2, bytes);
     uint8_t *expected = bytes_at(before, bytes);
-    expect_spans(&job, spans, expected, source);
-    gpu_piece *pieces = calloc(job.count, sizeof *pieces);
+    expect_spans(&task, spans, expected, source);
+    gpu_piece *pieces = calloc(task.count, sizeof *pieces);
     for (size_t way = 0; way < sizeof ways / sizeof *ways; way++) {
         test_memory to = memory_make(ways[way].to, GPU, bytes);
         test_memory from = memory_make(ways[way].from, GPU, bytes);
         assert_ok(covey_cuda_copy(to.data, before, bytes));
         assert_ok(covey_cuda_copy(from.data, source, bytes));
-        for (size_t i = 0; i < job.count; i++)
+        for (size_t i = 0; i < task.count; i++)
             pieces[i] =
                 (gpu_piece){to.data + spans[i].to, from.data + spans[i].from, spans[i].bytes,
                             spans[i].rows,         spans[i].to_stride,        spans[i].from_stride};
-        job.device = GPU;
-        job.ends = ways[way].ends;
-        job.pieces = pieces;
-        assert_ok(gpu_job_run(&job));
+        task.device = GPU;
+        task.ends = ways[way].ends;
+        task.pieces = pieces;
+        assert_ok(gpu_task_run(&task));
         assert_holds(to.data, expected, bytes);
         memory_free(to);
         memory_free(from);
@@ -99,7 +99,7 @@ Test(queue, copies_at_every_alignment)
         spans[i] = (span){.to = end + i % 16, .from = end + i / 16 % 16, .bytes = sizes[i / 256]};
         end += (spans[i].bytes + 47) / 16 * 16;
     }
-    check_every_way((gpu_job){.count = COUNT}, spans, end);
+    check_every_way((gpu_task){.count = COUNT}, spans, end);
 }
 
 Test(queue, copies_more_strided_pieces_than_a_chunk_holds)
@@ -122,7 +122,7 @@ Test(queue, copies_more_strided_pieces_than_a_chunk_holds)
                           bytes + unit * random_below(&random, 3)};
         end += ((rows + 1) * (bytes + 2 * unit) + 31) / 16 * 16;
     }
-    check_every_way((gpu_job){.count = COUNT}, spans, end);
+    check_every_way((gpu_task){.count = COUNT}, spans, end);
 }
 
 Test(large, splits_rows_that_are_longer_than_a_chunk)
@@ -132,7 +132,7 @@ Test(large, splits_rows_that_are_longer_than_a_chunk)
         {KIB + 1, KIB + 2, 33 * MIB + 5, 2, 34 * MIB, 33 * MIB + 7},
         {68 * MIB, 68 * MIB, 100 * KIB + 1, 30, 101 * KIB, 102 * KIB},
     };
-    check_every_way((gpu_job){.count = 3}, spans, 72 * MIB);
+    check_every_way((gpu_task){.count = 3}, spans, 72 * MIB);
 }
 
 Test(queue, copies_more_pages_than_a_chunk_lists)
@@ -154,30 +154,30 @@ Test(queue, copies_more_pages_than_a_chunk_lists)
         {ROOM * 512UL + 1, 7, 13, 0, 16, 29},
         {ROOM * 528UL + 16, 2, 300, 0, 301, 303},
     };
-    check_every_way((gpu_job){.count = 3, .to_pages = to, .from_pages = from, .page_count = PAGES},
+    check_every_way((gpu_task){.count = 3, .to_pages = to, .from_pages = from, .page_count = PAGES},
                     spans, ROOM * 830UL);
 }
 
 typedef struct {
-    gpu_job job;
+    gpu_task task;
     sem_t ended;
     covey_status status;
 } watched_job;
 
-static void note_end(gpu_job *job, covey_status status)
+static void note_end(gpu_task *task, covey_status status)
 {
-    watched_job *watched = (watched_job *)job;
+    watched_job *watched = (watched_job *)task;
     watched->status = status;
     sem_post(&watched->ended);
 }
 
-static gpu_job *watch(watched_job *watched, gpu_job job)
+static gpu_task *watch(watched_job *watched, gpu_task task)
 {
-    watched->job = job;
-    watched->job.device = GPU;
-    watched->job.done = note_end;
+    watched->task = task;
+    watched->task.device = GPU;
+    watched->task.done = note_end;
     sem_init(&watched->ended, 0, 0);
-    return &watched->job;
+    return &watched->task;
 }
 
 static covey_status await(watched_job *watched)
@@ -192,30 +192,30 @@ Test(queue, runs_more_jobs_at_once_than_it_has_slots)
     enum {
         JOBS = 200
     };
-    static watched_job jobs[JOBS];
+    static watched_job tasks[JOBS];
     uint64_t *word = (uint64_t *)memory_make(MEMORY_PLAIN, GPU, 8).data, seen = 0;
     gpu_queue *queue;
     assert_ok(gpu_queue_create(&queue));
     for (size_t i = 0; i < JOBS; i++) {
-        gpu_job *job =
-            watch(&jobs[i], (gpu_job){.kind = GPU_FETCH_ADD, .word = word, .operand = 3});
-        assert_ok(i % 2 ? gpu_queue_submit(queue, job) : gpu_queue_start(queue, job));
+        gpu_task *task =
+            watch(&tasks[i], (gpu_task){.kind = GPU_FETCH_ADD, .word = word, .operand = 3});
+        assert_ok(i % 2 ? gpu_queue_submit(queue, task) : gpu_queue_start(queue, task));
         gpu_queue_poll(queue);
     }
     for (size_t i = 0; i < JOBS; i++) {
-        assert_ok(await(&jobs[i]));
-        seen += jobs[i].job.previous;
+        assert_ok(await(&tasks[i]));
+        seen += tasks[i].task.previous;
     }
     cr_assert_eq(seen, 3UL * JOBS * (JOBS - 1) / 2);
     gpu_queue_destroy(queue);
 
-    gpu_job swap = {.kind = GPU_COMPARE_SWAP, .device = GPU, .word = word, .operand = UINT64_MAX};
-    assert_ok(gpu_job_run(&swap));
+    gpu_task swap = {.kind = GPU_COMPARE_SWAP, .device = GPU, .word = word, .operand = UINT64_MAX};
+    assert_ok(gpu_task_run(&swap));
     swap.expected = swap.previous;
     cr_assert_eq(swap.previous, 3UL * JOBS);
-    assert_ok(gpu_job_run(&swap));
+    assert_ok(gpu_task_run(&swap));
     assert_holds_value(word, 0xff, 8);
-    assert_ok(gpu_job_run(&(gpu_job){.kind = GPU_FLUSH, .device = GPU}));
+    assert_ok(gpu_task_run(&(gpu_task){.kind = GPU_FLUSH, .device = GPU}));
 }
 
 Test(queue, waits_for_a_kernel_while_other_jobs_go_on)
@@ -232,27 +232,27 @@ Test(queue, waits_for_a_kernel_while_other_jobs_go_on)
     assert_ok(gpu_queue_create(&queue));
     assert_ok(gpu_queue_create(&doomed));
     assert_ok(gpu_queue_after(queue, &(gpu_order){.stream = stream, .event = event},
-                              watch(&on_stream, (gpu_job){0})));
+                              watch(&on_stream, (gpu_task){0})));
 
     launch_fill(stream, (fill_job){.data = memory.data, .bytes = KIB, .gate = gate, .value = 5});
     assert_ok(covey_cuda_event_record(GPU, event, stream));
-    assert_status(gpu_queue_after(queue, &(gpu_order){.stream = stream}, &on_stream.job),
+    assert_status(gpu_queue_after(queue, &(gpu_order){.stream = stream}, &on_stream.task),
                   COVEY_PENDING);
     assert_status(
-        gpu_queue_after(queue, &(gpu_order){.event = event}, watch(&on_event, (gpu_job){0})),
+        gpu_queue_after(queue, &(gpu_order){.event = event}, watch(&on_event, (gpu_task){0})),
         COVEY_PENDING);
     assert_status(gpu_queue_after(queue, &(gpu_order){.stream = stream, .event = event},
-                                  watch(&cancelled, (gpu_job){0})),
+                                  watch(&cancelled, (gpu_task){0})),
                   COVEY_PENDING);
     assert_status(
-        gpu_queue_after(doomed, &(gpu_order){.stream = stream}, watch(&abandoned, (gpu_job){0})),
+        gpu_queue_after(doomed, &(gpu_order){.stream = stream}, watch(&abandoned, (gpu_task){0})),
         COVEY_PENDING);
     assert_ok(covey_cuda_event_destroy(GPU, event));
 
     gpu_piece piece = {memory.data + KIB, memory.data + 2 * KIB, 10, 5, 20, 20};
-    assert_ok(gpu_queue_submit(queue, watch(&copy, (gpu_job){.pieces = &piece, .count = 1})));
+    assert_ok(gpu_queue_submit(queue, watch(&copy, (gpu_task){.pieces = &piece, .count = 1})));
     assert_ok(await(&copy));
-    gpu_queue_cancel(queue, &cancelled.job);
+    gpu_queue_cancel(queue, &cancelled.task);
     assert_status(await(&cancelled), COVEY_CANCELLED);
     gpu_queue_destroy(doomed);
     assert_status(await(&abandoned), COVEY_CANCELLED);

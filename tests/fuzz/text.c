@@ -20,9 +20,9 @@
 /* Names go into a shell's command, as arguments of ssh. */
 static bool hosts_check(host_list *list, covey_status status)
 {
-    expect(list->count <= (size_t)setting_number(SETTING_LAUNCH_HOSTS));
-    for (size_t i = 0; i < list->count; i++) {
-        const listed_host *host = &list->hosts[i];
+    expect(list->listed.count <= (size_t)setting_number(SETTING_LAUNCH_HOSTS));
+    for (size_t i = 0; i < list->listed.count; i++) {
+        const listed_host *host = &list->listed.items[i];
         expect(*host->name && *host->name != '-' && *host->user != '-');
         expect(!host->name[strspn(host->name, NAME_CHARACTERS ":")]);
         expect(!host->user[strspn(host->user, NAME_CHARACTERS)]);

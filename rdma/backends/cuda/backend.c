@@ -2,7 +2,7 @@
  * The `cuda` backend: on one host, this process's GPU copies to and from the peer's mapped memory.
  *
  * Nothing here starts the driver until a transfer with a GPU at one end begins in this process, so
- * a process that only lends host memory to a GPU's process stays free of CUDA.
+ * a process that only exports host memory to a GPU's process stays free of CUDA.
  */
 #include "base/list.h"
 #include "base/log.h"
@@ -20,8 +20,8 @@
 #define BATCH_BYTES ((uint64_t)1 << 30)
 #define BATCH_PIECES ((uint64_t)1 << 16)
 
-/* Pinning costs about as much as bouncing the same bytes, so it waits for this share of them. */
-#define PIN_AFTER_SHARE 4
+/* Pinning costs about as much as bouncing the same bytes, so wait until a quarter have bounced. */
+#define PIN_AFTER_FRACTION 4
 
 typedef struct {
     gpu_queue *queue;
@@ -34,20 +34,20 @@ typedef enum {
     HOST_PINNING,
     HOST_PINNED_BY_US,
     HOST_PINNED_BY_CALLER,
-} host_state;
+} host_pinning;
 
 /* A local buffer in host memory. One in GPU memory needs nothing, and is NULL. */
 typedef struct {
     void *data;
     uint64_t bytes;
-    _Atomic host_state state;
+    _Atomic host_pinning state;
     _Atomic uint64_t bounced;
     covey_device pinned_for;
 } host_region;
 
 /* Lives in the batch's scratch. */
 typedef struct {
-    gpu_job job;
+    gpu_task task;
     const uint32_t *indices;
     bool writes;
 } cuda_work;
@@ -102,7 +102,7 @@ static void cuda_link_close(void *opened)
     free(link);
 }
 
-static host_state host_state_of(const covey_region *memory)
+static host_pinning host_pinning_of(const covey_region *memory)
 {
     if (memory->fd >= 0)
         return HOST_PINNABLE;
@@ -121,7 +121,7 @@ static covey_status cuda_region_open(void *backend, const covey_region *memory, 
         if (!(region = malloc(sizeof *region)))
             return fail_no_memory();
         *region = (host_region){
-            .data = memory->data, .bytes = memory->bytes, .state = host_state_of(memory)};
+            .data = memory->data, .bytes = memory->bytes, .state = host_pinning_of(memory)};
     }
     *opened = region;
     return COVEY_OK;
@@ -176,9 +176,9 @@ static void *cuda_pointer(void *link, void *remote, covey_device device)
 /* Whether the GPU reaches the region itself, about to move `bytes` of it. */
 static bool region_is_pinned(host_region *region, covey_device device, uint64_t bytes)
 {
-    host_state state = atomic_load(&region->state);
+    host_pinning state = atomic_load(&region->state);
     if (state == HOST_PINNABLE &&
-        atomic_fetch_add(&region->bounced, bytes) + bytes >= region->bytes / PIN_AFTER_SHARE &&
+        atomic_fetch_add(&region->bounced, bytes) + bytes >= region->bytes / PIN_AFTER_FRACTION &&
         atomic_compare_exchange_strong(&region->state, &state, HOST_PINNING)) {
         bool pinned = pointer_pin(device, region->data, region->bytes) == COVEY_OK;
         if (!pinned)
@@ -191,22 +191,22 @@ static bool region_is_pinned(host_region *region, covey_device device, uint64_t 
     return state == HOST_PINNED_BY_US || state == HOST_PINNED_BY_CALLER;
 }
 
-static covey_batch *batch_of(const gpu_job *job)
+static covey_batch *batch_of(const gpu_task *task)
 {
-    return CONTAINER_OF(job, covey_batch, scratch);
+    return CONTAINER_OF(task, covey_batch, scratch);
 }
 
 static const covey_piece *piece_of(const cuda_work *work, size_t index)
 {
-    return &batch_of(&work->job)->pieces[work->indices ? work->indices[index] : index];
+    return &batch_of(&work->task)->pieces[work->indices ? work->indices[index] : index];
 }
 
-static void make_piece(const gpu_job *job, size_t index, gpu_piece *made)
+static void make_piece(const gpu_task *task, size_t index, gpu_piece *made)
 {
-    const cuda_work *work = (const cuda_work *)job;
+    const cuda_work *work = (const cuda_work *)task;
     const covey_piece *piece = piece_of(work, index);
     const mapped_buffer *remote = piece->remote;
-    char *mapped = remote->home == job->device ? NULL : mapping_address(remote, job->device);
+    char *mapped = remote->home == task->device ? NULL : mapping_address(remote, task->device);
     char *far = (mapped ?: remote->data) + piece->offset;
     if (work->writes)
         *made = (gpu_piece){far,         piece->local,         piece->bytes,
@@ -220,12 +220,12 @@ static void make_piece(const gpu_job *job, size_t index, gpu_piece *made)
 /* The fastest way that suits every piece. */
 static gpu_ends choose_ends(const cuda_work *work, const covey_batch *batch)
 {
-    covey_device device = work->job.device;
+    covey_device device = work->task.device;
     bool reached = true, pinned = true;
-    for (size_t i = 0; i < work->job.count; i++) {
+    for (size_t i = 0; i < work->task.count; i++) {
         const covey_piece *piece = piece_of(work, i);
         const mapped_buffer *remote = piece->remote;
-        uint64_t rows = work->job.to_pages ? work->job.page_count : piece->rows;
+        uint64_t rows = work->task.to_pages ? work->task.page_count : piece->rows;
         reached &= remote->home == device || mapping_address(remote, device);
         if (piece->region)
             pinned &= region_is_pinned(piece->region, device, piece->bytes * rows);
@@ -237,19 +237,19 @@ static gpu_ends choose_ends(const cuda_work *work, const covey_batch *batch)
     return batch->local_device && batch->remote_device ? GPU_ENDS_NEAR : GPU_ENDS_PINNED;
 }
 
-static void work_done(gpu_job *job, covey_status status)
+static void work_done(gpu_task *task, covey_status status)
 {
-    covey_batch *batch = batch_of(job);
-    batch->previous = job->previous;
+    covey_batch *batch = batch_of(task);
+    batch->previous = task->previous;
     /* COVEY_IO would ask for a retry, and a GPU's faults last as long as its context. */
     batch->done(batch, status == COVEY_IO ? fail(COVEY_FAILED, "%s", covey_error()) : status);
 }
 
 static covey_status work_start(const cuda_link *link, cuda_work *work)
 {
-    work->job.done = work_done;
-    work->job.given_up = &batch_of(&work->job)->aborted;
-    COVEY_TRY(gpu_queue_start(link->queue, &work->job));
+    work->task.done = work_done;
+    work->task.given_up = &batch_of(&work->task)->aborted;
+    COVEY_TRY(gpu_queue_start(link->queue, &work->task));
     return COVEY_PENDING;
 }
 
@@ -257,20 +257,20 @@ static covey_status copy(const cuda_link *link, bool writes, const covey_selecti
                          covey_batch *batch)
 {
     cuda_work *work = (cuda_work *)batch->scratch;
-    gpu_job *job = &work->job;
-    *work = (cuda_work){.job = {.piece_at = make_piece, .count = batch->count}, .writes = writes};
+    gpu_task *task = &work->task;
+    *work = (cuda_work){.task = {.piece_at = make_piece, .count = batch->count}, .writes = writes};
     if (selection && selection->indices) {
         work->indices = selection->indices;
-        job->count = selection->count;
+        task->count = selection->count;
     } else if (selection) {
-        job->to_pages = writes ? selection->remote_rows : selection->local_rows;
-        job->from_pages = writes ? selection->local_rows : selection->remote_rows;
-        job->page_count = selection->count;
+        task->to_pages = writes ? selection->remote_rows : selection->local_rows;
+        task->from_pages = writes ? selection->local_rows : selection->remote_rows;
+        task->page_count = selection->count;
     }
-    if (!job->count || (selection && !selection->count))
+    if (!task->count || (selection && !selection->count))
         return COVEY_OK;
-    job->device = batch->local_device ?: ((mapped_buffer *)piece_of(work, 0)->remote)->home;
-    job->ends = choose_ends(work, batch);
+    task->device = batch->local_device ?: ((mapped_buffer *)piece_of(work, 0)->remote)->home;
+    task->ends = choose_ends(work, batch);
     return work_start(link, work);
 }
 
@@ -294,7 +294,7 @@ static covey_status cuda_atomic(void *link, void *lane, covey_batch *batch)
         return fail(COVEY_NOT_IMPLEMENTED, "PCIe carries no atomics between GPUs");
     cuda_work *work = (cuda_work *)batch->scratch;
     *work =
-        (cuda_work){.job = {
+        (cuda_work){.task = {
                         .kind = batch->atomic == COVEY_FETCH_ADD ? GPU_FETCH_ADD : GPU_COMPARE_SWAP,
                         .device = remote->home,
                         .word = (uint64_t *)(remote->data + batch->pieces->offset),

@@ -2,6 +2,7 @@
 
 #include "base/decode.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "rdma/engine/backend_support.h"
 #include "rdma/gpu/driver.h"
 #include "rdma/gpu/pointer.h"
@@ -216,10 +217,11 @@ static uint64_t sharing_key(uint64_t allocation_id, uint64_t bytes)
     return allocation_id ^ bytes << 20;
 }
 
-/* With the table's lock held. A mapping whose key is taken just goes unshared. */
+/* A mapping whose key is taken just goes unshared. */
 static covey_status share_or_open(mapping_table *table, const Wire__CudaKeys *keys, const int *fds,
                                   covey_device device, mapping **map)
 {
+    assert_locked(&table->lock);
     uint64_t key = sharing_key(keys->allocation_id, keys->bytes);
     mapping *known = map_get(&table->shared, key);
     if (known && known->allocation_id == keys->allocation_id && known->address == keys->address &&

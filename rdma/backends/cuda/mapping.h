@@ -1,7 +1,7 @@
 /*
  * A peer's buffers in this process's address space, and the keys that put them there.
  *
- * The driver lends whole allocations, so the buffers in one share a mapping. It closes with the
+ * The driver exports whole allocations, so the buffers in one share a mapping. It closes with the
  * last of them, which is before their drops are acknowledged and so before the owner frees it.
  */
 #pragma once

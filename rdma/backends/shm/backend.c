@@ -1,11 +1,9 @@
 /*
  * Host memory on one host. A buffer that Covey allocated is a memfd, which the peer maps and keeps.
- * The caller's own memory is reached with process_vm_writev() and process_vm_readv().
+ * The caller's own memory is addressable with process_vm_writev() and process_vm_readv().
  */
 #include "base/status.h"
 #include "base/work_queue.h"
-#include "rdma/engine/backend_support.h"
-#include "rdma/engine/backend_support.h"
 #include "rdma/engine/backend_support.h"
 
 #include <errno.h>
@@ -17,21 +15,24 @@
 #define VECTORS 1024
 
 typedef struct {
-    char *base; /* here if `reached`, and otherwise in the peer */
+    char *base; /* here if `addressable`, and otherwise in the peer */
     uint64_t mapped_bytes;
-    bool reached;
+    bool addressable;
 } shm_remote;
 
-/* One process_vm call in the making. Entry 0 is the peer's guard, which keeps off a reused pid. */
+/*
+ * The vectors for one process_vm call. Entry 0 is a guard byte at an address that only the peer has
+ * mapped, so the call fails at once if another process has taken its pid.
+ */
 typedef struct {
     const covey_pair *pair;
     bool writes;
     char guard_byte;
     size_t local_count, remote_count, bytes;
     struct iovec local[VECTORS], remote[VECTORS];
-} crossing;
+} vm_call;
 
-static void crossing_begin(crossing *call, const covey_pair *pair, bool writes)
+static void vm_call_begin(vm_call *call, const covey_pair *pair, bool writes)
 {
     call->pair = pair;
     call->writes = writes;
@@ -42,7 +43,7 @@ static void crossing_begin(crossing *call, const covey_pair *pair, bool writes)
     call->local_count = call->remote_count = call->bytes = 1;
 }
 
-static covey_status crossing_make(crossing *call)
+static covey_status vm_call_run(vm_call *call)
 {
     ssize_t moved = (call->writes ? process_vm_writev : process_vm_readv)(
         call->pair->pid, call->local, call->local_count, call->remote, call->remote_count, 0);
@@ -71,10 +72,10 @@ static void vector_add(struct iovec *vectors, size_t *count, char *base, size_t 
         vectors[(*count)++] = (struct iovec){base, bytes};
 }
 
-static covey_status crossing_add(crossing *call, char *local, char *remote, size_t bytes)
+static covey_status vm_call_add(vm_call *call, char *local, char *remote, size_t bytes)
 {
     if (call->local_count == VECTORS || call->remote_count == VECTORS)
-        COVEY_TRY(crossing_make(call));
+        COVEY_TRY(vm_call_run(call));
     vector_add(call->local, &call->local_count, local, bytes);
     vector_add(call->remote, &call->remote_count, remote, bytes);
     call->bytes += bytes;
@@ -83,21 +84,21 @@ static covey_status crossing_add(crossing *call, char *local, char *remote, size
 
 static covey_status batch_move(const covey_pair *pair, const covey_batch *batch, bool writes)
 {
-    crossing call;
-    crossing_begin(&call, pair, writes);
+    vm_call call;
+    vm_call_begin(&call, pair, writes);
     for (const covey_piece *piece = batch->pieces; piece < batch->pieces + batch->count; piece++) {
         const shm_remote *remote = piece->remote;
         char *here = piece->local, *there = remote->base + piece->offset;
         uint64_t near = piece->local_stride, far = piece->remote_stride;
-        if (remote->reached && writes)
+        if (remote->addressable && writes)
             bulk_copy(there, far, here, near, piece->bytes, piece->rows, batch->transfer_bytes);
-        else if (remote->reached)
+        else if (remote->addressable)
             bulk_copy(here, near, there, far, piece->bytes, piece->rows, batch->transfer_bytes);
-        for (uint64_t row = 0; row < piece->rows && !remote->reached; row++)
-            COVEY_TRY(crossing_add(&call, here + row * near, there + row * far, piece->bytes));
+        for (uint64_t row = 0; row < piece->rows && !remote->addressable; row++)
+            COVEY_TRY(vm_call_add(&call, here + row * near, there + row * far, piece->bytes));
     }
     bulk_copy_end();
-    return call.bytes > 1 ? crossing_make(&call) : COVEY_OK;
+    return call.bytes > 1 ? vm_call_run(&call) : COVEY_OK;
 }
 
 static covey_status shm_write(void *link, void *lane, covey_batch *batch)
@@ -155,7 +156,7 @@ static covey_status shm_import(void *link, const covey_handle *handle, const cov
                                void **imported)
 {
     const covey_pair *pair = link;
-    shm_remote found = {.reached = pair->same_process};
+    shm_remote found = {.addressable = pair->same_process};
     if (keys->length != sizeof found.base)
         return fail(COVEY_CORRUPT, "the keys are malformed");
     memcpy(&found.base, keys->bytes, sizeof found.base);
@@ -166,10 +167,10 @@ static covey_status shm_import(void *link, const covey_handle *handle, const cov
     covey_status status = COVEY_OK;
     if (keys->fd_count) {
         status = remote_map(remote, keys->fds[0], handle);
-    } else if (!remote->reached) {
-        crossing probe;
-        crossing_begin(&probe, pair, true);
-        status = crossing_make(&probe);
+    } else if (!remote->addressable) {
+        vm_call probe;
+        vm_call_begin(&probe, pair, true);
+        status = vm_call_run(&probe);
     }
     if (status == COVEY_OK)
         *imported = remote;
@@ -191,7 +192,7 @@ static void *shm_pointer(void *link, void *imported, covey_device device)
 {
     (void)link;
     const shm_remote *remote = imported;
-    return remote->reached && device == COVEY_HOST ? remote->base : NULL;
+    return remote->addressable && device == COVEY_HOST ? remote->base : NULL;
 }
 
 const covey_backend shm_backend = {
