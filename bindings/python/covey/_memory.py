@@ -95,7 +95,9 @@ class RemoteBuffer:
 class Memory(Resource):
     """A registered tensor, from Transport.register_tensor(). It keeps the tensor alive."""
 
-    def __init__(self, parent: Resource, transport: int, export: Export, access: Access | None) -> None:
+    def __init__(
+        self, parent: Resource, transport: int, export: Export, access: Access | None
+    ) -> None:
         """Needs the lock."""
         rights = _access(access)
         if export.read_only and rights & c.WRITE:
