@@ -3,22 +3,95 @@
  * starters, dials again and watches deadlines; a running job is not polled. A host that is lost
  * while the job runs is the controller's to report.
  */
-#include "launcher/launch/fleet_state.h"
+#include "launcher/launch/fleet.h"
 
 #include "base/clock.h"
+#include "base/future.h"
 #include "base/limits.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/dialer.h"
+#include "launcher/launch/starter.h"
+#include "launcher/support/child.h"
 
+#include <arpa/inet.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #define TICK COVEY_MILLISECONDS(10)
 #define REDIAL_PAUSE COVEY_MILLISECONDS(250)
 #define NOTICE_AFTER COVEY_SECONDS(3)
 #define STARTER_GRACE COVEY_SECONDS(2)
 
-void host_failed(fleet_host *host, const char *why)
+typedef enum {
+    HOST_AWAITED, /* its agent has not said where it listens; or a daemon, between dials */
+    HOST_DIALING,
+    HOST_CONNECTED,
+    HOST_READY,
+    HOST_GONE,
+} fleet_host_state;
+
+typedef struct {
+    fleet *fleet;
+    fleet_host_state state;
+    listed_host listed;
+    net_dial *dial;
+    int64_t redial_at;
+    char obstacle[200]; /* why the last dial of a daemon failed */
+    packet_reader session;
+    fleet_agent agent;
+} fleet_host;
+
+typedef struct {
+    fleet *fleet;
+    fleet_host *host; /* NULL for srun and mpirun, which have them all */
+    starter process;
+    reader output, errors;
+    int signals_sent;
+} fleet_starter;
+
+struct fleet {
+    fleet_context context;
+    Wire__AgentSetup setup;
+    fleet_host *hosts;
+    size_t count, ready_count;
+    fleet_starter *starters;
+    size_t starter_count;
+    covey_future *ready, *finished;
+    loop_task finish;
+    loop_timer tick;
+    int64_t began;       /* COVEY_FOREVER while the job is in Slurm's queue */
+    int64_t last_news;   /* of any agent, or the start of the finish */
+    int64_t next_signal; /* for starters that linger */
+    bool finishing, noticed;
+    bool all_here;  /* every listed host is this machine */
+    bool abandoned; /* some agent cannot be told to end, so srun or mpirun may wait for ever */
+};
+
+static bool is_starting(const fleet *self)
+{
+    return future_status(self->ready) == COVEY_PENDING;
+}
+
+static covey_status hosts_make(fleet *self, size_t count)
+{
+    if (count > (size_t)setting_number(SETTING_LAUNCH_HOSTS))
+        return fail(COVEY_LIMIT, "%zu hosts are too many; the limit is %s", count,
+                    setting_text(SETTING_LAUNCH_HOSTS));
+    if (!(self->hosts = calloc(count, sizeof *self->hosts)))
+        return fail_no_memory();
+    self->count = count;
+    for (size_t i = 0; i < count; i++) {
+        self->hosts[i].fleet = self;
+        snprintf(self->hosts[i].listed.name, sizeof self->hosts[i].listed.name, "host %zu", i);
+    }
+    raise_descriptor_limit();
+    return COVEY_OK;
+}
+
+static void host_failed(fleet_host *host, const char *why)
 {
     fleet *self = host->fleet;
     host->state = HOST_GONE;
@@ -107,7 +180,7 @@ static void on_connected(void *arg, conn_stream *stream, covey_status status)
     }
 }
 
-void host_dial(fleet_host *host, const char *where, uint16_t port)
+static void host_dial(fleet_host *host, const char *where, uint16_t port)
 {
     const fleet_context *context = &host->fleet->context;
     connect_options options = {context->loop, context->secret, PURPOSE_AGENT, on_connected, host};
@@ -120,6 +193,146 @@ void host_dial(fleet_host *host, const char *where, uint16_t port)
         host->state = HOST_DIALING;
     else
         dial_failed(host, status);
+}
+
+/* ---- Starters: which are needed, and what their output and their exits mean ---- */
+
+/* srun and mpirun chose the hosts, so the first agent to speak says how many there are. */
+static covey_status take_announcement(fleet_starter *from, const char *text)
+{
+    fleet *self = from->fleet;
+    announcement said;
+    if (!announcement_parse(text, &said))
+        return fail(COVEY_CORRUPT, "%s garbled an agent's answer: %s", from->process.program, text);
+    if (!self->hosts) {
+        COVEY_TRY(hosts_make(self, said.count));
+        self->began = clock_now();
+    }
+    fleet_host *host = from->host                  ? from->host
+                       : said.count == self->count ? &self->hosts[said.index]
+                                                   : NULL;
+    if (!host || host->state != HOST_AWAITED)
+        return fail(COVEY_INVALID, "%s did not give each agent a rank of its own",
+                    from->process.program);
+    if (!from->host)
+        snprintf(host->listed.name, sizeof host->listed.name, "%s", said.host);
+    host_dial(host, said.address, 0);
+    return COVEY_OK;
+}
+
+/* Whatever else is on this stream comes from login scripts. */
+static void on_starter_output(reader *output, const char *line)
+{
+    fleet_starter *from = CONTAINER_OF(output, fleet_starter, output);
+    const char *at;
+    covey_status status = COVEY_OK;
+    if (!is_starting(from->fleet))
+        return;
+    if ((at = strstr(line, FAILURE_ANNOUNCEMENT)))
+        status =
+            fail(COVEY_FAILED, "cannot start an agent on %s", at + strlen(FAILURE_ANNOUNCEMENT));
+    else if ((at = strstr(line, ANNOUNCEMENT)))
+        status = take_announcement(from, at + strlen(ANNOUNCEMENT));
+    if (status != COVEY_OK)
+        future_end(from->fleet->ready, status, covey_error());
+}
+
+static void on_starter_error(reader *errors, const char *line)
+{
+    fleet_starter *from = CONTAINER_OF(errors, fleet_starter, errors);
+    const char *text = line;
+    if (from->signals_sent || !*text)
+        return;
+    text += strncmp(text, "covey: ", 7) == 0 ? 7 : 0;
+    complain("%s%s%s", from->host ? from->host->listed.name : "", from->host ? ": " : "", text);
+}
+
+static void starters_reap(fleet *self)
+{
+    for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
+         each++) {
+        int wait_status;
+        if (!starter_reap(&each->process, &wait_status))
+            continue;
+        reader_drain(&each->errors);
+        reader_drain(&each->output);
+        char why[2 * ENDING_BYTES], ending[ENDING_BYTES];
+        snprintf(why, sizeof why, "%s %s", each->process.program, ending_text(wait_status, ending));
+        if (each->host && is_starting(self)) {
+            packet_reader_drain(&each->host->session);
+            host_failed(each->host, why);
+        } else if (is_starting(self)) {
+            (void)fail(COVEY_FAILED, "cannot start the agents: %s", why);
+            future_end(self->ready, COVEY_FAILED, covey_error());
+        }
+    }
+}
+
+static covey_status starter_add(fleet *self, fleet_host *host, Wire__AgentSetup setup)
+{
+    fleet_starter *added = &self->starters[self->starter_count];
+    *added = (fleet_starter){.fleet = self,
+                             .host = host,
+                             .output.take = on_starter_output,
+                             .errors.take = on_starter_error};
+    setup.secret = (ProtobufCBinaryData){SECRET_BYTES, (uint8_t *)self->context.secret->bytes};
+    COVEY_TRY(
+        starter_spawn(self->context.options, host ? &host->listed : NULL, &setup, &added->process));
+    self->starter_count++;
+    return COVEY_OK;
+}
+
+/* Whether a name means this machine without a look-up, and the loopback address to use for it. */
+static bool is_this_machine(const fleet *self, const listed_host *host, net_address *loopback)
+{
+    char own[256] = "";
+    gethostname(own, sizeof own - 1);
+    struct in6_addr ignored;
+    *loopback = address_loopback();
+    if (self->context.options->source == HOSTS_BY_SSH && (*host->user || host->port))
+        return false;
+    if (inet_pton(AF_INET, host->name, &ignored) == 1 || strchr(host->name, ':'))
+        return address_parse(host->name, 0, loopback) == COVEY_OK && address_is_loopback(loopback);
+    return strcasecmp(host->name, "localhost") == 0 || strcasecmp(host->name, own) == 0;
+}
+
+/* Call it on the thread that they are to end with. */
+static covey_status starters_add(fleet *self)
+{
+    Wire__AgentSetup setup = self->setup;
+    host_source source = self->context.options->source;
+    if (!(self->starters = calloc(self->count + 1, sizeof *self->starters)))
+        return fail_no_memory();
+    net_address loopback;
+    self->all_here = true;
+    for (size_t i = 0; i < self->count; i++)
+        self->all_here &= is_this_machine(self, &self->hosts[i].listed, &loopback);
+    if (source == HOSTS_BY_DAEMONS)
+        return COVEY_OK;
+    if (!self->hosts) {
+        setup.origin = source == HOSTS_BY_SLURM ? WIRE__AGENT_SETUP__ORIGIN__SLURM
+                                                : WIRE__AGENT_SETUP__ORIGIN__MPI;
+        return starter_add(self, NULL, setup);
+    }
+    for (size_t i = 0; i < self->count; i++) {
+        bool here = is_this_machine(self, &self->hosts[i].listed, &loopback);
+        setup.origin = here ? WIRE__AGENT_SETUP__ORIGIN__DIRECT : WIRE__AGENT_SETUP__ORIGIN__SSH;
+        if (self->all_here)
+            setup.bind_host = (ProtobufCBinaryData){sizeof loopback.host, loopback.host};
+        COVEY_TRY(starter_add(self, &self->hosts[i], setup));
+    }
+    return COVEY_OK;
+}
+
+static void starters_listen(fleet *self)
+{
+    event_loop *loop = self->context.loop;
+    for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
+         each++) {
+        if (reader_open(&each->output, loop, each->process.output) != COVEY_OK ||
+            reader_open(&each->errors, loop, each->process.errors) != COVEY_OK)
+            future_end(self->ready, COVEY_NO_MEMORY, NULL);
+    }
 }
 
 /* ---- Starting ---- */
@@ -257,22 +470,6 @@ void fleet_destroy(fleet *self)
 }
 
 /* ---- Creation ---- */
-
-covey_status hosts_make(fleet *self, size_t count)
-{
-    if (count > (size_t)setting_number(SETTING_LAUNCH_HOSTS))
-        return fail(COVEY_LIMIT, "%zu hosts are too many; the limit is %s", count,
-                    setting_text(SETTING_LAUNCH_HOSTS));
-    if (!(self->hosts = calloc(count, sizeof *self->hosts)))
-        return fail_no_memory();
-    self->count = count;
-    for (size_t i = 0; i < count; i++) {
-        self->hosts[i].fleet = self;
-        snprintf(self->hosts[i].listed.name, sizeof self->hosts[i].listed.name, "host %zu", i);
-    }
-    raise_descriptor_limit();
-    return COVEY_OK;
-}
 
 static void begin_ticking(void *arg)
 {

@@ -1,4 +1,4 @@
-/* The agents of one job, as `covey run` sees them: started, heard, and seen off. */
+/* The agents of one job, as `covey run` starts them, relays their output and ends them. */
 #pragma once
 
 #include "conn/handshake.h"

@@ -1,1 +1,1 @@
-launcher_sources += files('fleet.c', 'fleet_starters.c', 'launch.c', 'starter.c')
+launcher_sources += files('fleet.c', 'launch.c', 'starter.c')
