@@ -122,7 +122,7 @@ void fill_ended(hub *self, hub_member *member, const Wire__SubscriberState *stat
         unlink_upstream(member);
         return;
     }
-    /* A fill that was called off, or whose relay gave up, says nothing about this subscriber. */
+    /* A fill that was cancelled, or whose relay gave up, says nothing about this subscriber. */
     bool blameless = state->status == COVEY_CANCELLED || member->fill.orphaned;
     if (member->upstream && !blameless && state->relay_changed) {
         member->upstream->changed = member->fill.source;

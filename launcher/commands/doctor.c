@@ -117,7 +117,7 @@ static bool path_applies(const path_kind *path, const Wire__Findings *from,
            (!path->needs_gpu || (from->has_gpu && to->has_gpu));
 }
 
-/* Every host tries the one `shift` places on, all at once. */
+/* Each host tries the host `shift` positions after it, and all do so at once. */
 static void round_run(checkup *state, size_t shift)
 {
     memset(state->unreachable, 0, state->hosts * sizeof *state->unreachable);

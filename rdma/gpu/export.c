@@ -1,4 +1,4 @@
-/* Lending GPU memory to NICs by dma-buf, and to other processes by IPC handle. */
+/* Exporting GPU memory to NICs by dma-buf, and to other processes by IPC handle. */
 #include "rdma/gpu/driver.h"
 #include "rdma/gpu/memory.h"
 #include "rdma/gpu/pointer.h"

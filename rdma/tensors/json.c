@@ -71,7 +71,9 @@ static size_t string_bytes(const json_reader *reader, bool *simple)
     return at - reader->at - 1;
 }
 
-/* Spares long strings, such as a shard's record, Jansson's lexer. NULL leaves the verdict to that.
+/*
+ * A shortcut past Jansson's lexer for long strings, such as a shard's record. NULL means that the
+ * lexer must decide.
  */
 static json_t *simple_string(const char *text, size_t bytes)
 {
@@ -99,8 +101,8 @@ static covey_status check_room(size_t token_bytes)
 }
 
 /*
- * Jansson drops the characters that it has no memory for, and only errno tells. A malloc() that
- * succeeds by its second way of growing the heap sets that too, so once is not proof.
+ * Jansson drops the characters that it has no memory for, and only errno tells. But a malloc() that
+ * falls back from brk() to mmap() sets errno and succeeds, so one ENOMEM is not proof.
  */
 static covey_status parse(const char *text, size_t length, json_error_t *error, json_t **parsed)
 {

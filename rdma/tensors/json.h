@@ -12,7 +12,7 @@ typedef struct {
     size_t length, at;
 } json_reader;
 
-/* Must read the member's value. `key` is lent. */
+/* Must read the member's value. `key` is valid only during the call. */
 typedef covey_status json_member_fn(json_reader *reader, const char *key, void *arg);
 
 covey_status json_read_members(json_reader *reader, json_member_fn *member, void *arg);

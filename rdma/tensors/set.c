@@ -163,7 +163,8 @@ static covey_status add_buffer(covey_tensors *tensors, const covey_tensors_optio
         .access = options->access, .release = release_one, .release_arg = tensors->release);
     COVEY_TRY(data ? covey_buffer_register(tensors->transport, data, bytes, how, buffer)
                    : covey_buffer_alloc(tensors->transport, bytes, how, buffer));
-    resource_disown(&(*buffer)->base.owned); /* the set drops it, but its grants are their maker's */
+    resource_disown(
+        &(*buffer)->base.owned); /* the set drops it, but its grants are their maker's */
     atomic_fetch_add(&tensors->release->holders, 1);
     tensors->buffers[tensors->buffer_count++] = *buffer;
     return COVEY_OK;
@@ -291,8 +292,8 @@ static covey_future *reference_drop(resource *item, covey_duration timeout)
 static const resource_kind tensors_kind = {reference_drop, struct_retain, struct_release};
 
 /*
- * References have no names. So a release counts as that of the first one, which an actor may own,
- * if that actor makes it or no other is left.
+ * An actor may own the set's first reference, but a release does not say which one it gives up. It
+ * counts as the first if that actor makes it, or if no other is left.
  */
 static covey_future *reference_give_up(covey_tensors *tensors, bool by_owner,
                                        covey_duration timeout)
