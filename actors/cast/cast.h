@@ -9,10 +9,10 @@
  *
  * 1. route.c    The mesh handle has a cast_route: its ranks, and the tree of agents that leads to
  *               them. A rank's position in the route is its *index*, by which results go.
- * 2. sender.c   cast_issue(), on the caller's thread, checks the window (flow.c), copies the
- * message and raises a barrier (net/barrier.h), so that later direct messages to these procs wait.
- * If the caller's own proc is a target, it gets the message here. All the rest runs on each
- * process's loop.
+ * 2. sender.c   cast_issue(), on the caller's thread, checks the window (flow.c) and copies the
+ *               message. It raises a barrier (net/barrier.h), so that later direct messages to
+ *               these procs wait. If the caller's own proc is a target, it gets the message here.
+ *               All the rest runs on each process's loop.
  * 3. order.c    The cast leaves once earlier casts have left and earlier direct messages have
  *               arrived. A rank whose proc is behind is held, and follows by itself.
  * 4. relay.c    relay_begin() gives it a sequence number. Each process that it reaches makes a

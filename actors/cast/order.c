@@ -3,8 +3,7 @@
 #include "actors/cast/sender.h"
 #include "base/clock.h"
 
-/* How long a whole cast waits. Many round trips, because leaving in pieces costs a tree for each.
- */
+/* How long a whole cast waits: many round trips, since each rank that is held costs a tree. */
 #define PATIENCE COVEY_MILLISECONDS(2)
 
 typedef struct {

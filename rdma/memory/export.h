@@ -4,9 +4,9 @@
  *
  * One drop, or one revoke, goes like this:
  *
- *   1. covey_buffer_drop() reaches exportable_close(). From now on peers that ask for the buffer
- * get COVEY_STALE. Each peer that has an export is sent `invalidate`, and the local paths that use
- *      the buffer break (engine/dependency.h), which fails their transfers.
+ *   1. covey_buffer_drop() reaches exportable_close(). From now on, a peer that asks for the
+ *      buffer gets COVEY_STALE. Each peer that has an export is sent `invalidate`, and the local
+ *      paths that use the buffer break (engine/dependency.h), which fails their transfers.
  *   2. At each such peer, import_on_invalidate() breaks the paths that use its remote_buffer. When
  *      their batches have come back and their pins are gone, it releases the keys, and only then
  *      sends `invalidate_ack`.

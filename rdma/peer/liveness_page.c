@@ -61,7 +61,7 @@ static covey_status pages_make(liveness_holder *holder)
 {
     void *page;
     holder->fd = -1;
-    COVEY_TRY(shared_make("covey-lifeline", sizeof *holder->page, &holder->fd, &page));
+    COVEY_TRY(shared_make("covey-liveness", sizeof *holder->page, &holder->fd, &page));
     holder->page = page;
     COVEY_TRY(guard_map(&holder->guard));
     holder->page->guard = (uintptr_t)holder->guard;
@@ -74,7 +74,7 @@ covey_status liveness_holder_start(liveness_holder *holder)
         return COVEY_OK;
     covey_status status = pages_make(holder);
     if (status == COVEY_OK)
-        status = thread_start("covey-lifeline", holder_run, holder, &holder->thread);
+        status = thread_start("covey-liveness", holder_run, holder, &holder->thread);
     if (status != COVEY_OK) {
         pages_free(holder);
         return status;

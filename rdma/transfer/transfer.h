@@ -12,8 +12,8 @@
  *   3. The link's pump (batch.c) splits the pieces into batches, and submits each to a lane of the
  *      backend, without the lock. A batch whose lane fails is sent again once both ends have closed
  *      that lane. GPU memory that no backend reaches goes through staging.h instead.
- *   4. When every batch has completed, the bytes are in the target's memory; for some backends,
- * after a request that the target flush its GPU (request.h).
+ *   4. When every batch has completed, the bytes are in the target's memory. If a NIC wrote them to
+ *      a GPU, the target is first asked to flush them (request.h).
  *   5. If the write notifies, the notification now goes over the control connection, and the
  *      peer_transfer waits for its acknowledgement (notify.h).
  *   6. When the last peer_transfer has ended, transfer_end() ends the future with the first error.
