@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "rdma/gpu/memory.h"
 #include "rdma/tensors/set.h"
 
@@ -27,6 +28,7 @@ static void endpoint_release(covey_weights *endpoint)
 /* Without `ctx` the actor is starting or ending, and both of those look at the handle anyway. */
 covey_status endpoint_wake(covey_weights *endpoint)
 {
+    assert_locked(&endpoint->lock);
     Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
     covey_status status =
         endpoint->ctx ? covey_send(endpoint->ctx, covey_self(endpoint->ctx), &wake.base) : COVEY_OK;

@@ -117,7 +117,7 @@ covey_status endpoint_check_sets(const covey_transport *transport, const covey_t
                                  const covey_tensors *spare);
 
 /* With the lock held: checks that all its memory is there, and gives the GPUs that hold it. */
-covey_status endpoint_check_memory(const covey_weights *endpoint, uint64_t *gpus);
+covey_status endpoint_check_memory(covey_weights *endpoint, uint64_t *gpus);
 
 /* On the actor: takes the sets of a covey_weights_replace(), if one waits. */
 void endpoint_take_replacements(covey_weights *endpoint);

@@ -1,6 +1,7 @@
 /* An endpoint's sets: checking them, replacing them, and answering peers' questions about them. */
 #include "actors/weights/endpoint.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "rdma/tensors/digest.h"
 #include "rdma/tensors/overlap.h"
 #include "rdma/tensors/set.h"
@@ -45,8 +46,9 @@ static covey_status set_check(const covey_tensors *set, uint64_t *gpus)
     return COVEY_OK;
 }
 
-covey_status endpoint_check_memory(const covey_weights *endpoint, uint64_t *gpus)
+covey_status endpoint_check_memory(covey_weights *endpoint, uint64_t *gpus)
 {
+    assert_locked(&endpoint->lock);
     *gpus = 0;
     for (uint32_t copy = 0; copy < endpoint->copies; copy++) {
         if (!endpoint->sets[copy])

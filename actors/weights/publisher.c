@@ -2,6 +2,7 @@
 #include "actors/buffer/buffer.h"
 #include "actors/weights/endpoint.h"
 #include "base/status.h"
+#include "base/thread.h"
 #include "rdma/tensors/digest.h"
 #include "rdma/tensors/set.h"
 
@@ -152,10 +153,10 @@ COVEY_ACTOR(weights_publisher, endpoint_actor, ENDPOINT_HANDLERS,
 static const endpoint_role publisher_role = {&weights_publisher, report, endpoint_finish, forget,
                                              stop};
 
-/* Under the process's lock. */
 static covey_status publisher_open(covey_ctx *ctx, const covey_weights *start,
                                    covey_tensors *tensors, covey_weights **weights)
 {
+    assert_locked(&process.lock);
     LIST_FOR_EACH (node, &process.publishers) {
         covey_weights *other = &CONTAINER_OF(node, publisher, node)->endpoint;
         if (covey_ref_equal(other->hub, start->hub) && other->rank == start->rank && is_live(other))
