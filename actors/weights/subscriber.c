@@ -6,7 +6,6 @@
 #include "rdma/link/backends.h"
 #include "rdma/tensors/set.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -5,8 +5,6 @@
 #include "launcher/launch/launch.h"
 #include "launcher/support/cli.h"
 
-#include <stdlib.h>
-
 #define WRITE_BYTES (256 << 20)
 
 static const char help[] =

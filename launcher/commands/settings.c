@@ -3,7 +3,6 @@
 
 #include "launcher/support/cli.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define LINE_WIDTH 100

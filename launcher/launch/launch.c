@@ -9,7 +9,6 @@
 #include "launcher/support/child.h"
 #include "launcher/support/cli.h"
 
-#include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,6 @@
 #include "base/settings.h"
 #include "base/status.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 

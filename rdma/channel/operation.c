@@ -346,13 +346,19 @@ covey_status covey_channel_finish(covey_channel_op *op)
     return channel_unhold(op->channel, op_finish(op));
 }
 
-covey_status covey_channel_send(covey_channel *channel, const void *data, uint64_t bytes,
-                                covey_duration timeout)
+static covey_status op_run(covey_channel *channel, op_request request, covey_duration timeout)
 {
     covey_channel_op *op;
     COVEY_TRY(channel_may_block());
-    COVEY_TRY(covey_channel_send_init(channel, data, bytes, timeout, &op));
+    COVEY_TRY(op_open(channel, request, timeout, &op));
     return covey_channel_finish(op);
+}
+
+covey_status covey_channel_send(covey_channel *channel, const void *data, uint64_t bytes,
+                                covey_duration timeout)
+{
+    return op_run(channel, (op_request){.kind = OP_SEND, .data = (char *)data, .bytes = bytes},
+                  timeout);
 }
 
 /*
@@ -401,26 +407,17 @@ covey_status covey_channel_put(covey_channel *channel, covey_view source, uint64
 
 covey_status covey_channel_drain(covey_channel *channel, covey_duration timeout)
 {
-    covey_channel_op *op;
-    COVEY_TRY(channel_may_block());
-    COVEY_TRY(covey_channel_drain_init(channel, timeout, &op));
-    return covey_channel_finish(op);
+    return op_run(channel, (op_request){.kind = OP_DRAIN}, timeout);
 }
 
 covey_status covey_channel_receive(covey_channel *channel, void *data, uint64_t bytes,
                                    covey_duration timeout)
 {
-    covey_channel_op *op;
-    COVEY_TRY(channel_may_block());
-    COVEY_TRY(covey_channel_receive_init(channel, data, bytes, timeout, &op));
-    return covey_channel_finish(op);
+    return op_run(channel, (op_request){.kind = OP_RECEIVE, .data = data, .bytes = bytes}, timeout);
 }
 
 covey_status covey_channel_wait_signal(covey_channel *channel, uint64_t signal,
                                        covey_duration timeout)
 {
-    covey_channel_op *op;
-    COVEY_TRY(channel_may_block());
-    COVEY_TRY(covey_channel_wait_signal_init(channel, signal, timeout, &op));
-    return covey_channel_finish(op);
+    return op_run(channel, (op_request){.kind = OP_WAIT_SIGNAL, .goal = signal}, timeout);
 }

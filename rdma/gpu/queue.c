@@ -99,7 +99,7 @@ static queue_state take_turn(gpu_queue *queue)
     pthread_mutex_unlock(&queue->turn);
 
     for (list_node *node; (node = list_shift(&over));)
-        TASK_OF(node)->done(TASK_OF(node), task_finish(TASK_OF(node)));
+        TASK_OF(node)->done(TASK_OF(node), kept_hand_over(&TASK_OF(node)->progress.error));
     return state;
 }
 
@@ -171,7 +171,7 @@ static covey_status queue_adopt(gpu_queue *queue, gpu_task *task)
     kept_catch(&task->progress.error, status);
     while (!task_is_over(task))
         (void)task_collect(task);
-    return task_finish(task);
+    return kept_hand_over(&task->progress.error);
 }
 
 covey_status gpu_queue_submit(gpu_queue *queue, gpu_task *task)

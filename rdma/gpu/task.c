@@ -5,7 +5,6 @@
 #include "rdma/gpu/chunk.h"
 #include "rdma/gpu/driver.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -143,11 +142,6 @@ bool task_is_over(const gpu_task *task)
     return !task_remains(task) && !task->progress.slots[0] && !task->progress.slots[1];
 }
 
-covey_status task_finish(gpu_task *task)
-{
-    return kept_hand_over(&task->progress.error);
-}
-
 /* A nap adds at most a sixteenth to a wait. */
 int64_t task_next_look(int64_t since, bool copying)
 {
@@ -169,5 +163,5 @@ covey_status gpu_task_run(gpu_task *task)
         if (until.tv_sec || until.tv_nsec)
             (void)clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
     }
-    return task_finish(task);
+    return kept_hand_over(&task->progress.error);
 }

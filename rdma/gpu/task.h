@@ -14,8 +14,5 @@ bool task_launch(gpu_task *task);
 
 bool task_is_over(const gpu_task *task);
 
-/* How a task that is over went, with covey_error() set. Frees what the task holds. */
-covey_status task_finish(gpu_task *task);
-
 /* When to look at the GPU again, if nothing has happened since the instant `since`. 0: at once. */
 int64_t task_next_look(int64_t since, bool copying);

@@ -3,7 +3,6 @@
 #include "base/status.h"
 #include "rdma/tensors/set.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 static size_t unless_equal(const int64_t *values, const int64_t *usual, uint32_t dims)

@@ -10,7 +10,6 @@
 #include "rdma/tensors/set.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* Bounds the time. A block that reaches more than so many others is taken to overlap them. */
 #define NEIGHBOURS_MOST 4096

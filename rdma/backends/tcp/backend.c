@@ -100,11 +100,6 @@ static covey_status tcp_connect(void *lane, const covey_parcel *offer)
     return token ? tcp_lane_connect(lane, token) : COVEY_OK;
 }
 
-static void tcp_disconnect(void *lane)
-{
-    tcp_lane_close(lane);
-}
-
 /* A key is a number that stands in for the pointer at both ends. */
 static void *key_as_pointer(uint64_t key)
 {
@@ -166,7 +161,7 @@ const covey_backend tcp_backend = {
     .link_close = tcp_link_close,
     .lane_open = tcp_lane_open,
     .lane_connect = tcp_connect,
-    .lane_close = tcp_disconnect,
+    .lane_close = tcp_lane_close,
     .keys_export = tcp_export,
     .keys_withdraw = tcp_withdraw,
     .keys_import = tcp_import,

@@ -375,8 +375,9 @@ covey_status tcp_lane_connect(tcp_lane *lane, uint64_t token)
     return data_socket_open(lane->link->pair, token, on_stream, lane, &lane->stream);
 }
 
-void tcp_lane_close(tcp_lane *lane)
+void tcp_lane_close(void *opened)
 {
+    tcp_lane *lane = opened;
     data_socket_close(lane->stream);
     lane_fail(lane, "it was closed");
     poller_barrier(lane->thread);

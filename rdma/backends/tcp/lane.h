@@ -24,6 +24,6 @@ covey_status tcp_lane_create(tcp_link *link, uint32_t index, poller *thread, tcp
 
 /* Asks for the connection; batches queue until it is there. */
 covey_status tcp_lane_connect(tcp_lane *lane, uint64_t token);
-void tcp_lane_close(tcp_lane *lane);
+void tcp_lane_close(void *opened);
 
 covey_status tcp_lane_submit(tcp_lane *lane, covey_batch *batch, bool writes);
