@@ -45,9 +45,8 @@ struct covey_channel_op {
 
 struct covey_channel {
     channel_sender sender;
-    resource owned;
-    _Atomic size_t references; /* the sender's, and the program's after its owner has failed */
-    _Atomic bool given_up;     /* by a close or a failure */
+    resource owned; /* references: the sender's, and the program's after its owner has failed */
+    _Atomic bool given_up; /* by a close or a failure */
     _Atomic channel_state state;
     uint64_t id, peer_id;
     covey_ring ring;

@@ -138,10 +138,9 @@ static uint64_t flight_limit(const covey_ring *ring)
     return ring->bytes / 4 > LEAST_FLIGHT_LIMIT ? ring->bytes / 4 : LEAST_FLIGHT_LIMIT;
 }
 
-static void channel_release(covey_channel *channel)
+static void owned_destroy(resource *item)
 {
-    if (atomic_fetch_sub(&channel->references, 1) != 1)
-        return;
+    covey_channel *channel = CONTAINER_OF(item, covey_channel, owned);
     covey_future_release(channel->closing);
     covey_future_release(channel->released);
     free(channel);
@@ -165,7 +164,7 @@ static void channel_destroy(channel_sender *sender)
     covey_future_release(covey_buffer_drop(sender->buffer, COVEY_FOREVER));
     for (size_t role = 0; role < COVEY_ROLE_TOTAL; role++)
         mark_clear(&channel->ops[role].ready);
-    channel_release(channel);
+    resource_release(&channel->owned);
     if (released)
         (void)future_end(released, COVEY_OK, NULL);
     covey_future_release(released);
@@ -195,17 +194,7 @@ static covey_future *owned_drop(resource *item, covey_duration timeout)
     return released;
 }
 
-static void owned_retain(resource *item)
-{
-    CONTAINER_OF(item, covey_channel, owned)->references++;
-}
-
-static void owned_release(resource *item)
-{
-    channel_release(CONTAINER_OF(item, covey_channel, owned));
-}
-
-static const resource_kind channel_kind = {owned_drop, owned_retain, owned_release};
+static const resource_kind channel_kind = {owned_drop, owned_destroy};
 
 static covey_status channel_init(covey_channel *channel, covey_transport *transport,
                                  const covey_channel_options *options)
@@ -248,7 +237,7 @@ covey_status covey_channel_create(covey_transport *transport, const covey_channe
     if (!made)
         return fail_no_memory();
     memset(made, 0, sizeof *made);
-    made->references = 1;
+    made->owned = resource_make(&channel_kind, transport);
     covey_status status = channel_init(made, transport, &chosen);
     if (status != COVEY_OK) {
         char message[SENDER_CAUSE_BYTES];
@@ -256,7 +245,7 @@ covey_status covey_channel_create(covey_transport *transport, const covey_channe
         sender_release(&made->sender);
         return fail(status, "%s", message);
     }
-    resource_init(&made->owned, &channel_kind, transport, owner);
+    resource_own(&made->owned, owner);
     *channel = made;
     return COVEY_OK;
 }

@@ -76,18 +76,21 @@ covey_status owner_for_new(covey_transport *transport, resource_owner **owner)
                                  : COVEY_OK;
 }
 
-void resource_init(resource *item, const resource_kind *kind, covey_transport *transport,
-                   resource_owner *owner)
+void resource_own(resource *item, resource_owner *owner)
 {
-    item->kind = kind;
-    item->transport = transport;
     if (!owner)
         return;
     (void)covey_future_retain(&owner->dropped);
-    transport_lock(transport);
+    transport_lock(item->transport);
     item->owner = owner;
     list_append(&owner->resources, &item->node);
-    transport_unlock(transport);
+    transport_unlock(item->transport);
+}
+
+void resource_release(resource *item)
+{
+    if (atomic_fetch_sub(&item->references, 1) == 1)
+        item->kind->destroy(item);
 }
 
 bool resource_owner_is_running(const resource *item)
@@ -131,7 +134,7 @@ covey_future *resource_drop(resource *item, covey_duration timeout)
         return item->kind->drop(item, timeout);
     if (!item->dropped)
         return drop_begin(owner, item, timeout);
-    item->kind->release(item);
+    resource_release(item);
     return &owner->dropped;
 }
 
@@ -196,7 +199,7 @@ static resource *owner_take(resource_owner *owner)
     resource *item = node ? CONTAINER_OF(node, resource, node) : NULL;
     if (item) {
         item->dropped = true;
-        item->kind->retain(item);
+        item->references++;
         list_append(&owner->transport->dropped_resources, node);
         owner->drops++;
     }

@@ -21,14 +21,14 @@ typedef struct {
     /* Runs at most once. Returns NULL if there is nothing to wait for. */
     covey_future *(*drop)(resource *item, covey_duration timeout);
 
-    /* A reference that keeps only the struct. The first is taken under the transport's lock. */
-    void (*retain)(resource *item);
-    void (*release)(resource *item);
+    /* Frees the struct, when its last reference has gone. */
+    void (*destroy)(resource *item);
 } resource_kind;
 
 struct resource {
     const resource_kind *kind;
     covey_transport *transport;
+    _Atomic size_t references;     /* to the struct only, so they may outlast the drop */
     resource_owner *_Atomic owner; /* this and the rest change under the transport's lock */
     bool dropped;                  /* by its owner's failure */
     list_node node;
@@ -39,9 +39,16 @@ struct resource {
 /* The owner of what this thread makes now, or NULL. It can fail, so call it before making any. */
 covey_status owner_for_new(covey_transport *transport, resource_owner **owner);
 
+/* With one reference, and no owner yet. */
+static inline resource resource_make(const resource_kind *kind, covey_transport *transport)
+{
+    return (resource){.kind = kind, .transport = transport, .references = 1};
+}
+
 /* Call last, since the owner's failure may drop the resource at once. Accepts a NULL owner. */
-void resource_init(resource *item, const resource_kind *kind, covey_transport *transport,
-                   resource_owner *owner);
+void resource_own(resource *item, resource_owner *owner);
+/* Also with the lock. To take a reference, increment `references`. */
+void resource_release(resource *item);
 
 /* Whether this thread is running the resource's owner. */
 bool resource_owner_is_running(const resource *item);

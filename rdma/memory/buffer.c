@@ -123,7 +123,7 @@ static void free_on_cleanup(work_item *work)
     transport_lock(transport);
     exportable_finished(&buffer->base);
     transport_unlock(transport);
-    exportable_release(&buffer->base);
+    resource_release(&buffer->base.owned);
 }
 
 static void buffer_finish(exportable *item)
@@ -200,7 +200,7 @@ static covey_status buffer_create(covey_transport *transport, const covey_buffer
         free(buffer);
         return status;
     }
-    resource_init(&buffer->base.owned, &exportable_kind, transport, owner);
+    resource_own(&buffer->base.owned, owner);
     *made = buffer;
     return COVEY_OK;
 }

@@ -282,7 +282,7 @@ covey_status exportable_add(exportable *item, covey_transport *transport, bool i
 {
     COVEY_TRY(transport_check_open(transport));
     item->transport = transport;
-    item->references = 1;
+    item->owned = resource_make(&exportable_kind, transport);
     if (is_grant) {
         item->handle.generation = ++transport->serial;
     } else {
@@ -415,29 +415,11 @@ static covey_future *exportable_drop(resource *owned, covey_duration timeout)
                               : fail_no_memory());
 }
 
-/* ---- References ---- */
-
-void exportable_retain(exportable *item)
+static void exportable_destroy(resource *owned)
 {
-    atomic_fetch_add_explicit(&item->references, 1, memory_order_relaxed);
-}
-
-void exportable_release(exportable *item)
-{
-    if (atomic_fetch_sub_explicit(&item->references, 1, memory_order_acq_rel) != 1)
-        return;
+    exportable *item = CONTAINER_OF(owned, exportable, owned);
     kept_clear(&item->dependency.closed);
     free(item);
 }
 
-static void owned_retain(resource *owned)
-{
-    exportable_retain(CONTAINER_OF(owned, exportable, owned));
-}
-
-static void owned_release(resource *owned)
-{
-    exportable_release(CONTAINER_OF(owned, exportable, owned));
-}
-
-const resource_kind exportable_kind = {exportable_drop, owned_retain, owned_release};
+const resource_kind exportable_kind = {exportable_drop, exportable_destroy};

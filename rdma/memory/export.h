@@ -38,8 +38,7 @@ typedef struct exportable exportable;
 /* The first member of a covey_buffer and of a covey_grant. */
 struct exportable {
     covey_transport *transport;
-    resource owned;
-    _Atomic size_t references; /* to the struct only, which plans and owners keep beyond the drop */
+    resource owned; /* plans and owners keep references beyond the drop */
     covey_handle handle;
     dependency dependency;
     list_node exports;
@@ -63,10 +62,6 @@ void exportable_close(exportable *item);
 
 /* Its `drop` is exportable_close() with a future, which fails if an export outlasts the timeout. */
 extern const resource_kind exportable_kind;
-
-/* These need no lock. */
-void exportable_retain(exportable *item);
-void exportable_release(exportable *item);
 
 /* Ends the drop's future. `finish` calls this once the memory has been released. */
 void exportable_finished(exportable *item);

@@ -6,7 +6,7 @@ static void grant_finish(exportable *item)
 {
     exportable_finished(item);
     free(CONTAINER_OF(item, covey_grant, base)->spans.spans);
-    exportable_release(item);
+    resource_release(&item->owned);
 }
 
 static covey_status grant_enter(const covey_buffer *buffer, covey_grant *grant)
@@ -42,7 +42,7 @@ covey_status covey_grant_create(covey_buffer *buffer, covey_peer id, const covey
         free(grant);
         return status;
     }
-    resource_init(&grant->base.owned, &exportable_kind, buffer->base.transport, owner);
+    resource_own(&grant->base.owned, owner);
     *made = grant;
     return COVEY_OK;
 }

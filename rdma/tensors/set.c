@@ -258,16 +258,9 @@ static covey_status find_memory(covey_tensors *tensors, const covey_tensors_opti
 
 /* ---- References ---- */
 
-static void struct_retain(resource *item)
+static void struct_destroy(resource *item)
 {
-    CONTAINER_OF(item, covey_tensors, owned)->struct_references++;
-}
-
-static void struct_release(resource *item)
-{
-    covey_tensors *tensors = CONTAINER_OF(item, covey_tensors, owned);
-    if (atomic_fetch_sub(&tensors->struct_references, 1) == 1)
-        free(tensors);
+    free(CONTAINER_OF(item, covey_tensors, owned));
 }
 
 /* NULL unless it was the last. */
@@ -285,11 +278,11 @@ static covey_future *reference_drop(resource *item, covey_duration timeout)
     for (size_t i = 0; i < count; i++)
         covey_future_release(drops[i]);
     arena_clear(&tensors->memory);
-    struct_release(item);
+    resource_release(item);
     return all;
 }
 
-static const resource_kind tensors_kind = {reference_drop, struct_retain, struct_release};
+static const resource_kind tensors_kind = {reference_drop, struct_destroy};
 
 /*
  * An actor may own the set's first reference, but a release does not say which one it gives up. It
@@ -440,7 +433,7 @@ covey_status covey_tensors_create(covey_transport *transport, const covey_block 
     }
     *release = (release_count){.holders = 1};
     *tensors = (covey_tensors){.references = 1,
-                               .struct_references = 1,
+                               .owned = resource_make(&tensors_kind, transport),
                                .transport = transport,
                                .count = count,
                                .release = release};
@@ -450,7 +443,7 @@ covey_status covey_tensors_create(covey_transport *transport, const covey_block 
         covey_future_release(reference_drop(&tensors->owned, 0));
         return status;
     }
-    resource_init(&tensors->owned, &tensors_kind, transport, owner);
+    resource_own(&tensors->owned, owner);
     release->release = options.release;
     release->arg = options.release_arg;
     *result = tensors;

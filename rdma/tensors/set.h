@@ -17,9 +17,8 @@ typedef struct {
 
 struct covey_tensors {
     _Atomic size_t references;
-    _Atomic size_t retained;          /* those of them that covey_tensors_retain() gave */
-    resource owned;                   /* the one that it was created with */
-    _Atomic size_t struct_references; /* to this struct alone; all of the above share one */
+    _Atomic size_t retained; /* those of them that covey_tensors_retain() gave */
+    resource owned;          /* the first of them; together they hold one `owned.references` */
     covey_transport *transport;
     arena memory; /* holds everything below */
     covey_block *blocks;

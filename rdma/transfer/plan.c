@@ -57,7 +57,7 @@ static covey_status ends_enter(plan_segment *segment, covey_buffer *local,
                              segment->locals.count, &piece->local));
         if (piece->local == segment->locals.count) {
             COVEY_TRY(ARRAY_ADD(&segment->locals, local));
-            exportable_retain(&local->base);
+            local->base.owned.references++;
         }
     }
     const plan_remote *first = segment->remotes.items;
@@ -295,7 +295,7 @@ void plan_release(covey_plan *plan)
         plan_segment *segment = &plan->segments.items[i];
         path_forget(segment);
         for (size_t j = 0; j < segment->locals.count; j++)
-            exportable_release(&segment->locals.items[j]->base);
+            resource_release(&segment->locals.items[j]->base.owned);
         free(segment->locals.items);
         free(segment->remotes.items);
         free(segment->pieces.items);

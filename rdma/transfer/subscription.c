@@ -7,9 +7,8 @@
 #include <stdlib.h>
 
 struct covey_subscription {
-    resource owned;
-    _Atomic size_t references; /* the queue's, a due delivery's, and one after a failure */
-    tag_queue *queue;          /* valid until `stopped`, and while `due` */
+    resource owned;   /* references: the queue's, a due delivery's, and one after a failure */
+    tag_queue *queue; /* valid until `stopped`, and while `due` */
     covey_notified_fn *notified;
     void *arg;
     work_item delivery;
@@ -46,12 +45,6 @@ static void deliver_one(covey_subscription *subscription, tag_queue *queue)
     free(first);
 }
 
-static void subscription_release(covey_subscription *subscription)
-{
-    if (atomic_fetch_sub(&subscription->references, 1) == 1)
-        free(subscription);
-}
-
 static void deliver_on_callbacks(work_item *work)
 {
     covey_subscription *subscription = CONTAINER_OF(work, covey_subscription, delivery);
@@ -64,7 +57,7 @@ static void deliver_on_callbacks(work_item *work)
     queue->deliveries--;
     step_schedule(transport, &queue->step);
     transport_unlock(transport);
-    subscription_release(subscription);
+    resource_release(&subscription->owned);
 }
 
 void subscription_wake(covey_subscription *subscription)
@@ -73,7 +66,7 @@ void subscription_wake(covey_subscription *subscription)
     if (subscription->due || subscription->paused || transport->closing)
         return;
     subscription->due = true;
-    subscription->references++;
+    subscription->owned.references++;
     subscription->queue->deliveries++;
     work_post(&transport->callbacks, &subscription->delivery, deliver_on_callbacks);
 }
@@ -96,25 +89,20 @@ static void subscription_end(covey_subscription *subscription)
     transport_unlock(transport);
 }
 
-static void owned_retain(resource *item)
+static void owned_destroy(resource *item)
 {
-    CONTAINER_OF(item, covey_subscription, owned)->references++;
-}
-
-static void owned_release(resource *item)
-{
-    subscription_release(CONTAINER_OF(item, covey_subscription, owned));
+    free(CONTAINER_OF(item, covey_subscription, owned));
 }
 
 static covey_future *owned_drop(resource *item, covey_duration timeout)
 {
     (void)timeout;
     subscription_end(CONTAINER_OF(item, covey_subscription, owned));
-    owned_release(item);
+    resource_release(item);
     return NULL;
 }
 
-static const resource_kind subscription_kind = {owned_drop, owned_retain, owned_release};
+static const resource_kind subscription_kind = {owned_drop, owned_destroy};
 
 static covey_status subscription_enter(covey_transport *transport, uint64_t tag,
                                        covey_subscription *subscription, covey_subscription **made)
@@ -138,9 +126,10 @@ covey_status covey_subscribe(covey_transport *transport, uint64_t tag, covey_not
     covey_subscription *subscription = malloc(sizeof *subscription);
     if (!subscription)
         return fail_no_memory();
-    *subscription = (covey_subscription){.references = 1, .notified = notified, .arg = arg};
+    *subscription = (covey_subscription){
+        .owned = resource_make(&subscription_kind, transport), .notified = notified, .arg = arg};
     /* First, since `notified` may run and unsubscribe as soon as the tag is taken. */
-    resource_init(&subscription->owned, &subscription_kind, transport, owner);
+    resource_own(&subscription->owned, owner);
     transport_lock(transport);
     covey_status status =
         transport_unlock_with(transport, subscription_enter(transport, tag, subscription, made));
