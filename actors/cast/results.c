@@ -92,11 +92,12 @@ static size_t cast_rank(const covey_future *future)
     return ((const mesh_cast *)future)->asked.only_rank - 1;
 }
 
-const reply_kind cast_kind = {
-    {.destroy = cast_destroy, .cancel = cast_cancel, .count = cast_count, .result = reply_result},
-    cast_result,
-    cast_reply,
-    cast_rank};
+const future_kind cast_kind = {.destroy = cast_destroy,
+                               .cancel = cast_cancel,
+                               .count = cast_count,
+                               .result = cast_result,
+                               .reply = cast_reply,
+                               .rank = cast_rank};
 
 /* Gives results, in the order of arrival, to the covey_mesh_next() calls that wait. */
 static void takers_serve(mesh_cast *cast)
@@ -126,7 +127,7 @@ static void takers_serve(mesh_cast *cast)
 
 covey_future *covey_mesh_next(covey_future *call)
 {
-    if (!call || call->kind != &cast_kind.base) {
+    if (!call || call->kind != &cast_kind) {
         covey_status status = call ? covey_wait_for(call, 0) : COVEY_OK;
         return future_ended(status != COVEY_OK && status != COVEY_PENDING
                                 ? status

@@ -31,7 +31,7 @@ typedef struct {
     list_node takers;
 } cast_results;
 
-extern const reply_kind cast_kind;
+extern const future_kind cast_kind;
 
 /* Takes a report for the subcast `arg`. The last one may free the cast. */
 relay_sink_fn results_take_report;

@@ -31,7 +31,7 @@ static mesh_cast *cast_create(job_state *job, const cast_request *asked)
         free(cast);
         return NULL;
     }
-    future_init(&cast->future, &cast_kind.base, job->loop);
+    future_init(&cast->future, &cast_kind, job->loop);
     route_retain(route);
     (void)snprintf(cast->type, sizeof cast->type, "%s",
                    asked->content.type ? asked->content.type : "");

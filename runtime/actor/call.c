@@ -23,16 +23,6 @@ void reply_clear(reply_slot *reply)
     envelope_free(reply->mail);
 }
 
-static const reply_kind *reply_kind_of(const covey_future *future)
-{
-    return future && future->kind->result == reply_result ? (const reply_kind *)future->kind : NULL;
-}
-
-covey_status reply_result(covey_future *future, size_t index)
-{
-    return ((const reply_kind *)future->kind)->status(future, index);
-}
-
 static const void *reply_open(reply_slot *reply, const ProtobufCMessageDescriptor *descriptor)
 {
     for (opened_reply *opened = reply->opened; opened; opened = opened->next) {
@@ -66,11 +56,11 @@ static const void *reply_open(reply_slot *reply, const ProtobufCMessageDescripto
 const void *covey_future_reply(covey_future *future, size_t index,
                                const ProtobufCMessageDescriptor *descriptor)
 {
-    const reply_kind *kind = reply_kind_of(future);
     reply_slot *reply;
-    if (kind && index < covey_future_count(future))
-        return kind->reply(future, index, &reply) == COVEY_OK ? reply_open(reply, descriptor)
-                                                              : NULL;
+    if (future && future->kind->reply && index < covey_future_count(future))
+        return future->kind->reply(future, index, &reply) == COVEY_OK
+                   ? reply_open(reply, descriptor)
+                   : NULL;
     if (!future || covey_future_result(future, index) == COVEY_OK)
         (void)fail(COVEY_INVALID, "this future has no reply");
     return NULL;
@@ -78,9 +68,9 @@ const void *covey_future_reply(covey_future *future, size_t index,
 
 envelope *call_take_reply(covey_future *future)
 {
-    const reply_kind *kind = reply_kind_of(future);
     reply_slot *reply;
-    if (!kind || future_status(future) != COVEY_OK || kind->reply(future, 0, &reply) != COVEY_OK)
+    if (!future || !future->kind->reply || future_status(future) != COVEY_OK ||
+        future->kind->reply(future, 0, &reply) != COVEY_OK)
         return NULL;
     envelope *mail = reply->mail;
     reply->mail = NULL;
@@ -91,8 +81,8 @@ envelope *call_take_reply(covey_future *future)
 
 size_t covey_future_rank(const covey_future *future)
 {
-    const reply_kind *kind = reply_kind_of(future);
-    return kind && future_status(future) != COVEY_PENDING ? kind->rank(future) : SIZE_MAX;
+    bool known = future && future->kind->rank && future_status(future) != COVEY_PENDING;
+    return known ? future->kind->rank(future) : SIZE_MAX;
 }
 
 /* ---- Calls ---- */
@@ -113,16 +103,11 @@ static void call_cancel(covey_future *future)
         (void)call_end(call, COVEY_CANCELLED, "the call was cancelled", NULL);
 }
 
-static covey_status call_status(covey_future *future, size_t index)
-{
-    (void)index;
-    return covey_wait_for(future, 0);
-}
-
 static covey_status call_reply(covey_future *future, size_t index, reply_slot **reply)
 {
+    (void)index;
     *reply = &((covey_token *)future)->reply;
-    return call_status(future, index);
+    return covey_wait_for(future, 0);
 }
 
 static size_t call_rank(const covey_future *future)
@@ -130,16 +115,13 @@ static size_t call_rank(const covey_future *future)
     return ((const covey_token *)future)->rank;
 }
 
-static const reply_kind call_kind = {
-    {.destroy = call_destroy, .cancel = call_cancel, .result = reply_result},
-    call_status,
-    call_reply,
-    call_rank};
+static const future_kind call_kind = {
+    .destroy = call_destroy, .cancel = call_cancel, .reply = call_reply, .rank = call_rank};
 
 bool call_is_by(const covey_future *future, const covey_ctx *actor)
 {
     const covey_token *call = (const covey_token *)future;
-    return future->kind == &call_kind.base && call->runtime == actor->runtime &&
+    return future->kind == &call_kind && call->runtime == actor->runtime &&
            call->caller == actor->id;
 }
 
@@ -170,7 +152,7 @@ static covey_token *call_make(covey_runtime *runtime, covey_duration timeout)
                           .rank = SIZE_MAX,
                           .timer.fire = on_deadline,
                           .timeout = call_timeout(runtime, timeout)};
-    future_init(&call->future, &call_kind.base, runtime->loop);
+    future_init(&call->future, &call_kind, runtime->loop);
     atomic_init(&call->future.references, 1 + call->timed);
     return call;
 }

@@ -9,22 +9,12 @@
 #include "base/future.h"
 
 /* A reply, and the messages that have been made from it. */
-typedef struct {
+typedef struct reply_slot {
     envelope *mail;
     struct opened_reply *_Atomic opened;
 } reply_slot;
 
 void reply_clear(reply_slot *reply);
-
-/* A kind of future that has replies. Its `result` must be reply_result, which marks it as such. */
-typedef struct {
-    future_kind base;
-    covey_status (*status)(covey_future *future, size_t index);
-    covey_status (*reply)(covey_future *future, size_t index, reply_slot **reply);
-    size_t (*rank)(const covey_future *future);
-} reply_kind;
-
-covey_status reply_result(covey_future *future, size_t index);
 
 /* Takes the reply out of a future that has succeeded; NULL if it has none. */
 envelope *call_take_reply(covey_future *future);

@@ -93,8 +93,8 @@ static void on_source_end(future_watcher *watcher, covey_future *source)
     forwarding *link = CONTAINER_OF(watcher, forwarding, of_source);
     reply_slot *reply = NULL;
     covey_status status = future_status(source);
-    if (status == COVEY_OK && source->kind->result == reply_result)
-        (void)((const reply_kind *)source->kind)->reply(source, 0, &reply);
+    if (status == COVEY_OK && source->kind->reply)
+        (void)source->kind->reply(source, 0, &reply);
     message_view content = envelope_message_view(reply ? reply->mail : NULL);
     if (status == COVEY_OK)
         call_answer(link->call, &content);

@@ -5,6 +5,8 @@
 
 #include <covey/future.h>
 
+struct reply_slot;
+
 typedef struct future_kind {
     /* Frees the operation when the last reference has gone. */
     void (*destroy)(covey_future *future);
@@ -18,6 +20,9 @@ typedef struct future_kind {
     /* For several results: how many, and one's status with covey_error() set. */
     size_t (*count)(const covey_future *future);
     covey_status (*result)(covey_future *future, size_t index);
+    /* For calls, both or neither: a result's reply (see actor/call.h), and covey_future_rank(). */
+    covey_status (*reply)(covey_future *future, size_t index, struct reply_slot **reply);
+    size_t (*rank)(const covey_future *future);
 } future_kind;
 
 /* Fires once, on the thread that ends the future and outside its lock. */

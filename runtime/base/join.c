@@ -56,8 +56,11 @@ static covey_status join_result(covey_future *future, size_t index)
     return covey_wait_for(join_member(future, index), 0);
 }
 
-static const future_kind join_kind = {join_destroy, join_cancel, join_assist, join_count,
-                                      join_result};
+static const future_kind join_kind = {.destroy = join_destroy,
+                                      .cancel = join_cancel,
+                                      .assist = join_assist,
+                                      .count = join_count,
+                                      .result = join_result};
 
 covey_future *join_member(const covey_future *future, size_t index)
 {
