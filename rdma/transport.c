@@ -8,7 +8,7 @@
 #include "rdma/peer/dial.h"
 #include "rdma/transfer/batch.h"
 #include "rdma/transfer/notify.h"
-#include "rdma/transfer/serve.h"
+#include "rdma/transfer/request.h"
 #include "rdma/transfer/staging.h"
 #include "rdma/transfer/tags.h"
 

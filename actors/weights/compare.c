@@ -1,7 +1,6 @@
 #include "actors/weights/compare.h"
 
 #include "base/future.h"
-#include "base/join.h"
 #include "base/status.h"
 #include "wire/weights.pb-c.h"
 

@@ -3,7 +3,6 @@
 #include "actors/weights/compare.h"
 #include "base/clock.h"
 #include "base/future.h"
-#include "base/join.h"
 #include "base/settings.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "rdma/engine/parcel.h"
+#include "rdma/engine/transport.h"
 
 #include "base/status.h"
 

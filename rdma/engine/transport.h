@@ -101,6 +101,9 @@ void transport_defer(covey_transport *transport, work_item *work, void (*run)(wo
 /* Fails once the transport is being destroyed. */
 covey_status transport_check_open(const covey_transport *transport);
 
+/* Needs no lock. Frees what covey_parcel_add() has filled, and closes its descriptors. */
+void parcel_clear(covey_parcel *parcel);
+
 static inline void step_init(step *work, void (*run)(step *work))
 {
     list_init(&work->node);

@@ -1,7 +1,6 @@
 #include "rdma/link/backends.h"
 
 #include "base/settings.h"
-#include "rdma/engine/parcel.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>

@@ -1,7 +1,6 @@
 /* A link's lanes: opening and closing them in step with the peer, and choosing one. */
 #include "base/clock.h"
 #include "base/log.h"
-#include "rdma/engine/parcel.h"
 #include "rdma/link/link.h"
 
 #include <string.h>

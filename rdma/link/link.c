@@ -1,7 +1,5 @@
 #include "rdma/link/link.h"
 
-#include "rdma/engine/parcel.h"
-
 #include <stdlib.h>
 #include <string.h>
 

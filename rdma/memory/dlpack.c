@@ -4,7 +4,6 @@
 #include "rdma/memory/buffer.h"
 
 #include <dlpack/dlpack.h>
-#include <inttypes.h>
 
 #define DEVICE_CUDA_MANAGED 13 /* kDLCUDAManaged */
 

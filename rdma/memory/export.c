@@ -1,11 +1,9 @@
 #include "rdma/memory/export.h"
 
 #include "base/log.h"
-#include "rdma/engine/parcel.h"
 #include "rdma/engine/transport_op.h"
 #include "rdma/memory/buffer.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 typedef struct {

@@ -1,6 +1,5 @@
 #include "rdma/memory/import.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 /*

@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "rdma/engine/backend_support.h"
-#include "rdma/engine/parcel.h"
+#include "rdma/engine/transport.h"
 #include "rdma/engine/transport_op.h"
 #include "rdma/peer/dial.h"
 #include "rdma/peer/peer_record.h"

@@ -1,7 +1,7 @@
 /* Reads a peer's control messages, and hands each to its handler on the right thread. */
 #include "base/decode.h"
 #include "base/pool.h"
-#include "rdma/engine/parcel.h"
+#include "rdma/engine/transport.h"
 #include "rdma/peer/peer.h"
 
 #include <event2/event.h>

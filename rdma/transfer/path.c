@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 static covey_status use_take(transfer_path *path, dependency_use *use, dependency *used)
 {

@@ -2,7 +2,7 @@
 #include "base/clock.h"
 #include "rdma/transfer/batch.h"
 #include "rdma/transfer/notify.h"
-#include "rdma/transfer/serve.h"
+#include "rdma/transfer/request.h"
 #include "rdma/transfer/staging.h"
 
 #include <inttypes.h>

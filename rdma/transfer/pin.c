@@ -1,6 +1,6 @@
 /* A pin stays a user of its path until remote_unpin(), which keeps the mapping in place. */
 #include "rdma/transfer/pin.h"
-#include "rdma/transfer/transfer.h"
+#include "rdma/transfer/path.h"
 
 #include <stdlib.h>
 

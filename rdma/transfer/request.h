@@ -38,3 +38,13 @@ covey_status request_access(peer *owner, peer_request *asked, uint64_t id);
 void requests_fail(peer *owner);
 
 inbound_fn request_on_reply;
+
+/* ---- serve.c ---- */
+
+/* Whether it asks for an atomic. Those cannot block, so they are served on the loop. */
+bool request_is_atomic(const wire_message *message);
+
+/* Does an atomic on host memory. Needs no lock. */
+uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected);
+
+inbound_fn request_on_request;

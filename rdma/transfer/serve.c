@@ -1,4 +1,5 @@
-#include "rdma/transfer/serve.h"
+/* The server side of request.h: does what a peer asks of this process's memory. */
+#include "rdma/transfer/request.h"
 
 #include "base/page.h"
 #include "rdma/gpu/memory.h"

@@ -1,6 +1,6 @@
 /* The calls that start a transfer, and those that ask one how it went. */
 #include "rdma/engine/backend_support.h"
-#include "rdma/transfer/batch.h"
+#include "rdma/transfer/transfer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -78,3 +78,6 @@ const char *future_message(const covey_future *future);
 
 /* Fires the watcher at once if the future has ended. */
 void future_watch(covey_future *future, future_watcher *watcher);
+
+/* Member `index` of a join, borrowed; NULL if `future` is no join or has no such member. */
+covey_future *join_member(const covey_future *future, size_t index);

@@ -1,4 +1,3 @@
-#include "base/join.h"
 
 #include "base/future.h"
 #include "base/status.h"

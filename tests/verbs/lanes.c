@@ -3,7 +3,7 @@
 #include "base/thread.h"
 #include "rdma/backends/verbs/lane.h"
 #include "rdma/engine/backend_support.h"
-#include "rdma/engine/parcel.h"
+#include "rdma/engine/transport.h"
 #include "tests/verbs/rig.h"
 
 #include <stdio.h>
