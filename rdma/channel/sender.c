@@ -167,7 +167,7 @@ static void wind_down(channel_sender *sender)
     bool tells = ended->started < ended->due && !sender->peer_gone && sender->state != SENDER_DONE;
     bool done = sender->state == SENDER_DONE;
     lock_drop(&sender->lock);
-    if (done && loop_timer_stop(transport_loop(sender->transport), &sender->close_timer))
+    if (done && loop_timer_stop(sender->transport->loop, &sender->close_timer))
         atomic_fetch_sub(&sender->references, 1); /* never the last: the caller holds one */
     cancel_unwanted(sender);
     if (tells)
@@ -253,7 +253,7 @@ void sender_close(channel_sender *sender, covey_duration timeout)
 {
     sender_retain(sender);
     sender->close_timer.fire = close_overdue;
-    loop_timer_start(transport_loop(sender->transport), &sender->close_timer, clock_after(timeout));
+    loop_timer_start(sender->transport->loop, &sender->close_timer, clock_after(timeout));
     lock_take(&sender->lock);
     if (sender->state == SENDER_NEW)
         finish(sender);

@@ -55,7 +55,7 @@ struct covey_transport {
     uint32_t note_window;
     uint64_t staging_bytes;
 
-    event_loop *loop;
+    event_loop *loop; /* stops when the transport is destroyed */
     work_queue setup, cleanup, copiers, callbacks;
     struct gpu_queue *gpu;
 
@@ -73,12 +73,6 @@ struct covey_transport {
 
 #define assert_on_setup(transport)                                                                 \
     assert(pthread_equal(pthread_self(), (transport)->setup.threads[0]))
-
-/* It stops when the transport is destroyed. Needs no lock. */
-static inline event_loop *transport_loop(const covey_transport *transport)
-{
-    return transport->loop;
-}
 
 /* These need no lock. They keep the memory, not the connections or the threads. */
 covey_transport *transport_retain(covey_transport *transport);

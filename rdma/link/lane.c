@@ -69,10 +69,9 @@ static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
     link_changed(link);
 }
 
-static void lane_fail(peer_link *link, uint32_t index, kept_error *fault)
+static void lane_fail(peer_link *link, uint32_t index, covey_status status)
 {
-    lane_record_close(link, &link->lanes[index], kept_text(fault));
-    kept_clear(fault);
+    lane_record_close(link, &link->lanes[index], error_for(status));
     lane_close(link, index, link->lanes[index].epoch + 1);
 }
 
@@ -85,17 +84,16 @@ static bool lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
     lane->epoch = epoch;
     link->lanes_opened++;
     covey_parcel offer = {0};
-    kept_error fault = {0};
     void *object = NULL;
     transport_unlock(transport);
-    kept_catch(&fault, link->table->lane_open(link->object, index, &offer, &object));
+    covey_status status = link->table->lane_open(link->object, index, &offer, &object);
     transport_lock(transport);
     lane->object = object;
-    lane->opened = fault.status == COVEY_OK;
+    lane->opened = status == COVEY_OK;
     if (lane->opened)
         lane_send_state(link, index, false, &offer);
     else
-        lane_fail(link, index, &fault);
+        lane_fail(link, index, status);
     parcel_clear(&offer);
     return lane->opened;
 }
@@ -104,16 +102,15 @@ static void lane_accept(peer_link *link, uint32_t index, const covey_parcel *off
 {
     covey_transport *transport = link->remote->transport;
     link_lane *lane = &link->lanes[index];
-    kept_error fault = {0};
     transport_unlock(transport);
-    if (link->table->lane_connect)
-        kept_catch(&fault, link->table->lane_connect(lane->object, offer));
+    covey_status status =
+        link->table->lane_connect ? link->table->lane_connect(lane->object, offer) : COVEY_OK;
     transport_lock(transport);
-    lane->connected = fault.status == COVEY_OK;
+    lane->connected = status == COVEY_OK;
     if (lane->connected)
         lane_send_state(link, index, true, NULL);
     else
-        lane_fail(link, index, &fault);
+        lane_fail(link, index, status);
 }
 
 static void lane_on_peer_closed(peer_link *link, const Wire__TransportLane *message)

@@ -11,15 +11,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static covey_status access_resolve(covey_access given, covey_access *access)
-{
-    if (given & ~(covey_access)(COVEY_READ | COVEY_WRITE))
-        return fail(COVEY_INVALID, "the access %" PRIu32 " is not COVEY_READ, COVEY_WRITE or both",
-                    given);
-    *access = given ? given : COVEY_READ | COVEY_WRITE;
-    return COVEY_OK;
-}
-
 /* ---- The backends' registrations ---- */
 
 covey_status region_open_now(covey_buffer *buffer, int backend)
@@ -142,8 +133,12 @@ static covey_status handle_describe(const covey_buffer_options *options, uint64_
 {
     if (bytes > INT64_MAX)
         return fail(COVEY_LIMIT, "no buffer holds %" PRIu64 " bytes", bytes);
-    *handle = (covey_handle){.bytes = bytes, .layout = {.dims = 1, .shape = {(int64_t)bytes}}};
-    COVEY_TRY(access_resolve(options->access, &handle->access));
+    if (options->access & ~(covey_access)(COVEY_READ | COVEY_WRITE))
+        return fail(COVEY_INVALID, "the access %" PRIu32 " is not COVEY_READ, COVEY_WRITE or both",
+                    options->access);
+    *handle = (covey_handle){.access = options->access ? options->access : COVEY_READ | COVEY_WRITE,
+                             .bytes = bytes,
+                             .layout = {.dims = 1, .shape = {(int64_t)bytes}}};
     if (!options->layout)
         return COVEY_OK;
     uint64_t needed;

@@ -155,16 +155,6 @@ covey_status exportable_find(const peer *asker, uint64_t id, uint64_t generation
     return COVEY_OK;
 }
 
-/* Without the lock. */
-static covey_status keys_export(covey_buffer *buffer, const peer_link *link, covey_parcel *keys,
-                                void **keys_object)
-{
-    if (!link->table->keys_export)
-        return COVEY_OK;
-    return link->table->keys_export(link->object, &buffer->memory,
-                                    buffer->regions[link->backend].object, keys, keys_object);
-}
-
 static covey_status buffer_export(covey_buffer *buffer, peer_link *link, covey_parcel *keys)
 {
     covey_transport *transport = buffer->base.transport;
@@ -176,16 +166,18 @@ static covey_status buffer_export(covey_buffer *buffer, peer_link *link, covey_p
     if (exported->backends >> link->backend & 1)
         return fail(COVEY_INVALID, "its keys were given already");
     COVEY_TRY(region_open_now(buffer, link->backend));
-    kept_error refusal = {0};
     void *keys_object = NULL;
-    transport_unlock(transport);
-    kept_catch(&refusal, keys_export(buffer, link, keys, &keys_object));
-    transport_lock(transport);
-    if (refusal.status == COVEY_OK) {
-        exported->backends |= 1U << link->backend;
-        exported->keys_object[link->backend] = keys_object;
+    if (link->table->keys_export) {
+        transport_unlock(transport);
+        covey_status status =
+            link->table->keys_export(link->object, &buffer->memory,
+                                     buffer->regions[link->backend].object, keys, &keys_object);
+        transport_lock(transport);
+        COVEY_TRY(status);
     }
-    return kept_hand_over(&refusal);
+    exported->backends |= 1U << link->backend;
+    exported->keys_object[link->backend] = keys_object;
+    return COVEY_OK;
 }
 
 void export_on_attach(inbound *in)

@@ -21,11 +21,6 @@ void item_send(peer *remote, Wire__TransportMessage__BodyCase body, uint64_t id,
         peer_send(remote, message, NULL);
 }
 
-static void invalidate_ack_send(peer *owner, uint64_t id, uint64_t generation)
-{
-    item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_INVALIDATE_ACK, id, generation, "");
-}
-
 /* ---- Giving back ---- */
 
 static id_map *import_table(const peer_import *imported, uint64_t *key)
@@ -40,7 +35,8 @@ static void import_free(peer_import *imported)
 {
     peer *owner = imported->owner;
     if (imported->invalidated)
-        invalidate_ack_send(owner, imported->id, imported->generation);
+        item_send(owner, WIRE__TRANSPORT_MESSAGE__BODY_INVALIDATE_ACK, imported->id,
+                  imported->generation, "");
     uint64_t key;
     id_map *table = import_table(imported, &key);
     (void)map_remove(table, key);
@@ -88,11 +84,12 @@ static void remote_grant_step(step *work)
     import_free(&grant->base);
 }
 
-static void import_close(peer_import *imported, covey_status status, const char *why)
+/* Closes it with `status` and this thread's message. */
+static void import_close(peer_import *imported, covey_status status)
 {
     if (dependency_closed(&imported->dependency))
         return;
-    kept_set(&imported->dependency.closed, status, "%s", why);
+    kept_catch(&imported->dependency.closed, status);
     for (int i = 0; i < MOST_BACKENDS && imported->generation == BUFFER_GENERATION; i++)
         list_remove(&CONTAINER_OF(imported, remote_buffer, base)->keys[i].wanted);
     dependency_changed(imported->owner->transport, &imported->dependency);
@@ -105,13 +102,13 @@ void import_on_invalidate(inbound *in)
     peer_import *imported = is_buffer ? map_get(&in->from->memory->remote_buffers, item->id)
                                       : map_get(&in->from->memory->remote_grants, item->generation);
     if (!imported) {
-        invalidate_ack_send(in->from, item->id, item->generation);
+        item_send(in->from, WIRE__TRANSPORT_MESSAGE__BODY_INVALIDATE_ACK, item->id,
+                  item->generation, "");
         return;
     }
     imported->invalidated = true;
-    (void)covey_fail(COVEY_STALE, "%s has %s", in->from->name,
-                     is_buffer ? "dropped the buffer" : "revoked the grant");
-    import_close(imported, COVEY_STALE, covey_error());
+    import_close(imported, fail(COVEY_STALE, "%s has %s", in->from->name,
+                                is_buffer ? "dropped the buffer" : "revoked the grant"));
 }
 
 void imports_close(peer *owner)
@@ -121,13 +118,13 @@ void imports_close(peer *owner)
         remote_buffer *remote = entry->value;
         for (int i = 0; i < MOST_BACKENDS; i++)
             remote->base.awaited -= remote->keys[i].state == KEYS_ASKED;
-        import_close(&remote->base, loss->status, kept_text(loss));
+        import_close(&remote->base, kept_raise(loss));
         step_schedule(owner->transport, &remote->base.dependency.step);
     }
     MAP_FOR_EACH (entry, &owner->memory->remote_grants) {
         peer_import *imported = entry->value;
         imported->awaited = 0;
-        import_close(imported, loss->status, kept_text(loss));
+        import_close(imported, kept_raise(loss));
         step_schedule(owner->transport, &imported->dependency.step);
     }
 }
@@ -310,10 +307,8 @@ void import_on_keys(inbound *in)
         kept_set(&keys->refusal, answer->status, "at the peer: %s", answer->why);
     keys->state = keys->refusal.status == COVEY_OK ? KEYS_IMPORTED : KEYS_REFUSED;
     remote->base.awaited--;
-    if (answer->status == COVEY_STALE) {
-        (void)covey_fail(COVEY_STALE, "%s: %s", owner->name, answer->why);
-        import_close(&remote->base, COVEY_STALE, covey_error());
-    }
+    if (answer->status == COVEY_STALE)
+        import_close(&remote->base, fail(COVEY_STALE, "%s: %s", owner->name, answer->why));
     dependency_changed(owner->transport, &remote->base.dependency);
 }
 
@@ -330,6 +325,6 @@ void import_on_grant(inbound *in)
                                            UINT64_MAX, &grant->spans)
                               : fail(answer->status, "%s: %s", in->from->name, answer->why);
     if (status != COVEY_OK)
-        import_close(&grant->base, status, covey_error());
+        import_close(&grant->base, status);
     dependency_changed(in->from->transport, &grant->base.dependency);
 }

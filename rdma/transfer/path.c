@@ -181,8 +181,11 @@ static covey_status remote_buffers_check(transfer_path *path)
             COVEY_TRY(access_check(path, &remote->base));
         } else if (!path_remote_grant(path, path->checked)) {
             /* Ask again: the owner may have called covey_buffer_share() since it sent keys. */
+            wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
+            what.kind = REQUEST_KIND(ACCESS);
+            what.operand = remote->base.id;
             path->asked.answered = on_access;
-            COVEY_TRY(request_access(path->remote, &path->asked, remote->base.id));
+            COVEY_TRY(request_send(path->remote, &path->asked, &what));
             return COVEY_PENDING;
         }
         if (path->remotes[path->checked].named.reach > remote->bytes)
@@ -201,11 +204,10 @@ static bool path_can_stage(const transfer_path *path)
 {
     if (path->segment->local_device == COVEY_HOST && path->segment->remote_device == COVEY_HOST)
         return false;
-    const covey_backend *table = path->required == NO_BACKEND
-                                     ? NULL
-                                     : backend_table(path->remote->transport, path->required);
-    return !table || !table->serves ||
-           table->serves(&path->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
+    if (path->required == NO_BACKEND)
+        return true;
+    const covey_backend *table = backend_table(path->remote->transport, path->required);
+    return !table->serves || table->serves(&path->remote->pair, COVEY_HOST, COVEY_HOST) == COVEY_OK;
 }
 
 /*

@@ -10,14 +10,6 @@ covey_status request_send(peer *owner, peer_request *asked, wire_request *what)
     return COVEY_OK;
 }
 
-covey_status request_access(peer *owner, peer_request *asked, uint64_t id)
-{
-    wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
-    what.kind = REQUEST_KIND(ACCESS);
-    what.operand = id;
-    return request_send(owner, asked, &what);
-}
-
 void request_withdraw(peer *owner, peer_request *asked)
 {
     (void)map_remove(&owner->requests->pending, asked->number);

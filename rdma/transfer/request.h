@@ -24,15 +24,9 @@ typedef struct peer_request {
     void (*answered)(struct peer_request *asked, const kept_error *fault, uint64_t value);
 } peer_request;
 
-/* On failure, `answered` does not run. */
+/* The owner serves it after the messages that went before. On failure, `answered` does not run. */
 covey_status request_send(peer *owner, peer_request *asked, wire_request *what);
 void request_withdraw(peer *owner, peer_request *asked);
-
-/*
- * Asks what a buffer's own handle allows now, and fails if that is nothing. Like any request, it is
- * served after the messages that went before it.
- */
-covey_status request_access(peer *owner, peer_request *asked, uint64_t id);
 
 /* Answers every pending request with the peer's loss. */
 void requests_fail(peer *owner);

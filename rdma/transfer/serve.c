@@ -69,6 +69,7 @@ static covey_status deny_without_grant(void)
                               "or to share it");
 }
 
+/* Says what the buffer's own handle allows now, and fails if that is nothing. */
 static covey_status serve_access(served_request *work, uint64_t id)
 {
     exportable *whole;

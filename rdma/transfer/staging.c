@@ -105,30 +105,25 @@ static covey_status pinned_make_for(peer *remote, covey_device device, uint64_t 
     assert_on_setup(remote->transport);
     covey_transport *transport = remote->transport;
     covey_buffer *buffer = NULL;
-    kept_error refusal = {0};
     transport_unlock(transport);
-    kept_catch(&refusal, pinned_make(transport, device, bytes, &buffer));
+    covey_status status = pinned_make(transport, device, bytes, &buffer);
     transport_lock(transport);
     if (!peer_is_lost(remote))
         *kept = buffer;
     else if (buffer && !transport->closing)
         exportable_close(&buffer->base);
-    covey_status status = kept_raise(peer_is_lost(remote) ? &remote->dependency.closed : &refusal);
-    kept_clear(&refusal);
-    return status;
+    return peer_is_lost(remote) ? kept_raise(&remote->dependency.closed) : status;
 }
 
 covey_status remote_staging_make(peer *asker, covey_device device, uint64_t bytes, uint64_t *id)
 {
     if (bytes > MOST_STAGING_BYTES || device <= COVEY_HOST)
         return fail(COVEY_INVALID, "that is no request for a staging buffer");
-    covey_status status =
-        asker->requests->remote_staging
-            ? COVEY_OK
-            : pinned_make_for(asker, device, bytes, &asker->requests->remote_staging);
-    if (asker->requests->remote_staging)
-        *id = asker->requests->remote_staging->base.handle.id;
-    return status;
+    covey_buffer **buffer = &asker->requests->remote_staging;
+    if (!*buffer)
+        COVEY_TRY(pinned_make_for(asker, device, bytes, buffer));
+    *id = (*buffer)->base.handle.id;
+    return COVEY_OK;
 }
 
 static void make_on_setup(work_item *work)
@@ -211,7 +206,7 @@ static covey_status hop_local(staging_slot *slot)
 {
     const transfer_path *path = slot->peer_run->path;
     covey_buffer *buffer = slot->area->buffer;
-    if (path->all.local_device == COVEY_HOST || !slot->count)
+    if (path->all.local_device == COVEY_HOST || !slot->bytes)
         return COVEY_OK;
     char *packed = (char *)buffer->memory.data + slot->at;
     for (size_t i = 0; i < slot->count; i++) {
@@ -268,18 +263,10 @@ static void range_describe(const staging_slot *slot, const covey_piece *from, ui
     }
 }
 
-/* A transfer of no bytes still sends this piece, so that a stale handle fails. */
-static covey_piece empty_piece(const transfer_path *path)
-{
-    covey_buffer *local = path->segment->locals.items[0];
-    return (covey_piece){
-        .local = local->memory.data, .region = local, .remote = (void *)path->remotes, .rows = 1};
-}
-
 static covey_status across_plan(const staging_slot *slot, covey_plan **plan)
 {
     const transfer_path *path = slot->peer_run->path;
-    size_t count = slot->count ? slot->count : 1;
+    size_t count = slot->count;
     covey_range *ranges =
         malloc(count * (sizeof *ranges + sizeof(covey_handle) + sizeof(covey_stride)));
     if (!ranges)
@@ -288,7 +275,7 @@ static covey_status across_plan(const staging_slot *slot, covey_plan **plan)
     covey_stride *strides = (covey_stride *)&handles[count];
     uint64_t at = slot->at;
     for (size_t i = 0; i < count; i++) {
-        covey_piece from = slot->count ? slot->pieces[i] : empty_piece(path);
+        covey_piece from = slot->pieces[i];
         range_describe(slot, &from, at, &ranges[i], &handles[i], &strides[i]);
         at += from.bytes * from.rows;
     }
@@ -336,12 +323,12 @@ static covey_status hop_remote(staging_slot *slot)
     const transfer_path *path = slot->peer_run->path;
     if (path->all.remote_device == COVEY_HOST)
         return COVEY_OK;
-    size_t count = slot->count ? slot->count : 1;
+    size_t count = slot->count;
     uint64_t(*words)[REQUEST_PIECE_WORDS] = malloc(count * sizeof *words);
     if (!words)
         return fail_no_memory();
     for (size_t i = 0; i < count; i++) {
-        covey_piece from = slot->count ? slot->pieces[i] : empty_piece(path);
+        covey_piece from = slot->pieces[i];
         const plan_remote *named = &((const path_remote *)from.remote)->named;
         uint64_t row[] = {named->id,  named->generation, from.offset,
                           from.bytes, from.rows,         from.remote_stride};
@@ -425,6 +412,14 @@ static void slot_fill(staging_slot *slot, peer_transfer *peer_run)
                                 .batch_rows = UINT64_MAX};
     slot->at = (uint64_t)(slot - slot->area->slots) * limits.batch_bytes;
     slot->count = pieces_take(peer_run, &limits, slot->pieces, &slot->bytes);
+    if (!slot->count) {
+        /* A transfer of no bytes still sends a piece, so that a stale handle fails. */
+        covey_buffer *local = peer_run->path->segment->locals.items[0];
+        slot->pieces[slot->count++] = (covey_piece){.local = local->memory.data,
+                                                    .region = local,
+                                                    .remote = peer_run->path->remotes,
+                                                    .rows = 1};
+    }
     slot->used = true;
     slot->peer_run = peer_run;
     slot->hops_done = 0;

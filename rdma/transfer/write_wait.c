@@ -109,19 +109,15 @@ static void wait_abort(transport_op *op, covey_status status)
     wait_fail_soon(wait);
 }
 
-static void writer_lost(write_wait *wait, covey_peer id, const kept_error *loss)
+static void writer_lost(transport_op *op, covey_peer id, const kept_error *loss)
 {
+    write_wait *wait = CONTAINER_OF(op, write_wait, op);
     size_t count = writer_count(wait, id);
     if (!count || count - 1 >= wait->quota)
         return;
     kept_set(&wait->op.result, COVEY_PEER_LOST, "a write with tag %" PRIu64 " will not come: %s",
              wait->tag, kept_text(loss));
     wait_fail_soon(wait);
-}
-
-static void wait_peer_lost(transport_op *op, covey_peer id, const kept_error *loss)
-{
-    writer_lost(CONTAINER_OF(op, write_wait, op), id, loss);
 }
 
 static void wait_clear(transport_op *op)
@@ -136,7 +132,7 @@ static void wait_clear(transport_op *op)
 static const transport_op_kind wait_kind = {.future = {TRANSPORT_OP_FUTURE},
                                             .abort = wait_abort,
                                             .clear = wait_clear,
-                                            .peer_lost = wait_peer_lost};
+                                            .peer_lost = writer_lost};
 
 /* ---- Starting ---- */
 
@@ -150,14 +146,6 @@ static covey_status leftovers_check(const tag_queue *queue)
                 "queued: discard them (covey_notifications_discard), or keep them to try that "
                 "wait again (covey_notifications_keep)",
                 queue->tag, count, count + queue->counts[NOTE_KEPT] + queue->counts[NOTE_ORDINARY]);
-}
-
-static covey_peer some_writer(const id_map *writers)
-{
-    MAP_FOR_EACH (entry, writers) {
-        return entry->key;
-    }
-    return ANY_WRITER;
 }
 
 /*
@@ -175,7 +163,7 @@ static void missing_take_over(const write_wait *wait)
                                  wait->quota + 1 - writer_count(wait, entry->key));
     }
     while (!wait->writers.count && wanted && queue->missing.count)
-        wanted -= queue_take_missing(queue, some_writer(&queue->missing), wanted);
+        wanted -= queue_take_missing(queue, map_next(&queue->missing, NULL)->key, wanted);
 }
 
 static covey_status wait_begin(covey_transport *transport, write_wait *wait, uint64_t tag,
@@ -199,7 +187,7 @@ static covey_status wait_begin(covey_transport *transport, write_wait *wait, uin
     MAP_FOR_EACH (entry, &wait->writers) {
         const kept_error *loss = peer_record_loss(transport, entry->key);
         if (loss && !wait->op.ended)
-            writer_lost(wait, entry->key, loss);
+            writer_lost(&wait->op, entry->key, loss);
     }
     return COVEY_OK;
 }
