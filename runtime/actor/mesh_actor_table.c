@@ -142,9 +142,8 @@ covey_status mesh_actor_resolve(covey_runtime *runtime, uint64_t key, uint64_t *
  */
 static covey_future *last_to_go(const mesh_actor *latest)
 {
-    if (future_status(&latest->gone->future) == COVEY_PENDING)
-        return covey_future_retain(&latest->gone->future);
-    return latest->predecessor ? covey_future_retain(latest->predecessor) : NULL;
+    bool pending = future_status(&latest->gone->future) == COVEY_PENDING;
+    return covey_future_retain(pending ? &latest->gone->future : latest->predecessor);
 }
 
 static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const mesh_actor *latest,
@@ -167,7 +166,7 @@ static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const mesh
     entry->life = life;
     entry->predecessor = latest ? last_to_go(latest) : NULL;
     *claim = (claimed_actor){waiting_take(entry), &life->future,
-                             entry->predecessor ? covey_future_retain(entry->predecessor) : NULL};
+                             covey_future_retain(entry->predecessor)};
     lock_take(&claim->actor->lock);
     call_park(claim->actor, &claim->actor->parked, life, PARKED_OWNER);
     lock_drop(&claim->actor->lock);
