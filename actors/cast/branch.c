@@ -261,7 +261,7 @@ static void ranks_visit(cast_relay *relay, const Wire__TreeNode *node, covey_sta
     if (status == COVEY_NOT_DELIVERED)
         death.skipped = covey_ref_from_message(node->agent).process;
     for (size_t at = 0; at + 4 <= node->n_runs; at += 4) {
-        const uint32_t *run = node->runs + at;
+        const uint32_t *run = node->runs + at; /* first rank, stride, count, first index */
         for (uint32_t i = 0; i < run[2]; i++) {
             uint32_t rank = run[0] + i * run[1];
             if (!cause)

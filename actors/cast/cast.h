@@ -10,13 +10,14 @@
  * 1. route.c    The mesh handle has a cast_route: its ranks, and the tree of agents that leads to
  *               them. A rank's position in the route is its *index*, by which results go.
  * 2. sender.c   cast_issue(), on the caller's thread, checks the window (flow.c) and copies the
- *               message. It raises a barrier (net/barrier.h), so that later direct messages to
- *               these procs wait. If the caller's own proc is a target, it gets the message here.
- *               All the rest runs on each process's loop.
+ *               message. It asks which earlier direct messages are still on their way, and raises a
+ *               barrier so that later ones wait (net/barrier.h). If the caller's own proc is a
+ *               target, it gets the message here. The rest, but for handlers, runs on the loops.
  * 3. order.c    The cast leaves once earlier casts have left and earlier direct messages have
- *               arrived. A rank whose proc is behind is held, and follows by itself.
- * 4. relay.c    relay_begin() gives it a sequence number. Each process that it reaches makes a
- *               relay, which sends it on or puts it in the actor's mailbox (branch.c).
+ *               arrived. After a moment it leaves without the ranks that are still behind: each of
+ *               those is *held*, and sent later as a *subcast* of its own.
+ * 4. relay.c    relay_begin() gives each subcast a sequence number. Each process that it reaches
+ *               makes a relay, which sends it on or puts it in the actor's mailbox (branch.c).
  * 5. report.c   Each relay gathers what comes from below (gather.c), and tells its parent: results,
  *               "queued" once every mailbox below has the message, and "done" at the end.
  * 6. flow.c     At the sender, "queued" frees the window and lowers the barrier,

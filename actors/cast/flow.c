@@ -111,7 +111,7 @@ static bool cast_make_slow(mesh_cast *cast)
     return cast->order.barrier.lifted;
 }
 
-/* Drops the job's lock, and lets go what waited for the cast. */
+/* Lets go what waited for the cast. Takes over the job's lock, and returns unlocked. */
 static void progress_publish(mesh_cast *cast)
 {
     members *group = cast->asked.route->group;

@@ -3,7 +3,7 @@
 #include "actors/cast/sender.h"
 #include "base/clock.h"
 
-/* How long a whole cast waits: many round trips, since each rank that is held costs a tree. */
+/* How long a whole cast waits: many round trips, since each held rank needs its own relay. */
 #define PATIENCE COVEY_MILLISECONDS(2)
 
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
     list_node queue; /* a ring with no head: the procs' `holds` has the oldest */
 } held_rank;
 
-/* One of the first two at the start, and one of the last two when `arrival` has ended. */
+/* Starts as a WAIT_BLOCKS_*, and becomes WAIT_ARRIVED or WAIT_LOST when `arrival` ends. */
 typedef enum {
     WAIT_BLOCKS_RANK,
     WAIT_BLOCKS_CAST, /* until its patience ends */

@@ -47,7 +47,7 @@ typedef struct {
 /* On the issuing thread: notes the direct messages that the cast must follow. */
 covey_status order_prepare(mesh_cast *cast);
 
-/* One of these follows, even after a failure: the cast is refused, or it has been admitted. */
+/* After order_prepare(), even a failed one: the first if the cast is refused, else the second. */
 void order_discard(mesh_cast *cast);
 void order_start(mesh_cast *cast);
 

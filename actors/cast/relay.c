@@ -300,7 +300,7 @@ static covey_status cast_receive(job_state *job, net_peer *from, const frame *co
 static void lost_host_note(job_state *job, const Wire__TreeNode *node,
                            const Wire__RankFailure *failure)
 {
-    if (node->n_runs >= 4 && node->runs[3] == failure->index)
+    if (node->n_runs >= 4 && node->runs[3] == failure->index) /* the host's first index */
         dead_agent_add(job, covey_ref_from_message(node->agent), failure->cause);
     for (size_t i = 0; i < node->n_below; i++)
         lost_host_note(job, node->below[i], failure);

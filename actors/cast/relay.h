@@ -5,7 +5,8 @@
  *
  * When an agent is lost, its parent fails that host's ranks and sends every open cast again, in
  * order, to the agents below it. They know by the sequence number which they have had (history.h),
- * and for those only take the new parent. So the other hosts lose no message, and see none twice.
+ * and for those only take the new parent. So the other hosts lose no request, and see none twice.
+ * Replies that were inside the lost agent are gone: those ranks ran, yet get COVEY_PEER_LOST.
  * tests/model/cast.pml checks this.
  */
 #pragma once
@@ -18,7 +19,7 @@
 typedef void relay_sink_fn(void *arg, const Wire__Report *report, const message_view *payload);
 
 /*
- * RUNNING -> CANCELLED    the sender has given up: so are the calls below, which still report
+ * RUNNING -> CANCELLED    the sender has given up: the calls below are cancelled, but still report
  * either  -> ABANDONED    there is no parent, and none will come: results go nowhere
  *
  * A relay whose parent is lost keeps its state, with a NULL `parent`, until an agent further up

@@ -64,7 +64,7 @@ static void on_flush_timer(loop_timer *timer)
     on_flush_task(&CONTAINER_OF(timer, cast_relay, up.timer)->up.task);
 }
 
-/* Only a message's news may wait: usually the call is done first, and one report says it all. */
+/* Only reports on an OPERATION_MESSAGE are delayed: usually it ends meanwhile, and one will do. */
 void relay_review(cast_relay *relay)
 {
     if (!relay->down.unqueued && relay->payload.shared) {

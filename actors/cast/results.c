@@ -325,7 +325,7 @@ static void fence_visit(net_peer *proc, void *arg)
 /*
  * A rank whose host was lost stops holding direct messages back, yet the cast may still come out of
  * a buffer there. So fence it off first. Direct messages may go to a newer proc than the handle
- * knows of, so every peer with that rank is told.
+ * knows of, so every peer with that rank is told. A proc that is known to have exited needs none.
  */
 static void failure_fence(const subcast *sub, const Wire__RankFailure *failure)
 {

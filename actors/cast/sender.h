@@ -7,7 +7,8 @@
 
 /*
  * Where the message is. A cast only moves down this list, and on the loop. Its future is apart from
- * this: it ends with the last result, or earlier if the caller gives up.
+ * this: it ends with the last result, or earlier if the caller gives up. Giving up neither
+ * withdraws the message nor lowers its barrier.
  */
 typedef enum {
     CAST_ISSUED,  /* admitted, but the loop has not seen it */

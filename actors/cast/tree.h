@@ -1,7 +1,7 @@
 /*
  * The tree of agents that a cast passes through. Its size grows with the number of hosts, so from
- * its second use each agent below keeps its subtree under a name, and later casts carry only that.
- * The agent keeps it until the tree above is freed, or the link that it came by is lost.
+ * its second use each agent that relays to others keeps its subtree under a name, and later casts
+ * carry only that. It is kept until the tree above is freed, or the link that it came by is lost.
  */
 #pragma once
 

@@ -156,8 +156,9 @@ COVEY_API const covey_handle *covey_buffer_handle(const covey_buffer *buffer);
 
 /**
  * Gives up the buffer. Once the future succeeds no byte lands, and its handles give COVEY_STALE.
- * If a stalled peer prevents that within `timeout`, it fails and names the peer; the memory then
- * stays registered until the release callback runs. It cannot be cancelled. Accepts NULL.
+ * A peer that has not let go within `timeout` (0: one lease) has its connections closed. Where that
+ * cannot stop it, as on `shm`, the drop fails and names the peer; the memory then stays registered
+ * until the release callback runs. It cannot be cancelled. Accepts NULL.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_buffer_drop(covey_buffer *buffer,
                                                          covey_duration timeout);

@@ -5,10 +5,10 @@
  * say otherwise. It is never held across user code, a bulk copy, or a call to a backend that could
  * block.
  *
- * An object does not call into another's state machine. It schedules the other's *step*, and
- * transport_unlock() runs the steps one after another before it drops the lock, so none is ever
- * re-entered. What must run without the lock is *deferred* until just after that, or posted to a
- * thread:
+ * An object's state machine advances in its *step*, which nobody calls directly. Others may change
+ * its state and schedule the step. transport_unlock() runs the steps one after another before it
+ * releases the lock, so none is ever re-entered. What must run without the lock is *deferred* until
+ * just after that, or posted to a thread:
  *
  *   setup      One thread, in order. Backends' set-up, and messages that must not overtake it.
  *   cleanup    One thread. Releases, which may wait on a GPU and so must not hold up `setup`.

@@ -8,7 +8,7 @@
 /* A failed lane is avoided for 50 ms, doubling with each fault in a row up to about 25 s. */
 #define FIRST_BACKOFF COVEY_MILLISECONDS(50)
 #define MOST_BACKOFF_DOUBLINGS 9
-/* A transfer fails, rather than wait, once every usable lane has failed this often in a row. */
+/* A transfer fails once every lane is being avoided, and has failed this often in a row. */
 #define FAULTS_BEFORE_GIVING_UP 3
 
 /* ---- On the setup thread ---- */
@@ -47,7 +47,7 @@ static void lane_record_close(peer_link *link, link_lane *lane, const char *faul
               link->remote->name, fault);
 }
 
-/* Closes this end once no thread is submitting to it, and moves to `epoch`. Drops the lock. */
+/* Closes this end once no thread is submitting to it, and moves to `epoch`. Unlocks meanwhile. */
 static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
 {
     assert_on_setup(link->remote->transport);
@@ -119,7 +119,7 @@ static void lane_on_peer_closed(peer_link *link, const Wire__TransportLane *mess
     bool is_newer = message->epoch > lane->epoch;
     if (message->deliberate) {
         /* This end may have seen the peer's deliberate close as an error, and counted a fault. */
-        lane_clear_faults(lane);
+        lane_mark_deliberate(lane);
     } else if (is_newer && lane->state != LANE_BROKEN) {
         lane_record_close(link, lane, message->fault);
     }
@@ -200,7 +200,7 @@ void lane_break(peer_link *link, int index, const char *fault)
     link_post_update(link);
 }
 
-void lane_clear_faults(link_lane *lane)
+void lane_mark_deliberate(link_lane *lane)
 {
     lane->faults = 0;
     lane->retry_at = 0;

@@ -6,7 +6,8 @@
  * A lane's *epoch* is odd while it is open and even while it is closed. An end raises the epoch
  * only after it has really closed or opened its side, and then tells the peer. So once `peer_epoch`
  * is above the epoch in which a batch was sent, no byte of that batch can still land, and it is
- * safe to send it again or to report its failure.
+ * safe to send it again. Its failure may be reported as soon as this end has closed; later batches
+ * then wait for the peer's end (`awaited_epoch`).
  */
 #pragma once
 
@@ -17,7 +18,7 @@ typedef enum {
     LANE_CLOSED,
     LANE_WANTED, /* closed, and the setup thread is to open it */
     LANE_OPENING,
-    LANE_UP,
+    LANE_UP,     /* both ends have accepted it, though the backend may still be connecting */
     LANE_BROKEN, /* the setup thread is to close it */
 } link_lane_state;
 
@@ -108,7 +109,7 @@ void lane_break(peer_link *link, int index, const char *fault);
 /*
  * Marks the lane's last close as deliberate: it causes no backoff, and uses up no batch's attempt.
  */
-void lane_clear_faults(link_lane *lane);
+void lane_mark_deliberate(link_lane *lane);
 
 /* Close every open lane. On the setup thread; they drop the lock meanwhile. */
 void link_cut(peer_link *link);

@@ -344,7 +344,7 @@ static void export_cut(peer_export *exported)
 }
 
 /* A drop's deadline has passed: cuts off the peers that have not answered, or fails the drop. */
-static void cut_on_setup(work_item *work)
+static void drop_overdue_on_setup(work_item *work)
 {
     drop_op *drop = CONTAINER_OF(work, drop_op, cutting);
     exportable *item = drop->item;
@@ -379,7 +379,7 @@ static void drop_abort(transport_op *op, covey_status status)
     if (status != COVEY_DEADLINE || list_empty(&drop->item->exports) || drop->cutting.run)
         return;
     drop->item->holds++;
-    work_post(&op->transport->setup, &drop->cutting, cut_on_setup);
+    work_post(&op->transport->setup, &drop->cutting, drop_overdue_on_setup);
 }
 
 static const transport_op_kind drop_kind = {.future = {TRANSPORT_OP_FUTURE}, .abort = drop_abort};

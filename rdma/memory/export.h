@@ -15,10 +15,10 @@
  *   4. When no export, path or hold is left, exportable_step() calls `finish`. For a buffer,
  *      free_on_cleanup() deregisters the memory and frees or releases it. Then the future ends.
  *
- * If a peer has not answered by the drop's deadline, cut_on_setup() closes the lanes to it, which
- * ends its access and so its export. A backend without lanes, such as shm, cannot be cut. The drop
- * then fails with COVEY_DEADLINE, and the memory stays until the peer answers or is *fenced*: it
- * has said `drained`, or its process has exited. A lost peer's exports end by the same rule.
+ * If a peer has not answered by the drop's deadline, drop_overdue_on_setup() closes the lanes to
+ * it, which ends its access and so its export. A backend without lanes, such as shm, cannot be cut.
+ * The drop then fails with COVEY_DEADLINE, and the memory stays until the peer answers or is
+ * *fenced*: it has said `drained`, or has exited. A lost peer's exports end by the same rule.
  *
  * tests/model/drop.pml checks this protocol.
  */

@@ -26,7 +26,7 @@ typedef struct peer_memory {
 typedef struct {
     dependency dependency;
     peer *owner;
-    uint64_t id, generation;
+    uint64_t id, generation; /* the second is BUFFER_GENERATION, or else identifies a grant */
     covey_access access;
     bool invalidated; /* import_free() owes the owner an `invalidate_ack` */
     unsigned awaited; /* unanswered requests and imports in progress; these delay the release */

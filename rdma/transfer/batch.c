@@ -153,7 +153,7 @@ static void batch_return(batch *sent, covey_status status)
         peer_transfer_fail(peer_run, peer_transfer_ask_owner(peer_run));
     } else {
         if (lane->state == LANE_BROKEN && lane->epoch == sent->epoch)
-            lane_clear_faults(lane);
+            lane_mark_deliberate(lane);
         batch_fail(sent, status);
     }
     batch_free(sent);

@@ -153,6 +153,7 @@ static covey_future *move(covey_access access, const covey_range *range,
     covey_status status = options_read(transport, given, access, &options);
     if (status != COVEY_OK)
         return future_ended(status);
+    /* The local end is used the other way round: a write reads it, and a read writes it. */
     if (may_be_tiny(range, &options.given) && range->local.access != access &&
         !(access == COVEY_READ && range->local.buffer->read_only)) {
         transport_lock(transport);

@@ -10,8 +10,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A batch up to this size is sent by the thread that submits it. */
+/* On an idle lane, a read's request or a write up to this size is sent by the submitting thread. */
 #define DIRECT_BYTES ((uint64_t)32 << 10)
+
+/* Budgets are in bytes: the least that allows a send, and what a receive costs beyond its own. */
+#define ONE_SYSCALL 1
+#define SYSCALL_COST_BYTES (32 << 10)
 
 /* What one lane may move in each direction before the thread's others have a turn. */
 #define TURN_BYTES ((ssize_t)1 << 20)
@@ -123,7 +127,7 @@ static bool frame_settle(tcp_lane *lane, frame_out *frame, list_node *ended)
     return done || !answered;
 }
 
-/* Sends up to about `budget` bytes, unless another thread is at it. Drops the lane's lock. */
+/* Sends up to about `budget` bytes, unless another thread is at it. Returns unlocked. */
 static void lane_send(tcp_lane *lane, ssize_t budget)
 {
     int error = 0;
@@ -163,7 +167,7 @@ covey_status tcp_lane_submit(tcp_lane *lane, covey_batch *batch, bool writes)
     brief &= list_empty(&lane->outgoing);
     list_append(&lane->pending, &waiting->node);
     list_append(&lane->outgoing, &frame->node);
-    lane_send(lane, brief);
+    lane_send(lane, brief ? ONE_SYSCALL : 0);
     return COVEY_PENDING;
 }
 
@@ -189,7 +193,7 @@ static const char *answer(tcp_lane *lane, uint32_t kind, size_t run_count)
     await_head(lane);
     lock_take(&lane->lock);
     list_append(&lane->outgoing, &frame->node);
-    lane_send(lane, 1);
+    lane_send(lane, ONE_SYSCALL);
     return NULL;
 }
 
@@ -312,7 +316,7 @@ static const char *lane_receive(tcp_lane *lane)
         ssize_t count = receive_once(lane);
         if (count < 0)
             return errno == EAGAIN || errno == EINTR ? NULL : strerrordesc_np(errno);
-        budget -= count + (ssize_t)DIRECT_BYTES;
+        budget -= count + SYSCALL_COST_BYTES;
         while (!fault && runs_done(&lane->cursor))
             fault = handlers[lane->state](lane);
     }
@@ -380,7 +384,7 @@ void tcp_lane_close(void *opened)
     tcp_lane *lane = opened;
     data_socket_close(lane->stream);
     lane_fail(lane, "it was closed");
-    poller_barrier(lane->thread);
+    poller_quiesce(lane->thread);
     if (lane->socket.fd >= 0) {
         /* A reset drops what is still queued; after a plain close it would go on being sent. */
         if (!list_empty(&lane->pending))

@@ -92,7 +92,7 @@ static void barrier_wait(poller *thread, bool stopping)
     pthread_mutex_unlock(&thread->lock);
 }
 
-void poller_barrier(poller *thread)
+void poller_quiesce(poller *thread)
 {
     barrier_wait(thread, false);
 }

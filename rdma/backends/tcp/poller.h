@@ -22,4 +22,4 @@ void poller_stop(poller *thread);
 int poller_watch(poller *thread, polled *socket, int operation, bool for_writing);
 
 /* After this returns, `ready` is not running and will not run for a socket removed before it. */
-void poller_barrier(poller *thread);
+void poller_quiesce(poller *thread);
