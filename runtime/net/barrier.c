@@ -36,6 +36,22 @@ static bool is_blocked(const net_peer *to, uint64_t last)
     return blocked;
 }
 
+/*
+ * The node that an unordered frame goes before while there is no link. It passes the frames that
+ * are blocked now, as it would on a link, even if their barrier is lowered before the link is up.
+ */
+static list_node *first_blocked(net_peer *to)
+{
+    list_node *first = &to->barrier.held;
+    while (first->previous != &to->barrier.held) {
+        const held_frame *held = CONTAINER_OF(first->previous, held_frame, node);
+        if (!held->ordered || !is_blocked(to, held->last_barrier))
+            break;
+        first = first->previous;
+    }
+    return first;
+}
+
 covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered)
 {
     assert_locked(&to->lock);
@@ -67,7 +83,7 @@ covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t o
     held->order = order;
     held->last_barrier = last_barrier;
     held->ordered = ordered;
-    list_append(&to->barrier.held, &held->node);
+    list_append(ordered ? &to->barrier.held : first_blocked(to), &held->node);
     return COVEY_OK;
 }
 
