@@ -2,7 +2,6 @@
 #include "actors/agent/output.h"
 
 #include "base/clock.h"
-#include "base/status.h"
 
 #include <errno.h>
 #include <event2/event.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "actors/agent/agent.h"
-#include "actors/agent/forker.h"
+#include "actors/agent/process.h"
 #include "base/bounded_table.h"
 #include "base/future.h"
 

@@ -6,17 +6,20 @@
  */
 #include "actors/agent/process.h"
 
-#include "base/status.h"
+#include "actors/agent/placement.h"
+#include "actors/shape/bootstrap.h"
+#include "base/child.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <signal.h>
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#define RANK_VARIABLES 6
 
 enum {
     OUT,
@@ -73,7 +76,7 @@ static covey_status child_start(child_options *options, int pipes[PIPES][2], chi
     return COVEY_OK;
 }
 
-covey_status process_start(child_options options, child_process *child)
+static covey_status process_start(child_options options, child_process *child)
 {
     int pipes[PIPES][2];
     memset(pipes, -1, sizeof pipes);
@@ -81,6 +84,109 @@ covey_status process_start(child_options options, child_process *child)
     for (int i = 0; i < 2 * PIPES; i++)
         fd_close(&pipes[i / 2][i % 2]);
     return status;
+}
+
+static covey_status bootstrap_make(fork_order *order, int *fd)
+{
+    job_state *job = order->job;
+    Covey__Ref agent_root;
+    covey_ref_to_message(job->runtime->self, &agent_root);
+    Wire__Bootstrap bootstrap = WIRE__BOOTSTRAP__INIT;
+    bootstrap.secret = (ProtobufCBinaryData){SECRET_BYTES, job->net->secret.bytes};
+    bootstrap.process = proc_id(order->procs, order->rank, order->recipe->incarnation);
+    bootstrap.bind_host = (ProtobufCBinaryData){16, job->bind.host};
+    bootstrap.advertise_host = (ProtobufCBinaryData){16, job->net->address.host};
+    bootstrap.agent = &agent_root;
+    bootstrap.agent_pid = (uint32_t)getpid();
+    bootstrap.procs = order->procs;
+    bootstrap.rank = order->rank;
+    bootstrap.label = order->label;
+    return bootstrap_write(&bootstrap, fd);
+}
+
+static bool same_variable(const char *first, const char *second)
+{
+    return strncmp(first, second, strcspn(second, "=") + 1) == 0;
+}
+
+/* Adds "NAME=value" to a NULL-terminated list that has room, in the place of any earlier NAME. */
+static void env_set(char **env, char *entry)
+{
+    bool found = false;
+    for (; *env; env++) {
+        if (same_variable(*env, entry)) {
+            *env = entry;
+            found = true;
+        }
+    }
+    if (!found)
+        *env = entry;
+}
+
+static covey_status command_start(fork_order *order, proc_placement *placement, int bootstrap)
+{
+    const Wire__StartProcs *recipe = order->recipe;
+    const struct {
+        const char *name;
+        uint32_t value;
+    } numbers[RANK_VARIABLES] = {
+        {"RANK", order->rank},
+        {"ROLE_RANK", order->rank},
+        {"WORLD_SIZE", recipe->count},
+        {"LOCAL_RANK", order->rank % recipe->per_host},
+        {"LOCAL_WORLD_SIZE", recipe->per_host},
+        {"GROUP_RANK", order->rank / recipe->per_host},
+    };
+    char texts[RANK_VARIABLES][48], bootstrap_text[48];
+    size_t inherited = 0;
+    while (environ && environ[inherited])
+        inherited++;
+    /* The command and then the environment, each with its NULL. */
+    char **command =
+        calloc(recipe->n_command + inherited + RANK_VARIABLES + recipe->n_env + 4, sizeof *command);
+    if (!command)
+        return fail_no_memory();
+    memcpy(command, recipe->command, recipe->n_command * sizeof *command);
+    char **env = command + recipe->n_command + 1;
+    for (size_t i = 0; i < inherited; i++)
+        env[i] = environ[i];
+    for (size_t i = 0; i < RANK_VARIABLES; i++) {
+        (void)snprintf(texts[i], sizeof *texts, "%s=%u", numbers[i].name, numbers[i].value);
+        env_set(env, texts[i]);
+    }
+    for (size_t i = 0; i < recipe->n_env; i++)
+        env_set(env, recipe->env[i]);
+    if (*placement->gpu_env)
+        env_set(env, placement->gpu_env);
+    (void)snprintf(bootstrap_text, sizeof bootstrap_text, "COVEY_TICKET_FD=%d", bootstrap);
+    env_set(env, bootstrap_text);
+    child_options options = {.argv = command,
+                             .env = env,
+                             .directory = recipe->directory,
+                             .keep = bootstrap,
+                             .cpus = placement->has_cpus ? &placement->cpus : NULL,
+                             .numa_node = &placement->numa_node};
+    covey_status status = process_start(options, &order->child);
+    free(command);
+    return status;
+}
+
+static covey_status order_start(fork_order *order)
+{
+    proc_placement placement;
+    int bootstrap;
+    COVEY_TRY(placement_plan(order->recipe, order->rank % order->recipe->per_host, &placement));
+    COVEY_TRY(bootstrap_make(order, &bootstrap));
+    covey_status status = command_start(order, &placement, bootstrap);
+    close(bootstrap);
+    return status;
+}
+
+void fork_order_run(work_item *work)
+{
+    fork_order *order = CONTAINER_OF(work, fork_order, work);
+    kept_catch(&order->outcome, order_start(order));
+    loop_post(order->job->loop, &order->done);
 }
 
 void process_signal(const child_process *child, int signal)
@@ -106,40 +212,4 @@ bool process_reap(child_process *child, int *exit_code, int *signal)
     fd_close(&child->guard[0]);
     fd_close(&child->guard[1]);
     return true;
-}
-
-/* glibc gives constructors main's arguments, before the program can reorder or overwrite them. */
-static char **own_arguments;
-static size_t own_argument_count;
-static char *own_program;
-
-__attribute__((constructor)) static void arguments_keep(int argc, char **argv)
-{
-    size_t count = argc > 0 && argv ? (size_t)argc : 0, bytes = 0;
-    for (size_t i = 0; i < count; i++)
-        bytes += argv[i] ? strlen(argv[i]) + 1 : 1;
-    char program[PATH_MAX];
-    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
-    if (!count || length <= 0 ||
-        !(own_arguments = malloc(count * sizeof(char *) + bytes + (size_t)length + 1)))
-        return;
-    program[length] = '\0';
-    char *text = (char *)(own_arguments + count);
-    for (size_t i = 0; i < count; i++)
-        text = stpcpy(own_arguments[i] = text, argv[i] ? argv[i] : "") + 1;
-    own_program = memcpy(text, program, (size_t)length + 1);
-    own_argument_count = count;
-}
-
-covey_status process_own_command(arena *memory, char ***command, size_t *count)
-{
-    if (!own_argument_count)
-        return fail(COVEY_UNAVAILABLE,
-                    "this program's own command is not known: give the procs one");
-    if (!(*command = arena_alloc(memory, own_argument_count * sizeof **command)))
-        return fail_no_memory();
-    memcpy(*command, own_arguments, own_argument_count * sizeof **command);
-    **command = own_program;
-    *count = own_argument_count;
-    return COVEY_OK;
 }

@@ -1,8 +1,13 @@
-/* Starting a child process so that neither it nor its own children can outlive this one. */
+/*
+ * A proc's process. It starts with its environment, its placement and its bootstrap, and neither it
+ * nor its own children can outlive this one.
+ */
 #pragma once
 
-#include "base/child.h"
-#include "base/decode.h"
+#include "actors/shape/job_state.h"
+#include "base/kept_error.h"
+#include "base/work_queue.h"
+#include "wire/job.pb-c.h"
 
 typedef struct {
     pid_t pid;
@@ -11,8 +16,25 @@ typedef struct {
     int guard[2];
 } child_process;
 
-/* Sets the streams, the group and the death signal. The calling thread must outlive the child. */
-covey_status process_start(child_options options, child_process *child);
+/* The loop must not touch an order from when it posts `work` until `done` runs. */
+typedef struct {
+    work_item work;
+    job_state *job;
+    uint64_t procs;
+    uint32_t rank;
+    char label[24];
+    const Wire__StartProcs *recipe;
+    loop_task done;
+
+    kept_error outcome;
+    child_process child; /* if that is a success */
+} fork_order;
+
+/*
+ * For a work queue with one thread that lasts as long as the procs do: the kernel sends the
+ * parent-death signal when the thread that forked ends, not only when its process does.
+ */
+void fork_order_run(work_item *work);
 
 /* Signals the child's whole process group. Only until it is reaped. */
 void process_signal(const child_process *child, int signal);
@@ -22,6 +44,3 @@ void process_signal(const child_process *child, int signal);
  * and gives its exit code or its signal.
  */
 bool process_reap(child_process *child, int *exit_code, int *signal);
-
-/* This process's program and arguments. */
-covey_status process_own_command(arena *memory, char ***command, size_t *count);

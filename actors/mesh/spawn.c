@@ -1,5 +1,4 @@
 /* Asking for a mesh of procs or of actors. */
-#include "actors/agent/process.h"
 #include "actors/mesh/supervisor.h"
 
 #include <limits.h>
@@ -7,6 +6,28 @@
 #include <unistd.h>
 
 #define DEFAULT_BACKOFF COVEY_MILLISECONDS(100)
+
+/* glibc gives constructors main's arguments, before the program can reorder or overwrite them. */
+static char **own_arguments; /* with the program's full path in place of the first */
+static size_t own_argument_count;
+
+__attribute__((constructor)) static void arguments_keep(int argc, char **argv)
+{
+    size_t count = argc > 0 && argv ? (size_t)argc : 0, bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += argv[i] ? strlen(argv[i]) + 1 : 1;
+    char program[PATH_MAX];
+    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
+    if (!count || length <= 0 ||
+        !(own_arguments = malloc(count * sizeof(char *) + bytes + (size_t)length + 1)))
+        return;
+    program[length] = '\0';
+    char *text = (char *)(own_arguments + count);
+    for (size_t i = 0; i < count; i++)
+        text = stpcpy(own_arguments[i] = text, argv[i] ? argv[i] : "") + 1;
+    own_arguments[0] = memcpy(text, program, (size_t)length + 1);
+    own_argument_count = count;
+}
 
 static size_t list_length(const char *const *list)
 {
@@ -59,10 +80,11 @@ static covey_status procs_spawn(const covey_mesh *hosts, const view *shape,
                                 covey_procs **procs)
 {
     Wire__StartProcs recipe = WIRE__START_PROCS__INIT;
-    recipe.command = (char **)options->command;
-    recipe.n_command = list_length(options->command);
-    if (!options->command)
-        COVEY_TRY(process_own_command(memory, &recipe.command, &recipe.n_command));
+    if (!options->command && !own_argument_count)
+        return fail(COVEY_UNAVAILABLE,
+                    "this program's own command is not known: give the procs one");
+    recipe.command = options->command ? (char **)options->command : own_arguments;
+    recipe.n_command = options->command ? list_length(options->command) : own_argument_count;
     if (!recipe.n_command || !*recipe.command[0])
         return fail(COVEY_INVALID, "the procs' command is empty");
     COVEY_TRY(env_collect(options->env, memory, &recipe));
