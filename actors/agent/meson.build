@@ -1,1 +1,1 @@
-sources += files('agent.c', 'output.c', 'placement.c', 'proc.c', 'process.c')
+sources += files('agent.c', 'output.c', 'placement.c', 'process.c')
