@@ -1,7 +1,6 @@
 #include "actors/cast/branch.h"
 
 #include "actors/agent/agent.h"
-#include "actors/cast/dead_agents.h"
 #include "actors/cast/relay.h"
 
 #include <stdio.h>

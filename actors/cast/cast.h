@@ -60,7 +60,7 @@ covey_status cast_await_room(cast_route *route, covey_token *call);
 /* An open mesh call, for `covey ps`. */
 typedef struct {
     uint64_t caller;
-    const char *mesh, *type;
+    const char *type;
     int64_t began;
     uint32_t count, waiting;
     covey_ref first_waiting;

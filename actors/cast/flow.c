@@ -1,5 +1,7 @@
-#include "actors/cast/flow.h"
-
+/*
+ * Back-pressure on casts, as for direct messages: a window for each mesh, and a list of full ranks.
+ * A cast is charged to the window until it is queued; a slow one, only to the ranks that lag.
+ */
 #include "actors/cast/sender.h"
 #include "base/wait_list.h"
 

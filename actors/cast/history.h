@@ -1,7 +1,23 @@
 /* What a process remembers from one cast to the next, and for how long. All on the loop. */
 #pragma once
 
-#include "actors/cast/tables.h"
+#include "actors/shape/job_state.h"
+
+/* Ended actors are many more than ended procs, and their records are small. */
+#define SPAWNS_KEPT ((size_t)16 * ENDINGS_KEPT)
+
+/* The casts that pass through this process. The loop's. */
+typedef struct relay_tables {
+    list_node all; /* oldest first, which is the order in which they are resent */
+    id_map by_id;
+    uint64_t last_id, last_sequence;
+    list_node kept_trees; /* tree.h */
+    id_map kept_trees_by_key;
+    bounded_table origins, spawns;
+    id_map dead_agents;
+    size_t inquiries; /* how many of those are being probed */
+    bool resigned;    /* an agent that is out of the job, and relays nothing while it ends */
+} relay_tables;
 
 /* The casts of one sender over one mesh of hosts. They arrive in sequence, except for repeats. */
 typedef struct {
@@ -32,4 +48,21 @@ void spawn_record_close(job_state *job, spawn_record *record);
 /* Whether the actor is known to have been in another process than this one. */
 bool spawn_was_elsewhere(job_state *job, uint64_t key, uint64_t process);
 
+/*
+ * Casts go around a dead agent. One that the controller or a relay has lost is out of the job, and
+ * stays dead. One that only a proc has lost, or that is another job's, may be alive and well: it is
+ * probed, and used again once it answers.
+ */
+void dead_agent_add(job_state *job, covey_ref agent, const char *cause);
+
+/* Why it was lost; NULL if it has not been. */
+const char *dead_agent_cause(job_state *job, uint64_t process);
+
+/*
+ * Probes again those that may return, and takes back those that have answered. No cast that
+ * went around one may still be on its way, or the next could overtake it.
+ */
+void dead_agents_review(job_state *job);
+
+void dead_agents_free(job_state *job);
 void history_free(job_state *job);

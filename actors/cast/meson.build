@@ -1,6 +1,5 @@
 sources += files(
   'branch.c',
-  'dead_agents.c',
   'flow.c',
   'gather.c',
   'history.c',

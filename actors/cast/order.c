@@ -194,7 +194,7 @@ static void cast_depart(mesh_cast *cast)
 /* Sends the oldest casts, for as long as they wait for nothing. */
 static void unsent_review(job_state *job)
 {
-    list_node *unsent = &job->casts->unsent;
+    list_node *unsent = &job->unsent_casts;
     for (;;) {
         lock_take(&job->lock);
         mesh_cast *oldest =

@@ -1,6 +1,5 @@
 #include "actors/cast/relay.h"
 
-#include "actors/cast/dead_agents.h"
 #include "base/clock.h"
 #include "net/connection.h"
 
@@ -245,8 +244,7 @@ static covey_status header_read(cast_relay *relay, net_peer *from, const frame *
     return COVEY_OK;
 }
 
-/* Sets the relay's `origin` if the frame is a new cast. Otherwise the relay is only scratch space.
- */
+/* Sets the relay's `origin` if the frame is a new cast. Otherwise the relay is scratch space. */
 static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *content)
 {
     COVEY_TRY(header_read(relay, from, content));
@@ -353,8 +351,9 @@ static covey_status report_receive(job_state *job, net_peer *from, const frame *
     return status;
 }
 
-void relays_receive(job_state *job, net_peer *from, const frame *content)
+void relays_receive(void *arg, net_peer *from, const frame *content)
 {
+    job_state *job = arg;
     assert_on_loop(job->loop);
     covey_status status = content->header.kind == FRAME_CAST ? cast_receive(job, from, content)
                                                              : report_receive(job, from, content);
@@ -409,8 +408,17 @@ void relays_lose(job_state *job, net_peer *gone)
     net_peer_release(above);
 }
 
-void relays_close(job_state *job)
+void relays_init(relay_tables *relays)
 {
+    list_init(&relays->all);
+    list_init(&relays->kept_trees);
+    bounded_init(&relays->origins, SIZE_MAX); /* origin_get() prunes it by age */
+    bounded_init(&relays->spawns, SPAWNS_KEPT);
+}
+
+void relays_close(void *arg)
+{
+    job_state *job = arg;
     LIST_FOR_EACH (item, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
         if (relay->state != RELAY_ABANDONED)
@@ -422,7 +430,6 @@ void relays_close(job_state *job)
 void relays_free(job_state *job)
 {
     history_free(job);
-    dead_agents_free(job);
     map_clear(&job->relays->kept_trees_by_key);
     map_clear(&job->relays->by_id);
 }

@@ -84,10 +84,12 @@ void relay_free(cast_relay *relay);
  */
 void relay_fence(const cast_relay *relay, net_peer *proc);
 
-/* The network's events. */
-void relays_receive(job_state *job, net_peer *from, const frame *content);
+void relays_init(relay_tables *relays);
+
+/* The network's events. `arg` is the job, here and below. */
+void relays_receive(void *arg, net_peer *from, const frame *content);
 void relays_lose(job_state *job, net_peer *gone);
 
 /* Once every peer is lost: lets go of the casts that wait for a new parent. */
-void relays_close(job_state *job);
+void relays_close(void *arg);
 void relays_free(job_state *job);

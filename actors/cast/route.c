@@ -6,7 +6,6 @@ typedef struct {
     const members *hosts;
     uint32_t count; /* of ranks, so no node has more than that below it */
     id_map by_host;
-
 } tree_builder;
 
 /* Gives the host's node, adding it and those above it if they are new. */

@@ -92,8 +92,8 @@ static void own_deliver(mesh_cast *cast)
 }
 
 /*
- * Under the job's lock, so that barriers and `unsent` have one order. Otherwise a cast could wait
- * for a direct message that is held by the cast behind it.
+ * Under the job's lock, so that barriers and `unsent_casts` have one order. Otherwise a cast could
+ * wait for a direct message that is held by the cast behind it.
  */
 static void cast_enter(mesh_cast *cast)
 {
@@ -101,10 +101,10 @@ static void cast_enter(mesh_cast *cast)
     const cast_route *route = cast->asked.route;
     barrier_raise(job->net, &cast->order.barrier);
     route->group->unqueued[cast_is_large(&cast->asked)] += cast->charge;
-    list_append(&job->casts->unsent, &cast->order.unsent);
+    list_append(&job->unsent_casts, &cast->order.unsent);
     if (!cast_is_call(cast))
         return;
-    list_append(&job->casts->open, &cast->open);
+    list_append(&job->mesh_calls, &cast->open);
     for (uint32_t i = 0; i < route->count; i++)
         route->group->ranks[route->ranks[i]].calls++;
 }
@@ -193,14 +193,14 @@ covey_future *cast_call(const cast_request *asked)
 void casts_visit(job_state *job, void (*visit)(const cast_summary *call, void *arg), void *arg)
 {
     lock_take(&job->lock);
-    LIST_FOR_EACH (node, &job->casts->open) {
+    LIST_FOR_EACH (node, &job->mesh_calls) {
         const mesh_cast *cast = CONTAINER_OF(node, mesh_cast, open);
         const cast_route *route = cast->asked.route;
         uint32_t first = 0;
         while (first + 1 < route->count && cast->results.ranks[first].known)
             first++;
-        visit(&(cast_summary){cast->asked.sender, route->group->name, cast->type, cast->began,
-                              route->count, route->count - cast->results.arrived,
+        visit(&(cast_summary){cast->asked.sender, cast->type, cast->began, route->count,
+                              route->count - cast->results.arrived,
                               members_ref(route->group, route->ranks[first])},
               arg);
     }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "actors/cast/cast.h"
-#include "actors/cast/flow.h"
 #include "actors/cast/results.h"
 
 /*
@@ -48,3 +47,13 @@ static inline bool cast_is_call(const mesh_cast *cast)
 {
     return cast->asked.operation == OPERATION_MESSAGE && !cast->asked.one_way;
 }
+
+/* Back-pressure (flow.c). Under the job's lock. */
+bool cast_has_room(const cast_route *route, bool large);
+
+/* On the loop, as are the rest: refuses casts to that rank until its mailbox has room. */
+void cast_note_full(mesh_cast *cast, uint32_t index);
+
+/* Ranks, or all, have the cast: gives back its charge, and frees the direct messages behind it. */
+void cast_note_progress(subcast *sub, const Wire__Report *report);
+void cast_note_queued(mesh_cast *cast);

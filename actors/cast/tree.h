@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "actors/cast/tables.h"
+#include "actors/cast/history.h"
 #include "wire/job.pb-c.h"
 
 typedef struct {

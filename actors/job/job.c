@@ -3,7 +3,6 @@
 
 #include "actor/dedicated.h"
 #include "actors/agent/agent.h"
-#include "actors/cast/cast.h"
 #include "actors/cast/relay.h"
 #include "actors/inspect/inspect.h"
 #include "actors/job/hosts.h"
@@ -20,7 +19,6 @@
 /* The shared state and the parts that it points to, in one allocation. */
 typedef struct {
     job_state job;
-    cast_lists casts;
     relay_tables relays;
     supervisor_list supervisors;
     inspector inspector;
@@ -28,11 +26,6 @@ typedef struct {
     name_service names;
     job_transport transport;
 } job_parts;
-
-static void on_frame(void *arg, net_peer *from, const frame *content)
-{
-    relays_receive(arg, from, content);
-}
 
 static void on_lost(void *arg, net_peer *gone)
 {
@@ -47,11 +40,6 @@ static void on_lost(void *arg, net_peer *gone)
                    gone->cause ? gone->cause : "");
         runtime->unhandled();
     }
-}
-
-static void on_leaving(void *arg)
-{
-    relays_close(arg);
 }
 
 static void do_nothing(void *arg)
@@ -75,7 +63,7 @@ static void job_leave(covey_runtime *runtime)
         loop_call(job->loop, do_nothing, NULL);
         loop_call(job->loop, do_nothing, NULL);
         network_close(job->net);
-        loop_call(job->loop, on_leaving, job);
+        loop_call(job->loop, relays_close, job);
     }
     agent_destroy(job->agent);
     job_transport_close(job->transport);
@@ -101,7 +89,6 @@ static job_state *job_create(covey_runtime *runtime, const net_address *bind)
                                  .loop = runtime->loop,
                                  .bind = *bind,
                                  .agent_pid = getpid(),
-                                 .casts = &parts->casts,
                                  .relays = &parts->relays,
                                  .supervisors = &parts->supervisors,
                                  .inspector = &parts->inspector,
@@ -111,7 +98,9 @@ static job_state *job_create(covey_runtime *runtime, const net_address *bind)
                          .supervisors.lock = PTHREAD_MUTEX_INITIALIZER,
                          .leases.lock = PTHREAD_MUTEX_INITIALIZER,
                          .transport.lock = PTHREAD_MUTEX_INITIALIZER};
-    cast_tables_init(&parts->casts, &parts->relays);
+    list_init(&parts->job.unsent_casts);
+    list_init(&parts->job.mesh_calls);
+    relays_init(&parts->relays);
     list_init(&parts->supervisors.all);
     list_init(&parts->leases.waiters);
     list_init(&parts->names.published);
@@ -133,7 +122,7 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     runtime->leave = job_leave;
     runtime->dispose = job_dispose;
     runtime->services[OPERATION_LOOKUP] = names_serve_lookup;
-    network_events events = {job, on_frame, on_lost, agent_child_unlinked};
+    network_events events = {job, relays_receive, on_lost, agent_child_unlinked};
     COVEY_TRY(network_create(runtime, secret, advertise, &events));
     job->net = runtime->network;
     *begun = job;

@@ -22,14 +22,15 @@ typedef struct job_state {
     uint64_t procs;
     uint32_t rank;
 
-    small_lock lock; /* also guards `casts`, and the counts in each `members` */
+    small_lock lock; /* also guards the counts in each `members` */
     bool closed;
     struct members *hosts;
-    id_map members; /* by id, so that all handles of a mesh share its state */
+    id_map members;         /* by id, so that all handles of a mesh share its state */
+    list_node unsent_casts; /* issued here, and yet to leave, in order */
+    list_node mesh_calls;   /* issued here, and still open */
 
     /* Each part's own state, whose type only that part's header defines. */
     struct host_agent *agent; /* NULL unless this process starts procs */
-    struct cast_lists *casts;
     struct relay_tables *relays;
     struct supervisor_list *supervisors;
     struct inspector *inspector;

@@ -1,6 +1,6 @@
 /* What a long job's processes remember is bounded by what is alive, or by a limit. */
 #include "actor/call.h"
-#include "actors/cast/history.h"
+#include "actors/cast/relay.h"
 #include "tests/job/rig.h"
 
 #include <stdlib.h>
@@ -101,7 +101,7 @@ static job_state *job_alone(void)
     static covey_runtime of_job = {0};
     static relay_tables relays;
     static job_state job = {.runtime = &of_job, .relays = &relays};
-    cast_tables_init(&(cast_lists){0}, &relays);
+    relays_init(&relays);
     return &job;
 }
 
