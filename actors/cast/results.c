@@ -157,8 +157,7 @@ static void cast_conclude(mesh_cast *cast)
         runtime_uncount_call(cast->job->runtime, NULL);
         const tracer *trace = runtime_tracer(cast->job->runtime);
         if (trace)
-            trace->call(cast->job->runtime, cast->asked.sender, cast->type, cast->began,
-                        results->first_status);
+            trace->call(cast->job->runtime, cast->type, cast->began, results->first_status);
     }
     lock_take(&cast->job->lock);
     list_remove(&cast->open);

@@ -254,18 +254,6 @@ static uint64_t resident_bytes(void)
     return got ? strtoull(rest, NULL, 10) * (uint64_t)getpagesize() : 0;
 }
 
-static void add_process(snapshot_builder *builder, inspector *self)
-{
-    Wire__Snapshot *snapshot = &builder->snapshot;
-    snapshot->role = self->role;
-    snapshot->host = self->host;
-    snapshot->pid = (uint32_t)getpid();
-    snapshot->program = program_invocation_short_name;
-    snapshot->age = builder->now - self->created;
-    snapshot->cpu_time = clock_read(CLOCK_PROCESS_CPUTIME_ID);
-    snapshot->resident_bytes = resident_bytes();
-}
-
 /* These requests come only from other processes, so this runs on the loop. */
 static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
 {
@@ -274,7 +262,13 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
                                 .job = runtime->job,
                                 .most = (size_t)setting_number(SETTING_LISTED_ITEMS),
                                 .now = clock_now()};
-    add_process(&builder, self);
+    builder.snapshot.role = self->role;
+    builder.snapshot.host = self->host;
+    builder.snapshot.pid = (uint32_t)getpid();
+    builder.snapshot.program = program_invocation_short_name;
+    builder.snapshot.age = builder.now - self->created;
+    builder.snapshot.cpu_time = clock_read(CLOCK_PROCESS_CPUTIME_ID);
+    builder.snapshot.resident_bytes = resident_bytes();
     add_actors(&builder, runtime);
     add_calls(&builder, runtime);
     covey_transport *transport = self->transport;
@@ -302,28 +296,4 @@ covey_status inspector_start(job_state *job, Wire__Snapshot__Role role, const ch
     (void)snprintf(name, sizeof name, "%s%s on %s", *label ? "proc " : "controller", label,
                    self->host);
     return recorder_start(job->runtime, name, &job->net->secret, &self->recorder);
-}
-
-void inspector_publish(job_state *job)
-{
-    job->inspector->record = job_record_create(&job->net->secret, job->runtime->self);
-}
-
-void inspector_watch_transport(inspector *self, covey_transport *transport)
-{
-    if (self->recorder)
-        recorder_watch_transport(self->recorder, transport);
-    self->transport = transport;
-}
-
-void inspector_withdraw(inspector *self)
-{
-    job_record_remove(atomic_exchange(&self->record, NULL));
-}
-
-void inspector_finish(inspector *self)
-{
-    if (self->recorder)
-        recorder_finish(self->recorder);
-    inspector_withdraw(self);
 }

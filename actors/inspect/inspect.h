@@ -13,9 +13,9 @@ typedef struct inspector {
     Wire__Snapshot__Role role;
     char host[256];
     int64_t created;
-    covey_transport *_Atomic transport;
-    job_record *_Atomic record;
-    recorder *recorder;
+    covey_transport *_Atomic transport; /* set before its first transfer */
+    job_record *_Atomic record;         /* a controller's, once it listens */
+    recorder *recorder;                 /* NULL unless it traces */
 } inspector;
 
 /*
@@ -23,15 +23,3 @@ typedef struct inspector {
  * set. `label` is a proc's, as on its output, and otherwise "".
  */
 covey_status inspector_start(job_state *job, Wire__Snapshot__Role role, const char *label);
-
-/* Once a controller listens: lets `covey ps` find it. */
-void inspector_publish(job_state *job);
-
-/* Adds the process's transport, before its first transfer. Any thread. */
-void inspector_watch_transport(inspector *self, covey_transport *transport);
-
-/* Removes the job's record. Any thread; also for a process that is about to exit abruptly. */
-void inspector_withdraw(inspector *self);
-
-/* Once the network has closed and the transport has gone: also sends the rest of the trace. */
-void inspector_finish(inspector *self);

@@ -18,7 +18,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #define BUFFER_SPANS 65536
@@ -94,10 +93,8 @@ static void on_handler(covey_ctx *actor, const char *name, int64_t began)
     record(recorder_of(actor->runtime), &made, actor->type->name, ".", name ? name : "");
 }
 
-static void on_call(covey_runtime *runtime, uint64_t caller, const char *type, int64_t began,
-                    covey_status status)
+static void on_call(covey_runtime *runtime, const char *type, int64_t began, covey_status status)
 {
-    (void)caller;
     span made = {.kind = WIRE__TRACE_BATCH__SPAN__KIND__CALL, .began = began, .status = status};
     record(recorder_of(runtime), &made, "call", " ", type);
 }
@@ -114,7 +111,8 @@ static void on_transfer(void *arg, const transfer_report *report, covey_status s
 
 void recorder_watch_transport(recorder *self, covey_transport *transport)
 {
-    transport_observe(transport, on_transfer, self);
+    if (self)
+        transport_observe(transport, on_transfer, self);
 }
 
 /* ---- Sending ---- */
@@ -287,6 +285,8 @@ covey_status recorder_start(covey_runtime *runtime, const char *name, const shar
 
 void recorder_finish(recorder *self)
 {
+    if (!self)
+        return;
     self->finishing = true;
     nudge(self);
     pthread_join(self->thread, NULL);

@@ -13,10 +13,11 @@ typedef struct recorder recorder;
 covey_status recorder_start(covey_runtime *runtime, const char *name, const shared_secret *secret,
                             recorder **started);
 
+/* Any thread. This and the rest accept NULL. */
 void recorder_watch_transport(recorder *self, covey_transport *transport);
 
 /* Sends what has been recorded. Later spans go nowhere. */
 void recorder_finish(recorder *self);
 
-/* After the finish, once nothing can record any more. Accepts NULL. */
+/* After the finish, once nothing can record any more. */
 void recorder_free(recorder *self);

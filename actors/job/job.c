@@ -8,7 +8,6 @@
 #include "actors/job/hosts.h"
 #include "actors/job/service.h"
 #include "actors/job/transport.h"
-#include "actors/mesh/rank.h"
 #include "actors/mesh/supervisor.h"
 #include "actors/shape/bootstrap.h"
 #include "base/settings.h"
@@ -67,7 +66,8 @@ static void job_leave(covey_runtime *runtime)
     }
     agent_destroy(job->agent);
     job_transport_close(job->transport);
-    inspector_finish(job->inspector);
+    recorder_finish(job->inspector->recorder);
+    job_record_remove(atomic_exchange(&job->inspector->record, NULL));
 }
 
 static void job_dispose(covey_runtime *runtime)
@@ -162,7 +162,7 @@ static covey_status controller_start(job_state *job, Covey__Ref *const *agents, 
     if (!count)
         COVEY_TRY(agent_create(job, NULL, NULL));
     COVEY_TRY(job_listen(job));
-    inspector_publish(job);
+    job->inspector->record = job_record_create(&job->net->secret, runtime->self);
     if (!count)
         return hosts_add(job, &runtime->self, 1, false);
     covey_ref *hosts = calloc(count, sizeof *hosts);

@@ -64,7 +64,7 @@ static bool cause_tell(int exit_status, const char *cause)
 static _Noreturn void process_end(void)
 {
     if (program.runtime->job)
-        inspector_withdraw(program.runtime->job->inspector);
+        job_record_remove(atomic_exchange(&program.runtime->job->inspector->record, NULL));
     if (has_room(STDOUT_FILENO) && ftrylockfile(stdout) == 0)
         (void)fflush(stdout);
     _exit(program.exit_status);

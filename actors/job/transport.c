@@ -92,7 +92,8 @@ static covey_status transport_make(job_state *job)
         &job->transport->instance));
     transport_guard_secret(job->transport->instance);
     transport_track_owners(job->transport->instance, owner_find, job->runtime);
-    inspector_watch_transport(job->inspector, job->transport->instance);
+    recorder_watch_transport(job->inspector->recorder, job->transport->instance);
+    job->inspector->transport = job->transport->instance;
     return COVEY_OK;
 }
 

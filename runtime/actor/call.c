@@ -250,7 +250,7 @@ bool call_end(covey_token *call, covey_status status, const char *message, envel
         runtime_uncount_call(runtime, &call->open);
         const tracer *trace = runtime_tracer(runtime);
         if (UNLIKELY(trace))
-            trace->call(runtime, call->caller, call->type, call->began, status);
+            trace->call(runtime, call->type, call->began, status);
     }
     call_leave_actor(call);
     bool unfired = call->timed && loop_timer_stop(runtime->loop, &call->timer);

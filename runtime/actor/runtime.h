@@ -12,8 +12,7 @@ typedef covey_status service_fn(covey_runtime *runtime, request *asked);
 /* Told, on the thread concerned, of each span that has just ended. */
 typedef struct {
     void (*handler)(covey_ctx *actor, const char *name, int64_t began);
-    void (*call)(covey_runtime *runtime, uint64_t caller, const char *type, int64_t began,
-                 covey_status status);
+    void (*call)(covey_runtime *runtime, const char *type, int64_t began, covey_status status);
 } tracer;
 
 struct covey_runtime {

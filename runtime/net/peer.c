@@ -1,6 +1,5 @@
 #include "net/peer.h"
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "net/connection.h"
