@@ -16,21 +16,16 @@ static void *arena_copy(arena *memory, const void *bytes, size_t length)
     return copy ? memcpy(copy, bytes, length) : NULL;
 }
 
-static char *text_copy(arena *memory, const char *text)
-{
-    return arena_copy(memory, text, strlen(text) + 1);
-}
-
 covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure)
 {
     arena *memory = &batch->memory;
     Wire__RankFailure *copy = arena_copy(memory, failure, sizeof *failure);
-    if (!copy || !(copy->cause = text_copy(memory, failure->cause)))
+    if (!copy || !(copy->cause = arena_text(memory, failure->cause)))
         return fail_no_memory();
     copy->base.n_unknown_fields = 0;
     if (failure->death) {
         if (!(copy->death = arena_copy(memory, failure->death, sizeof *failure->death)) ||
-            !(copy->death->stderr_tail = text_copy(memory, failure->death->stderr_tail)))
+            !(copy->death->stderr_tail = arena_text(memory, failure->death->stderr_tail)))
             return fail_no_memory();
         copy->death->base.n_unknown_fields = 0;
     }
@@ -46,7 +41,7 @@ static covey_status type_number(report_batch *batch, const char *type, uint32_t 
         if (strcmp(known[*number], type) == 0)
             return COVEY_OK;
     }
-    char *copy = text_copy(&batch->memory, type);
+    char *copy = arena_text(&batch->memory, type);
     return copy ? ARRAY_ADD(&batch->types, copy) : fail_no_memory();
 }
 

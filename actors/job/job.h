@@ -23,8 +23,7 @@ typedef struct {
  */
 covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *options);
 
-/* Makes a runtime a peer that dials into a job, as `covey ps` does; it has no agent and no hosts.
- */
+/* Makes a runtime a peer that dials into a job, as `covey ps` does, with no agent or hosts. */
 covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *secret);
 
 /* Offers `agent` to the controller whose root is `controller`, as one more host. */

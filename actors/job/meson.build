@@ -1,1 +1,1 @@
-sources += files('hosts.c', 'job.c', 'main.c', 'service.c', 'transport.c', 'writes.c')
+sources += files('hosts.c', 'job.c', 'main.c', 'service.c', 'transport.c')

@@ -37,3 +37,6 @@ covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank);
 covey_status mesh_route(const covey_mesh *shared, cast_route **route);
 
 void mesh_encodings_free(covey_mesh *mesh);
+
+/* In a proc: starts the actor that a wire.SpawnActors asks for. The call ends as the actor does. */
+service_fn rank_spawn;

@@ -1,4 +1,4 @@
-/* The ways to address a mesh: all its ranks, one, or the best one. */
+/* Addressing a mesh: all its ranks, one, or the best one. */
 #include "actor/values.h"
 #include "actors/cast/cast.h"
 #include "actors/mesh/mesh.h"

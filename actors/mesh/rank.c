@@ -1,9 +1,7 @@
-#include "actors/mesh/rank.h"
-
+/* A mesh's actor, in its proc. */
 #include "actor/call.h"
 #include "actors/mesh/mesh.h"
 
-#include <covey/mesh.h>
 #include <stdio.h>
 #include <string.h>
 

@@ -311,15 +311,15 @@ static void spawns_cancel(supervisor *self)
 
 static void on_halted(future_watcher *watcher, covey_future *future)
 {
-    halt_cast *sent = CONTAINER_OF(watcher, halt_cast, watcher);
-    supervisor *self = sent->owner;
+    halt_cast *halt = CONTAINER_OF(watcher, halt_cast, watcher);
+    supervisor *self = halt->owner;
     covey_status status = future_status(future);
     pthread_mutex_lock(&self->group->job->supervisors->lock);
     if (status == COVEY_NO_MEMORY || status == COVEY_PEER_LOST)
         spawns_cancel(self);
     pthread_mutex_unlock(&self->group->job->supervisors->lock);
     covey_future_release(future);
-    free(sent);
+    free(halt);
     supervisor_release(self);
 }
 
@@ -331,15 +331,15 @@ static covey_status halt_send(supervisor *self)
                           .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
                           .timeout = COVEY_FOREVER};
     covey_future *future;
-    halt_cast *sent = malloc(sizeof *sent);
-    covey_status status = sent ? cast_issue(&asked, &future) : fail_no_memory();
+    halt_cast *halt = malloc(sizeof *halt);
+    covey_status status = halt ? cast_issue(&asked, &future) : fail_no_memory();
     if (status != COVEY_OK) {
-        free(sent);
+        free(halt);
         return status;
     }
-    *sent = (halt_cast){{.fire = on_halted}, self};
+    *halt = (halt_cast){{.fire = on_halted}, self};
     self->references++;
-    future_watch(future, &sent->watcher);
+    future_watch(future, &halt->watcher);
     return COVEY_OK;
 }
 

@@ -43,15 +43,6 @@ covey_status members_of_hosts(job_state *job, const members *earlier, const cove
     return status;
 }
 
-static members *members_find(job_state *job, uint64_t id)
-{
-    assert_locked(&job->lock);
-    members *known = map_get(&job->members, id);
-    if (known)
-        known->references++;
-    return known;
-}
-
 covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
                         const char *name, members **group)
 {
@@ -70,7 +61,9 @@ covey_status members_on(members *base, const view *placed_on, uint32_t per_place
     made->per_place = per_place;
 
     lock_take(&job->lock);
-    members *known = members_find(job, id);
+    members *known = map_get(&job->members, id);
+    if (known)
+        known->references++;
     covey_status status = known ? COVEY_OK : map_put(&job->members, id, made);
     lock_drop(&job->lock);
     if (known || status != COVEY_OK)

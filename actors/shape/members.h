@@ -54,8 +54,7 @@ typedef struct members {
     id_map full; /* by proc rank */
     list_node rooms;
 
-    id_map
-        holds; /* of procs, by rank: the oldest cast that waits for it; see actors/cast/order.c */
+    id_map holds; /* of procs, by rank: the oldest cast that waits for it (cast/order.c) */
 } members;
 
 /* Hosts: those of `earlier` (may be NULL), whose id and fan-out it keeps, and `count` more. */

@@ -35,13 +35,6 @@ void *arena_array(arena *memory, size_t count, size_t size)
     return array ? memset(array, 0, bytes) : NULL;
 }
 
-char *arena_text(arena *memory, const char *text)
-{
-    size_t bytes = strlen(text) + 1;
-    char *copy = arena_alloc(memory, bytes);
-    return copy ? memcpy(copy, text, bytes) : NULL;
-}
-
 /* ---- Names ---- */
 
 uint64_t name_hash(const char *name)

@@ -60,7 +60,6 @@ uint64_t block_offset(const covey_block *block);
 
 /* Zeroed. NULL if memory has run out. */
 void *arena_array(arena *memory, size_t count, size_t size);
-char *arena_text(arena *memory, const char *text);
 
 /* Fills in `description`, in the set's memory. */
 covey_status tensors_describe(covey_tensors *tensors);

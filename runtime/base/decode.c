@@ -38,6 +38,13 @@ void *arena_alloc(arena *memory, size_t bytes)
     return chunk->data;
 }
 
+char *arena_text(arena *memory, const char *text)
+{
+    size_t bytes = strlen(text) + 1;
+    char *copy = arena_alloc(memory, bytes);
+    return copy ? memcpy(copy, text, bytes) : NULL;
+}
+
 void arena_clear(arena *memory)
 {
     for (arena_chunk *chunk = memory->chunks, *next; chunk; chunk = next) {

@@ -17,6 +17,7 @@ typedef struct {
 
 /* Aligned for any protobuf field, and not zeroed. NULL if memory has run out. */
 void *arena_alloc(arena *memory, size_t bytes);
+char *arena_text(arena *memory, const char *text);
 void arena_clear(arena *memory);
 
 /*

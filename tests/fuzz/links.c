@@ -14,7 +14,7 @@
  * and $8 the subscriber.
  */
 #include "actors/job/job.h"
-#include "actors/mesh/rank.h"
+#include "actors/mesh/mesh.h"
 #include "actors/weights/endpoint.h"
 #include "net/peer.h"
 #include "tests/fuzz/feed.h"
