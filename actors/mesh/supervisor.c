@@ -33,7 +33,6 @@ typedef struct supervisor {
     bool stopping;  /* its owner is ending */
     bool unwanted;  /* its handle has been released */
     bool cancelled; /* spawns_cancel() has run */
-    bool retired;
     loop_task halt;
     _Atomic bool halt_posted, kill;
     rank_record ranks[];
@@ -68,9 +67,8 @@ static void supervisor_release(supervisor *self)
 static bool supervisor_retire(supervisor *self)
 {
     assert_locked(&self->group->job->supervisors->lock);
-    if (self->running || self->retired || !(self->stopping || self->unwanted))
+    if (self->running || self->group->supervisor != self || !(self->stopping || self->unwanted))
         return false;
-    self->retired = true;
     self->group->supervisor = NULL;
     list_remove(&self->node);
     (void)actor_disown(&self->child);
