@@ -412,31 +412,31 @@ static covey_status proc_add(host_agent *agent, uint64_t procs, uint32_t rank,
     return COVEY_OK;
 }
 
-covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *asked)
+covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *req)
 {
-    operation what = asked->operation;
+    operation what = req->operation;
     proc *subject = proc_find(agent, procs, rank);
-    if (!agent || !asked->call || agent->halting)
+    if (!agent || !req->call || agent->halting)
         return fail(COVEY_NOT_DELIVERED, "the host's agent is stopping");
     if (what != OPERATION_SPAWN && !subject)
         return fail(COVEY_NOT_DELIVERED,
                     "no such proc was started on this host, or it ended long ago");
     if (what != OPERATION_SPAWN && subject->state == PROC_ENDED) {
-        proc_answer(subject, asked->call, what == OPERATION_STOP ? OPERATION_KILL : what);
+        proc_answer(subject, req->call, what == OPERATION_STOP ? OPERATION_KILL : what);
         return COVEY_OK;
     }
     proc_waiter *waiter = malloc(sizeof *waiter);
     covey_status status = waiter ? COVEY_OK : fail_no_memory();
     if (status == COVEY_OK && what == OPERATION_SPAWN)
-        status = proc_add(agent, procs, rank, &asked->content, &subject);
+        status = proc_add(agent, procs, rank, &req->content, &subject);
     if (status != COVEY_OK) {
         free(waiter);
         return status;
     }
     *waiter = (proc_waiter){
-        .call = asked->call, .operation = what, .watcher.fire = on_waiter_end, .subject = subject};
+        .call = req->call, .operation = what, .watcher.fire = on_waiter_end, .subject = subject};
     list_append(&subject->waiters, &waiter->node);
-    future_watch(&asked->call->future, &waiter->watcher);
+    future_watch(&req->call->future, &waiter->watcher);
     if (what == OPERATION_STOP)
         proc_stop(subject);
     else if (what == OPERATION_KILL)

@@ -19,7 +19,7 @@ void agent_flush(host_agent *agent, int64_t until);
 void agent_destroy(host_agent *agent);
 
 /* On the loop, as are the rest: spawns, monitors, stops or kills a proc. The call ends with it. */
-covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *asked);
+covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *req);
 
 /* The root of the rank's present proc, or of its first if none has been asked for yet. */
 covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank);

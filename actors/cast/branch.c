@@ -152,23 +152,23 @@ void relay_deliver(cast_relay *relay, uint32_t index, uint32_t rank)
 {
     const Wire__Cast *header = relay->header;
     covey_runtime *runtime = relay->job->runtime;
-    request asked = {.operation = header->operation,
-                     .to = runtime_ref(runtime, header->actor),
-                     .from = covey_ref_from_message(header->sender),
-                     .content = relay->payload,
-                     .call = header->one_way ? NULL : call_create(runtime, COVEY_FOREVER),
-                     .arrived = true,
-                     .index = index};
-    asked.content.type = header->type;
-    covey_status status = asked.call || header->one_way ? COVEY_OK : COVEY_NO_MEMORY;
+    request req = {.operation = header->operation,
+                   .to = runtime_ref(runtime, header->actor),
+                   .from = covey_ref_from_message(header->sender),
+                   .content = relay->payload,
+                   .call = header->one_way ? NULL : call_create(runtime, COVEY_FOREVER),
+                   .arrived = true,
+                   .index = index};
+    req.content.type = header->type;
+    covey_status status = req.call || header->one_way ? COVEY_OK : COVEY_NO_MEMORY;
     if (status == COVEY_OK && header->procs && !header->actor)
-        status = agent_serve(relay->job->agent, header->procs, rank, &asked);
+        status = agent_serve(relay->job->agent, header->procs, rank, &req);
     else if (status == COVEY_OK)
-        status = request_deliver(runtime, &asked);
-    if (asked.filled)
+        status = request_deliver(runtime, &req);
+    if (req.filled)
         relay_add_full(relay, index);
-    if (asked.call)
-        relay_await(relay, index, rank, (covey_token *)call_started(asked.call, status));
+    if (req.call)
+        relay_await(relay, index, rank, (covey_token *)call_started(req.call, status));
     else if (status != COVEY_OK)
         relay_add_failure(relay, index, status, covey_error(), NULL);
 }

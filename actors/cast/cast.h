@@ -46,13 +46,13 @@ typedef struct {
     size_t only_rank; /* for a call to one rank: the caller's number for it, plus one */
     cast_result_fn *on_result;
     void *arg;
-} cast_request;
+} cast_spec;
 
 /* Any thread. On failure nothing was sent. `future` may be NULL. */
-covey_status cast_issue(const cast_request *asked, covey_future **future);
+covey_status cast_issue(const cast_spec *spec, covey_future **future);
 
 /* The same, with a failure to start in the future. */
-covey_future *cast_call(const cast_request *asked);
+covey_future *cast_call(const cast_spec *spec);
 
 /* Ends `call` when a message on the route is worth trying again. */
 covey_status cast_await_room(cast_route *route, covey_token *call);

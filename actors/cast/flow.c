@@ -23,7 +23,7 @@ static bool has_full_rank(const cast_route *route)
 
 bool cast_has_room(const cast_route *route, bool large)
 {
-    const members *group = route->group;
+    const member_group *group = route->group;
     assert_locked(&group->job->lock);
     size_t window = group->job->net->window, lagging = 0;
     for (uint32_t i = 0; group->slow_casts && i < route->count; i++) {
@@ -62,7 +62,7 @@ covey_status cast_await_room(cast_route *route, covey_token *call)
 static void on_room(void *arg, uint32_t rank, const Wire__RankFailure *failure)
 {
     (void)failure;
-    members *group = arg;
+    member_group *group = arg;
     lock_take(&group->job->lock);
     (void)map_remove(&group->full, members_place(group, rank));
     lock_drop(&group->job->lock);
@@ -71,27 +71,27 @@ static void on_room(void *arg, uint32_t rank, const Wire__RankFailure *failure)
 
 void cast_note_full(mesh_cast *cast, uint32_t index)
 {
-    const cast_route *route = cast->asked.route;
-    members *group = route->group;
+    const cast_route *route = cast->spec.route;
+    member_group *group = route->group;
     lock_take(&cast->job->lock);
     bool known = map_get(&group->full, route->proc_ranks[index]) ||
                  map_put(&group->full, route->proc_ranks[index], group) != COVEY_OK;
     lock_drop(&cast->job->lock);
     if (known)
         return;
-    cast_request asked = {
+    cast_spec spec = {
         .operation = OPERATION_ROOM, .timeout = COVEY_FOREVER, .on_result = on_room, .arg = group};
-    if (route_to_rank(group, route->ranks[index], &asked.route) != COVEY_OK ||
-        cast_issue(&asked, NULL) != COVEY_OK)
+    if (route_to_rank(group, route->ranks[index], &spec.route) != COVEY_OK ||
+        cast_issue(&spec, NULL) != COVEY_OK)
         on_room(group, route->ranks[index], NULL);
-    route_release(asked.route);
+    route_release(spec.route);
 }
 
 /* Under the job's lock, as is the next. The barrier's `lifted` says which ranks have the cast. */
 static void ranks_reach(mesh_cast *cast, uint32_t first, uint32_t end)
 {
-    const cast_route *route = cast->asked.route;
-    bool large = cast_is_large(&cast->asked);
+    const cast_route *route = cast->spec.route;
+    bool large = cast_is_large(&cast->spec);
     for (uint32_t index = first; index < end && index < route->count; index++) {
         if (!atomic_exchange(&cast->order.barrier.lifted[index], true) && cast->charge)
             route->group->ranks[route->ranks[index]].lagging[large] -= cast->charge;
@@ -101,8 +101,8 @@ static void ranks_reach(mesh_cast *cast, uint32_t first, uint32_t end)
 /* Moves the cast's charge from the mesh to its ranks. False if there is no memory for that. */
 static bool cast_make_slow(mesh_cast *cast)
 {
-    const cast_route *route = cast->asked.route;
-    bool large = cast_is_large(&cast->asked);
+    const cast_route *route = cast->spec.route;
+    bool large = cast_is_large(&cast->spec);
     if (!cast->order.barrier.lifted &&
         (cast->order.barrier.lifted = calloc(route->count, sizeof(_Atomic bool))) && cast->charge) {
         route->group->slow_casts++;
@@ -116,7 +116,7 @@ static bool cast_make_slow(mesh_cast *cast)
 /* Lets go what waited for the cast. Takes over the job's lock, and returns unlocked. */
 static void progress_publish(mesh_cast *cast)
 {
-    members *group = cast->asked.route->group;
+    member_group *group = cast->spec.route->group;
     bool awaited = !list_empty(&group->rooms);
     lock_drop(&cast->job->lock);
     if (cast->state == CAST_QUEUED)
@@ -132,17 +132,17 @@ void cast_note_queued(mesh_cast *cast)
     if (cast->state == CAST_QUEUED)
         return;
     cast->state = CAST_QUEUED;
-    members *group = cast->asked.route->group;
+    member_group *group = cast->spec.route->group;
     lock_take(&cast->job->lock);
     if (cast->order.barrier.lifted) {
         ranks_reach(cast, 0, UINT32_MAX);
         group->slow_casts -= cast->charge > 0;
     } else {
-        group->unqueued[cast_is_large(&cast->asked)] -= cast->charge;
+        group->unqueued[cast_is_large(&cast->spec)] -= cast->charge;
     }
     progress_publish(cast);
-    blob_release(cast->asked.content.shared);
-    cast->asked.content = (message_view){0};
+    blob_release(cast->spec.content.shared);
+    cast->spec.content = (message_view){0};
 }
 
 void cast_note_progress(subcast *sub, const Wire__Report *report)

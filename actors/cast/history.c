@@ -124,7 +124,7 @@ static bool may_return(job_state *job, uint64_t process)
     if (job->own_agent)
         return process != job->own_agent;
     lock_take(&job->lock);
-    const members *hosts = job->hosts; /* NULL in an agent */
+    const member_group *hosts = job->hosts; /* NULL in an agent */
     bool of_another_job = hosts;
     for (uint32_t i = 0; of_another_job && i < hosts->count; i++)
         of_another_job = hosts->agents[i].process != process;

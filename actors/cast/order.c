@@ -36,11 +36,11 @@ typedef struct direct_wait {
 static void subcast_depart(subcast *sub)
 {
     mesh_cast *cast = sub->cast;
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     cast->header.epoch = sub->link_lost ? barrier_epoch(cast->job->net) : cast->order.barrier.epoch;
     relay_options options = {.header = &cast->header,
                              .tree = sub->indices ? NULL : tree_retain(route->tree),
-                             .payload = &cast->asked.content,
+                             .payload = &cast->spec.content,
                              .sink = results_take_report,
                              .arg = sub};
     if (sub == &cast->order.first)
@@ -66,14 +66,14 @@ static held_rank *held_oldest(const cast_route *route, uint32_t index)
 /* While the cast is leaving, a rank of it that is held is the newest of its queue. */
 static held_rank *held_find(const mesh_cast *cast, uint32_t index)
 {
-    held_rank *oldest = held_oldest(cast->asked.route, index);
+    held_rank *oldest = held_oldest(cast->spec.route, index);
     held_rank *newest = oldest ? CONTAINER_OF(oldest->queue.previous, held_rank, queue) : NULL;
     return newest && newest->sub.cast == cast ? newest : NULL;
 }
 
 static held_rank *held_add(mesh_cast *cast, uint32_t index)
 {
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     held_rank *oldest = held_oldest(route, index);
     held_rank *held = arena_alloc(&cast->memory, sizeof *held);
     if (!held ||
@@ -90,7 +90,7 @@ static held_rank *held_add(mesh_cast *cast, uint32_t index)
 
 static void held_remove(held_rank *held)
 {
-    const cast_route *route = held->sub.cast->asked.route;
+    const cast_route *route = held->sub.cast->spec.route;
     uint32_t proc = route->proc_ranks[held->index];
     if (list_empty(&held->queue))
         (void)map_remove(&route->procs->holds, proc);
@@ -118,7 +118,7 @@ static bool can_hold(const mesh_cast *cast, uint32_t index)
 /* Holds each rank whose proc is behind, and leaves the rest to the first subcast. */
 static covey_status ranks_hold(mesh_cast *cast)
 {
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     uint32_t index;
     MAP_FOR_EACH (entry, &route->procs->holds) {
         if (route_find(route, (uint32_t)entry->key, &index) && can_hold(cast, index) &&
@@ -156,7 +156,7 @@ void order_force(mesh_cast *cast)
         held_rank *held = CONTAINER_OF(cast->order.held.next, held_rank, sub.node);
         held_remove(held);
         subcast_depart(&held->sub);
-        held_review(cast->asked.route, held->index);
+        held_review(cast->spec.route, held->index);
     }
 }
 
@@ -164,7 +164,7 @@ void order_force(mesh_cast *cast)
 
 static void cast_depart(mesh_cast *cast)
 {
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     cast_order *order = &cast->order;
     subcast *first = &order->first;
     *first = (subcast){.cast = cast, .count = route->count};
@@ -220,7 +220,7 @@ static void on_patience_end(loop_timer *timer)
 static void on_start(loop_task *task)
 {
     mesh_cast *cast = CONTAINER_OF(task, mesh_cast, order.start);
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     for (direct_wait *wait = cast->order.waits; wait; wait = wait->next) {
         if (route->count > 1 && !held_oldest(route, wait->index)) {
             wait->state = WAIT_BLOCKS_CAST;
@@ -254,7 +254,7 @@ static void on_wait_ended(loop_task *task)
     if (wait->held) {
         wait->held->sub.link_lost |= wait->state == WAIT_LOST;
         wait->held->waits--;
-        held_review(cast->asked.route, wait->index);
+        held_review(cast->spec.route, wait->index);
     } else if (blocked_cast && --cast->order.blocking == 0) {
         (void)loop_timer_stop(cast->job->loop, &cast->order.patience);
         unsent_review(cast->job);
@@ -287,14 +287,14 @@ static covey_status wait_add(void *arg, uint32_t index, covey_future *arrival)
 
 covey_status order_prepare(mesh_cast *cast)
 {
-    const cast_request *asked = &cast->asked;
+    const cast_spec *spec = &cast->spec;
     cast_order *order = &cast->order;
-    order->barrier = (net_barrier){.find = route_find_process, .scope = asked->route};
+    order->barrier = (net_barrier){.find = route_find_process, .scope = spec->route};
     list_init(&order->held);
     list_init(&order->under_way);
     /* The direct messages may be waiting for this very proc to start, or be stuck in it. */
-    order->urgent = asked->route->group->kind == MEMBERS_PROCS &&
-                    (asked->operation == OPERATION_SPAWN || asked->operation == OPERATION_KILL);
+    order->urgent = spec->route->group->kind == MEMBERS_PROCS &&
+                    (spec->operation == OPERATION_SPAWN || spec->operation == OPERATION_KILL);
     return order->urgent ? COVEY_OK
                          : barrier_prepare(cast->job->net, &order->barrier, wait_add, cast);
 }

@@ -185,14 +185,14 @@ static void parent_lose(cast_relay *relay)
  * monitor is done only when every actor has ended, which is too late, so their ranks are failed
  * now.
  */
-static void closed_cast_answer(cast_relay *reader, net_peer *from, const frame *content)
+static void closed_cast_answer(cast_relay *scratch, net_peer *from, const frame *content)
 {
-    const Wire__Cast *header = reader->header;
+    const Wire__Cast *header = scratch->header;
     if (header->node && header->state != BRANCH_SENT && header->kind == WIRE__CAST__KIND__REQUEST &&
         (header->operation == OPERATION_SPAWN || header->operation == OPERATION_MONITOR))
-        relay_fail_all(reader, header->node, "it has ended, and the cause was lost with a relay");
+        relay_fail_all(scratch, header->node, "it has ended, and the cause was lost with a relay");
     message_view payload;
-    Wire__Report report = gather_report(&reader->up.batch, &payload);
+    Wire__Report report = gather_report(&scratch->up.batch, &payload);
     report.queued = report.done = true;
     report_send(from, &content->header, &report, &payload);
 }
@@ -202,13 +202,13 @@ static void closed_cast_answer(cast_relay *reader, net_peer *from, const frame *
  * parent only if that is nearer the root, since a late frame from a lost agent must not win the
  * cast back.
  */
-static void repeat_take(cast_origin *origin, cast_relay *reader, net_peer *from,
+static void repeat_take(cast_origin *origin, cast_relay *scratch, net_peer *from,
                         const frame *content)
 {
-    const Wire__Cast *header = reader->header;
+    const Wire__Cast *header = scratch->header;
     cast_relay *relay = map_get(&origin->open, header->sequence);
     if (!relay || relay->state == RELAY_ABANDONED) {
-        closed_cast_answer(reader, from, content);
+        closed_cast_answer(scratch, from, content);
         return;
     }
     if (header->kind == WIRE__CAST__KIND__ABANDON && from == relay->parent)

@@ -14,12 +14,12 @@
 
 static uint32_t result_count(const mesh_cast *cast)
 {
-    return cast->asked.one_way ? 0 : cast->asked.route->count;
+    return cast->spec.one_way ? 0 : cast->spec.route->count;
 }
 
 static size_t rank_of(const mesh_cast *cast, uint32_t index)
 {
-    return cast->asked.only_rank ? cast->asked.only_rank - 1 : index;
+    return cast->spec.only_rank ? cast->spec.only_rank - 1 : index;
 }
 
 static void cast_destroy(covey_future *future)
@@ -31,11 +31,11 @@ static void cast_destroy(covey_future *future)
     }
     reply_clear(&cast->results.reduced);
     values_clear(&cast->results.total);
-    blob_release(cast->asked.content.shared);
+    blob_release(cast->spec.content.shared);
     free(cast->results.first_cause);
     free(cast->order.barrier.lifted);
     arena_clear(&cast->memory);
-    route_release(cast->asked.route);
+    route_release(cast->spec.route);
     free(cast);
 }
 
@@ -79,7 +79,7 @@ static covey_status cast_result(covey_future *future, size_t index)
 static covey_status cast_reply(covey_future *future, size_t index, reply_slot **reply)
 {
     mesh_cast *cast = (mesh_cast *)future;
-    if (!cast->asked.reduction) {
+    if (!cast->spec.reduction) {
         *reply = &cast->results.ranks[index].reply;
         return cast_result(future, index);
     }
@@ -89,7 +89,7 @@ static covey_status cast_reply(covey_future *future, size_t index, reply_slot **
 
 static size_t cast_rank(const covey_future *future)
 {
-    return ((const mesh_cast *)future)->asked.only_rank - 1;
+    return ((const mesh_cast *)future)->spec.only_rank - 1;
 }
 
 const future_kind cast_kind = {.destroy = cast_destroy,
@@ -198,14 +198,14 @@ static bool result_is_due(const mesh_cast *cast, uint32_t index)
 /* Call it once the rank's result is filled in. */
 static inline void result_note(mesh_cast *cast, uint32_t index, const Wire__RankFailure *failure)
 {
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     if (cast_is_call(cast)) {
         _Atomic uint32_t *answered = &route->group->ranks[route->ranks[index]].answered;
         atomic_store_explicit(answered, atomic_load_explicit(answered, memory_order_relaxed) + 1,
                               memory_order_relaxed);
     }
-    if (cast->asked.on_result)
-        cast->asked.on_result(cast->asked.arg, route->ranks[index], failure);
+    if (cast->spec.on_result)
+        cast->spec.on_result(cast->spec.arg, route->ranks[index], failure);
     atomic_store_explicit(&cast->results.ranks[index].known, true, memory_order_release);
     cast->results.ranks[cast->results.known++].arrival = index;
 }
@@ -214,23 +214,23 @@ static void failure_bounce(mesh_cast *cast, uint32_t rank, const Wire__RankFailu
 {
     covey_runtime *runtime = cast->job->runtime;
     request_bounce(
-        runtime, runtime_ref(runtime, cast->asked.sender),
-        members_ref(cast->asked.route->group, rank),
+        runtime, runtime_ref(runtime, cast->spec.sender),
+        members_ref(cast->spec.route->group, rank),
         failure->status == COVEY_PEER_LOST ? COVEY_PEER_LOST : COVEY_NOT_DELIVERED, failure->cause,
-        cast->results.bounced && cast_is_large(&cast->asked) ? NULL : &cast->asked.content);
+        cast->results.bounced && cast_is_large(&cast->spec) ? NULL : &cast->spec.content);
     cast->results.bounced = true;
 }
 
 static void failure_take(mesh_cast *cast, const Wire__RankFailure *failure)
 {
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     uint32_t index = failure->index;
-    if (cast->asked.one_way ? index >= route->count : !result_is_due(cast, index))
+    if (cast->spec.one_way ? index >= route->count : !result_is_due(cast, index))
         return;
-    if (cast->asked.operation == OPERATION_MESSAGE &&
+    if (cast->spec.operation == OPERATION_MESSAGE &&
         (failure->status == COVEY_NOT_DELIVERED || failure->death))
         route->group->ranks[route->ranks[index]].unwell_until = clock_after(UNWELL_TIME);
-    if (cast->asked.one_way) {
+    if (cast->spec.one_way) {
         failure_bounce(cast, route->ranks[index], failure);
         return;
     }
@@ -276,7 +276,7 @@ static void total_take(mesh_cast *cast, const Wire__Report *report)
 {
     if (cast->results.known == result_count(cast))
         return;
-    covey_status status = values_fold(&cast->results.total, cast->asked.reduction, report->total);
+    covey_status status = values_fold(&cast->results.total, cast->spec.reduction, report->total);
     for (size_t at = 0; at + 2 <= report->n_reduced; at += 2) {
         uint32_t end = report->reduced[at + 1];
         for (uint32_t index = report->reduced[at]; index < end && index < result_count(cast);
@@ -302,7 +302,7 @@ static void subcast_end(subcast *sub)
     results_publish(cast);
     if (--cast->order.undone)
         return;
-    if (cast->asked.one_way)
+    if (cast->spec.one_way)
         (void)future_end(&cast->future, COVEY_OK, NULL);
     covey_future_release(&cast->future);
 }
@@ -316,7 +316,7 @@ static void fence_visit(net_peer *proc, void *arg)
 {
     const fence_search *wanted = arg;
     uint32_t index;
-    if (route_find_process(wanted->sub->cast->asked.route, proc->root.process, &index) &&
+    if (route_find_process(wanted->sub->cast->spec.route, proc->root.process, &index) &&
         index == wanted->index)
         relay_fence(wanted->sub->relay, proc);
 }
@@ -328,9 +328,9 @@ static void fence_visit(net_peer *proc, void *arg)
  */
 static void failure_fence(const subcast *sub, const Wire__RankFailure *failure)
 {
-    const cast_route *route = sub->cast->asked.route;
+    const cast_route *route = sub->cast->spec.route;
     const Wire__Death *death = failure->death;
-    if (sub->cast->asked.operation != OPERATION_MESSAGE || !sub->relay || sub->queued ||
+    if (sub->cast->spec.operation != OPERATION_MESSAGE || !sub->relay || sub->queued ||
         failure->status != COVEY_PEER_LOST || !death || death->signal || death->exit_code ||
         !route->procs || failure->index >= route->count)
         return;
@@ -349,7 +349,7 @@ void results_take_report(void *arg, const Wire__Report *report, const message_vi
     mesh_cast *cast = sub->cast;
     for (size_t at = 0; cast->header.actor && at + 2 <= report->n_full; at += 2) {
         for (uint32_t index = report->full[at];
-             index < report->full[at + 1] && index < cast->asked.route->count; index++)
+             index < report->full[at + 1] && index < cast->spec.route->count; index++)
             cast_note_full(cast, index);
     }
     for (size_t i = 0; i < report->n_failures; i++) {
@@ -373,7 +373,7 @@ void results_fail_unsent(subcast *sub)
     mesh_cast *cast = sub->cast;
     covey_token *own = sub == &cast->order.first ? cast->own.call : NULL;
     /* A send that is in its own rank's mailbox must not come back as "not delivered". */
-    bool own_has_it = own && cast->asked.one_way && future_status(&own->future) == COVEY_OK;
+    bool own_has_it = own && cast->spec.one_way && future_status(&own->future) == COVEY_OK;
     for (uint32_t at = 0; at < sub->count && !cast->withdrawn; at++) {
         if (!own_has_it || subcast_index(sub, at) != cast->own.index)
             rank_fail(cast, subcast_index(sub, at), COVEY_NO_MEMORY, "out of memory");

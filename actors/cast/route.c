@@ -3,7 +3,7 @@
 typedef struct {
     arena *memory;
     Wire__TreeNode *top;
-    const members *hosts;
+    const member_group *hosts;
     uint32_t count; /* of ranks, so no node has more than that below it */
     id_map by_host;
 } tree_builder;
@@ -67,7 +67,7 @@ static covey_status tree_build(const cast_route *route, const uint32_t *indices,
     return COVEY_OK;
 }
 
-static const members *hosts_under(const members *group)
+static const member_group *hosts_under(const member_group *group)
 {
     while (group->base)
         group = group->base;
@@ -92,13 +92,13 @@ covey_status route_build_tree(const cast_route *route, const uint32_t *indices, 
     return status;
 }
 
-covey_status route_to_view(members *group, const view *shape, cast_route **made)
+covey_status route_to_view(member_group *group, const view *shape, cast_route **made)
 {
     uint32_t count = view_size(shape);
     cast_route *route = malloc(sizeof *route + 2 * count * sizeof(uint32_t));
     if (!route)
         return fail_no_memory();
-    members *procs = group->kind == MEMBERS_ACTORS ? group->base : group;
+    member_group *procs = group->kind == MEMBERS_ACTORS ? group->base : group;
     *route = (cast_route){.references = 1,
                           .group = members_retain(group),
                           .procs = procs->base ? procs : NULL,
@@ -119,7 +119,7 @@ covey_status route_to_view(members *group, const view *shape, cast_route **made)
     return status;
 }
 
-covey_status route_to_rank(members *group, uint32_t rank, cast_route **made)
+covey_status route_to_rank(member_group *group, uint32_t rank, cast_route **made)
 {
     return route_to_view(group, &(view){.depth = 1, .levels[0].offset = rank}, made);
 }

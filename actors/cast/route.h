@@ -11,17 +11,17 @@
 /* It does not change once it is built. */
 typedef struct {
     _Atomic size_t references;
-    members *group;
-    members *procs; /* NULL for hosts */
-    uint64_t hosts; /* the id of the host mesh underneath */
+    member_group *group;
+    member_group *procs; /* NULL for hosts */
+    uint64_t hosts;      /* the id of the host mesh underneath */
     uint32_t count;
     uint32_t *ranks;      /* in `group`, for each result index */
     uint32_t *proc_ranks; /* rising */
     cast_tree *tree;      /* the top node stands for the sender */
 } cast_route;
 
-covey_status route_to_view(members *group, const view *shape, cast_route **built);
-covey_status route_to_rank(members *group, uint32_t rank, cast_route **built);
+covey_status route_to_view(member_group *group, const view *shape, cast_route **built);
+covey_status route_to_rank(member_group *group, uint32_t rank, cast_route **built);
 
 /* The tree for `count` rising result indices of the route; NULL is all of them. */
 covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,

@@ -8,48 +8,47 @@
 /* About what a cast and its relay take, so that the window bounds empty messages too. */
 #define CAST_OVERHEAD 2048
 
-static covey_status admission_check(const job_state *job, const cast_request *asked)
+static covey_status admission_check(const job_state *job, const cast_spec *spec)
 {
     assert_locked(&job->lock);
     if (job->closed)
         return fail(COVEY_STOPPED, "the runtime has been destroyed");
-    if (asked->operation == OPERATION_MESSAGE && !cast_has_room(asked->route, cast_is_large(asked)))
+    if (spec->operation == OPERATION_MESSAGE && !cast_has_room(spec->route, cast_is_large(spec)))
         return fail(COVEY_FULL, "a rank is behind: wait for covey_mesh_room()");
     return COVEY_OK;
 }
 
-static mesh_cast *cast_create(job_state *job, const cast_request *asked)
+static mesh_cast *cast_create(job_state *job, const cast_spec *spec)
 {
-    cast_route *route = asked->route;
+    cast_route *route = spec->route;
     mesh_cast *cast =
-        calloc(1, sizeof *cast + (asked->one_way ? 0 : route->count) * sizeof(rank_result));
+        calloc(1, sizeof *cast + (spec->one_way ? 0 : route->count) * sizeof(rank_result));
     if (!cast)
         return NULL;
     cast->job = job;
-    cast->asked = *asked;
-    if (message_view_share(&asked->content, &cast->asked.content) != COVEY_OK) {
+    cast->spec = *spec;
+    if (message_view_share(&spec->content, &cast->spec.content) != COVEY_OK) {
         free(cast);
         return NULL;
     }
     future_init(&cast->future, &cast_kind, job->loop);
     route_retain(route);
     (void)snprintf(cast->type, sizeof cast->type, "%s",
-                   asked->content.type ? asked->content.type : "");
-    cast->asked.content.type = cast->type;
-    covey_ref_to_message(runtime_ref(job->runtime, asked->sender), &cast->sender);
+                   spec->content.type ? spec->content.type : "");
+    cast->spec.content.type = cast->type;
+    covey_ref_to_message(runtime_ref(job->runtime, spec->sender), &cast->sender);
     Wire__Cast *header = &cast->header;
     wire__cast__init(header);
     header->sender = &cast->sender;
     header->hosts = route->hosts;
-    header->operation = asked->operation;
+    header->operation = spec->operation;
     header->type = cast->type;
     header->procs = route->procs ? route->procs->id : 0;
     header->actor = route->group->kind == MEMBERS_ACTORS ? route->group->id : 0;
-    header->one_way = asked->one_way;
-    header->reduction = asked->reduction;
+    header->one_way = spec->one_way;
+    header->reduction = spec->reduction;
     cast->began = clock_now();
-    cast->charge =
-        asked->operation == OPERATION_MESSAGE ? asked->content.length + CAST_OVERHEAD : 0;
+    cast->charge = spec->operation == OPERATION_MESSAGE ? spec->content.length + CAST_OVERHEAD : 0;
     cast->results.ranks = (rank_result *)(cast + 1);
     list_init(&cast->open);
     list_init(&cast->results.takers);
@@ -61,7 +60,7 @@ static covey_status own_prepare(mesh_cast *cast)
 {
     job_state *job = cast->job;
     if (!cast->header.actor || cast->header.procs != job->procs ||
-        !route_find(cast->asked.route, job->rank, &cast->own.index))
+        !route_find(cast->spec.route, job->rank, &cast->own.index))
         return COVEY_OK;
     cast->own.call = call_create(job->runtime, COVEY_FOREVER);
     return cast->own.call ? COVEY_OK : fail_no_memory();
@@ -77,18 +76,18 @@ static void own_deliver(mesh_cast *cast)
     job_state *job = cast->job;
     if (!cast->own.call)
         return;
-    request asked = {.operation = cast->asked.operation,
-                     .to = runtime_ref(job->runtime, cast->header.actor),
-                     .from = runtime_ref(job->runtime, cast->asked.sender),
-                     .content = cast->asked.content,
-                     .call = cast->asked.one_way ? NULL : cast->own.call,
-                     .arrived = true,
-                     .index = cast->own.index};
-    covey_status status = request_deliver(job->runtime, &asked);
-    if (status != COVEY_OK || !asked.call)
+    request req = {.operation = cast->spec.operation,
+                   .to = runtime_ref(job->runtime, cast->header.actor),
+                   .from = runtime_ref(job->runtime, cast->spec.sender),
+                   .content = cast->spec.content,
+                   .call = cast->spec.one_way ? NULL : cast->own.call,
+                   .arrived = true,
+                   .index = cast->own.index};
+    covey_status status = request_deliver(job->runtime, &req);
+    if (status != COVEY_OK || !req.call)
         (void)call_end(cast->own.call, status, covey_error(), NULL);
-    cast->own.filled = asked.filled;
-    cast->withdrawn = cast->asked.one_way && status == COVEY_NO_MEMORY;
+    cast->own.filled = req.filled;
+    cast->withdrawn = cast->spec.one_way && status == COVEY_NO_MEMORY;
 }
 
 /*
@@ -98,9 +97,9 @@ static void own_deliver(mesh_cast *cast)
 static void cast_enter(mesh_cast *cast)
 {
     job_state *job = cast->job;
-    const cast_route *route = cast->asked.route;
+    const cast_route *route = cast->spec.route;
     barrier_raise(job->net, &cast->order.barrier);
-    route->group->unqueued[cast_is_large(&cast->asked)] += cast->charge;
+    route->group->unqueued[cast_is_large(&cast->spec)] += cast->charge;
     list_append(&job->unsent_casts, &cast->order.unsent);
     if (!cast_is_call(cast))
         return;
@@ -116,7 +115,7 @@ static covey_status cast_admit(mesh_cast *cast)
     if (cast_is_call(cast))
         COVEY_TRY(runtime_count_call(job->runtime, NULL));
     lock_take(&job->lock);
-    covey_status status = admission_check(job, &cast->asked);
+    covey_status status = admission_check(job, &cast->spec);
     if (status == COVEY_OK)
         cast_enter(cast);
     lock_drop(&job->lock);
@@ -131,7 +130,7 @@ static void on_deadline(loop_timer *timer)
     if (cast_is_call(cast)) {
         char cause[NAME_BYTES + 64];
         (void)snprintf(cause, sizeof cause, "no answer to %s within %.3g s", cast->type,
-                       clock_seconds(cast->asked.timeout));
+                       clock_seconds(cast->spec.timeout));
         results_give_up(cast, COVEY_DEADLINE, cause);
     } else {
         order_force(cast);
@@ -142,9 +141,9 @@ static void on_deadline(loop_timer *timer)
 /* A stop of procs has a deadline too: it may be behind messages to a proc that never starts. */
 static void deadline_start(mesh_cast *cast)
 {
-    const cast_request *asked = &cast->asked;
-    covey_duration timeout = cast_is_call(cast) ? asked->timeout : COVEY_FOREVER;
-    if (asked->operation == OPERATION_STOP && asked->route->group->kind == MEMBERS_PROCS)
+    const cast_spec *spec = &cast->spec;
+    covey_duration timeout = cast_is_call(cast) ? spec->timeout : COVEY_FOREVER;
+    if (spec->operation == OPERATION_STOP && spec->route->group->kind == MEMBERS_PROCS)
         timeout = setting_number(SETTING_STOP_TIMEOUT);
     if (timeout == COVEY_FOREVER)
         return;
@@ -153,14 +152,14 @@ static void deadline_start(mesh_cast *cast)
     loop_timer_start(cast->job->loop, &cast->deadline, clock_add(cast->began, timeout));
 }
 
-covey_status cast_issue(const cast_request *asked, covey_future **future)
+covey_status cast_issue(const cast_spec *spec, covey_future **future)
 {
-    job_state *job = asked->route->group->job;
+    job_state *job = spec->route->group->job;
     lock_take(&job->lock); /* a first look, to spare the copy */
-    covey_status status = admission_check(job, asked);
+    covey_status status = admission_check(job, spec);
     lock_drop(&job->lock);
     COVEY_TRY(status);
-    mesh_cast *cast = cast_create(job, asked);
+    mesh_cast *cast = cast_create(job, spec);
     if (!cast)
         return fail_no_memory();
     status = own_prepare(cast);
@@ -183,10 +182,10 @@ covey_status cast_issue(const cast_request *asked, covey_future **future)
     return status;
 }
 
-covey_future *cast_call(const cast_request *asked)
+covey_future *cast_call(const cast_spec *spec)
 {
     covey_future *future = NULL;
-    covey_status status = cast_issue(asked, &future);
+    covey_status status = cast_issue(spec, &future);
     return future ? future : future_ended(status);
 }
 
@@ -195,11 +194,11 @@ void casts_visit(job_state *job, void (*visit)(const cast_summary *call, void *a
     lock_take(&job->lock);
     LIST_FOR_EACH (node, &job->mesh_calls) {
         const mesh_cast *cast = CONTAINER_OF(node, mesh_cast, open);
-        const cast_route *route = cast->asked.route;
+        const cast_route *route = cast->spec.route;
         uint32_t first = 0;
         while (first + 1 < route->count && cast->results.ranks[first].known)
             first++;
-        visit(&(cast_summary){cast->asked.sender, cast->type, cast->began, route->count,
+        visit(&(cast_summary){cast->spec.sender, cast->type, cast->began, route->count,
                               route->count - cast->results.arrived,
                               members_ref(route->group, route->ranks[first])},
               arg);

@@ -20,7 +20,7 @@ struct mesh_cast {
     covey_future future;
     job_state *job;
     cast_state state;
-    cast_request asked;
+    cast_spec spec;
     Wire__Cast header;
     Covey__Ref sender;
     char type[NAME_BYTES + 1];
@@ -37,15 +37,15 @@ struct mesh_cast {
     cast_results results;
 };
 
-static inline bool cast_is_large(const cast_request *asked)
+static inline bool cast_is_large(const cast_spec *spec)
 {
-    return asked->content.length > SMALL_MESSAGE_BYTES;
+    return spec->content.length > SMALL_MESSAGE_BYTES;
 }
 
 /* A user's call counts towards COVEY_OPEN_CALLS, has a deadline, and shows in `covey ps`. */
 static inline bool cast_is_call(const mesh_cast *cast)
 {
-    return cast->asked.operation == OPERATION_MESSAGE && !cast->asked.one_way;
+    return cast->spec.operation == OPERATION_MESSAGE && !cast->spec.one_way;
 }
 
 /* Back-pressure (flow.c). Under the job's lock. */

@@ -225,7 +225,7 @@ static void count_proc(covey_ref root, pid_t pid, const char *label, const char 
 static void add_hosts_and_procs(snapshot_builder *builder, bool with_hosts)
 {
     job_state *job = builder->job;
-    members *hosts = with_hosts ? job_hosts(job) : NULL;
+    member_group *hosts = with_hosts ? job_hosts(job) : NULL;
     builder->most = hosts ? hosts->count : 0;
     if (job->agent) {
         agent_visit(job->agent, count_proc, &builder->most);
@@ -255,7 +255,7 @@ static uint64_t resident_bytes(void)
 }
 
 /* These requests come only from other processes, so this runs on the loop. */
-static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
+static covey_status serve_snapshot(covey_runtime *runtime, request *req)
 {
     inspector *self = runtime->job->inspector;
     snapshot_builder builder = {.snapshot = WIRE__SNAPSHOT__INIT,
@@ -278,7 +278,7 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *asked)
         status = fail_no_memory();
     if (status == COVEY_OK) {
         message_view content = message_view_wrap(&builder.snapshot.base);
-        call_answer(asked->call, &content);
+        call_answer(req->call, &content);
     }
     arena_clear(&builder.memory);
     return status;

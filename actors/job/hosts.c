@@ -58,16 +58,16 @@ static void on_lease_end(void *arg, uint32_t host, const Wire__RankFailure *fail
  * A lease is a call to each new agent that is never answered. When it is cancelled, or this process
  * is lost, the agent ends.
  */
-static covey_status hosts_lease(members *hosts, uint32_t first)
+static covey_status hosts_lease(member_group *hosts, uint32_t first)
 {
     assert_locked(&hosts->job->leases->lock);
     view added = {1, {{first, 1, {hosts->count - first}, {1}}}, {""}};
-    cast_request asked = {
+    cast_spec spec = {
         .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};
-    COVEY_TRY(route_to_view(hosts, &added, &asked.route));
+    COVEY_TRY(route_to_view(hosts, &added, &spec.route));
     covey_future *lease = NULL;
-    covey_status status = cast_issue(&asked, &lease);
-    route_release(asked.route);
+    covey_status status = cast_issue(&spec, &lease);
+    route_release(spec.route);
     if (lease && map_put(&hosts->job->leases->calls, first, lease) != COVEY_OK)
         covey_future_release(lease); /* its agents then end when they find this process gone */
     return status;
@@ -76,7 +76,7 @@ static covey_status hosts_lease(members *hosts, uint32_t first)
 covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, bool leased)
 {
     pthread_mutex_lock(&job->leases->lock);
-    members *earlier = job->hosts, *hosts = NULL;
+    member_group *earlier = job->hosts, *hosts = NULL;
     covey_status status = job->closed ? fail(COVEY_STOPPED, "the job is ending")
                                       : members_of_hosts(job, earlier, agents, count, &hosts);
     if (status == COVEY_OK && leased)
@@ -92,13 +92,13 @@ covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, 
     return status;
 }
 
-covey_status hosts_serve_offer(covey_runtime *runtime, request *asked)
+covey_status hosts_serve_offer(covey_runtime *runtime, request *req)
 {
     job_state *job = runtime->job;
     arena memory = {0};
     const Covey__Ref *offered;
-    covey_status status = decode_message(&covey__ref__descriptor, asked->content.data,
-                                         asked->content.length, &memory, &offered);
+    covey_status status = decode_message(&covey__ref__descriptor, req->content.data,
+                                         req->content.length, &memory, &offered);
     covey_ref agent = covey_ref_from_message(status == COVEY_OK ? offered : NULL);
     arena_clear(&memory);
     COVEY_TRY(status);
@@ -107,7 +107,7 @@ covey_status hosts_serve_offer(covey_runtime *runtime, request *asked)
         return fail(COVEY_INVALID,
                     "the job listens on loopback only: start it with COVEY_ADDRESS set");
     COVEY_TRY(hosts_add(job, &agent, 1, true));
-    (void)call_end(asked->call, COVEY_OK, NULL, NULL);
+    (void)call_end(req->call, COVEY_OK, NULL, NULL);
     return COVEY_OK;
 }
 
@@ -125,14 +125,14 @@ static void on_lease_cancelled(future_watcher *watcher, covey_future *call)
     free(watcher);
 }
 
-covey_status hosts_serve_lease(covey_runtime *runtime, request *asked)
+covey_status hosts_serve_lease(covey_runtime *runtime, request *req)
 {
     (void)runtime;
     future_watcher *watcher = malloc(sizeof *watcher);
     if (!watcher)
         return fail_no_memory();
     watcher->fire = on_lease_cancelled;
-    future_watch(&asked->call->future, watcher);
+    future_watch(&req->call->future, watcher);
     return COVEY_OK;
 }
 
@@ -140,7 +140,7 @@ void hosts_close(job_state *job)
 {
     pthread_mutex_lock(&job->leases->lock);
     lock_take(&job->lock);
-    members *hosts = job->hosts;
+    member_group *hosts = job->hosts;
     job->hosts = NULL;
     job->closed = true;
     lock_drop(&job->lock);

@@ -84,17 +84,17 @@ static void lookup_answer(wait_entry *entry)
 }
 
 /* The name travels as the type of an empty message. */
-covey_status names_serve_lookup(covey_runtime *runtime, request *asked)
+covey_status names_serve_lookup(covey_runtime *runtime, request *req)
 {
-    COVEY_TRY(name_check(asked->content.type));
+    COVEY_TRY(name_check(req->content.type));
     name_lookup *lookup = malloc(sizeof *lookup);
     if (!lookup)
         return fail_no_memory();
     name_service *names = runtime->job->names;
     *lookup = (name_lookup){.entry = {.is_ready = lookup_is_over, .wake = lookup_answer},
                             .names = names,
-                            .call = call_retain(asked->call)};
-    memcpy(lookup->name, asked->content.type, strlen(asked->content.type) + 1);
+                            .call = call_retain(req->call)};
+    memcpy(lookup->name, req->content.type, strlen(req->content.type) + 1);
     wait_list_add(&names->lookups, &names->lock, &lookup->entry);
     return COVEY_OK;
 }
@@ -103,16 +103,16 @@ covey_future *covey_lookup(covey_ctx *ctx, covey_ref service, const char *name,
                            covey_duration timeout)
 {
     covey_status status = name_check(name);
-    request asked = {.operation = OPERATION_LOOKUP,
-                     .to = service,
-                     .from = covey_self(ctx),
-                     .content.type = name};
+    request req = {.operation = OPERATION_LOOKUP,
+                   .to = service,
+                   .from = covey_self(ctx),
+                   .content.type = name};
     char what[NAME_BYTES + 16];
     if (status == COVEY_OK) {
         (void)snprintf(what, sizeof what, "the lookup of %s", name);
-        status = call_open(ctx, &service, what, timeout, &asked.call);
+        status = call_open(ctx, &service, what, timeout, &req.call);
     }
-    return call_started(asked.call, asked.call ? request_route(ctx->runtime, &asked) : status);
+    return call_started(req.call, req.call ? request_route(ctx->runtime, &req) : status);
 }
 
 void names_close(name_service *names)

@@ -10,7 +10,7 @@ covey_status output_check(const void *pointer, const char *what)
     return pointer ? COVEY_OK : fail(COVEY_INVALID, "the place for %s is NULL", what);
 }
 
-covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
+covey_status mesh_create(const covey_mesh *like, member_group *group, const view *shape,
                          covey_mesh **mesh)
 {
     COVEY_TRY(output_check(mesh, "the new handle"));
@@ -68,7 +68,7 @@ void covey_mesh_release(covey_mesh *mesh)
     mesh_drop(mesh);
 }
 
-static covey_mesh *hosts_handle_find(covey_ctx *ctx, const members *hosts)
+static covey_mesh *hosts_handle_find(covey_ctx *ctx, const member_group *hosts)
 {
     covey_mesh *found = NULL;
     lock_take(&ctx->lock);
@@ -89,7 +89,7 @@ covey_mesh *covey_hosts(covey_ctx *ctx)
     job_state *job;
     if (job_of(ctx->runtime, &job) != COVEY_OK)
         return NULL;
-    members *hosts = job_hosts(job);
+    member_group *hosts = job_hosts(job);
     covey_mesh *mesh = hosts ? hosts_handle_find(ctx, hosts) : NULL;
     if (hosts && !mesh) {
         char text[32];

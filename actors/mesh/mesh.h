@@ -7,7 +7,7 @@
 
 struct covey_mesh {
     _Atomic size_t references;
-    members *group;
+    member_group *group;
     view shape;
     uint64_t owner, sender;        /* the owning actor's slot id, and its own id */
     owned_resource owned_resource; /* if it is freed with that actor */
@@ -20,7 +20,7 @@ struct covey_mesh {
 covey_status output_check(const void *pointer, const char *what);
 
 /* A handle for the same actor as `like`. */
-covey_status mesh_create(const covey_mesh *like, members *group, const view *shape,
+covey_status mesh_create(const covey_mesh *like, member_group *group, const view *shape,
                          covey_mesh **mesh);
 
 /* Makes the handle end with its actor. On failure it is freed. */

@@ -5,39 +5,39 @@
 #include "actors/mesh/supervisor.h"
 #include "base/clock.h"
 
-static covey_status message_request(covey_ctx *ctx, const covey_mesh *mesh,
-                                    const ProtobufCMessage *message, covey_duration timeout,
-                                    cast_request *asked)
+static covey_status message_spec(covey_ctx *ctx, const covey_mesh *mesh,
+                                 const ProtobufCMessage *message, covey_duration timeout,
+                                 cast_spec *spec)
 {
     COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to"));
     if (ctx->runtime != mesh->group->job->runtime)
         return fail(COVEY_INVALID, "the mesh is another runtime's: pass it as a covey.Mesh");
-    *asked = (cast_request){.operation = OPERATION_MESSAGE,
-                            .sender = ctx->id,
-                            .timeout = call_timeout(ctx->runtime, timeout)};
-    return message_view_of(message, ctx->runtime->message_bytes, &asked->content);
+    *spec = (cast_spec){.operation = OPERATION_MESSAGE,
+                        .sender = ctx->id,
+                        .timeout = call_timeout(ctx->runtime, timeout)};
+    return message_view_of(message, ctx->runtime->message_bytes, &spec->content);
 }
 
 covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
                              const ProtobufCMessage *message)
 {
-    cast_request asked;
-    COVEY_TRY(message_request(ctx, mesh, message, COVEY_FOREVER, &asked));
-    COVEY_TRY(mesh_route(mesh, &asked.route));
-    asked.one_way = true;
-    return cast_issue(&asked, NULL);
+    cast_spec spec;
+    COVEY_TRY(message_spec(ctx, mesh, message, COVEY_FOREVER, &spec));
+    COVEY_TRY(mesh_route(mesh, &spec.route));
+    spec.one_way = true;
+    return cast_issue(&spec, NULL);
 }
 
 static covey_future *call_all(covey_ctx *ctx, const covey_mesh *mesh,
                               const ProtobufCMessage *message, covey_reduction reduction,
                               covey_duration timeout)
 {
-    cast_request asked;
-    covey_status status = message_request(ctx, mesh, message, timeout, &asked);
+    cast_spec spec;
+    covey_status status = message_spec(ctx, mesh, message, timeout, &spec);
     if (status == COVEY_OK)
-        status = mesh_route(mesh, &asked.route);
-    asked.reduction = reduction;
-    return status == COVEY_OK ? cast_call(&asked) : future_ended(status);
+        status = mesh_route(mesh, &spec.route);
+    spec.reduction = reduction;
+    return status == COVEY_OK ? cast_call(&spec) : future_ended(status);
 }
 
 covey_future *covey_mesh_call(covey_ctx *ctx, const covey_mesh *mesh,
@@ -58,25 +58,25 @@ covey_future *covey_mesh_reduce(covey_ctx *ctx, const covey_mesh *mesh,
 covey_future *covey_mesh_call_one(covey_ctx *ctx, const covey_mesh *mesh, size_t rank,
                                   const ProtobufCMessage *message, covey_duration timeout)
 {
-    cast_request asked;
-    covey_status status = message_request(ctx, mesh, message, timeout, &asked);
+    cast_spec spec;
+    covey_status status = message_spec(ctx, mesh, message, timeout, &spec);
     if (status == COVEY_OK)
         status = mesh_check_rank(mesh, rank);
     if (status == COVEY_OK)
         status =
-            route_to_rank(mesh->group, view_resolve(&mesh->shape, (uint32_t)rank), &asked.route);
+            route_to_rank(mesh->group, view_resolve(&mesh->shape, (uint32_t)rank), &spec.route);
     if (status != COVEY_OK)
         return future_ended(status);
-    asked.only_rank = rank + 1;
-    covey_future *call = cast_call(&asked);
-    route_release(asked.route);
+    spec.only_rank = rank + 1;
+    covey_future *call = cast_call(&spec);
+    route_release(spec.route);
     return call;
 }
 
 /* Ranks that failed lately or are full come last; ties go round in turn. */
 static covey_status rank_choose(const cast_route *route, uint32_t *chosen)
 {
-    members *group = route->group;
+    member_group *group = route->group;
     uint32_t start = atomic_fetch_add_explicit(&group->last_chosen, 1, memory_order_relaxed);
     uint64_t least = UINT64_MAX;
     int64_t now = clock_now();
@@ -124,16 +124,16 @@ covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh)
 
 static covey_future *end_await(const covey_mesh *mesh, operation what, const char *doing)
 {
-    cast_request asked = {.operation = what, .timeout = COVEY_FOREVER};
+    cast_spec spec = {.operation = what, .timeout = COVEY_FOREVER};
     covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, doing);
     if (status == COVEY_OK)
-        status = mesh_route(mesh, &asked.route);
+        status = mesh_route(mesh, &spec.route);
     if (status != COVEY_OK)
         return future_ended(status);
-    asked.sender = mesh->sender;
+    spec.sender = mesh->sender;
     if (what != OPERATION_MONITOR)
-        supervisor_expect_end(asked.route);
-    return cast_call(&asked);
+        supervisor_expect_end(spec.route);
+    return cast_call(&spec);
 }
 
 covey_future *covey_mesh_monitor(const covey_mesh *mesh)

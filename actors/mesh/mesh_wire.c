@@ -17,7 +17,8 @@ void mesh_encodings_free(covey_mesh *mesh)
     }
 }
 
-static covey_status members_to_wire(const members *group, arena *memory, Wire__Members *message)
+static covey_status members_to_wire(const member_group *group, arena *memory,
+                                    Wire__Members *message)
 {
     wire__members__init(message);
     message->id = group->id;
@@ -40,7 +41,7 @@ static covey_status mesh_encode(const covey_mesh *mesh, arena *memory, mesh_enco
 {
     Wire__Mesh message = WIRE__MESH__INIT;
     Wire__Members parts[3];
-    const members *group = mesh->group;
+    const member_group *group = mesh->group;
     for (; group->base; group = group->base) {
         *(group->kind == MEMBERS_ACTORS ? &message.actors : &message.procs) = &parts[group->kind];
         COVEY_TRY(members_to_wire(group, memory, &parts[group->kind]));
@@ -91,7 +92,7 @@ static covey_status malformed(void)
 }
 
 static covey_status hosts_from_wire(job_state *job, const Wire__Mesh *message, arena *memory,
-                                    members **hosts)
+                                    member_group **hosts)
 {
     if (!message->n_hosts || message->n_hosts > MESH_RANKS || message->fan_out < 2)
         return malformed();
@@ -107,10 +108,10 @@ static covey_status hosts_from_wire(job_state *job, const Wire__Mesh *message, a
 }
 
 /* Replaces `*group` by the members that are placed on it. */
-static covey_status members_from_wire(const Wire__Members *message, members **group)
+static covey_status members_from_wire(const Wire__Members *message, member_group **group)
 {
     view placed_on;
-    members *base = *group, *made;
+    member_group *base = *group, *made;
     COVEY_TRY(view_from_wire(message->placed_on, base->count, &placed_on));
     bool actors = base->kind == MEMBERS_PROCS;
     bool is_key = message->id & MESH_ACTOR_BIT && message->id % MESH_ACTOR_INCARNATIONS == 0;
@@ -137,7 +138,7 @@ static covey_status members_from_wire(const Wire__Members *message, members **gr
 }
 
 static covey_status mesh_decode(covey_ctx *ctx, const Covey__Mesh *encoded, arena *memory,
-                                members **group, covey_mesh **mesh)
+                                member_group **group, covey_mesh **mesh)
 {
     job_state *job;
     const Wire__Mesh *message;
@@ -161,7 +162,7 @@ static covey_status mesh_decode(covey_ctx *ctx, const Covey__Mesh *encoded, aren
 covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh *message, covey_mesh **mesh)
 {
     arena memory = {0};
-    members *group = NULL;
+    member_group *group = NULL;
     covey_status status = mesh_decode(ctx, message, &memory, &group, mesh);
     members_release(group);
     arena_clear(&memory);

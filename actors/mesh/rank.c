@@ -144,17 +144,17 @@ static covey_future *delay_begin(covey_ctx *actor, covey_duration delay)
 
 /* On failure the claim is still the caller's. */
 static covey_status actor_prepare(const claimed_actor *claim, const Wire__SpawnActors *spawn,
-                                  const request *asked)
+                                  const request *req)
 {
     covey_ctx *actor = claim->actor;
     covey_runtime *runtime = actor->runtime;
     actor_recipe recipe = {.owner = runtime->root, .mailbox_bytes = spawn->mailbox_bytes};
     COVEY_TRY(type_find(runtime, spawn->type, &recipe.type));
-    COVEY_TRY(position_give(actor, spawn, asked->index));
+    COVEY_TRY(position_give(actor, spawn, req->index));
     const Covey__Raw *init = spawn->init;
     if (init)
         recipe.init = envelope_encoded(
-            &(message_view){init->type, NULL, init->data.data, init->data.len, NULL}, &asked->from);
+            &(message_view){init->type, NULL, init->data.data, init->data.len, NULL}, &req->from);
     owner_watch *watch = malloc(sizeof *watch);
     delayed_start *start = malloc(sizeof *start);
     if (!watch || !start || (init && !recipe.init)) {
@@ -166,23 +166,23 @@ static covey_status actor_prepare(const claimed_actor *claim, const Wire__SpawnA
     *watch = (owner_watch){{.fire = on_spawn_end}, actor_slot_id(actor)};
     *start = (delayed_start){
         {.fire = on_delay_end}, actor, recipe, claim->predecessor, {.run = on_start}};
-    future_watch(&asked->call->future, &watch->watcher);
+    future_watch(&req->call->future, &watch->watcher);
     future_watch(delay_begin(actor, spawn->delay), &start->watcher);
     return COVEY_OK;
 }
 
-covey_status rank_spawn(covey_runtime *runtime, request *asked)
+covey_status rank_spawn(covey_runtime *runtime, request *req)
 {
     arena memory = {0};
     const Wire__SpawnActors *spawn;
     claimed_actor claim;
-    covey_status status = decode_message(&wire__spawn_actors__descriptor, asked->content.data,
-                                         asked->content.length, &memory, &spawn);
+    covey_status status = decode_message(&wire__spawn_actors__descriptor, req->content.data,
+                                         req->content.length, &memory, &spawn);
     if (status == COVEY_OK)
-        status = mesh_actor_claim(runtime, asked->to.actor + 1 + spawn->incarnation, &claim);
+        status = mesh_actor_claim(runtime, req->to.actor + 1 + spawn->incarnation, &claim);
     if (status == COVEY_OK) {
-        covey_token_forward(call_retain(asked->call), covey_future_retain(claim.life));
-        covey_status prepared = actor_prepare(&claim, spawn, asked);
+        covey_token_forward(call_retain(req->call), covey_future_retain(claim.life));
+        covey_status prepared = actor_prepare(&claim, spawn, req);
         if (prepared != COVEY_OK) {
             (void)actor_abandon(claim.actor, prepared);
             covey_future_release(claim.predecessor);

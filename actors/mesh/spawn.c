@@ -62,7 +62,7 @@ static covey_status mesh_begin(const covey_mesh *on, const view *shape, uint64_t
                                const char *name, const ProtobufCMessage *recipe,
                                const restart_policy *policy, covey_mesh **begun)
 {
-    members *group;
+    member_group *group;
     covey_mesh *mesh;
     COVEY_TRY(members_on(on->group, &on->shape, view_size(shape) / view_size(&on->shape), id, name,
                          &group));

@@ -24,7 +24,7 @@ typedef struct supervisor {
     _Atomic size_t references; /* the owner's, each open spawn's, and each halt's */
     owned_resource child;
     covey_mesh *mesh;
-    members *group;
+    member_group *group;
     arena memory;
     ProtobufCMessage *recipe;
     restart_policy policy;
@@ -97,14 +97,14 @@ static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t in
     if (!open)
         return fail_no_memory();
     *open = (open_spawn){.owner = self, .incarnation = incarnation, .left = route->count};
-    cast_request asked = {.route = route,
-                          .operation = OPERATION_SPAWN,
-                          .sender = self->mesh->sender,
-                          .content = message_view_wrap(self->recipe),
-                          .timeout = COVEY_FOREVER,
-                          .on_result = on_rank_end,
-                          .arg = open};
-    covey_status status = cast_issue(&asked, &open->spawn);
+    cast_spec spec = {.route = route,
+                      .operation = OPERATION_SPAWN,
+                      .sender = self->mesh->sender,
+                      .content = message_view_wrap(self->recipe),
+                      .timeout = COVEY_FOREVER,
+                      .on_result = on_rank_end,
+                      .arg = open};
+    covey_status status = cast_issue(&spec, &open->spawn);
     if (status != COVEY_OK) {
         free(open);
         return status;
@@ -115,7 +115,7 @@ static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t in
     return COVEY_OK;
 }
 
-static void proc_incarnation_note(members *group, uint32_t rank)
+static void proc_incarnation_note(member_group *group, uint32_t rank)
 {
     if (group->kind == MEMBERS_ACTORS)
         group->ranks[rank].proc_incarnation =
@@ -124,7 +124,7 @@ static void proc_incarnation_note(members *group, uint32_t rank)
 
 static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration delay)
 {
-    members *group = self->group;
+    member_group *group = self->group;
     rank_state *state = &group->ranks[rank];
     if (self->stopping)
         return fail(COVEY_STOPPED, "cannot respawn a rank of %s: its owner is ending", group->name);
@@ -149,7 +149,7 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
 static covey_status rank_respawn(supervisor *self, uint32_t rank, bool new_proc,
                                  covey_duration delay)
 {
-    members *group = self->group, *procs = group->base;
+    member_group *group = self->group, *procs = group->base;
     if (group->kind == MEMBERS_PROCS)
         return rank_replace(self, rank, delay);
     uint32_t proc = members_place(group, rank);
@@ -174,7 +174,7 @@ covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank)
 {
     COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, "respawn in"));
     COVEY_TRY(mesh_check_rank(mesh, rank));
-    members *group = mesh->group;
+    member_group *group = mesh->group;
     pthread_mutex_lock(&group->job->supervisors->lock);
     covey_status status =
         group->supervisor
@@ -230,7 +230,7 @@ static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *f
 static bool told_by_actors(const supervisor *self, uint32_t proc)
 {
     LIST_FOR_EACH (node, &self->group->job->supervisors->all) {
-        const members *actors = CONTAINER_OF(node, supervisor, node)->group;
+        const member_group *actors = CONTAINER_OF(node, supervisor, node)->group;
         uint32_t rank;
         if (actors->base == self->group && view_find(&actors->placed_on, proc, &rank) &&
             actors->ranks[rank].life != RANK_ENDED &&
@@ -242,7 +242,7 @@ static bool told_by_actors(const supervisor *self, uint32_t proc)
 
 static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *result)
 {
-    members *group = self->group;
+    member_group *group = self->group;
     bool of_actors = group->kind == MEMBERS_ACTORS;
     rank_state *of_proc = of_actors ? &group->base->ranks[members_place(group, rank)] : NULL;
     group->ranks[rank].life = result && result->death ? RANK_DIED : RANK_ENDED;
@@ -325,12 +325,12 @@ static void on_halted(future_watcher *watcher, covey_future *future)
 static covey_status halt_send(supervisor *self)
 {
     assert_on_loop(self->group->job->loop);
-    cast_request asked = {.route = self->mesh->route,
-                          .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
-                          .timeout = COVEY_FOREVER};
+    cast_spec spec = {.route = self->mesh->route,
+                      .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
+                      .timeout = COVEY_FOREVER};
     covey_future *future;
     halt_cast *halt = malloc(sizeof *halt);
-    covey_status status = halt ? cast_issue(&asked, &future) : fail_no_memory();
+    covey_status status = halt ? cast_issue(&spec, &future) : fail_no_memory();
     if (status != COVEY_OK) {
         free(halt);
         return status;
@@ -372,14 +372,14 @@ static void on_owner_ending(owned_resource *child, bool kill)
 
 void supervisor_expect_end(const cast_route *route)
 {
-    members *group = route->group;
+    member_group *group = route->group;
     pthread_mutex_lock(&group->job->supervisors->lock);
     for (uint32_t i = 0; group->supervisor && i < route->count; i++)
         group->supervisor->ranks[route->ranks[i]].ending = true;
     pthread_mutex_unlock(&group->job->supervisors->lock);
 }
 
-void supervisor_let_go(members *group)
+void supervisor_let_go(member_group *group)
 {
     pthread_mutex_lock(&group->job->supervisors->lock);
     supervisor *self = group->supervisor;
@@ -407,7 +407,7 @@ static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage 
 covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
                               const restart_policy *policy)
 {
-    members *group = mesh->group;
+    member_group *group = mesh->group;
     job_state *job = group->job;
     supervisor *self = calloc(1, sizeof *self + group->count * sizeof(rank_record));
     if (!self) {

@@ -27,4 +27,4 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
 void supervisor_expect_end(const cast_route *route);
 
 /* The spawn's handle is released: forget the mesh once its ranks have ended. */
-void supervisor_let_go(members *group);
+void supervisor_let_go(member_group *group);

@@ -22,9 +22,9 @@ typedef struct job_state {
     uint64_t procs;
     uint32_t rank;
 
-    small_lock lock; /* also guards the counts in each `members` */
+    small_lock lock; /* also guards the counts in each member_group */
     bool closed;
-    struct members *hosts;
+    struct member_group *hosts;
     id_map members;         /* by id, so that all handles of a mesh share its state */
     list_node unsent_casts; /* issued here, and yet to leave, in order */
     list_node mesh_calls;   /* issued here, and still open */

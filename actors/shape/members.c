@@ -4,24 +4,25 @@
 
 #include <string.h>
 
-static members *members_create(job_state *job, members_kind kind, uint32_t count)
+static member_group *members_create(job_state *job, members_kind kind, uint32_t count)
 {
-    members *made = calloc(1, sizeof *made);
+    member_group *made = calloc(1, sizeof *made);
     if (!made)
         return NULL;
-    *made = (members){.references = 1, .job = job, .kind = kind, .count = count, .per_place = 1};
+    *made =
+        (member_group){.references = 1, .job = job, .kind = kind, .count = count, .per_place = 1};
     list_init(&made->rooms);
     runtime_retain(job->runtime);
     return made;
 }
 
-covey_status members_of_hosts(job_state *job, const members *earlier, const covey_ref *agents,
-                              uint32_t count, members **hosts)
+covey_status members_of_hosts(job_state *job, const member_group *earlier, const covey_ref *agents,
+                              uint32_t count, member_group **hosts)
 {
     uint32_t before = earlier ? earlier->count : 0;
     if (!count || count > MESH_RANKS - before)
         return fail(COVEY_LIMIT, "a job has from 1 to %u hosts", MESH_RANKS);
-    members *made = members_create(job, MEMBERS_HOSTS, before + count);
+    member_group *made = members_create(job, MEMBERS_HOSTS, before + count);
     if (!made || !(made->agents = calloc(made->count, sizeof *made->agents))) {
         members_release(made);
         return fail_no_memory();
@@ -43,13 +44,13 @@ covey_status members_of_hosts(job_state *job, const members *earlier, const cove
     return status;
 }
 
-covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
-                        const char *name, members **group)
+covey_status members_on(member_group *base, const view *placed_on, uint32_t per_place, uint64_t id,
+                        const char *name, member_group **group)
 {
     job_state *job = base->job;
     members_kind kind = base->kind == MEMBERS_HOSTS ? MEMBERS_PROCS : MEMBERS_ACTORS;
     uint32_t count = view_size(placed_on) * per_place;
-    members *made = members_create(job, kind, count);
+    member_group *made = members_create(job, kind, count);
     if (!made || !(made->ranks = calloc(count, sizeof *made->ranks)) ||
         !(made->name = strdup(name))) {
         members_release(made);
@@ -61,7 +62,7 @@ covey_status members_on(members *base, const view *placed_on, uint32_t per_place
     made->per_place = per_place;
 
     lock_take(&job->lock);
-    members *known = map_get(&job->members, id);
+    member_group *known = map_get(&job->members, id);
     if (known)
         known->references++;
     covey_status status = known ? COVEY_OK : map_put(&job->members, id, made);
@@ -77,17 +78,17 @@ covey_status members_on(members *base, const view *placed_on, uint32_t per_place
     return status;
 }
 
-members *job_hosts(job_state *job)
+member_group *job_hosts(job_state *job)
 {
     lock_take(&job->lock);
-    members *hosts = job->hosts;
+    member_group *hosts = job->hosts;
     if (hosts)
         hosts->references++;
     lock_drop(&job->lock);
     return hosts;
 }
 
-members *members_retain(members *group)
+member_group *members_retain(member_group *group)
 {
     lock_take(&group->job->lock);
     group->references++;
@@ -95,7 +96,7 @@ members *members_retain(members *group)
     return group;
 }
 
-void members_release(members *group)
+void members_release(member_group *group)
 {
     while (group) {
         job_state *job = group->job;
@@ -106,7 +107,7 @@ void members_release(members *group)
         lock_drop(&job->lock);
         if (!last)
             return;
-        members *base = group->base;
+        member_group *base = group->base;
         map_clear(&group->full);
         map_clear(&group->holds);
         free(group->agents);
@@ -118,13 +119,13 @@ void members_release(members *group)
     }
 }
 
-covey_ref members_ref(const members *group, uint32_t rank)
+covey_ref members_ref(const member_group *group, uint32_t rank)
 {
     if (group->kind == MEMBERS_HOSTS)
         return group->agents[rank];
     const rank_state *state = &group->ranks[rank];
     bool actors = group->kind == MEMBERS_ACTORS;
-    const members *procs = actors ? group->base : group;
+    const member_group *procs = actors ? group->base : group;
     uint32_t proc = actors ? members_place(group, rank) : rank;
     covey_ref ref = procs->base->agents[members_place(procs, proc)];
     ref.port |= PORT_OF_AGENT;

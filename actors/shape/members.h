@@ -28,7 +28,7 @@ typedef struct {
     _Atomic int64_t unwell_until; /* covey_mesh_choose() avoids it until then */
 } rank_state;
 
-typedef struct members {
+typedef struct member_group {
     size_t references; /* under the job's lock */
     job_state *job;
     members_kind kind;
@@ -37,7 +37,7 @@ typedef struct members {
     char *name;
 
     /* Rank r is on rank r / per_place of `placed_on`, a view of `base`. */
-    struct members *base;
+    struct member_group *base;
     view placed_on;
     uint32_t per_place;
     rank_state *ranks;
@@ -55,26 +55,26 @@ typedef struct members {
     list_node rooms;
 
     id_map holds; /* of procs, by rank: the oldest cast that waits for it (cast/order.c) */
-} members;
+} member_group;
 
 /* Hosts: those of `earlier` (may be NULL), whose id and fan-out it keeps, and `count` more. */
-covey_status members_of_hosts(job_state *job, const members *earlier, const covey_ref *agents,
-                              uint32_t count, members **hosts);
+covey_status members_of_hosts(job_state *job, const member_group *earlier, const covey_ref *agents,
+                              uint32_t count, member_group **hosts);
 
 /* Procs or actors with this id: those that the process knows already, or new ones. */
-covey_status members_on(members *base, const view *placed_on, uint32_t per_place, uint64_t id,
-                        const char *name, members **group);
+covey_status members_on(member_group *base, const view *placed_on, uint32_t per_place, uint64_t id,
+                        const char *name, member_group **group);
 
 /* A reference to the job's hosts; NULL if it has none, as in an agent. */
-members *job_hosts(job_state *job);
+member_group *job_hosts(job_state *job);
 
-members *members_retain(members *group);
-void members_release(members *group);
+member_group *members_retain(member_group *group);
+void members_release(member_group *group);
 
 /* The rank in `base` that this rank is on. */
-static inline uint32_t members_place(const members *group, uint32_t rank)
+static inline uint32_t members_place(const member_group *group, uint32_t rank)
 {
     return view_resolve(&group->placed_on, rank / group->per_place);
 }
 
-covey_ref members_ref(const members *group, uint32_t rank);
+covey_ref members_ref(const member_group *group, uint32_t rank);

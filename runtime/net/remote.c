@@ -83,27 +83,26 @@ static void senders_prune(net_peer *to)
     to->calls.senders_pruned = alive.count;
 }
 
-static covey_status request_queue(net_peer *to, const request *asked, frame *content,
+static covey_status request_queue(net_peer *to, const request *req, frame *content,
                                   remote_call *remote)
 {
-    bool message = asked->operation == OPERATION_MESSAGE;
+    bool message = req->operation == OPERATION_MESSAGE;
     if (message)
         COVEY_TRY(flow_check(to, content));
-    if (!remote && asked->sender_type && !to->lost && handles_bounces(asked->sender_type)) {
+    if (!remote && req->sender_type && !to->lost && handles_bounces(req->sender_type)) {
         /* Each time the table has doubled, so that pruning costs a constant for each send. */
         if (to->calls.senders.count > 2 * to->calls.senders_pruned + 1024)
             senders_prune(to);
         /* Inverted, because the root actor is 0 and a value cannot be NULL. */
-        COVEY_TRY(
-            map_put(&to->calls.senders, asked->from.actor, (void *)~(uintptr_t)asked->to.actor));
+        COVEY_TRY(map_put(&to->calls.senders, req->from.actor, (void *)~(uintptr_t)req->to.actor));
     }
     if (remote && !to->lost) {
         remote->id = content->header.call = ++to->calls.last_id;
         COVEY_TRY(map_put(&to->calls.outgoing, remote->id, remote));
     }
     /* A request to the process as a whole follows everything else. */
-    uint64_t order = asked->to.actor ? asked->to.actor : ORDER_ALL;
-    covey_status status = is_ordered(asked->operation)
+    uint64_t order = req->to.actor ? req->to.actor : ORDER_ALL;
+    covey_status status = is_ordered(req->operation)
                               ? net_peer_send_request_locked(to, content, order)
                               : net_peer_send_locked(to, content, ORDER_NONE, false);
     if (status != COVEY_OK && remote)
@@ -113,34 +112,34 @@ static covey_status request_queue(net_peer *to, const request *asked, frame *con
     return status;
 }
 
-static covey_status request_transmit(net_peer *to, const request *asked)
+static covey_status request_transmit(net_peer *to, const request *req)
 {
     frame content = {.header = {.kind = FRAME_REQUEST,
-                                .operation = (uint8_t)asked->operation,
-                                .flags = asked->stream ? FRAME_FOR_STREAM : 0,
-                                .target = asked->to.actor,
-                                .sender = asked->from.actor},
-                     .meta = frame_meta_of(asked->content.type),
-                     .payload = asked->content};
+                                .operation = (uint8_t)req->operation,
+                                .flags = req->stream ? FRAME_FOR_STREAM : 0,
+                                .target = req->to.actor,
+                                .sender = req->from.actor},
+                     .meta = frame_meta_of(req->content.type),
+                     .payload = req->content};
     bool large = frame_is_large(&content);
     if (large) { /* encode it outside the lock, and only if there is room for it */
         lock_take(&to->lock);
         covey_status room =
-            asked->operation == OPERATION_MESSAGE ? flow_check(to, &content) : COVEY_OK;
+            req->operation == OPERATION_MESSAGE ? flow_check(to, &content) : COVEY_OK;
         lock_drop(&to->lock);
         COVEY_TRY(room);
-        COVEY_TRY(message_view_share(&asked->content, &content.payload));
+        COVEY_TRY(message_view_share(&req->content, &content.payload));
     }
-    remote_call *remote = asked->call ? remote_call_create(to, asked->call, on_call_end) : NULL;
-    covey_status status = asked->call && !remote ? fail_no_memory() : COVEY_OK;
+    remote_call *remote = req->call ? remote_call_create(to, req->call, on_call_end) : NULL;
+    covey_status status = req->call && !remote ? fail_no_memory() : COVEY_OK;
     if (status == COVEY_OK) {
         lock_take(&to->lock);
-        status = request_queue(to, asked, &content, remote);
+        status = request_queue(to, req, &content, remote);
         lock_drop(&to->lock);
     }
     if (remote && status == COVEY_OK) {
-        remote->actor = asked->to.actor;
-        future_watch(&asked->call->future, &remote->watcher);
+        remote->actor = req->to.actor;
+        future_watch(&req->call->future, &remote->watcher);
     } else if (remote) {
         remote_call_free(remote);
     }
@@ -149,18 +148,17 @@ static covey_status request_transmit(net_peer *to, const request *asked)
     return status;
 }
 
-covey_status remote_send(covey_runtime *runtime, request *asked)
+covey_status remote_send(covey_runtime *runtime, request *req)
 {
     net_peer *to;
-    bool for_room = asked->operation == OPERATION_ROOM;
-    covey_status status = net_peer_get(runtime->network, &asked->to, &to);
+    bool for_room = req->operation == OPERATION_ROOM;
+    covey_status status = net_peer_get(runtime->network, &req->to, &to);
     if (status == COVEY_NOT_DELIVERED && for_room) { /* the send itself will say what is wrong */
-        (void)call_end(asked->call, COVEY_OK, NULL, NULL);
+        (void)call_end(req->call, COVEY_OK, NULL, NULL);
         return COVEY_OK;
     }
     COVEY_TRY(status);
-    status =
-        for_room ? flow_await_room(to, asked->to.actor, asked->call) : request_transmit(to, asked);
+    status = for_room ? flow_await_room(to, req->to.actor, req->call) : request_transmit(to, req);
     net_peer_release(to);
     return status;
 }
@@ -218,24 +216,23 @@ static void request_receive(net_peer *from, const frame *content)
         return;
     }
     covey_runtime *runtime = from->net->runtime;
-    request asked = {.operation = header->operation,
-                     .to = runtime_ref(runtime, header->target),
-                     .from = from->root,
-                     .content = content->payload,
-                     .call = header->call ? request_adopt(from, header) : NULL,
-                     .arrived = true};
-    asked.from.actor = header->sender;
-    asked.content.type = frame_text(content);
-    if (asked.operation == OPERATION_MESSAGE)
+    request req = {.operation = header->operation,
+                   .to = runtime_ref(runtime, header->target),
+                   .from = from->root,
+                   .content = content->payload,
+                   .call = header->call ? request_adopt(from, header) : NULL,
+                   .arrived = true};
+    req.from.actor = header->sender;
+    req.content.type = frame_text(content);
+    if (req.operation == OPERATION_MESSAGE)
         flow_give_credit(from, content);
-    covey_status status = header->call && !asked.call ? COVEY_OK : request_deliver(runtime, &asked);
-    if (status != COVEY_OK && asked.call)
-        (void)call_end(asked.call, status, covey_error(), NULL);
-    else if (status != COVEY_OK && asked.operation == OPERATION_MESSAGE)
-        request_bounce(runtime, asked.from, asked.to, COVEY_NOT_DELIVERED, covey_error(),
-                       &asked.content);
-    call_release(asked.call);
-    if (asked.operation == OPERATION_MESSAGE && asked.filled)
+    covey_status status = header->call && !req.call ? COVEY_OK : request_deliver(runtime, &req);
+    if (status != COVEY_OK && req.call)
+        (void)call_end(req.call, status, covey_error(), NULL);
+    else if (status != COVEY_OK && req.operation == OPERATION_MESSAGE)
+        request_bounce(runtime, req.from, req.to, COVEY_NOT_DELIVERED, covey_error(), &req.content);
+    call_release(req.call);
+    if (req.operation == OPERATION_MESSAGE && req.filled)
         flow_report_full(from, header->target);
 }
 
@@ -266,12 +263,12 @@ static void full_receive(net_peer *from, uint64_t actor)
 {
     if (!flow_mark_full(from, actor))
         return;
-    request asked = {.operation = OPERATION_ROOM,
-                     .to.actor = actor,
-                     .call = call_create(from->net->runtime, COVEY_FOREVER)};
-    remote_call *remote = asked.call ? remote_call_create(from, asked.call, on_room) : NULL;
+    request req = {.operation = OPERATION_ROOM,
+                   .to.actor = actor,
+                   .call = call_create(from->net->runtime, COVEY_FOREVER)};
+    remote_call *remote = req.call ? remote_call_create(from, req.call, on_room) : NULL;
     covey_future *room =
-        call_started(asked.call, remote ? request_transmit(from, &asked) : COVEY_NO_MEMORY);
+        call_started(req.call, remote ? request_transmit(from, &req) : COVEY_NO_MEMORY);
     if (remote) {
         remote->actor = actor;
         future_watch(room, &remote->watcher);
