@@ -77,7 +77,7 @@ typedef struct {
 } proc_waiter;
 
 struct host_agent {
-    job_state *job;
+    local_job *job;
     work_queue forker;
     output_writer output;
     covey_duration stop_timeout;
@@ -97,7 +97,7 @@ static proc *proc_find(host_agent *agent, uint64_t procs, uint32_t rank)
     return bounded_get(&agent->ranks, proc_id(procs, rank, 0));
 }
 
-static covey_ref proc_root(job_state *job, uint64_t process)
+static covey_ref proc_root(local_job *job, uint64_t process)
 {
     covey_ref root = job->runtime->self;
     root.process = process;
@@ -375,7 +375,7 @@ static covey_status proc_add(host_agent *agent, uint64_t procs, uint32_t rank,
     proc *made = malloc(sizeof *made), *before = proc_find(agent, procs, rank);
     if (!made)
         return fail_no_memory();
-    job_state *job = agent->job;
+    local_job *job = agent->job;
     *made = (proc){.agent = agent,
                    .order = {.job = job, .procs = procs, .rank = rank, .done.run = on_started},
                    .delay.fire = on_delay,
@@ -444,7 +444,7 @@ covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, reque
     return COVEY_OK;
 }
 
-covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank)
+covey_ref agent_proc(local_job *job, uint64_t procs, uint32_t rank)
 {
     const proc *present = proc_find(job->agent, procs, rank);
     return proc_root(job, proc_id(procs, rank, present ? present->incarnation : 0));
@@ -478,7 +478,7 @@ void agent_visit(host_agent *agent,
 
 /* ---- The agent's own life ---- */
 
-covey_status agent_create(job_state *job, job_output_fn *write, void *write_arg)
+covey_status agent_create(local_job *job, job_output_fn *write, void *write_arg)
 {
     host_agent *agent = malloc(sizeof *agent);
     if (!agent)

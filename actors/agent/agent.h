@@ -2,12 +2,12 @@
 #pragma once
 
 #include "actors/agent/output.h"
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 #include "wire/job.pb-c.h"
 
 typedef struct host_agent host_agent;
 
-covey_status agent_create(job_state *job, job_output_fn *write, void *write_arg);
+covey_status agent_create(local_job *job, job_output_fn *write, void *write_arg);
 
 /* Not on the loop: kills the procs that are left, and waits until `until` for them to end. */
 void agent_halt(host_agent *agent, int64_t until);
@@ -22,7 +22,7 @@ void agent_destroy(host_agent *agent);
 covey_status agent_serve(host_agent *agent, uint64_t procs, uint32_t rank, request *req);
 
 /* The root of the rank's present proc, or of its first if none has been asked for yet. */
-covey_ref agent_proc(job_state *job, uint64_t procs, uint32_t rank);
+covey_ref agent_proc(local_job *job, uint64_t procs, uint32_t rank);
 
 /* Starts the rank's proc now if it is in its back-off, since a stop or a kill waits for it. */
 void agent_hasten(host_agent *agent, uint64_t procs, uint32_t rank);

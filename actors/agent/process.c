@@ -88,7 +88,7 @@ static covey_status process_start(child_options options, child_process *child)
 
 static covey_status bootstrap_make(fork_order *order, int *fd)
 {
-    job_state *job = order->job;
+    local_job *job = order->job;
     Covey__Ref agent_root;
     covey_ref_to_message(job->runtime->self, &agent_root);
     Wire__Bootstrap bootstrap = WIRE__BOOTSTRAP__INIT;

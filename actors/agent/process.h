@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 #include "base/kept_error.h"
 #include "base/work_queue.h"
 #include "wire/job.pb-c.h"
@@ -19,7 +19,7 @@ typedef struct {
 /* The loop must not touch an order from when it posts `work` until `done` runs. */
 typedef struct {
     work_item work;
-    job_state *job;
+    local_job *job;
     uint64_t procs;
     uint32_t rank;
     char label[24];

@@ -205,7 +205,7 @@ static bool is_senders_own(const Wire__Cast *header, uint32_t rank)
 static relay_branch *proc_reach(cast_relay *relay, uint32_t index, uint32_t rank,
                                 const covey_ref *proc)
 {
-    job_state *job = relay->job;
+    local_job *job = relay->job;
     const Wire__Cast *header = relay->header;
     if (is_senders_own(relay->header, rank))
         return NULL; /* it has delivered this to itself */
@@ -233,7 +233,7 @@ static relay_branch *proc_reach(cast_relay *relay, uint32_t index, uint32_t rank
 
 static void rank_reach(cast_relay *relay, uint32_t index, uint32_t rank)
 {
-    job_state *job = relay->job;
+    local_job *job = relay->job;
     const Wire__Cast *header = relay->header;
     if (!header->actor) {
         relay_deliver(relay, index, rank);
@@ -297,7 +297,7 @@ static void relay_bypass(cast_relay *relay, const Wire__TreeNode *node, branch_s
 // NOLINTNEXTLINE(misc-no-recursion)
 void relay_reach(cast_relay *relay, const Wire__TreeNode *node, branch_state state)
 {
-    job_state *job = relay->job;
+    local_job *job = relay->job;
     covey_ref root = covey_ref_from_message(node->agent);
     const char *dead = dead_agent_cause(job, root.process);
     dead = dead ? dead : map_get(&relay->down.skipped, root.process);

@@ -67,4 +67,4 @@ typedef struct {
 } cast_summary;
 
 /* On the loop. `visit` runs under the job's lock. */
-void casts_visit(job_state *job, void (*visit)(const cast_summary *call, void *arg), void *arg);
+void casts_visit(local_job *job, void (*visit)(const cast_summary *call, void *arg), void *arg);

@@ -23,7 +23,7 @@ static void origin_free(void *origin)
     free(origin);
 }
 
-cast_origin *origin_get(job_state *job, uint64_t key)
+cast_origin *origin_get(local_job *job, uint64_t key)
 {
     bounded_table *origins = &job->relays->origins;
     cast_origin *origin = bounded_get(origins, key);
@@ -45,7 +45,7 @@ cast_origin *origin_get(job_state *job, uint64_t key)
     return origin;
 }
 
-covey_status origin_open(job_state *job, cast_origin *origin, uint64_t sequence, void *relay)
+covey_status origin_open(local_job *job, cast_origin *origin, uint64_t sequence, void *relay)
 {
     COVEY_TRY(map_put(&origin->open, sequence, relay));
     origin->last_sequence = sequence;
@@ -53,7 +53,7 @@ covey_status origin_open(job_state *job, cast_origin *origin, uint64_t sequence,
     return COVEY_OK;
 }
 
-void origin_close(job_state *job, cast_origin *origin, uint64_t sequence)
+void origin_close(local_job *job, cast_origin *origin, uint64_t sequence)
 {
     (void)map_remove(&origin->open, sequence);
     if (origin->open.count)
@@ -62,7 +62,7 @@ void origin_close(job_state *job, cast_origin *origin, uint64_t sequence)
     (void)bounded_retire(&job->relays->origins, &origin->entry);
 }
 
-spawn_record *spawn_record_open(job_state *job, uint64_t key, uint64_t process)
+spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process)
 {
     bounded_table *spawns = &job->relays->spawns;
     spawn_record *record = bounded_get(spawns, key);
@@ -79,13 +79,13 @@ spawn_record *spawn_record_open(job_state *job, uint64_t key, uint64_t process)
     return record;
 }
 
-void spawn_record_close(job_state *job, spawn_record *record)
+void spawn_record_close(local_job *job, spawn_record *record)
 {
     if (record && --record->open == 0)
         free(bounded_retire(&job->relays->spawns, &record->entry));
 }
 
-bool spawn_was_elsewhere(job_state *job, uint64_t key, uint64_t process)
+bool spawn_was_elsewhere(local_job *job, uint64_t key, uint64_t process)
 {
     const spawn_record *record = bounded_get(&job->relays->spawns, key);
     return record && record->process != process;
@@ -103,7 +103,7 @@ typedef struct {
     char cause[];
 } tombstone;
 
-static void tombstone_inquire(job_state *job, tombstone *dead)
+static void tombstone_inquire(local_job *job, tombstone *dead)
 {
     job->relays->inquiries += !dead->inquiry;
     covey_future_release(dead->inquiry);
@@ -112,14 +112,14 @@ static void tombstone_inquire(job_state *job, tombstone *dead)
         request_call(job->runtime->root, dead->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
 }
 
-static void tombstone_free(job_state *job, tombstone *dead)
+static void tombstone_free(local_job *job, tombstone *dead)
 {
     job->relays->inquiries -= dead->inquiry != NULL;
     covey_future_release(dead->inquiry);
     free(dead);
 }
 
-static bool may_return(job_state *job, uint64_t process)
+static bool may_return(local_job *job, uint64_t process)
 {
     if (job->own_agent)
         return process != job->own_agent;
@@ -132,7 +132,7 @@ static bool may_return(job_state *job, uint64_t process)
     return of_another_job;
 }
 
-void dead_agent_add(job_state *job, covey_ref agent, const char *cause)
+void dead_agent_add(local_job *job, covey_ref agent, const char *cause)
 {
     size_t bytes = strlen(cause) + 1;
     tombstone *dead = dead_agent_cause(job, agent.process) ? NULL : calloc(1, sizeof *dead + bytes);
@@ -146,14 +146,14 @@ void dead_agent_add(job_state *job, covey_ref agent, const char *cause)
         tombstone_inquire(job, dead);
 }
 
-const char *dead_agent_cause(job_state *job, uint64_t process)
+const char *dead_agent_cause(local_job *job, uint64_t process)
 {
     const tombstone *dead = map_get(&job->relays->dead_agents, process);
     return dead ? dead->cause : NULL;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): once for each agent that is back
-void dead_agents_review(job_state *job)
+void dead_agents_review(local_job *job)
 {
     MAP_FOR_EACH (entry, &job->relays->dead_agents) {
         tombstone *dead = entry->value;
@@ -169,14 +169,14 @@ void dead_agents_review(job_state *job)
     }
 }
 
-void dead_agents_free(job_state *job)
+void dead_agents_free(local_job *job)
 {
     MAP_FOR_EACH (entry, &job->relays->dead_agents)
         tombstone_free(job, entry->value);
     map_clear(&job->relays->dead_agents);
 }
 
-void history_free(job_state *job)
+void history_free(local_job *job)
 {
     bounded_clear(&job->relays->origins, origin_free);
     bounded_clear(&job->relays->spawns, free);

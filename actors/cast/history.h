@@ -1,7 +1,7 @@
 /* What a process remembers from one cast to the next, and for how long. All on the loop. */
 #pragma once
 
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 
 /* Ended actors are many more than ended procs, and their records are small. */
 #define SPAWNS_KEPT ((size_t)16 * ENDINGS_KEPT)
@@ -28,10 +28,10 @@ typedef struct {
 } cast_origin;
 
 /* Finds it or makes it; NULL if there is no memory. May forget others that are long idle. */
-cast_origin *origin_get(job_state *job, uint64_t key);
+cast_origin *origin_get(local_job *job, uint64_t key);
 
-covey_status origin_open(job_state *job, cast_origin *origin, uint64_t sequence, void *relay);
-void origin_close(job_state *job, cast_origin *origin, uint64_t sequence);
+covey_status origin_open(local_job *job, cast_origin *origin, uint64_t sequence, void *relay);
+void origin_close(local_job *job, cast_origin *origin, uint64_t sequence);
 
 /*
  * An agent's note of the process that a mesh's rank was last spawned in. A new proc knows nothing
@@ -40,29 +40,29 @@ void origin_close(job_state *job, cast_origin *origin, uint64_t sequence);
 typedef struct spawn_record spawn_record;
 
 /* NULL if there is no memory. */
-spawn_record *spawn_record_open(job_state *job, uint64_t key, uint64_t process);
+spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process);
 
 /* That actor has ended. The last SPAWNS_KEPT to end are remembered. Accepts NULL. */
-void spawn_record_close(job_state *job, spawn_record *record);
+void spawn_record_close(local_job *job, spawn_record *record);
 
 /* Whether the actor is known to have been in another process than this one. */
-bool spawn_was_elsewhere(job_state *job, uint64_t key, uint64_t process);
+bool spawn_was_elsewhere(local_job *job, uint64_t key, uint64_t process);
 
 /*
  * Casts go around a dead agent. One that the controller or a relay has lost is out of the job, and
  * stays dead. One that only a proc has lost, or that is another job's, may be alive and well: it is
  * probed, and used again once it answers.
  */
-void dead_agent_add(job_state *job, covey_ref agent, const char *cause);
+void dead_agent_add(local_job *job, covey_ref agent, const char *cause);
 
 /* Why it was lost; NULL if it has not been. */
-const char *dead_agent_cause(job_state *job, uint64_t process);
+const char *dead_agent_cause(local_job *job, uint64_t process);
 
 /*
  * Probes again those that may return, and takes back those that have answered. No cast that
  * went around one may still be on its way, or the next could overtake it.
  */
-void dead_agents_review(job_state *job);
+void dead_agents_review(local_job *job);
 
-void dead_agents_free(job_state *job);
-void history_free(job_state *job);
+void dead_agents_free(local_job *job);
+void history_free(local_job *job);

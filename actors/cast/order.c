@@ -192,7 +192,7 @@ static void cast_depart(mesh_cast *cast)
 }
 
 /* Sends the oldest casts, for as long as they wait for nothing. */
-static void unsent_review(job_state *job)
+static void unsent_review(local_job *job)
 {
     list_node *unsent = &job->unsent_casts;
     for (;;) {

@@ -29,7 +29,7 @@ void relay_cancel(cast_relay *relay)
 // NOLINTNEXTLINE(misc-no-recursion): once
 static void relay_abandon(cast_relay *relay)
 {
-    job_state *job = relay->job;
+    local_job *job = relay->job;
     net_peer_release(relay->parent);
     relay->parent = NULL;
     relay->state = RELAY_ABANDONED;
@@ -68,7 +68,7 @@ static void relay_run(cast_relay *relay)
     relay_review(relay);
 }
 
-static cast_relay *relay_create(job_state *job)
+static cast_relay *relay_create(local_job *job)
 {
     cast_relay *relay = malloc(sizeof *relay + RELAY_ARENA_BYTES);
     if (!relay || map_put(&job->relays->by_id, job->relays->last_id + 1, relay) != COVEY_OK) {
@@ -87,7 +87,7 @@ static cast_relay *relay_create(job_state *job)
 
 void relay_free(cast_relay *relay)
 {
-    job_state *job = relay->job;
+    local_job *job = relay->job;
     list_remove(&relay->listed);
     (void)map_remove(&job->relays->by_id, relay->id);
     if (relay->origin)
@@ -106,7 +106,7 @@ void relay_free(cast_relay *relay)
     free(relay);
 }
 
-static bool detour_is_under_way(const job_state *job)
+static bool detour_is_under_way(const local_job *job)
 {
     LIST_FOR_EACH (item, &job->relays->all) {
         const cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
@@ -116,7 +116,7 @@ static bool detour_is_under_way(const job_state *job)
     return false;
 }
 
-cast_relay *relay_begin(job_state *job, const relay_options *options)
+cast_relay *relay_begin(local_job *job, const relay_options *options)
 {
     assert_on_loop(job->loop);
     if (job->relays->inquiries && !detour_is_under_way(job))
@@ -268,7 +268,7 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
     return COVEY_OK;
 }
 
-static covey_status cast_receive(job_state *job, net_peer *from, const frame *content)
+static covey_status cast_receive(local_job *job, net_peer *from, const frame *content)
 {
     if (job->relays->resigned) /* the parent will resend it around this agent */
         return COVEY_OK;
@@ -295,7 +295,7 @@ static covey_status cast_receive(job_state *job, net_peer *from, const frame *co
 
 /* Marks as dead the agent whose own result has that index. */
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
-static void lost_host_note(job_state *job, const Wire__TreeNode *node,
+static void lost_host_note(local_job *job, const Wire__TreeNode *node,
                            const Wire__RankFailure *failure)
 {
     if (node->n_runs >= 4 && node->runs[3] == failure->index) /* the host's first index */
@@ -325,7 +325,7 @@ static covey_status skipped_hosts_note(const relay_branch *branch, const Wire__R
     return COVEY_OK;
 }
 
-static covey_status report_receive(job_state *job, net_peer *from, const frame *content)
+static covey_status report_receive(local_job *job, net_peer *from, const frame *content)
 {
     cast_relay *relay = map_get(&job->relays->by_id, content->header.call);
     relay_branch *branch = relay ? map_get(&relay->down.by_number, content->header.target) : NULL;
@@ -353,7 +353,7 @@ static covey_status report_receive(job_state *job, net_peer *from, const frame *
 
 void relays_receive(void *arg, net_peer *from, const frame *content)
 {
-    job_state *job = arg;
+    local_job *job = arg;
     assert_on_loop(job->loop);
     covey_status status = content->header.kind == FRAME_CAST ? cast_receive(job, from, content)
                                                              : report_receive(job, from, content);
@@ -368,7 +368,7 @@ void relays_receive(void *arg, net_peer *from, const frame *content)
  * that was cut off or stopped. It gives up its own host, so that the hosts behind it stay.
  * Returns the parent, retained, in that case.
  */
-static net_peer *resign_if_at_fault(job_state *job, const net_peer *gone)
+static net_peer *resign_if_at_fault(local_job *job, const net_peer *gone)
 {
     LIST_FOR_EACH (each, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
@@ -386,7 +386,7 @@ static net_peer *resign_if_at_fault(job_state *job, const net_peer *gone)
     return NULL;
 }
 
-void relays_lose(job_state *job, net_peer *gone)
+void relays_lose(local_job *job, net_peer *gone)
 {
     assert_on_loop(job->loop);
     net_peer *above = resign_if_at_fault(job, gone);
@@ -418,7 +418,7 @@ void relays_init(relay_tables *relays)
 
 void relays_close(void *arg)
 {
-    job_state *job = arg;
+    local_job *job = arg;
     LIST_FOR_EACH (item, &job->relays->all) {
         cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
         if (relay->state != RELAY_ABANDONED)
@@ -427,7 +427,7 @@ void relays_close(void *arg)
     dead_agents_free(job); /* an inquiry's future would keep the runtime's memory */
 }
 
-void relays_free(job_state *job)
+void relays_free(local_job *job)
 {
     history_free(job);
     map_clear(&job->relays->kept_trees_by_key);

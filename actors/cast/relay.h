@@ -33,7 +33,7 @@ typedef enum {
 
 struct cast_relay {
     list_node listed;
-    job_state *job;
+    local_job *job;
     uint64_t id;
     relay_state state;
     Wire__Cast *header;
@@ -73,7 +73,7 @@ typedef struct {
 } relay_options;
 
 /* The sink is called later, never from here. NULL, with `own.call` left, if there is no memory. */
-cast_relay *relay_begin(job_state *job, const relay_options *options);
+cast_relay *relay_begin(local_job *job, const relay_options *options);
 
 void relay_cancel(cast_relay *relay);
 void relay_free(cast_relay *relay);
@@ -88,8 +88,8 @@ void relays_init(relay_tables *relays);
 
 /* The network's events. `arg` is the job, here and below. */
 void relays_receive(void *arg, net_peer *from, const frame *content);
-void relays_lose(job_state *job, net_peer *gone);
+void relays_lose(local_job *job, net_peer *gone);
 
 /* Once every peer is lost: lets go of the casts that wait for a new parent. */
 void relays_close(void *arg);
-void relays_free(job_state *job);
+void relays_free(local_job *job);

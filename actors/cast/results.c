@@ -334,7 +334,7 @@ static void failure_fence(const subcast *sub, const Wire__RankFailure *failure)
         failure->status != COVEY_PEER_LOST || !death || death->signal || death->exit_code ||
         !route->procs || failure->index >= route->count)
         return;
-    job_state *job = sub->cast->job;
+    local_job *job = sub->cast->job;
     covey_ref known = members_ref(route->group, route->ranks[failure->index]);
     net_peer *proc = NULL;
     if (known.process != job->runtime->self.process) /* so that it is among the peers */

@@ -8,7 +8,7 @@
 /* About what a cast and its relay take, so that the window bounds empty messages too. */
 #define CAST_OVERHEAD 2048
 
-static covey_status admission_check(const job_state *job, const cast_spec *spec)
+static covey_status admission_check(const local_job *job, const cast_spec *spec)
 {
     assert_locked(&job->lock);
     if (job->closed)
@@ -18,7 +18,7 @@ static covey_status admission_check(const job_state *job, const cast_spec *spec)
     return COVEY_OK;
 }
 
-static mesh_cast *cast_create(job_state *job, const cast_spec *spec)
+static mesh_cast *cast_create(local_job *job, const cast_spec *spec)
 {
     cast_route *route = spec->route;
     mesh_cast *cast =
@@ -58,7 +58,7 @@ static mesh_cast *cast_create(job_state *job, const cast_spec *spec)
 /* The agents skip the sender's own proc, so a cast that cannot deliver there must not leave. */
 static covey_status own_prepare(mesh_cast *cast)
 {
-    job_state *job = cast->job;
+    local_job *job = cast->job;
     if (!cast->header.actor || cast->header.procs != job->procs ||
         !route_find(cast->spec.route, job->rank, &cast->own.index))
         return COVEY_OK;
@@ -73,7 +73,7 @@ static covey_status own_prepare(mesh_cast *cast)
  */
 static void own_deliver(mesh_cast *cast)
 {
-    job_state *job = cast->job;
+    local_job *job = cast->job;
     if (!cast->own.call)
         return;
     request req = {.operation = cast->spec.operation,
@@ -96,7 +96,7 @@ static void own_deliver(mesh_cast *cast)
  */
 static void cast_enter(mesh_cast *cast)
 {
-    job_state *job = cast->job;
+    local_job *job = cast->job;
     const cast_route *route = cast->spec.route;
     barrier_raise(job->net, &cast->order.barrier);
     route->group->unqueued[cast_is_large(&cast->spec)] += cast->charge;
@@ -110,7 +110,7 @@ static void cast_enter(mesh_cast *cast)
 
 static covey_status cast_admit(mesh_cast *cast)
 {
-    job_state *job = cast->job;
+    local_job *job = cast->job;
     COVEY_TRY(order_prepare(cast));
     if (cast_is_call(cast))
         COVEY_TRY(runtime_count_call(job->runtime, NULL));
@@ -154,7 +154,7 @@ static void deadline_start(mesh_cast *cast)
 
 covey_status cast_issue(const cast_spec *spec, covey_future **future)
 {
-    job_state *job = spec->route->group->job;
+    local_job *job = spec->route->group->job;
     lock_take(&job->lock); /* a first look, to spare the copy */
     covey_status status = admission_check(job, spec);
     lock_drop(&job->lock);
@@ -189,7 +189,7 @@ covey_future *cast_call(const cast_spec *spec)
     return future ? future : future_ended(status);
 }
 
-void casts_visit(job_state *job, void (*visit)(const cast_summary *call, void *arg), void *arg)
+void casts_visit(local_job *job, void (*visit)(const cast_summary *call, void *arg), void *arg)
 {
     lock_take(&job->lock);
     LIST_FOR_EACH (node, &job->mesh_calls) {

@@ -18,7 +18,7 @@ typedef enum {
 
 struct mesh_cast {
     covey_future future;
-    job_state *job;
+    local_job *job;
     cast_state state;
     cast_spec spec;
     Wire__Cast header;

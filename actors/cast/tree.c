@@ -89,21 +89,21 @@ static uint64_t key_of(const net_peer *from, uint64_t name)
     return from->root.process ^ name;
 }
 
-static void kept_drop(job_state *job, cast_tree *tree)
+static void kept_drop(local_job *job, cast_tree *tree)
 {
     (void)map_remove(&job->relays->kept_trees_by_key, tree->key);
     list_remove(&tree->kept);
     tree_release(tree);
 }
 
-void tree_forget(job_state *job, const net_peer *from, uint64_t name)
+void tree_forget(local_job *job, const net_peer *from, uint64_t name)
 {
     cast_tree *tree = map_get(&job->relays->kept_trees_by_key, key_of(from, name));
     if (tree)
         kept_drop(job, tree);
 }
 
-void tree_forget_all(job_state *job, const net_peer *from)
+void tree_forget_all(local_job *job, const net_peer *from)
 {
     LIST_FOR_EACH (node, &job->relays->kept_trees) {
         if (CONTAINER_OF(node, cast_tree, kept)->from == from)
@@ -112,7 +112,7 @@ void tree_forget_all(job_state *job, const net_peer *from)
 }
 
 /* The header is decoded once more, into memory that outlives its cast. */
-static covey_status tree_keep(job_state *job, const net_peer *from, uint64_t name,
+static covey_status tree_keep(local_job *job, const net_peer *from, uint64_t name,
                               const message_view *encoded)
 {
     tree_forget(job, from, name);
@@ -135,7 +135,7 @@ static covey_status tree_keep(job_state *job, const net_peer *from, uint64_t nam
     return COVEY_OK;
 }
 
-covey_status tree_read(job_state *job, const net_peer *from, const Wire__Cast *header,
+covey_status tree_read(local_job *job, const net_peer *from, const Wire__Cast *header,
                        const message_view *encoded, cast_tree **tree)
 {
     if (header->node)

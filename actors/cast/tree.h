@@ -39,8 +39,8 @@ covey_status tree_check(const Wire__TreeNode *node);
 void tree_write(cast_tree *tree, const Wire__TreeNode *node, net_peer *to, Wire__Cast *header);
 
 /* Keeps, or finds, the subtree that a header names. `encoded` is the header as it came. */
-covey_status tree_read(job_state *job, const net_peer *from, const Wire__Cast *header,
+covey_status tree_read(local_job *job, const net_peer *from, const Wire__Cast *header,
                        const message_view *encoded, cast_tree **tree);
 
-void tree_forget(job_state *job, const net_peer *from, uint64_t name);
-void tree_forget_all(job_state *job, const net_peer *from);
+void tree_forget(local_job *job, const net_peer *from, uint64_t name);
+void tree_forget_all(local_job *job, const net_peer *from);

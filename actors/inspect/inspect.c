@@ -21,7 +21,7 @@
 /* A snapshot in the making. Once memory has run out, nothing more is added. */
 typedef struct {
     Wire__Snapshot snapshot;
-    job_state *job;
+    local_job *job;
     arena memory;
     size_t most;
     int64_t now;
@@ -224,7 +224,7 @@ static void count_proc(covey_ref root, pid_t pid, const char *label, const char 
 
 static void add_hosts_and_procs(snapshot_builder *builder, bool with_hosts)
 {
-    job_state *job = builder->job;
+    local_job *job = builder->job;
     member_group *hosts = with_hosts ? job_hosts(job) : NULL;
     builder->most = hosts ? hosts->count : 0;
     if (job->agent) {
@@ -284,7 +284,7 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *req)
     return status;
 }
 
-covey_status inspector_start(job_state *job, Wire__Snapshot__Role role, const char *label)
+covey_status inspector_start(local_job *job, Wire__Snapshot__Role role, const char *label)
 {
     inspector *self = job->inspector;
     *self = (inspector){.role = role, .created = clock_now()};

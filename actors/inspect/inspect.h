@@ -3,7 +3,7 @@
 
 #include "actors/inspect/record.h"
 #include "actors/inspect/recorder.h"
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 #include "wire/inspect.pb-c.h"
 
 #include <covey/transport.h>
@@ -22,4 +22,4 @@ typedef struct inspector {
  * Before the job listens: answers OPERATION_INSPECT from now on, and traces if COVEY_TRACE_TO is
  * set. `label` is a proc's, as on its output, and otherwise "".
  */
-covey_status inspector_start(job_state *job, Wire__Snapshot__Role role, const char *label);
+covey_status inspector_start(local_job *job, Wire__Snapshot__Role role, const char *label);

@@ -9,7 +9,7 @@
 
 typedef struct {
     wait_entry entry;
-    job_state *job;
+    local_job *job;
     size_t count;
     covey_token *call;
     covey_status status;
@@ -18,7 +18,7 @@ typedef struct {
 static bool hosts_are_enough(wait_entry *entry)
 {
     hosts_waiter *waiter = CONTAINER_OF(entry, hosts_waiter, entry);
-    const job_state *job = waiter->job;
+    const local_job *job = waiter->job;
     waiter->status = job->closed ? COVEY_STOPPED : COVEY_OK;
     return job->closed || waiter->call->claimed ||
            (job->hosts && job->hosts->count >= waiter->count);
@@ -33,7 +33,7 @@ static void hosts_waiter_wake(wait_entry *entry)
 
 covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
 {
-    job_state *job;
+    local_job *job;
     covey_status status = job_of(ctx->runtime, &job);
     covey_token *call = status == COVEY_OK ? call_create(ctx->runtime, COVEY_FOREVER) : NULL;
     hosts_waiter *waiter = call ? malloc(sizeof *waiter) : NULL;
@@ -73,7 +73,7 @@ static covey_status hosts_lease(member_group *hosts, uint32_t first)
     return status;
 }
 
-covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, bool leased)
+covey_status hosts_add(local_job *job, const covey_ref *agents, uint32_t count, bool leased)
 {
     pthread_mutex_lock(&job->leases->lock);
     member_group *earlier = job->hosts, *hosts = NULL;
@@ -94,7 +94,7 @@ covey_status hosts_add(job_state *job, const covey_ref *agents, uint32_t count, 
 
 covey_status hosts_serve_offer(covey_runtime *runtime, request *req)
 {
-    job_state *job = runtime->job;
+    local_job *job = runtime->job;
     arena memory = {0};
     const Covey__Ref *offered;
     covey_status status = decode_message(&covey__ref__descriptor, req->content.data,
@@ -136,7 +136,7 @@ covey_status hosts_serve_lease(covey_runtime *runtime, request *req)
     return COVEY_OK;
 }
 
-void hosts_close(job_state *job)
+void hosts_close(local_job *job)
 {
     pthread_mutex_lock(&job->leases->lock);
     lock_take(&job->lock);

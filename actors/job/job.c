@@ -17,7 +17,7 @@
 
 /* The shared state and the parts that it points to, in one allocation. */
 typedef struct {
-    job_state job;
+    local_job job;
     relay_tables relays;
     supervisor_list supervisors;
     inspector inspector;
@@ -28,7 +28,7 @@ typedef struct {
 
 static void on_lost(void *arg, net_peer *gone)
 {
-    job_state *job = arg;
+    local_job *job = arg;
     covey_runtime *runtime = job->runtime;
     relays_lose(job, gone);
     if (gone->root.process != job->own_agent || job->net->closed)
@@ -48,7 +48,7 @@ static void do_nothing(void *arg)
 
 static void job_leave(covey_runtime *runtime)
 {
-    job_state *job = runtime->job;
+    local_job *job = runtime->job;
     if (job->agent)
         agent_halt(job->agent, COVEY_FOREVER);
     hosts_close(job);
@@ -72,7 +72,7 @@ static void job_leave(covey_runtime *runtime)
 
 static void job_dispose(covey_runtime *runtime)
 {
-    job_state *job = runtime->job;
+    local_job *job = runtime->job;
     recorder_free(job->inspector->recorder);
     relays_free(job);
     network_free(job->net);
@@ -80,7 +80,7 @@ static void job_dispose(covey_runtime *runtime)
     free(job);
 }
 
-static job_state *job_create(covey_runtime *runtime, const net_address *bind)
+static local_job *job_create(covey_runtime *runtime, const net_address *bind)
 {
     job_parts *parts = malloc(sizeof *parts);
     if (!parts)
@@ -111,11 +111,11 @@ static job_state *job_create(covey_runtime *runtime, const net_address *bind)
 /* Gives the runtime a job and a network, which does not listen yet. */
 static covey_status job_begin(covey_runtime *runtime, const shared_secret *secret,
                               const net_address *bind, const net_address *advertise,
-                              job_state **begun)
+                              local_job **begun)
 {
     if (runtime->job || runtime->slots.used > 1)
         return fail(COVEY_INVALID, "a runtime joins a job once, before it spawns anything");
-    job_state *job = job_create(runtime, bind);
+    local_job *job = job_create(runtime, bind);
     if (!job)
         return fail_no_memory();
     runtime->job = job;
@@ -129,7 +129,7 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     return COVEY_OK;
 }
 
-static covey_status job_listen(job_state *job)
+static covey_status job_listen(local_job *job)
 {
     net_address bind = job->bind;
     return network_listen(job->net, &bind);
@@ -137,7 +137,7 @@ static covey_status job_listen(job_state *job)
 
 covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *options)
 {
-    job_state *job;
+    local_job *job;
     COVEY_TRY(job_begin(runtime, &options->secret, &options->bind, &options->advertise, &job));
     runtime->services[OPERATION_LEASE] = hosts_serve_lease;
     COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__AGENT, ""));
@@ -147,14 +147,14 @@ covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *opti
 
 covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *secret)
 {
-    job_state *job;
+    local_job *job;
     net_address loopback = address_loopback();
     COVEY_TRY(job_begin(runtime, secret, &loopback, &loopback, &job));
     return job_listen(job);
 }
 
 /* With no agents given, the controller is its own. */
-static covey_status controller_start(job_state *job, Covey__Ref *const *agents, size_t count)
+static covey_status controller_start(local_job *job, Covey__Ref *const *agents, size_t count)
 {
     covey_runtime *runtime = job->runtime;
     runtime->services[OPERATION_OFFER_HOST] = hosts_serve_offer;
@@ -175,7 +175,7 @@ static covey_status controller_start(job_state *job, Covey__Ref *const *agents, 
     return status;
 }
 
-static covey_status proc_start(job_state *job, const Wire__Bootstrap *bootstrap)
+static covey_status proc_start(local_job *job, const Wire__Bootstrap *bootstrap)
 {
     covey_runtime *runtime = job->runtime;
     covey_ref agent_root = covey_ref_from_message(bootstrap->agent);
@@ -205,7 +205,7 @@ static net_address bootstrap_address(ProtobufCBinaryData host, uint32_t port)
 
 static covey_status join_by_bootstrap(covey_runtime *runtime, const Wire__Bootstrap *bootstrap)
 {
-    job_state *job;
+    local_job *job;
     shared_secret secret;
     memcpy(secret.bytes, bootstrap->secret.data, SECRET_BYTES);
     net_address bind = bootstrap_address(bootstrap->bind_host, bootstrap->bind_port);
@@ -231,7 +231,7 @@ static covey_status join_alone(covey_runtime *runtime, const covey_join_options 
     net_address advertise = bind;
     if (address_is_any(&bind))
         COVEY_TRY(address_of_this_host(&advertise));
-    job_state *job;
+    local_job *job;
     COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &job));
     job->names->has_random_secret = !*file;
     return controller_start(job, NULL, 0);

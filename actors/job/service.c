@@ -42,7 +42,7 @@ static name_entry *name_find(name_service *names, const char *name)
 
 covey_status covey_publish(covey_ctx *ctx, const char *name, covey_ref actor)
 {
-    job_state *job;
+    local_job *job;
     COVEY_TRY(job_of(ctx->runtime, &job));
     if (!actor.process)
         return fail(COVEY_INVALID, "the reference names nothing");
@@ -126,7 +126,7 @@ void names_close(name_service *names)
 }
 
 /* Refuses to reach other hosts from a job on loopback, whose references they could not use. */
-static covey_status service_address(covey_ctx *ctx, const char *text, job_state **job,
+static covey_status service_address(covey_ctx *ctx, const char *text, local_job **job,
                                     net_address *address)
 {
     COVEY_TRY(job_of(ctx->runtime, job));
@@ -144,7 +144,7 @@ static covey_status service_address(covey_ctx *ctx, const char *text, job_state 
 
 covey_status covey_listen(covey_ctx *ctx, const char *text, uint16_t *port)
 {
-    job_state *job;
+    local_job *job;
     net_address address;
     COVEY_TRY(service_address(ctx, text, &job, &address));
     COVEY_TRY(network_listen(job->net, &address));
@@ -155,7 +155,7 @@ covey_status covey_listen(covey_ctx *ctx, const char *text, uint16_t *port)
 
 covey_future *covey_connect(covey_ctx *ctx, const char *text, covey_duration timeout)
 {
-    job_state *job;
+    local_job *job;
     net_address address;
     covey_token *call = NULL;
     covey_status status = service_address(ctx, text, &job, &address);

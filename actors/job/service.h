@@ -1,7 +1,7 @@
 /* Names that a process publishes. */
 #pragma once
 
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 
 typedef struct name_service {
     bool has_random_secret; /* so no other job can connect to this one */

@@ -77,7 +77,7 @@ static covey_status owner_find(void *runtime, bool create, resource_owner **owne
     return item || !create ? COVEY_OK : resources_create(actor, owner);
 }
 
-static covey_status transport_make(job_state *job)
+static covey_status transport_make(local_job *job)
 {
     assert_locked(&job->transport->lock);
     char bind[ADDRESS_TEXT_BYTES], advertise[ADDRESS_TEXT_BYTES];
@@ -99,7 +99,7 @@ static covey_status transport_make(job_state *job)
 
 covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport)
 {
-    job_state *job;
+    local_job *job;
     COVEY_TRY(job_of(ctx->runtime, &job));
     pthread_mutex_lock(&job->transport->lock);
     covey_status status = job->transport->instance ? COVEY_OK : transport_make(job);

@@ -1,7 +1,7 @@
 /* The process's transport, made on first use. What an actor creates in it belongs to that actor. */
 #pragma once
 
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 
 #include <covey/transport.h>
 

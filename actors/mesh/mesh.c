@@ -86,7 +86,7 @@ static covey_mesh *hosts_handle_find(covey_ctx *ctx, const member_group *hosts)
 
 covey_mesh *covey_hosts(covey_ctx *ctx)
 {
-    job_state *job;
+    local_job *job;
     if (job_of(ctx->runtime, &job) != COVEY_OK)
         return NULL;
     member_group *hosts = job_hosts(job);

@@ -91,7 +91,7 @@ static covey_status malformed(void)
     return fail(COVEY_CORRUPT, "the covey.Mesh is malformed");
 }
 
-static covey_status hosts_from_wire(job_state *job, const Wire__Mesh *message, arena *memory,
+static covey_status hosts_from_wire(local_job *job, const Wire__Mesh *message, arena *memory,
                                     member_group **hosts)
 {
     if (!message->n_hosts || message->n_hosts > MESH_RANKS || message->fan_out < 2)
@@ -140,7 +140,7 @@ static covey_status members_from_wire(const Wire__Members *message, member_group
 static covey_status mesh_decode(covey_ctx *ctx, const Covey__Mesh *encoded, arena *memory,
                                 member_group **group, covey_mesh **mesh)
 {
-    job_state *job;
+    local_job *job;
     const Wire__Mesh *message;
     COVEY_TRY(job_of(ctx->runtime, &job));
     if (!encoded)

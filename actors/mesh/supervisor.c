@@ -279,7 +279,7 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
 {
     open_spawn *open = arg;
     supervisor *self = open->owner;
-    job_state *job = self->group->job;
+    local_job *job = self->group->job;
     assert_on_loop(job->loop);
     pthread_mutex_lock(&job->supervisors->lock);
     if (self->group->ranks[rank].incarnation == open->incarnation)
@@ -344,7 +344,7 @@ static covey_status halt_send(supervisor *self)
 static void on_halt(loop_task *task)
 {
     supervisor *self = CONTAINER_OF(task, supervisor, halt);
-    job_state *job = self->group->job;
+    local_job *job = self->group->job;
     self->halt_posted = false;
     pthread_mutex_lock(&job->supervisors->lock);
     self->stopping = true;
@@ -408,7 +408,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
                               const restart_policy *policy)
 {
     member_group *group = mesh->group;
-    job_state *job = group->job;
+    local_job *job = group->job;
     supervisor *self = calloc(1, sizeof *self + group->count * sizeof(rank_record));
     if (!self) {
         mesh_drop(mesh);

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-static member_group *members_create(job_state *job, members_kind kind, uint32_t count)
+static member_group *members_create(local_job *job, members_kind kind, uint32_t count)
 {
     member_group *made = calloc(1, sizeof *made);
     if (!made)
@@ -16,7 +16,7 @@ static member_group *members_create(job_state *job, members_kind kind, uint32_t 
     return made;
 }
 
-covey_status members_of_hosts(job_state *job, const member_group *earlier, const covey_ref *agents,
+covey_status members_of_hosts(local_job *job, const member_group *earlier, const covey_ref *agents,
                               uint32_t count, member_group **hosts)
 {
     uint32_t before = earlier ? earlier->count : 0;
@@ -47,7 +47,7 @@ covey_status members_of_hosts(job_state *job, const member_group *earlier, const
 covey_status members_on(member_group *base, const view *placed_on, uint32_t per_place, uint64_t id,
                         const char *name, member_group **group)
 {
-    job_state *job = base->job;
+    local_job *job = base->job;
     members_kind kind = base->kind == MEMBERS_HOSTS ? MEMBERS_PROCS : MEMBERS_ACTORS;
     uint32_t count = view_size(placed_on) * per_place;
     member_group *made = members_create(job, kind, count);
@@ -78,7 +78,7 @@ covey_status members_on(member_group *base, const view *placed_on, uint32_t per_
     return status;
 }
 
-member_group *job_hosts(job_state *job)
+member_group *job_hosts(local_job *job)
 {
     lock_take(&job->lock);
     member_group *hosts = job->hosts;
@@ -99,7 +99,7 @@ member_group *members_retain(member_group *group)
 void members_release(member_group *group)
 {
     while (group) {
-        job_state *job = group->job;
+        local_job *job = group->job;
         lock_take(&job->lock);
         bool last = --group->references == 0;
         if (last && map_get(&job->members, group->id) == group)

@@ -1,7 +1,7 @@
 /* What a mesh is a view of: a job's hosts, the procs of one spawn, or the actors of one. */
 #pragma once
 
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 #include "actors/shape/view.h"
 
 #define MOST_RESPAWNS 1000000
@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct member_group {
     size_t references; /* under the job's lock */
-    job_state *job;
+    local_job *job;
     members_kind kind;
     uint64_t id; /* of hosts, the cast tree's id; of procs, see proc_id(); of actors, the key */
     uint32_t count;
@@ -58,7 +58,7 @@ typedef struct member_group {
 } member_group;
 
 /* Hosts: those of `earlier` (may be NULL), whose id and fan-out it keeps, and `count` more. */
-covey_status members_of_hosts(job_state *job, const member_group *earlier, const covey_ref *agents,
+covey_status members_of_hosts(local_job *job, const member_group *earlier, const covey_ref *agents,
                               uint32_t count, member_group **hosts);
 
 /* Procs or actors with this id: those that the process knows already, or new ones. */
@@ -66,7 +66,7 @@ covey_status members_on(member_group *base, const view *placed_on, uint32_t per_
                         const char *name, member_group **group);
 
 /* A reference to the job's hosts; NULL if it has none, as in an agent. */
-member_group *job_hosts(job_state *job);
+member_group *job_hosts(local_job *job);
 
 member_group *members_retain(member_group *group);
 void members_release(member_group *group);

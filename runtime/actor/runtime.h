@@ -28,7 +28,7 @@ struct covey_runtime {
     service_fn *remote;
     service_fn *services[OPERATION_TOTAL];
     struct network *network;
-    struct job_state *job;
+    struct local_job *job;
     const tracer *_Atomic tracer; /* once set, it stays */
 
     /* The job's part in the end: once the actors have gone, and when the memory goes. */

@@ -96,18 +96,18 @@ Test(bounds, mail_for_an_actor_that_is_never_spawned_fails_and_a_late_spawn_stil
     rig_finish();
 }
 
-static job_state *job_alone(void)
+static local_job *job_alone(void)
 {
     static covey_runtime of_job = {0};
     static relay_tables relays;
-    static job_state job = {.runtime = &of_job, .relays = &relays};
+    static local_job job = {.runtime = &of_job, .relays = &relays};
     relays_init(&relays);
     return &job;
 }
 
 Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
 {
-    job_state *job = job_alone();
+    local_job *job = job_alone();
     job->runtime->lease = COVEY_SECONDS(3600);
     assert_ok(origin_open(job, origin_get(job, 0), 5, job));
     for (uint64_t key = 1; key < 3 * (uint64_t)ENDINGS_KEPT; key++) {
@@ -124,7 +124,7 @@ Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
 
 Test(bounds, an_agent_remembers_where_living_actors_and_the_latest_to_end_were)
 {
-    job_state *job = job_alone();
+    local_job *job = job_alone();
     spawn_record *replaced = spawn_record_open(job, 0, 100);
     cr_assert_not_null(spawn_record_open(job, 0, 101));
     spawn_record_close(job, replaced);

@@ -1,11 +1,11 @@
 /* Frames that are put on a link by hand. */
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 #include "net/peer.h"
 #include "tests/job/rig.h"
 
 static covey_runtime *ends[2];
 static covey_ctx *receiver, *sender;
-static job_state *job; /* the sender's */
+static local_job *job; /* the sender's */
 
 static void ends_start(void)
 {

@@ -1,5 +1,5 @@
 /* Casts through a tree of agents, each a process of its own. */
-#include "actors/shape/job_state.h"
+#include "actors/shape/local_job.h"
 #include "tests/job/rig.h"
 
 #include <arpa/inet.h>

@@ -1,5 +1,5 @@
 /*
- * What every part of a job shares in one process: who the process is, and which meshes it knows.
+ * One process's part in a job: who the process is, and which meshes it knows.
  * It lives as long as the runtime's memory.
  *
  * Locks nest in this order: the supervisors' or the leases', the network's, and `lock`.
@@ -10,7 +10,7 @@
 
 #define PROCS_PER_HOST 4096
 
-typedef struct job_state {
+typedef struct local_job {
     covey_runtime *runtime;
     network *net;
     event_loop *loop;
@@ -37,10 +37,10 @@ typedef struct job_state {
     struct host_leases *leases;
     struct name_service *names;
     struct job_transport *transport;
-} job_state;
+} local_job;
 
 /* Fails if the runtime has not joined a job. */
-static inline covey_status job_of(covey_runtime *runtime, job_state **job)
+static inline covey_status job_of(covey_runtime *runtime, local_job **job)
 {
     *job = runtime->job;
     return *job && (*job)->net
