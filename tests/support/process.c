@@ -112,11 +112,16 @@ void process_resume(pid_t pid)
     require(pid > 0 && kill(pid, SIGCONT) == 0);
 }
 
-bool process_alive(pid_t pid)
+static char process_state(pid_t pid)
 {
     char path[32];
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    char state = state_read(path);
+    return state_read(path);
+}
+
+bool process_alive(pid_t pid)
+{
+    char state = process_state(pid);
     return state && state != 'Z' && state != 'X';
 }
 
@@ -194,8 +199,12 @@ int child_wait(test_child *child)
 {
     close(child->socket);
     child->socket = -1;
-    /* A test that failed may have left it stopped, and would otherwise wait here for ever. */
-    kill(child->pid, SIGCONT);
+    /*
+     * A test that failed may have left it stopped. Signal it only then: SIGCONT would also cancel
+     * the stop by which LeakSanitizer inspects a process at its exit.
+     */
+    if (process_state(child->pid) == 'T')
+        process_resume(child->pid);
     return process_reap(child->pid);
 }
 
