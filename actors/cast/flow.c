@@ -103,8 +103,10 @@ static bool cast_make_slow(mesh_cast *cast)
 {
     const cast_route *route = cast->spec.route;
     bool large = cast_is_large(&cast->spec);
-    if (!cast->order.barrier.lifted &&
-        (cast->order.barrier.lifted = calloc(route->count, sizeof(_Atomic bool))) && cast->charge) {
+    bool was_slow = cast->order.barrier.lifted != NULL;
+    if (!was_slow)
+        cast->order.barrier.lifted = calloc(route->count, sizeof(_Atomic bool));
+    if (!was_slow && cast->order.barrier.lifted != NULL && cast->charge) {
         route->group->slow_casts++;
         route->group->unqueued[large] -= cast->charge;
         for (uint32_t i = 0; i < route->count; i++)

@@ -20,12 +20,12 @@ typedef struct {
     cast_tree *tree;      /* the top node stands for the sender */
 } cast_route;
 
-covey_status route_to_view(member_group *group, const view *shape, cast_route **built);
-covey_status route_to_rank(member_group *group, uint32_t rank, cast_route **built);
+covey_status route_to_view(member_group *group, const view *shape, cast_route **made);
+covey_status route_to_rank(member_group *group, uint32_t rank, cast_route **made);
 
 /* The tree for `count` rising result indices of the route; NULL is all of them. */
 covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,
-                              cast_tree **built);
+                              cast_tree **made);
 
 cast_route *route_retain(cast_route *route);
 void route_release(cast_route *route);

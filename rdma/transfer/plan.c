@@ -14,7 +14,7 @@
 static covey_status index_find(id_map *indices, uint64_t key, bool is_first, size_t count,
                                uint32_t *index)
 {
-    *index = is_first ? 0 : (uint32_t)(uintptr_t)map_get(indices, key);
+    *index = is_first || !count ? 0 : (uint32_t)(uintptr_t)map_get(indices, key);
     if (is_first || *index || !count)
         return COVEY_OK;
     *index = (uint32_t)count;
@@ -61,7 +61,8 @@ static covey_status ends_enter(plan_segment *segment, covey_buffer *local,
         }
     }
     const plan_remote *first = segment->remotes.items;
-    bool is_first = first && first->id == remote->id && first->generation == remote->generation;
+    bool is_first = segment->remotes.count && first->id == remote->id &&
+                    first->generation == remote->generation;
     uint64_t key = remote->generation == BUFFER_GENERATION ? remote->id : ~remote->generation;
     COVEY_TRY(index_find(&segment->remote_numbers, key, is_first, segment->remotes.count,
                          &piece->remote));

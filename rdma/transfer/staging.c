@@ -120,10 +120,10 @@ covey_status remote_staging_make(peer *asker, covey_device device, uint64_t byte
     if (bytes > MOST_STAGING_BYTES || device <= COVEY_HOST)
         return fail(COVEY_INVALID, "that is no request for a staging buffer");
     covey_buffer **buffer = &asker->requests->remote_staging;
-    if (!*buffer)
-        COVEY_TRY(pinned_make_for(asker, device, bytes, buffer));
-    *id = (*buffer)->base.handle.id;
-    return COVEY_OK;
+    covey_status status = *buffer ? COVEY_OK : pinned_make_for(asker, device, bytes, buffer);
+    if (*buffer)
+        *id = (*buffer)->base.handle.id;
+    return status;
 }
 
 static void make_on_setup(work_item *work)

@@ -54,7 +54,7 @@ covey_status values_fold(values_total *total, covey_reduction reduction, const C
 }
 
 covey_status values_fold_view(values_total *total, covey_reduction reduction,
-                                      const message_view *content)
+                              const message_view *content)
 {
     const char *type = content->type && *content->type ? content->type : "empty message";
     if (strcmp(type, covey__values__descriptor.name) != 0)

@@ -16,6 +16,6 @@ covey_status values_fold(values_total *total, covey_reduction reduction, const C
 
 /* The same for a message that should be a covey.Values. */
 covey_status values_fold_view(values_total *total, covey_reduction reduction,
-                                      const message_view *content);
+                              const message_view *content);
 
 void values_clear(values_total *total);

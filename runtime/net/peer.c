@@ -18,7 +18,7 @@ void net_peer_release(net_peer *other)
 {
     if (!other || atomic_fetch_sub_explicit(&other->references, 1, memory_order_acq_rel) != 1)
         return;
-    free(other->cause);
+    free(other->cause); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
     free(other);
 }
 

@@ -25,7 +25,7 @@ LAYERS = """
     actors/shape actors/agent actors/cast actors/mesh actors/inspect actors/job
     actors/buffer actors/weights
     launcher/support launcher/inspect launcher/agent launcher/launch launcher/commands launcher
-""".split()
+""".split()  # noqa: SIM905 (a list would take a line for each)
 
 # A folder that starts with the first may use none that starts with any of the rest.
 APART = [
@@ -95,7 +95,8 @@ def upward(graph: Graph) -> Iterator[str]:
 
 def circles(graph: Graph) -> Iterator[str]:
     def reached_from(start: str) -> set[str]:
-        found, left = set(), [start]
+        found: set[str] = set()
+        left = [start]
         while left:
             fresh = set(graph.get(left.pop(), ())) - found
             found |= fresh
