@@ -272,7 +272,7 @@ Test(grant, is_the_only_way_into_a_private_buffer_until_that_is_shared)
     assert_ok(covey_buffer_share(buffer));
     assert_ok(far_reach(own));
     cr_assert(buffer_holds(buffer, 0, 64 * KIB, 7, 0));
-    assert_ok(reach_every_way(&here, own));
+    assert_status(reach_every_way(&here, own), unserved ? COVEY_UNAVAILABLE : COVEY_OK);
 }
 
 Test(grant, of_one_private_buffer_opens_no_other)
