@@ -51,7 +51,7 @@ def broken_links() -> Iterator[str]:
 
 def known_names() -> set[str]:
     """Those of the headers' code, the settings, the metrics, and the bindings' own."""
-    sources = [*HEADERS, *Path("launcher").glob("*.c"), *Path("bindings").glob("**/*.rs")]
+    sources = [*HEADERS, *Path("launcher").rglob("*.c"), *Path("bindings").glob("**/*.rs")]
     code = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in sources), flags=re.DOTALL)
     settings = "".join(path.read_text() for path in Path("runtime/base/settings").glob("*.def"))
     variables = re.findall(r"^SETTING\((\w+), (?!LIMIT)", settings, re.MULTILINE)
