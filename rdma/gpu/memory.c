@@ -150,6 +150,9 @@ covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device)
     return COVEY_OK;
 }
 
+/* Added to the id of VMM memory, the only kind of which a range may span several allocations. */
+#define ID_OF_CHUNKS ((uint64_t)1 << 63)
+
 /*
  * The sum of the allocations' ids. The driver gives each new allocation a higher id than any
  * before, so replacing one raises the sum.
@@ -162,9 +165,19 @@ uint64_t gpu_memory_id(const void *data, uint64_t bytes)
          next = (const char *)info.base + info.bytes) {
         if (pointer_look(next, &info) != COVEY_OK || info.device == COVEY_HOST)
             return 0;
-        sum += info.id;
+        sum = (sum + info.id) | (info.kind == COVEY_CUDA_VMM ? ID_OF_CHUNKS : 0);
     }
     return sum;
+}
+
+bool gpu_memory_has_id(const void *data, uint64_t bytes, uint64_t id)
+{
+    if (id & ID_OF_CHUNKS)
+        return gpu_memory_id(data, bytes) == id;
+    /* Every run of a plan asks this of each of its buffers, and each attribute costs time. */
+    uint64_t now = 0;
+    int name = DRIVER_POINTER_ID;
+    return !driver.cuPointerGetAttributes(1, &name, (void *[]){&now}, data) && now == id;
 }
 
 covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data)

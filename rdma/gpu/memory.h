@@ -27,6 +27,9 @@ covey_status gpu_locate(const void *data, uint64_t bytes, covey_device *device);
  */
 uint64_t gpu_memory_id(const void *data, uint64_t bytes);
 
+/* Whether the range still has the nonzero `id` that gpu_memory_id() gave for it. */
+bool gpu_memory_has_id(const void *data, uint64_t bytes, uint64_t id);
+
 /* Zeroed memory that other processes can map. The free may wait for running kernels. */
 covey_status gpu_alloc(covey_device device, uint64_t bytes, void **data);
 void gpu_free(covey_device device, void *data);

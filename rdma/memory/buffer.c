@@ -293,7 +293,7 @@ covey_status covey_buffer_check(const covey_buffer *buffer)
     if (!buffer)
         return fail(COVEY_INVALID, "the buffer is NULL");
     const covey_region *memory = &buffer->memory;
-    if (!buffer->gpu_memory || gpu_memory_id(memory->data, memory->bytes) == buffer->gpu_memory)
+    if (!buffer->gpu_memory || gpu_memory_has_id(memory->data, memory->bytes, buffer->gpu_memory))
         return COVEY_OK;
     return fail(COVEY_STALE,
                 "the GPU memory at %p was freed or mapped anew after it was registered: "
