@@ -1,5 +1,7 @@
 #include "tests/job/rig.h"
 
+#include "rdma/transfer/snapshot.h"
+
 #include "actors/job/job.h"
 #include "base/limits.h"
 
@@ -117,4 +119,13 @@ covey_mesh *slice_of(const covey_mesh *mesh, const char *selection)
 pid_t pid_of(const covey_mesh *mesh, size_t rank)
 {
     return (pid_t)value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__WHO)), 0);
+}
+
+size_t buffer_count(covey_transport *transport)
+{
+    transport_snapshot now;
+    assert_ok(transport_snapshot_take(transport, &now));
+    size_t count = now.buffers;
+    transport_snapshot_free(&now);
+    return count;
 }

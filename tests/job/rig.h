@@ -29,3 +29,6 @@ pid_t pid_of(const covey_mesh *mesh, size_t rank);
 
 #define CALL_ALL(mesh, message) covey_mesh_call(root, (mesh), (message), PATIENCE)
 #define CALL_ONE(mesh, rank, message) covey_mesh_call_one(root, (mesh), (rank), (message), PATIENCE)
+
+/* How many buffers the transport has registered. */
+size_t buffer_count(covey_transport *transport);

@@ -1,5 +1,4 @@
 /* What becomes of an actor's channel and subscription when it ends. */
-#include "rdma/transfer/snapshot.h"
 #include "tests/job/rig.h"
 
 #include <covey/channel.h>
@@ -77,21 +76,12 @@ static covey_ref listener_start(int number)
     return actor;
 }
 
-static size_t buffer_count(void)
-{
-    transport_snapshot now;
-    assert_ok(transport_snapshot_take(transport, &now));
-    size_t count = now.buffers;
-    transport_snapshot_free(&now);
-    return count;
-}
-
 static void assert_peer_is_told(void)
 {
     char byte;
     assert_status(covey_channel_receive(ours, &byte, 1, PATIENCE), COVEY_CANCELLED);
     (void)covey_finish(covey_channel_close(ours, 0));
-    assert_eventually(buffer_count() == 1);
+    assert_eventually(buffer_count(transport) == 1);
 }
 
 Test(listeners, end_with_a_killed_actor_so_that_its_replacement_can_start)
@@ -142,7 +132,7 @@ Test(listeners, may_be_in_use_on_another_thread_during_the_failure)
         assert_ok(covey_finish(killed));
         (void)covey_finish(covey_channel_close(ours, 0));
     }
-    assert_eventually(buffer_count() == 1);
+    assert_eventually(buffer_count(transport) == 1);
 }
 
 Test(listeners, outlive_a_clean_stop_and_once_disowned_a_failure)

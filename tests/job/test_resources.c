@@ -1,5 +1,4 @@
 /* What becomes of an actor's buffers, grants and sets when it ends. */
-#include "rdma/transfer/snapshot.h"
 #include "tests/job/rig.h"
 
 #include <covey/tensors.h>
@@ -136,15 +135,6 @@ static const char *writes(void)
     return envelopes;
 }
 
-static size_t buffer_count(void)
-{
-    transport_snapshot now;
-    assert_ok(transport_snapshot_take(transport, &now));
-    size_t count = now.buffers;
-    transport_snapshot_free(&now);
-    return count;
-}
-
 static covey_ref maker_start(void)
 {
     covey_ref actor;
@@ -173,7 +163,7 @@ Test(resources, are_gone_when_a_failed_or_killed_actor_has_and_none_leaks)
         else
             maker_fail(actor);
         cr_assert_eq(made.released, 3 * (round + 1));
-        cr_assert_eq(buffer_count(), 2);
+        cr_assert_eq(buffer_count(transport), 2);
         cr_assert_str_eq(writes(), "SSSS");
         descriptors = round ? descriptors : count_descriptors();
     }
@@ -217,7 +207,7 @@ Test(resources, may_be_dropped_by_another_thread_after_the_failure_or_during_it)
         assert_ok(covey_finish(killed));
         cr_assert_eq(made.released, 3 * round);
     }
-    cr_assert_eq(buffer_count(), 2);
+    cr_assert_eq(buffer_count(transport), 2);
 }
 
 Test(resources, other_references_to_a_set_stay_valid)
