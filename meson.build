@@ -13,6 +13,8 @@ add_project_arguments(
   cc.get_supported_arguments('-Wshadow', '-Wmissing-prototypes', '-Wno-format-truncation'),
   language: 'c',
 )
+# The unwinder of crash reports, without one more library for every proc to load.
+add_project_link_arguments(cc.get_supported_link_arguments('-static-libgcc'), language: 'c')
 
 protobuf_c = dependency('libprotobuf-c')
 jansson = dependency('jansson')
@@ -22,10 +24,13 @@ libraries = [
   dependency('threads'),
   dependency('libevent_core'),
   dependency('libevent_pthreads'),
-  dependency('libsodium'),
   cc.find_library('dl', required: false),
   cc.find_library('m', required: false),
 ]
+
+# These are loaded at first use (runtime/base/library.h), so only their headers are needed here.
+openssl = dependency('openssl', version: '>=3.0')
+loaded_libraries = [openssl.partial_dependency(compile_args: true)]
 
 public_includes = include_directories('include', 'proto')
 private_includes = [public_includes, include_directories('.', 'runtime')]
@@ -42,6 +47,8 @@ subdir('actors')
 # Python loads its copy late, when other libraries may have used up the static TLS space.
 if not get_option('python')
   library_args += '-ftls-model=initial-exec'
+else
+  library_args += '-DFOR_PYTHON=1'
 endif
 
 objects = static_library(
@@ -52,7 +59,7 @@ objects = static_library(
   c_args: [library_args, '-fno-plt', '-fno-semantic-interposition'],
   gnu_symbol_visibility: 'hidden',
   include_directories: private_includes,
-  dependencies: libraries,
+  dependencies: [libraries, loaded_libraries],
   pic: true,
 )
 
@@ -94,10 +101,14 @@ covey_internal_dep = declare_dependency(
   include_directories: private_includes,
   compile_args: library_args,
   sources: [public_proto_headers, wire_proto_headers],
-  dependencies: libraries,
+  dependencies: [libraries, loaded_libraries],
 )
 
-if get_option('python')
+assert(
+  not get_option('python') or meson.version().version_compare('>=1.3'),
+  'the Python package needs meson 1.3, which pip brings',
+)
+if get_option('python') and meson.version().version_compare('>=1.3')
   subdir('bindings/python')
   subdir_done()
 endif

@@ -1,5 +1,5 @@
 /* What this machine does without Covey: the floors that Covey's figures are held against. */
-#include "bench/bench.h"
+#include "bench/floors.h"
 
 #include "base/status.h"
 
@@ -113,8 +113,7 @@ static covey_status tcp_no_delay(int fd)
     return COVEY_OK;
 }
 
-/* The peer's half of tcp_dial(). */
-static covey_status tcp_answer(bench_peer *parent, int *fd)
+covey_status tcp_answer(bench_peer *parent, int *fd)
 {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     socklen_t length = sizeof address;
@@ -128,7 +127,7 @@ static covey_status tcp_answer(bench_peer *parent, int *fd)
     return *fd < 0 ? fail_errno(errno, "cannot accept on loopback") : tcp_no_delay(*fd);
 }
 
-static covey_status tcp_dial(bench_peer *peer, int *fd)
+covey_status tcp_dial(bench_peer *peer, int *fd)
 {
     struct sockaddr_in address;
     COVEY_TRY(bench_receive(peer, &address, sizeof address));

@@ -82,14 +82,31 @@ static bool run_here(const bench_workload *workload, const bench_settings *setti
     return status == COVEY_OK || skipped;
 }
 
-/* In a new process, so that no workload inherits another's heap, threads or crash. */
+/* Its arguments are the workload's name, the repeats, and three flags, each empty if false. */
+BENCH_ENTRY(workload)
+{
+    const bench_workload *workload = argc == 6 ? workload_find(argv[1]) : NULL;
+    if (!workload)
+        return EXIT_USAGE;
+    bench_settings settings = {(unsigned)strtoul(argv[2], NULL, 10), *argv[3], *argv[4]};
+    return run_here(workload, &settings, *argv[5]) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+/*
+ * In a new process, so that no workload inherits another's heap, threads or crash. A fork alone
+ * would not do, since a forked process takes no place in a job.
+ */
 static bool run_apart(const bench_workload *workload, const bench_settings *settings, bool named)
 {
+    char *const *entry = bench_command("workload"), repeats[16];
+    (void)snprintf(repeats, sizeof repeats, "%u", settings->repeats);
     pid_t parent = getpid(), pid = fork();
     if (pid == 0) {
-        if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)
-            _exit(EXIT_FAILURE);
-        exit(run_here(workload, settings, named) ? EXIT_SUCCESS : EXIT_FAILURE);
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent)
+            execlp(entry[0], entry[0], entry[1], entry[2], entry[3], workload->name, repeats,
+                   settings->quick ? "quick" : "", settings->json ? "json" : "",
+                   named ? "named" : "", NULL);
+        _exit(EXIT_FAILURE);
     }
     int status;
     if (pid < 0 || TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0) {

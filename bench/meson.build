@@ -1,7 +1,7 @@
 bench_harness = files('main.c', 'process.c', 'run.c')
 
 # Compiled into the `covey` command. Each folder adds to these.
-bench_sources = [bench_harness, files('floors.c')]
+bench_sources = [bench_harness, files('floor_ring.c', 'floor_tls.c', 'floors.c')]
 bench_libraries = []
 
 subdir('actors')

@@ -29,6 +29,7 @@ static const subcommand internal_commands[] = {
     {"agent", job_agent_main, NULL},
     {"exec", exec_controller_main, NULL},
     {"doctor", doctor_controller_main, NULL},
+    {"srun", srun_main, NULL},
     {"probe", probe_main, NULL},
     {0},
 };

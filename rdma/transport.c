@@ -4,17 +4,20 @@
  */
 #include "base/clock.h"
 #include "base/settings.h"
+#include "conn/libssl.h"
 #include "rdma/engine/backend_support.h"
 #include "rdma/peer/dial.h"
 #include "rdma/transfer/batch.h"
 #include "rdma/transfer/notify.h"
 #include "rdma/transfer/request.h"
+#include "rdma/transfer/shortcut.h"
 #include "rdma/transfer/staging.h"
 #include "rdma/transfer/tags.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 /* How long a transport that is being destroyed waits for its peers to let go of its memory. */
 #define DRAIN_TIMEOUT COVEY_SECONDS(2)
@@ -129,6 +132,22 @@ covey_peer covey_transport_id(const covey_transport *transport)
     return transport ? transport->id : 0;
 }
 
+/*
+ * Yama keeps one ptracer for a process. A runtime that stands alone names its own process, which
+ * must not replace an ancestor that another transport has named: that one allows more.
+ */
+static void ptracer_allow(pid_t ptracer)
+{
+    static _Atomic pid_t has_ancestor; /* holds our pid, so that it is void after a fork */
+    pid_t self = getpid();
+    if (ptracer <= 0 || (ptracer == self && has_ancestor == self))
+        return;
+    if (ptracer != self)
+        has_ancestor = self;
+    /* This fails where there is no Yama, and is then not needed. */
+    (void)prctl(PR_SET_PTRACER, (unsigned long)ptracer, 0, 0, 0);
+}
+
 static covey_status transport_start(covey_transport *transport,
                                     const covey_transport_options *options)
 {
@@ -141,9 +160,7 @@ static covey_status transport_start(covey_transport *transport,
     COVEY_TRY(backends_load(transport));
     int required;
     COVEY_TRY(backend_require(transport, NULL, &required));
-    /* This fails where there is no Yama, and is then not needed. */
-    if (options->ptracer > 0)
-        (void)prctl(PR_SET_PTRACER, (unsigned long)options->ptracer, 0, 0, 0);
+    ptracer_allow(options->ptracer);
     COVEY_TRY(gpu_queue_create(&transport->gpu));
     COVEY_TRY(loop_create("covey-transport", &transport->loop));
     return peers_start(transport, options);
@@ -157,13 +174,13 @@ covey_status covey_transport_create(const covey_transport_options *given,
     COVEY_TRY(settings_check());
     if (!transport)
         return fail(COVEY_INVALID, "the place for the transport is NULL");
-    whole_transport *whole = calloc(1, sizeof *whole);
+    COVEY_TRY(libssl_load()); /* or its loop would, and might wait long for another dlopen() */
+    whole_transport *whole = sharded_calloc(sizeof *whole);
     if (!whole)
         return fail_no_memory();
     covey_transport *made = &whole->engine;
     *made = (covey_transport){.lock = PTHREAD_MUTEX_INITIALIZER,
                               .changed = PTHREAD_COND_INITIALIZER,
-                              .references = 1,
                               .serial = BUFFER_GENERATION,
                               .lease = setting_number(SETTING_LEASE),
                               .spin = setting_number(SETTING_SPIN),
@@ -177,14 +194,18 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .observer = &whole->observer};
     peers_init(made->peers, made, &events);
     made->backends->link_pump = link_pump;
+    made->backends->link_recall = fast_transfers_adopt_link;
+    for (unsigned i = 0; i < SHARDS; i++)
+        list_init(&made->shards[i].fast_transfers);
+    list_init(&made->shortcuts);
     list_init(&made->steps);
     list_init(&made->deferred);
     list_init(&made->operations);
     list_init(&made->tags->abandoned);
     work_init(&made->setup, "covey-setup", 1);
-    work_init(&made->cleanup, "covey-cleanup", 1);
+    work_init_for_callbacks(&made->cleanup, "covey-cleanup");
     work_init(&made->copiers, "covey-copy", copy_thread_count());
-    work_init(&made->callbacks, "covey-notify", 1);
+    work_init_for_callbacks(&made->callbacks, "covey-notify");
     kept_error refusal = {0};
     kept_catch(&refusal, transport_start(made, &options));
     if (refusal.status == COVEY_OK)
@@ -199,6 +220,7 @@ covey_status covey_transport_create(const covey_transport_options *given,
 static void closing_begin(covey_transport *transport)
 {
     transport->closing = true;
+    fast_transfers_adopt_all(transport);
     LIST_FOR_EACH (node, &transport->operations) {
         transport_op *op = CONTAINER_OF(node, transport_op, node);
         transport_op_kind_of(op)->abort(op, COVEY_STOPPED);
@@ -235,7 +257,7 @@ static void closing_await(covey_transport *transport)
 
 void covey_transport_destroy(covey_transport *transport)
 {
-    if (!transport)
+    if (!transport || loop_is_inherited(transport->loop))
         return;
     transport_lock(transport);
     closing_begin(transport);
@@ -258,5 +280,5 @@ void covey_transport_destroy(covey_transport *transport)
     map_clear(&transport->exportables->by_key);
     map_clear(&transport->exportables->tensors);
     transport_unlock(transport);
-    transport_release(transport);
+    transport_release_creator(transport);
 }

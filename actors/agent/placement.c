@@ -1,5 +1,6 @@
 #include "actors/agent/placement.h"
 
+#include "base/cpu_quota.h"
 #include "base/status.h"
 
 #include <ctype.h>
@@ -12,9 +13,14 @@
 #include <string.h>
 #include <unistd.h>
 
+#define THREADS_ENV "OMP_NUM_THREADS="
+
 /* ---- GPUs ---- */
 
-/* Device files, since /proc also lists the GPUs that a container was not given. */
+/*
+ * Device files, since /proc also lists the GPUs that a container was not given. A device cgroup
+ * leaves the files in place and denies their use, which access() sees without waking the GPU.
+ */
 static uint64_t gpus_installed(const placement_host *host)
 {
     char path[PATH_MAX];
@@ -24,7 +30,8 @@ static uint64_t gpus_installed(const placement_host *host)
         return 0;
     uint64_t count = 0;
     for (struct dirent *entry; (entry = readdir(directory));)
-        count += strncmp(entry->d_name, "nvidia", 6) == 0 && isdigit((uint8_t)entry->d_name[6]);
+        count += strncmp(entry->d_name, "nvidia", 6) == 0 && isdigit((uint8_t)entry->d_name[6]) &&
+                 faccessat(dirfd(directory), entry->d_name, R_OK | W_OK, 0) == 0;
     closedir(directory);
     return count;
 }
@@ -44,6 +51,12 @@ static uint64_t gpus_listed(const char *list)
     for (int length; (length = gpu_next(&list)); list += length)
         count++;
     return count;
+}
+
+uint32_t placement_gpu_count(void)
+{
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    return (uint32_t)(list ? gpus_listed(list) : gpus_installed(&(placement_host){.root = ""}));
 }
 
 static covey_status gpus_choose(const placement_host *host, const Wire__StartProcs *recipe,
@@ -80,7 +93,11 @@ static covey_status gpus_choose(const placement_host *host, const Wire__StartPro
 
 /* ---- CPUs and NUMA nodes ---- */
 
-/* Reads a list such as "0-3,8" from under /sys/devices/system. A missing file is an empty set. */
+/*
+ * Reads a list such as "0-3,8" from under /sys/devices/system. A missing file is an empty set. The
+ * C library has no call for this, and hwloc or libnuma would be needed on every host and in the
+ * wheel.
+ */
 __attribute__((format(printf, 2, 3))) static cpu_set_t set_read(const placement_host *host,
                                                                 const char *format, ...)
 {
@@ -129,6 +146,33 @@ static cpu_set_t cpus_take(const placement_host *host, cpu_set_t pool, uint64_t 
     return taken;
 }
 
+/*
+ * A quota below the CPUs that it may run on means that the job shares them with other containers.
+ * Those would all pin their procs to the same first cores, so the kernel is left to place them.
+ */
+static bool cpus_are_shared(const placement_host *host)
+{
+    return cpu_quota(host->root) < (unsigned)CPU_COUNT(&host->cpus);
+}
+
+static covey_status quota_share(const placement_host *host, const Wire__StartProcs *recipe,
+                                proc_placement *plan)
+{
+    unsigned quota = cpu_quota(host->root);
+    if (quota < (uint64_t)recipe->cpus * recipe->per_host)
+        return fail(
+            COVEY_UNAVAILABLE,
+            "too few CPUs for %u proc%s with %u each: the job's CPU quota allows %u on this "
+            "host; ask for fewer, or raise the quota",
+            recipe->per_host, recipe->per_host == 1 ? "" : "s", recipe->cpus, quota);
+    for (size_t i = 0; i < recipe->n_env; i++) {
+        if (strncmp(recipe->env[i], THREADS_ENV, strlen(THREADS_ENV)) == 0)
+            return COVEY_OK;
+    }
+    (void)snprintf(plan->threads_env, sizeof plan->threads_env, THREADS_ENV "%u", recipe->cpus);
+    return COVEY_OK;
+}
+
 /* Gives the proc at `index` of `procs` its share of a pool. */
 static covey_status cpus_share(const placement_host *host, const cpu_set_t *pool, const char *where,
                                uint32_t each, uint64_t procs, uint64_t index, proc_placement *plan)
@@ -140,7 +184,8 @@ static covey_status cpus_share(const placement_host *host, const cpu_set_t *pool
                     (unsigned long)procs, procs == 1 ? "" : "s", each, CPU_COUNT(pool), where);
     if (index < procs) {
         plan->has_cpus = true;
-        plan->cpus = each ? cpus_take(host, *pool, index * each, each) : *pool;
+        plan->cpus =
+            each && !cpus_are_shared(host) ? cpus_take(host, *pool, index * each, each) : *pool;
     }
     return COVEY_OK;
 }
@@ -199,6 +244,8 @@ covey_status placement_plan_on(const placement_host *host, const Wire__StartProc
     *plan = (proc_placement){.numa_node = -1};
     if (recipe->gpus)
         COVEY_TRY(gpus_choose(host, recipe, local_rank, plan));
+    if (recipe->cpus && cpus_are_shared(host))
+        COVEY_TRY(quota_share(host, recipe, plan));
     if (recipe->numa) {
         cpu_set_t nodes = nodes_usable(host);
         if (CPU_COUNT(&nodes)) /* a kernel without NUMA lists none */

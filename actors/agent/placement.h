@@ -7,7 +7,8 @@
 #include <sched.h>
 
 typedef struct {
-    char gpu_env[1024]; /* "CUDA_VISIBLE_DEVICES=...", or empty */
+    char gpu_env[1024];   /* "CUDA_VISIBLE_DEVICES=...", or empty */
+    char threads_env[32]; /* "OMP_NUM_THREADS=N" if nothing else bounds its threads, or empty */
     bool has_cpus;
     cpu_set_t cpus;
     int numa_node; /* to take memory from; -1 for any */
@@ -19,6 +20,9 @@ typedef struct {
  */
 covey_status placement_plan(const Wire__StartProcs *recipe, uint32_t local_rank,
                             proc_placement *plan);
+
+/* How many GPUs placement_plan() has to share out. */
+uint32_t placement_gpu_count(void);
 
 typedef struct {
     const char *root;         /* what /sys and /dev are under: "" but in tests */

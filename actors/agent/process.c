@@ -1,20 +1,27 @@
 /*
  * The child leads a process group. Its *guard* is a pipe of which this process alone holds both
  * ends. Each end is set (O_ASYNC, F_SETSIG) to send SIGKILL to that group when the other closes. So
- * the kernel kills the group however this process dies. A descendant that leaves the group, as a
- * daemon does, is out of reach.
+ * the kernel kills the group however this process dies. For descendants that leave the group, see
+ * descendants.h.
  */
 #include "actors/agent/process.h"
 
+#include "actors/agent/environment.h"
 #include "actors/agent/placement.h"
+#include "actors/agent/program.h"
+#include "actors/agent/wrapper.h"
 #include "actors/shape/bootstrap.h"
 #include "base/child.h"
+#include "base/process_status.h"
+#include "conn/witness.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -68,11 +75,12 @@ static covey_status child_start(child_options *options, int pipes[PIPES][2], chi
         (void)fcntl(pipes[GUARD][i], F_SETFL, O_ASYNC);
         (void)fcntl(pipes[i == 0 ? OUT : ERR][0], F_SETFL, O_NONBLOCK);
     }
-    *child = (child_process){pid,
-                             (int)syscall(SYS_pidfd_open, pid, 0),
-                             fd_take(&pipes[OUT][0]),
-                             fd_take(&pipes[ERR][0]),
-                             {fd_take(&pipes[GUARD][0]), fd_take(&pipes[GUARD][1])}};
+    child->pid = pid;
+    child->pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
+    child->out = fd_take(&pipes[OUT][0]);
+    child->err = fd_take(&pipes[ERR][0]);
+    child->guard[0] = fd_take(&pipes[GUARD][0]);
+    child->guard[1] = fd_take(&pipes[GUARD][1]);
     return COVEY_OK;
 }
 
@@ -97,78 +105,59 @@ static covey_status bootstrap_make(fork_order *order, int *fd)
     bootstrap.bind_host = (ProtobufCBinaryData){16, job->bind.host};
     bootstrap.advertise_host = (ProtobufCBinaryData){16, job->net->address.host};
     bootstrap.agent = &agent_root;
+    network_connections *own = &job->net->connections;
+    if (own->local_listener)
+        bootstrap.pass = (ProtobufCBinaryData){sizeof own->pass, (uint8_t *)&own->pass};
     bootstrap.agent_pid = (uint32_t)getpid();
     bootstrap.procs = order->procs;
     bootstrap.rank = order->rank;
     bootstrap.label = order->label;
+    bootstrap.progress_fd = order->child.progress;
+    Wire__Address witness = witness_address_message(&order->witness);
+    bootstrap.witness = &witness;
     return bootstrap_write(&bootstrap, fd);
 }
 
-static bool same_variable(const char *first, const char *second)
-{
-    return strncmp(first, second, strcspn(second, "=") + 1) == 0;
-}
-
-/* Adds "NAME=value" to a NULL-terminated list that has room, in the place of any earlier NAME. */
-static void env_set(char **env, char *entry)
-{
-    bool found = false;
-    for (; *env; env++) {
-        if (same_variable(*env, entry)) {
-            *env = entry;
-            found = true;
-        }
-    }
-    if (!found)
-        *env = entry;
-}
-
-static covey_status command_start(fork_order *order, proc_placement *placement, int bootstrap)
+static covey_status command_start(fork_order *order, proc_placement *placement, int bootstrap,
+                                  arena *memory)
 {
     const Wire__StartProcs *recipe = order->recipe;
+    const Wire__RankNumbers *group = recipe->numbers;
+    uint32_t rank = order->rank + (group ? group->first_host * recipe->per_host : 0);
     const struct {
         const char *name;
         uint32_t value;
     } numbers[RANK_VARIABLES] = {
-        {"RANK", order->rank},
-        {"ROLE_RANK", order->rank},
-        {"WORLD_SIZE", recipe->count},
-        {"LOCAL_RANK", order->rank % recipe->per_host},
+        {"RANK", rank},
+        {"ROLE_RANK", rank},
+        {"WORLD_SIZE", group ? group->hosts * recipe->per_host : recipe->count},
+        {"LOCAL_RANK", group && group->virtual_local_rank ? 0 : rank % recipe->per_host},
         {"LOCAL_WORLD_SIZE", recipe->per_host},
-        {"GROUP_RANK", order->rank / recipe->per_host},
+        {"GROUP_RANK", rank / recipe->per_host},
     };
-    char texts[RANK_VARIABLES][48], bootstrap_text[48];
-    size_t inherited = 0;
-    while (environ && environ[inherited])
-        inherited++;
-    /* The command and then the environment, each with its NULL. */
-    char **command =
-        calloc(recipe->n_command + inherited + RANK_VARIABLES + recipe->n_env + 4, sizeof *command);
-    if (!command)
-        return fail_no_memory();
-    memcpy(command, recipe->command, recipe->n_command * sizeof *command);
-    char **env = command + recipe->n_command + 1;
-    for (size_t i = 0; i < inherited; i++)
-        env[i] = environ[i];
-    for (size_t i = 0; i < RANK_VARIABLES; i++) {
-        (void)snprintf(texts[i], sizeof *texts, "%s=%u", numbers[i].name, numbers[i].value);
-        env_set(env, texts[i]);
-    }
-    for (size_t i = 0; i < recipe->n_env; i++)
-        env_set(env, recipe->env[i]);
-    if (*placement->gpu_env)
-        env_set(env, placement->gpu_env);
-    (void)snprintf(bootstrap_text, sizeof bootstrap_text, "COVEY_TICKET_FD=%d", bootstrap);
-    env_set(env, bootstrap_text);
-    child_options options = {.argv = command,
-                             .env = env,
-                             .directory = recipe->directory,
-                             .keep = bootstrap,
+    char texts[RANK_VARIABLES + 1][48], *own[RANK_VARIABLES + 4] = {0};
+    size_t count = 0;
+    for (size_t i = 0; i < RANK_VARIABLES; i++)
+        (void)snprintf(own[count++] = texts[i], sizeof *texts, "%s=%u", numbers[i].name,
+                       numbers[i].value);
+    (void)snprintf(own[count++] = texts[RANK_VARIABLES], sizeof *texts, "COVEY_TICKET_FD=%d",
+                   bootstrap);
+    if (*placement->threads_env)
+        own[count++] = placement->threads_env;
+    own[count] = *placement->gpu_env ? placement->gpu_env : NULL;
+    child_options options = {.keep = bootstrap,
                              .cpus = placement->has_cpus ? &placement->cpus : NULL,
                              .numa_node = &placement->numa_node};
-    covey_status status = process_start(options, &order->child);
-    free(command);
-    return status;
+    COVEY_TRY(environment_apply(recipe, own, memory, &options));
+    COVEY_TRY(descendants_tag(order->tags, &order->child.tag));
+    options.limits[options.limit_count++] = (child_limit){RLIMIT_LOCKS, order->child.tag};
+
+    found_program program;
+    COVEY_TRY(program_find(order->job, recipe, order->spawner, environment_get(options.env, "PATH"),
+                           &program));
+    order->child.program = program.fd;
+    COVEY_TRY(wrapper_apply(recipe, order->rank, program.path, memory, &options));
+    return process_start(options, &order->child);
 }
 
 static covey_status order_start(fork_order *order)
@@ -176,8 +165,13 @@ static covey_status order_start(fork_order *order)
     proc_placement placement;
     int bootstrap;
     COVEY_TRY(placement_plan(order->recipe, order->rank % order->recipe->per_host, &placement));
+    order->child.progress = memfd_create("covey-progress", MFD_CLOEXEC);
+    if (order->child.progress < 0 || ftruncate(order->child.progress, sizeof(uint64_t)) != 0)
+        return fail_errno(errno, "cannot make a proc's shared page");
     COVEY_TRY(bootstrap_make(order, &bootstrap));
-    covey_status status = command_start(order, &placement, bootstrap);
+    arena memory = {0};
+    covey_status status = command_start(order, &placement, bootstrap, &memory);
+    arena_clear(&memory);
     close(bootstrap);
     return status;
 }
@@ -185,7 +179,12 @@ static covey_status order_start(fork_order *order)
 void fork_order_run(work_item *work)
 {
     fork_order *order = CONTAINER_OF(work, fork_order, work);
+    order->child = (child_process){.progress = -1, .program = -1};
     kept_catch(&order->outcome, order_start(order));
+    if (order->outcome.status != COVEY_OK) {
+        fd_close(&order->child.progress);
+        fd_close(&order->child.program);
+    }
     loop_post(order->job->loop, &order->done);
 }
 
@@ -193,6 +192,31 @@ void process_signal(const child_process *child, int signal)
 {
     if (kill(-child->pid, signal) != 0 || getpgid(child->pid) != child->pid)
         (void)kill(child->pid, signal);
+}
+
+typedef struct {
+    pid_t group;
+    bool found;
+} group_search;
+
+static void member_look_for(pid_t pid, void *arg)
+{
+    group_search *search = arg;
+    process_status status;
+    search->found |=
+        getpgid(pid) == search->group && process_status_read(pid, &status) && status.state != 'Z';
+}
+
+bool process_has_survivors(const child_process *child)
+{
+    siginfo_t info = {0};
+    if (waitid(P_PID, (id_t)child->pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || !info.si_pid)
+        return false;
+    int signal = info.si_code == CLD_EXITED ? info.si_status - 128 : info.si_status;
+    group_search search = {.group = child->pid};
+    if (signal == SIGTERM || signal == SIGINT || signal == SIGHUP)
+        (void)processes_visit(member_look_for, &search);
+    return search.found;
 }
 
 bool process_reap(child_process *child, int *exit_code, int *signal)
@@ -208,8 +232,35 @@ bool process_reap(child_process *child, int *exit_code, int *signal)
     }
     *exit_code = !known ? -1 : info.si_code == CLD_EXITED ? info.si_status : 0;
     *signal = known && info.si_code != CLD_EXITED ? info.si_status : 0;
+    child->dumped_core = known && info.si_code == CLD_DUMPED;
+    (void)!pread(child->progress, &child->untaken_from, sizeof child->untaken_from, 0);
+    fd_close(&child->progress);
+    fd_close(&child->program);
     fd_close(&child->pidfd);
     fd_close(&child->guard[0]);
     fd_close(&child->guard[1]);
     return true;
+}
+
+_Atomic uint64_t *progress_attach(pid_t agent, int agents_fd)
+{
+    char path[64], target[32] = "";
+    (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", agent, agents_fd);
+    /* A wrapper may have put this process in a container, where that number is another's. */
+    if (readlink(path, target, sizeof target - 1) < 0 || !strstr(target, "memfd:covey-progress"))
+        return NULL;
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    _Atomic uint64_t *word =
+        fd < 0 ? MAP_FAILED : mmap(NULL, sizeof *word, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    fd_close(&fd);
+    if (word == MAP_FAILED)
+        return NULL;
+    *word = 1;
+    return word;
+}
+
+void progress_detach(_Atomic uint64_t *word)
+{
+    if (word)
+        (void)munmap((void *)word, sizeof *word);
 }

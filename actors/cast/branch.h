@@ -1,6 +1,10 @@
 /*
  * The way down from a relay. It has a *branch* for each agent below it, each proc of its own host,
  * and each delivery in its own process. All on the loop.
+ *
+ * A message for an actor that has failed, and that its owner will restart, goes to its *successor*.
+ * The proc keeps it in the mailbox of that actor until it is spawned. If the proc has died too, the
+ * branch first waits in the agent for the order to start a new one.
  */
 #pragma once
 
@@ -23,7 +27,7 @@ typedef struct {
     cast_relay *relay;
     uint32_t number;
     branch_state state;
-    net_peer *next; /* NULL for a delivery */
+    net_peer *next; /* NULL for a delivery, and while it waits for a restart */
 
     /* To an agent. */
     const Wire__TreeNode *node;
@@ -32,6 +36,8 @@ typedef struct {
     /* To a proc, or a delivery. */
     uint32_t index, rank;
     spawn_record *spawned; /* if the cast spawns an actor there */
+    uint64_t successor;    /* if it is for that incarnation, which is yet to be spawned */
+    loop_timer patience;   /* for the restart */
     covey_token *call;     /* of a delivery */
     future_watcher watcher;
     loop_task ended;

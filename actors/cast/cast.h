@@ -15,7 +15,7 @@
  *               target, it gets the message here. The rest, but for handlers, runs on the loops.
  * 3. order.c    The cast leaves once earlier casts have left and earlier direct messages have
  *               arrived. After a moment it leaves without the ranks that are still behind: each of
- *               those is *held*, and sent later as a *subcast* of its own.
+ *               those is *delayed*, and sent later as a *subcast* of its own.
  * 4. relay.c    relay_begin() gives each subcast a sequence number. Each process that it reaches
  *               makes a relay, which sends it on or puts it in the actor's mailbox (branch.c).
  * 5. report.c   Each relay gathers what comes from below (gather.c), and tells its parent: results,
@@ -43,7 +43,9 @@ typedef struct {
     covey_duration timeout;
     bool one_way;
     covey_reduction reduction;
-    size_t only_rank; /* for a call to one rank: the caller's number for it, plus one */
+    size_t only_rank;   /* for a call to one rank: the caller's number for it, plus one */
+    uint64_t successor; /* as in wire.Cast, as is the next */
+    covey_duration successor_after;
     cast_result_fn *on_result;
     void *arg;
 } cast_spec;
@@ -66,5 +68,5 @@ typedef struct {
     covey_ref first_waiting;
 } cast_summary;
 
-/* On the loop. `visit` runs under the job's lock. */
-void casts_visit(local_job *job, void (*visit)(const cast_summary *call, void *arg), void *arg);
+/* On the loop, within open_calls_visit(), for one that `is_cast`. */
+cast_summary cast_summarize(const open_call *open);

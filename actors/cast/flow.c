@@ -23,8 +23,8 @@ static bool has_full_rank(const cast_route *route)
 
 bool cast_has_room(const cast_route *route, bool large)
 {
-    const member_group *group = route->group;
-    assert_locked(&group->job->lock);
+    member_group *group = route->group;
+    assert_locked(members_lock(group));
     size_t window = group->job->net->window, lagging = 0;
     for (uint32_t i = 0; group->slow_casts && i < route->count; i++) {
         size_t own = group->ranks[route->ranks[i]].lagging[large];
@@ -55,7 +55,7 @@ covey_status cast_await_room(cast_route *route, covey_token *call)
         return fail_no_memory();
     *waiter = (mesh_room_waiter){
         {.is_ready = waiter_is_ready, .wake = waiter_wake}, route_retain(route), call_retain(call)};
-    wait_list_add(&route->group->rooms, &route->group->job->lock, &waiter->entry);
+    wait_list_add(&route->group->rooms, members_lock(route->group), &waiter->entry);
     return COVEY_OK;
 }
 
@@ -63,20 +63,20 @@ static void on_room(void *arg, uint32_t rank, const Wire__RankFailure *failure)
 {
     (void)failure;
     member_group *group = arg;
-    lock_take(&group->job->lock);
+    lock_take(members_lock(group));
     (void)map_remove(&group->full, members_place(group, rank));
-    lock_drop(&group->job->lock);
-    wait_list_wake(&group->rooms, &group->job->lock);
+    lock_drop(members_lock(group));
+    wait_list_wake(&group->rooms, members_lock(group));
 }
 
 void cast_note_full(mesh_cast *cast, uint32_t index)
 {
     const cast_route *route = cast->spec.route;
     member_group *group = route->group;
-    lock_take(&cast->job->lock);
+    lock_take(members_lock(group));
     bool known = map_get(&group->full, route->proc_ranks[index]) ||
                  map_put(&group->full, route->proc_ranks[index], group) != COVEY_OK;
-    lock_drop(&cast->job->lock);
+    lock_drop(members_lock(group));
     if (known)
         return;
     cast_spec spec = {
@@ -87,7 +87,7 @@ void cast_note_full(mesh_cast *cast, uint32_t index)
     route_release(spec.route);
 }
 
-/* Under the job's lock, as is the next. The barrier's `lifted` says which ranks have the cast. */
+/* Under the mesh's lock, as is the next. The barrier's `lifted` says which ranks have the cast. */
 static void ranks_reach(mesh_cast *cast, uint32_t first, uint32_t end)
 {
     const cast_route *route = cast->spec.route;
@@ -115,18 +115,18 @@ static bool cast_make_slow(mesh_cast *cast)
     return cast->order.barrier.lifted;
 }
 
-/* Lets go what waited for the cast. Takes over the job's lock, and returns unlocked. */
+/* Lets go what waited for the cast. Takes over the mesh's lock, and returns unlocked. */
 static void progress_publish(mesh_cast *cast)
 {
     member_group *group = cast->spec.route->group;
     bool awaited = !list_empty(&group->rooms);
-    lock_drop(&cast->job->lock);
+    lock_drop(members_lock(group));
     if (cast->state == CAST_QUEUED)
-        barrier_lower(cast->job->net, &cast->order.barrier);
+        barrier_lower(&cast->order.barrier);
     else
-        barriers_review(cast->job->net);
+        barrier_review(&cast->order.barrier);
     if (awaited)
-        wait_list_wake(&group->rooms, &group->job->lock);
+        wait_list_wake(&group->rooms, members_lock(group));
 }
 
 void cast_note_queued(mesh_cast *cast)
@@ -135,7 +135,7 @@ void cast_note_queued(mesh_cast *cast)
         return;
     cast->state = CAST_QUEUED;
     member_group *group = cast->spec.route->group;
-    lock_take(&cast->job->lock);
+    lock_take(members_lock(group));
     if (cast->order.barrier.lifted) {
         ranks_reach(cast, 0, UINT32_MAX);
         group->slow_casts -= cast->charge > 0;
@@ -157,7 +157,7 @@ void cast_note_progress(subcast *sub, const Wire__Report *report)
     if (cast->state == CAST_QUEUED ||
         !(newly_queued || report->slow || report->n_reached || report->n_failures))
         return;
-    lock_take(&cast->job->lock);
+    lock_take(members_lock(cast->spec.route->group));
     if (cast_make_slow(cast)) {
         for (uint32_t at = 0; newly_queued && at < sub->count; at++)
             ranks_reach(cast, subcast_index(sub, at), subcast_index(sub, at) + 1);

@@ -16,9 +16,9 @@ static void *arena_copy(arena *memory, const void *bytes, size_t length)
     return copy ? memcpy(copy, bytes, length) : NULL;
 }
 
-covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure)
+covey_status gather_failure(gathered_results *gathered, const Wire__RankFailure *failure)
 {
-    arena *memory = &batch->memory;
+    arena *memory = &gathered->memory;
     Wire__RankFailure *copy = arena_copy(memory, failure, sizeof *failure);
     if (!copy || !(copy->cause = arena_text(memory, failure->cause)))
         return fail_no_memory();
@@ -29,40 +29,40 @@ covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failur
             return fail_no_memory();
         copy->death->base.n_unknown_fields = 0;
     }
-    return ARRAY_ADD(&batch->failures, copy);
+    return ARRAY_ADD(&gathered->failures, copy);
 }
 
-static covey_status type_number(report_batch *batch, const char *type, uint32_t *number)
+static covey_status type_number(gathered_results *gathered, const char *type, uint32_t *number)
 {
-    char **known = batch->types.items;
-    uint32_t count = (uint32_t)batch->types.count;
+    char **known = gathered->types.items;
+    uint32_t count = (uint32_t)gathered->types.count;
     for (*number = count < TYPES_SEARCHED ? 0 : count - TYPES_SEARCHED; *number < count;
          ++*number) {
         if (strcmp(known[*number], type) == 0)
             return COVEY_OK;
     }
-    char *copy = arena_text(&batch->memory, type);
-    return copy ? ARRAY_ADD(&batch->types, copy) : fail_no_memory();
+    char *copy = arena_text(&gathered->memory, type);
+    return copy ? ARRAY_ADD(&gathered->types, copy) : fail_no_memory();
 }
 
-covey_status gather_reply(report_batch *batch, uint32_t index, const message_view *reply)
+covey_status gather_reply(gathered_results *gathered, uint32_t index, const message_view *reply)
 {
-    size_t end = batch->data.count + reply->length;
+    size_t end = gathered->data.count + reply->length;
     if (end > MOST_DATA_BYTES)
         return fail_no_memory();
-    if (end > batch->data.capacity) {
-        uint8_t *grown = realloc(batch->data.items, 2 * end);
+    if (end > gathered->data.capacity) {
+        uint8_t *grown = realloc(gathered->data.items, 2 * end);
         if (!grown)
             return fail_no_memory();
-        batch->data.items = grown;
-        batch->data.capacity = 2 * end;
+        gathered->data.items = grown;
+        gathered->data.capacity = 2 * end;
     }
     gathered_reply entry = {.index = index, .length = (uint32_t)reply->length};
-    COVEY_TRY(type_number(batch, reply->type ? reply->type : "", &entry.type));
-    COVEY_TRY(ARRAY_ADD(&batch->replies, entry));
+    COVEY_TRY(type_number(gathered, reply->type ? reply->type : "", &entry.type));
+    COVEY_TRY(ARRAY_ADD(&gathered->replies, entry));
     if (reply->length)
-        message_view_write(reply, batch->data.items + batch->data.count);
-    batch->data.count = end;
+        message_view_write(reply, gathered->data.items + gathered->data.count);
+    gathered->data.count = end;
     return COVEY_OK;
 }
 
@@ -98,42 +98,42 @@ covey_status gather_ranges(range_set *ranges, const uint32_t *pairs, size_t numb
     return COVEY_OK;
 }
 
-bool gather_is_empty(const report_batch *batch)
+bool gather_is_empty(const gathered_results *gathered)
 {
-    return !batch->failures.count && !batch->replies.count && !batch->full.count &&
-           !batch->reduced.count && !batch->reached.count;
+    return !gathered->failures.count && !gathered->replies.count && !gathered->full.count &&
+           !gathered->reduced.count && !gathered->reached.count;
 }
 
-Wire__Report gather_report(report_batch *batch, message_view *payload)
+Wire__Report gather_report(gathered_results *gathered, message_view *payload)
 {
     Wire__Report report = WIRE__REPORT__INIT;
-    report.failures = batch->failures.items;
-    report.n_failures = batch->failures.count;
-    report.replies = (uint32_t *)batch->replies.items;
-    report.n_replies = 3 * batch->replies.count;
-    report.types = batch->types.items;
-    report.n_types = batch->types.count;
-    report.full = (uint32_t *)batch->full.items;
-    report.n_full = 2 * batch->full.count;
-    report.reduced = (uint32_t *)batch->reduced.items;
-    report.n_reduced = 2 * batch->reduced.count;
-    report.reached = (uint32_t *)batch->reached.items;
-    report.n_reached = 2 * batch->reached.count;
-    report.total = batch->total.started ? &batch->total.values : NULL;
-    *payload = (message_view){.data = batch->data.items, .length = batch->data.count};
+    report.failures = gathered->failures.items;
+    report.n_failures = gathered->failures.count;
+    report.replies = (uint32_t *)gathered->replies.items;
+    report.n_replies = 3 * gathered->replies.count;
+    report.types = gathered->types.items;
+    report.n_types = gathered->types.count;
+    report.full = (uint32_t *)gathered->full.items;
+    report.n_full = 2 * gathered->full.count;
+    report.reduced = (uint32_t *)gathered->reduced.items;
+    report.n_reduced = 2 * gathered->reduced.count;
+    report.reached = (uint32_t *)gathered->reached.items;
+    report.n_reached = 2 * gathered->reached.count;
+    report.total = gathered->total.started ? &gathered->total.values : NULL;
+    *payload = (message_view){.data = gathered->data.items, .length = gathered->data.count};
     return report;
 }
 
-void gather_clear(report_batch *batch)
+void gather_clear(gathered_results *gathered)
 {
-    void *arrays[] = {batch->failures.items, batch->replies.items, batch->types.items,
-                      batch->data.items,     batch->full.items,    batch->reduced.items,
-                      batch->reached.items};
+    void *arrays[] = {gathered->failures.items, gathered->replies.items, gathered->types.items,
+                      gathered->data.items,     gathered->full.items,    gathered->reduced.items,
+                      gathered->reached.items};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
         free(arrays[i]);
-    values_clear(&batch->total);
-    arena_clear(&batch->memory);
-    *batch = (report_batch){0};
+    values_clear(&gathered->total);
+    arena_clear(&gathered->memory);
+    *gathered = (gathered_results){0};
 }
 
 static bool ranges_are_sound(const uint32_t *pairs, size_t numbers)

@@ -25,11 +25,11 @@ typedef struct {
     range_set full, reduced, reached;
     values_total total;
     arena memory; /* for the failures and the types */
-} report_batch;
+} gathered_results;
 
 /* These copy what they are given, and fail only for memory. */
-covey_status gather_failure(report_batch *batch, const Wire__RankFailure *failure);
-covey_status gather_reply(report_batch *batch, uint32_t index, const message_view *reply);
+covey_status gather_failure(gathered_results *gathered, const Wire__RankFailure *failure);
+covey_status gather_reply(gathered_results *gathered, uint32_t index, const message_view *reply);
 
 /* Adds the indices from `first` up to `end` to `ranges`. */
 covey_status gather_range(range_set *ranges, uint32_t first, uint32_t end);
@@ -37,12 +37,12 @@ covey_status gather_range(range_set *ranges, uint32_t first, uint32_t end);
 /* The same for a report's list of ranges. */
 covey_status gather_ranges(range_set *ranges, const uint32_t *pairs, size_t numbers);
 
-bool gather_is_empty(const report_batch *batch);
+bool gather_is_empty(const gathered_results *gathered);
 
-/* A report and its payload, which point into the batch. */
-Wire__Report gather_report(report_batch *batch, message_view *payload);
+/* A report and its payload, which point into `gathered`. */
+Wire__Report gather_report(gathered_results *gathered, message_view *payload);
 
-void gather_clear(report_batch *batch);
+void gather_clear(gathered_results *gathered);
 
 /* Refuses a report from the wire whose ranges or replies do not add up. */
 covey_status report_check(const Wire__Report *report, const message_view *payload);

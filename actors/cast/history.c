@@ -13,7 +13,7 @@
 
 struct spawn_record {
     bounded_entry entry;
-    uint64_t process;
+    uint64_t process, relay, successor;
     size_t open; /* spawns: a respawn may begin before the old actor's end is known */
 };
 
@@ -62,7 +62,7 @@ void origin_close(local_job *job, cast_origin *origin, uint64_t sequence)
     (void)bounded_retire(&job->relays->origins, &origin->entry);
 }
 
-spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process)
+spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process, uint64_t relay)
 {
     bounded_table *spawns = &job->relays->spawns;
     spawn_record *record = bounded_get(spawns, key);
@@ -75,8 +75,30 @@ spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process)
     }
     bounded_revive(spawns, &record->entry);
     record->process = process;
+    record->relay = relay;
+    record->successor = 0;
     record->open++;
     return record;
+}
+
+void spawn_expect(local_job *job, uint64_t key, uint64_t relay, uint64_t successor)
+{
+    spawn_record *record = bounded_get(&job->relays->spawns, key);
+    if (record && record->relay == relay)
+        record->successor = successor;
+}
+
+uint64_t spawn_expected(local_job *job, uint64_t key)
+{
+    const spawn_record *record = bounded_get(&job->relays->spawns, key);
+    return record ? record->successor : 0;
+}
+
+void spawn_expect_none(local_job *job, uint64_t key)
+{
+    spawn_record *record = bounded_get(&job->relays->spawns, key);
+    if (record)
+        record->successor = 0;
 }
 
 void spawn_record_close(local_job *job, spawn_record *record)
@@ -93,13 +115,19 @@ bool spawn_was_elsewhere(local_job *job, uint64_t key, uint64_t process)
 
 /* ---- Dead agents ---- */
 
-/* At most, and only while casts are being sent. */
+/*
+ * An inquiry is made only while casts are being sent. The pause between two starts at an eighth of
+ * a lease and doubles after every fourth, so the last comes about 500 leases after the loss.
+ */
 #define INQUIRIES_PER_LEASE 8
+#define INQUIRIES_PER_PAUSE 4
+#define MOST_INQUIRIES 40
 
 typedef struct {
     covey_ref agent;
     covey_future *inquiry; /* if it may return */
     int64_t asked_at;
+    unsigned asked;
     char cause[];
 } tombstone;
 
@@ -108,6 +136,11 @@ static void tombstone_inquire(local_job *job, tombstone *dead)
     job->relays->inquiries += !dead->inquiry;
     covey_future_release(dead->inquiry);
     dead->asked_at = clock_now();
+    if (dead->asked++ == MOST_INQUIRIES) {
+        job->relays->inquiries--;
+        dead->inquiry = NULL;
+        return;
+    }
     dead->inquiry =
         request_call(job->runtime->root, dead->agent, OPERATION_SYNC, NULL, COVEY_FOREVER);
 }
@@ -163,8 +196,9 @@ void dead_agents_review(local_job *job)
             dead_agents_review(job);
             return;
         }
-        if (status != COVEY_PENDING &&
-            clock_now() - dead->asked_at > job->runtime->lease / INQUIRIES_PER_LEASE)
+        covey_duration pause = job->runtime->lease / INQUIRIES_PER_LEASE
+                               << dead->asked / INQUIRIES_PER_PAUSE;
+        if (status != COVEY_PENDING && clock_now() - dead->asked_at > pause)
             tombstone_inquire(job, dead);
     }
 }

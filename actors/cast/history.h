@@ -16,7 +16,7 @@ typedef struct relay_tables {
     bounded_table origins, spawns;
     id_map dead_agents;
     size_t inquiries; /* how many of those are being probed */
-    bool resigned;    /* an agent that is out of the job, and relays nothing while it ends */
+    bool resigned;    /* it is out of the job, and relays nothing while it ends */
 } relay_tables;
 
 /* The casts of one sender over one mesh of hosts. They arrive in sequence, except for repeats. */
@@ -39,8 +39,15 @@ void origin_close(local_job *job, cast_origin *origin, uint64_t sequence);
  */
 typedef struct spawn_record spawn_record;
 
-/* NULL if there is no memory. */
-spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process);
+/* `relay` is the id of the spawn's. NULL if there is no memory. */
+spawn_record *spawn_record_open(local_job *job, uint64_t key, uint64_t process, uint64_t relay);
+
+/* If that spawn is still the rank's latest: its messages are now for the actor `successor`. */
+void spawn_expect(local_job *job, uint64_t key, uint64_t relay, uint64_t successor);
+
+/* That actor, until it is spawned; or 0. spawn_expect_none() gives it up. */
+uint64_t spawn_expected(local_job *job, uint64_t key);
+void spawn_expect_none(local_job *job, uint64_t key);
 
 /* That actor has ended. The last SPAWNS_KEPT to end are remembered. Accepts NULL. */
 void spawn_record_close(local_job *job, spawn_record *record);
@@ -51,7 +58,7 @@ bool spawn_was_elsewhere(local_job *job, uint64_t key, uint64_t process);
 /*
  * Casts go around a dead agent. One that the controller or a relay has lost is out of the job, and
  * stays dead. One that only a proc has lost, or that is another job's, may be alive and well: it is
- * probed, and used again once it answers.
+ * probed, ever more rarely and in the end no more, and used again once it answers.
  */
 void dead_agent_add(local_job *job, covey_ref agent, const char *cause);
 

@@ -3,15 +3,15 @@
 #include "actors/cast/sender.h"
 #include "base/clock.h"
 
-/* How long a whole cast waits: many round trips, since each held rank needs its own relay. */
+/* How long a whole cast waits: many round trips, since each delayed rank needs its own relay. */
 #define PATIENCE COVEY_MILLISECONDS(2)
 
 typedef struct {
     subcast sub;
     uint32_t index;
     uint32_t waits;  /* the direct_waits that it still follows */
-    list_node queue; /* a ring with no head: the procs' `holds` has the oldest */
-} held_rank;
+    list_node queue; /* a ring with no head: the procs' `delayed` has the oldest */
+} delayed_rank;
 
 /* Starts as a WAIT_BLOCKS_*, and becomes WAIT_ARRIVED or WAIT_LOST when `arrival` ends. */
 typedef enum {
@@ -28,7 +28,7 @@ typedef struct direct_wait {
     uint32_t index;
     wait_state state;
     covey_future *arrival;
-    held_rank *held;
+    delayed_rank *delayed;
     future_watcher watcher;
     loop_task ended;
 } direct_wait;
@@ -56,94 +56,97 @@ static void subcast_depart(subcast *sub)
         relay_cancel(sub->relay);
 }
 
-/* ---- Held ranks ---- */
+/* ---- Delayed ranks ---- */
 
-static held_rank *held_oldest(const cast_route *route, uint32_t index)
+static delayed_rank *delayed_oldest(const cast_route *route, uint32_t index)
 {
-    return map_get(&route->procs->holds, route->proc_ranks[index]);
+    return map_get(&route->procs->delayed, route->proc_ranks[index]);
 }
 
-/* While the cast is leaving, a rank of it that is held is the newest of its queue. */
-static held_rank *held_find(const mesh_cast *cast, uint32_t index)
+/* While the cast is leaving, a rank of it that is delayed is the newest of its queue. */
+static delayed_rank *delayed_find(const mesh_cast *cast, uint32_t index)
 {
-    held_rank *oldest = held_oldest(cast->spec.route, index);
-    held_rank *newest = oldest ? CONTAINER_OF(oldest->queue.previous, held_rank, queue) : NULL;
+    delayed_rank *oldest = delayed_oldest(cast->spec.route, index);
+    delayed_rank *newest =
+        oldest ? CONTAINER_OF(oldest->queue.previous, delayed_rank, queue) : NULL;
     return newest && newest->sub.cast == cast ? newest : NULL;
 }
 
-static held_rank *held_add(mesh_cast *cast, uint32_t index)
+static delayed_rank *delayed_add(mesh_cast *cast, uint32_t index)
 {
     const cast_route *route = cast->spec.route;
-    held_rank *oldest = held_oldest(route, index);
-    held_rank *held = arena_alloc(&cast->memory, sizeof *held);
-    if (!held ||
-        (!oldest && map_put(&route->procs->holds, route->proc_ranks[index], held) != COVEY_OK))
+    delayed_rank *oldest = delayed_oldest(route, index);
+    delayed_rank *delayed = arena_alloc(&cast->memory, sizeof *delayed);
+    if (!delayed ||
+        (!oldest && map_put(&route->procs->delayed, route->proc_ranks[index], delayed) != COVEY_OK))
         return NULL;
-    *held = (held_rank){.sub = {.cast = cast, .indices = &held->index, .count = 1}, .index = index};
-    list_init(&held->queue);
+    *delayed = (delayed_rank){.sub = {.cast = cast, .indices = &delayed->index, .count = 1},
+                              .index = index};
+    list_init(&delayed->queue);
     if (oldest)
-        list_append(&oldest->queue, &held->queue);
-    list_append(&cast->order.held, &held->sub.node);
+        list_append(&oldest->queue, &delayed->queue);
+    list_append(&cast->order.delayed, &delayed->sub.node);
     cast->order.first.count--;
-    return held;
+    return delayed;
 }
 
-static void held_remove(held_rank *held)
+static void delayed_remove(delayed_rank *delayed)
 {
-    const cast_route *route = held->sub.cast->spec.route;
-    uint32_t proc = route->proc_ranks[held->index];
-    if (list_empty(&held->queue))
-        (void)map_remove(&route->procs->holds, proc);
-    else if (held_oldest(route, held->index) == held) /* replacing a value cannot fail */
-        (void)map_put(&route->procs->holds, proc, CONTAINER_OF(held->queue.next, held_rank, queue));
-    list_remove(&held->queue);
-    list_remove(&held->sub.node);
+    const cast_route *route = delayed->sub.cast->spec.route;
+    uint32_t proc = route->proc_ranks[delayed->index];
+    if (list_empty(&delayed->queue))
+        (void)map_remove(&route->procs->delayed, proc);
+    else if (delayed_oldest(route, delayed->index) == delayed) /* replacing a value cannot fail */
+        (void)map_put(&route->procs->delayed, proc,
+                      CONTAINER_OF(delayed->queue.next, delayed_rank, queue));
+    list_remove(&delayed->queue);
+    list_remove(&delayed->sub.node);
 }
 
 /* Sends the ranks, of any cast, whose turn has come at one of the route's procs. */
-static void held_review(const cast_route *route, uint32_t index)
+static void delayed_review(const cast_route *route, uint32_t index)
 {
-    for (held_rank *oldest; (oldest = held_oldest(route, index)) && !oldest->waits;) {
-        held_remove(oldest);
+    for (delayed_rank *oldest; (oldest = delayed_oldest(route, index)) && !oldest->waits;) {
+        delayed_remove(oldest);
         subcast_depart(&oldest->sub);
     }
 }
 
 /* The sender's own proc has the cast already. */
-static bool can_hold(const mesh_cast *cast, uint32_t index)
+static bool can_delay(const mesh_cast *cast, uint32_t index)
 {
     return !cast->own.call || index != cast->own.index;
 }
 
-/* Holds each rank whose proc is behind, and leaves the rest to the first subcast. */
-static covey_status ranks_hold(mesh_cast *cast)
+/* Delays each rank whose proc is behind, and leaves the rest to the first subcast. */
+static covey_status ranks_delay(mesh_cast *cast)
 {
     const cast_route *route = cast->spec.route;
     uint32_t index;
-    MAP_FOR_EACH (entry, &route->procs->holds) {
-        if (route_find(route, (uint32_t)entry->key, &index) && can_hold(cast, index) &&
-            !held_add(cast, index))
+    MAP_FOR_EACH (entry, &route->procs->delayed) {
+        if (route_find(route, (uint32_t)entry->key, &index) && can_delay(cast, index) &&
+            !delayed_add(cast, index))
             return COVEY_NO_MEMORY;
     }
     for (direct_wait *wait = cast->order.waits; wait; wait = wait->next) {
-        if (wait->state == WAIT_ARRIVED || !can_hold(cast, wait->index))
+        if (wait->state == WAIT_ARRIVED || !can_delay(cast, wait->index))
             continue;
-        held_rank *known = held_find(cast, wait->index);
-        if (!(wait->held = known ? known : held_add(cast, wait->index)))
+        delayed_rank *known = delayed_find(cast, wait->index);
+        if (!(wait->delayed = known ? known : delayed_add(cast, wait->index)))
             return COVEY_NO_MEMORY;
         if (wait->state == WAIT_LOST)
-            wait->held->sub.link_lost = true;
+            wait->delayed->sub.link_lost = true;
         else
-            wait->held->waits++;
+            wait->delayed->waits++;
     }
-    if (list_empty(&cast->order.held))
+    if (list_empty(&cast->order.delayed))
         return COVEY_OK;
     uint32_t *rest = arena_alloc(&cast->memory, route->count * sizeof *rest);
     if (!rest)
         return COVEY_NO_MEMORY;
     cast->order.first.indices = rest;
     for (index = 0; index < route->count; index++) {
-        if (!held_find(cast, index))
+        if (!delayed_find(cast, index))
             *rest++ = index;
     }
     return COVEY_OK;
@@ -152,11 +155,11 @@ static covey_status ranks_hold(mesh_cast *cast)
 void order_force(mesh_cast *cast)
 {
     cast->order.urgent = true;
-    while (!list_empty(&cast->order.held)) {
-        held_rank *held = CONTAINER_OF(cast->order.held.next, held_rank, sub.node);
-        held_remove(held);
-        subcast_depart(&held->sub);
-        held_review(cast->spec.route, held->index);
+    while (!list_empty(&cast->order.delayed)) {
+        delayed_rank *delayed = CONTAINER_OF(cast->order.delayed.next, delayed_rank, sub.node);
+        delayed_remove(delayed);
+        subcast_depart(&delayed->sub);
+        delayed_review(cast->spec.route, delayed->index);
     }
 }
 
@@ -169,9 +172,9 @@ static void cast_depart(mesh_cast *cast)
     subcast *first = &order->first;
     *first = (subcast){.cast = cast, .count = route->count};
     cast->state = CAST_SENT;
-    if (cast->withdrawn || (route->procs && !order->urgent && ranks_hold(cast) != COVEY_OK)) {
-        LIST_FOR_EACH (node, &order->held)
-            held_remove(CONTAINER_OF(node, held_rank, sub.node));
+    if (cast->withdrawn || (route->procs && !order->urgent && ranks_delay(cast) != COVEY_OK)) {
+        LIST_FOR_EACH (node, &order->delayed)
+            delayed_remove(CONTAINER_OF(node, delayed_rank, sub.node));
         first->count = route->count;
         order->unqueued = order->undone = 1;
         list_append(&order->under_way, &first->node);
@@ -186,34 +189,37 @@ static void cast_depart(mesh_cast *cast)
         cast_note_progress(first, &(Wire__Report){.slow = true});
     for (direct_wait *wait = order->waits; wait; wait = wait->next) {
         if (wait->state == WAIT_LOST)
-            held_review(route, wait->index);
+            delayed_review(route, wait->index);
     }
     covey_future_release(&cast->future);
 }
 
-/* Sends the oldest casts, for as long as they wait for nothing. */
-static void unsent_review(local_job *job)
+/* Sends the oldest casts of the line that `cast` is in, for as long as they wait for nothing. */
+static void unsent_review(const mesh_cast *cast)
 {
-    list_node *unsent = &job->unsent_casts;
-    for (;;) {
-        lock_take(&job->lock);
+    /* A cast that fails as it leaves may have had the last reference. */
+    member_group *domain = members_retain(members_domain(cast->spec.route->group));
+    list_node *unsent = &domain->unsent_casts;
+    for (bool more = true; more;) {
+        lock_take(&domain->lock);
         mesh_cast *oldest =
             list_empty(unsent) ? NULL : CONTAINER_OF(unsent->next, mesh_cast, order.unsent);
         bool leaves = oldest && oldest->state == CAST_WAITING && !oldest->order.blocking;
         if (leaves)
             list_remove(&oldest->order.unsent);
-        lock_drop(&job->lock);
-        if (!leaves)
-            return;
-        cast_depart(oldest);
+        more = leaves && !list_empty(unsent);
+        lock_drop(&domain->lock);
+        if (leaves)
+            cast_depart(oldest);
     }
+    members_release(domain);
 }
 
 static void on_patience_end(loop_timer *timer)
 {
     mesh_cast *cast = CONTAINER_OF(timer, mesh_cast, order.patience);
     cast->order.blocking = 0;
-    unsent_review(cast->job);
+    unsent_review(cast);
 }
 
 /* The other ranks do not wait for a proc that is already known to be behind. */
@@ -222,7 +228,7 @@ static void on_start(loop_task *task)
     mesh_cast *cast = CONTAINER_OF(task, mesh_cast, order.start);
     const cast_route *route = cast->spec.route;
     for (direct_wait *wait = cast->order.waits; wait; wait = wait->next) {
-        if (route->count > 1 && !held_oldest(route, wait->index)) {
+        if (route->count > 1 && !delayed_oldest(route, wait->index)) {
             wait->state = WAIT_BLOCKS_CAST;
             cast->order.blocking++;
         }
@@ -230,9 +236,9 @@ static void on_start(loop_task *task)
         future_watch(wait->arrival, &wait->watcher);
     }
     if (cast->order.blocking)
-        loop_timer_start(cast->job->loop, &cast->order.patience, cast->began + PATIENCE);
+        loop_timer_start(cast->job->loop, &cast->order.patience, cast->open.began + PATIENCE);
     cast->state = CAST_WAITING;
-    unsent_review(cast->job);
+    unsent_review(cast);
 }
 
 void order_start(mesh_cast *cast)
@@ -251,13 +257,13 @@ static void on_wait_ended(loop_task *task)
     bool blocked_cast = wait->state == WAIT_BLOCKS_CAST && cast->order.blocking;
     wait->state = future_status(wait->arrival) == COVEY_OK ? WAIT_ARRIVED : WAIT_LOST;
     covey_future_release(wait->arrival);
-    if (wait->held) {
-        wait->held->sub.link_lost |= wait->state == WAIT_LOST;
-        wait->held->waits--;
-        held_review(cast->spec.route, wait->index);
+    if (wait->delayed) {
+        wait->delayed->sub.link_lost |= wait->state == WAIT_LOST;
+        wait->delayed->waits--;
+        delayed_review(cast->spec.route, wait->index);
     } else if (blocked_cast && --cast->order.blocking == 0) {
         (void)loop_timer_stop(cast->job->loop, &cast->order.patience);
-        unsent_review(cast->job);
+        unsent_review(cast);
     }
     covey_future_release(&cast->future);
 }
@@ -289,12 +295,15 @@ covey_status order_prepare(mesh_cast *cast)
 {
     const cast_spec *spec = &cast->spec;
     cast_order *order = &cast->order;
-    order->barrier = (net_barrier){.find = route_find_process, .scope = spec->route};
-    list_init(&order->held);
+    order->barrier = (net_barrier){.find = route_find_process,
+                                   .scope = spec->route,
+                                   .group = members_domain(spec->route->group)->barriers};
+    list_init(&order->delayed);
     list_init(&order->under_way);
     /* The direct messages may be waiting for this very proc to start, or be stuck in it. */
     order->urgent = spec->route->group->kind == MEMBERS_PROCS &&
-                    (spec->operation == OPERATION_SPAWN || spec->operation == OPERATION_KILL);
+                    (spec->operation == OPERATION_SPAWN || spec->operation == OPERATION_KILL ||
+                     spec->operation == OPERATION_TERMINATE);
     return order->urgent ? COVEY_OK
                          : barrier_prepare(cast->job->net, &order->barrier, wait_add, cast);
 }

@@ -2,9 +2,9 @@
  * When a cast may leave the sender. For each proc it must follow the earlier casts, and the direct
  * messages that were sent before it; net/barrier.h says when those have arrived.
  *
- * Casts leave in the order of issue, and each waits only a moment for direct messages. Then it
- * leaves without the procs that are behind. Each of those ranks is *held* in a queue for its proc,
- * and leaves by itself in its turn. So a slow proc keeps no other waiting.
+ * Casts to one mesh of procs leave in the order of issue, and each waits only a moment for direct
+ * messages. Then it leaves without the procs that are behind. Each of those ranks is *delayed* in a
+ * queue for its proc, and leaves by itself in its turn. So a slow proc keeps no other waiting.
  */
 #pragma once
 
@@ -31,17 +31,17 @@ static inline uint32_t subcast_index(const subcast *sub, uint32_t at)
 /* The loop's, once the cast has started. */
 typedef struct {
     net_barrier barrier; /* holds later direct messages, until the cast is queued */
-    list_node unsent;    /* in the job's list, under its lock */
-    bool urgent;         /* it waits for no direct message and no held rank */
+    list_node unsent;    /* in members_domain()'s list, under its lock */
+    bool urgent;         /* it waits for no direct message and no delayed rank */
     loop_task start;
 
     struct direct_wait *waits;
     uint32_t blocking; /* how many of them the whole cast waits for, until `patience` fires */
     loop_timer patience;
 
-    subcast first;             /* the ranks that are not held */
-    list_node held, under_way; /* subcasts */
-    uint32_t unqueued, undone; /* of both */
+    subcast first;                /* the ranks that are not delayed */
+    list_node delayed, under_way; /* subcasts */
+    uint32_t unqueued, undone;    /* of both */
 } cast_order;
 
 /* On the issuing thread: notes the direct messages that the cast must follow. */

@@ -35,7 +35,15 @@ static void relay_abandon(cast_relay *relay)
     relay->state = RELAY_ABANDONED;
     branches_cancel(relay);
     relay_review(relay);
-    if (relay->header->operation != OPERATION_LEASE || relay->sink || job->relays->resigned)
+    if (relay->header->operation == OPERATION_LEASE && !relay->sink)
+        relays_resign(job);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once
+void relays_resign(void *arg)
+{
+    local_job *job = arg;
+    if (job->relays->resigned)
         return;
     job->relays->resigned = true;
     LIST_FOR_EACH (item, &job->relays->all) {
@@ -100,7 +108,7 @@ void relay_free(cast_relay *relay)
     tree_release(relay->tree);
     map_clear(&relay->down.by_number);
     map_clear(&relay->down.skipped);
-    gather_clear(&relay->up.batch);
+    gather_clear(&relay->up.gathered);
     gather_clear(&relay->up.endings);
     arena_clear(&relay->memory);
     free(relay);
@@ -192,7 +200,7 @@ static void closed_cast_answer(cast_relay *scratch, net_peer *from, const frame 
         (header->operation == OPERATION_SPAWN || header->operation == OPERATION_MONITOR))
         relay_fail_all(scratch, header->node, "it has ended, and the cause was lost with a relay");
     message_view payload;
-    Wire__Report report = gather_report(&scratch->up.batch, &payload);
+    Wire__Report report = gather_report(&scratch->up.gathered, &payload);
     report.queued = report.done = true;
     report_send(from, &content->header, &report, &payload);
 }
@@ -206,6 +214,8 @@ static void repeat_take(cast_origin *origin, cast_relay *scratch, net_peer *from
                         const frame *content)
 {
     const Wire__Cast *header = scratch->header;
+    if (header->kind != WIRE__CAST__KIND__REQUEST)
+        reports_withdraw(from, &content->header);
     cast_relay *relay = map_get(&origin->open, header->sequence);
     if (!relay || relay->state == RELAY_ABANDONED) {
         closed_cast_answer(scratch, from, content);
@@ -272,6 +282,9 @@ static covey_status cast_receive(local_job *job, net_peer *from, const frame *co
 {
     if (job->relays->resigned) /* the parent will resend it around this agent */
         return COVEY_OK;
+    if (job->progress && from->root.process == job->own_agent &&
+        content->header.call >= atomic_load_explicit(job->progress, memory_order_relaxed))
+        atomic_store_explicit(job->progress, content->header.call + 1, memory_order_relaxed);
     cast_relay *relay = relay_create(job);
     if (!relay)
         return fail_no_memory();
@@ -283,6 +296,8 @@ static covey_status cast_receive(local_job *job, net_peer *from, const frame *co
     const Wire__Cast *header = relay->header;
     list_append(&job->relays->all, &relay->listed);
     parent_take(relay, from, content, header->depth);
+    if (header->successor_after > 0)
+        relay->successor_from = clock_after(header->successor_after);
     if (header->node)
         relay_reach(relay, header->node, header->state);
     else if (header->state != BRANCH_QUEUED)
@@ -343,6 +358,7 @@ static covey_status report_receive(local_job *job, net_peer *from, const frame *
     if (status == COVEY_OK) {
         lost_hosts_note(branch, report);
         relay_add_report(relay, report, &content->payload);
+        answers_pass_pause(from, relay->header->sender->process);
         if (report->queued || report->done)
             branch_advance(branch, report->done ? BRANCH_DONE : BRANCH_QUEUED);
         relay_review(relay);
@@ -380,7 +396,7 @@ static net_peer *resign_if_at_fault(local_job *job, const net_peer *gone)
                 continue;
             net_peer *above = net_peer_retain(relay->parent);
             relay_abandon(relay);
-            return above;
+            return above; // NOLINT(clang-analyzer-unix.Malloc): it was retained
         }
     }
     return NULL;

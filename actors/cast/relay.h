@@ -50,7 +50,8 @@ struct cast_relay {
     cast_origin *origin;
     net_peer *parent;
     frame_header parent_header;
-    uint32_t depth; /* of the parent */
+    uint32_t depth;         /* of the parent */
+    int64_t successor_from; /* when the header's `successor_after` is over; 0 if it has none */
 
     relay_branches down;
     relay_reports up;
@@ -89,6 +90,9 @@ void relays_init(relay_tables *relays);
 /* The network's events. `arg` is the job, here and below. */
 void relays_receive(void *arg, net_peer *from, const frame *content);
 void relays_lose(local_job *job, net_peer *gone);
+
+/* This process is leaving the job: it takes no more casts, and reports on none. */
+void relays_resign(void *arg);
 
 /* Once every peer is lost: lets go of the casts that wait for a new parent. */
 void relays_close(void *arg);

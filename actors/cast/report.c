@@ -8,14 +8,54 @@
 #define GATHER_TIME COVEY_MILLISECONDS(1)
 #define GATHER_BYTES ((size_t)256 << 10)
 
-void report_send(net_peer *to, const frame_header *of_cast, const Wire__Report *report,
-                 const message_view *payload)
+static frame report_frame(const frame_header *of_cast, const Wire__Report *report,
+                          const message_view *payload)
 {
-    frame content = {
+    return (frame){
         .header = {.kind = FRAME_REPORT, .target = of_cast->target, .call = of_cast->call},
         .meta = message_view_wrap(&report->base),
         .payload = *payload};
+}
+
+void report_send(net_peer *to, const frame_header *of_cast, const Wire__Report *report,
+                 const message_view *payload)
+{
+    frame content = report_frame(of_cast, report, payload);
     net_peer_send(to, &content, of_cast->call, false);
+}
+
+void reports_withdraw(net_peer *to, const frame_header *of_cast)
+{
+    answers_withdraw(
+        to,
+        &(frame_header){.kind = FRAME_REPORT, .target = of_cast->target, .call = of_cast->call});
+}
+
+static void parent_send(cast_relay *relay, const Wire__Report *report, const message_view *payload,
+                        uint16_t flags)
+{
+    frame content = report_frame(&relay->parent_header, report, payload);
+    content.header.flags = flags;
+    answer_send(relay->parent, &content, relay->parent_header.call, relay->header->sender->process);
+}
+
+/* Large replies go in a report of their own, so that they can be withdrawn and nothing else is. */
+static void parent_report(cast_relay *relay, const Wire__Report *report,
+                          const message_view *payload)
+{
+    if (payload->length <= SMALL_MESSAGE_BYTES) {
+        parent_send(relay, report, payload, 0);
+        return;
+    }
+    Wire__Report replies = WIRE__REPORT__INIT, rest = *report;
+    replies.replies = report->replies;
+    replies.n_replies = report->n_replies;
+    replies.types = report->types;
+    replies.n_types = report->n_types;
+    parent_send(relay, &replies, payload, FRAME_WITHDRAWABLE);
+    rest.n_replies = rest.n_types = 0;
+    if (protobuf_c_message_get_packed_size(&rest.base))
+        parent_send(relay, &rest, &(message_view){0}, 0);
 }
 
 static void relay_report(cast_relay *relay, const Wire__Report *report, const message_view *payload)
@@ -23,7 +63,7 @@ static void relay_report(cast_relay *relay, const Wire__Report *report, const me
     if (relay->sink)
         relay->sink(relay->sink_arg, report, payload);
     else if (relay->parent)
-        report_send(relay->parent, &relay->parent_header, report, payload);
+        parent_report(relay, report, payload);
 }
 
 void relay_report_again(cast_relay *relay)
@@ -41,13 +81,13 @@ void relay_flush(cast_relay *relay)
     if (!relay->sink && !relay->parent && relay->state != RELAY_ABANDONED)
         return; /* until it has a parent again */
     message_view payload;
-    Wire__Report report = gather_report(&relay->up.batch, &payload);
+    Wire__Report report = gather_report(&relay->up.gathered, &payload);
     relay->up.told_queued = !relay->down.unqueued;
     report.queued = relay->up.told_queued;
     report.done = list_empty(&relay->down.open);
     report.slow = relay->up.slow;
     relay_report(relay, &report, &payload);
-    gather_clear(&relay->up.batch);
+    gather_clear(&relay->up.gathered);
     if (report.done)
         relay_free(relay);
 }
@@ -71,9 +111,9 @@ void relay_review(cast_relay *relay)
         blob_release(relay->payload.shared);
         relay->payload = (message_view){0};
     }
-    const report_batch *batch = &relay->up.batch;
-    bool news = !gather_is_empty(batch) || (!relay->down.unqueued && !relay->up.told_queued);
-    bool urgent = relay->sink || batch->full.count || batch->data.count > GATHER_BYTES ||
+    const gathered_results *gathered = &relay->up.gathered;
+    bool news = !gather_is_empty(gathered) || (!relay->down.unqueued && !relay->up.told_queued);
+    bool urgent = relay->sink || gathered->full.count || gathered->data.count > GATHER_BYTES ||
                   relay->header->operation != OPERATION_MESSAGE;
     relay_reports *up = &relay->up;
     if (up->flush != FLUSH_POSTED && (list_empty(&relay->down.open) || (news && urgent))) {
@@ -91,7 +131,7 @@ void relay_review(cast_relay *relay)
 
 void relay_add_full(cast_relay *relay, uint32_t index)
 {
-    (void)gather_range(&relay->up.batch.full, index, index + 1);
+    (void)gather_range(&relay->up.gathered.full, index, index + 1);
 }
 
 static bool keeps_endings(const cast_relay *relay)
@@ -108,7 +148,7 @@ void relay_add_failure(cast_relay *relay, uint32_t index, covey_status status, c
     failure.status = status;
     failure.cause = (char *)cause;
     failure.death = (Wire__Death *)death;
-    if (gather_failure(&relay->up.batch, &failure) != COVEY_OK && relay->header->one_way)
+    if (gather_failure(&relay->up.gathered, &failure) != COVEY_OK && relay->header->one_way)
         log_write(COVEY_LOG_ERROR, "no memory to tell the sender that a %s missed a rank: %s",
                   relay->header->type, cause);
     if (keeps_endings(relay))
@@ -129,17 +169,20 @@ static void reply_pass(cast_relay *relay, uint32_t index, const message_view *re
 
 void relay_add_reply(cast_relay *relay, uint32_t index, const message_view *reply)
 {
-    report_batch *batch = &relay->up.batch;
+    gathered_results *gathered = &relay->up.gathered;
+    if (relay->state != RELAY_RUNNING && !relay->sink &&
+        relay->header->operation == OPERATION_MESSAGE)
+        return; /* the caller has given up */
     if (relay->header->reduction) {
-        covey_status status = values_fold_view(&batch->total, relay->header->reduction, reply);
+        covey_status status = values_fold_view(&gathered->total, relay->header->reduction, reply);
         if (status == COVEY_OK)
-            (void)gather_range(&batch->reduced, index, index + 1);
+            (void)gather_range(&gathered->reduced, index, index + 1);
         else
             relay_add_failure(relay, index, status, covey_error(), NULL);
     } else if (reply->length > SMALL_MESSAGE_BYTES && (relay->sink || relay->parent)) {
         reply_pass(relay, index, reply);
     } else {
-        (void)gather_reply(batch, index, reply);
+        (void)gather_reply(gathered, index, reply);
         if (keeps_endings(relay))
             (void)gather_reply(&relay->up.endings, index, reply);
     }
@@ -147,10 +190,10 @@ void relay_add_reply(cast_relay *relay, uint32_t index, const message_view *repl
 
 static void total_take(cast_relay *relay, const Wire__Report *report)
 {
-    report_batch *batch = &relay->up.batch;
-    covey_status status = values_fold(&batch->total, relay->header->reduction, report->total);
+    gathered_results *gathered = &relay->up.gathered;
+    covey_status status = values_fold(&gathered->total, relay->header->reduction, report->total);
     if (status == COVEY_OK)
-        (void)gather_ranges(&batch->reduced, report->reduced, report->n_reduced);
+        (void)gather_ranges(&gathered->reduced, report->reduced, report->n_reduced);
     for (size_t at = 0; status != COVEY_OK && at + 2 <= report->n_reduced; at += 2) {
         for (uint32_t i = report->reduced[at]; i < report->reduced[at + 1]; i++)
             relay_add_failure(relay, i, status, covey_error(), NULL);
@@ -173,9 +216,9 @@ void relay_add_report(cast_relay *relay, const Wire__Report *report, const messa
     message_view reply;
     for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
         relay_add_reply(relay, index, &reply);
-    report_batch *batch = &relay->up.batch;
-    (void)gather_ranges(&batch->full, report->full, report->n_full);
-    (void)gather_ranges(&batch->reached, report->reached, report->n_reached);
+    gathered_results *gathered = &relay->up.gathered;
+    (void)gather_ranges(&gathered->full, report->full, report->n_full);
+    (void)gather_ranges(&gathered->reached, report->reached, report->n_reached);
     if (report->total)
         total_take(relay, report);
 }

@@ -19,8 +19,8 @@ typedef enum {
 } flush_state;
 
 typedef struct {
-    report_batch batch;   /* not yet sent */
-    report_batch endings; /* a spawn's or a monitor's results, kept to tell a new parent */
+    gathered_results gathered; /* not yet sent */
+    gathered_results endings;  /* a spawn's or a monitor's results, kept to tell a new parent */
     flush_state flush;
     loop_task task;
     loop_timer timer;
@@ -47,3 +47,6 @@ void relay_report_again(cast_relay *relay);
 /* Answers the FRAME_CAST whose header is `of_cast`. */
 void report_send(net_peer *to, const frame_header *of_cast, const Wire__Report *report,
                  const message_view *payload);
+
+/* That cast is cancelled: drops its large replies that are still waiting on the link. */
+void reports_withdraw(net_peer *to, const frame_header *of_cast);

@@ -97,7 +97,8 @@ const future_kind cast_kind = {.destroy = cast_destroy,
                                .count = cast_count,
                                .result = cast_result,
                                .reply = cast_reply,
-                               .rank = cast_rank};
+                               .rank = cast_rank,
+                               .borrows_loop = true};
 
 /* Gives results, in the order of arrival, to the covey_mesh_next() calls that wait. */
 static void takers_serve(mesh_cast *cast)
@@ -154,14 +155,11 @@ static void cast_conclude(mesh_cast *cast)
     if (!results->given_up)
         cast_note_queued(cast);
     if (cast_is_call(cast)) {
-        runtime_uncount_call(cast->job->runtime, NULL);
+        open_calls_remove(&cast->job->runtime->calls, &cast->open);
         const tracer *trace = runtime_tracer(cast->job->runtime);
         if (trace)
-            trace->call(cast->job->runtime, cast->type, cast->began, results->first_status);
+            trace->call(cast->job->runtime, cast->type, cast->open.began, results->first_status);
     }
-    lock_take(&cast->job->lock);
-    list_remove(&cast->open);
-    lock_drop(&cast->job->lock);
     if (results->total.started) {
         message_view total = message_view_wrap(&results->total.values.base);
         if (!(results->reduced.mail = envelope_encoded(&total, NULL)) &&
@@ -174,7 +172,7 @@ static void cast_conclude(mesh_cast *cast)
         covey_future_release(&cast->future);
 }
 
-/* Follows each batch of results. */
+/* Follows the results of each report. */
 static void results_publish(mesh_cast *cast)
 {
     if (cast->results.arrived == cast->results.known)

@@ -1,5 +1,7 @@
 #include "actors/cast/route.h"
 
+#include <string.h>
+
 typedef struct {
     arena *memory;
     Wire__TreeNode *top;
@@ -32,46 +34,39 @@ static Wire__TreeNode *node_of(tree_builder *builder, uint32_t host)
     return node;
 }
 
-/* A host's ranks come one after another, so its runs are the last in `runs`. */
-static void run_add(Wire__TreeNode *node, uint32_t **runs, uint32_t rank, uint32_t index)
+static bool run_add(Wire__TreeNode *node, arena *memory, uint32_t rank, uint32_t index)
 {
     uint32_t *last = node->n_runs ? node->runs + node->n_runs - 4 : NULL;
     if (last && index == last[3] + last[2] &&
         (last[2] == 1 || rank == last[0] + last[1] * last[2])) {
         last[1] = (rank - last[0]) / last[2];
         last[2]++;
-        return;
+        return true;
     }
-    uint32_t *run = *runs;
-    *runs += 4;
-    node->runs = last ? node->runs : run;
+    if (!last || !(node->n_runs & (node->n_runs - 1))) { /* it is full at each power of two */
+        uint32_t *more = arena_alloc(memory, (last ? 2 * node->n_runs : 4) * sizeof *more);
+        if (!more)
+            return false;
+        node->runs = last ? memcpy(more, node->runs, node->n_runs * sizeof *more) : more;
+    }
+    memcpy(node->runs + node->n_runs, (uint32_t[]){rank, 1, 1, index}, 4 * sizeof(uint32_t));
     node->n_runs += 4;
-    run[0] = rank, run[1] = 1, run[2] = 1, run[3] = index;
+    return true;
 }
 
 static covey_status tree_build(const cast_route *route, const uint32_t *indices,
                                tree_builder *builder)
 {
-    uint32_t *runs = arena_alloc(builder->memory, (size_t)builder->count * 4 * sizeof *runs);
-    if (!runs || !(builder->top = arena_alloc(builder->memory, sizeof *builder->top)))
+    if (!(builder->top = arena_alloc(builder->memory, sizeof *builder->top)))
         return fail_no_memory();
     wire__tree_node__init(builder->top);
     for (uint32_t i = 0; i < builder->count; i++) {
-        uint32_t index = indices ? indices[i] : i, rank = route->proc_ranks[index];
-        Wire__TreeNode *node =
-            node_of(builder, route->procs ? members_place(route->procs, rank) : rank);
-        if (!node)
+        uint32_t index = indices ? indices[i] : i;
+        Wire__TreeNode *node = node_of(builder, route->rank_hosts[index]);
+        if (!node || !run_add(node, builder->memory, route->proc_ranks[index], index))
             return fail_no_memory();
-        run_add(node, &runs, rank, index);
     }
     return COVEY_OK;
-}
-
-static const member_group *hosts_under(const member_group *group)
-{
-    while (group->base)
-        group = group->base;
-    return group;
 }
 
 covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,
@@ -81,7 +76,7 @@ covey_status route_build_tree(const cast_route *route, const uint32_t *indices, 
     if (!tree)
         return fail_no_memory();
     tree_builder builder = {
-        .memory = &tree->memory, .hosts = hosts_under(route->group), .count = count};
+        .memory = &tree->memory, .hosts = members_hosts(route->group), .count = count};
     covey_status status = tree_build(route, indices, &builder);
     map_clear(&builder.by_host);
     tree->top = builder.top;
@@ -92,24 +87,29 @@ covey_status route_build_tree(const cast_route *route, const uint32_t *indices, 
     return status;
 }
 
-covey_status route_to_view(member_group *group, const view *shape, cast_route **made)
+/* `host` is where all of its ranks are to be found, or NULL for where they are now. */
+static covey_status route_make(member_group *group, const view *shape, const uint32_t *host,
+                               cast_route **made)
 {
     uint32_t count = view_size(shape);
-    cast_route *route = malloc(sizeof *route + 2 * count * sizeof(uint32_t));
+    cast_route *route = malloc(sizeof *route + 3 * count * sizeof(uint32_t));
     if (!route)
         return fail_no_memory();
     member_group *procs = group->kind == MEMBERS_ACTORS ? group->base : group;
     *route = (cast_route){.references = 1,
                           .group = members_retain(group),
                           .procs = procs->base ? procs : NULL,
-                          .hosts = hosts_under(group)->id,
+                          .hosts = members_hosts(group)->id,
+                          .moves = group->moves,
                           .count = count,
                           .ranks = (uint32_t *)(route + 1),
-                          .proc_ranks = (uint32_t *)(route + 1) + count};
+                          .proc_ranks = (uint32_t *)(route + 1) + count,
+                          .rank_hosts = (uint32_t *)(route + 1) + 2 * (size_t)count};
     for (uint32_t i = 0; i < count; i++) {
         route->ranks[i] = view_resolve(shape, i);
         route->proc_ranks[i] =
             procs == group ? route->ranks[i] : members_place(group, route->ranks[i]);
+        route->rank_hosts[i] = host ? *host : members_host(group, route->ranks[i]);
     }
     covey_status status = route_build_tree(route, NULL, count, &route->tree);
     if (status == COVEY_OK)
@@ -119,9 +119,19 @@ covey_status route_to_view(member_group *group, const view *shape, cast_route **
     return status;
 }
 
+covey_status route_to_view(member_group *group, const view *shape, cast_route **made)
+{
+    return route_make(group, shape, NULL, made);
+}
+
+covey_status route_to_rank_on(member_group *group, uint32_t rank, uint32_t host, cast_route **made)
+{
+    return route_make(group, &(view){.depth = 1, .levels[0].offset = rank}, &host, made);
+}
+
 covey_status route_to_rank(member_group *group, uint32_t rank, cast_route **made)
 {
-    return route_to_view(group, &(view){.depth = 1, .levels[0].offset = rank}, made);
+    return route_to_rank_on(group, rank, members_host(group, rank), made);
 }
 
 cast_route *route_retain(cast_route *route)

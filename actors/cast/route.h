@@ -9,7 +9,7 @@
 #include "actors/shape/members.h"
 
 /* It does not change once it is built. */
-typedef struct {
+typedef struct cast_route {
     _Atomic size_t references;
     member_group *group;
     member_group *procs; /* NULL for hosts */
@@ -17,11 +17,17 @@ typedef struct {
     uint32_t count;
     uint32_t *ranks;      /* in `group`, for each result index */
     uint32_t *proc_ranks; /* rising */
-    cast_tree *tree;      /* the top node stands for the sender */
+    uint32_t *rank_hosts;
+    uint32_t moves;           /* the group's, when it was built */
+    struct cast_route *older; /* for a handle, which keeps those that moves have outdated */
+    cast_tree *tree;          /* the top node stands for the sender */
 } cast_route;
 
 covey_status route_to_view(member_group *group, const view *shape, cast_route **made);
 covey_status route_to_rank(member_group *group, uint32_t rank, cast_route **made);
+
+/* For the spawn that takes a rank to another host. */
+covey_status route_to_rank_on(member_group *group, uint32_t rank, uint32_t host, cast_route **made);
 
 /* The tree for `count` rising result indices of the route; NULL is all of them. */
 covey_status route_build_tree(const cast_route *route, const uint32_t *indices, uint32_t count,

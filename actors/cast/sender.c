@@ -10,7 +10,7 @@
 
 static covey_status admission_check(const local_job *job, const cast_spec *spec)
 {
-    assert_locked(&job->lock);
+    assert_locked(members_lock(spec->route->group));
     if (job->closed)
         return fail(COVEY_STOPPED, "the runtime has been destroyed");
     if (spec->operation == OPERATION_MESSAGE && !cast_has_room(spec->route, cast_is_large(spec)))
@@ -46,11 +46,13 @@ static mesh_cast *cast_create(local_job *job, const cast_spec *spec)
     header->procs = route->procs ? route->procs->id : 0;
     header->actor = route->group->kind == MEMBERS_ACTORS ? route->group->id : 0;
     header->one_way = spec->one_way;
+    header->successor = spec->successor;
+    header->successor_after = spec->successor_after;
     header->reduction = spec->reduction;
-    cast->began = clock_now();
+    cast->open.began = clock_now();
     cast->charge = spec->operation == OPERATION_MESSAGE ? spec->content.length + CAST_OVERHEAD : 0;
     cast->results.ranks = (rank_result *)(cast + 1);
-    list_init(&cast->open);
+    cast->open.is_cast = true;
     list_init(&cast->results.takers);
     return cast;
 }
@@ -91,19 +93,17 @@ static void own_deliver(mesh_cast *cast)
 }
 
 /*
- * Under the job's lock, so that barriers and `unsent_casts` have one order. Otherwise a cast could
+ * Under the mesh's lock, so that barriers and `unsent_casts` have one order. Otherwise a cast could
  * wait for a direct message that is held by the cast behind it.
  */
 static void cast_enter(mesh_cast *cast)
 {
-    local_job *job = cast->job;
     const cast_route *route = cast->spec.route;
-    barrier_raise(job->net, &cast->order.barrier);
+    barrier_raise(&cast->order.barrier);
     route->group->unqueued[cast_is_large(&cast->spec)] += cast->charge;
-    list_append(&job->unsent_casts, &cast->order.unsent);
+    list_append(&members_domain(route->group)->unsent_casts, &cast->order.unsent);
     if (!cast_is_call(cast))
         return;
-    list_append(&job->mesh_calls, &cast->open);
     for (uint32_t i = 0; i < route->count; i++)
         route->group->ranks[route->ranks[i]].calls++;
 }
@@ -113,14 +113,15 @@ static covey_status cast_admit(mesh_cast *cast)
     local_job *job = cast->job;
     COVEY_TRY(order_prepare(cast));
     if (cast_is_call(cast))
-        COVEY_TRY(runtime_count_call(job->runtime, NULL));
-    lock_take(&job->lock);
+        COVEY_TRY(open_calls_add(&job->runtime->calls, &cast->open));
+    small_lock *lock = members_lock(cast->spec.route->group);
+    lock_take(lock);
     covey_status status = admission_check(job, &cast->spec);
     if (status == COVEY_OK)
         cast_enter(cast);
-    lock_drop(&job->lock);
+    lock_drop(lock);
     if (status != COVEY_OK && cast_is_call(cast))
-        runtime_uncount_call(job->runtime, NULL);
+        open_calls_remove(&job->runtime->calls, &cast->open);
     return status;
 }
 
@@ -149,15 +150,15 @@ static void deadline_start(mesh_cast *cast)
         return;
     cast->deadline.fire = on_deadline;
     covey_future_retain(&cast->future);
-    loop_timer_start(cast->job->loop, &cast->deadline, clock_add(cast->began, timeout));
+    loop_timer_start(cast->job->loop, &cast->deadline, clock_add(cast->open.began, timeout));
 }
 
 covey_status cast_issue(const cast_spec *spec, covey_future **future)
 {
     local_job *job = spec->route->group->job;
-    lock_take(&job->lock); /* a first look, to spare the copy */
+    lock_take(members_lock(spec->route->group)); /* a first look, to spare the copy */
     covey_status status = admission_check(job, spec);
-    lock_drop(&job->lock);
+    lock_drop(members_lock(spec->route->group));
     COVEY_TRY(status);
     mesh_cast *cast = cast_create(job, spec);
     if (!cast)
@@ -189,19 +190,17 @@ covey_future *cast_call(const cast_spec *spec)
     return future ? future : future_ended(status);
 }
 
-void casts_visit(local_job *job, void (*visit)(const cast_summary *call, void *arg), void *arg)
+cast_summary cast_summarize(const open_call *open)
 {
-    lock_take(&job->lock);
-    LIST_FOR_EACH (node, &job->mesh_calls) {
-        const mesh_cast *cast = CONTAINER_OF(node, mesh_cast, open);
-        const cast_route *route = cast->spec.route;
-        uint32_t first = 0;
-        while (first + 1 < route->count && cast->results.ranks[first].known)
-            first++;
-        visit(&(cast_summary){cast->spec.sender, cast->type, cast->began, route->count,
-                              route->count - cast->results.arrived,
-                              members_ref(route->group, route->ranks[first])},
-              arg);
-    }
-    lock_drop(&job->lock);
+    const mesh_cast *cast = CONTAINER_OF(open, const mesh_cast, open);
+    const cast_route *route = cast->spec.route;
+    uint32_t first = 0;
+    while (first + 1 < route->count && cast->results.ranks[first].known)
+        first++;
+    return (cast_summary){cast->spec.sender,
+                          cast->type,
+                          open->began,
+                          route->count,
+                          route->count - cast->results.arrived,
+                          members_ref(route->group, route->ranks[first])};
 }

@@ -12,7 +12,7 @@
 typedef enum {
     CAST_ISSUED,  /* admitted, but the loop has not seen it */
     CAST_WAITING, /* for the casts before it to leave, and briefly for direct messages */
-    CAST_SENT,    /* each rank is on its way, or held */
+    CAST_SENT,    /* each rank is on its way, or delayed */
     CAST_QUEUED,  /* each rank has it in its mailbox, or never will; the payload is freed */
 } cast_state;
 
@@ -24,9 +24,8 @@ struct mesh_cast {
     Wire__Cast header;
     Covey__Ref sender;
     char type[NAME_BYTES + 1];
-    int64_t began;
     loop_timer deadline; /* holds a reference while it runs */
-    list_node open;      /* in the job's list of mesh calls */
+    open_call open;      /* listed only if it is a user's call */
     size_t charge;       /* against the window */
     arena memory;
 
@@ -48,7 +47,7 @@ static inline bool cast_is_call(const mesh_cast *cast)
     return cast->spec.operation == OPERATION_MESSAGE && !cast->spec.one_way;
 }
 
-/* Back-pressure (flow.c). Under the job's lock. */
+/* Back-pressure (flow.c). Under members_lock(). */
 bool cast_has_room(const cast_route *route, bool large);
 
 /* On the loop, as are the rest: refuses casts to that rank until its mailbox has room. */

@@ -3,6 +3,7 @@
 #include "actor/call.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
+#include "actor/work.h"
 #include "actors/agent/agent.h"
 #include "actors/cast/cast.h"
 #include "actors/shape/members.h"
@@ -55,8 +56,11 @@ static char *builder_text(snapshot_builder *builder, const char *text)
     } while (0)
 
 /* Keeps pointers to the names of types and handlers, which outlive the actors. */
-static bool actor_describe(covey_ctx *actor, int64_t now, Wire__Snapshot__Actor *about)
+static bool actor_describe(snapshot_builder *builder, covey_ctx *actor,
+                           Wire__Snapshot__Actor *about)
 {
+    int64_t now = builder->now, since = 0;
+    char work[WORK_NAME_BYTES] = "";
     lock_take(&actor->lock);
     bool alive = actor->type && actor->phase != ACTOR_CLEANED;
     if (alive) {
@@ -66,13 +70,15 @@ static bool actor_describe(covey_ctx *actor, int64_t now, Wire__Snapshot__Actor 
         about->type = (char *)actor->type->name;
         about->ending = actor->phase == ACTOR_ENDING || actor->killed;
         about->mailbox_bytes = (actor->gate & GATE_CHARGE) * CHARGE_UNIT;
-        if (running) {
-            int64_t since = actor->since;
+        if (!works_describe(actor, work, &since) && running) {
+            since = actor->since;
             about->handler = (char *)running;
-            about->handler_age = now > since ? now - since : 0;
         }
     }
     lock_drop(&actor->lock);
+    if (*work)
+        about->handler = builder_text(builder, work);
+    about->handler_age = *about->handler && now > since ? now - since : 0;
     return alive;
 }
 
@@ -100,7 +106,7 @@ static void add_actors(snapshot_builder *builder, covey_runtime *runtime)
     for (uint32_t index = 0; ranked && index < used; index++) {
         Wire__Snapshot__Actor about = WIRE__SNAPSHOT__ACTOR__INIT;
         covey_ctx *actor = slot_of(&runtime->slots, GATE_GENERATION | index);
-        if (!actor || !actor_describe(actor, builder->now, &about))
+        if (!actor || !actor_describe(builder, actor, &about))
             continue;
         snapshot->actor_count++;
         snapshot->running_count += *about.handler != '\0';
@@ -121,11 +127,8 @@ static void add_actors(snapshot_builder *builder, covey_runtime *runtime)
         qsort(snapshot->actors, snapshot->n_actors, sizeof *snapshot->actors, by_id);
 }
 
-static void add_call(const cast_summary *call, void *arg)
+static void add_call(snapshot_builder *builder, const cast_summary *call)
 {
-    snapshot_builder *builder = arg;
-    if (builder->snapshot.n_calls == builder->most)
-        return;
     Wire__Snapshot__Call about = WIRE__SNAPSHOT__CALL__INIT;
     about.caller = call->caller;
     about.callee_process = call->first_waiting.process;
@@ -137,22 +140,19 @@ static void add_call(const cast_summary *call, void *arg)
     BUILDER_ADD(builder, calls, about);
 }
 
-static void add_calls(snapshot_builder *builder, covey_runtime *runtime)
+static bool add_open_call(open_call *open, void *arg)
 {
-    casts_visit(builder->job, add_call, builder);
-    lock_take(&runtime->calls_lock);
-    builder->snapshot.call_count = runtime->call_count;
-    LIST_FOR_EACH (node, &runtime->calls) {
-        const covey_token *call = CONTAINER_OF(node, covey_token, open);
-        if (builder->snapshot.n_calls == builder->most)
-            break;
-        add_call(&(cast_summary){.caller = call->caller,
-                                 .type = call->type,
-                                 .began = call->began,
-                                 .first_waiting = call->callee},
-                 builder);
-    }
-    lock_drop(&runtime->calls_lock);
+    snapshot_builder *builder = arg;
+    if (builder->snapshot.n_calls == builder->most)
+        return false;
+    const covey_token *call = CONTAINER_OF(open, covey_token, open);
+    cast_summary summary = open->is_cast ? cast_summarize(open)
+                                         : (cast_summary){.caller = call->caller,
+                                                          .type = call->type,
+                                                          .began = open->began,
+                                                          .first_waiting = call->callee};
+    add_call(builder, &summary);
+    return true;
 }
 
 static covey_status add_transport(snapshot_builder *builder, covey_transport *transport)
@@ -270,7 +270,7 @@ static covey_status serve_snapshot(covey_runtime *runtime, request *req)
     builder.snapshot.cpu_time = clock_read(CLOCK_PROCESS_CPUTIME_ID);
     builder.snapshot.resident_bytes = resident_bytes();
     add_actors(&builder, runtime);
-    add_calls(&builder, runtime);
+    builder.snapshot.call_count = open_calls_visit(&runtime->calls, add_open_call, &builder);
     covey_transport *transport = self->transport;
     covey_status status = transport ? add_transport(&builder, transport) : COVEY_OK;
     add_hosts_and_procs(&builder, self->role == WIRE__SNAPSHOT__ROLE__CONTROLLER);

@@ -127,7 +127,8 @@ static void on_dialed(void *arg, conn_stream *stream, covey_status status)
 static void dial_begin(void *arg)
 {
     recorder *self = arg;
-    connect_options options = {self->dialed->loop, &self->secret, PURPOSE_TRACE, on_dialed, self};
+    connect_options options = {self->dialed->loop, &self->secret, PURPOSE_TRACE, on_dialed,
+                               .arg = self};
     net_dial *dial;
     covey_status status =
         dial_start(&options, dial_target_tcp(&self->launcher), clock_after(self->patience), &dial);

@@ -2,10 +2,13 @@
 
 #include "actors/cast/cast.h"
 #include "actors/job/job.h"
+#include "actors/shape/spares.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "base/wait_list.h"
 
 #include <covey/mesh.h>
+#include <unistd.h>
 
 typedef struct {
     wait_entry entry;
@@ -19,9 +22,9 @@ static bool hosts_are_enough(wait_entry *entry)
 {
     hosts_waiter *waiter = CONTAINER_OF(entry, hosts_waiter, entry);
     const local_job *job = waiter->job;
-    waiter->status = job->closed ? COVEY_STOPPED : COVEY_OK;
-    return job->closed || waiter->call->claimed ||
-           (job->hosts && job->hosts->count >= waiter->count);
+    bool ended = job->leases->waits_ended;
+    waiter->status = ended ? COVEY_STOPPED : COVEY_OK;
+    return ended || waiter->call->claimed || (job->hosts && job->hosts->count >= waiter->count);
 }
 
 static void hosts_waiter_wake(wait_entry *entry)
@@ -47,10 +50,17 @@ covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count)
     return &call->future;
 }
 
-/* Only logs: the owners of that host's procs are told through their own spawns. */
+void hosts_end_waits(local_job *job)
+{
+    job->leases->waits_ended = true;
+    wait_list_wake(&job->leases->waiters, &job->lock);
+}
+
+/* The owners of that host's procs are told through their own spawns. */
 static void on_lease_end(void *arg, uint32_t host, const Wire__RankFailure *failure)
 {
-    (void)arg;
+    const member_group *hosts = arg;
+    host_note_lost(hosts->job, hosts->agents[host].process);
     log_write(COVEY_LOG_INFO, "host %u has left the job: %s", host, failure ? failure->cause : "");
 }
 
@@ -62,8 +72,10 @@ static covey_status hosts_lease(member_group *hosts, uint32_t first)
 {
     assert_locked(&hosts->job->leases->lock);
     view added = {1, {{first, 1, {hosts->count - first}, {1}}}, {""}};
-    cast_spec spec = {
-        .operation = OPERATION_LEASE, .timeout = COVEY_FOREVER, .on_result = on_lease_end};
+    cast_spec spec = {.operation = OPERATION_LEASE,
+                      .timeout = COVEY_FOREVER,
+                      .on_result = on_lease_end,
+                      .arg = hosts};
     COVEY_TRY(route_to_view(hosts, &added, &spec.route));
     covey_future *lease = NULL;
     covey_status status = cast_issue(&spec, &lease);
@@ -85,11 +97,33 @@ covey_status hosts_add(local_job *job, const covey_ref *agents, uint32_t count, 
         lock_take(&job->lock);
         job->hosts = hosts;
         lock_drop(&job->lock);
+        if (earlier)
+            hosts_note_newer(earlier, hosts);
     }
     pthread_mutex_unlock(&job->leases->lock);
     members_release(status == COVEY_OK ? earlier : hosts);
     wait_list_wake(&job->leases->waiters, &job->lock);
     return status;
+}
+
+covey_status hosts_serve_settings(covey_runtime *runtime, request *req)
+{
+    (void)runtime;
+    char *entries[SETTING_TOTAL];
+    Wire__Settings settings = WIRE__SETTINGS__INIT;
+    settings.entries = entries;
+    for (char **entry = environ; *entry && settings.n_entries < SETTING_TOTAL; entry++) {
+        if (setting_is_shared(*entry))
+            entries[settings.n_entries++] = *entry;
+    }
+    message_view reply = message_view_wrap(&settings.base);
+    call_answer(req->call, &reply);
+    return COVEY_OK;
+}
+
+covey_future *job_ask_settings(covey_ctx *ctx, covey_ref controller)
+{
+    return request_call(ctx, controller, OPERATION_SETTINGS, NULL, ctx->runtime->lease);
 }
 
 covey_status hosts_serve_offer(covey_runtime *runtime, request *req)
@@ -127,13 +161,35 @@ static void on_lease_cancelled(future_watcher *watcher, covey_future *call)
 
 covey_status hosts_serve_lease(covey_runtime *runtime, request *req)
 {
-    (void)runtime;
+    local_job *job = runtime->job;
+    lock_take(&job->lock);
+    job->leases->controller = req->from;
+    lock_drop(&job->lock);
     future_watcher *watcher = malloc(sizeof *watcher);
     if (!watcher)
         return fail_no_memory();
     watcher->fire = on_lease_cancelled;
     future_watch(&req->call->future, watcher);
     return COVEY_OK;
+}
+
+covey_ref hosts_controller(local_job *job)
+{
+    lock_take(&job->lock);
+    covey_ref controller = job->leases->controller;
+    lock_drop(&job->lock);
+    return controller;
+}
+
+bool hosts_note_leaving(local_job *job, uint64_t agent)
+{
+    host_note_lost(job, agent);
+    member_group *hosts = job_hosts(job);
+    bool none_left = true;
+    for (uint32_t i = 0; hosts && none_left && i < hosts->count; i++)
+        none_left = host_is_lost(job, hosts->agents[i].process);
+    members_release(hosts);
+    return none_left;
 }
 
 void hosts_close(local_job *job)
@@ -146,7 +202,7 @@ void hosts_close(local_job *job)
     lock_drop(&job->lock);
     pthread_mutex_unlock(&job->leases->lock);
     members_release(hosts);
-    wait_list_wake(&job->leases->waiters, &job->lock);
+    hosts_end_waits(job);
     MAP_FOR_EACH (entry, &job->leases->calls) {
         covey_future_cancel(entry->value);
         (void)covey_finish(entry->value);

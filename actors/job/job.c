@@ -3,21 +3,29 @@
 
 #include "actor/dedicated.h"
 #include "actors/agent/agent.h"
+#include "actors/agent/program.h"
 #include "actors/cast/relay.h"
 #include "actors/inspect/inspect.h"
 #include "actors/job/hosts.h"
 #include "actors/job/service.h"
+#include "actors/job/signals.h"
 #include "actors/job/transport.h"
 #include "actors/mesh/supervisor.h"
 #include "actors/shape/bootstrap.h"
 #include "base/settings.h"
+#include "conn/libssl.h"
 
 #include <string.h>
 #include <unistd.h>
 
+#ifndef FOR_PYTHON
+#define FOR_PYTHON 0
+#endif
+
 /* The shared state and the parts that it points to, in one allocation. */
 typedef struct {
     local_job job;
+    program_table programs;
     relay_tables relays;
     supervisor_list supervisors;
     inspector inspector;
@@ -49,9 +57,11 @@ static void do_nothing(void *arg)
 static void job_leave(covey_runtime *runtime)
 {
     local_job *job = runtime->job;
+    signals_release(job);
     if (job->agent)
         agent_halt(job->agent, COVEY_FOREVER);
     hosts_close(job);
+    members_release_kept(job);
     names_close(job->names);
     if (job->net) {
         /*
@@ -65,6 +75,7 @@ static void job_leave(covey_runtime *runtime)
         loop_call(job->loop, relays_close, job);
     }
     agent_destroy(job->agent);
+    programs_close(job->programs);
     job_transport_close(job->transport);
     recorder_finish(job->inspector->recorder);
     job_record_remove(atomic_exchange(&job->inspector->record, NULL));
@@ -77,6 +88,8 @@ static void job_dispose(covey_runtime *runtime)
     relays_free(job);
     network_free(job->net);
     map_clear(&job->members);
+    map_clear(&job->lost_hosts);
+    progress_detach(job->progress);
     free(job);
 }
 
@@ -89,17 +102,17 @@ static local_job *job_create(covey_runtime *runtime, const net_address *bind)
                                  .loop = runtime->loop,
                                  .bind = *bind,
                                  .agent_pid = getpid(),
+                                 .programs = &parts->programs,
                                  .relays = &parts->relays,
                                  .supervisors = &parts->supervisors,
                                  .inspector = &parts->inspector,
                                  .leases = &parts->leases,
                                  .names = &parts->names,
                                  .transport = &parts->transport},
+                         .programs.lock = PTHREAD_MUTEX_INITIALIZER,
                          .supervisors.lock = PTHREAD_MUTEX_INITIALIZER,
                          .leases.lock = PTHREAD_MUTEX_INITIALIZER,
                          .transport.lock = PTHREAD_MUTEX_INITIALIZER};
-    list_init(&parts->job.unsent_casts);
-    list_init(&parts->job.mesh_calls);
     relays_init(&parts->relays);
     list_init(&parts->supervisors.all);
     list_init(&parts->leases.waiters);
@@ -122,6 +135,8 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     runtime->leave = job_leave;
     runtime->dispose = job_dispose;
     runtime->services[OPERATION_LOOKUP] = names_serve_lookup;
+    runtime->services[OPERATION_PROGRAM] = program_serve;
+    runtime->services[OPERATION_MOVED] = mesh_serve_moved;
     network_events events = {job, relays_receive, on_lost, agent_child_unlinked};
     COVEY_TRY(network_create(runtime, secret, advertise, &events));
     job->net = runtime->network;
@@ -129,8 +144,15 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     return COVEY_OK;
 }
 
+/*
+ * A proc that talks only to its agent never needs OpenSSL, so a proc leaves it to the first
+ * handshake that does. The rest load it now: that reports its absence at once, and spares the loop
+ * a wait for another thread's dlopen(). So does a Python proc, where an import can take a lease.
+ */
 static covey_status job_listen(local_job *job)
 {
+    if (!job->net->connections.agent.process || FOR_PYTHON)
+        COVEY_TRY(libssl_load());
     net_address bind = job->bind;
     return network_listen(job->net, &bind);
 }
@@ -140,8 +162,12 @@ covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *opti
     local_job *job;
     COVEY_TRY(job_begin(runtime, &options->secret, &options->bind, &options->advertise, &job));
     runtime->services[OPERATION_LEASE] = hosts_serve_lease;
+    runtime->services[OPERATION_SIGNAL] = signals_serve_in_agent;
+    runtime->services[OPERATION_SIGNALLED] = signals_serve_report;
+    job->leases->is_agent = true;
+    liveness_join_job(&options->secret, NULL, false);
     COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__AGENT, ""));
-    COVEY_TRY(agent_create(job, options->output, options->output_arg));
+    COVEY_TRY(agent_create(job, true, options->output, options->output_arg));
     return job_listen(job);
 }
 
@@ -157,10 +183,14 @@ covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *se
 static covey_status controller_start(local_job *job, Covey__Ref *const *agents, size_t count)
 {
     covey_runtime *runtime = job->runtime;
+    runtime->services[OPERATION_SETTINGS] = hosts_serve_settings;
     runtime->services[OPERATION_OFFER_HOST] = hosts_serve_offer;
+    runtime->services[OPERATION_SIGNALLED] = signals_serve_report;
     COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__CONTROLLER, ""));
-    if (!count)
-        COVEY_TRY(agent_create(job, NULL, NULL));
+    if (!count) {
+        runtime->services[OPERATION_SIGNAL] = signals_serve_in_agent;
+        COVEY_TRY(agent_create(job, !address_is_loopback(&job->net->address), NULL, NULL));
+    }
     COVEY_TRY(job_listen(job));
     job->inspector->record = job_record_create(&job->net->secret, runtime->self);
     if (!count)
@@ -181,12 +211,20 @@ static covey_status proc_start(local_job *job, const Wire__Bootstrap *bootstrap)
     covey_ref agent_root = covey_ref_from_message(bootstrap->agent);
     runtime->self.port = agent_root.port | PORT_OF_AGENT;
     runtime->services[OPERATION_SPAWN] = rank_spawn;
+    runtime->services[OPERATION_TERMINATE] = signals_serve_in_proc;
     job->own_agent = agent_root.process;
     job->agent_pid = (pid_t)bootstrap->agent_pid;
+    job->progress = progress_attach(job->agent_pid, bootstrap->progress_fd);
     job->procs = bootstrap->procs;
     job->rank = bootstrap->rank;
+    if (bootstrap->pass.len == sizeof(local_pass)) {
+        job->net->connections.agent.process = agent_root.process;
+        memcpy(&job->net->connections.agent.pass, bootstrap->pass.data, sizeof(local_pass));
+    }
     COVEY_TRY(inspector_start(job, WIRE__SNAPSHOT__ROLE__PROC, bootstrap->label));
     COVEY_TRY(hosts_add(job, &agent_root, 1, false));
+    if (runtime->unhandled) /* under covey_main(): before any actor can be spawned here */
+        COVEY_TRY(signals_catch(job));
     COVEY_TRY(job_listen(job));
     net_peer *agent_peer;
     COVEY_TRY(net_peer_get(job->net, &agent_root, &agent_peer));
@@ -212,6 +250,7 @@ static covey_status join_by_bootstrap(covey_runtime *runtime, const Wire__Bootst
     net_address advertise =
         bootstrap->advertise_host.len ? bootstrap_address(bootstrap->advertise_host, 0) : bind;
     COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &job));
+    liveness_join_job(&secret, bootstrap->witness, false);
     if (bootstrap->process)
         runtime->self.process = bootstrap->process;
     return bootstrap->agent ? proc_start(job, bootstrap)
@@ -233,7 +272,7 @@ static covey_status join_alone(covey_runtime *runtime, const covey_join_options 
         COVEY_TRY(address_of_this_host(&advertise));
     local_job *job;
     COVEY_TRY(job_begin(runtime, &secret, &bind, &advertise, &job));
-    job->names->has_random_secret = !*file;
+    liveness_join_job(&secret, NULL, true);
     return controller_start(job, NULL, 0);
 }
 

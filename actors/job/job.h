@@ -12,7 +12,7 @@ typedef struct {
     shared_secret secret;
     net_address bind;      /* also the procs', each with a port of its own */
     net_address advertise; /* its port is ignored */
-    job_output_fn *output;
+    job_output_fn *output; /* NULL for job_output_labelled() */
     void *output_arg;
 } agent_options;
 
@@ -25,6 +25,9 @@ covey_status job_join_as_agent(covey_runtime *runtime, const agent_options *opti
 
 /* Makes a runtime a peer that dials into a job, as `covey ps` does, with no agent or hosts. */
 covey_status job_join_as_visitor(covey_runtime *runtime, const shared_secret *secret);
+
+/* Asks that controller for the settings that its hosts share. The reply is a Wire__Settings. */
+covey_future *job_ask_settings(covey_ctx *ctx, covey_ref controller);
 
 /* Offers `agent` to the controller whose root is `controller`, as one more host. */
 covey_future *job_offer_host(covey_ctx *ctx, covey_ref controller, covey_ref agent);

@@ -3,11 +3,15 @@
  *
  * The job may be ended by the controller's return, by an unhandled failure or by a signal. Only the
  * first cause is printed. A separate thread, the *ender*, then ends the job, since the controller's
- * thread may be blocked anywhere.
+ * thread may be blocked anywhere. Actors and procs get COVEY_STOP_TIMEOUT to save.
  */
 #include "actor/dedicated.h"
 #include "actors/agent/agent.h"
+#include "actors/agent/own_output.h"
 #include "actors/inspect/inspect.h"
+#include "actors/job/catcher.h"
+#include "actors/job/crash.h"
+#include "actors/job/signals.h"
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/settings.h"
@@ -22,7 +26,8 @@
 #include <unistd.h>
 
 #define OUTPUT_GRACE COVEY_MILLISECONDS(500) /* for a stalled reader */
-#define CLEANUP_GRACE COVEY_SECONDS(2)       /* for actors' cleanup functions */
+#define READER_GRACE COVEY_SECONDS(5)        /* for one that has taken nothing */
+#define NOTICE_AFTER COVEY_SECONDS(3)        /* also what agents get to report a late rank */
 #define REAP_GRACE COVEY_SECONDS(10)         /* a killed proc with a GPU exits slowly */
 
 static struct {
@@ -41,16 +46,29 @@ static bool has_room(int fd)
                 OUTPUT_GRACE / COVEY_MILLISECONDS(1)) != 0;
 }
 
-static void cause_print(const char *cause)
+/* Returns false if stderr is full, unless it `waits`. */
+static bool cause_print(const char *cause, bool waits)
 {
     char text[2 * ERROR_MESSAGE_BYTES];
-    if (!has_room(STDERR_FILENO))
-        return;
+    if (!waits && !has_room(STDERR_FILENO))
+        return false;
+    console_break();
     (void)fprintf(stderr, "%s: %s\n", program_invocation_short_name,
                   text_printable(cause, strlen(cause), text, sizeof text));
+    return true;
 }
 
-/* Safe in a signal handler. Returns whether this cause is the first. */
+/* After a failure a slow reader still gets everything. After a signal, a stuck one is given up. */
+static void output_conclude(host_agent *agent, bool cause_printed)
+{
+    bool signalled = program.exit_status > 128;
+    if (agent && agent_drain(agent, signalled ? READER_GRACE : COVEY_FOREVER))
+        (void)cause_print("the rest of the ranks' output is lost, since nothing reads it", false);
+    if (!cause_printed)
+        (void)cause_print(program.cause, !signalled);
+}
+
+/* Returns whether this cause is the first. */
 static bool cause_tell(int exit_status, const char *cause)
 {
     int none = 0;
@@ -70,6 +88,24 @@ static _Noreturn void process_end(void)
     _exit(program.exit_status);
 }
 
+/* Returns whether everything has ended in time. */
+static bool ranks_await(covey_runtime *runtime)
+{
+    covey_duration limit = setting_number(SETTING_STOP_TIMEOUT);
+    if (covey_wait_for(runtime->ended, NOTICE_AFTER + (limit <= NOTICE_AFTER ? limit : 0)) !=
+        COVEY_PENDING)
+        return true;
+    if (limit <= NOTICE_AFTER)
+        return false;
+    char notice[160];
+    (void)snprintf(notice, sizeof notice,
+                   "waiting up to %.3g s (COVEY_STOP_TIMEOUT) for the job to stop; Ctrl-C or "
+                   "another SIGTERM kills it",
+                   clock_seconds(limit));
+    (void)cause_print(notice, false);
+    return covey_wait_for(runtime->ended, limit) != COVEY_PENDING;
+}
+
 static void *ender_run(void *arg)
 {
     (void)arg;
@@ -81,40 +117,24 @@ static void *ender_run(void *arg)
     host_agent *agent = runtime->job->agent;
     if (agent) /* print a proc's last output before the failure that it caused */
         agent_flush(agent, clock_after(OUTPUT_GRACE));
-    cause_print(program.cause);
-    (void)actor_halt(runtime, ROOT_ACTOR, true);
-    if (covey_wait_for(runtime->ended, CLEANUP_GRACE) != COVEY_PENDING)
+    bool printed = cause_print(program.cause, false);
+    job_terminate(runtime->job);
+    if (ranks_await(runtime))
         dedicated_reap(runtime, true);
-    if (agent) {
+    if (agent)
         agent_halt(agent, clock_after(REAP_GRACE));
-        agent_flush(agent, clock_after(CLEANUP_GRACE));
-    }
+    output_conclude(agent, printed);
     process_end();
 }
 
 static void on_unhandled(void)
 {
-    if (cause_tell(1, covey_error()) && !program.has_ender) {
-        cause_print(program.cause);
+    local_job *job = program.runtime->job;
+    int signal = job && program.has_ender ? job->stop_signal : 0;
+    if (cause_tell(signal ? 128 + signal : 1, covey_error()) && !program.has_ender) {
+        (void)cause_print(program.cause, false);
         process_end();
     }
-}
-
-static void on_signal(int signal)
-{
-    int saved_errno = errno;
-    if (!cause_tell(128 + signal, signal == SIGINT ? "interrupted" : "terminated") &&
-        program.exit_status != 128 + SIGINT && program.exit_status != 128 + SIGTERM)
-        _exit(128 + signal);
-    errno = saved_errno;
-}
-
-static void signal_catch(int signal)
-{
-    /* No SA_RESTART: ThreadSanitizer runs a handler only once the interrupted wait has returned. */
-    struct sigaction action = {.sa_handler = on_signal}, before;
-    if (sigaction(signal, NULL, &before) == 0 && before.sa_handler == SIG_DFL)
-        (void)sigaction(signal, &action, NULL);
 }
 
 static covey_status controller_run(int argc, char **argv, covey_drive_fn *drive)
@@ -122,10 +142,10 @@ static covey_status controller_run(int argc, char **argv, covey_drive_fn *drive)
     covey_runtime *runtime = program.runtime;
     COVEY_TRY(thread_start("covey-ender", ender_run, NULL, &program.ender));
     program.has_ender = true;
-    signal_catch(SIGINT);
-    signal_catch(SIGTERM);
+    COVEY_TRY(signals_catch(runtime->job));
     error_clear();
     covey_status status = drive(runtime->root, argc, argv);
+    signals_note_return();
     (void)fflush(stdout);
     if (status != COVEY_OK && status != error_status)
         (void)fail(status,
@@ -143,6 +163,7 @@ static covey_status controller_run(int argc, char **argv, covey_drive_fn *drive)
 int covey_main(int argc, char **argv, covey_drive_fn *drive, const covey_actor_type *const *types)
 {
     raise_descriptor_limit(); /* an agent holds six for each proc */
+    crash_reports_start();
     program.exit_status = 0;
     program.has_ender = false;
     program.runtime = NULL;
@@ -163,7 +184,13 @@ int covey_main(int argc, char **argv, covey_drive_fn *drive, const covey_actor_t
         status = drive ? controller_run(argc, argv, drive)
                        : fail(COVEY_INVALID, "this program only serves as a job's proc");
     if (status != COVEY_OK && cause_tell(1, error_for(status)))
-        cause_print(program.cause);
+        (void)cause_print(program.cause, false);
+    const local_job *job = program.runtime ? program.runtime->job : NULL;
+    int fatal_signal = job && job->dies_by_signal ? job->stop_signal : 0;
     covey_runtime_destroy(program.runtime);
-    return status == COVEY_OK ? 0 : 1;
+    if (fatal_signal) {
+        (void)fflush(NULL);
+        signal_die(fatal_signal);
+    }
+    return status == COVEY_OK && !job_output_was_lost() ? 0 : 1;
 }

@@ -1,1 +1,10 @@
-sources += files('hosts.c', 'job.c', 'main.c', 'service.c', 'transport.c')
+sources += files(
+  'catcher.c',
+  'crash.c',
+  'hosts.c',
+  'job.c',
+  'main.c',
+  'service.c',
+  'signals.c',
+  'transport.c',
+)

@@ -136,7 +136,8 @@ static covey_status service_address(covey_ctx *ctx, const char *text, local_job 
                     "%s is not on loopback, and this job listens only there: set "
                     "COVEY_ADDRESS to the address at which other hosts reach it",
                     text);
-    if ((*job)->names->has_random_secret)
+    /* A proc shares even a random secret with its job's other procs, which may meet by address. */
+    if (secret_is_random(&(*job)->net->secret) && !(*job)->own_agent)
         return fail(COVEY_INVALID, "this job has a random secret, which no other can know: give "
                                    "both the same COVEY_SECRET_FILE");
     return COVEY_OK;

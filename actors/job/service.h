@@ -4,7 +4,6 @@
 #include "actors/shape/local_job.h"
 
 typedef struct name_service {
-    bool has_random_secret; /* so no other job can connect to this one */
     small_lock lock;
     bool closed;
     list_node published, lookups;

@@ -1,6 +1,7 @@
 #include "actors/job/transport.h"
 
 #include "actor/dispatch.h"
+#include "actor/executor.h"
 #include "actor/life.h"
 #include "actors/inspect/inspect.h"
 #include "base/future.h"
@@ -66,7 +67,7 @@ static covey_status resources_create(covey_ctx *actor, resource_owner **owner)
 /* The root stands for the whole process, whose buffers end with the transport. */
 static covey_status owner_find(void *runtime, bool create, resource_owner **owner)
 {
-    covey_ctx *actor = actor_running();
+    covey_ctx *actor = actor_acting();
     if (!actor || actor->runtime != runtime || actor == actor->runtime->root)
         return COVEY_OK;
     lock_take(&actor->lock);

@@ -2,6 +2,7 @@
 #include "actors/mesh/mesh.h"
 
 #include "actors/mesh/supervisor.h"
+#include "actors/shape/spares.h"
 
 #include <stdio.h>
 
@@ -37,7 +38,10 @@ void mesh_drop(covey_mesh *mesh)
     if (!mesh || atomic_fetch_sub_explicit(&mesh->references, 1, memory_order_acq_rel) != 1)
         return;
     mesh_encodings_free(mesh);
-    route_release(mesh->route);
+    for (cast_route *route = mesh->route, *older; route; route = older) {
+        older = route->older;
+        route_release(route);
+    }
     members_release(mesh->group);
     free(mesh);
 }
@@ -61,6 +65,8 @@ void covey_mesh_release(covey_mesh *mesh)
     if (!mesh || mesh->borrowed)
         return;
     if (mesh->owned_resource.release) {
+        if (loop_is_inherited(mesh->group->job->loop))
+            return;
         supervisor_let_go(mesh->group);
         if (!actor_disown(&mesh->owned_resource))
             return;
@@ -84,6 +90,16 @@ static covey_mesh *hosts_handle_find(covey_ctx *ctx, const member_group *hosts)
     return found;
 }
 
+/* A handle to all of them. */
+static covey_status hosts_handle_make(covey_ctx *ctx, member_group *hosts, covey_mesh **mesh)
+{
+    char text[32];
+    (void)snprintf(text, sizeof text, "hosts=%u", hosts->count);
+    covey_mesh like = {.owner = actor_slot_id(ctx), .sender = ctx->id};
+    COVEY_TRY(view_make(NULL, text, &like.shape));
+    return mesh_create(&like, hosts, &like.shape, mesh);
+}
+
 covey_mesh *covey_hosts(covey_ctx *ctx)
 {
     local_job *job;
@@ -91,18 +107,51 @@ covey_mesh *covey_hosts(covey_ctx *ctx)
         return NULL;
     member_group *hosts = job_hosts(job);
     covey_mesh *mesh = hosts ? hosts_handle_find(ctx, hosts) : NULL;
-    if (hosts && !mesh) {
-        char text[32];
-        (void)snprintf(text, sizeof text, "hosts=%u", hosts->count);
-        covey_mesh like = {.owner = actor_slot_id(ctx), .sender = ctx->id};
-        if (view_make(NULL, text, &like.shape) == COVEY_OK &&
-            mesh_create(&like, hosts, &like.shape, &mesh) == COVEY_OK) {
-            mesh->borrowed = true;
-            mesh = mesh_give_to_owner(mesh) == COVEY_OK ? mesh : NULL;
-        }
+    if (hosts && !mesh && hosts_handle_make(ctx, hosts, &mesh) == COVEY_OK) {
+        mesh->borrowed = true;
+        mesh = mesh_give_to_owner(mesh) == COVEY_OK ? mesh : NULL;
     }
     members_release(hosts);
     return mesh;
+}
+
+/* They get a tree of their own, since a view can leave out only evenly spaced hosts. */
+static covey_status live_hosts_make(const member_group *all, member_group **live)
+{
+    covey_ref *agents = malloc(all->count * sizeof *agents);
+    if (!agents)
+        return fail_no_memory();
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < all->count; i++) {
+        if (!host_is_lost(all->job, all->agents[i].process))
+            agents[count++] = all->agents[i];
+    }
+    covey_status status = count ? members_of_hosts(all->job, NULL, agents, count, live)
+                                : fail(COVEY_UNAVAILABLE, "the job has lost all of its hosts");
+    free(agents);
+    return status;
+}
+
+covey_status covey_hosts_live(covey_ctx *ctx, covey_mesh **hosts)
+{
+    local_job *job;
+    COVEY_TRY(job_of(ctx->runtime, &job));
+    member_group *all = job_hosts(job), *live = NULL;
+    covey_status status =
+        all ? live_hosts_make(all, &live) : fail(COVEY_STOPPED, "the job has ended");
+    if (status == COVEY_OK)
+        status = hosts_handle_make(ctx, live->count == all->count ? all : live, hosts);
+    members_release(live);
+    members_release(all);
+    return status;
+}
+
+bool covey_mesh_host_lost(const covey_mesh *mesh, size_t rank)
+{
+    if (rank >= covey_mesh_size(mesh))
+        return false;
+    uint32_t host = members_host(mesh->group, view_resolve(&mesh->shape, (uint32_t)rank));
+    return host_is_lost(mesh->group->job, members_hosts(mesh->group)->agents[host].process);
 }
 
 covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doing)
@@ -129,13 +178,11 @@ covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank)
 covey_status mesh_route(const covey_mesh *shared, cast_route **route)
 {
     covey_mesh *mesh = (covey_mesh *)shared;
-    cast_route *none = NULL;
-    if ((*route = mesh->route))
-        return COVEY_OK;
-    COVEY_TRY(route_to_view(mesh->group, &mesh->shape, route));
-    if (!atomic_compare_exchange_strong(&mesh->route, &none, *route)) {
-        route_release(*route);
-        *route = none;
+    for (cast_route *made; !(*route = mesh->route) || (*route)->moves != mesh->group->moves;) {
+        COVEY_TRY(route_to_view(mesh->group, &mesh->shape, &made));
+        made->older = *route;
+        if (!atomic_compare_exchange_strong(&mesh->route, route, made))
+            route_release(made);
     }
     return COVEY_OK;
 }

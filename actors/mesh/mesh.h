@@ -33,10 +33,20 @@ void mesh_drop(covey_mesh *mesh);
 covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doing);
 covey_status mesh_check_rank(const covey_mesh *mesh, size_t rank);
 
-/* The route to the mesh's ranks, built on first use. Valid for as long as the handle lives. */
+/* The route to the mesh's ranks, where they are now. Valid for as long as the handle lives. */
 covey_status mesh_route(const covey_mesh *shared, cast_route **route);
 
+/* covey_mesh_to_message(), with the bytes in `memory` instead of in the handle until its end. */
+covey_status mesh_to_message_in(const covey_mesh *mesh, arena *memory, Covey__Mesh *message);
+
 void mesh_encodings_free(covey_mesh *mesh);
+
+/*
+ * Takes a mesh some of whose ranks have moved. Every handle of it in this process follows them,
+ * even one that is yet to be made from an older message. The service takes a covey.Mesh.
+ */
+covey_status mesh_note_moved(covey_runtime *runtime, const Covey__Mesh *message);
+service_fn mesh_serve_moved;
 
 /* In a proc: starts the actor that a wire.SpawnActors asks for. The call ends as the actor does. */
 service_fn rank_spawn;

@@ -5,6 +5,8 @@
 #include "actors/mesh/supervisor.h"
 #include "base/clock.h"
 
+#include <signal.h>
+
 static covey_status message_spec(covey_ctx *ctx, const covey_mesh *mesh,
                                  const ProtobufCMessage *message, covey_duration timeout,
                                  cast_spec *spec)
@@ -80,7 +82,7 @@ static covey_status rank_choose(const cast_route *route, uint32_t *chosen)
     uint32_t start = atomic_fetch_add_explicit(&group->last_chosen, 1, memory_order_relaxed);
     uint64_t least = UINT64_MAX;
     int64_t now = clock_now();
-    lock_take(&group->job->lock);
+    lock_take(members_lock(group));
     for (uint32_t i = 0; i < route->count && least; i++) {
         uint32_t index = (uint32_t)(((uint64_t)start + i) % route->count);
         const rank_state *state = &group->ranks[route->ranks[index]];
@@ -92,7 +94,7 @@ static covey_status rank_choose(const cast_route *route, uint32_t *chosen)
             *chosen = index;
         }
     }
-    lock_drop(&group->job->lock);
+    lock_drop(members_lock(group));
     return least == UINT64_MAX
                ? fail(COVEY_NOT_DELIVERED, "every rank of %s has ended", group->name)
                : COVEY_OK;
@@ -125,7 +127,12 @@ covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh)
 static covey_future *end_await(const covey_mesh *mesh, operation what, const char *doing)
 {
     cast_spec spec = {.operation = what, .timeout = COVEY_FOREVER};
-    covey_status status = mesh_check(mesh, 1U << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, doing);
+    Wire__Signal signal = WIRE__SIGNAL__INIT;
+    signal.number = SIGTERM;
+    if (what == OPERATION_TERMINATE)
+        spec.content = message_view_wrap(&signal.base);
+    covey_status status = mesh_check(
+        mesh, (what != OPERATION_TERMINATE) << MEMBERS_ACTORS | 1U << MEMBERS_PROCS, doing);
     if (status == COVEY_OK)
         status = mesh_route(mesh, &spec.route);
     if (status != COVEY_OK)
@@ -144,6 +151,11 @@ covey_future *covey_mesh_monitor(const covey_mesh *mesh)
 covey_future *covey_mesh_stop(const covey_mesh *mesh)
 {
     return end_await(mesh, OPERATION_STOP, "stop");
+}
+
+covey_future *covey_mesh_terminate(const covey_procs *procs)
+{
+    return end_await(procs, OPERATION_TERMINATE, "terminate");
 }
 
 covey_future *covey_mesh_kill(const covey_mesh *mesh)

@@ -1,5 +1,8 @@
 /* Meshes that travel in messages. */
+#include "actor/call.h"
 #include "actors/mesh/mesh.h"
+
+#include <string.h>
 
 /* A handle caches its encoding until a respawn. Older ones stay: messages may point to them. */
 typedef struct mesh_encoding {
@@ -24,7 +27,7 @@ static covey_status members_to_wire(const member_group *group, arena *memory,
     message->id = group->id;
     message->name = group->name;
     message->per_place = group->per_place;
-    message->respawned = arena_alloc(memory, 3 * (size_t)group->count * sizeof(uint32_t));
+    message->respawned = arena_alloc(memory, 4 * (size_t)group->count * sizeof(uint32_t));
     if (!message->respawned)
         return fail_no_memory();
     for (uint32_t rank = 0; rank < group->count; rank++) {
@@ -32,7 +35,8 @@ static covey_status members_to_wire(const member_group *group, arena *memory,
         entry[0] = rank;
         entry[1] = group->ranks[rank].incarnation;
         entry[2] = group->ranks[rank].proc_incarnation;
-        message->n_respawned += entry[1] || entry[2] ? 3 : 0;
+        entry[3] = group->ranks[rank].moved_to;
+        message->n_respawned += entry[1] || entry[2] || entry[3] ? 4 : 0;
     }
     return view_to_wire(&group->placed_on, memory, &message->placed_on);
 }
@@ -41,11 +45,13 @@ static covey_status mesh_encode(const covey_mesh *mesh, arena *memory, mesh_enco
 {
     Wire__Mesh message = WIRE__MESH__INIT;
     Wire__Members parts[3];
-    const member_group *group = mesh->group;
+    member_group *group = mesh->group;
     for (; group->base; group = group->base) {
+        group->travelled = true;
         *(group->kind == MEMBERS_ACTORS ? &message.actors : &message.procs) = &parts[group->kind];
         COVEY_TRY(members_to_wire(group, memory, &parts[group->kind]));
     }
+    group = members_hosts(group);
     message.tree = group->id;
     message.fan_out = group->fan_out;
     message.n_hosts = group->count;
@@ -86,6 +92,18 @@ covey_status covey_mesh_to_message(const covey_mesh *shared, Covey__Mesh *messag
     return COVEY_OK;
 }
 
+covey_status mesh_to_message_in(const covey_mesh *mesh, arena *memory, Covey__Mesh *message)
+{
+    mesh_encoding *encoding;
+    COVEY_TRY(mesh_encode(mesh, memory, &encoding));
+    covey__mesh__init(message);
+    message->encoded.len = encoding->length;
+    if ((message->encoded.data = arena_alloc(memory, encoding->length)))
+        memcpy(message->encoded.data, encoding->bytes, encoding->length);
+    free(encoding);
+    return message->encoded.data ? COVEY_OK : fail_no_memory();
+}
+
 static covey_status malformed(void)
 {
     return fail(COVEY_CORRUPT, "the covey.Mesh is malformed");
@@ -120,14 +138,18 @@ static covey_status members_from_wire(const Wire__Members *message, member_group
         (actors && (message->per_place != 1 || !is_key)))
         return malformed();
     COVEY_TRY(members_on(base, &placed_on, message->per_place, message->id, message->name, &made));
+    if (!actors)
+        hosts_note_newer(made->base, base);
     members_release(base);
     *group = made;
     lock_take(&made->job->lock);
-    for (size_t at = 0; at + 3 <= message->n_respawned; at += 3) {
+    for (size_t at = 0; at + 4 <= message->n_respawned; at += 4) {
         const uint32_t *entry = message->respawned + at;
         rank_state *state = entry[0] < made->count ? &made->ranks[entry[0]] : NULL;
         if (state && entry[1] <= MOST_RESPAWNS && entry[2] <= MOST_RESPAWNS &&
+            entry[3] <= members_hosts(made)->count &&
             (entry[1] > state->incarnation || entry[2] > state->proc_incarnation)) {
+            made->moves += atomic_exchange(&state->moved_to, entry[3]) != entry[3];
             state->incarnation = entry[1];
             state->proc_incarnation = entry[2];
             made->respawns++;
@@ -166,5 +188,28 @@ covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh *message,
     covey_status status = mesh_decode(ctx, message, &memory, &group, mesh);
     members_release(group);
     arena_clear(&memory);
+    return status;
+}
+
+covey_status mesh_note_moved(covey_runtime *runtime, const Covey__Mesh *message)
+{
+    covey_mesh *mesh;
+    COVEY_TRY(covey_mesh_from_message(runtime->root, message, &mesh));
+    covey_status status = members_keep(mesh->group);
+    mesh_drop(mesh);
+    return status;
+}
+
+covey_status mesh_serve_moved(covey_runtime *runtime, request *req)
+{
+    arena memory = {0};
+    const Covey__Mesh *message;
+    covey_status status = decode_message(&covey__mesh__descriptor, req->content.data,
+                                         req->content.length, &memory, &message);
+    if (status == COVEY_OK)
+        status = mesh_note_moved(runtime, message);
+    arena_clear(&memory);
+    if (status == COVEY_OK)
+        (void)call_end(req->call, COVEY_OK, NULL, NULL);
     return status;
 }

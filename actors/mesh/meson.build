@@ -2,6 +2,7 @@ sources += files(
   'mesh.c',
   'mesh_call.c',
   'mesh_wire.c',
+  'move.c',
   'rank.c',
   'spawn.c',
   'supervisor.c',

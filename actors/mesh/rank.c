@@ -7,7 +7,7 @@
 
 typedef struct {
     owned_resource owned_resource;
-    uint32_t rank;
+    uint32_t rank, incarnation;
     view shape;
 } mesh_position;
 
@@ -51,6 +51,11 @@ size_t covey_rank_count(const covey_ctx *ctx)
     return view_size(&position_of(ctx)->shape);
 }
 
+uint32_t covey_restart_count(const covey_ctx *ctx)
+{
+    return position_of(ctx)->incarnation;
+}
+
 covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *coordinate)
 {
     const mesh_position *position = position_of(ctx);
@@ -73,6 +78,7 @@ static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spa
         return fail_no_memory();
     position->owned_resource.release = position_release;
     position->rank = spawn->first_rank + index;
+    position->incarnation = spawn->incarnation;
     covey_status status = view_make(NULL, text, &position->shape);
     if (status == COVEY_OK)
         status = actor_own(actor->runtime, actor_slot_id(actor), &position->owned_resource);
@@ -88,6 +94,8 @@ static covey_status type_find(const covey_runtime *runtime, const char *name,
         if (strcmp((*type)->name, name) == 0)
             return COVEY_OK;
     }
+    if (runtime->find_type && (*type = runtime->find_type(runtime->find_type_arg, name)))
+        return actor_type_check(*type);
     return fail(COVEY_NOT_FOUND,
                 "the proc's program has no actor type \"%s\": add it to the types "
                 "that it gives covey_main() or covey_runtime_create()",
@@ -178,6 +186,8 @@ covey_status rank_spawn(covey_runtime *runtime, request *req)
     claimed_actor claim;
     covey_status status = decode_message(&wire__spawn_actors__descriptor, req->content.data,
                                          req->content.length, &memory, &spawn);
+    for (size_t i = 0; status == COVEY_OK && i < spawn->n_moved; i++)
+        status = mesh_note_moved(runtime, spawn->moved[i]);
     if (status == COVEY_OK)
         status = mesh_actor_claim(runtime, req->to.actor + 1 + spawn->incarnation, &claim);
     if (status == COVEY_OK) {

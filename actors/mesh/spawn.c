@@ -1,4 +1,9 @@
 /* Asking for a mesh of procs or of actors. */
+#include "actors/mesh/spawn.h"
+
+#include "actors/agent/environment.h"
+#include "actors/agent/program.h"
+#include "actors/agent/wrapper.h"
 #include "actors/mesh/supervisor.h"
 
 #include <limits.h>
@@ -22,6 +27,9 @@ __attribute__((constructor)) static void arguments_keep(int argc, char **argv)
         !(own_arguments = malloc(count * sizeof(char *) + bytes + (size_t)length + 1)))
         return;
     program[length] = '\0';
+    char *mark = strstr(program, " (deleted)"); /* the kernel's, once a rebuild has replaced it */
+    if (mark && !mark[strlen(" (deleted)")])
+        *mark = '\0';
     char *text = (char *)(own_arguments + count);
     for (size_t i = 0; i < count; i++)
         text = stpcpy(own_arguments[i] = text, argv[i] ? argv[i] : "") + 1;
@@ -35,27 +43,6 @@ static size_t list_length(const char *const *list)
     while (list && list[count])
         count++;
     return count;
-}
-
-/* A job has one set of settings: the spawner's COVEY_* variables, under the caller's additions. */
-static covey_status env_collect(const char *const *additions, arena *memory,
-                                Wire__StartProcs *recipe)
-{
-    size_t inherited = list_length((const char *const *)environ), added = list_length(additions);
-    recipe->env = arena_alloc(memory, (inherited + added) * sizeof *recipe->env);
-    if (!recipe->env)
-        return fail_no_memory();
-    for (size_t i = 0; i < inherited; i++) {
-        if (strncmp(environ[i], "COVEY_", 6) == 0 && strchr(environ[i], '='))
-            recipe->env[recipe->n_env++] = environ[i];
-    }
-    for (size_t i = 0; i < added; i++) {
-        if (!strchr(additions[i], '=') || *additions[i] == '=')
-            return fail(COVEY_INVALID, "\"%.200s\" in the procs' env is not NAME=VALUE",
-                        additions[i]);
-        recipe->env[recipe->n_env++] = (char *)additions[i];
-    }
-    return COVEY_OK;
 }
 
 static covey_status mesh_begin(const covey_mesh *on, const view *shape, uint64_t id,
@@ -76,8 +63,8 @@ static covey_status mesh_begin(const covey_mesh *on, const view *shape, uint64_t
 }
 
 static covey_status procs_spawn(const covey_mesh *hosts, const view *shape,
-                                const covey_procs_options *options, arena *memory,
-                                covey_procs **procs)
+                                const covey_procs_options *options, Wire__RankNumbers *numbers,
+                                arena *memory, covey_procs **procs)
 {
     Wire__StartProcs recipe = WIRE__START_PROCS__INIT;
     if (!options->command && !own_argument_count)
@@ -87,16 +74,16 @@ static covey_status procs_spawn(const covey_mesh *hosts, const view *shape,
     recipe.n_command = options->command ? list_length(options->command) : own_argument_count;
     if (!recipe.n_command || !*recipe.command[0])
         return fail(COVEY_INVALID, "the procs' command is empty");
-    COVEY_TRY(env_collect(options->env, memory, &recipe));
-    char directory[PATH_MAX];
-    if (getcwd(directory, sizeof directory))
-        recipe.directory = directory;
+    COVEY_TRY(environment_describe(options->env, memory, &recipe));
+    COVEY_TRY(program_describe(hosts->group->job, !options->command, &recipe));
     recipe.count = view_size(shape);
     recipe.per_host = recipe.count / view_size(&hosts->shape);
     recipe.gpus = options->gpus;
     recipe.cpus = options->cpus;
     recipe.numa = options->numa;
+    recipe.numbers = numbers;
     recipe.ordinal = atomic_fetch_add(&hosts->group->job->supervisors->proc_meshes, 1);
+    COVEY_TRY(wrapper_describe(memory, &recipe));
 
     uint64_t id;
     COVEY_TRY(random_id(&id));
@@ -106,7 +93,14 @@ static covey_status procs_spawn(const covey_mesh *hosts, const view *shape,
 }
 
 covey_status covey_procs_spawn(const covey_mesh *hosts, const char *per_host,
-                               const covey_procs_options *given, covey_procs **procs)
+                               const covey_procs_options *options, covey_procs **procs)
+{
+    return procs_spawn_numbered(hosts, per_host, options, NULL, procs);
+}
+
+covey_status procs_spawn_numbered(const covey_mesh *hosts, const char *per_host,
+                                  const covey_procs_options *given, Wire__RankNumbers *numbers,
+                                  covey_procs **procs)
 {
     covey_procs_options options;
     view shape;
@@ -116,7 +110,7 @@ covey_status covey_procs_spawn(const covey_mesh *hosts, const char *per_host,
     if (view_size(&shape) / view_size(&hosts->shape) > PROCS_PER_HOST)
         return fail(COVEY_LIMIT, "a mesh may have %d procs on each host at most", PROCS_PER_HOST);
     arena memory = {0};
-    covey_status status = procs_spawn(hosts, &shape, &options, &memory, procs);
+    covey_status status = procs_spawn(hosts, &shape, &options, numbers, &memory, procs);
     arena_clear(&memory);
     return status;
 }
@@ -134,8 +128,12 @@ covey_status covey_mesh_spawn_named(const covey_procs *procs, const char *type,
     if (options.backoff < 0 || options.backoff > COVEY_SECONDS(86400))
         return fail(COVEY_INVALID, "the back-off must be between 0 and a day");
     COVEY_TRY(view_make(&procs->shape, NULL, &shape));
-    restart_policy policy = {options.restarts, options.backoff ? options.backoff : DEFAULT_BACKOFF,
-                             0};
+    if (options.restart_window < 0)
+        return fail(COVEY_INVALID, "the restart window is negative");
+    restart_policy policy = {.restarts = options.restarts,
+                             .backoff = options.backoff ? options.backoff : DEFAULT_BACKOFF,
+                             .window = options.restart_window,
+                             .report = options.report_restarts};
     if (options.restart_group)
         COVEY_TRY(view_mask(&shape, options.restart_group, &policy.group));
     COVEY_TRY(random_id(&key));

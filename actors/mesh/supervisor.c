@@ -9,21 +9,27 @@
 
 #include "actor/failure.h"
 #include "actors/cast/cast.h"
+#include "actors/mesh/move.h"
+#include "actors/shape/spares.h"
+#include "base/array.h"
 #include "base/clock.h"
 #include "base/log.h"
+
+#include <signal.h>
+#include <string.h>
 
 #define LONGEST_BACKOFF_DOUBLINGS 6
 
 typedef struct {
     uint32_t restarts;
-    bool ending; /* it has been asked to stop, or killed */
+    ARRAY(int64_t) times; /* of those that may still be within the policy's window */
+    bool ending;          /* it has been asked to stop, or killed */
 } rank_record;
 
 typedef struct supervisor {
-    list_node node;
+    owned_mesh listed;
     _Atomic size_t references; /* the owner's, each open spawn's, and each halt's */
     owned_resource child;
-    covey_mesh *mesh;
     member_group *group;
     arena memory;
     ProtobufCMessage *recipe;
@@ -56,7 +62,9 @@ static void supervisor_release(supervisor *self)
     if (atomic_fetch_sub(&self->references, 1) != 1)
         return;
     arena_clear(&self->memory);
-    mesh_drop(self->mesh);
+    for (uint32_t rank = 0; rank < self->group->count; rank++)
+        free(self->ranks[rank].times.items);
+    mesh_drop(self->listed.mesh);
     free(self);
 }
 
@@ -70,7 +78,7 @@ static bool supervisor_retire(supervisor *self)
     if (self->running || self->group->supervisor != self || !(self->stopping || self->unwanted))
         return false;
     self->group->supervisor = NULL;
-    list_remove(&self->node);
+    list_remove(&self->listed.node);
     (void)actor_disown(&self->child);
     return true;
 }
@@ -79,31 +87,59 @@ static bool supervisor_retire(supervisor *self)
 
 static cast_result_fn on_rank_end;
 
-static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t incarnation,
-                                covey_duration delay)
+/* Those that count against the policy now. */
+static uint32_t restarts_counted(supervisor *self, uint32_t rank)
 {
-    assert_locked(&self->group->job->supervisors->lock);
-    if (self->group->kind == MEMBERS_PROCS) {
-        Wire__StartProcs *recipe = (Wire__StartProcs *)self->recipe;
-        recipe->incarnation = incarnation;
-        recipe->delay = delay;
-    } else {
-        Wire__SpawnActors *recipe = (Wire__SpawnActors *)self->recipe;
-        recipe->incarnation = incarnation;
-        recipe->delay = delay;
-        recipe->first_rank = route->ranks[0];
+    rank_record *record = &self->ranks[rank];
+    if (!self->policy.window)
+        return record->restarts;
+    size_t old = 0;
+    while (old < record->times.count &&
+           clock_now() - record->times.items[old] > self->policy.window)
+        old++;
+    if (old) {
+        record->times.count -= old;
+        memmove(record->times.items, record->times.items + old,
+                record->times.count * sizeof(int64_t));
     }
+    return (uint32_t)record->times.count;
+}
+
+/*
+ * Names the actor that messages should wait for if this incarnation fails, if one may come. A rank
+ * that has used up its restarts gets one back when the window has passed an earlier one.
+ */
+static void successor_plan(supervisor *self, uint32_t rank, uint32_t incarnation, cast_spec *spawn)
+{
+    const member_group *group = self->group;
+    const restart_policy *policy = &self->policy;
+    if (!policy->restarts || !group->base->supervisor || incarnation == MOST_RESPAWNS)
+        return;
+    uint32_t counted = restarts_counted(self, rank);
+    if (counted >= policy->restarts && !policy->window)
+        return;
+    spawn->successor = group->id + 1 + incarnation + 1;
+    if (counted >= policy->restarts) {
+        int64_t first_to_pass = self->ranks[rank].times.items[counted - policy->restarts];
+        spawn->successor_after = policy->window - (clock_now() - first_to_pass);
+    }
+}
+
+static covey_status spawn_issue(supervisor *self, cast_route *route, uint32_t incarnation,
+                                const ProtobufCMessage *recipe)
+{
     open_spawn *open = malloc(sizeof *open);
     if (!open)
         return fail_no_memory();
     *open = (open_spawn){.owner = self, .incarnation = incarnation, .left = route->count};
     cast_spec spec = {.route = route,
                       .operation = OPERATION_SPAWN,
-                      .sender = self->mesh->sender,
-                      .content = message_view_wrap(self->recipe),
+                      .sender = self->listed.mesh->sender,
+                      .content = message_view_wrap(recipe),
                       .timeout = COVEY_FOREVER,
                       .on_result = on_rank_end,
                       .arg = open};
+    successor_plan(self, route->ranks[0], incarnation, &spec);
     covey_status status = cast_issue(&spec, &open->spawn);
     if (status != COVEY_OK) {
         free(open);
@@ -115,11 +151,37 @@ static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t in
     return COVEY_OK;
 }
 
+static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t incarnation,
+                                covey_duration delay)
+{
+    supervisor_list *supervisors = self->group->job->supervisors;
+    assert_locked(&supervisors->lock);
+    if (self->group->kind == MEMBERS_PROCS) {
+        Wire__StartProcs recipe = *(const Wire__StartProcs *)self->recipe;
+        recipe.incarnation = incarnation;
+        recipe.delay = delay;
+        recipe.gentle = delay > 0; /* only a policy's restart waits; covey_mesh_respawn() kills */
+        return spawn_issue(self, route, incarnation, &recipe.base);
+    }
+    Wire__SpawnActors recipe = *(const Wire__SpawnActors *)self->recipe;
+    recipe.incarnation = incarnation;
+    recipe.delay = delay;
+    recipe.first_rank = route->ranks[0];
+    arena memory = {0};
+    covey_status status = moves_describe(&supervisors->all, &memory, &recipe);
+    if (status == COVEY_OK)
+        status = spawn_issue(self, route, incarnation, &recipe.base);
+    arena_clear(&memory);
+    return status;
+}
+
 static void proc_incarnation_note(member_group *group, uint32_t rank)
 {
-    if (group->kind == MEMBERS_ACTORS)
-        group->ranks[rank].proc_incarnation =
-            group->base->ranks[members_place(group, rank)].incarnation;
+    if (group->kind != MEMBERS_ACTORS)
+        return;
+    const rank_state *of_proc = &group->base->ranks[members_place(group, rank)];
+    group->ranks[rank].moved_to = of_proc->moved_to;
+    group->ranks[rank].proc_incarnation = of_proc->incarnation;
 }
 
 static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration delay)
@@ -131,7 +193,13 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
     if (state->incarnation == MOST_RESPAWNS)
         return fail(COVEY_LIMIT, "a rank can be respawned %d times at most", MOST_RESPAWNS);
     cast_route *route;
-    COVEY_TRY(route_to_rank(group, rank, &route));
+    const list_node *owned = &group->job->supervisors->all;
+    uint32_t before = members_host(group, rank), host;
+    if (group->kind == MEMBERS_PROCS)
+        COVEY_TRY(move_choose_host(group, rank, owned, &host));
+    else
+        host = members_host(group->base, members_place(group, rank));
+    COVEY_TRY(route_to_rank_on(group, rank, host, &route));
     covey_status status = ranks_start(self, route, state->incarnation + 1, delay);
     route_release(route);
     COVEY_TRY(status);
@@ -140,9 +208,15 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
     state->life = RANK_RUNNING;
     state->told = false;
     state->unwell_until = delay ? clock_after(delay) : 0;
+    if (host != before)
+        state->moved_to = host + 1;
     state->incarnation++;
     proc_incarnation_note(group, rank);
     group->respawns++;
+    if (host != before) {
+        group->moves++;
+        move_announce(self->listed.mesh, owned);
+    }
     return COVEY_OK;
 }
 
@@ -155,7 +229,9 @@ static covey_status rank_respawn(supervisor *self, uint32_t rank, bool new_proc,
     uint32_t proc = members_place(group, rank);
     const rank_state *state = &group->ranks[rank], *of_proc = &procs->ranks[proc];
     bool same_proc = state->proc_incarnation == of_proc->incarnation;
-    bool dead = of_proc->life != RANK_RUNNING || (same_proc && state->life == RANK_DIED);
+    uint32_t host = members_host(procs, proc);
+    bool dead = of_proc->life != RANK_RUNNING || (same_proc && state->life == RANK_DIED) ||
+                host_is_lost(group->job, members_hosts(procs)->agents[host].process);
     if (dead && !procs->supervisor)
         return fail(COVEY_INVALID,
                     "rank %u of %s died with its proc, which only the process that "
@@ -189,7 +265,7 @@ covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank)
 
 static bool restart_together(const supervisor *self, uint32_t first, uint32_t second)
 {
-    const view *shape = &self->mesh->shape;
+    const view *shape = &self->listed.mesh->shape;
     for (uint32_t i = 0; i < view_top(shape)->dims; i++) {
         if (!(self->policy.group & 1U << i) &&
             view_coordinate(shape, first, i) != view_coordinate(shape, second, i))
@@ -198,21 +274,38 @@ static bool restart_together(const supervisor *self, uint32_t first, uint32_t se
     return true;
 }
 
+/* The restart is counted first, for successor_plan(). It is given back if the respawn fails. */
+static covey_status rank_restart(supervisor *self, uint32_t rank, uint32_t count,
+                                 covey_duration delay)
+{
+    rank_record *record = &self->ranks[rank];
+    uint32_t before = record->restarts;
+    if (self->policy.window)
+        COVEY_TRY(ARRAY_ADD(&record->times, clock_now()));
+    record->restarts = count;
+    covey_status status = rank_respawn(self, rank, self->policy.group, delay);
+    if (status != COVEY_OK) {
+        record->restarts = before;
+        if (record->times.count) /* a short window may have dropped it already */
+            record->times.count--;
+    }
+    return status;
+}
+
 /* Returns whether the policy has dealt with the failure. */
-static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *failure)
+static bool policy_apply(supervisor *self, uint32_t rank, covey_failure *failure)
 {
     const restart_policy *policy = &self->policy;
-    uint32_t earlier = self->ranks[rank].restarts;
+    uint32_t earlier = restarts_counted(self, rank);
     if (earlier >= policy->restarts || self->ranks[rank].ending || self->stopping)
         return false;
     uint32_t doublings = earlier < LONGEST_BACKOFF_DOUBLINGS ? earlier : LONGEST_BACKOFF_DOUBLINGS;
     covey_duration delay = policy->backoff * (1 << doublings);
-    uint32_t first = policy->group ? 0 : rank, end = policy->group ? self->group->count : rank + 1;
-    for (uint32_t each = first; each < end; each++) {
-        if (!restart_together(self, rank, each) || self->ranks[each].ending)
-            continue;
-        self->ranks[each].restarts = earlier + 1;
-        if (rank_respawn(self, each, policy->group, delay) != COVEY_OK) {
+    /* From the failed rank on, so that no other is disturbed if that one has nowhere to go. */
+    for (uint32_t i = 0; i < (policy->group ? self->group->count : 1); i++) {
+        uint32_t each = (rank + i) % self->group->count;
+        if (restart_together(self, rank, each) && !self->ranks[each].ending &&
+            rank_restart(self, each, earlier + 1, delay) != COVEY_OK) {
             log_write(COVEY_LOG_WARNING, "%s", covey_error());
             return false;
         }
@@ -220,6 +313,7 @@ static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *f
     (void)failure_describe(failure);
     log_write(COVEY_LOG_WARNING, "%s; restart %u of %u", covey_error(), earlier + 1,
               policy->restarts);
+    failure->restart = self->group->ranks[rank].incarnation;
     return true;
 }
 
@@ -230,7 +324,7 @@ static bool policy_apply(supervisor *self, uint32_t rank, const covey_failure *f
 static bool told_by_actors(const supervisor *self, uint32_t proc)
 {
     LIST_FOR_EACH (node, &self->group->job->supervisors->all) {
-        const member_group *actors = CONTAINER_OF(node, supervisor, node)->group;
+        const member_group *actors = CONTAINER_OF(node, supervisor, listed.node)->group;
         uint32_t rank;
         if (actors->base == self->group && view_find(&actors->placed_on, proc, &rank) &&
             actors->ranks[rank].life != RANK_ENDED &&
@@ -251,6 +345,11 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *r
     self->ranks[rank].ending |=
         of_procs && (of_procs->stopping || of_procs->ranks[members_place(group, rank)].ending);
     bool expected = self->stopping || self->ranks[rank].ending;
+    if (result && result->status == COVEY_DEADLINE && !of_actors && self->kill) {
+        /* Its owner is past hearing of it, but the user must know that its save may be missing. */
+        log_write(COVEY_LOG_WARNING, "%s rank %u: %s", group->name, rank, result->cause);
+        return;
+    }
     if (!result || result->status == COVEY_KILLED ||
         (self->cancelled && result->status == COVEY_CANCELLED) ||
         (expected && failure_is_of_stopping(result->status, result->death)) ||
@@ -260,7 +359,7 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *r
         of_proc->told = true;
     covey_failure failure = {.actor = members_ref(group, rank),
                              .name = group->name,
-                             .mesh = self->mesh,
+                             .mesh = self->listed.mesh,
                              .rank = rank,
                              .status = result->status,
                              .cause = result->cause};
@@ -269,10 +368,10 @@ static void rank_end(supervisor *self, uint32_t rank, const Wire__RankFailure *r
         failure.exit_code = result->death->exit_code;
         failure.signal = result->death->signal;
     }
-    if (policy_apply(self, rank, &failure))
+    if (policy_apply(self, rank, &failure) && !self->policy.report)
         return;
-    mesh_retain(self->mesh);
-    failure_post(group->job->runtime, self->mesh->owner, &failure, mesh_drop);
+    mesh_retain(self->listed.mesh);
+    failure_post(group->job->runtime, self->listed.mesh->owner, &failure, mesh_drop);
 }
 
 static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *result)
@@ -281,6 +380,8 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
     supervisor *self = open->owner;
     local_job *job = self->group->job;
     assert_on_loop(job->loop);
+    if (result && result->death)
+        host_note_lost(job, result->death->lost_agent);
     pthread_mutex_lock(&job->supervisors->lock);
     if (self->group->ranks[rank].incarnation == open->incarnation)
         rank_end(self, rank, result);
@@ -325,9 +426,15 @@ static void on_halted(future_watcher *watcher, covey_future *future)
 static covey_status halt_send(supervisor *self)
 {
     assert_on_loop(self->group->job->loop);
-    cast_spec spec = {.route = self->mesh->route,
-                      .operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
+    cast_spec spec = {.operation = self->kill ? OPERATION_KILL : OPERATION_STOP,
                       .timeout = COVEY_FOREVER};
+    Wire__Signal signal = WIRE__SIGNAL__INIT;
+    signal.number = self->group->job->stop_signal == SIGINT ? SIGINT : SIGTERM;
+    if (self->kill && self->group->kind == MEMBERS_PROCS) { /* their actors' cleanups must run */
+        spec.operation = OPERATION_TERMINATE;
+        spec.content = message_view_wrap(&signal.base);
+    }
+    COVEY_TRY(mesh_route(self->listed.mesh, &spec.route));
     covey_future *future;
     halt_cast *halt = malloc(sizeof *halt);
     covey_status status = halt ? cast_issue(&spec, &future) : fail_no_memory();
@@ -370,6 +477,14 @@ static void on_owner_ending(owned_resource *child, bool kill)
     loop_post(self->group->job->loop, &self->halt);
 }
 
+void supervisors_terminate(local_job *job)
+{
+    pthread_mutex_lock(&job->supervisors->lock);
+    LIST_FOR_EACH (node, &job->supervisors->all)
+        on_owner_ending(&CONTAINER_OF(node, supervisor, listed.node)->child, true);
+    pthread_mutex_unlock(&job->supervisors->lock);
+}
+
 void supervisor_expect_end(const cast_route *route)
 {
     member_group *group = route->group;
@@ -391,8 +506,7 @@ void supervisor_let_go(member_group *group)
         supervisor_release(self);
 }
 
-static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage *recipe,
-                                       cast_route **route)
+static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage *recipe)
 {
     message_view encoded = message_view_wrap(recipe);
     if (encoded.length > self->group->job->runtime->message_bytes + SMALL_MESSAGE_BYTES)
@@ -401,7 +515,7 @@ static covey_status supervisor_prepare(supervisor *self, const ProtobufCMessage 
     covey_status status = decode_message(recipe->descriptor, encoded.data, encoded.length,
                                          &self->memory, &self->recipe);
     blob_release(encoded.shared);
-    return status == COVEY_OK ? mesh_route(self->mesh, route) : status;
+    return status;
 }
 
 covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
@@ -416,7 +530,7 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
     }
     *self = (supervisor){.references = 1,
                          .child.halt = on_owner_ending,
-                         .mesh = mesh_retain(mesh),
+                         .listed.mesh = mesh_retain(mesh),
                          .group = group,
                          .policy = *policy,
                          .halt.run = on_halt};
@@ -425,18 +539,20 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
     covey_status status = mesh_give_to_owner(mesh);
     bool given = status == COVEY_OK;
     if (status == COVEY_OK)
-        status = supervisor_prepare(self, recipe, &route);
+        status = supervisor_prepare(self, recipe);
     pthread_mutex_lock(&job->supervisors->lock);
     if (status == COVEY_OK)
         status = actor_own(job->runtime, mesh->owner, &self->child);
     bool owned = status == COVEY_OK;
     if (owned) {
         group->supervisor = self;
-        list_append(&job->supervisors->all, &self->node);
+        list_append(&job->supervisors->all, &self->listed.node);
         for (uint32_t rank = 0; rank < group->count; rank++)
             proc_incarnation_note(group, rank);
-        status = ranks_start(self, route, 0, 0);
+        status = mesh_route(mesh, &route);
     }
+    if (status == COVEY_OK)
+        status = ranks_start(self, route, 0, 0);
     pthread_mutex_unlock(&job->supervisors->lock);
     if (status != COVEY_OK && given)
         covey_mesh_release(mesh);

@@ -13,6 +13,8 @@ typedef struct supervisor_list {
 typedef struct {
     uint32_t restarts;
     covey_duration backoff;
+    covey_duration window; /* within which restarts count; 0 for ever */
+    bool report;
     uint32_t group; /* one bit for each dimension along which ranks restart together */
 } restart_policy;
 
@@ -25,6 +27,9 @@ covey_status supervisor_start(covey_mesh *mesh, const ProtobufCMessage *recipe,
 
 /* The ranks on this route have been asked to end, and so are not to be restarted. */
 void supervisor_expect_end(const cast_route *route);
+
+/* Ends every mesh of this process as if its owner had been killed. */
+void supervisors_terminate(local_job *job);
 
 /* The spawn's handle is released: forget the mesh once its ranks have ended. */
 void supervisor_let_go(member_group *group);

@@ -10,5 +10,6 @@
  */
 covey_status bootstrap_write(const Wire__Bootstrap *bootstrap, int *fd);
 
-/* Takes the bootstrap that this process was started with; NULL if it has none, or that is taken. */
+/* Takes the bootstrap that this process was started with; NULL if it has none, or it is another's.
+ */
 covey_status bootstrap_take(arena *memory, const Wire__Bootstrap **bootstrap);

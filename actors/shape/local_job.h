@@ -2,7 +2,8 @@
  * One process's part in a job: who the process is, and which meshes it knows.
  * It lives as long as the runtime's memory.
  *
- * Locks nest in this order: the supervisors' or the leases', the network's, and `lock`.
+ * Locks nest in this order: the supervisors' or the leases', the network's, and `lock` or a
+ * mesh's.
  */
 #pragma once
 
@@ -21,16 +22,21 @@ typedef struct local_job {
     pid_t agent_pid;
     uint64_t procs;
     uint32_t rank;
+    _Atomic uint64_t *progress;  /* see progress_attach(); may be NULL */
+    _Atomic bool dies_by_signal; /* it alone got `stop_signal`, which must look like a death */
 
-    small_lock lock; /* also guards the counts in each member_group */
-    bool closed;
+    _Atomic int stop_signal; /* not 0 once this process is ending early: what its procs get */
+
+    small_lock lock;
+    _Atomic bool closed;
     struct member_group *hosts;
-    id_map members;         /* by id, so that all handles of a mesh share its state */
-    list_node unsent_casts; /* issued here, and yet to leave, in order */
-    list_node mesh_calls;   /* issued here, and still open */
+    id_map lost_hosts; /* by agent; see spares.h */
+    id_map members;    /* by id, so that all handles of a mesh share its state */
+    id_map kept;       /* those of them that members_keep() holds */
 
     /* Each part's own state, whose type only that part's header defines. */
     struct host_agent *agent; /* NULL unless this process starts procs */
+    struct program_table *programs;
     struct relay_tables *relays;
     struct supervisor_list *supervisors;
     struct inspector *inspector;

@@ -12,6 +12,7 @@ static member_group *members_create(local_job *job, members_kind kind, uint32_t 
     *made =
         (member_group){.references = 1, .job = job, .kind = kind, .count = count, .per_place = 1};
     list_init(&made->rooms);
+    list_init(&made->unsent_casts);
     runtime_retain(job->runtime);
     return made;
 }
@@ -44,6 +45,12 @@ covey_status members_of_hosts(local_job *job, const member_group *earlier, const
     return status;
 }
 
+static bool procs_have(uint64_t id, uint32_t count, uint64_t process)
+{
+    uint32_t rank;
+    return proc_rank(id, process, &rank) && rank < count;
+}
+
 covey_status members_on(member_group *base, const view *placed_on, uint32_t per_place, uint64_t id,
                         const char *name, member_group **group)
 {
@@ -52,7 +59,9 @@ covey_status members_on(member_group *base, const view *placed_on, uint32_t per_
     uint32_t count = view_size(placed_on) * per_place;
     member_group *made = members_create(job, kind, count);
     if (!made || !(made->ranks = calloc(count, sizeof *made->ranks)) ||
-        !(made->name = strdup(name))) {
+        !(made->name = strdup(name)) ||
+        (kind == MEMBERS_PROCS &&
+         barrier_group_get(job->net, procs_have, id, count, &made->barriers) != COVEY_OK)) {
         members_release(made);
         return fail_no_memory();
     }
@@ -90,15 +99,17 @@ member_group *job_hosts(local_job *job)
 
 member_group *members_retain(member_group *group)
 {
-    lock_take(&group->job->lock);
     group->references++;
-    lock_drop(&group->job->lock);
     return group;
 }
 
 void members_release(member_group *group)
 {
     while (group) {
+        for (size_t count = group->references; count > 1;) {
+            if (atomic_compare_exchange_weak(&group->references, &count, count - 1))
+                return;
+        }
         local_job *job = group->job;
         lock_take(&job->lock);
         bool last = --group->references == 0;
@@ -107,9 +118,10 @@ void members_release(member_group *group)
         lock_drop(&job->lock);
         if (!last)
             return;
-        member_group *base = group->base;
+        member_group *base = group->base ? group->base : group->newer;
+        barrier_group_release(group->barriers);
         map_clear(&group->full);
-        map_clear(&group->holds);
+        map_clear(&group->delayed);
         free(group->agents);
         free(group->ranks);
         free(group->name);
@@ -117,6 +129,52 @@ void members_release(member_group *group)
         runtime_release(job->runtime);
         group = base;
     }
+}
+
+covey_status members_keep(member_group *group)
+{
+    local_job *job = group->job;
+    covey_status status = COVEY_OK;
+    lock_take(&job->lock);
+    if (!job->closed && !map_get(&job->kept, group->id) &&
+        (status = map_put(&job->kept, group->id, group)) == COVEY_OK)
+        members_retain(group);
+    lock_drop(&job->lock);
+    return status;
+}
+
+void members_release_kept(local_job *job)
+{
+    assert(job->closed);
+    MAP_FOR_EACH (entry, &job->kept)
+        members_release(entry->value);
+    map_clear(&job->kept);
+}
+
+member_group *members_hosts(const member_group *group)
+{
+    while (group->base || group->newer)
+        group = group->base ? group->base : group->newer;
+    return (member_group *)group;
+}
+
+void hosts_note_newer(member_group *hosts, member_group *newer)
+{
+    members_retain(newer);
+    for (member_group *last, *none = NULL; (last = members_hosts(hosts))->count < newer->count;
+         none = NULL) {
+        if (atomic_compare_exchange_strong(&last->newer, &none, newer))
+            return;
+    }
+    members_release(newer);
+}
+
+uint32_t members_host(const member_group *group, uint32_t rank)
+{
+    uint32_t moved_to = group->base ? group->ranks[rank].moved_to : 0;
+    for (; group->base; group = group->base)
+        rank = members_place(group, rank);
+    return moved_to ? moved_to - 1 : rank;
 }
 
 covey_ref members_ref(const member_group *group, uint32_t rank)
@@ -127,7 +185,8 @@ covey_ref members_ref(const member_group *group, uint32_t rank)
     bool actors = group->kind == MEMBERS_ACTORS;
     const member_group *procs = actors ? group->base : group;
     uint32_t proc = actors ? members_place(group, rank) : rank;
-    covey_ref ref = procs->base->agents[members_place(procs, proc)];
+    uint32_t host = members_host(group, rank); /* first, since it may be one that has just joined */
+    covey_ref ref = members_hosts(group)->agents[host];
     ref.port |= PORT_OF_AGENT;
     ref.process = proc_id(procs->id, proc, actors ? state->proc_incarnation : state->incarnation);
     ref.actor = actors ? group->id + 1 + state->incarnation : ROOT_ACTOR;

@@ -1,1 +1,1 @@
-sources += files('bootstrap.c', 'members.c', 'view.c')
+sources += files('bootstrap.c', 'members.c', 'spares.c', 'view.c')

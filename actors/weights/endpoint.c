@@ -2,6 +2,7 @@
 
 #include "actors/buffer/buffer.h"
 #include "base/clock.h"
+#include "base/clofork.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/thread.h"
@@ -22,21 +23,27 @@ static void endpoint_release(covey_weights *endpoint)
     covey_future_release(endpoint->closed);
     pthread_mutex_destroy(&endpoint->lock);
     kept_clear(&endpoint->lost);
+    free(endpoint->hub_address);
+    free(endpoint->hub_name);
     free(endpoint);
+}
+
+covey_status wake_self(covey_ctx *ctx)
+{
+    Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
+    covey_status status = covey_send(ctx, covey_self(ctx), &wake.base);
+    if (status == COVEY_FULL || status == COVEY_NO_MEMORY) { /* deliver it by a timer */
+        COVEY_AUTO covey_future *timer = covey_timer(ctx, &wake.base, 0, 0);
+        status = future_status(timer);
+    }
+    return status == COVEY_NO_MEMORY ? fail_no_memory() : COVEY_OK;
 }
 
 /* Without `ctx` the actor is starting or ending, and both of those look at the handle anyway. */
 covey_status endpoint_wake(covey_weights *endpoint)
 {
     assert_locked(&endpoint->lock);
-    Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
-    covey_status status =
-        endpoint->ctx ? covey_send(endpoint->ctx, covey_self(endpoint->ctx), &wake.base) : COVEY_OK;
-    if (status == COVEY_FULL || status == COVEY_NO_MEMORY) { /* deliver it by a timer */
-        COVEY_AUTO covey_future *timer = covey_timer(endpoint->ctx, &wake.base, 0, 0);
-        status = future_status(timer);
-    }
-    return status == COVEY_NO_MEMORY ? fail_no_memory() : COVEY_OK;
+    return endpoint->ctx ? wake_self(endpoint->ctx) : COVEY_OK;
 }
 
 /* ---- Requests, on the program's side ---- */
@@ -112,22 +119,23 @@ static covey_status request_admit(covey_weights *endpoint, sync_request *request
     return COVEY_OK;
 }
 
-covey_future *endpoint_submit(covey_weights *endpoint, const endpoint_role *role, uint64_t version,
-                              const covey_sync_options *given)
+covey_future *endpoint_submit(covey_weights *endpoint, const endpoint_role *role, request_type type,
+                              uint64_t version, const covey_sync_options *given)
 {
     covey_sync_options options;
     covey_status status = options_copy(given, sizeof options, &options);
     if (status != COVEY_OK)
         return future_ended(status);
     if (!endpoint || endpoint->role != role)
-        return future_ended(fail(COVEY_INVALID, "publishing takes a publisher, and updating a "
-                                                "subscriber"));
+        return future_ended(fail(COVEY_INVALID, "publishing takes a publisher, and updating or "
+                                                "verifying a subscriber"));
     sync_request *request = calloc(1, sizeof *request);
     if (!request)
         return future_ended(fail_no_memory());
     future_init(&request->future, &request_kind, NULL);
     atomic_fetch_add(&endpoint->references, 1);
     request->endpoint = endpoint;
+    request->type = type;
     request->version = version;
     request->options = options;
     request->deadline =
@@ -201,6 +209,13 @@ static covey_status on_deadline(covey_ctx *ctx, void *state, covey_future *timer
     sync_request *request = request_named(endpoint, arg);
     if (!request)
         return COVEY_OK;
+    if (request->begun && endpoint->hub.state != HUB_ATTACHED) {
+        (void)kept_raise(&endpoint->hub.loss);
+        endpoint->role->abandon(
+            endpoint,
+            fail(COVEY_DEADLINE, "the deadline passed while looking for a hub: %s", covey_error()));
+        return COVEY_OK;
+    }
     if (request->expired || !request->begun) {
         endpoint->role->abandon(endpoint,
                                 fail(COVEY_DEADLINE, "the deadline passed while waiting for %s",
@@ -230,6 +245,8 @@ static covey_status on_gate(covey_ctx *ctx, void *state, covey_future *gate, voi
 static covey_status request_take(covey_weights *endpoint, sync_request *request)
 {
     endpoint->request = request;
+    if (endpoint->hub.state == HUB_ABSENT && request->type != REQUEST_VERIFY)
+        COVEY_TRY(endpoint_find_hub(endpoint));
     if (request->gate)
         COVEY_TRY(covey_then(endpoint->ctx, covey_future_retain(request->gate), on_gate,
                              (void *)(uintptr_t)request->id, NULL));
@@ -263,73 +280,6 @@ covey_status endpoint_on_wake(covey_ctx *ctx, endpoint_actor *self, const Wire__
     return COVEY_OK;
 }
 
-/* ---- The hub ---- */
-
-/* Fails the open request, and all later ones, with `status` and covey_error(). */
-static void endpoint_lose(covey_weights *endpoint, covey_status status)
-{
-    pthread_mutex_lock(&endpoint->lock);
-    kept_catch(&endpoint->lost, status);
-    endpoint->request = endpoint->open;
-    pthread_mutex_unlock(&endpoint->lock);
-    if (endpoint->request)
-        endpoint->role->abandon(endpoint, status);
-}
-
-static covey_status on_room(covey_ctx *ctx, void *state, covey_future *room, void *arg)
-{
-    (void)ctx, (void)room, (void)arg;
-    covey_weights *endpoint = ((endpoint_actor *)state)->endpoint;
-    endpoint->report_waits = false;
-    endpoint_report(endpoint);
-    return COVEY_OK;
-}
-
-void endpoint_report(covey_weights *endpoint)
-{
-    if (endpoint->lost.status != COVEY_OK || endpoint->report_waits)
-        return;
-    covey_status status = endpoint->role->report(endpoint, !endpoint->joined);
-    endpoint->joined |= status == COVEY_OK;
-    /* Any other failure means that the hub has gone, which its monitor is about to say. */
-    if (status != COVEY_FULL && status != COVEY_NO_MEMORY)
-        return;
-    status =
-        covey_then(endpoint->ctx, covey_room(endpoint->ctx, endpoint->hub), on_room, NULL, NULL);
-    endpoint->report_waits = status == COVEY_OK;
-    if (status != COVEY_OK && endpoint->request) /* the hub would never hear of the request */
-        endpoint->role->abandon(endpoint, status);
-}
-
-static covey_status on_hub_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *arg)
-{
-    (void)ctx, (void)arg;
-    covey_status status = covey_wait_for(monitor, 0);
-    endpoint_lose(((endpoint_actor *)state)->endpoint,
-                  status == COVEY_OK
-                      ? fail(COVEY_STOPPED, "the hub of the weights has stopped")
-                      : fail(COVEY_PEER_LOST, "the hub of the weights is lost: %s", covey_error()));
-    return COVEY_OK;
-}
-
-covey_status endpoint_on_eviction(covey_ctx *ctx, endpoint_actor *self,
-                                  const Wire__WeightsEviction *eviction)
-{
-    (void)ctx;
-    endpoint_lose(self->endpoint, fail(status_never_ok(eviction->status), "%s", eviction->cause));
-    return COVEY_OK;
-}
-
-covey_status endpoint_on_undelivered(covey_ctx *ctx, endpoint_actor *self,
-                                     const Covey__Undelivered *note)
-{
-    (void)ctx;
-    if (covey_ref_equal(covey_ref_from_message(note->to), self->endpoint->hub))
-        endpoint_lose(self->endpoint,
-                      fail(COVEY_PEER_LOST, "the hub of the weights is lost: %s", note->reason));
-    return COVEY_OK;
-}
-
 /* ---- Life ---- */
 
 covey_status endpoint_on_start(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake)
@@ -338,9 +288,7 @@ covey_status endpoint_on_start(covey_ctx *ctx, endpoint_actor *self, const Wire_
     pthread_mutex_lock(&endpoint->lock);
     endpoint->ctx = ctx;
     pthread_mutex_unlock(&endpoint->lock);
-    endpoint->hub_monitor = covey_monitor(ctx, endpoint->hub);
-    COVEY_TRY(covey_then(ctx, covey_future_retain(endpoint->hub_monitor), on_hub_gone, NULL, NULL));
-    endpoint_report(endpoint);
+    COVEY_TRY(endpoint_find_hub(endpoint));
     return endpoint_on_wake(ctx, self, wake);
 }
 
@@ -362,8 +310,7 @@ void endpoint_on_cleanup(covey_ctx *ctx, endpoint_actor *self, covey_status stat
     endpoint->current = NULL;
     pthread_mutex_unlock(&endpoint->lock);
     gpu_queue_destroy(endpoint->gates);
-    covey_future_cancel(endpoint->hub_monitor);
-    covey_future_release(endpoint->hub_monitor);
+    endpoint_leave_hub(endpoint);
     endpoint_release_sets(endpoint);
     future_settle(endpoint->closed, COVEY_OK);
     endpoint_release(endpoint);
@@ -372,8 +319,8 @@ void endpoint_on_cleanup(covey_ctx *ctx, endpoint_actor *self, covey_status stat
 covey_status fail_rank_taken(uint32_t rank)
 {
     return fail(COVEY_INVALID,
-                "rank %u of this hub has a live publisher already: close that one first, or use "
-                "another hub for another model",
+                "rank %u of this hub has a live publisher already: close that one first, or give "
+                "another model a name of its own",
                 rank);
 }
 
@@ -394,21 +341,47 @@ covey_status endpoint_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_wei
     return COVEY_OK;
 }
 
-covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint, covey_tensors *tensors,
+covey_status name_copy(const char *name, const char *of_what, char copy[NAME_MOST_BYTES + 1])
+{
+    if (name && strlen(name) > NAME_MOST_BYTES)
+        return fail(COVEY_LIMIT, "a %s's name has at most %d bytes", of_what, NAME_MOST_BYTES);
+    (void)stpcpy(copy, name ? name : "");
+    return COVEY_OK;
+}
+
+static covey_status endpoint_allocate(covey_weights *endpoint, const covey_hub_address *reconnect)
+{
+    if (endpoint->delta < COVEY_DELTA_AUTO || endpoint->delta > COVEY_DELTA_NEVER)
+        return fail(COVEY_INVALID, "%d is not a covey_delta", endpoint->delta);
+    if (reconnect && (!reconnect->address || !reconnect->name))
+        return fail(COVEY_INVALID, "`reconnect` needs both an address and a name");
+    if (reconnect && (!(endpoint->hub_address = strdup(reconnect->address)) ||
+                      !(endpoint->hub_name = strdup(reconnect->name))))
+        return fail_no_memory();
+    return (endpoint->closed = future_create(NULL)) ? COVEY_OK : fail_no_memory();
+}
+
+covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint,
+                           const covey_hub_address *reconnect, covey_tensors *tensors,
                            covey_tensors *spare, covey_weights **result)
 {
-    if (!(endpoint->closed = future_create(NULL))) {
+    covey_status status = endpoint_allocate(endpoint, reconnect);
+    if (status != COVEY_OK) {
+        free(endpoint->hub_address);
+        free(endpoint->hub_name);
         free(endpoint);
-        return fail_no_memory();
+        return status;
     }
     endpoint->references = 2;
+    endpoint->opened = clock_read(CLOCK_REALTIME);
+    endpoint->fork_generation = fork_generation();
     endpoint->copies = spare ? 2 : 1;
     endpoint->transport = tensors->transport;
     pthread_mutex_init(&endpoint->lock, NULL);
     endpoint->sets[0] = covey_tensors_retain(tensors);
     endpoint->sets[1] = covey_tensors_retain(spare);
     endpoint->last = (covey_weights_report){.backend = ""};
-    covey_status status =
+    status =
         covey_spawn(ctx, endpoint->role->type,
                     COVEY_OPTIONS(covey_spawn_options, .state = &(endpoint_actor){endpoint}), NULL);
     if (status == COVEY_OK) {
@@ -424,7 +397,7 @@ covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint, covey_tensor
 
 covey_future *covey_weights_close(covey_weights *endpoint)
 {
-    if (!endpoint)
+    if (!endpoint || endpoint->fork_generation != fork_generation())
         return future_ended(COVEY_OK);
     pthread_mutex_lock(&endpoint->lock);
     endpoint->closing = true;

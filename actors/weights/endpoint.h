@@ -7,8 +7,8 @@
  * that rare: its view may be stale without versions ever being mixed.
  *
  * An epoch covers only Covey's own writes. The program may change a set too, whenever no publish or
- * update is open. A set that is read at such a time (a relay's, or an offer made with `keep`)
- * therefore has a digest from when it was known to be right, which every read is checked against.
+ * update is open. So every version comes with digests that were taken of the publishers' values,
+ * and what is read at such a time (from a relay, or an offer made with `keep`) is checked by them.
  */
 #pragma once
 
@@ -21,9 +21,19 @@
 #define RANKS_MOST 65536
 #define ALL_BUCKETS UINT32_MAX
 
-/* A publish or an update. */
+/* Of a model, a group or a backend. */
+#define NAME_MOST_BYTES 255
+
+typedef enum {
+    REQUEST_PUBLISH,
+    REQUEST_ROLL_BACK,
+    REQUEST_UPDATE,
+    REQUEST_VERIFY,
+} request_type;
+
 typedef struct {
     covey_future future;
+    request_type type;
     covey_weights *endpoint;
     uint64_t id, version;
     uint64_t reached; /* the version that an update gave, once it has succeeded */
@@ -41,7 +51,12 @@ typedef struct {
 /* What differs between a publisher and a subscriber. The functions run on the actor. */
 typedef struct {
     const covey_actor_type *type;
-    covey_status (*report)(covey_weights *endpoint, bool joining);
+
+    /* Does whatever needs no hub. May be NULL. */
+    void (*work)(covey_weights *endpoint);
+
+    /* Sends the hub its state, or gives COVEY_PENDING if it is not ready to join. */
+    covey_status (*report)(covey_weights *endpoint, Wire__Joining *joining);
 
     /* Ends the open request with `status` and covey_error(), as soon as that is safe. */
     void (*abandon)(covey_weights *endpoint, covey_status status);
@@ -53,14 +68,35 @@ typedef struct {
     void (*stop)(covey_weights *endpoint);
 } endpoint_role;
 
+typedef enum {
+    HUB_ATTACHED,
+    HUB_SOUGHT,
+    HUB_ABSENT, /* it has no address and did not answer, so the next request tries again */
+} hub_state;
+
+/* An endpoint's link with its hub. The actor's own. */
+typedef struct {
+    hub_state state;
+    covey_ref ref;
+    covey_future *watch; /* the hub's monitor, or the present step of the search for one */
+    uint64_t attachments;
+    kept_error loss; /* why it is not attached */
+    bool joined, report_waits;
+} hub_link;
+
 struct covey_weights {
     _Atomic size_t references;
     const endpoint_role *role;
-    covey_ref hub;
+    covey_ref first_hub;
+    char model[NAME_MOST_BYTES + 1], group[NAME_MOST_BYTES + 1];
+    char *hub_address, *hub_name; /* both NULL, or where to look for a hub */
+    covey_delta delta;
+    int64_t opened;
     uint32_t rank, ranks;
     uint32_t copies; /* 2 with a spare */
     covey_transport *transport;
     covey_future *closed;
+    unsigned fork_generation;
 
     /* Under `lock`. The actor alone writes the first three, and reads them freely. */
     pthread_mutex_t lock;
@@ -81,10 +117,7 @@ struct covey_weights {
 
     /* The actor's own. */
     sync_request *request; /* `open`, once the actor has seen it */
-    covey_future *hub_monitor;
-    bool joined, report_waits;
-    uint64_t
-        *published; /* for a kept offer, each block's digest when it was published; else NULL */
+    hub_link hub;
     uint64_t generation; /* how often a set has been replaced */
 };
 
@@ -93,9 +126,12 @@ typedef struct {
     covey_weights *endpoint;
 } endpoint_actor;
 
-/* Takes `endpoint`, which is the start of a zeroed allocation with its role, hub and ranks filled
- * in. */
-covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint, covey_tensors *tensors,
+/* Checks a name from the options, which may be NULL, and copies it. */
+covey_status name_copy(const char *name, const char *of_what, char copy[NAME_MOST_BYTES + 1]);
+
+/* Takes `endpoint`, which is the start of an allocation that is zero but for its first fields. */
+covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint,
+                           const covey_hub_address *reconnect, covey_tensors *tensors,
                            covey_tensors *spare, covey_weights **result);
 
 /* The error for a publisher whose rank another has. */
@@ -104,11 +140,37 @@ covey_status fail_rank_taken(uint32_t rank);
 /* 0 `ranks` means the actor's place in its mesh. */
 covey_status endpoint_place(covey_ctx *ctx, size_t rank, size_t ranks, covey_weights *endpoint);
 
-covey_future *endpoint_submit(covey_weights *endpoint, const endpoint_role *role, uint64_t version,
-                              const covey_sync_options *given);
+covey_future *endpoint_submit(covey_weights *endpoint, const endpoint_role *role, request_type type,
+                              uint64_t version, const covey_sync_options *given);
 
 /* With the lock held: has the actor look at the handle. Fails only if memory has run out. */
 covey_status endpoint_wake(covey_weights *endpoint);
+
+/* Sends the actor a WeightsWake, from any thread, even if its mailbox is full. */
+covey_status wake_self(covey_ctx *ctx);
+
+/* ---- endpoint_hub.c: all on the actor ---- */
+
+covey_status endpoint_find_hub(covey_weights *endpoint);
+void endpoint_leave_hub(covey_weights *endpoint);
+
+/* Tells the hub the present state. */
+void endpoint_report(covey_weights *endpoint);
+
+/* Fails the open request, and all later ones, with `status` and covey_error(). */
+void endpoint_lose(covey_weights *endpoint, covey_status status);
+
+/* It is neither closing nor lost. For any thread. */
+bool endpoint_is_live(covey_weights *endpoint);
+
+covey_status endpoint_on_probe(covey_ctx *ctx, endpoint_actor *self,
+                               const Wire__WeightsProbe *probe);
+covey_status endpoint_on_rejoin(covey_ctx *ctx, endpoint_actor *self,
+                                const Wire__WeightsRejoin *rejoin);
+covey_status endpoint_on_eviction(covey_ctx *ctx, endpoint_actor *self,
+                                  const Wire__WeightsEviction *eviction);
+covey_status endpoint_on_undelivered(covey_ctx *ctx, endpoint_actor *self,
+                                     const Covey__Undelivered *note);
 
 /* ---- endpoint_memory.c ---- */
 
@@ -128,15 +190,10 @@ void endpoint_release_sets(covey_weights *endpoint);
 /* The set of that copy, for a peer that asks; it fails if the memory has gone. */
 covey_status endpoint_set(const covey_weights *endpoint, uint32_t copy, const covey_tensors **set);
 
-covey_status endpoint_on_describe(covey_ctx *ctx, endpoint_actor *self,
-                                  const Wire__DescribeCopy *describe);
-covey_status endpoint_on_digest(covey_ctx *ctx, endpoint_actor *self,
-                                const Wire__DigestBoxes *request);
+/* Answers a DescribeCopy. */
+covey_status reply_description(covey_ctx *ctx, const covey_tensors *set);
 
 /* ---- For the actor ---- */
-
-/* Tells the hub the present state. */
-void endpoint_report(covey_weights *endpoint);
 
 /* Ends the open request with `status` and covey_error(). */
 void endpoint_finish(covey_weights *endpoint, covey_status status);
@@ -146,18 +203,14 @@ bool verdict_is_current(const covey_weights *endpoint, const Wire__WeightsVerdic
 
 covey_status endpoint_on_start(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake);
 covey_status endpoint_on_wake(covey_ctx *ctx, endpoint_actor *self, const Wire__WeightsWake *wake);
-covey_status endpoint_on_eviction(covey_ctx *ctx, endpoint_actor *self,
-                                  const Wire__WeightsEviction *eviction);
-covey_status endpoint_on_undelivered(covey_ctx *ctx, endpoint_actor *self,
-                                     const Covey__Undelivered *note);
 void endpoint_on_cleanup(covey_ctx *ctx, endpoint_actor *self, covey_status status,
                          const char *cause);
 
 #define ENDPOINT_HANDLERS                                                                          \
     COVEY_INIT(Wire__WeightsWake, wire__weights_wake, endpoint_on_start),                          \
         COVEY_ON(Wire__WeightsWake, wire__weights_wake, endpoint_on_wake),                         \
-        COVEY_ON(Wire__DescribeCopy, wire__describe_copy, endpoint_on_describe),                   \
-        COVEY_ON(Wire__DigestBoxes, wire__digest_boxes, endpoint_on_digest),                       \
+        COVEY_ON(Wire__WeightsProbe, wire__weights_probe, endpoint_on_probe),                      \
+        COVEY_ON(Wire__WeightsRejoin, wire__weights_rejoin, endpoint_on_rejoin),                   \
         COVEY_ON(Wire__WeightsEviction, wire__weights_eviction, endpoint_on_eviction),             \
         COVEY_ON(Covey__Undelivered, covey__undelivered, endpoint_on_undelivered),                 \
         COVEY_CLEANUP(endpoint_on_cleanup), COVEY_DEDICATED

@@ -1,8 +1,9 @@
 /* An endpoint's sets: checking them, replacing them, and answering peers' questions about them. */
 #include "actors/weights/endpoint.h"
+#include "actors/weights/mapped_read.h"
 #include "base/status.h"
 #include "base/thread.h"
-#include "rdma/tensors/digest.h"
+#include "rdma/gpu/memory.h"
 #include "rdma/tensors/overlap.h"
 #include "rdma/tensors/set.h"
 
@@ -154,64 +155,23 @@ covey_status endpoint_set(const covey_weights *endpoint, uint32_t copy, const co
     return set_check(*set, &(uint64_t){0});
 }
 
-covey_status endpoint_on_describe(covey_ctx *ctx, endpoint_actor *self,
-                                  const Wire__DescribeCopy *describe)
+covey_status reply_description(covey_ctx *ctx, const covey_tensors *set)
 {
-    const covey_tensors *set;
-    COVEY_TRY(endpoint_set(self->endpoint, describe->copy, &set));
-    return covey_reply(ctx, &set->description.base);
-}
-
-/*
- * The digest that `area` had when its block was published: the block's then, less that of the rest
- * of the block now. If the program has changed the rest, no reader's digest will match.
- */
-static covey_status published_digest(const covey_block *block, uint64_t whole, const box *area,
-                                     uint64_t *digest)
-{
-    box rest[2 * COVEY_MAX_DIMS];
-    size_t count = box_remainder(block_box(block), area, block->layout.dims, rest);
-    COVEY_TRY(boxes_digest(block, rest, count, digest));
-    *digest = whole - *digest;
-    return COVEY_OK;
-}
-
-static covey_status digest_box(const covey_tensors *set, const uint64_t *published,
-                               const Covey__Block *message, uint64_t *digest)
-{
-    covey_block wanted;
-    COVEY_TRY(block_from_message(message, &wanted));
-    box area = block_box(&wanted), shared;
-    uint32_t dims = wanted.layout.dims;
-    size_t position = tensors_position(set, wanted.name);
-    size_t after = position < set->count ? tensors_name_end(set, position) : position;
-    for (; position < after; position++) {
-        const covey_block *block = set->order[position].block;
-        box held = block_box(block);
-        COVEY_TRY(block_match(block, &wanted, "in the request"));
-        if (box_intersect(&area, &held, dims, &shared) &&
-            box_elements(&shared, dims) == box_elements(&area, dims))
-            return published
-                       ? published_digest(block, published[block - set->blocks], &shared, digest)
-                       : boxes_digest(block, &shared, 1, digest);
-    }
-    return fail(COVEY_NOT_FOUND, "no block of tensor \"%s\" holds the box", NAME_TEXT(wanted.name));
-}
-
-covey_status endpoint_on_digest(covey_ctx *ctx, endpoint_actor *self,
-                                const Wire__DigestBoxes *request)
-{
-    const covey_tensors *set;
-    COVEY_TRY(endpoint_set(self->endpoint, request->copy, &set));
-    Wire__Digests answer = WIRE__DIGESTS__INIT;
-    answer.n_digests = request->n_boxes;
-    if (!(answer.digests = calloc(request->n_boxes + 1, sizeof *answer.digests)))
+    Wire__CopyDescription answer = WIRE__COPY_DESCRIPTION__INIT;
+    Covey__Handle *const *buffers = set->description.buffers;
+    answer.tensors = (Covey__Tensors *)&set->description;
+    answer.n_gpus = set->description.n_buffers;
+    if (!(answer.gpus = calloc(answer.n_gpus + 1, sizeof *answer.gpus)))
         return fail_no_memory();
     covey_status status = COVEY_OK;
-    for (size_t i = 0; i < request->n_boxes && status == COVEY_OK; i++)
-        status = digest_box(set, self->endpoint->published, request->boxes[i], &answer.digests[i]);
+    for (size_t i = 0; i < answer.n_gpus && status == COVEY_OK; i++) {
+        if (i && buffers[i]->device == buffers[i - 1]->device)
+            answer.gpus[i] = answer.gpus[i - 1];
+        else
+            status = gpu_identity(buffers[i]->device, &answer.gpus[i]);
+    }
     if (status == COVEY_OK)
         status = covey_reply(ctx, &answer.base);
-    free(answer.digests);
+    free(answer.gpus);
     return status;
 }

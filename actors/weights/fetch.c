@@ -1,314 +1,431 @@
 #include "actors/weights/fetch.h"
 
-#include "actors/weights/compare.h"
 #include "base/clock.h"
 #include "base/future.h"
 #include "base/settings.h"
+#include "base/status.h"
+#include "rdma/tensors/patch.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
 
 /*
- * How long one step of a relayed fill should take: long enough to hide the messages between steps,
- * and short enough that the end of a long chain starts soon. note_moved() adapts `pace` to it.
+ * How long one step of a fill that others follow should take: long enough to hide the messages
+ * between steps, and short enough that they start soon. note_moved() adapts `pace` to it.
  */
 #define STEP_TIME COVEY_MILLISECONDS(4)
 
-/* ---- Plans ---- */
+/* ---- Writing the target ---- */
 
-bool fetch_plan_serves(const fetch_plan *plan, const Wire__FetchWeights *order)
+/*
+ * An update waits for the program's CUDA stream, but a background fetch has no update. So the first
+ * write to a copy follows the default stream, where a kernel may still be zeroing the set.
+ */
+static bool follows_default_stream(const fetcher *fetch)
 {
-    if (plan->copy != order->copy || plan->kept != order->kept ||
-        plan->source_count != order->n_sources)
-        return false;
-    for (size_t i = 0; i < plan->source_count; i++) {
-        const Wire__WeightSource *source = order->sources[i];
-        if (plan->sources[i].copy != source->copy ||
-            plan->sources[i].generation != source->generation ||
-            !covey_ref_equal(plan->sources[i].actor, covey_ref_from_message(source->actor)))
-            return false;
-    }
-    return true;
+    return fetch->in_background && !fetch->target->written;
 }
 
-static void plan_clear(fetch_plan *plan)
+static void begin_writing(fetcher *fetch)
 {
-    reshard_clear(&plan->moves);
-    free(plan->sources);
-    *plan = (fetch_plan){0};
+    fetch->target->version = (version_id){0};
+    fetch->target->epoch = fetch->target->patch.base = 0;
+    fetch->writing(fetch);
 }
 
-/* The plan for this order, or else an emptied one. */
-static fetch_plan *plan_choose(fetcher *fetch, const Wire__FetchWeights *order)
+/* A relay's steps are short, so one that lasts means that it has stalled. */
+static covey_duration read_timeout(const fetcher *fetch)
 {
-    fetch_plan *oldest = fetch->plans;
-    for (fetch_plan *plan = fetch->plans; plan < fetch->plans + PLANS_KEPT; plan++) {
-        if (fetch_plan_serves(plan, order))
-            return plan;
-        oldest = plan->last_used < oldest->last_used ? plan : oldest;
-    }
-    plan_clear(oldest);
-    return oldest;
-}
-
-static covey_status plan_build(fetcher *fetch, covey_future *answers)
-{
-    const Covey__Tensors **sets = calloc(fetch->plan->source_count, sizeof *sets);
-    if (!sets)
-        return fail_no_memory();
-    covey_status status = COVEY_OK;
-    for (size_t i = 0; i < fetch->plan->source_count && status == COVEY_OK; i++)
-        if (!(sets[i] = COVEY_REPLY(join_member(answers, i), 0, Covey__Tensors, covey__tensors)))
-            status = fail(COVEY_CORRUPT, "a source did not describe itself: %s", covey_error());
-    if (status == COVEY_OK) {
-        status = reshard_create(
-            fetch->target,
-            &(reshard_request){.direction = COVEY_READ,
-                               .others = sets,
-                               .other_count = fetch->plan->source_count,
-                               .where = fetch->relayed ? "at a relay" : "at the publishers",
-                               .all = true,
-                               .compares = true,
-                               .doubts_all = fetch->plan->kept},
-            &fetch->plan->moves);
-        fetch->refused = status != COVEY_OK && status != COVEY_NO_MEMORY && !fetch->relayed;
-    }
-    free(sets);
-    fetch->plan->pace = 1;
-    return status;
-}
-
-/* ---- Steps ---- */
-
-static covey_future *call_source(fetcher *fetch, size_t index, covey_duration timeout)
-{
-    const fetch_source *source = &fetch->plan->sources[index];
-    if (fetch->phase == FETCH_COMPARING)
-        return doubts_ask(fetch->ctx, source->actor, source->copy, &fetch->plan->moves, index,
-                          timeout);
-    Wire__DescribeCopy describe = WIRE__DESCRIBE_COPY__INIT;
-    Wire__AwaitBuckets await = WIRE__AWAIT_BUCKETS__INIT;
-    describe.copy = source->copy;
-    await.epoch = source->epoch;
-    await.buckets = fetch->done;
-    await.compared = fetch->plan->kept;
-    return covey_call(fetch->ctx, source->actor,
-                      fetch->phase == FETCH_DESCRIBING ? &describe.base : &await.base, timeout);
-}
-
-static covey_future *call_sources(fetcher *fetch)
-{
-    covey_future **calls = calloc(fetch->plan->source_count, sizeof *calls);
-    if (!calls)
-        return future_ended(fail_no_memory());
-    covey_duration timeout = setting_number(SETTING_WEIGHTS_STALL);
-    for (size_t i = 0; i < fetch->plan->source_count; i++)
-        calls[i] = call_source(fetch, i, timeout);
-    covey_future *answers = covey_future_join(calls, fetch->plan->source_count);
-    for (size_t i = 0; i < fetch->plan->source_count; i++)
-        covey_future_release(calls[i]);
-    free(calls);
-    return answers;
+    return fetch->order.relayed ? setting_number(SETTING_WEIGHTS_STALL) : 0;
 }
 
 static covey_future *move_buckets(fetcher *fetch, uint32_t available)
 {
-    bool in_steps = fetch->relayable && available - fetch->done > fetch->plan->pace;
-    fetch->moving_to = in_steps ? fetch->done + fetch->plan->pace : available;
-    if (!fetch->done)
-        fetch->writing(fetch);
-    fetch->step_started = clock_now();
-    /* A relay's steps are short, so one that lasts means that it has stalled. */
-    covey_duration timeout = fetch->relayed ? setting_number(SETTING_WEIGHTS_STALL) : 0;
-    /*
-     * An update waits for the program's CUDA stream, but a background fetch has no update. So the
-     * first one into a copy follows the default stream, where a kernel may still be zeroing the
-     * set.
-     */
-    bool follows = fetch->in_background && !fetch->written[fetch->copy];
-    return reshard_run(&fetch->plan->moves, fetch->done, fetch->moving_to,
-                       COVEY_OPTIONS(covey_transfer_options, .timeout = timeout,
-                                     .backend = fetch->backend,
-                                     .after_stream = follows ? NULL : COVEY_NO_STREAM));
+    fetch_progress *progress = &fetch->progress;
+    bool in_steps = fetch->order.in_steps && available - progress->done > fetch->plan->pace;
+    progress->moving_to = in_steps ? progress->done + fetch->plan->pace : available;
+    if (!progress->done)
+        begin_writing(fetch);
+    progress->step_started = clock_now();
+    return reshard_run(
+        &fetch->plan->moves, progress->done, progress->moving_to,
+        COVEY_OPTIONS(covey_transfer_options, .timeout = read_timeout(fetch),
+                      .backend = fetch->backend,
+                      .after_stream = follows_default_stream(fetch) ? NULL : COVEY_NO_STREAM));
+}
+
+static void note_landed(fetcher *fetch, uint32_t done, const char *backend)
+{
+    if (*backend)
+        fetch->progress.backend = backend;
+    if (done == fetch->plan->moves.bucket_count)
+        fetch->progress.bytes += fetch->plan->moves.bytes;
+    fetch->progress.done = done;
+    fetch->target->written = true;
+    fetch->advanced(fetch);
 }
 
 static void note_moved(fetcher *fetch, covey_future *run)
 {
     fetch_plan *plan = fetch->plan;
-    covey_duration time = clock_now() - fetch->step_started;
-    if (time < STEP_TIME / 2 && fetch->moving_to - fetch->done == plan->pace)
+    const fetch_progress *progress = &fetch->progress;
+    covey_duration time = clock_now() - progress->step_started;
+    if (time < STEP_TIME / 2 && progress->moving_to - progress->done == plan->pace)
         plan->pace *= 2;
     else if (time > STEP_TIME * 2 && plan->pace > 1)
         plan->pace /= 2;
-    if (!*fetch->backend_used)
-        fetch->backend_used = reshard_backend(run);
-    fetch->done = fetch->moving_to;
-    fetch->written[fetch->copy] = true;
-    fetch->advanced(fetch);
+    note_landed(fetch, progress->moving_to, reshard_backend(run));
 }
 
-static covey_status digest_landed(fetcher *fetch)
+static covey_status read_mapped(fetcher *fetch)
 {
-    if (!fetch->relayable || fetch->digested == fetch->done)
-        return COVEY_OK;
-    COVEY_TRY(reshard_digest(&fetch->plan->moves, fetch->target, fetch->digested, fetch->done,
-                             &fetch->digest));
-    fetch->digested = fetch->done;
+    fetch_plan *plan = fetch->plan;
+    begin_writing(fetch);
+    COVEY_TRY(mapped_read_run(&plan->mapped, follows_default_stream(fetch),
+                              fetch->target->digests.expected));
+    note_landed(fetch, plan->moves.bucket_count, plan->mapped.backend);
     return COVEY_OK;
 }
 
-/* Every byte has landed, and the sources have said that their epochs are still good. */
-static covey_status check_values(fetcher *fetch, uint64_t relay_digest)
+/* ---- Checking ---- */
+
+/*
+ * The bytes of a plain read from an open publish are right if its epoch holds. In every other case
+ * they may not be, so the subscriber digests its own values and compares.
+ */
+static bool must_check(const fetcher *fetch)
 {
-    if (fetch->differing && !fetch->differing->overlaps)
-        return fail(COVEY_STALE,
-                    "tensor \"%s\" was changed at its publisher after the publish: withdraw a kept "
-                    "version before changing it",
-                    NAME_TEXT(fetch->differing->block->name));
-    if (fetch->differing) {
-        fetch->refused = !fetch->relayed;
+    return fetch->order.relayed || fetch->plan->from_kept_offer || fetch->plan->moves.doubtful ||
+           fetch->target->landing || fetch->progress.patch_base;
+}
+
+/* Widens the landed bytes into the set, and digests it if it must be checked. */
+static covey_status finish_values(fetcher *fetch)
+{
+    if (fetch->target->widen)
+        COVEY_TRY(sweep_run(fetch->target->widen, false));
+    return must_check(fetch) ? block_digests_take(&fetch->target->digests) : COVEY_OK;
+}
+
+static const covey_block *first_difference(const fetcher *fetch)
+{
+    return must_check(fetch) ? block_digests_difference(&fetch->target->digests, &(size_t){0})
+                             : NULL;
+}
+
+static covey_status fail_differing(fetcher *fetch, const covey_block *block)
+{
+    bool relayed = fetch->order.relayed, kept = fetch->plan->from_kept_offer;
+    if (fetch->plan->moves.doubtful || (!relayed && !kept)) {
+        fetch->progress.refused = !relayed && !kept;
         return fail(COVEY_INVALID,
                     "tensor \"%s\" shares memory with other elements here, but their values "
                     "differ %s: give it memory of its own",
-                    NAME_TEXT(fetch->differing->block->name),
-                    fetch->relayed ? "at a relay" : "at the publishers");
+                    NAME_TEXT(block->name), relayed ? "at a relay" : "at the publishers");
     }
-    COVEY_TRY(digest_landed(fetch));
-    fetch->relay_changed = fetch->relayed && fetch->digest != relay_digest;
-    if (fetch->relay_changed)
+    if ((fetch->progress.relay_changed = relayed))
         return fail(COVEY_STALE, "the relay's program has changed its weights");
+    return fail_changed_since_publish(block);
+}
+
+/* ---- Asking the sources ---- */
+
+static covey_future *ask_source(fetcher *fetch, size_t index)
+{
+    const fetch_source *source = &fetch->plan->sources[index];
+    Wire__AwaitBuckets await = WIRE__AWAIT_BUCKETS__INIT;
+    await.epoch = source->epoch;
+    await.buckets = fetch->progress.done;
+    await.reader = source->reader;
+    await.checks = fetch->plan->from_kept_offer;
+    if ((await.closing = fetch->phase == FETCH_CLOSING)) {
+        await.patched = fetch->progress.patch_base != 0;
+        await.bytes = await.patched ? source->patch_bytes : source->bytes;
+        await.backend = (char *)fetch->progress.backend;
+    }
+    return covey_call(fetch->ctx, source->actor, &await.base, source_timeout(fetch));
+}
+
+/* take_step() has made sure that each answer is there. */
+static const Wire__Buckets *answer_of(covey_future *answers, size_t index)
+{
+    return COVEY_REPLY(join_member(answers, index), 0, Wire__Buckets, wire__buckets);
+}
+
+static covey_status take_digests(fetcher *fetch, covey_future *answers)
+{
+    const fetch_plan *plan = fetch->plan;
+    uint64_t *expected = fetch->target->digests.expected;
+    size_t count = fetch->target->set->count;
+    bool relayed = fetch->order.relayed;
+    if (plan->is_mapped)
+        return COVEY_OK;
+    memset(expected, 0, count * sizeof *expected);
+    for (size_t i = 0; i < plan->source_count; i++) {
+        const Wire__Buckets *answer = answer_of(answers, i);
+        if (answer->n_digests != (relayed ? count : plan->sources[i].positions.count))
+            return fail(COVEY_CORRUPT, "a source's answer lacks digests");
+        for (size_t piece = 0; piece < answer->n_digests; piece++)
+            expected[relayed ? piece : plan->sources[i].positions.items[piece]] +=
+                answer->digests[piece];
+    }
     return COVEY_OK;
 }
 
-/* COVEY_PENDING unless it was the last answer. */
-static covey_status note_answer(fetcher *fetch, covey_future *answers)
+/* ---- Patches ---- */
+
+/* The copy to which a patch from that version applies, or NULL. */
+static const weights_copy *base_copy(const fetcher *fetch, uint64_t base)
 {
-    const Wire__Buckets *buckets =
-        COVEY_REPLY(join_member(answers, 0), 0, Wire__Buckets, wire__buckets);
-    if (!buckets)
-        return fail(COVEY_CORRUPT, "a source's answer is malformed: %s", covey_error());
-    if (fetch->done == fetch->plan->moves.bucket_count)
-        return check_values(fetch, buckets->digest);
-    fetch->available = buckets->count;
-    return COVEY_PENDING;
+    const weights_copy *other = &fetch->copies[fetch->target == fetch->copies];
+    if (fetch->target->epoch && fetch->target->version.number == base)
+        return fetch->target;
+    return other->epoch && other->version.number == base ? other : NULL;
 }
 
-static void fetch_end(fetcher *fetch, covey_status status)
+/* Sets `patch_base` if every source has a patch, from one version that is here. */
+static void choose_patch(fetcher *fetch, covey_future *answers)
 {
-    fetch->phase = FETCH_IDLE;
-    fetch_plan *plan = fetch->plan;
-    fetch->ended(fetch, status);
-    if (status != COVEY_OK && plan)
-        plan_clear(plan);
+    const Wire__Patch *first = answer_of(answers, 0)->patch;
+    if (fetch->progress.patch_tried || fetch->order.delta == COVEY_DELTA_NEVER || !first ||
+        !base_copy(fetch, first->from_version))
+        return;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < fetch->plan->source_count; i++) {
+        const Wire__Patch *patch = answer_of(answers, i)->patch;
+        if (!patch || patch->from_version != first->from_version ||
+            patch->bytes > UINT64_MAX / 4 - bytes)
+            return;
+        bytes += fetch->plan->sources[i].patch_bytes = patch->bytes;
+    }
+    /* Without the memory for it, a whole read may still work. */
+    if (patch_buffer_reserve(fetch->target->set->transport, bytes, &fetch->incoming) == COVEY_OK)
+        fetch->progress.patch_base = first->from_version;
 }
+
+/* `fetch->step` still has the sources' answers. */
+static covey_future *read_patch(fetcher *fetch, size_t index)
+{
+    const Wire__Patch *patch = answer_of(fetch->step, index)->patch;
+    covey_view into = {fetch->incoming, fetch->progress.patch_bytes, patch->bytes, 0};
+    covey_handle handle;
+    covey_status status = covey_handle_from_message(patch->buffer, &handle);
+    fetch->progress.patch_bytes += patch->bytes;
+    if (status != COVEY_OK || !patch->bytes)
+        return future_ended(status);
+    /* A patch is in host memory at both ends, whatever the weights are in. */
+    bool backend_fits = fetch->backend && strcmp(fetch->backend, "cuda") != 0;
+    return covey_read(into, &handle, patch->offset,
+                      COVEY_OPTIONS(covey_transfer_options, .timeout = read_timeout(fetch),
+                                    .backend = backend_fits ? fetch->backend : NULL));
+}
+
+static void note_patch_read(fetcher *fetch, covey_future *reads)
+{
+    fetch->progress.bytes += fetch->progress.patch_bytes;
+    for (size_t i = 0; i < fetch->plan->source_count && !*fetch->progress.backend; i++)
+        fetch->progress.backend = reshard_backend(join_member(reads, i));
+}
+
+/* The sources have said that the patch which was read is still theirs. */
+static covey_status apply_patch(fetcher *fetch, covey_future *answers)
+{
+    weights_copy *target = fetch->target;
+    const weights_copy *base = base_copy(fetch, fetch->progress.patch_base);
+    if (!base)
+        return fail(COVEY_STALE, "the copy to be patched has gone");
+    begin_writing(fetch);
+    COVEY_TRY(take_digests(fetch, answers));
+    if (base != target)
+        COVEY_TRY(copy_from(target, base, follows_default_stream(fetch)));
+    target->written = true;
+    COVEY_TRY(patch_apply(copy_wire(target), covey_buffer_data(fetch->incoming),
+                          fetch->progress.patch_bytes));
+    COVEY_TRY(finish_values(fetch));
+    if (first_difference(fetch))
+        return fail(COVEY_STALE, "the copy that was patched had been changed");
+    covey_buffer *older = target->patch_memory;
+    target->patch_memory = fetch->incoming;
+    target->patch = (patch_span){fetch->progress.patch_base, 0, fetch->progress.patch_bytes};
+    fetch->incoming = older;
+    return COVEY_OK;
+}
+
+/* ---- Steps ---- */
 
 static covey_then_fn on_step;
 
+/* COVEY_PENDING, unless it fails. */
+static covey_status await_step(fetcher *fetch, fetch_phase phase, covey_future *step)
+{
+    fetch->phase = phase;
+    covey_future_release(fetch->step);
+    fetch->step = step;
+    covey_status status = covey_then(fetch->ctx, covey_future_retain(step), on_step, fetch, NULL);
+    if (status == COVEY_OK)
+        return COVEY_PENDING;
+    covey_future_cancel(step);
+    (void)covey_wait(step);
+    return fail_no_memory();
+}
+
+static covey_status ask(fetcher *fetch, fetch_phase phase)
+{
+    fetch->phase = phase;
+    return await_step(fetch, phase, sources_call(fetch, ask_source));
+}
+
+/* The next step of a whole read. */
 static covey_status next_step(fetcher *fetch)
 {
-    const reshard *moves = &fetch->plan->moves;
-    uint32_t available =
-        fetch->available < moves->bucket_count ? fetch->available : moves->bucket_count;
-    fetch->phase = !fetch->plan->pace        ? FETCH_DESCRIBING
-                   : fetch->done < available ? FETCH_MOVING
-                   : fetch->done == moves->bucket_count && moves->doubt_count && !fetch->compared
-                       ? FETCH_COMPARING
-                       : FETCH_ASKING;
-    fetch->step =
-        fetch->phase == FETCH_MOVING ? move_buckets(fetch, available) : call_sources(fetch);
-    covey_status status =
-        covey_then(fetch->ctx, covey_future_retain(fetch->step), on_step, fetch, NULL);
-    if (status != COVEY_OK) {
-        covey_future_cancel(fetch->step);
-        (void)covey_finish(fetch->step);
-        fetch->step = NULL;
+    fetch_plan *plan = fetch->plan;
+    fetch_progress *progress = &fetch->progress;
+    /* Until a relay has begun to fill, it may not know in which dtypes it will. */
+    if (fetch->order.relayed && !progress->available)
+        return ask(fetch, FETCH_ASKING);
+    if (plan->state != PLAN_READY)
+        return await_step(fetch, FETCH_PLANNING, plan_request(fetch));
+    if (!fetch->order.version.number)
+        return COVEY_OK;
+    if (plan->is_mapped)
+        COVEY_TRY(read_mapped(fetch));
+    if (!fetch->order.relayed && !plan->asks_first)
+        progress->available = UINT32_MAX;
+    uint32_t available = MIN(progress->available, plan->moves.bucket_count);
+    if (progress->done < available)
+        return await_step(fetch, FETCH_MOVING, move_buckets(fetch, available));
+    if (progress->done < plan->moves.bucket_count)
+        return ask(fetch, FETCH_ASKING);
+    COVEY_TRY(finish_values(fetch));
+    return ask(fetch, FETCH_CLOSING);
+}
+
+static covey_status take_answers(fetcher *fetch, covey_future *answers)
+{
+    const Wire__Buckets *first = answer_of(answers, 0);
+    if (first->landing_generation != fetch->plan->landing_generation && !fetch->progress.done) {
+        plan_restart(fetch->plan);
+        fetch->plan->landing_generation = first->landing_generation;
     }
-    return status;
+    fetch->progress.available = first->count;
+    choose_patch(fetch, answers);
+    fetch->progress.patch_tried = true;
+    if (!fetch->progress.patch_base)
+        return next_step(fetch);
+    return await_step(fetch, FETCH_READING_PATCH, sources_call(fetch, read_patch));
+}
+
+static covey_status take_closing_answers(fetcher *fetch, covey_future *answers)
+{
+    if (fetch->progress.patch_base) {
+        if (apply_patch(fetch, answers) == COVEY_OK)
+            return COVEY_OK;
+        fetch->progress.patch_base = 0; /* whatever went wrong, a whole read mends it */
+        return next_step(fetch);
+    }
+    COVEY_TRY(take_digests(fetch, answers));
+    const covey_block *differing = first_difference(fetch);
+    return differing ? fail_differing(fetch, differing) : COVEY_OK;
 }
 
 /* COVEY_PENDING if there is more to do. */
 static covey_status take_step(fetcher *fetch, covey_future *step)
 {
-    if (fetch->aborted)
+    if (fetch->progress.aborted)
         return fail(COVEY_CANCELLED, "the fetch was called off");
-    COVEY_TRY(covey_wait_for(step, 0));
-    if (fetch->phase == FETCH_DESCRIBING) {
-        COVEY_TRY(plan_build(fetch, step));
-    } else if (fetch->phase == FETCH_MOVING) {
+    covey_status status = covey_wait_for(step, 0);
+    /* A publisher with no room for another dtype would say the same to each further try. */
+    fetch->progress.refused =
+        status == COVEY_LIMIT && fetch->phase == FETCH_PLANNING && !fetch->order.relayed;
+    COVEY_TRY(status);
+    switch (fetch->phase) {
+    case FETCH_PLANNING:
+        COVEY_TRY(plan_advance(fetch, step));
+        return next_step(fetch);
+    case FETCH_MOVING:
         note_moved(fetch, step);
-    } else if (fetch->phase == FETCH_COMPARING) {
-        COVEY_TRY(doubts_compare(&fetch->plan->moves, step, &fetch->differing));
-        fetch->compared = true;
-    } else {
-        covey_status status = note_answer(fetch, step);
-        if (status != COVEY_PENDING)
-            return status;
+        return next_step(fetch);
+    case FETCH_READING_PATCH:
+        note_patch_read(fetch, step);
+        return ask(fetch, FETCH_CLOSING);
+    default:
+        for (size_t i = 0; i < fetch->plan->source_count; i++)
+            if (!answer_of(step, i))
+                return fail(COVEY_CORRUPT, "a source's answer is malformed: %s", covey_error());
+        return fetch->phase == FETCH_ASKING ? take_answers(fetch, step)
+                                            : take_closing_answers(fetch, step);
     }
-    COVEY_TRY(next_step(fetch));
-    /*
-     * The digest of one step is taken while the next one runs, unless a later bucket may land on an
-     * earlier one. If this fails, check_values() tries again and reports it.
-     */
-    if (!fetch->plan->moves.doubt_count)
-        (void)digest_landed(fetch);
-    return COVEY_PENDING;
+}
+
+static void fetch_end(fetcher *fetch, covey_status status)
+{
+    const fetch_progress *progress = &fetch->progress;
+    fetch_plan *plan = fetch->plan;
+    if (status == COVEY_OK && fetch->order.version.number) {
+        fetch->target->version = fetch->order.version;
+        fetch->target->epoch = fetch->order.epoch;
+        fetch->target->report = (covey_weights_report){.bytes = progress->bytes,
+                                                       .time = clock_now() - progress->started,
+                                                       .backend = progress->backend,
+                                                       .relayed = fetch->order.relayed,
+                                                       .delta = progress->patch_base != 0};
+        fetch->wants_patches =
+            progress->patch_base || patches_pay(&fetch->order, progress->backend);
+    }
+    covey_future_release(fetch->step);
+    fetch->step = NULL;
+    fetch->plan = NULL;
+    fetch->phase = FETCH_IDLE;
+    fetch->ended(fetch, status);
+    if (status != COVEY_OK && plan)
+        plan_clear(plan);
 }
 
 static covey_status on_step(covey_ctx *ctx, void *state, covey_future *step, void *arg)
 {
     (void)ctx, (void)state;
-    fetcher *fetch = arg;
-    covey_future_release(fetch->step);
-    fetch->step = NULL;
-    covey_status status = take_step(fetch, step);
+    covey_status status = take_step(arg, step);
     if (status != COVEY_PENDING)
-        fetch_end(fetch, status);
+        fetch_end(arg, status);
     return COVEY_OK;
 }
 
 static covey_status take_order(fetcher *fetch, const Wire__FetchWeights *order)
 {
-    if (!order->n_sources)
-        return fail(COVEY_CORRUPT, "the hub's order names no source");
-    fetch_plan *plan = fetch->plan = plan_choose(fetch, order);
-    if (!plan->sources && !(plan->sources = calloc(order->n_sources, sizeof *plan->sources)))
-        return fail_no_memory();
-    plan->copy = order->copy;
-    plan->kept = order->kept;
-    plan->source_count = order->n_sources;
-    plan->last_used = order->order;
-    for (size_t i = 0; i < order->n_sources; i++)
-        plan->sources[i] = (fetch_source){covey_ref_from_message(order->sources[i]->actor),
-                                          order->sources[i]->copy, order->sources[i]->generation,
-                                          order->sources[i]->epoch};
+    fetch->order = (fetch_order){.epoch = order->order,
+                                 .version = {order->version, order->era},
+                                 .relayed = order->relayed,
+                                 .near = order->near,
+                                 .in_steps = order->in_steps,
+                                 .delta = fetch->delta ? fetch->delta : order->delta};
+    if ((fetch->progress.refused = order->delta && order->delta != fetch->order.delta))
+        return fail(COVEY_INVALID, "the %s on deltas, which the %s",
+                    fetch->delta == COVEY_DELTA_ALWAYS ? "subscriber insists" : "publishers insist",
+                    fetch->delta == COVEY_DELTA_ALWAYS ? "publishers refuse"
+                                                       : "subscriber refuses");
+    if (fetch->narrow && fetch->narrow_layout != fetch->target->set->layout_hash)
+        fetch_drop_landings(fetch);
+    COVEY_TRY(copy_prepare(fetch->target, fetch->narrow));
+    COVEY_TRY(plan_choose(fetch, order));
     return next_step(fetch);
 }
 
-void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *target,
+void fetch_start(fetcher *fetch, covey_ctx *ctx, covey_tensors *set,
                  const Wire__FetchWeights *order)
 {
     fetch->ctx = ctx;
-    fetch->target = target;
-    fetch->epoch = order->order;
-    fetch->version = order->version;
-    fetch->copy = order->copy;
-    fetch->relayed = order->relayed;
-    fetch->relayable = order->relayable || order->relayed;
-    fetch->aborted = fetch->refused = fetch->relay_changed = fetch->compared = false;
-    fetch->differing = NULL;
-    fetch->digest = fetch->digested = 0;
-    fetch->started = clock_now();
-    fetch->done = 0;
-    fetch->available = order->relayed ? 0 : UINT32_MAX;
-    fetch->backend_used = "";
-    fetch->plan = NULL;
+    fetch->target = &fetch->copies[order->copy];
+    fetch->target->set = set;
+    fetch->progress = (fetch_progress){.started = clock_now(), .backend = ""};
     covey_status status = take_order(fetch, order);
-    if (status != COVEY_OK)
+    if (status != COVEY_PENDING)
         fetch_end(fetch, status);
 }
 
 void fetch_abort(fetcher *fetch)
 {
-    fetch->aborted = true;
+    fetch->progress.aborted = true;
     covey_future_cancel(fetch->step);
 }
 
@@ -316,25 +433,26 @@ void fetch_abort(fetcher *fetch)
 static void fetch_abort_and_wait(fetcher *fetch)
 {
     fetch_abort(fetch);
-    if (fetch->phase == FETCH_MOVING)
+    if (fetch->phase == FETCH_MOVING || fetch->phase == FETCH_READING_PATCH)
         (void)covey_wait(fetch->step);
 }
 
 void fetch_forget(fetcher *fetch, uint32_t copy)
 {
-    if (fetch->phase != FETCH_IDLE && fetch->copy == copy)
+    if (fetch->phase != FETCH_IDLE && fetch->target == &fetch->copies[copy])
         fetch_abort_and_wait(fetch);
-    fetch->written[copy] = false;
     for (fetch_plan *plan = fetch->plans; plan < fetch->plans + PLANS_KEPT; plan++)
         if (plan->copy == copy)
             plan_clear(plan);
+    copy_clear(&fetch->copies[copy]);
 }
 
 void fetch_close(fetcher *fetch)
 {
-    fetch_abort_and_wait(fetch);
+    fetch_forget(fetch, 0);
+    fetch_forget(fetch, 1);
     covey_future_release(fetch->step);
     fetch->phase = FETCH_IDLE;
-    for (size_t i = 0; i < PLANS_KEPT; i++)
-        plan_clear(&fetch->plans[i]);
+    patch_buffer_free(&fetch->incoming);
+    free(fetch->narrow);
 }

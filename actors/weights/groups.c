@@ -1,199 +1,158 @@
-/*
- * Which version a group of subscribers moves to, and from where each rank reads it.
- *
- * Subscribers that want the same blocks (equal `layout_hash`) form chains: the first reads from the
- * publishers, and each later one from a member that has no reader yet, whole or still filling. So
- * the publishers send each layout's bytes once, and nobody sends more than one copy at a time. A
- * relay on which a read has failed serves that version again only if nobody else can, and never if
- * its values had changed.
- *
- * Only a copy with a digest is relayed, and on a CPU a digest takes about as long as a copy within
- * one host. So a subscriber takes none while no other has its layout, and one that can copy from
- * the publishers' own host stays out of the chains.
- */
+/* Which version a group of subscribers moves to, and when. */
 #include "actors/weights/hub.h"
 #include "base/log.h"
-#include "base/status.h"
-#include "rdma/tensors/geometry.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/param.h>
 
 /* A subscriber gives a version up after so many failed fetches of it. */
 #define ATTEMPTS_MOST 8
 
-#define FOR_EACH_RANK(member, group)                                                               \
-    for (hub_member **member##_slot = (group)->ranks, *(member);                                   \
-         member##_slot < (group)->ranks + (group)->size && ((member) = *member##_slot, true);      \
-         member##_slot++)
-
 /* ---- Copies ---- */
 
-/* 0 for a copy that is not whole, or is about to be written. */
-static uint64_t version_of(const hub_member *member, uint32_t copy)
+/* True for a version of an earlier era whose number the present publishers use, or are going to. */
+static bool is_superseded(const hub_model *model, version_id version)
 {
-    return member->fill.running && member->fill.copy == copy ? 0 : member->versions[copy];
+    return model->version.number && version.era != model->version.era &&
+           version.number >= model->era_start;
 }
 
-bool member_holds(const hub_member *member, uint64_t version)
+version_id version_of(const hub_member *member, uint32_t copy)
 {
-    return version && (version_of(member, 0) == version || version_of(member, 1) == version);
+    bool written = member->fill.running && member->fill.copy == copy;
+    return written || is_superseded(member->group->model, member->versions[copy])
+               ? (version_id){0}
+               : member->versions[copy];
 }
 
-static bool member_fetches(const hub_member *member, uint64_t version)
+bool member_holds(const hub_member *member, version_id version)
 {
-    return member->fill.running && member->fill.version == version;
+    return same_version(version_of(member, 0), version) ||
+           same_version(version_of(member, 1), version);
 }
 
-/* The newest version that every rank holds and none is past, or 0. */
-static uint64_t common_version(const hub_group *group)
+bool member_fetches(const hub_member *member, version_id version)
 {
-    uint64_t best = 0;
+    return member->fill.running && same_version(member->fill.version, version);
+}
+
+/* The lowest version that it may move to. Only a rollback takes a subscriber backwards. */
+static uint64_t member_floor(const hub_member *member)
+{
+    const hub_model *model = member->group->model;
+    return model->rolled_back && is_superseded(model, member->served) ? 0 : member->served.number;
+}
+
+/* One who waits for what follows its version would wait long, if a rollback has voided that. */
+static uint64_t member_at_least(const hub_member *member)
+{
+    uint64_t served = member->served.number;
+    bool voided = !member_floor(member) && served > member->group->model->version.number;
+    return voided && member->wanted > served ? 0 : member->wanted;
+}
+
+/* The newest version that every rank holds and none is past, or none. */
+static version_id common_version(const hub_group *group)
+{
+    version_id best = {0};
     for (uint32_t copy = 0; copy < 2; copy++) {
-        uint64_t version = version_of(group->ranks[0], copy);
-        FOR_EACH_RANK(member, group)
-        if (!member_holds(member, version) || version < member->served)
-            version = 0;
-        best = MAX(best, version);
+        version_id version = version_of(group->ranks[0], copy);
+        FOR_EACH_RANK (member, group)
+            if (!member_holds(member, version) || version.number < member_floor(member))
+                version.number = 0;
+        best = version.number > best.number ? version : best;
     }
     return best;
 }
 
-/* ---- Chains ---- */
-
-static bool on_one_host(const hub_member *first, const hub_member *second)
-{
-    return memcmp(first->ref.host, second->ref.host, sizeof first->ref.host) == 0;
-}
-
-static void unlink_upstream(hub_member *member)
-{
-    if (member->upstream)
-        member->upstream->reader = NULL;
-    member->upstream = NULL;
-}
-
-static void orphan_readers(hub_member *member)
-{
-    for (hub_member *reader = member->reader, *next; reader; reader = next) {
-        next = reader->reader;
-        reader->fill.orphaned = true;
-        unlink_upstream(reader);
-    }
-}
-
-void fill_cut(hub_member *member)
-{
-    unlink_upstream(member);
-    orphan_readers(member);
-    member->fill.running = false;
-}
-
-/* The epoch under which the member can pass `version` on, or 0. */
-static uint64_t relay_epoch(const hub_member *member, uint64_t version, uint32_t *copy)
-{
-    uint64_t epoch = 0;
-    if (member_holds(member, version)) {
-        *copy = version_of(member, 0) != version;
-        epoch = member->epochs[*copy];
-    } else if (member_fetches(member, version) && member->fill.relayable &&
-               !member->fill.orphaned) {
-        *copy = member->fill.copy;
-        epoch = member->fill.epoch;
-    }
-    return member->silent || member->absent || epoch == member->changed ? 0 : epoch;
-}
+/* ---- Failures ---- */
 
 /* The fault may be the reader's or the link's, so the relay is asked to show that it is alive. */
-static void suspect_relay(hub *self, hub_member *relay, uint64_t epoch)
+static void suspect_relay(hub_member *relay, uint64_t epoch)
 {
     Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
-    relay->suspect = epoch;
+    relay->suspect_epoch = epoch;
     relay->silent = true;
-    (void)covey_send(self->ctx, relay->ref, &wake.base); /* if lost, its next report will do */
+    /* If this is lost, its next report will do. */
+    (void)covey_send(relay->group->model->hub->ctx, relay->ref, &wake.base);
 }
 
-void fill_ended(hub *self, hub_member *member, const Wire__SubscriberState *state)
+void fill_ended(hub_member *member, const Wire__SubscriberState *state)
 {
     member->fill.running = false;
+    if (!member->fill.version.number) /* it only planned: a real fetch will meet the same fault */
+        return;
     if (state->status == COVEY_OK) {
-        unlink_upstream(member);
+        member->failure.refused = false;
+        fill_unlink(member);
         return;
     }
     /* A fill that was cancelled, or whose relay gave up, says nothing about this subscriber. */
     bool blameless = state->status == COVEY_CANCELLED || member->fill.orphaned;
     if (member->upstream && !blameless && state->relay_changed) {
-        member->upstream->changed = member->fill.source;
+        member->upstream->changed_epoch = member->fill.source;
         blameless = true;
     } else if (member->upstream && !blameless) {
         blameless =
-            state->status == COVEY_STALE && member->upstream->suspect != member->fill.source;
-        suspect_relay(self, member->upstream, member->fill.source);
+            state->status == COVEY_STALE && member->upstream->suspect_epoch != member->fill.source;
+        suspect_relay(member->upstream, member->fill.source);
     }
     fill_cut(member);
     if (blameless)
         return;
-    member->failure.count =
-        member->failure.version == member->fill.version ? member->failure.count + 1 : 1;
+    bool again = same_version(member->failure.version, member->fill.version);
+    member->failure.count = again ? member->failure.count + 1 : 1;
     member->failure.version = member->fill.version;
     member->failure.refused = state->refused;
+    member->failure.contents = member->group->model->facts.contents;
     kept_clear(&member->failure.error);
     kept_set(&member->failure.error, state->status, "%s", state->cause);
     if (state->refused || member->failure.count == ATTEMPTS_MOST)
         log_write(COVEY_LOG_WARNING, "a subscriber cannot get version %" PRIu64 ": %s",
-                  member->fill.version, state->cause);
+                  member->fill.version.number, state->cause);
 }
 
-static bool given_up(const hub_member *member, uint64_t version)
+bool member_stays_refused(const hub_member *member)
 {
-    return member->failure.version == version &&
-           (member->failure.refused || member->failure.count >= ATTEMPTS_MOST);
+    const hub_model *model = member->group->model;
+    return member->failure.refused && member->failure.contents == model->facts.contents &&
+           !member->fill.running && !(member->request && model->on_offer);
 }
 
-covey_status group_failure(const hub *self, const hub_group *group)
+static bool is_refused(const hub_member *member, version_id version)
 {
-    FOR_EACH_RANK(member, group)
-    if (member && given_up(member, self->version))
-        return kept_raise(&member->failure.error);
-    return COVEY_OK;
+    return (member->failure.refused && same_version(member->failure.version, version)) ||
+           (member_stays_refused(member) && !member->group->model->on_offer);
 }
 
-/* Subscribers that want the same blocks as one member. */
-typedef struct {
-    hub_member *relay; /* the best one to read the version from */
-    uint64_t newest;   /* that any of them can pass on, or that the member holds */
-    bool any;
-} same_layout;
-
-static same_layout same_layout_find(const hub *self, const hub_member *member, uint64_t version)
+static bool given_up(const hub_member *member, version_id version)
 {
-    same_layout found = {.newest = MAX(version_of(member, 0), version_of(member, 1))};
-    int best = -1;
-    uint32_t copy;
-    MAP_FOR_EACH (entry, &self->members) {
-        hub_member *other = entry->value;
-        if (other == member || other->group == &self->publishers ||
-            other->layout_hash != member->layout_hash)
-            continue;
-        found.any = true;
-        for (uint32_t i = 0; i < 2; i++)
-            if (relay_epoch(other, version_of(other, i), &copy))
-                found.newest = MAX(found.newest, version_of(other, i));
-        uint64_t epoch = version ? relay_epoch(other, version, &copy) : 0;
-        bool trusted = epoch != other->suspect;
-        if (!epoch || (!trusted && self->on_offer) ||
-            (other->reader && other->reader->fill.version == version))
-            continue;
-        int score = 4 * trusted + 2 * on_one_host(other, member) + member_holds(other, version);
-        /* Ties go by key, so that each round forms the chains whose plans are kept. */
-        if (score > best || (score == best && other->key < found.relay->key)) {
-            best = score;
-            found.relay = other;
-        }
+    return is_refused(member, version) || (same_version(member->failure.version, version) &&
+                                           member->failure.count >= ATTEMPTS_MOST);
+}
+
+/* It came back from earlier publishers with a version that the present ones have not reached. */
+static bool is_ahead(const hub_member *member)
+{
+    const hub_model *model = member->group->model;
+    return is_superseded(model, member->served) && member_floor(member) > model->version.number;
+}
+
+covey_status group_failure(const hub_group *group)
+{
+    const hub_model *model = group->model;
+    FOR_EACH_RANK (member, group) {
+        if (member && is_ahead(member))
+            return fail(COVEY_STALE,
+                        "the subscriber has version %" PRIu64
+                        " of an earlier trainer, and this one "
+                        "is at %" PRIu64 ": to go back, the trainer must publish with a rollback",
+                        member->served.number, model->version.number);
+        if (member && given_up(member, model->version))
+            return kept_raise(&member->failure.error);
     }
-    return found;
+    return COVEY_OK;
 }
 
 /* ---- Fetching ---- */
@@ -203,90 +162,93 @@ typedef struct {
     Covey__Ref ref;
 } source_message;
 
-static covey_status send_fetch(hub *self, hub_member *member, hub_member *relay,
-                               Wire__FetchWeights *order)
+static covey_status send_fetch(hub_member *member, hub_member *relay, Wire__FetchWeights *order)
 {
-    order->n_sources = relay ? 1 : self->publishers.size;
+    const hub_model *model = member->group->model;
+    order->n_sources = relay ? 1 : model->publishers.size;
     order->sources = calloc(order->n_sources, sizeof *order->sources);
     source_message *parts = calloc(order->n_sources, sizeof *parts);
     covey_status status = order->sources && parts ? COVEY_OK : fail_no_memory();
+    order->near = true;
     for (size_t i = 0; i < order->n_sources && status == COVEY_OK; i++) {
-        const hub_member *from = relay ? relay : self->publishers.ranks[i];
+        const hub_member *from = relay ? relay : model->publishers.ranks[i];
         Wire__WeightSource *source = order->sources[i] = &parts[i].source;
         wire__weight_source__init(source);
         covey_ref_to_message(from->ref, source->actor = &parts[i].ref);
         source->generation = from->generation;
-        source->epoch = relay ? relay_epoch(relay, order->version, &source->copy) : from->epoch;
+        source->epoch =
+            relay ? relay_epoch(relay, (version_id){order->version, order->era}, &source->copy)
+                  : from->offer.epoch;
+        order->near &= on_one_host(from, member);
     }
     if (status == COVEY_OK)
-        status = covey_send(self->ctx, member->ref, &order->base);
+        status = covey_send(model->hub->ctx, member->ref, &order->base);
     free(order->sources);
     free(parts);
     return status;
 }
 
-static bool reads_directly(const hub *self, const hub_member *member)
+/* With no `version`, the member only plans. */
+static void order_fetch(hub_member *member, version_id version, hub_member *relay)
 {
-    if (!self->on_offer || !member->copies_by_cpu || member->serves_latecomers)
-        return false;
-    for (uint32_t rank = 0; rank < self->publishers.size; rank++)
-        if (!on_one_host(self->publishers.ranks[rank], member))
-            return false;
-    return true;
-}
-
-static void order_fetch(hub *self, hub_member *member, uint64_t version)
-{
-    bool direct = reads_directly(self, member);
-    same_layout found = direct ? (same_layout){0} : same_layout_find(self, member, version);
-    if (!found.relay && !self->on_offer)
-        return;
+    hub_model *model = member->group->model;
     Wire__FetchWeights order = WIRE__FETCH_WEIGHTS__INIT;
-    order.order = ++self->orders;
-    order.version = version;
+    order.order = ++model->hub->orders;
+    order.version = version.number;
+    order.era = version.era;
     order.copy = member->copies == 2 && !member->serving;
-    order.relayed = found.relay != NULL;
-    member->in_chains |= found.any;
-    order.relayable = member->serves_latecomers || (member->in_chains && !direct);
+    order.relayed = relay != NULL;
+    order.in_steps = member->layout->count > 1 && (relay || !reads_directly(member));
     order.update = member->request;
-    order.kept = !found.relay && !self->in_round;
-    if (hub_check_sent(self, send_fetch(self, member, found.relay, &order)) != COVEY_OK)
+    order.kept = version.number && !relay && !model->in_round;
+    order.delta = model->facts.delta;
+    if (hub_check_sent(model->hub, send_fetch(member, relay, &order)) != COVEY_OK)
         return;
-    self->used = MAX(self->used, version);
-    member->group->skipped |= member->copies == 2 && member->versions[order.copy] > member->served;
+    model->highest_version = MAX(model->highest_version, version.number);
+    version_id overwritten = version_of(member, order.copy);
+    member->group->skipped |= member->copies == 2 && overwritten.number > member_floor(member);
     member->order = member->fill.epoch = order.order;
     member->busy = member->fill.running = true;
     member->fill.orphaned = false;
-    member->fill.relayable = order.relayable;
     member->fill.version = version;
     member->fill.copy = order.copy;
-    orphan_readers(member);
-    if (found.relay) {
-        uint32_t copy;
-        member->fill.source = relay_epoch(found.relay, version, &copy);
-        orphan_readers(found.relay);
-        found.relay->reader = member;
-        member->upstream = found.relay;
-    }
+    fill_link(member, relay);
 }
 
-/* The version that the whole group can get now and has not, or 0. */
-static uint64_t next_version(const hub *self, const hub_group *group, uint64_t common)
+static bool is_idle(const hub_member *member)
 {
-    uint64_t version = self->version;
-    if (version <= common)
-        return 0;
-    if (!self->on_offer)
-        FOR_EACH_RANK(member, group)
-        {
-            uint64_t newest = same_layout_find(self, member, 0).newest;
-            version = MIN(version, newest);
-        }
-    FOR_EACH_RANK(member, group)
-    if (version <= common || version < member->served || given_up(member, version) ||
-        (!self->on_offer && !member_holds(member, version) && !member_fetches(member, version) &&
-         !same_layout_find(self, member, version).relay))
-        return 0;
+    return !member->busy && !member->detached && !member->fill.running;
+}
+
+/* Before the first version, those who will read from the publishers make their plans. */
+static void prepare(hub_member *member)
+{
+    uint64_t signature = member->group->model->facts.signature;
+    uint64_t *prepared = reads_directly(member) ? &member->prepared : &member->layout->prepared;
+    if (!signature || *prepared == signature || !is_idle(member) || member->versions[0].number ||
+        member->versions[1].number)
+        return;
+    *prepared = signature;
+    order_fetch(member, (version_id){0}, NULL);
+}
+
+/* The version that the whole group can get now and has not, or none. */
+static version_id next_version(const hub_group *group, version_id common)
+{
+    const hub_model *model = group->model;
+    version_id version = model->version;
+    if (version.number <= common.number)
+        return (version_id){0};
+    FOR_EACH_RANK (member, group) {
+        version_id newest = model->on_offer ? version : newest_nearby(member);
+        version = newest.number < version.number ? newest : version;
+    }
+    FOR_EACH_RANK (member, group)
+        if (version.number <= common.number || version.number < member_floor(member) ||
+            given_up(member, version) ||
+            (!model->on_offer && !member_holds(member, version) &&
+             !member_fetches(member, version) && !relay_choose(member, version)))
+            return (version_id){0};
     return version;
 }
 
@@ -294,109 +256,121 @@ static uint64_t next_version(const hub *self, const hub_group *group, uint64_t c
 
 /* What the ranks have in common just now. */
 typedef struct {
-    uint64_t common, next, wanted;
-    bool all_update, any_expired, any_busy, any_in_place;
+    version_id common, next;
+    uint64_t wanted;
+    bool all_update, any_expired, any_busy, any_in_place, any_refused;
     bool tearing; /* a copy that is served is being written */
     bool staged;  /* some rank has yet to switch to `common` */
 } group_view;
 
-static group_view view_group(const hub *self, const hub_group *group)
+static group_view view_group(const hub_group *group)
 {
     group_view view = {.all_update = group->present == group->size, .wanted = 1};
     if (group->present == group->size) {
         view.common = common_version(group);
-        view.next = next_version(self, group, view.common);
+        view.next = next_version(group, view.common);
     }
-    FOR_EACH_RANK(member, group)
-    {
+    FOR_EACH_RANK (member, group) {
         if (!member)
             continue;
         view.all_update &= member->request != 0;
         view.any_expired |= member->request && member->expired;
         view.any_busy |= member->busy;
         view.any_in_place |= member->copies == 1;
+        view.any_refused |= is_refused(member, group->model->version);
         view.tearing |= member->copies == 1 && member->fill.running;
-        view.staged |= view.common > member->served;
-        view.wanted = MAX(view.wanted, member->wanted);
+        view.staged |= view.common.number && !same_version(view.common, member->served);
+        view.wanted = MAX(view.wanted, member_at_least(member));
     }
     return view;
 }
 
-static void updates_finish(hub *self, hub_group *group, covey_status status, uint64_t version)
+static void updates_finish(hub_group *group, covey_status status, version_id version)
 {
     char cause[ERROR_MESSAGE_BYTES];
     Wire__WeightsVerdict verdict = verdict_make(status, cause);
-    verdict.version = version;
-    FOR_EACH_RANK(member, group)
-    {
+    verdict.version = version.number;
+    verdict.era = version.era;
+    FOR_EACH_RANK (member, group) {
         if (!member || !member->request)
             continue;
-        member->order = verdict.order = ++self->orders;
+        member->order = verdict.order = ++group->model->hub->orders;
         member->busy = true;
-        member_verdict(self, member, &verdict);
-        if (status != COVEY_OK && !self->on_offer)
+        member_verdict(member, &verdict);
+        if (status != COVEY_OK && !group->model->on_offer)
             member->failure.count = 0; /* it has been told, and may try again */
     }
 }
 
-static covey_status explain_wait(const hub *self, const hub_group *group, const group_view *view)
+static covey_status explain_wait(const hub_group *group, const group_view *view)
 {
+    uint64_t latest = group->model->version.number;
     for (uint32_t rank = 0; rank < group->size; rank++)
         if (!group->ranks[rank] || !group->ranks[rank]->request)
             return fail(COVEY_DEADLINE, "the update timed out: rank %" PRIu32 " of group \"%s\" %s",
                         rank, NAME_TEXT(group->name),
                         group->ranks[rank] ? "has not called for it" : "is missing");
-    if (self->version < view->wanted)
+    if (latest < view->wanted && *group->model->name && !group->model->publishers.present)
+        return fail(COVEY_DEADLINE, "the update timed out: model \"%s\" has no publisher",
+                    NAME_TEXT(group->model->name));
+    if (latest < view->wanted)
         return fail(COVEY_DEADLINE,
                     "the update timed out: version %" PRIu64 " is not published yet", view->wanted);
-    return fail(COVEY_DEADLINE, "the update timed out: version %" PRIu64 " %s", self->version,
-                view->next
+    return fail(COVEY_DEADLINE, "the update timed out: version %" PRIu64 " %s", latest,
+                view->next.number
                     ? "has not arrived yet"
                     : "is no longer on offer, and no other subscriber can pass it on; "
-                      "publish again or with `keep`, or give a subscriber `serve_latecomers`");
-}
-
-static bool group_refused(const hub *self, const hub_group *group)
-{
-    FOR_EACH_RANK(member, group)
-    if (given_up(member, self->version) && member->failure.refused)
-        return true;
-    return false;
+                      "publish again, or with `keep`");
 }
 
 /* True if it gave a verdict. */
-static bool settle_updates(hub *self, hub_group *group, const group_view *view)
+static bool settle_updates(hub_group *group, const group_view *view)
 {
-    bool usable = view->common >= view->wanted && !view->tearing;
-    bool worth_waiting = view->any_in_place && view->next && !view->staged && !view->any_expired;
+    bool usable = view->common.number >= view->wanted && !view->tearing;
+    bool worth_waiting =
+        view->any_in_place && view->next.number && !view->staged && !view->any_expired;
     if (view->all_update && !view->any_busy) {
-        if (usable && !worth_waiting && !group_refused(self, group)) {
+        if (usable && !worth_waiting && !view->any_refused) {
             group->keep_staged = group->skipped && !view->staged;
             group->skipped &= !view->staged;
-            updates_finish(self, group, COVEY_OK, view->common);
+            updates_finish(group, COVEY_OK, view->common);
             return true;
         }
-        covey_status status = view->wanted <= self->version ? group_failure(self, group) : COVEY_OK;
+        bool published = view->wanted <= group->model->version.number;
+        covey_status status = published ? group_failure(group) : COVEY_OK;
         if (status != COVEY_OK) {
-            updates_finish(self, group, status, 0);
+            updates_finish(group, status, (version_id){0});
             return true;
         }
     }
     if (view->any_expired && !(view->all_update && view->any_busy))
-        updates_finish(self, group, explain_wait(self, group, view), 0);
+        updates_finish(group, explain_wait(group, view), (version_id){0});
     return view->any_expired;
 }
 
-void group_advance(hub *self, hub_group *group)
+bool group_advance(hub_group *group)
 {
-    group_view view = view_group(self, group);
-    if (settle_updates(self, group, &view) || !view.next)
-        return;
+    const hub_model *model = group->model;
+    group_view view = view_group(group);
+    bool starved = !model->on_offer && view.common.number < model->version.number &&
+                   !same_version(view.next, model->version);
+    if (settle_updates(group, &view))
+        return starved;
+    if (!model->version.number)
+        FOR_EACH_RANK (member, group)
+            if (member)
+                prepare(member);
     /* Do not overwrite a spare that holds the version which the group is about to serve. */
-    if (view.staged && view.common >= view.wanted && (group->keep_staged || view.all_update))
-        return;
-    FOR_EACH_RANK(member, group)
-    if (!member->busy && !member->detached && !member->fill.running &&
-        !member_holds(member, view.next) && (member->copies == 2 || view.all_update))
-        order_fetch(self, member, view.next);
+    if (!view.next.number || (view.staged && view.common.number >= view.wanted &&
+                              (group->keep_staged || view.all_update)))
+        return starved;
+    FOR_EACH_RANK (member, group) {
+        if (!is_idle(member) || member_holds(member, view.next) ||
+            (member->copies == 1 && !view.all_update))
+            continue;
+        hub_member *relay = relay_choose(member, view.next);
+        if (relay || model->on_offer)
+            order_fetch(member, view.next, relay);
+    }
+    return starved;
 }

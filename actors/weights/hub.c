@@ -1,19 +1,17 @@
-/*
- * Who is at the hub, and the publishers' rounds. A round opens when every publisher offers the same
- * version, and ends when no subscriber needs their memory any more.
- */
+/* The hub's actor: who is there, and what each has last said. */
 #include "actors/weights/hub.h"
 
 #include "actors/weights/endpoint.h"
-#include "base/log.h"
-#include "base/status.h"
-#include "rdma/tensors/set.h"
+#include "base/clock.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/param.h>
 
-covey_status hub_check_sent(hub *self, covey_status status)
+/* A model stays until its hub ends, so that its versions go on growing after a restart. */
+#define MODELS_MOST 4096
+
+covey_status hub_check_sent(hub_actor *self, covey_status status)
 {
     return status == COVEY_NO_MEMORY ? covey_exit(self->ctx, status) : status;
 }
@@ -27,166 +25,126 @@ Wire__WeightsVerdict verdict_make(covey_status status, char cause[ERROR_MESSAGE_
     return verdict;
 }
 
-void member_verdict(hub *self, hub_member *member, Wire__WeightsVerdict *verdict)
+void member_verdict(hub_member *member, Wire__WeightsVerdict *verdict)
 {
+    hub_actor *self = member->group->model->hub;
     verdict->request = member->request;
     member->request = 0;
     if (hub_check_sent(self, covey_send(self->ctx, member->ref, &verdict->base)) != COVEY_OK)
         member->busy = false; /* the endpoint has gone, or will time out */
 }
 
-/* ---- Rounds ---- */
+/* ---- Models and groups ---- */
 
-/* How the subscribers stand with the round's version. */
-typedef struct {
-    uint64_t holders, missed, awaited;
-    const hub_group *failed;
-} round_tally;
-
-/* Ends the publishes of `version` with `status` and covey_error(). */
-static void publishes_finish(hub *self, uint64_t version, covey_status status, round_tally count)
+static bool is_publishers(const hub_group *group)
 {
-    char cause[ERROR_MESSAGE_BYTES];
-    Wire__WeightsVerdict verdict = verdict_make(status, cause);
-    verdict.holders = count.holders;
-    verdict.missed = count.missed;
-    for (uint32_t rank = 0; rank < self->publishers.size; rank++) {
-        hub_member *member = self->publishers.ranks[rank];
-        if (!member || !member->request || member->wanted != version)
-            continue;
-        self->on_offer &= status == COVEY_OK && member->keep;
-        member_verdict(self, member, &verdict);
+    return group == &group->model->publishers;
+}
+
+/* `relays` says that what its members can pass on may have changed. */
+static void group_touch(hub_group *group, bool relays)
+{
+    hub_model *model = group->model;
+    if (is_publishers(group)) {
+        model->publishers_touched = true;
+    } else {
+        list_remove(&group->due);
+        list_append(&model->touched, &group->due);
     }
-    self->in_round = false;
+    if (relays)
+        list_splice(&model->touched, &model->starved);
+    if (list_empty(&model->due))
+        list_append(&model->hub->touched, &model->due);
+}
+
+static void decide(hub_actor *self)
+{
+    for (list_node *node; (node = list_shift(&self->touched));)
+        model_advance(CONTAINER_OF(node, hub_model, due));
 }
 
 /*
- * With `give_up`, marks the subscribers still awaited as absent, so no later round waits for them.
+ * Ends a handler. The decisions wait behind the mail that has come already, so that a burst of
+ * reports costs one pass over what they touched.
  */
-static round_tally take_tally(hub *self, bool give_up)
+static covey_status decide_soon(hub_actor *self)
 {
-    round_tally count = {0};
-    LIST_FOR_EACH (node, &self->groups) {
-        const hub_group *group = CONTAINER_OF(node, hub_group, node);
-        bool failed = group_failure(self, group) != COVEY_OK;
-        bool hopeless = failed || group->present < group->size;
-        count.failed = failed ? group : count.failed;
-        for (uint32_t rank = 0; rank < group->size && !hopeless; rank++)
-            hopeless = group->ranks[rank]->absent;
-        for (uint32_t rank = 0; rank < group->size; rank++) {
-            hub_member *member = group->ranks[rank];
-            if (!member)
-                continue;
-            bool holds = member_holds(member, self->version);
-            count.holders += holds;
-            count.missed += !holds;
-            count.awaited += !holds && !hopeless;
-            member->absent |= give_up && !holds && !hopeless;
-        }
-    }
-    return count;
+    Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
+    if (!self->woken && !list_empty(&self->touched))
+        self->woken = covey_send(self->ctx, covey_self(self->ctx), &wake.base) == COVEY_OK;
+    if (!self->woken)
+        decide(self);
+    return COVEY_OK;
 }
 
-/* A publisher's values are no longer what it offered. */
-static void break_offer(hub *self, const hub_member *member, const char *how)
+static covey_status on_wake(covey_ctx *ctx, hub_actor *self, const Wire__WeightsWake *wake)
 {
-    if (self->in_round) {
-        round_tally count = take_tally(self, false);
-        publishes_finish(self, self->version,
-                         fail(COVEY_PEER_LOST,
-                              "publisher %" PRIu32
-                              " %s before every subscriber had version %" PRIu64,
-                              member->rank, how, self->version),
-                         count);
-    }
-    self->on_offer = false;
+    (void)ctx, (void)wake;
+    self->woken = false;
+    decide(self);
+    return COVEY_OK;
 }
 
-static void open_round(hub *self)
+static covey_status model_named(hub_actor *self, const char *name, hub_model **found)
 {
-    const hub_group *group = &self->publishers;
-    uint64_t highest = 0;
-    uint32_t lacking = group->size;
-    bool expired = false;
-    for (uint32_t rank = group->size; rank-- > 0;) {
-        const hub_member *member = group->ranks[rank];
-        if (member && member->request && member->wanted > highest)
-            highest = member->wanted;
+    LIST_FOR_EACH (node, &self->models) {
+        *found = CONTAINER_OF(node, hub_model, node);
+        if (strcmp((*found)->name, name) == 0)
+            return COVEY_OK;
     }
-    for (uint32_t rank = group->size; rank-- > 0;) {
-        const hub_member *member = group->ranks[rank];
-        if (member && member->request && member->wanted <= self->used)
-            publishes_finish(self, member->wanted,
-                             fail(COVEY_INVALID,
-                                  "version %" PRIu64 " is not above version %" PRIu64
-                                  ", which has been published",
-                                  member->wanted, self->used),
-                             (round_tally){0});
-        if (member && member->request && member->wanted < highest)
-            publishes_finish(self, member->wanted,
-                             fail(COVEY_INVALID,
-                                  "this rank publishes version %" PRIu64
-                                  ", but another publishes %" PRIu64,
-                                  member->wanted, highest),
-                             (round_tally){0});
-        lacking = member && member->request ? lacking : rank;
-        expired |= member && member->request && member->expired;
+    if (self->model_count == MODELS_MOST)
+        return fail(COVEY_LIMIT, "a hub serves at most %d models", MODELS_MOST);
+    hub_model *model = calloc(1, sizeof *model);
+    if (!model || !(model->name = strdup(name))) {
+        free(model);
+        return fail_no_memory();
     }
-    if (group->size && lacking == group->size) {
-        self->version = highest;
-        self->on_offer = self->in_round = true;
-    } else if (expired) {
-        publishes_finish(self, highest,
-                         fail(COVEY_DEADLINE,
-                              "the publish timed out: publisher %" PRIu32 " of %" PRIu32 " %s",
-                              lacking, group->size,
-                              group->ranks[lacking] ? "has not called for it" : "is missing"),
-                         (round_tally){0});
-    }
+    model->hub = self;
+    model->publishers.model = model;
+    list_init(&model->due);
+    list_init(&model->groups);
+    list_init(&model->touched);
+    list_init(&model->starved);
+    list_append(&self->models, &model->node);
+    self->model_count++;
+    *found = model;
+    return COVEY_OK;
 }
 
-static void settle_round(hub *self)
+static covey_status group_named(hub_model *model, const char *name, hub_group **found)
 {
-    uint64_t needed = 0;
-    bool expired = false;
-    for (uint32_t rank = 0; rank < self->publishers.size; rank++) {
-        const hub_member *member = self->publishers.ranks[rank];
-        needed = member->subscribers > needed ? member->subscribers : needed;
-        expired |= member->expired;
+    if (*name && (*found = map_get(&model->named_groups, name_hash(name))))
+        return COVEY_OK;
+    hub_group *group = calloc(1, sizeof *group);
+    if (!group || !(group->name = strdup(name)) ||
+        (*name && map_put(&model->named_groups, name_hash(name), group) != COVEY_OK)) {
+        free(group ? group->name : NULL);
+        free(group);
+        return fail_no_memory();
     }
-    round_tally count = take_tally(self, expired);
-    bool enough = count.holders >= needed;
-    if (!expired && (count.awaited || (!enough && !count.failed)))
+    group->model = model;
+    list_init(&group->due);
+    list_append(&model->groups, &group->node);
+    *found = group;
+    return COVEY_OK;
+}
+
+static void group_clear_if_empty(hub_group *group)
+{
+    if (group->present)
         return;
-    covey_status status = COVEY_OK;
-    if (enough && count.awaited)
-        log_write(COVEY_LOG_WARNING,
-                  "publishing version %" PRIu64 " timed out, and goes on without %" PRIu64
-                  " of its subscribers",
-                  self->version, count.awaited);
-    if (enough) {
-        self->used = self->version;
-    } else if (count.failed) {
-        status = group_failure(self, count.failed);
-        status = fail(status, "a subscriber cannot get version %" PRIu64 ": %s", self->version,
-                      covey_error());
-    } else {
-        status = fail(COVEY_DEADLINE,
-                      "the publish timed out: %" PRIu64 " subscribers hold version %" PRIu64
-                      ", not %" PRIu64,
-                      count.holders, self->version, needed);
-    }
-    publishes_finish(self, self->version, status, count);
-}
-
-static void advance_all(hub *self)
-{
-    if (!self->in_round)
-        open_round(self);
-    LIST_FOR_EACH (node, &self->groups)
-        group_advance(self, CONTAINER_OF(node, hub_group, node));
-    if (self->in_round)
-        settle_round(self);
+    free(group->ranks);
+    group->ranks = NULL;
+    group->size = 0;
+    if (is_publishers(group))
+        return;
+    tally_remove(group);
+    if (*group->name)
+        (void)map_remove(&group->model->named_groups, name_hash(group->name));
+    list_remove(&group->node);
+    list_remove(&group->due);
+    free(group->name);
+    free(group);
 }
 
 /* ---- Members ---- */
@@ -196,50 +154,44 @@ static uint64_t member_key(covey_ref ref)
     return hash_mix(hash_mix(ref.process) ^ ref.actor);
 }
 
-static void group_clear_if_empty(hub *self, hub_group *group)
-{
-    if (group->present)
-        return;
-    free(group->ranks);
-    group->ranks = NULL;
-    group->size = 0;
-    if (group == &self->publishers)
-        return;
-    list_remove(&group->node);
-    free(group->name);
-    free(group);
-}
-
 /* Leaves its group in place, even if that is now empty. */
-static void member_remove(hub *self, hub_member *member, const char *how)
+static void member_remove(hub_member *member, const char *how)
 {
-    member->group->ranks[member->rank] = NULL;
-    member->group->present--;
-    if (member->group == &self->publishers)
-        break_offer(self, member, how);
+    hub_group *group = member->group;
+    group->ranks[member->rank] = NULL;
+    group->present--;
+    if (is_publishers(group)) {
+        group->model->facts = (publisher_facts){0};
+        catalog_refresh(group->model);
+        break_offer(member, how);
+    }
     fill_cut(member);
-    (void)map_remove(&self->members, member->key);
+    layout_leave(member);
+    (void)map_remove(&group->model->hub->members, member->key);
     covey_future_cancel(member->monitor);
     covey_future_release(member->monitor);
     kept_clear(&member->failure.error);
     free(member);
 }
 
-static covey_status on_member_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *key)
+static void member_leave(hub_member *member, const char *how)
 {
-    (void)ctx, (void)monitor;
-    hub *self = state;
-    hub_member *member = map_get(&self->members, (uintptr_t)key);
-    if (!member)
-        return COVEY_OK;
     hub_group *group = member->group;
-    member_remove(self, member, "ended");
-    group_clear_if_empty(self, group);
-    advance_all(self);
-    return COVEY_OK;
+    member_remove(member, how);
+    group_touch(group, true);
+    group_clear_if_empty(group);
 }
 
-static void evict(hub *self, covey_ref ref, covey_status status)
+static covey_status on_member_gone(covey_ctx *ctx, void *state, covey_future *monitor, void *key)
+{
+    (void)ctx;
+    hub_member *member = map_get(&((hub_actor *)state)->members, (uintptr_t)key);
+    if (member && member->monitor == monitor)
+        member_leave(member, "ended");
+    return decide_soon(state);
+}
+
+static void evict(hub_actor *self, covey_ref ref, covey_status status)
 {
     char cause[ERROR_MESSAGE_BYTES];
     (void)stpcpy(cause, covey_error());
@@ -249,47 +201,68 @@ static void evict(hub *self, covey_ref ref, covey_status status)
     (void)hub_check_sent(self, covey_send(self->ctx, ref, &eviction.base));
 }
 
+static void invite(hub_actor *self, covey_ref ref)
+{
+    Wire__WeightsRejoin rejoin = WIRE__WEIGHTS_REJOIN__INIT;
+    (void)hub_check_sent(self, covey_send(self->ctx, ref, &rejoin.base));
+}
+
 static covey_status fail_replaced(uint32_t rank)
 {
     return fail(COVEY_STALE, "a newer end has taken rank %" PRIu32 " from this one", rank);
 }
 
-/* A publisher that wants a rank, while the hub finds out whether its holder still lives. */
+static covey_status fail_size(uint32_t rank, uint32_t ranks, const hub_group *group)
+{
+    return fail(COVEY_INVALID,
+                "this end is rank %" PRIu32 " of %" PRIu32 ", but the others count %" PRIu32, rank,
+                ranks, group->size);
+}
+
+/*
+ * An end that wants to join, while the hub finds out whether a member that is in its way still
+ * lives: a publisher that holds its rank, or any member of a group of another size.
+ */
 typedef struct {
     covey_ref ref;
-    uint64_t holder; /* its key */
+    uint32_t rank, ranks;
+    uint64_t holder; /* that member's key */
 } claimant;
 
 static covey_status on_holder_probed(covey_ctx *ctx, void *state, covey_future *probe, void *arg)
 {
-    hub *self = state;
+    (void)ctx;
+    hub_actor *self = state;
     claimant other = *(claimant *)arg;
     free(arg);
     hub_member *holder = map_get(&self->members, other.holder);
     covey_status status = covey_wait_for(probe, 0);
     if (holder && (status == COVEY_OK || status == COVEY_FULL || status == COVEY_NO_MEMORY)) {
-        evict(self, other.ref, fail_rank_taken(holder->rank));
+        evict(self, other.ref,
+              other.ranks == holder->group->size
+                  ? fail_rank_taken(holder->rank)
+                  : fail_size(other.rank, other.ranks, holder->group));
         return COVEY_OK;
     }
     if (holder) {
         evict(self, holder->ref, fail_replaced(holder->rank));
-        (void)on_member_gone(ctx, self, probe, (void *)(uintptr_t)other.holder);
+        member_leave(holder, "ended");
     }
-    Wire__WeightsRejoin rejoin = WIRE__WEIGHTS_REJOIN__INIT;
-    (void)hub_check_sent(self, covey_send(ctx, other.ref, &rejoin.base));
-    return COVEY_OK;
+    invite(self, other.ref);
+    return decide_soon(self);
 }
 
 /*
  * A restarted trainer can be back before the hub has noticed its predecessor's death. So the sender
  * is neither admitted nor refused until the holder has answered a call, or the call has failed.
  */
-static covey_status probe_holder(hub *self, const hub_member *holder)
+static covey_status probe_holder(hub_actor *self, const hub_member *holder,
+                                 const Wire__Joining *joining)
 {
     claimant *other = malloc(sizeof *other);
     if (!other)
         return fail_no_memory();
-    *other = (claimant){covey_sender(self->ctx), holder->key};
+    *other = (claimant){covey_sender(self->ctx), joining->rank, joining->ranks, holder->key};
     Wire__WeightsProbe probe = WIRE__WEIGHTS_PROBE__INIT;
     covey_status status =
         covey_then(self->ctx, covey_call(self->ctx, holder->ref, &probe.base, COVEY_FOREVER),
@@ -299,37 +272,27 @@ static covey_status probe_holder(hub *self, const hub_member *holder)
     return status;
 }
 
-/* Leaves `added` alone if the sender must wait for a verdict on the rank's holder. */
-static covey_status member_add(hub *self, hub_group *group, uint32_t rank, uint32_t ranks,
-                               int64_t opened, hub_member **added)
+static covey_status member_create(hub_group *group, const Wire__Joining *joining,
+                                  hub_member **added)
 {
-    if (map_get(&self->members, member_key(covey_sender(self->ctx))))
-        return fail(COVEY_INVALID, "this end has joined already");
-    if (rank >= ranks || ranks > RANKS_MOST || (group->size && group->size != ranks))
-        return fail(COVEY_INVALID,
-                    "this end is rank %" PRIu32 " of %" PRIu32 ", but the others count %" PRIu32,
-                    rank, ranks, group->size);
-    if (!group->ranks && !(group->ranks = calloc(ranks, sizeof *group->ranks)))
-        return fail_no_memory();
-    group->size = ranks;
+    hub_actor *self = group->model->hub;
     covey_ref ref = covey_sender(self->ctx);
-    hub_member *holder = group->ranks[rank];
-    if (holder && group == &self->publishers)
-        return probe_holder(self, holder);
-    if (holder && holder->ref.process == ref.process && holder->opened > opened)
-        return fail_replaced(rank);
-    if (holder) {
-        evict(self, holder->ref, fail_replaced(rank));
-        member_remove(self, holder, "was replaced");
-    }
     hub_member *member = calloc(1, sizeof *member);
     if (!member || map_put(&self->members, member_key(ref), member) != COVEY_OK) {
         free(member);
         return fail_no_memory();
     }
-    *member = (hub_member){
-        .ref = ref, .key = member_key(ref), .group = group, .rank = rank, .opened = opened};
-    group->ranks[rank] = member;
+    *member = (hub_member){.ref = ref,
+                           .key = member_key(ref),
+                           .attachment = joining->attachment,
+                           .opened = joining->opened,
+                           .group = group,
+                           .rank = joining->rank};
+    list_init(&member->in_layout);
+    list_init(&member->followers);
+    for (int kind = 0; kind < POOL_KINDS; kind++)
+        list_init(&member->in_pools[kind]);
+    group->ranks[member->rank] = member;
     group->present++;
     member->monitor = covey_monitor(self->ctx, ref);
     covey_status status = covey_wait_for(member->monitor, 0) == COVEY_NO_MEMORY
@@ -339,133 +302,216 @@ static covey_status member_add(hub *self, hub_group *group, uint32_t rank, uint3
     if (status == COVEY_OK)
         *added = member;
     else
-        member_remove(self, member, "was lost");
+        member_remove(member, "was lost");
     return status;
 }
 
-static hub_group *group_named(hub *self, const char *name)
+/* Leaves `added` alone if the sender must wait for a verdict on the rank's holder. */
+static covey_status member_add(hub_group *group, const Wire__Joining *joining, hub_member **added)
 {
-    LIST_FOR_EACH (node, &self->groups)
-        if (*name && strcmp(CONTAINER_OF(node, hub_group, node)->name, name) == 0)
-            return CONTAINER_OF(node, hub_group, node);
-    hub_group *group = calloc(1, sizeof *group);
-    if (!group || !(group->name = strdup(name))) {
-        free(group);
-        return NULL;
+    hub_actor *self = group->model->hub;
+    uint32_t rank = joining->rank, ranks = joining->ranks;
+    if (rank >= ranks || ranks > RANKS_MOST)
+        return fail_size(rank, ranks, group);
+    if (group->size != ranks)
+        FOR_EACH_RANK (member, group)
+            if (member)
+                return probe_holder(self, member, joining);
+    if (!group->ranks && !(group->ranks = calloc(ranks, sizeof *group->ranks)))
+        return fail_no_memory();
+    group->size = ranks;
+    hub_member *holder = group->ranks[rank];
+    if (holder && is_publishers(group))
+        return probe_holder(self, holder, joining);
+    /*
+     * One process's ends may join in any order, and so may ends that come back after a loss. Only
+     * for those is the clock asked, since the hosts' clocks may differ.
+     */
+    if (holder && holder->opened > joining->opened &&
+        (holder->ref.process == covey_sender(self->ctx).process || joining->attachment > 1))
+        return fail_replaced(rank);
+    if (holder) {
+        evict(self, holder->ref, fail_replaced(rank));
+        member_remove(holder, "was replaced");
     }
-    list_append(&self->groups, &group->node);
-    return group;
+    return member_create(group, joining, added);
 }
 
-/* The sender as a new member of a group (NULL: the publishers); or NULL, and it hears why. */
-static hub_member *join(hub *self, const char *name, uint32_t rank, uint32_t ranks, int64_t opened)
+static covey_status join(hub_actor *self, const Wire__Joining *joining, bool publishes,
+                         hub_member **added)
 {
-    hub_group *group = &self->publishers;
-    if (name && !(group = group_named(self, name))) {
-        evict(self, covey_sender(self->ctx), fail_no_memory());
-        return NULL;
+    hub_model *model;
+    COVEY_TRY(model_named(self, joining->model, &model));
+    hub_group *group = &model->publishers;
+    if (!publishes)
+        COVEY_TRY(group_named(model, joining->group, &group));
+    kept_error error = {0};
+    kept_catch(&error, member_add(group, joining, added));
+    group_touch(group, true);
+    group_clear_if_empty(group);
+    return kept_hand_over(&error);
+}
+
+/* The member that has sent a state, which it may only now become; or NULL, and it hears why. */
+static hub_member *sender_member(hub_actor *self, const Wire__Joining *joining, bool publishes)
+{
+    covey_ref ref = covey_sender(self->ctx);
+    hub_member *member = map_get(&self->members, member_key(ref));
+    /* It had lost the hub, and with it any order or verdict that was on its way. */
+    if (member && joining && joining->attachment != member->attachment) {
+        member_leave(member, "lost the hub");
+        member = NULL;
     }
-    hub_member *member = NULL;
-    covey_status status = member_add(self, group, rank, ranks, opened, &member);
+    if (member)
+        return is_publishers(member->group) == publishes ? member : NULL;
+    covey_status status = joining ? join(self, joining, publishes, &member) : COVEY_OK;
     if (status != COVEY_OK)
-        evict(self, covey_sender(self->ctx), status);
-    group_clear_if_empty(self, group);
+        evict(self, ref, status);
+    if (!joining)
+        invite(self, ref);
     return member;
 }
 
 /* ---- Handlers ---- */
 
-static covey_status on_publisher(covey_ctx *ctx, hub *self, const Wire__PublisherState *state)
+static covey_status on_publisher(covey_ctx *ctx, hub_actor *self, const Wire__PublisherState *state)
 {
-    hub_member *member = state->joining ? join(self, NULL, state->rank, state->ranks, 0)
-                                        : map_get(&self->members, member_key(covey_sender(ctx)));
-    if (!member || member->group != &self->publishers)
-        return COVEY_OK;
-    if (state->epoch != member->epoch) {
+    (void)ctx;
+    hub_member *member = sender_member(self, state->joining, true);
+    if (!member)
+        return decide_soon(self);
+    if (state->epoch != member->offer.epoch) {
         member->request = 0;
-        if (member->epoch)
-            break_offer(self, member, "gave up");
-        member->request = member->epoch = state->epoch;
+        if (member->offer.epoch)
+            break_offer(member, "gave up");
+        member->request = state->open ? state->epoch : 0;
         member->wanted = state->version;
-        member->subscribers = state->subscribers;
-        member->keep = state->keep;
+        member->offer.epoch = state->epoch;
+        member->offer.kept = state->epoch && !state->open;
+        member->offer.subscribers = state->subscribers;
+        member->offer.keep = state->keep;
+        member->offer.rolls_back = state->rolls_back;
+        member->offer.resumed = state->resumed && state->version > state->highest_read;
     }
+    hub_model *model = member->group->model;
+    model->highest_version = MAX(model->highest_version, state->highest_read);
     member->expired = state->expired;
     member->generation = state->generation;
-    advance_all(self);
-    return COVEY_OK;
+    member->offer.rollbacks = state->rollbacks;
+    member->offer.first_version = state->first_version;
+    member->offer.layout_hash = state->layout_hash;
+    member->offer.names_hash = state->names_hash;
+    member->offer.delta = state->delta;
+    group_touch(member->group, false);
+    return decide_soon(self);
 }
 
-static covey_status on_subscriber(covey_ctx *ctx, hub *self, const Wire__SubscriberState *state)
+static covey_status on_subscriber(covey_ctx *ctx, hub_actor *self,
+                                  const Wire__SubscriberState *state)
 {
-    if (state->n_versions < 1 || state->n_versions > 2 || state->n_epochs != state->n_versions)
-        return COVEY_OK;
-    hub_member *member = state->joining
-                             ? join(self, state->group, state->rank, state->ranks, state->opened)
-                             : map_get(&self->members, member_key(covey_sender(ctx)));
-    if (!member || member->group == &self->publishers ||
-        (member->busy && state->order != member->order))
-        return COVEY_OK;
+    (void)ctx;
+    hub_member *member = state->n_copies == 1 || state->n_copies == 2
+                             ? sender_member(self, state->joining, false)
+                             : NULL;
+    if (!member || (member->busy && state->order != member->order))
+        return decide_soon(self);
+    if (layout_join(member, state->layout_hash) != COVEY_OK) {
+        evict(self, member->ref, COVEY_NO_MEMORY);
+        member_leave(member, "was lost");
+        return decide_soon(self);
+    }
     bool replaced = state->generation != member->generation;
-    bool relays_anew =
-        memcmp(member->epochs, state->epochs, state->n_epochs * sizeof *member->epochs) != 0;
-    bool others_care = state->joining || replaced || relays_anew || member->absent ||
-                       member->silent || (member->fill.running && !state->filling);
+    bool relays = replaced || member->absent || member->silent;
+    member->copies = (uint32_t)state->n_copies;
+    for (uint32_t copy = 0; copy < member->copies; copy++) {
+        relays |= member->epochs[copy] != state->copies[copy]->epoch;
+        member->epochs[copy] = state->copies[copy]->epoch;
+        member->versions[copy] =
+            (version_id){state->copies[copy]->version, state->copies[copy]->era};
+    }
     member->busy = member->absent = member->silent = false;
     member->generation = state->generation;
     member->detached = state->detached;
-    member->serves_latecomers = state->serves_latecomers;
     member->copies_by_cpu = state->copies_by_cpu;
-    member->layout_hash = state->layout_hash;
-    member->copies = (uint32_t)state->n_versions;
-    memcpy(member->versions, state->versions, member->copies * sizeof *member->versions);
-    memcpy(member->epochs, state->epochs, member->copies * sizeof *member->epochs);
+    member->wants_patches = state->wants_patches;
     member->serving = state->serving;
-    member->served = state->served;
+    member->served = (version_id){state->served, state->served_era};
     member->request = state->update;
     member->wanted = state->at_least;
     member->expired = state->expired;
     if (member->fill.running && !state->filling)
-        fill_ended(self, member, state);
-    if (replaced)
-        member->failure.version = 0; /* the new memory may do better */
-    if (others_care)
-        advance_all(self);
-    else
-        group_advance(self, member->group);
-    return COVEY_OK;
+        fill_ended(member, state);
+    if (replaced) { /* the new memory may do better */
+        member->failure.version.number = member->prepared = 0;
+        member->failure.refused = false;
+    }
+    pools_add(member);
+    group_touch(member->group, relays);
+    return decide_soon(self);
+}
+
+static covey_status on_catalog(covey_ctx *ctx, hub_actor *self, const Wire__GetCatalog *request)
+{
+    (void)ctx;
+    hub_model *model;
+    COVEY_TRY(model_named(self, request->model, &model));
+    return catalog_ask(model);
+}
+
+static covey_status on_probe(covey_ctx *ctx, hub_actor *self, const Wire__WeightsProbe *probe)
+{
+    (void)self, (void)probe;
+    return covey_reply(ctx, NULL);
 }
 
 /* The member's monitor tells of the same loss. */
-static covey_status on_undelivered(covey_ctx *ctx, hub *self, const Covey__Undelivered *note)
+static covey_status on_undelivered(covey_ctx *ctx, hub_actor *self, const Covey__Undelivered *note)
 {
     (void)ctx, (void)self, (void)note;
     return COVEY_OK;
 }
 
-static covey_status on_start(covey_ctx *ctx, hub *self, const Wire__WeightsWake *wake)
+static covey_status on_start(covey_ctx *ctx, hub_actor *self, const Wire__WeightsWake *wake)
 {
     (void)wake;
     self->ctx = ctx;
-    list_init(&self->groups);
+    /* Orders name copies, which outlive a hub. So its successor must not use the same numbers. */
+    self->orders = (uint64_t)clock_read(CLOCK_REALTIME);
+    list_init(&self->models);
+    list_init(&self->touched);
     return COVEY_OK;
 }
 
-static void on_cleanup(covey_ctx *ctx, hub *self, covey_status status, const char *cause)
+static void on_cleanup(covey_ctx *ctx, hub_actor *self, covey_status status, const char *cause)
 {
     (void)ctx, (void)status, (void)cause;
-    self->in_round = false;
+    if (!self->ctx)
+        return;
+    LIST_FOR_EACH (node, &self->models)
+        CONTAINER_OF(node, hub_model, node)->in_round = false;
     for (map_entry *entry; (entry = map_next(&self->members, NULL));) {
         hub_group *group = ((hub_member *)entry->value)->group;
-        member_remove(self, entry->value, "ended");
-        group_clear_if_empty(self, group);
+        member_remove(entry->value, "ended");
+        group_clear_if_empty(group);
     }
     map_clear(&self->members);
+    LIST_FOR_EACH (node, &self->models) {
+        hub_model *model = CONTAINER_OF(node, hub_model, node);
+        catalog_free(model);
+        pools_clear(model);
+        map_clear(&model->layouts);
+        map_clear(&model->named_groups);
+        free(model->name);
+        free(model);
+    }
 }
 
-COVEY_ACTOR(weights_hub, hub, COVEY_INIT(Wire__WeightsWake, wire__weights_wake, on_start),
+COVEY_ACTOR(weights_hub, hub_actor, COVEY_INIT(Wire__WeightsWake, wire__weights_wake, on_start),
+            COVEY_ON(Wire__WeightsWake, wire__weights_wake, on_wake),
             COVEY_ON(Wire__PublisherState, wire__publisher_state, on_publisher),
             COVEY_ON(Wire__SubscriberState, wire__subscriber_state, on_subscriber),
+            COVEY_ON(Wire__GetCatalog, wire__get_catalog, on_catalog),
+            COVEY_ON(Wire__WeightsProbe, wire__weights_probe, on_probe),
             COVEY_ON(Covey__Undelivered, covey__undelivered, on_undelivered),
             COVEY_CLEANUP(on_cleanup));
 

@@ -1,4 +1,4 @@
-/* What a small call costs while bulk traffic goes to the same proc. */
+/* What large messages cost, and what a small call costs while bulk goes to the same proc. */
 #include "bench/actors/stage.h"
 
 #include <covey/transport.pb-c.h>
@@ -119,7 +119,7 @@ static covey_status call_during_write(bench *run, covey_ctx *ctx)
 
 BENCH_EXTRA_WORKLOAD(call_during_write, "ns", "remote_pingpong while 256 MiB go there on tcp")
 {
-    return with_runtime(run, true, call_during_write);
+    return with_tcp_runtime(run, call_during_write);
 }
 
 static covey_status call_during_message(bench *run, covey_ctx *ctx)
@@ -132,5 +132,40 @@ static covey_status call_during_message(bench *run, covey_ctx *ctx)
 BENCH_EXTRA_WORKLOAD(call_during_message, "ns",
                      "remote_pingpong beside 32 MiB messages on its link")
 {
-    return with_runtime(run, true, call_during_message);
+    return with_tcp_runtime(run, call_during_message);
+}
+
+static covey_status messages_measure(bench *run, covey_ctx *ctx)
+{
+    static const struct {
+        uint64_t bytes;
+        const char *name; /* none is the workload's own figure */
+    } sizes[] = {{16 << 10, "16k"}, {1 << 20, "1m"}, {MESSAGE_BYTES, NULL}};
+    traffic load;
+    COVEY_TRY(traffic_open(ctx, MESSAGE_BYTES, &load));
+    while (bench_next(run)) {
+        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+            uint64_t count = bench_scale(run, 4 * MESSAGE_BYTES / sizes[i].bytes);
+            load.source.bytes = sizes[i].bytes;
+            int64_t start = clock_now();
+            for (uint64_t sent = 0; sent < count; sent++)
+                COVEY_TRY(covey_finish(bulk_start(&load)));
+            double rate = bench_gbps(count * sizes[i].bytes, start);
+            if (sizes[i].name)
+                bench_record_extra(run, sizes[i].name, rate, "GB/s");
+            else
+                bench_record(run, rate);
+        }
+    }
+    return COVEY_OK;
+}
+
+BENCH_EXTRA_WORKLOAD(host_message, "GB/s", "Calls of 32 MiB, 1 MiB and 16 KiB within this host")
+{
+    return with_runtime(run, true, messages_measure);
+}
+
+BENCH_EXTRA_WORKLOAD(remote_message, "GB/s", "Calls of 32 MiB, 1 MiB and 16 KiB over TCP")
+{
+    return with_tcp_runtime(run, messages_measure);
 }

@@ -1,4 +1,4 @@
-bench_sources += files('bulk.c', 'growth.c', 'local.c', 'remote.c', 'stage.c')
+bench_sources += files('bulk.c', 'growth.c', 'local.c', 'remote.c', 'scaling.c', 'stage.c')
 bench_sources += custom_target(
   input: 'bench.proto',
   output: ['bench.pb-c.c', 'bench.pb-c.h'],

@@ -1,6 +1,7 @@
 /* Actors in other processes of this host. */
 #include "bench/actors/stage.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 
@@ -56,7 +57,26 @@ static covey_status remote_pingpong(bench *run, covey_ctx *ctx)
 
 BENCH_WORKLOAD(remote_pingpong, "ns", "64-byte call to another process over TCP")
 {
-    return with_runtime(run, true, remote_pingpong);
+    return with_tcp_runtime(run, remote_pingpong);
+}
+
+static covey_status host_pingpong(bench *run, covey_ctx *ctx)
+{
+    covey_mesh *mesh;
+    COVEY_TRY(counters_spawn(ctx, 1, NULL, &mesh));
+    return echoes_measure(run, ctx, NULL, covey_mesh_ref(mesh, 0), bench_scale(run, 200000));
+}
+
+BENCH_WORKLOAD(host_pingpong, "ns", "64-byte call to another process of this host")
+{
+    return with_runtime(run, true, host_pingpong);
+}
+
+BENCH_WORKLOAD(remote_pingpong_tls, "ns", "64-byte call to another process over TCP, encrypted")
+{
+    if (setenv("COVEY_ENCRYPTION", "required", true) != 0)
+        return COVEY_NO_MEMORY;
+    return workload_remote_pingpong(run);
 }
 
 static covey_status remote_counting(bench *run, covey_ctx *ctx)
@@ -67,6 +87,11 @@ static covey_status remote_counting(bench *run, covey_ctx *ctx)
 }
 
 BENCH_WORKLOAD(remote_counting, "ns", "One-way message over TCP")
+{
+    return with_tcp_runtime(run, remote_counting);
+}
+
+BENCH_EXTRA_WORKLOAD(host_counting, "ns", "One-way message to another process of this host")
 {
     return with_runtime(run, true, remote_counting);
 }

@@ -1,6 +1,7 @@
 #include "bench/actors/stage.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 static covey_status on_count(covey_ctx *ctx, int64_t *total, const Bench__Count *count)
 {
@@ -62,6 +63,13 @@ covey_status with_runtime(bench *run, bool joined,
     (void)snprintf(cause, sizeof cause, "%s", covey_error());
     covey_runtime_destroy(runtime);
     return status == COVEY_OK ? COVEY_OK : covey_fail(status, "%s", cause);
+}
+
+covey_status with_tcp_runtime(bench *run, covey_status (*measure)(bench *run, covey_ctx *ctx))
+{
+    if (setenv("COVEY_LINKS", "tcp", 1) != 0)
+        return covey_fail(COVEY_NO_MEMORY, "cannot set COVEY_LINKS");
+    return with_runtime(run, true, measure);
 }
 
 covey_status counters_spawn(covey_ctx *ctx, uint64_t count, covey_procs **procs, covey_mesh **mesh)

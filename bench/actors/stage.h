@@ -20,6 +20,9 @@ int64_t own_cpu_time(void);
 covey_status with_runtime(bench *run, bool joined,
                           covey_status (*measure)(bench *run, covey_ctx *ctx));
 
+/* The same, joined, with the links of this process and its procs kept on TCP. */
+covey_status with_tcp_runtime(bench *run, covey_status (*measure)(bench *run, covey_ctx *ctx));
+
 /* A counter in each of `count` new procs. `procs` may be NULL. */
 covey_status counters_spawn(covey_ctx *ctx, uint64_t count, covey_procs **procs, covey_mesh **mesh);
 

@@ -1,1 +1,1 @@
-bench_sources += files('model.c', 'pattern.c', 'transfers.c')
+bench_sources += files('delta.c', 'model.c', 'pattern.c', 'transfers.c')

@@ -217,7 +217,7 @@ static covey_status job_measure(bench *run, size_t hosts, unsigned procs)
     hosts = bench_scale(run, hosts);
     (void)snprintf(per_host, sizeof per_host, "procs=%u", procs);
     raise_descriptor_limit();
-    if (setenv("COVEY_SPIN", "0", 1) != 0)
+    if (setenv("COVEY_SPIN", "0", 1) != 0 || setenv("COVEY_LINKS", "tcp", 1) != 0)
         return fail_no_memory();
     COVEY_TRY(hosts_start(agents, hosts));
     COVEY_TRY(with_runtime(run, true, casts_measure));

@@ -125,6 +125,13 @@ BENCH_WORKLOAD(write_tcp, "GB/s", "256 MiB on tcp")
     return measure(run, (write_load){"tcp", false, bench_scale(run, BLOCK_BYTES), COPIES});
 }
 
+BENCH_WORKLOAD(write_tcp_tls, "GB/s", "256 MiB on tcp, encrypted")
+{
+    if (setenv("COVEY_ENCRYPTION", "required", true) != 0)
+        return fail_no_memory();
+    return measure(run, (write_load){"tcp", false, bench_scale(run, BLOCK_BYTES), COPIES});
+}
+
 BENCH_EXTRA_WORKLOAD(write_small_tcp, "ns", "8 bytes on tcp, to completion")
 {
     return measure(run, (write_load){"tcp", false, sizeof(uint64_t), bench_scale(run, 5000)});

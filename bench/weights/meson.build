@@ -1,1 +1,1 @@
-bench_sources += files('plan.c', 'reshard.c')
+bench_sources += files('plan.c', 'reshard.c', 'subscribers.c')

@@ -3,6 +3,7 @@
  * second matrix by columns. It is timed from the first update to the end of the last, beside one
  * contiguous write of as many bytes.
  */
+#include "base/future.h"
 #include "base/status.h"
 #include "bench/bench.h"
 
@@ -102,10 +103,7 @@ static covey_status side_hash(const side *self, uint64_t *sum)
 
 static covey_status finish_all(covey_future **futures, size_t count)
 {
-    covey_future *all = covey_future_join(futures, count);
-    for (size_t i = 0; i < count; i++)
-        covey_future_release(futures[i]);
-    return covey_finish(all);
+    return covey_finish(join_and_release(futures, count));
 }
 
 /* ---- Trainers ---- */

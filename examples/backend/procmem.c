@@ -97,7 +97,7 @@ const covey_backend *covey_backend_entry(void)
         COVEY_BACKEND_HEAD,
         .name = "procmem",
         .rank = 250,
-        .flags = COVEY_BACKEND_COPIES | COVEY_BACKEND_OWNER_ATOMICS,
+        .flags = COVEY_BACKEND_COPIES | COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_CONFIDENTIAL,
         .serves = serves,
         .link_open = link_open,
         .link_close = link_close,

@@ -74,6 +74,12 @@ typedef struct covey_failure {
     const char *stderr_tail; /**< The last that its proc wrote there, if it died; else "". */
     int32_t exit_code;       /**< If its proc exited. */
     int32_t signal;          /**< If a signal ended its proc. */
+
+    /**
+     * Not 0 if this only reports a restart (see `report_restarts`), and the hook's result is
+     * ignored: the covey_restart_count() of the rank's new actor.
+     */
+    uint64_t restart;
 } covey_failure;
 
 /** Returns COVEY_OK if the failure is handled. Anything else fails this actor in turn. */
@@ -81,6 +87,13 @@ typedef covey_status covey_failure_fn(covey_ctx *ctx, void *state, const covey_f
 
 /** Runs once, last, after the children have ended; also if init failed or never ran. */
 typedef void covey_cleanup_fn(covey_ctx *ctx, void *state, covey_status status, const char *cause);
+
+/**
+ * Tells that the actor has something to do, first when it is spawned. The program answers each call
+ * with one covey_actor_run(), later and on a thread of its choice. This runs on any thread, Covey's
+ * own included, so it must be brief and must not call Covey other than to end a promise.
+ */
+typedef void covey_schedule_fn(covey_ctx *ctx, void *state);
 
 /** Usually made by COVEY_ACTOR. It must outlive the runtime's actors. */
 typedef struct covey_actor_type {
@@ -93,7 +106,8 @@ typedef struct covey_actor_type {
     covey_cleanup_fn *cleanup;
     covey_failure_fn *on_failure; /**< Without it, a child's failure fails this actor. */
     void *data;                   /**< For the type's author. */
-    bool dedicated; /**< Each actor gets a thread of its own, on which it may block. */
+    bool dedicated;              /**< Each actor gets a thread of its own, on which it may block. */
+    covey_schedule_fn *schedule; /**< Each actor runs where the program says; see covey/async.h. */
 } covey_actor_type;
 
 /** The type that this actor was spawned with. */

@@ -141,6 +141,10 @@ enum {
     COVEY_BACKEND_OWNER_ATOMICS = 2,
     /** Writes reach a GPU from a NIC, so the owner flushes them before the transfer ends. */
     COVEY_BACKEND_FLUSH_GPU = 4,
+    /** No byte crosses a network in clear. COVEY_ENCRYPTION=required passes over the others. */
+    COVEY_BACKEND_CONFIDENTIAL = 8,
+    /** Only host memory needs `region_open`. GPU memory's region is NULL, and is not closed. */
+    COVEY_BACKEND_HOST_REGIONS = 16,
 };
 
 /**

@@ -15,8 +15,9 @@ typedef covey_status covey_drive_fn(covey_ctx *ctx, int argc, char **argv);
 /**
  * The whole of `main`: runs `drive` in the controller, and in a proc serves the actors that meshes
  * spawn there, whose types must be in `types` (a list ending in NULL). Whatever `main` does before
- * it is done again in every proc. It owns the process: on a failure that nobody handles, or on
- * SIGINT or SIGTERM, it prints the cause once, ends the job and exits. Returns main's exit status.
+ * it is done again in every proc. It owns the process, and catches signals as covey_catch_signals()
+ * says. On a failure that nobody handles, or a stop signal, it prints the cause once, gives the job
+ * COVEY_STOP_TIMEOUT to save, and exits. Returns main's exit status.
  */
 COVEY_API int covey_main(int argc, char **argv, covey_drive_fn *drive,
                          const covey_actor_type *const *types);
@@ -29,6 +30,29 @@ COVEY_API int covey_main(int argc, char **argv, covey_drive_fn *drive,
  */
 COVEY_API covey_status covey_supervise(covey_ctx *root, covey_failure_fn *hook, void *arg);
 
+/**
+ * Hears of a signal, on a thread of its own and one at a time, and may wait on futures. After a
+ * stop signal the job goes on until the hook returns, for COVEY_STOP_TIMEOUT at most. It may return
+ * COVEY_PENDING to leave the end to the controller, within that same time. After SIGUSR1 or SIGUSR2
+ * the job goes on, unless the hook returns an error.
+ */
+typedef covey_status covey_signal_fn(covey_ctx *root, void *arg, int signal);
+
+/**
+ * Sets the signal hook, which may be NULL, and has Covey catch each of these that the program has
+ * left at its default action. covey_main() does that much itself.
+ *
+ * - SIGTERM, SIGINT and SIGHUP run the controller's hook, and then kill every actor and terminate
+ *   every proc, so that cleanups run. covey_runtime_ended() gives COVEY_STOPPED. A second one ends
+ *   the process at once.
+ * - So does SIGPIPE in the controller, as under `| head`, but it never counts as a second one.
+ * - SIGUSR1 and SIGUSR2 go to the hook, and from the controller to every proc.
+ * - SIGTSTP (Ctrl-Z) to the controller suspends every proc too.
+ *
+ * After the join, from any thread. One runtime of a process can catch signals at a time.
+ */
+COVEY_API covey_status covey_catch_signals(covey_ctx *root, covey_signal_fn *hook, void *arg);
+
 /* ---- For programs that own main ---- */
 
 typedef struct covey_runtime covey_runtime;
@@ -37,6 +61,13 @@ typedef struct covey_runtime_options {
     size_t size;
     const covey_actor_type *const *types; /**< What meshes may spawn here; ends in NULL. Copied. */
     uint32_t workers;                     /**< Default: COVEY_WORKERS. */
+
+    /**
+     * Gives a type that is not in `types`, when a mesh spawns it here; NULL if there is none. This
+     * runs on Covey's own threads, so it must be brief and must not call Covey.
+     */
+    const covey_actor_type *(*find_type)(void *arg, const char *name);
+    void *find_type_arg;
 } covey_runtime_options;
 
 /** The caller owns it. Until it joins a job it has local actors and no sockets. Any thread. */

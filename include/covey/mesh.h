@@ -33,6 +33,15 @@ COVEY_API covey_mesh *covey_hosts(covey_ctx *ctx);
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_hosts_wait(covey_ctx *ctx, size_t count);
 
+/** The hosts that are not lost, in the same order. The caller releases the handle. */
+COVEY_API covey_status covey_hosts_live(covey_ctx *ctx, covey_mesh **hosts);
+
+/**
+ * Whether this host, or the one that this proc or actor is on, is lost or about to leave. The
+ * controller knows of every such host; another process, of those that have failed its own meshes.
+ */
+COVEY_API bool covey_mesh_host_lost(const covey_mesh *mesh, size_t rank);
+
 /** Frees the handle. Its ranks go on until they are stopped or their owner ends. Accepts NULL. */
 COVEY_API void covey_mesh_release(covey_mesh *mesh);
 
@@ -51,6 +60,7 @@ typedef struct covey_procs_options {
  * Starts procs on each host, in the shape `per_host`, such as "gpus=8". The mesh is usable at once;
  * a failure to start arrives through the first call or through supervision. A command need not use
  * Covey: it finds RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE and GROUP_RANK in its environment.
+ * On every host, procs get this process's environment, umask, limits and working directory.
  */
 COVEY_API covey_status covey_procs_spawn(const covey_mesh *hosts, const char *per_host,
                                          const covey_procs_options *options, covey_procs **procs);
@@ -66,6 +76,10 @@ typedef struct covey_mesh_options {
     covey_duration backoff;
     /** The dimensions, such as "gpus", along which ranks restart together, in new procs. */
     const char *restart_group;
+    /** `restarts` counts only those of this much time before the failure. Default: all. */
+    covey_duration restart_window;
+    /** The owner's failure hook also hears of each restart, with `restart` set in the failure. */
+    bool report_restarts;
 } covey_mesh_options;
 
 /** Starts one actor on each proc, whose program must have listed `type`. Usable at once. */
@@ -79,7 +93,9 @@ COVEY_API covey_status covey_mesh_spawn_named(const covey_procs *procs, const ch
 /**
  * Replaces a rank's actor or proc with a new one; an actor's proc too, if that has died. The old
  * one is killed, and references to it fail. The mesh takes mail for the new one at once, which
- * starts when the old one has gone. Only in the owner's process.
+ * starts when the old one has gone. If its host is lost, it moves to a spare: a host on which this
+ * process has no running procs. With none, this gives COVEY_UNAVAILABLE. Only in the owner's
+ * process.
  */
 COVEY_API covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank);
 
@@ -89,6 +105,12 @@ COVEY_API COVEY_MUST_USE covey_future *covey_mesh_monitor(const covey_mesh *mesh
 /** Stops each actor or proc after its earlier mail; none is restarted. The future is a monitor's.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_stop(const covey_mesh *mesh);
+
+/**
+ * Ends procs ahead of their mail, but with COVEY_STOP_TIMEOUT to save: their actors are killed, so
+ * cleanups run, and any other command gets SIGTERM. The future is a monitor's.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_mesh_terminate(const covey_procs *procs);
 
 /** As covey_kill() for actors, and SIGKILL for procs. The future ends when all have gone. */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_kill(const covey_mesh *mesh);
@@ -137,6 +159,9 @@ COVEY_API covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh
 /** This actor's place in the mesh that it was spawned in: rank 0 of 1 if there is none. */
 COVEY_API size_t covey_rank(const covey_ctx *ctx);
 COVEY_API size_t covey_rank_count(const covey_ctx *ctx);
+
+/** How often this actor's rank has been restarted or respawned before it: 0 for the first. */
+COVEY_API uint32_t covey_restart_count(const covey_ctx *ctx);
 
 /** Where this actor is along one dimension of that mesh. */
 COVEY_API covey_status covey_coordinate(const covey_ctx *ctx, const char *dimension,

@@ -53,8 +53,9 @@ typedef struct covey_tensors_options {
 
 /**
  * Copies the blocks and registers their memory, which must stay valid until it is released. Blocks
- * may share memory, as the parts of a fused tensor do, and may share a name if their boxes do not
- * overlap. The caller owns one reference, and must give it up before the transport ends.
+ * may share memory, as the parts of a fused tensor do. They may share a name, and even elements,
+ * which a read then puts in each of them; such a set cannot be saved. The caller owns one
+ * reference, and must give it up before the transport ends.
  */
 COVEY_API covey_status covey_tensors_create(covey_transport *transport, const covey_block *blocks,
                                             size_t count, const covey_tensors_options *options,

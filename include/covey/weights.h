@@ -33,17 +33,44 @@ COVEY_API covey_status covey_buffer_actor_spawn(covey_ctx *ctx, covey_tensors *t
 /* ---- Weight sync ---- */
 
 /**
- * Starts the hub at which one model's publishers and subscribers meet. No tensor byte passes
- * through it. Send them its reference, or name it with covey_publish() for other services.
+ * Starts the hub at which publishers and subscribers meet. No tensor byte passes through it. Send
+ * them its reference, or name it with covey_publish() for other services.
  */
 COVEY_API covey_status covey_weights_hub_spawn(covey_ctx *ctx, covey_ref *hub);
 
-/** One rank's end: a publisher or a subscriber. It has one publish or update open at a time. */
+/**
+ * Waits until every rank of `model` (NULL: the unnamed one) has a publisher. The reply is a
+ * `covey.Tensors` with one block for each of their tensors: its name, dtype and whole shape. A
+ * `timeout` of 0 is COVEY_WEIGHTS_TIMEOUT.
+ */
+COVEY_API COVEY_MUST_USE covey_future *
+covey_weights_catalog(covey_ctx *ctx, covey_ref hub, const char *model, covey_duration timeout);
+
+/** One rank's end: a publisher or a subscriber. It has one request open at a time. */
 typedef struct covey_weights covey_weights;
+
+/** Whether a subscriber that holds the version before gets only the elements that have changed. */
+typedef int32_t covey_delta;
+
+enum {
+    COVEY_DELTA_AUTO = 0, /**< As the other end insists; otherwise only on `tcp` between hosts. */
+    COVEY_DELTA_ALWAYS = 1,
+    COVEY_DELTA_NEVER = 2,
+};
+
+/** Where covey_connect() and covey_lookup() find a hub, and so also its successor. */
+typedef struct covey_hub_address {
+    const char *address; /**< "host:port". */
+    const char *name;
+} covey_hub_address;
 
 typedef struct covey_publisher_options {
     size_t size;
     size_t rank, ranks; /**< Default: covey_rank() of covey_rank_count(). */
+    const char *model;  /**< Which of the hub's models. Default: the unnamed one. */
+    /** Copied. The end looks for a hub there whenever it has none, so `hub` may be all zero. */
+    const covey_hub_address *reconnect;
+    covey_delta delta;
 } covey_publisher_options;
 
 typedef struct covey_subscriber_options {
@@ -53,8 +80,9 @@ typedef struct covey_subscriber_options {
     /** A second set of the same blocks, filled in the background. Default: update in place. */
     covey_tensors *spare;
     const char *backend; /**< Fail rather than use another backend. */
-    /** Without a spare: always take the digest that a copy needs if others are to read it. */
-    bool serve_latecomers;
+    const char *model;   /**< These three are as for a publisher. */
+    const covey_hub_address *reconnect;
+    covey_delta delta;
 } covey_subscriber_options;
 
 /**
@@ -105,6 +133,14 @@ COVEY_API COVEY_MUST_USE covey_future *covey_weights_publish(covey_weights *publ
                                                              uint64_t version,
                                                              const covey_sync_options *options);
 
+/**
+ * Publishes a `version` that need not be above the earlier ones, for a trainer that has resumed
+ * from an older checkpoint. Subscribers move back to it, and their versions from there on are void.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_weights_roll_back(covey_weights *publisher,
+                                                               uint64_t version,
+                                                               const covey_sync_options *options);
+
 /** Ends an offer that was kept, or is still open. On return the values may change. */
 COVEY_API void covey_weights_withdraw(covey_weights *publisher);
 
@@ -112,6 +148,7 @@ COVEY_API void covey_weights_withdraw(covey_weights *publisher);
  * Moves to the newest version that the whole group can have, and waits for one if that is below
  * `at_least` or there is none. Each rank calls it between two steps, and all get the same version.
  * The program must not use the weights until the future ends. With a spare it moves no bytes.
+ * A rollback to below the served version also ends a wait for one above it.
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_weights_update(covey_weights *subscriber,
                                                             uint64_t at_least,
@@ -127,13 +164,27 @@ COVEY_API covey_status covey_weights_update_result(covey_future *update, uint64_
  */
 COVEY_API covey_tensors *covey_weights_current(covey_weights *subscriber, uint64_t *version);
 
+/**
+ * Compares the served set with the digests that were taken of its version at the publishers. It
+ * asks no other process. The future fails with COVEY_CORRUPT, and names the tensors, if any differ.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_weights_verify(covey_weights *subscriber,
+                                                            const covey_sync_options *options);
+
+/**
+ * How many of the publisher's blocks had a name that no subscriber took, at its last publish that
+ * every subscriber got. `indices` gets the numbers of the first `capacity` of them.
+ */
+COVEY_API size_t covey_weights_untaken(covey_weights *publisher, size_t *indices, size_t capacity);
+
 typedef struct covey_weights_report {
     size_t size;            /**< Set it to this struct's size before the call. */
     size_t holders, missed; /**< Publisher: subscribers that got its version, and that did not. */
-    uint64_t bytes;         /**< Subscriber: what its latest version took to fetch. */
+    uint64_t bytes;         /**< What crossed the link: to a subscriber, or from a publisher. */
     covey_duration time;
     const char *backend; /**< Static text; "" if no byte has moved. */
     bool relayed;        /**< It came from another subscriber. */
+    bool delta;          /**< Only what had changed was moved. */
 } covey_weights_report;
 
 /** What the end's last publish, or its last update that succeeded, did. Zeros before the first. */

@@ -1,5 +1,10 @@
-/* `covey agent`: a long-lived daemon that starts an agent process for each job. */
+/*
+ * `covey agent`: a long-lived daemon that starts an agent process for each job. A launcher proves
+ * the secret and sends an AgentStart; the answer is the new agent's announcement, as ssh would
+ * bring it. All of the state belongs to the loop, while the main thread waits for signals.
+ */
 #include "base/clock.h"
+#include "base/map.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "conn/dialer.h"
@@ -9,7 +14,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
@@ -30,85 +34,213 @@ static const char help[] =
     "  --advertise HOST     the address that other hosts dial (default: the one a job came to)\n"
     "  --join ADDRESS       also offer this host to the job that listens at HOST:PORT, and to\n"
     "                       each later one there; its ranks' output is printed here\n"
-    "  --once               serve one job, then exit\n";
-
-typedef struct {
-    list_node node;
-    pid_t pid;
-    int input;
-    bool joiner;
-} served_job;
+    "  --once               serve one job, then exit\n"
+    "  --no-drain           pass SIGTERM on to the jobs, whose ranks here then save and end\n";
 
 typedef struct {
     const char *secret_file, *bind_text, *advertise_text, *join;
-    bool once;
+    bool once, passes_sigterm;
 
     shared_secret secret;
     net_address bind, advertise;
     int signals;
-    int arrivals[2]; /* a pipe that carries the numbers of accepted sockets from the loop */
+    struct signalfd_siginfo signal; /* the one that the loop is given */
+    bool terminated;
     event_loop *loop;
     net_listener *listener; /* NULL once it drains */
     list_node jobs;
-    int64_t rejoin_at;
+    id_map running; /* by their agents' pids */
+    loop_timer rejoin;
+    bool finished;
     int result;
 } daemon_state;
 
-static covey_status job_start(daemon_state *self, int session)
-{
-    Wire__AgentSetup setup = WIRE__AGENT_SETUP__INIT;
-    setup.secret = (ProtobufCBinaryData){SECRET_BYTES, self->secret.bytes};
-    setup.bind_host = (ProtobufCBinaryData){sizeof self->bind.host, self->bind.host};
-    if (self->advertise_text)
-        setup.advertise_host =
-            (ProtobufCBinaryData){sizeof self->advertise.host, self->advertise.host};
-    setup.origin = session ? WIRE__AGENT_SETUP__ORIGIN__DAEMON : WIRE__AGENT_SETUP__ORIGIN__JOINER;
-    if (!session)
-        setup.controller = (char *)self->join;
+/* It lasts until its launcher's connection is closed and its agent is reaped. */
+typedef struct {
+    list_node node;
+    daemon_state *daemon;
+    bool joiner, asked;
+    packet_reader launcher;
+    pid_t pid; /* 0 unless the agent runs */
+    int input; /* the agent ends when this is closed; -1 then */
+    reader output;
+} served_job;
 
-    int input[2];
-    COVEY_TRY(setup_pipe(&setup, input));
-    char *command[] = {(char *)own_path(), "internal", "agent", NULL};
-    child_options child = {.argv = command,
-                           .fds = {input[0], [CHILD_EXTRA_FD] = session},
-                           .detached = true,
-                           .death_signal = SIGKILL};
+static served_job *job_create(daemon_state *self)
+{
     served_job *job = malloc(sizeof *job);
-    covey_status status = job ? child_spawn(&child, &job->pid) : fail_no_memory();
-    close(input[0]);
-    if (status != COVEY_OK) {
-        close(input[1]);
-        free(job);
-        return status;
+    if (job) {
+        *job = (served_job){.daemon = self, .input = -1};
+        list_append(&self->jobs, &job->node);
     }
-    job->input = input[1];
-    job->joiner = !session;
-    list_append(&self->jobs, &job->node);
-    return COVEY_OK;
+    return job;
 }
 
-static void close_listener(void *arg)
+static void job_close_input(served_job *job)
 {
-    daemon_state *self = arg;
-    listener_close(self->listener);
-    self->listener = NULL;
+    if (job->input >= 0)
+        close(job->input);
+    job->input = -1;
+}
+
+static void job_destroy(served_job *job)
+{
+    packet_reader_close(&job->launcher);
+    reader_close(&job->output);
+    job_close_input(job);
+    list_remove(&job->node);
+    free(job);
+}
+
+static void job_answer(served_job *job, const char *line)
+{
+    Wire__AgentStarted answer = WIRE__AGENT_STARTED__INIT;
+    answer.line = (char *)line;
+    if (job->launcher.stream)
+        (void)packet_send(job->launcher.stream, &answer.base, 0);
+}
+
+static void on_agent_output(reader *output, const char *line)
+{
+    job_answer(CONTAINER_OF(output, served_job, output), line);
+}
+
+/* Sets `*fd` to the end that the agent writes to. A joiner prints its ranks' output itself. */
+static covey_status output_open(served_job *job, int *fd)
+{
+    int ends[2];
+    if (job->joiner)
+        return COVEY_OK;
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return fail_errno(errno, "cannot make a pipe");
+    *fd = ends[1];
+    job->output.take = on_agent_output;
+    return reader_open(&job->output, job->daemon->loop, ends[0]);
+}
+
+static covey_status agent_spawn(served_job *job, Wire__AgentStart start)
+{
+    daemon_state *self = job->daemon;
+    start.origin =
+        job->joiner ? WIRE__AGENT_START__ORIGIN__JOINER : WIRE__AGENT_START__ORIGIN__DAEMON;
+    start.bind_host = (ProtobufCBinaryData){sizeof self->bind.host, self->bind.host};
+    start.advertise_host = (ProtobufCBinaryData){
+        self->advertise_text ? sizeof self->advertise.host : 0, self->advertise.host};
+
+    int input[2];
+    if (pipe2(input, O_CLOEXEC) != 0)
+        return fail_errno(errno, "cannot make a pipe");
+    job->input = input[1];
+    char *command[] = {(char *)own_path(), "internal", "agent", NULL, NULL};
+    child_options child = {
+        .argv = command, .fds = {input[0]}, .detached = true, .death_signal = SIGKILL};
+    covey_status status = write(job->input, self->secret.bytes, SECRET_BYTES) == SECRET_BYTES
+                              ? agent_start_encode(&start, &command[3])
+                              : fail_errno(errno, "cannot write to a pipe");
+    if (status == COVEY_OK)
+        status = output_open(job, &child.fds[STDOUT_FILENO]);
+    if (status == COVEY_OK)
+        status = child_spawn(&child, &job->pid);
+    if (status == COVEY_OK &&
+        (status = map_put(&self->running, (uint64_t)job->pid, job)) != COVEY_OK) {
+        kill(job->pid, SIGKILL);
+        job->pid = 0;
+    }
+    close(input[0]);
+    if (child.fds[STDOUT_FILENO])
+        close(child.fds[STDOUT_FILENO]);
+    free(command[3]);
+    return status;
 }
 
 /*
- * Stops taking jobs. A byte on an agent's input ends it if it has no job; closing the input ends it
- * anyway.
+ * Stops taking jobs. A byte on a joiner's input ends it if it has no job; closing an agent's input
+ * ends it anyway.
  */
 static void drain(daemon_state *self, bool end_jobs)
 {
-    loop_call(self->loop, close_listener, self);
-    self->rejoin_at = COVEY_FOREVER;
+    listener_close(self->listener);
+    self->listener = NULL;
+    (void)loop_timer_stop(self->loop, &self->rejoin);
     LIST_FOR_EACH (node, &self->jobs) {
         served_job *job = CONTAINER_OF(node, served_job, node);
-        if (job->input >= 0 && (end_jobs || (job->joiner && write(job->input, "\n", 1) < 0))) {
-            close(job->input);
-            job->input = -1;
-        }
+        if (job->input >= 0 && (end_jobs || (job->joiner && write(job->input, "\n", 1) < 0)))
+            job_close_input(job);
     }
+}
+
+/* ---- Launchers ---- */
+
+static void on_request(packet_reader *launcher, const void *message)
+{
+    served_job *job = CONTAINER_OF(launcher, served_job, launcher);
+    daemon_state *self = job->daemon;
+    if (job->asked)
+        return;
+    job->asked = true;
+    Wire__AgentStart start = *(const Wire__AgentStart *)message;
+    net_address local = session_local_address(launcher->stream);
+    if (!start.reached_at.len)
+        start.reached_at = (ProtobufCBinaryData){sizeof local.host, local.host};
+    covey_status status =
+        self->listener ? agent_spawn(job, start) : fail(COVEY_STOPPED, "it takes no more jobs");
+    char text[ERROR_MESSAGE_BYTES];
+    if (status != COVEY_OK) {
+        snprintf(text, sizeof text, FAILURE_ANNOUNCEMENT "- %s", covey_error());
+        complain("refused a job: %s", covey_error());
+        job_answer(job, text);
+        return;
+    }
+    struct sockaddr_storage peer = {0};
+    getpeername(launcher->stream->fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer});
+    net_address from = address_from_socket((struct sockaddr *)&peer);
+    complain("agent %d serves a job from %s", job->pid, address_format(&from, text));
+    if (self->once)
+        drain(self, false);
+}
+
+/* A launcher holds this connection for as long as it wants the agent. */
+static void on_launcher_gone(packet_reader *launcher, const char *fault)
+{
+    (void)fault;
+    served_job *job = CONTAINER_OF(launcher, served_job, launcher);
+    if (job->pid)
+        job_close_input(job);
+    else
+        job_destroy(job);
+}
+
+static void on_accepted(void *arg, conn_stream *stream, covey_status status)
+{
+    (void)status;
+    daemon_state *self = arg;
+    served_job *job = job_create(self);
+    if (!job) {
+        conn_stream_close(stream);
+        return;
+    }
+    session_lease(stream);
+    job->launcher = (packet_reader){
+        .type = &wire__agent_start__descriptor, .take = on_request, .ended = on_launcher_gone};
+    if (packet_reader_open(&job->launcher, self->loop, stream) != COVEY_OK)
+        job_destroy(job);
+}
+
+/* ---- Joining ---- */
+
+static void on_rejoin(loop_timer *timer)
+{
+    daemon_state *self = CONTAINER_OF(timer, daemon_state, rejoin);
+    Wire__AgentStart start = WIRE__AGENT_START__INIT;
+    start.controller = (char *)self->join;
+    served_job *job = job_create(self);
+    if (job) {
+        job->joiner = true;
+        if (exit_status_of(agent_spawn(job, start)) == EXIT_SUCCESS)
+            return;
+        job_destroy(job);
+    }
+    loop_timer_start(self->loop, timer, clock_after(REJOIN_PAUSE));
 }
 
 static void joiner_ended(daemon_state *self, int wait_status)
@@ -119,7 +251,22 @@ static void joiner_ended(daemon_state *self, int wait_status)
     if (hopeless || (self->once && wait_status == 0))
         drain(self, false);
     else if (self->listener)
-        self->rejoin_at = clock_after(REJOIN_PAUSE);
+        loop_timer_start(self->loop, &self->rejoin, clock_after(REJOIN_PAUSE));
+}
+
+/* ---- Signals ---- */
+
+static void agent_ended(served_job *job, int wait_status)
+{
+    daemon_state *self = job->daemon;
+    bool joiner = job->joiner;
+    char ending[ENDING_BYTES];
+    if (!joiner || WIFSIGNALED(wait_status))
+        complain("agent %d %s", job->pid, ending_text(wait_status, ending));
+    reader_drain(&job->output);
+    job_destroy(job);
+    if (joiner)
+        joiner_ended(self, wait_status);
 }
 
 /* As a container's first process, it also inherits every orphan. */
@@ -127,81 +274,46 @@ static void reap(daemon_state *self)
 {
     int wait_status;
     for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
-        LIST_FOR_EACH (node, &self->jobs) {
-            served_job *job = CONTAINER_OF(node, served_job, node);
-            if (job->pid != pid)
-                continue;
-            char ending[ENDING_BYTES];
-            if (!job->joiner || WIFSIGNALED(wait_status))
-                complain("agent %d %s", pid, ending_text(wait_status, ending));
-            list_remove(node);
-            if (job->joiner)
-                joiner_ended(self, wait_status);
-            if (job->input >= 0)
-                close(job->input);
-            free(job);
-        }
+        served_job *job = map_remove(&self->running, (uint64_t)pid);
+        if (job)
+            agent_ended(job, wait_status);
     }
 }
 
-static void take_signal(daemon_state *self, bool *terminated)
+static void agents_signal(daemon_state *self, int signal)
 {
-    struct signalfd_siginfo got;
-    if (read(self->signals, &got, sizeof got) != sizeof got || got.ssi_signo == SIGCHLD ||
-        got.ssi_signo == SIGPIPE) {
+    MAP_FOR_EACH (entry, &self->running)
+        (void)kill((pid_t)entry->key, signal);
+}
+
+static void take_signal(void *arg)
+{
+    daemon_state *self = arg;
+    uint32_t number = self->signal.ssi_signo;
+    if (number == SIGCHLD || number == SIGPIPE) {
         reap(self);
-        return;
+    } else if (number == SIGUSR1 || number == SIGUSR2) {
+        agents_signal(self, (int)number);
+    } else {
+        bool gently = number == SIGTERM && !self->terminated;
+        self->terminated = true;
+        drain(self, !gently);
+        if (gently && self->passes_sigterm)
+            agents_signal(self, SIGTERM);
+        complain(!gently                ? "ending every job"
+                 : self->passes_sigterm ? "ending every job once its ranks have saved"
+                                        : "draining: running jobs may finish");
     }
-    bool gently = got.ssi_signo == SIGTERM && !*terminated;
-    *terminated = true;
-    drain(self, !gently);
-    complain(gently ? "draining: running jobs may finish" : "ending every job");
+    self->finished = !self->listener && !self->running.count;
 }
 
-static void take_arrival(daemon_state *self)
-{
-    int fd;
-    if (read(self->arrivals[0], &fd, sizeof fd) != sizeof fd)
-        return;
-    struct sockaddr_storage peer = {0};
-    getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer});
-    net_address from = address_from_socket((struct sockaddr *)&peer);
-    char text[ADDRESS_TEXT_BYTES];
-    if (self->listener && exit_status_of(job_start(self, fd)) == EXIT_SUCCESS) {
-        complain("agent %d serves a job from %s",
-                 CONTAINER_OF(self->jobs.previous, served_job, node)->pid,
-                 address_format(&from, text));
-        if (self->once)
-            drain(self, false);
-    }
-    close(fd);
-}
-
+/* A drain that no signal began leaves an agent running, so a signal always comes last. */
 static void serve(daemon_state *self)
 {
-    bool terminated = false;
-    while (self->listener || !list_empty(&self->jobs)) {
-        if (clock_now() >= self->rejoin_at) {
-            bool started = exit_status_of(job_start(self, 0)) == EXIT_SUCCESS;
-            self->rejoin_at = started ? COVEY_FOREVER : clock_after(REJOIN_PAUSE);
-        }
-        struct pollfd watched[] = {{self->signals, POLLIN, 0}, {self->arrivals[0], POLLIN, 0}};
-        poll(watched, 2, poll_timeout(self->rejoin_at));
-        if (watched[0].revents)
-            take_signal(self, &terminated);
-        if (watched[1].revents)
-            take_arrival(self);
+    while (!self->finished) {
+        if (read(self->signals, &self->signal, sizeof self->signal) == sizeof self->signal)
+            loop_call(self->loop, take_signal, self);
     }
-}
-
-static void on_accepted(void *arg, conn_stream *stream, covey_status status)
-{
-    (void)status;
-    daemon_state *self = arg;
-    int fd = conn_stream_detach(stream); /* the job's agent inherits it */
-
-    if (write(self->arrivals[1], &fd, sizeof fd) != sizeof fd)
-        close(fd);
 }
 
 /* "::" takes IPv4 too, but a kernel without IPv6 has no such address. */
@@ -215,22 +327,42 @@ static covey_status socket_open(daemon_state *self, int *fd)
     return listen_socket_open(&self->bind, fd);
 }
 
+typedef struct {
+    daemon_state *daemon;
+    int fd;
+    covey_status status;
+} opening;
+
+/* On the loop, so that `listener` is set before the first request looks at it. */
+static void listen_begin(void *arg)
+{
+    opening *open = arg;
+    daemon_state *self = open->daemon;
+    connect_options options = {.loop = self->loop,
+                               .secret = &self->secret,
+                               .purpose = PURPOSE_AGENT,
+                               .connected = on_accepted,
+                               .arg = self};
+    open->status = listener_start(&options, open->fd, &self->listener);
+}
+
 static covey_status daemon_open(daemon_state *self)
 {
     COVEY_TRY(settings_check());
     COVEY_TRY(secret_load(self->secret_file, &self->secret));
     if (self->advertise_text)
         COVEY_TRY(address_parse(self->advertise_text, 0, &self->advertise));
-    COVEY_TRY(signals_capture((int[]){SIGCHLD, SIGPIPE, 0}, &self->signals));
-    if (pipe2(self->arrivals, O_CLOEXEC | O_NONBLOCK) != 0)
-        return fail_errno(errno, "cannot make a pipe");
+    COVEY_TRY(signals_capture((int[]){SIGCHLD, SIGPIPE, SIGUSR1, SIGUSR2, 0}, &self->signals));
     COVEY_TRY(loop_create("daemon", &self->loop));
-    int fd;
-    COVEY_TRY(socket_open(self, &fd));
-    connect_options options = {self->loop, &self->secret, PURPOSE_AGENT, on_accepted, self};
-    COVEY_TRY(listener_start(&options, fd, &self->listener));
+    opening open = {.daemon = self};
+    COVEY_TRY(socket_open(self, &open.fd));
+    loop_call(self->loop, listen_begin, &open);
+    if (open.status != COVEY_OK)
+        return fail_no_memory();
     char text[ADDRESS_TEXT_BYTES];
     complain("listening at %s", address_format(&self->bind, text));
+    if (self->join)
+        loop_timer_start(self->loop, &self->rejoin, 0);
     return COVEY_OK;
 }
 
@@ -245,6 +377,8 @@ static covey_status take_option(void *arg, int option, const char *value)
         self->advertise_text = value;
     else if (option == 'j')
         self->join = value;
+    else if (option == 'n')
+        self->passes_sigterm = true;
     else
         self->once = true;
     return COVEY_OK;
@@ -258,6 +392,7 @@ int daemon_main(int argc, char **argv)
         {"advertise", required_argument, NULL, 'a'},
         {"join", required_argument, NULL, 'j'},
         {"once", no_argument, NULL, 'o'},
+        {"no-drain", no_argument, NULL, 'n'},
         {0},
     };
     daemon_state self = {.secret_file = setting_text(SETTING_SECRET_FILE)};
@@ -269,13 +404,18 @@ int daemon_main(int argc, char **argv)
         return usage_error(argv[0], "give a --secret-file; make one with "
                                     "`(umask 077; head -c 32 /dev/urandom | base64 >FILE)`");
     list_init(&self.jobs);
-    self.rejoin_at = self.join ? 0 : COVEY_FOREVER;
-    self.result = exit_status_of(daemon_open(&self));
-    if (self.result == EXIT_SUCCESS)
+    self.rejoin.fire = on_rejoin;
+    result = exit_status_of(daemon_open(&self));
+    if (result == EXIT_SUCCESS) {
         serve(&self);
+        result = self.result;
+    }
     if (self.loop) {
         loop_stop(self.loop);
+        LIST_FOR_EACH (node, &self.jobs)
+            job_destroy(CONTAINER_OF(node, served_job, node));
+        map_clear(&self.running);
         loop_release(self.loop);
     }
-    return self.result;
+    return result;
 }

@@ -1,7 +1,9 @@
 /*
  * `covey internal agent`: one host's agent for one job. It ends, and its procs with it, when the
- * controller lets go or is lost, when its standard input ends, or when its session does.
+ * controller lets go or is lost, or when its session ends. Except under srun and mpirun, which give
+ * it none, it also ends with its standard input.
  */
+#include "actors/agent/placement.h"
 #include "actors/job/job.h"
 #include "base/clock.h"
 #include "base/limits.h"
@@ -11,43 +13,47 @@
 #include "launcher/support/child.h"
 #include "launcher/support/cli.h"
 #include "launcher/support/session.h"
+#include "launcher/support/slurm.h"
+#include "wire/job.pb-c.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 #include <unistd.h>
-
-/* torchrun's own, and those after it: below the range that the kernel gives to other sockets. */
-#define FIRST_SPARE_PORT 29500
-#define SPARE_PORTS 3000
 
 #define WATCH_EVERY COVEY_MILLISECONDS(100)
 
 typedef struct {
     arena memory;
-    Wire__AgentSetup *setup;
+    Wire__AgentStart *start;
+    int input; /* standard input if that is watched, or -1 */
+    bool has_secret;
     agent_options options;
     covey_runtime *runtime;
     conn_stream *session; /* NULL until there is one */
     int accepted;         /* an eventfd, written once `session` is set */
+    int dismissed;        /* an eventfd, written when the session's input ends */
+    event_loop *loop;     /* watches the session, once it is set up */
+    loop_timer cut_check;
+    bool leaving;
     pthread_mutex_t sending;
-    _Atomic uint32_t left;
 } job_agent;
 
 /* ---- Setting up ---- */
 
-static covey_status environment_apply(const Wire__AgentSetup *setup)
+static covey_status environment_apply(char **entries, size_t count)
 {
-    for (size_t i = 0; i < setup->n_env; i++) {
-        char *equals = strchr(setup->env[i], '=');
+    for (size_t i = 0; i < count; i++) {
+        char *equals = strchr(entries[i], '=');
         if (!equals)
             continue;
         *equals = '\0';
-        if (setenv(setup->env[i], equals + 1, true) != 0)
-            return fail_errno(errno, "cannot set %s", setup->env[i]);
+        if (setenv(entries[i], equals + 1, true) != 0)
+            return fail_errno(errno, "cannot set %s", entries[i]);
     }
     /* It has no bootstrap, and the launcher has already warned of misspelt settings. */
     return setenv("COVEY_TICKET_FD", "-1", true) == 0 ? COVEY_OK : fail_no_memory();
@@ -65,34 +71,29 @@ static bool reached_by_ssh(const job_agent *agent, net_address *address)
 {
     const char *connection = getenv("SSH_CONNECTION");
     char server[ADDRESS_TEXT_BYTES];
-    return agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__SSH && connection &&
+    return agent->start->origin == WIRE__AGENT_START__ORIGIN__SSH && connection &&
            sscanf(connection, "%*s %*s %55s", server) == 1 && !strchr(server, '%') &&
            address_parse(server, 0, address) == COVEY_OK && !address_is_loopback(address);
 }
 
-static covey_status address_discover(const job_agent *agent, ProtobufCBinaryData suggested,
-                                     net_address *address)
+static covey_status address_discover(const job_agent *agent, net_address *address)
 {
     if (*setting_text(SETTING_INTERFACE))
         return interface_address(address);
-    if (host_given(suggested, address))
+    if (host_given(agent->start->reached_at, address) || reached_by_ssh(agent, address))
         return COVEY_OK;
-    if (agent->session)
-        *address = session_local_address(agent->session);
-    else if (!reached_by_ssh(agent, address))
-        return address_of_this_host(address);
-    return COVEY_OK;
+    return address_of_this_host(address);
 }
 
-static covey_status addresses_choose(job_agent *agent, const Wire__AgentSetup *from_launcher)
+static covey_status addresses_choose(job_agent *agent)
 {
     net_address *bind = &agent->options.bind, *advertise = &agent->options.advertise;
-    bool bound = host_given(agent->setup->bind_host, bind);
-    if (!host_given(agent->setup->advertise_host, advertise)) {
+    bool bound = host_given(agent->start->bind_host, bind);
+    if (!host_given(agent->start->advertise_host, advertise)) {
         if (bound && !address_is_any(bind))
             *advertise = *bind;
         else
-            COVEY_TRY(address_discover(agent, from_launcher->advertise_host, advertise));
+            COVEY_TRY(address_discover(agent, advertise));
     }
     advertise->port = 0;
     if (!bound)
@@ -100,33 +101,47 @@ static covey_status addresses_choose(job_agent *agent, const Wire__AgentSetup *f
     return COVEY_OK;
 }
 
-static covey_status set_up(job_agent *agent)
+/* `covey agent` puts the secret in a pipe before it starts us. */
+static covey_status secret_find(job_agent *agent)
 {
-    int64_t until = clock_after(setting_number(SETTING_START_TIMEOUT));
-    COVEY_TRY(setup_read(STDIN_FILENO, until, &agent->memory, &agent->setup));
-    if (agent->setup->secret.len != SECRET_BYTES)
-        return fail(COVEY_CORRUPT, "the agent was given no secret");
-    memcpy(agent->options.secret.bytes, agent->setup->secret.data, SECRET_BYTES);
-    Wire__AgentSetup *from_launcher = agent->setup;
-    if (agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__DAEMON) {
-        fcntl(CHILD_EXTRA_FD, F_SETFD, FD_CLOEXEC);
-        COVEY_TRY(conn_stream_create(CHILD_EXTRA_FD, &agent->session));
-        COVEY_TRY(packet_receive(agent->session, &wire__agent_setup__descriptor,
-                                 clock_after(session_patience()), &agent->memory, &from_launcher));
+    const Wire__AgentStart *start = agent->start;
+    if (start->origin == WIRE__AGENT_START__ORIGIN__DAEMON ||
+        start->origin == WIRE__AGENT_START__ORIGIN__JOINER) {
+        if (read(STDIN_FILENO, agent->options.secret.bytes, SECRET_BYTES) != SECRET_BYTES)
+            return fail(COVEY_CORRUPT, "the agent was given no secret");
+    } else if (!*start->secret_file) {
+        return COVEY_OK;
+    } else if (secret_load(start->secret_file, &agent->options.secret) != COVEY_OK) {
+        return fail(COVEY_INVALID, "%s; under srun and mpirun every host must have that file",
+                    covey_error());
     }
-    COVEY_TRY(environment_apply(from_launcher));
-    return addresses_choose(agent, from_launcher);
+    agent->has_secret = true;
+    return COVEY_OK;
+}
+
+static covey_status start_apply(job_agent *agent)
+{
+    const Wire__AgentStart *start = agent->start;
+    if (start->origin == WIRE__AGENT_START__ORIGIN__SLURM ||
+        start->origin == WIRE__AGENT_START__ORIGIN__MPI)
+        agent->input = -1;
+    if (*start->step_name)
+        step_hold(start->step_name);
+    COVEY_TRY(environment_apply(start->settings, start->n_settings));
+    COVEY_TRY(secret_find(agent));
+    return addresses_choose(agent);
 }
 
 /* ---- Waiting ---- */
 
 /*
- * Waits for `fd`. Gives COVEY_STOPPED if standard input or the session ends first. A byte on
- * standard input is a draining daemon's: it stops only an agent that has no job yet.
+ * Waits for `fd`. Gives COVEY_STOPPED if standard input or the session ends first. With `idle`, so
+ * does a byte on standard input, by which a draining daemon stops a joiner that has no job.
  */
-static covey_status await_fd(int fd, int session, bool idle, int64_t until)
+static covey_status await_fd(const job_agent *agent, int fd, bool idle, int64_t until)
 {
-    struct pollfd watched[] = {{fd, POLLIN, 0}, {STDIN_FILENO, POLLIN, 0}, {session, POLLIN, 0}};
+    struct pollfd watched[] = {
+        {fd, POLLIN, 0}, {agent->input, POLLIN, 0}, {agent->dismissed, POLLIN, 0}};
     for (;;) {
         int ready = poll(watched, 3, poll_timeout(until));
         char bytes[256];
@@ -137,7 +152,7 @@ static covey_status await_fd(int fd, int session, bool idle, int64_t until)
         if (watched[0].revents)
             return COVEY_OK;
         if (watched[2].revents ||
-            (watched[1].revents && (read(STDIN_FILENO, bytes, sizeof bytes) <= 0 || idle)))
+            (watched[1].revents && (read(agent->input, bytes, sizeof bytes) <= 0 || idle)))
             return fail(COVEY_STOPPED, "the agent was told to end");
     }
 }
@@ -147,7 +162,7 @@ static covey_status await_future(const job_agent *agent, covey_future *future, b
     int fd;
     covey_status status = covey_future_fd(future, &fd);
     if (status == COVEY_OK) {
-        status = await_fd(fd, agent->session ? agent->session->fd : -1, idle, COVEY_FOREVER);
+        status = await_fd(agent, fd, idle, COVEY_FOREVER);
         close(fd);
     }
     return status == COVEY_OK ? covey_wait(future) : status;
@@ -167,36 +182,64 @@ static void on_accepted(void *arg, conn_stream *stream, covey_status status)
     eventfd_write(agent->accepted, 1);
 }
 
-static const char *first_set(const char *first, const char *second, const char *otherwise)
+static size_t number_in(const char *first, const char *second, size_t otherwise)
 {
-    return getenv(first) ? getenv(first) : second && getenv(second) ? getenv(second) : otherwise;
+    const char *text = getenv(first) ? getenv(first) : second ? getenv(second) : NULL;
+    return text ? strtoul(text, NULL, 10) : otherwise;
 }
 
-static covey_status announce(const job_agent *agent, uint16_t port)
+static void host_name(char name[256])
 {
-    const char *index = "0", *count = "1";
-    if (agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__SLURM) {
-        index = first_set("SLURM_PROCID", NULL, index);
-        count = first_set("SLURM_STEP_NUM_TASKS", NULL, count);
-    } else if (agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__MPI) {
-        index = first_set("OMPI_COMM_WORLD_RANK", "PMI_RANK", index);
-        count = first_set("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", count);
+    if (gethostname(name, 256) != 0 || !*name)
+        snprintf(name, 256, "unnamed");
+}
+
+static covey_status announce(const job_agent *agent, uint16_t port, const public_key *key)
+{
+    announcement said = {.count = 1, .key = *key};
+    if (agent->start->origin == WIRE__AGENT_START__ORIGIN__SLURM) {
+        said.index = agent->start->first_index + number_in("SLURM_PROCID", NULL, 0);
+        said.count =
+            agent->start->count ? agent->start->count : number_in("SLURM_STEP_NUM_TASKS", NULL, 1);
+    } else if (agent->start->origin == WIRE__AGENT_START__ORIGIN__MPI) {
+        said.index = number_in("OMPI_COMM_WORLD_RANK", "PMI_RANK", 0);
+        said.count = number_in("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", 1);
     }
-    char name[256] = "", where[ADDRESS_TEXT_BYTES];
-    gethostname(name, sizeof name - 1);
+    host_name(said.host);
+    size_t gpus = number_in("SLURM_GPUS_ON_NODE", NULL, agent->start->gpus);
+    if (gpus < agent->start->gpus)
+        complain("Slurm gave the step on %s only %zu of the job's %u GPUs there; ask for them with "
+                 "--slurm=--gres=gpu:N",
+                 said.host, gpus, agent->start->gpus);
     net_address address = agent->options.advertise;
     address.port = port;
-    if (dprintf(STDOUT_FILENO, ANNOUNCEMENT "%s %s %s %s\n", index, count, *name ? name : "unnamed",
-                address_format(&address, where)) < 0)
-        return fail_errno(errno, "cannot answer the launcher");
-    return COVEY_OK;
+    address_format(&address, said.address);
+    return announcement_write(&said, STDOUT_FILENO);
+}
+
+static covey_status keys_make(const job_agent *agent, public_key *own, shared_secret *session_key)
+{
+    public_key launcher;
+    if (agent->start->launcher_key.len != sizeof launcher)
+        return fail(COVEY_CORRUPT, "the agent was not given the launcher's key");
+    memcpy(&launcher, agent->start->launcher_key.data, sizeof launcher);
+    key_pair keys;
+    COVEY_TRY(key_pair_create(&keys));
+    *own = keys.public;
+    covey_status status = session_key_derive(
+        &keys, &launcher, own, agent->has_secret ? &agent->options.secret : NULL, session_key);
+    key_pair_clear(&keys);
+    return status;
 }
 
 static covey_status session_accept(job_agent *agent)
 {
+    public_key own;
+    shared_secret key;
+    COVEY_TRY(keys_make(agent, &own, &key));
     event_loop *loop;
     COVEY_TRY(loop_create("session", &loop));
-    connect_options options = {loop, &agent->options.secret, PURPOSE_AGENT, on_accepted, agent};
+    connect_options options = session_options(loop, &key, on_accepted, agent);
     net_address address = agent->options.bind;
     net_listener *listener = NULL;
     int listening;
@@ -206,9 +249,9 @@ static covey_status session_accept(job_agent *agent)
     if (status == COVEY_OK)
         status = listener_start(&options, listening, &listener);
     if (status == COVEY_OK)
-        status = announce(agent, address.port);
+        status = announce(agent, address.port, &own);
     if (status == COVEY_OK)
-        status = await_fd(agent->accepted, -1, false,
+        status = await_fd(agent, agent->accepted, false,
                           clock_after(setting_number(SETTING_START_TIMEOUT)));
     loop_stop(loop);
     listener_close(listener);
@@ -216,6 +259,59 @@ static covey_status session_accept(job_agent *agent)
     if (agent->accepted >= 0)
         close(agent->accepted);
     return status;
+}
+
+/* No other thread runs meanwhile, so it may change the environment. */
+static covey_status setup_receive(job_agent *agent)
+{
+    Wire__AgentSetup *setup;
+    covey_status status =
+        packet_receive(agent->session, &wire__agent_setup__descriptor,
+                       clock_after(setting_number(SETTING_START_TIMEOUT)), &agent->memory, &setup);
+    if (status != COVEY_OK) /* a launcher that hangs up has given up the job */
+        return status == COVEY_PEER_LOST ? COVEY_STOPPED : status;
+    if (!agent->has_secret && setup->secret.len != SECRET_BYTES)
+        return fail(COVEY_CORRUPT, "the agent was given no secret");
+    if (!agent->has_secret)
+        memcpy(agent->options.secret.bytes, setup->secret.data, SECRET_BYTES);
+    return environment_apply(setup->env, setup->n_env);
+}
+
+/* The launcher sends nothing after the set-up, so this is the end of its input, or a fault. */
+static void on_session_input(void *arg)
+{
+    job_agent *agent = arg;
+    char byte;
+    if (conn_stream_read(agent->session, &(struct iovec){&byte, 1}, 1, NULL) == -EAGAIN)
+        return;
+    conn_stream_stop_reading(agent->session);
+    eventfd_write(agent->dismissed, 1);
+}
+
+/* The kernel sends no keepalive probes while data is unacknowledged, and retries for minutes. */
+static void on_cut_check(loop_timer *timer)
+{
+    job_agent *agent = CONTAINER_OF(timer, job_agent, cut_check);
+    bool leaving = agent->leaving;
+    if (session_is_cut(agent->session,
+                       leaving ? setting_number(SETTING_LEASE) : session_patience()))
+        conn_stream_shutdown(agent->session, SHUT_RDWR);
+    else
+        loop_timer_start(agent->loop, timer,
+                         clock_after(leaving ? WATCH_EVERY : session_patience() / 2));
+}
+
+static covey_status session_open(job_agent *agent)
+{
+    COVEY_TRY(session_accept(agent));
+    COVEY_TRY(setup_receive(agent));
+    session_lease(agent->session);
+    if ((agent->dismissed = eventfd(0, EFD_CLOEXEC)) < 0)
+        return fail_errno(errno, "cannot make an eventfd");
+    COVEY_TRY(loop_create("session", &agent->loop));
+    agent->cut_check.fire = on_cut_check;
+    loop_timer_start(agent->loop, &agent->cut_check, 0);
+    return conn_stream_watch(agent->session, agent->loop, on_session_input, NULL, agent);
 }
 
 /* Output waits for a slow terminal for as long as it takes. */
@@ -226,30 +322,34 @@ static void session_send(job_agent *agent, const Wire__AgentNews *news)
     pthread_mutex_unlock(&agent->sending);
 }
 
-static void on_output(void *arg, const char *label, int stream, const char *text, size_t length)
+static void on_output(void *arg, const output_piece *piece)
 {
     Wire__AgentNews__Output output = WIRE__AGENT_NEWS__OUTPUT__INIT;
-    output.label = (char *)label;
-    output.stream = stream;
-    output.text = (ProtobufCBinaryData){length, (uint8_t *)text};
+    output.label = (char *)piece->label;
+    output.stream = piece->stream;
+    output.kind = piece->kind;
+    output.text = (ProtobufCBinaryData){piece->length, (uint8_t *)piece->text};
+    output.repeated_bytes = (uint32_t)piece->repeated;
     Wire__AgentNews news = WIRE__AGENT_NEWS__INIT;
     news.output = &output;
     session_send(arg, &news);
 }
 
-/* It starts anywhere in the range, so that jobs that begin together seldom choose alike. */
-static uint16_t spare_port(const job_agent *agent, uint64_t random)
+/* Containers share a boot, but not their namespaces. Two daemons of one machine are two hosts. */
+static void machine_describe(const job_agent *agent, char text[MACHINE_BYTES])
 {
-    for (uint64_t tried = 0; tried < SPARE_PORTS; tried++) {
-        net_address address = agent->options.bind;
-        address.port = (uint16_t)(FIRST_SPARE_PORT + (random % SPARE_PORTS + tried) % SPARE_PORTS);
-        int fd;
-        if (listen_socket_open(&address, &fd) == COVEY_OK) {
-            close(fd);
-            return address.port;
-        }
+    char boot[40] = "", name[256];
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (file) {
+        boot[fread(boot, 1, 36, file)] = '\0';
+        fclose(file);
     }
-    return FIRST_SPARE_PORT;
+    struct stat network = {0}, processes = {0};
+    stat("/proc/self/ns/net", &network);
+    stat("/proc/self/ns/pid", &processes);
+    host_name(name);
+    snprintf(text, MACHINE_BYTES, "%s %lu %lu %d %s", boot, network.st_ino, processes.st_ino,
+             agent->start->origin == WIRE__AGENT_START__ORIGIN__DAEMON ? getppid() : 0, name);
 }
 
 static void send_ready(job_agent *agent, covey_ref self)
@@ -257,8 +357,13 @@ static void send_ready(job_agent *agent, covey_ref self)
     Covey__Ref root = COVEY__REF__INIT;
     covey_ref_to_message(self, &root);
     Wire__AgentNews__Ready ready = WIRE__AGENT_NEWS__READY__INIT;
+    char machine[MACHINE_BYTES];
+    machine_describe(agent, machine);
+    ready.machine = machine;
     ready.root = &root;
-    ready.spare_port = spare_port(agent, self.process);
+    ready.gpus = placement_gpu_count();
+    ready.cpus = thread_cpu_count();
+    ready.spare_port = port_find_spare(agent->options.bind);
     Wire__AgentNews news = WIRE__AGENT_NEWS__INIT;
     news.ready = &ready;
     session_send(agent, &news);
@@ -266,32 +371,86 @@ static void send_ready(job_agent *agent, covey_ref self)
 
 /* ---- The job ---- */
 
-static covey_status offer_host(job_agent *agent, covey_ctx *root)
+static covey_status controller_find(job_agent *agent, covey_ctx *root, covey_ref *controller)
 {
     COVEY_AUTO covey_future *connected =
-        covey_connect(root, agent->setup->controller, COVEY_FOREVER);
+        covey_connect(root, agent->start->controller, COVEY_FOREVER);
     COVEY_TRY(await_future(agent, connected, true));
-    covey_ref controller =
-        covey_ref_from_message(COVEY_REPLY(connected, 0, Covey__Ref, covey__ref));
-    COVEY_AUTO covey_future *offered = job_offer_host(root, controller, covey_self(root));
-    COVEY_TRY(await_future(agent, offered, false));
-    complain("joined the job at %s", agent->setup->controller);
+    *controller = covey_ref_from_message(COVEY_REPLY(connected, 0, Covey__Ref, covey__ref));
     return COVEY_OK;
 }
 
-static covey_status join(job_agent *agent)
+static covey_status settings_ask(job_agent *agent, covey_runtime *visitor, Wire__Settings *copy)
 {
-    COVEY_TRY(set_up(agent));
-    bool joiner = agent->setup->origin == WIRE__AGENT_SETUP__ORIGIN__JOINER;
-    if (!joiner && !agent->session)
-        COVEY_TRY(session_accept(agent));
-    if (!joiner)
-        session_lease(agent->session);
-    agent->options.output = joiner ? job_output_labelled : on_output;
+    COVEY_TRY(job_join_as_visitor(visitor, &agent->options.secret));
+    covey_ctx *root = covey_runtime_root(visitor);
+    covey_ref controller;
+    COVEY_TRY(controller_find(agent, root, &controller));
+    COVEY_AUTO covey_future *asked = job_ask_settings(root, controller);
+    COVEY_TRY(await_future(agent, asked, true));
+    const Wire__Settings *got = COVEY_REPLY(asked, 0, Wire__Settings, wire__settings);
+    if (!got)
+        return COVEY_CORRUPT;
+    copy->entries = arena_alloc(&agent->memory, (got->n_entries + 1) * sizeof *copy->entries);
+    for (size_t i = 0; copy->entries && i < got->n_entries; i++) {
+        size_t bytes = strlen(got->entries[i]) + 1;
+        if (!(copy->entries[i] = arena_alloc(&agent->memory, bytes)))
+            return fail_no_memory();
+        memcpy(copy->entries[copy->n_entries++], got->entries[i], bytes);
+    }
+    return copy->entries ? COVEY_OK : fail_no_memory();
+}
+
+/*
+ * A joiner has no launcher to give it the job's lease, ports and so on. A runtime reads those when
+ * it is made, so it asks the controller from one that it then throws away.
+ */
+static covey_status settings_adopt(job_agent *agent)
+{
+    covey_runtime *visitor;
+    Wire__Settings settings = WIRE__SETTINGS__INIT;
+    COVEY_TRY(covey_runtime_create(NULL, &visitor));
+    covey_status status = settings_ask(agent, visitor, &settings);
+    char cause[ERROR_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", covey_error());
+    covey_runtime_destroy(visitor);
+    return status == COVEY_OK ? environment_apply(settings.entries, settings.n_entries)
+                              : fail(status, "%s", cause);
+}
+
+static covey_status offer_host(job_agent *agent, covey_ctx *root)
+{
+    covey_ref controller;
+    COVEY_TRY(controller_find(agent, root, &controller));
+    COVEY_AUTO covey_future *offered = job_offer_host(root, controller, covey_self(root));
+    COVEY_TRY(await_future(agent, offered, false));
+    complain("joined the job at %s", agent->start->controller);
+    return COVEY_OK;
+}
+
+static void warnings_mask(int how)
+{
+    sigset_t warnings;
+    sigemptyset(&warnings);
+    sigaddset(&warnings, SIGUSR1);
+    sigaddset(&warnings, SIGUSR2);
+    pthread_sigmask(how, &warnings, NULL);
+}
+
+static covey_status join(job_agent *agent, const char *word)
+{
+    warnings_mask(SIG_BLOCK); /* until they are caught, one would end this process */
+    COVEY_TRY(agent_start_decode(word, &agent->memory, &agent->start));
+    COVEY_TRY(start_apply(agent));
+    bool joiner = agent->start->origin == WIRE__AGENT_START__ORIGIN__JOINER;
+    COVEY_TRY(joiner ? settings_adopt(agent) : session_open(agent));
+    agent->options.output = joiner ? NULL : on_output;
     agent->options.output_arg = agent;
     COVEY_TRY(covey_runtime_create(NULL, &agent->runtime));
     COVEY_TRY(job_join_as_agent(agent->runtime, &agent->options));
     covey_ctx *root = covey_runtime_root(agent->runtime);
+    COVEY_TRY(covey_catch_signals(root, NULL, NULL));
+    warnings_mask(SIG_UNBLOCK);
     if (joiner)
         return offer_host(agent, root);
     send_ready(agent, covey_self(root));
@@ -300,46 +459,49 @@ static covey_status join(job_agent *agent)
 
 static void report_failure(job_agent *agent)
 {
-    char cause[ERROR_MESSAGE_BYTES];
+    char cause[ERROR_MESSAGE_BYTES], name[256];
     snprintf(cause, sizeof cause, "%s", covey_error());
     Wire__AgentNews news = WIRE__AGENT_NEWS__INIT;
     news.failure = cause;
+    host_name(name);
     if (agent->session)
         session_send(agent, &news);
-    else
+    else if (!agent->start || agent->start->origin == WIRE__AGENT_START__ORIGIN__JOINER)
         complain("%s", cause);
+    else
+        dprintf(STDOUT_FILENO, FAILURE_ANNOUNCEMENT "%s %s\n", name, cause);
 }
 
-static void *watch_session(void *arg)
+static void hurry_cut_check(void *arg)
 {
     job_agent *agent = arg;
-    while (!agent->left && !session_is_cut(agent->session))
-        futex_wait(&agent->left, false, clock_after(WATCH_EVERY));
-    if (!agent->left)
-        conn_stream_shutdown(agent->session, SHUT_RDWR);
-    return NULL;
+    agent->leaving = true;
+    loop_timer_start(agent->loop, &agent->cut_check, 0);
 }
 
 /* The destroy waits for the last output, which TCP would keep offering a lost host for minutes. */
 static void leave(job_agent *agent)
 {
-    pthread_t watcher;
-    bool watched =
-        agent->session && thread_start("covey-session", watch_session, agent, &watcher) == COVEY_OK;
+    if (agent->loop)
+        loop_call(agent->loop, hurry_cut_check, agent);
     covey_runtime_destroy(agent->runtime);
-    agent->left = true;
-    futex_wake(&agent->left, 1);
-    if (watched)
-        pthread_join(watcher, NULL);
+    if (!agent->loop)
+        return;
+    loop_stop(agent->loop);
+    (void)loop_timer_stop(agent->loop, &agent->cut_check);
+    conn_stream_unwatch(agent->session);
+    loop_release(agent->loop);
 }
 
 /* EXIT_FAILURE is for what may pass if a joiner tries again. */
 int job_agent_main(int argc, char **argv)
 {
-    (void)argc, (void)argv;
-    job_agent agent = {.sending = PTHREAD_MUTEX_INITIALIZER};
+    if (argc != 2)
+        return usage_error("run", "this is for `covey run` to start");
+    job_agent agent = {
+        .input = STDIN_FILENO, .dismissed = -1, .sending = PTHREAD_MUTEX_INITIALIZER};
     raise_descriptor_limit();
-    covey_status status = join(&agent);
+    covey_status status = join(&agent, argv[1]);
     if (status == COVEY_OK) {
         COVEY_AUTO covey_future *ended = covey_runtime_ended(agent.runtime);
         await_future(&agent, ended, false);

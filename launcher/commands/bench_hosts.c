@@ -105,8 +105,9 @@ int bench_hosts_main(int argc, char **argv)
         {0}};
     passed_on own = {0};
     launch_options options;
-    int result = launch_options_parse(&(launch_syntax){help, false, own_options, take_option, &own},
-                                      argc, argv, &options);
+    int result = launch_options_parse(
+        &(launch_syntax){.help = help, .own = own_options, .take = take_option, .arg = &own}, argc,
+        argv, &options);
     if (result != KEEP_GOING)
         return result;
     const char *given[] = {own.json, own.quick, own.repeats ? "--repeats" : NULL, own.repeats};

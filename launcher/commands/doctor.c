@@ -5,6 +5,8 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "conn/address.h"
+#include "conn/encryption.h"
 #include "launcher/commands/probe.h"
 #include "launcher/launch/launch.h"
 #include "launcher/support/cli.h"
@@ -91,8 +93,21 @@ static void host_print(const Wire__Findings *host)
     }
 }
 
+/* For a path that goes through the network stack or a NIC. All hosts have the job's setting. */
+static const char *privacy_of(const checkup *state, const path_kind *path, size_t from, size_t to)
+{
+    if (!path->between || (!path->backend && from == to))
+        return "";
+    net_address address = {0};
+    memcpy(address.host, covey_mesh_ref(state->probes, 2 * to).host, sizeof address.host);
+    conn_reach reach = address_is_loopback(&address) ? REACH_LOOPBACK : REACH_NETWORK;
+    return !path->needs_rdma && encryption_is_wanted(encryption_setting(), reach)
+               ? ", encrypted"
+               : ", not encrypted";
+}
+
 static bool trial_print(const path_kind *path, const char *from, const char *to,
-                        covey_future *trial)
+                        const char *privacy, covey_future *trial)
 {
     char subject[600], text[ERROR_MESSAGE_BYTES], figure[FIGURE_BYTES];
     snprintf(subject, sizeof subject, "%s to %s, %s", from, to, path->name);
@@ -101,19 +116,26 @@ static bool trial_print(const path_kind *path, const char *from, const char *to,
     if (!result)
         snprintf(text, sizeof text, "%s. Remedy: %s", covey_error(), path->remedy);
     else if (!path->backend)
-        snprintf(text, sizeof text, "%s a round trip", duration_text(result->time, figure));
+        snprintf(text, sizeof text, "%s a round trip%s", duration_text(result->time, figure),
+                 privacy);
     else
-        snprintf(text, sizeof text, "%s/s, %s",
-                 bytes_text(TRIAL_BYTES / clock_seconds(result->time + 1), figure), result->path);
+        snprintf(text, sizeof text, "%s/s, %s%s",
+                 bytes_text(TRIAL_BYTES / clock_seconds(result->time + 1), figure), result->path,
+                 privacy);
     finding_print(result ? VERBS_GOOD : VERBS_FAULT, subject, text);
     return result;
+}
+
+static bool verbs_is_barred(void)
+{
+    return encryption_setting() == ENCRYPTION_REQUIRED;
 }
 
 static bool path_applies(const path_kind *path, const Wire__Findings *from,
                          const Wire__Findings *to)
 {
     return (from == to ? path->within : path->between) &&
-           (!path->needs_rdma || (from->has_rdma && to->has_rdma)) &&
+           (!path->needs_rdma || (from->has_rdma && to->has_rdma && !verbs_is_barred())) &&
            (!path->needs_gpu || (from->has_gpu && to->has_gpu));
 }
 
@@ -135,7 +157,9 @@ static void round_run(checkup *state, size_t shift)
             const char *to =
                 shift ? state->findings[(from + shift) % state->hosts]->host : "itself";
             if (state->trials[from] &&
-                !trial_print(path, state->findings[from]->host, to, state->trials[from]))
+                !trial_print(path, state->findings[from]->host, to,
+                             privacy_of(state, path, from, (from + shift) % state->hosts),
+                             state->trials[from]))
                 state->unreachable[from] = !path->backend;
             covey_future_release(state->trials[from]);
         }
@@ -157,6 +181,8 @@ static covey_status checkup_run(checkup *state)
         host_print(state->findings[host]);
     }
     heading_print("paths");
+    if (verbs_is_barred())
+        finding_print(VERBS_GOOD, "verbs", "passed over, since COVEY_ENCRYPTION is required");
     for (size_t shift = 0; shift < state->hosts && shift <= MOST_PEERS; shift++)
         round_run(state, shift);
     printf("faults: %zu, warnings: %zu\n", verdict_counts[VERBS_FAULT],

@@ -10,7 +10,7 @@
 
 #include <covey/cuda.h>
 #include <covey/transport.pb-c.h>
-#include <sodium.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -150,6 +150,15 @@ static covey_status time_calls(covey_ctx *ctx, covey_ref peer, uint32_t repeats)
     return covey_reply(ctx, &result.base);
 }
 
+/* Differs from run to run and has no short period, so stale or misplaced bytes do not match. */
+static void pattern_fill(uint8_t *bytes, uint64_t count, uint64_t seed)
+{
+    for (uint64_t i = 0; i < count; i++) {
+        seed = seed * 6364136223846793005U + 1;
+        bytes[i] = (uint8_t)(seed >> 56);
+    }
+}
+
 /* `sent` and `seen` are host memory of the buffer's size. */
 static covey_status time_writes(covey_ctx *ctx, const Wire__Probe *probe,
                                 const covey_handle *target, covey_buffer *local, uint8_t *sent,
@@ -158,10 +167,8 @@ static covey_status time_writes(covey_ctx *ctx, const Wire__Probe *probe,
     const covey_transfer_options *options =
         COVEY_OPTIONS(covey_transfer_options, .backend = probe->backend, .timeout = STEP_TIMEOUT);
     covey_view view = covey_buffer_view(local);
-    uint8_t seed[randombytes_SEEDBYTES] = {0};
     int64_t start = clock_now();
-    memcpy(seed, &start, sizeof start);
-    randombytes_buf_deterministic(sent, view.bytes, seed);
+    pattern_fill(sent, view.bytes, (uint64_t)start);
     COVEY_TRY(covey_cuda_copy(covey_buffer_data(local), sent, view.bytes));
 
     COVEY_AUTO covey_future *first = covey_write(view, target, 0, options);
@@ -221,8 +228,6 @@ static covey_status refuse_to_drive(covey_ctx *ctx, int argc, char **argv)
 
 int probe_main(int argc, char **argv)
 {
-    if (sodium_init() < 0)
-        return exit_status_of(fail(COVEY_FAILED, "cannot start libsodium"));
     return covey_main(argc, argv, refuse_to_drive, COVEY_TYPES(&probe));
 }
 
@@ -230,8 +235,12 @@ int probe_main(int argc, char **argv)
 
 covey_status probes_spawn(covey_ctx *ctx, const char *per_host, covey_mesh **probes)
 {
-    const char *command[] = {remote_path(), "internal", "probe", NULL};
+    /* Only a shell expands "~". The agent that starts the probe is that very program. */
+    const char *path = *remote_path() == '~' ? "/proc/self/exe" : remote_path();
+    const char *command[] = {path, "internal", "probe", NULL};
     covey_procs *procs;
+    if (chdir("/") != 0) /* the hosts need share no directory to be checked */
+        return fail_errno(errno, "cannot leave the working directory");
     COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), per_host,
                                 COVEY_OPTIONS(covey_procs_options, .command = command), &procs));
     return covey_mesh_spawn(procs, &probe, NULL, probes);

@@ -33,7 +33,8 @@ int run_main(int argc, char **argv)
         return result;
     if (optind == argc)
         result = usage_error(argv[0], "name the program to run");
-    else if (options.source == HOSTS_HERE && !options.output_directory && !options.trace_file)
+    else if (launch_options_placed(&options).source == HOSTS_HERE && !options.output_directory &&
+             !options.trace_file)
         result = become_program(&options, argv + optind);
     else
         result = launch(&options, argv + optind);

@@ -185,7 +185,10 @@ static void label_print(const char *name, const char *value)
     putchar('"');
 }
 
-/* Prometheus keeps the label "job" for itself. */
+/*
+ * Prometheus keeps the label "job" for itself. A rank does not tell processes apart, since each
+ * process that spawns procs numbers them from 0.
+ */
 static void sample_print(const metric *which, const survey *taken, const surveyed *process,
                          const Wire__Snapshot__Link *link, double value)
 {
@@ -193,6 +196,7 @@ static void sample_print(const metric *which, const survey *taken, const surveye
     label_print("program", taken->job.program);
     label_print("role", role_name(process->role));
     label_print("rank", process->label);
+    printf(",process=\"%016" PRIx64 "\"", process->root.process);
     if (which != &up_metric)
         label_print("host", process->snapshot->host);
     if (link) {

@@ -151,7 +151,7 @@ covey_status timeline_listen(timeline *self, event_loop *loop, const shared_secr
     raise_descriptor_limit();
     COVEY_TRY(listen_socket_open(&bind, &fd));
     self->loop = loop;
-    connect_options options = {loop, secret, PURPOSE_TRACE, on_connected, self};
+    connect_options options = {loop, secret, PURPOSE_TRACE, on_connected, .arg = self};
     COVEY_TRY(listener_start(&options, fd, &self->listener));
     char text[ADDRESS_TEXT_BYTES];
     advertise.port = bind.port;

@@ -1,6 +1,6 @@
 /*
  * All of a fleet's state belongs to the loop. While agents start and while they end, a tick reaps
- * starters, dials again and watches deadlines; a running job is not polled. A host that is lost
+ * and starts starters and watches deadlines; a running job is not polled. A host that is lost
  * while the job runs is the controller's to report.
  */
 #include "launcher/launch/fleet.h"
@@ -11,22 +11,31 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "conn/dialer.h"
+#include "launcher/launch/daemon_client.h"
+#include "launcher/launch/invitation.h"
 #include "launcher/launch/starter.h"
-#include "launcher/support/child.h"
 
 #include <arpa/inet.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #define TICK COVEY_MILLISECONDS(10)
-#define REDIAL_PAUSE COVEY_MILLISECONDS(250)
 #define NOTICE_AFTER COVEY_SECONDS(3)
 #define STARTER_GRACE COVEY_SECONDS(2)
 
+/*
+ * How many ssh logins may be under way. sshd drops some connections while more than 10 have yet to
+ * log in (MaxStartups), which a jump host soon has. So the first drop narrows the window.
+ */
+#define WIDE_WINDOW 128
+#define NARROW_WINDOW 8
+#define MOST_LOGINS 8 /* of one host */
+#define LOGIN_PAUSE COVEY_MILLISECONDS(100)
+
 typedef enum {
-    HOST_AWAITED, /* its agent has not said where it listens; or a daemon, between dials */
+    HOST_QUEUED,  /* nothing has been started for it, or its ssh was dropped */
+    HOST_AWAITED, /* its agent has not said where it listens */
     HOST_DIALING,
     HOST_CONNECTED,
     HOST_READY,
@@ -38,34 +47,30 @@ typedef struct {
     fleet_host_state state;
     listed_host listed;
     net_dial *dial;
-    int64_t redial_at;
-    char obstacle[200]; /* why the last dial of a daemon failed */
+    starter process; /* unless a daemon, srun or mpirun starts its agent */
+    unsigned logins;
+    int64_t login_at;
+    daemon_client daemon;
     packet_reader session;
     fleet_agent agent;
+    char machine[MACHINE_BYTES];
 } fleet_host;
-
-typedef struct {
-    fleet *fleet;
-    fleet_host *host; /* NULL for srun and mpirun, which have them all */
-    starter process;
-    reader output, errors;
-    int signals_sent;
-} fleet_starter;
 
 struct fleet {
     fleet_context context;
-    Wire__AgentSetup setup;
+    agent_invitation invitation;
     fleet_host *hosts;
     size_t count, ready_count;
-    fleet_starter *starters;
-    size_t starter_count;
+    ARRAY(fleet_agent) agents; /* once all are ready: one for each machine */
+    starter scheduler;         /* srun or mpirun */
+    size_t window;
     covey_future *ready, *finished;
     loop_task finish;
     loop_timer tick;
-    int64_t began;       /* COVEY_FOREVER while the job is in Slurm's queue */
+    int64_t began;       /* or the latest announcement; COVEY_FOREVER in Slurm's queue */
     int64_t last_news;   /* of any agent, or the start of the finish */
     int64_t next_signal; /* for starters that linger */
-    bool finishing, noticed;
+    bool finishing, noticed, scheduler_spoke;
     bool all_here;  /* every listed host is this machine */
     bool abandoned; /* some agent cannot be told to end, so srun or mpirun may wait for ever */
 };
@@ -73,6 +78,11 @@ struct fleet {
 static bool is_starting(const fleet *self)
 {
     return future_status(self->ready) == COVEY_PENDING;
+}
+
+static bool uses_daemons(const fleet *self)
+{
+    return self->context.options->source == HOSTS_BY_DAEMONS;
 }
 
 static covey_status hosts_make(fleet *self, size_t count)
@@ -85,6 +95,7 @@ static covey_status hosts_make(fleet *self, size_t count)
     self->count = count;
     for (size_t i = 0; i < count; i++) {
         self->hosts[i].fleet = self;
+        self->hosts[i].state = self->scheduler.program ? HOST_AWAITED : HOST_QUEUED;
         snprintf(self->hosts[i].listed.name, sizeof self->hosts[i].listed.name, "host %zu", i);
     }
     raise_descriptor_limit();
@@ -96,13 +107,60 @@ static void host_failed(fleet_host *host, const char *why)
     fleet *self = host->fleet;
     host->state = HOST_GONE;
     covey_status status =
-        fail(COVEY_FAILED, "cannot %s agent on %s: %s",
-             self->context.options->source == HOSTS_BY_DAEMONS ? "use the" : "start an",
-             host->listed.name, why);
+        fail(COVEY_FAILED, "cannot %s agent on %s%s%s", uses_daemons(self) ? "use the" : "start an",
+             host->listed.name, *why ? ": " : "", why);
     future_end(self->ready, status, covey_error());
 }
 
+/* Whether a name is a loopback address, which is then given. It is not looked up. */
+static bool is_loopback_literal(const char *name, net_address *address)
+{
+    struct in_addr ignored;
+    return (inet_pton(AF_INET, name, &ignored) == 1 || strchr(name, ':')) &&
+           address_parse(name, 0, address) == COVEY_OK && address_is_loopback(address);
+}
+
+/* Whether a name means this machine without a look-up, and the loopback address to use for it. */
+static bool is_this_machine(const fleet *self, const listed_host *host, net_address *loopback)
+{
+    char own[256] = "";
+    gethostname(own, sizeof own - 1);
+    if (self->context.options->source == HOSTS_BY_SSH && (*host->user || host->port))
+        return false;
+    if (is_loopback_literal(host->name, loopback))
+        return true;
+    *loopback = address_loopback();
+    return strcasecmp(host->name, "localhost") == 0 || strcasecmp(host->name, own) == 0;
+}
+
 /* ---- Sessions ---- */
+
+/*
+ * A machine that is listed under two names counts once, or its ranks would share GPUs. Loopback
+ * addresses are meant as separate hosts, and a scheduler knows its own.
+ */
+static covey_status agents_list(fleet *self)
+{
+    json_t *machines = json_object();
+    covey_status status = machines ? COVEY_OK : fail_no_memory();
+    for (size_t i = 0; status == COVEY_OK && i < self->count; i++) {
+        fleet_host *host = &self->hosts[i];
+        bool is_own =
+            self->scheduler.program || is_loopback_literal(host->listed.name, &(net_address){0});
+        json_t *first = is_own ? NULL : json_object_get(machines, host->machine);
+        if (first) {
+            complain("%s is the same machine as %s, and counts once", host->listed.name,
+                     json_string_value(first));
+            conn_stream_shutdown(host->session.stream, SHUT_WR);
+        } else if ((status = ARRAY_ADD(&self->agents, host->agent)) == COVEY_OK && !is_own &&
+                   json_object_set_new_nocheck(machines, host->machine,
+                                               json_string(host->listed.name)) != 0) {
+            status = fail_no_memory();
+        }
+    }
+    json_decref(machines);
+    return status;
+}
 
 static void on_news(packet_reader *session, const void *message)
 {
@@ -110,14 +168,17 @@ static void on_news(packet_reader *session, const void *message)
     fleet *self = host->fleet;
     const Wire__AgentNews *news = message;
     if (news->output) {
-        sink_write(self->context.output, news->output->label, news->output->stream,
-                   (const char *)news->output->text.data, news->output->text.len);
+        sink_write(self->context.output, news->output);
     } else if (news->ready && host->state == HOST_CONNECTED) {
         host->state = HOST_READY;
         host->agent.root = covey_ref_from_message(news->ready->root);
         host->agent.spare_port = (uint16_t)news->ready->spare_port;
-        if (++self->ready_count == self->count)
-            future_end(self->ready, COVEY_OK, NULL);
+        host->agent.name = host->listed.name;
+        host->agent.gpus = news->ready->gpus;
+        host->agent.cpus = news->ready->cpus;
+        snprintf(host->machine, sizeof host->machine, "%s", news->ready->machine);
+        if (++self->ready_count == self->count && is_starting(self))
+            future_end(self->ready, agents_list(self), NULL);
     } else if (*news->failure) {
         host_failed(host, news->failure);
     }
@@ -133,205 +194,205 @@ static void on_session_ended(packet_reader *session, const char *fault)
 
 static void dial_failed(fleet_host *host, covey_status status)
 {
-    /* Daemons, and their names, may come up after the launcher, as they do under Kubernetes. */
-    if (host->fleet->context.options->source == HOSTS_BY_DAEMONS &&
-        (status == COVEY_PEER_LOST || status == COVEY_NOT_FOUND)) {
-        snprintf(host->obstacle, sizeof host->obstacle, "%s", covey_error());
-        host->state = HOST_AWAITED;
-        host->redial_at = clock_after(REDIAL_PAUSE);
-    } else if (status == COVEY_PEER_LOST) {
+    const char *secret_file = host->fleet->invitation.start.secret_file;
+    if (status == COVEY_PEER_LOST)
         (void)fail(status, "%s; check the firewall, or set COVEY_INTERFACE", covey_error());
-        host_failed(host, covey_error());
-    } else {
-        host_failed(host, covey_error());
-    }
+    else if (status == COVEY_DENIED && *secret_file)
+        (void)fail(status, "%s; %s must be the same on every host", covey_error(), secret_file);
+    host_failed(host, covey_error());
 }
 
-/* Other hosts cannot follow us to a daemon over loopback, where a machine's own name may lead. */
-static covey_status daemon_set_up(fleet_host *host, conn_stream *stream)
+static covey_status session_begin(fleet_host *host, conn_stream *stream)
 {
-    Wire__AgentSetup setup = host->fleet->setup;
-    net_address outer;
-    if (!host->fleet->all_here && address_is_loopback(&host->agent.reached_from)) {
-        COVEY_TRY(address_of_this_host(&outer));
-        setup.advertise_host = (ProtobufCBinaryData){sizeof outer.host, outer.host};
-    }
+    const fleet_context *context = &host->fleet->context;
+    host->state = HOST_CONNECTED;
+    host->agent.reached_from = session_local_address(stream);
+    host->session = (packet_reader){
+        .type = &wire__agent_news__descriptor, .take = on_news, .ended = on_session_ended};
+    session_lease(stream);
+    COVEY_TRY(packet_reader_open(&host->session, context->loop, stream));
+    Wire__AgentSetup setup = WIRE__AGENT_SETUP__INIT;
+    setup.env = context->env;
+    setup.n_env = context->env_count;
+    if (!host->fleet->invitation.known)
+        setup.secret = (ProtobufCBinaryData){SECRET_BYTES, (uint8_t *)context->secret->bytes};
     return packet_send(stream, &setup.base, clock_after(session_patience()));
 }
 
 static void on_connected(void *arg, conn_stream *stream, covey_status status)
 {
     fleet_host *host = arg;
-    fleet *self = host->fleet;
     host->dial = NULL;
-    if (status == COVEY_OK) {
-        host->state = HOST_CONNECTED;
-        host->agent.reached_from = session_local_address(stream);
-        host->session = (packet_reader){
-            .type = &wire__agent_news__descriptor, .take = on_news, .ended = on_session_ended};
-        session_lease(stream);
-        status = packet_reader_open(&host->session, self->context.loop, stream);
-        if (status == COVEY_OK && self->context.options->source == HOSTS_BY_DAEMONS)
-            status = daemon_set_up(host, stream);
-        if (status != COVEY_OK)
-            host_failed(host, covey_error());
-    } else {
+    if (status == COVEY_OK && host->fleet->finishing)
+        conn_stream_close(stream); /* which ends the agent */
+    else if (status == COVEY_OK)
+        status = session_begin(host, stream);
+    if (status != COVEY_OK)
         dial_failed(host, status);
-    }
 }
 
-static void host_dial(fleet_host *host, const char *where, uint16_t port)
+static covey_status agent_dial(fleet_host *host, const announcement *said)
 {
-    const fleet_context *context = &host->fleet->context;
-    connect_options options = {context->loop, context->secret, PURPOSE_AGENT, on_connected, host};
+    fleet *self = host->fleet;
+    shared_secret key;
     net_address address;
-    covey_status status = address_parse(where, port, &address);
-    if (status == COVEY_OK)
-        status = dial_start(&options, dial_target_tcp(&address), clock_after(session_patience()),
-                            &host->dial);
-    if (status == COVEY_OK)
-        host->state = HOST_DIALING;
-    else
-        dial_failed(host, status);
+    COVEY_TRY(invitation_session_key(&self->invitation, &said->key, &key));
+    COVEY_TRY(address_parse(said->address, 0, &address));
+    connect_options options = session_options(self->context.loop, &key, on_connected, host);
+    host->state = HOST_DIALING;
+    return dial_start(&options, dial_target_tcp(&address), clock_after(session_patience()),
+                      &host->dial);
 }
 
-/* ---- Starters: which are needed, and what their output and their exits mean ---- */
+/* ---- What agents say on their standard output ---- */
 
 /* srun and mpirun chose the hosts, so the first agent to speak says how many there are. */
-static covey_status take_announcement(fleet_starter *from, const char *text)
+static covey_status take_announcement(fleet *self, fleet_host *from, const char *program,
+                                      const char *text)
 {
-    fleet *self = from->fleet;
     announcement said;
     if (!announcement_parse(text, &said))
-        return fail(COVEY_CORRUPT, "%s garbled an agent's answer: %s", from->process.program, text);
-    if (!self->hosts) {
+        return fail(COVEY_CORRUPT, "%s garbled an agent's answer: %s", program, text);
+    if (!self->hosts)
         COVEY_TRY(hosts_make(self, said.count));
-        self->began = clock_now();
-    }
-    fleet_host *host = from->host                  ? from->host
-                       : said.count == self->count ? &self->hosts[said.index]
-                                                   : NULL;
+    self->began = clock_now();
+    fleet_host *host = from ? from : said.count == self->count ? &self->hosts[said.index] : NULL;
     if (!host || host->state != HOST_AWAITED)
-        return fail(COVEY_INVALID, "%s did not give each agent a rank of its own",
-                    from->process.program);
-    if (!from->host)
+        return fail(COVEY_INVALID, "%s did not give each agent a rank of its own", program);
+    if (!from)
         snprintf(host->listed.name, sizeof host->listed.name, "%s", said.host);
-    host_dial(host, said.address, 0);
+    covey_status status = agent_dial(host, &said);
+    if (status != COVEY_OK)
+        dial_failed(host, status);
     return COVEY_OK;
 }
 
-/* Whatever else is on this stream comes from login scripts. */
-static void on_starter_output(reader *output, const char *line)
+static void take_failure(fleet *self, fleet_host *from, const char *text)
 {
-    fleet_starter *from = CONTAINER_OF(output, fleet_starter, output);
+    fleet_host named = {.fleet = self};
+    int length = (int)strcspn(text, " ");
+    snprintf(named.listed.name, sizeof named.listed.name, "%.*s", length, text);
+    host_failed(from ? from : &named, text + length + (text[length] == ' '));
+}
+
+/*
+ * `from` is NULL for srun and mpirun. Their agents are dialled even after the start has failed,
+ * only to end them: Slurm's signal can miss a task that is just starting. Other lines come from
+ * login scripts.
+ */
+static void take_line(fleet *self, fleet_host *from, const char *program, const char *line)
+{
     const char *at;
     covey_status status = COVEY_OK;
-    if (!is_starting(from->fleet))
+    if (from && !is_starting(self))
         return;
+    self->scheduler_spoke |= !from;
     if ((at = strstr(line, FAILURE_ANNOUNCEMENT)))
-        status =
-            fail(COVEY_FAILED, "cannot start an agent on %s", at + strlen(FAILURE_ANNOUNCEMENT));
+        take_failure(self, from, at + strlen(FAILURE_ANNOUNCEMENT));
     else if ((at = strstr(line, ANNOUNCEMENT)))
-        status = take_announcement(from, at + strlen(ANNOUNCEMENT));
+        status = take_announcement(self, from, program, at + strlen(ANNOUNCEMENT));
     if (status != COVEY_OK)
-        future_end(from->fleet->ready, status, covey_error());
+        future_end(self->ready, status, covey_error());
 }
 
-static void on_starter_error(reader *errors, const char *line)
+/* ---- Starters and daemons: which are needed, and what their ends mean ---- */
+
+static void on_scheduler_line(starter *scheduler, const char *line)
 {
-    fleet_starter *from = CONTAINER_OF(errors, fleet_starter, errors);
-    const char *text = line;
-    if (from->signals_sent || !*text)
+    take_line(CONTAINER_OF(scheduler, fleet, scheduler), NULL, scheduler->program, line);
+}
+
+static void on_starter_line(starter *process, const char *line)
+{
+    fleet_host *host = CONTAINER_OF(process, fleet_host, process);
+    take_line(host->fleet, host, process->program, line);
+}
+
+static void on_daemon_line(daemon_client *daemon, const char *line)
+{
+    fleet_host *host = CONTAINER_OF(daemon, fleet_host, daemon);
+    take_line(host->fleet, host, "`covey agent`", line);
+}
+
+static void on_daemon_ended(daemon_client *daemon, const char *why)
+{
+    fleet_host *host = CONTAINER_OF(daemon, fleet_host, daemon);
+    if (host->state == HOST_AWAITED)
+        host_failed(host, why);
+}
+
+static void host_start(fleet_host *host)
+{
+    fleet *self = host->fleet;
+    const fleet_context *context = &self->context;
+    host->state = HOST_AWAITED;
+    if (uses_daemons(self)) {
+        host->daemon = (daemon_client){context->loop,           context->secret, &host->listed,
+                                       &self->invitation.start, !self->all_here, on_daemon_line,
+                                       .ended = on_daemon_ended};
+        daemon_client_start(&host->daemon);
         return;
-    text += strncmp(text, "covey: ", 7) == 0 ? 7 : 0;
-    complain("%s%s%s", from->host ? from->host->listed.name : "", from->host ? ": " : "", text);
+    }
+    Wire__AgentStart start = self->invitation.start;
+    net_address loopback;
+    start.origin = is_this_machine(self, &host->listed, &loopback)
+                       ? WIRE__AGENT_START__ORIGIN__DIRECT
+                       : WIRE__AGENT_START__ORIGIN__SSH;
+    if (self->all_here)
+        start.bind_host = (ProtobufCBinaryData){sizeof loopback.host, loopback.host};
+    if (!host->logins++)
+        host->process =
+            (starter){context->loop, context->options, &host->listed, .take = on_starter_line};
+    if (starter_spawn(&host->process, &start) != COVEY_OK)
+        host_failed(host, covey_error());
 }
 
-static void starters_reap(fleet *self)
+static void hosts_start(fleet *self)
 {
-    for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
-         each++) {
-        int wait_status;
-        if (!starter_reap(&each->process, &wait_status))
-            continue;
-        reader_drain(&each->errors);
-        reader_drain(&each->output);
-        char why[2 * ENDING_BYTES], ending[ENDING_BYTES];
-        snprintf(why, sizeof why, "%s %s", each->process.program, ending_text(wait_status, ending));
-        if (each->host && is_starting(self)) {
-            packet_reader_drain(&each->host->session);
-            host_failed(each->host, why);
-        } else if (is_starting(self)) {
-            (void)fail(COVEY_FAILED, "cannot start the agents: %s", why);
-            future_end(self->ready, COVEY_FAILED, covey_error());
+    size_t under_way = 0;
+    for (size_t i = 0; i < self->count; i++)
+        under_way += self->hosts[i].state == HOST_AWAITED && self->hosts[i].process.pid;
+    for (size_t i = 0; i < self->count && under_way < self->window && is_starting(self); i++) {
+        fleet_host *host = &self->hosts[i];
+        if (host->state == HOST_QUEUED && clock_now() >= host->login_at) {
+            host_start(host);
+            under_way += host->process.pid != 0;
         }
     }
 }
 
-static covey_status starter_add(fleet *self, fleet_host *host, Wire__AgentSetup setup)
+static void scheduler_start(fleet *self)
 {
-    fleet_starter *added = &self->starters[self->starter_count];
-    *added = (fleet_starter){.fleet = self,
-                             .host = host,
-                             .output.take = on_starter_output,
-                             .errors.take = on_starter_error};
-    setup.secret = (ProtobufCBinaryData){SECRET_BYTES, (uint8_t *)self->context.secret->bytes};
-    COVEY_TRY(
-        starter_spawn(self->context.options, host ? &host->listed : NULL, &setup, &added->process));
-    self->starter_count++;
-    return COVEY_OK;
+    Wire__AgentStart start = self->invitation.start;
+    start.origin = self->context.options->source == HOSTS_BY_SLURM
+                       ? WIRE__AGENT_START__ORIGIN__SLURM
+                       : WIRE__AGENT_START__ORIGIN__MPI;
+    self->scheduler =
+        (starter){self->context.loop, self->context.options, .take = on_scheduler_line};
+    covey_status status = starter_spawn(&self->scheduler, &start);
+    if (status != COVEY_OK)
+        future_end(self->ready, status, covey_error());
 }
 
-/* Whether a name means this machine without a look-up, and the loopback address to use for it. */
-static bool is_this_machine(const fleet *self, const listed_host *host, net_address *loopback)
+static void starters_reap(fleet *self)
 {
-    char own[256] = "";
-    gethostname(own, sizeof own - 1);
-    struct in6_addr ignored;
-    *loopback = address_loopback();
-    if (self->context.options->source == HOSTS_BY_SSH && (*host->user || host->port))
-        return false;
-    if (inet_pton(AF_INET, host->name, &ignored) == 1 || strchr(host->name, ':'))
-        return address_parse(host->name, 0, loopback) == COVEY_OK && address_is_loopback(loopback);
-    return strcasecmp(host->name, "localhost") == 0 || strcasecmp(host->name, own) == 0;
-}
-
-/* Call it on the thread that they are to end with. */
-static covey_status starters_add(fleet *self)
-{
-    Wire__AgentSetup setup = self->setup;
-    host_source source = self->context.options->source;
-    if (!(self->starters = calloc(self->count + 1, sizeof *self->starters)))
-        return fail_no_memory();
-    net_address loopback;
-    self->all_here = true;
-    for (size_t i = 0; i < self->count; i++)
-        self->all_here &= is_this_machine(self, &self->hosts[i].listed, &loopback);
-    if (source == HOSTS_BY_DAEMONS)
-        return COVEY_OK;
-    if (!self->hosts) {
-        setup.origin = source == HOSTS_BY_SLURM ? WIRE__AGENT_SETUP__ORIGIN__SLURM
-                                                : WIRE__AGENT_SETUP__ORIGIN__MPI;
-        return starter_add(self, NULL, setup);
+    char why[STARTER_ENDING_BYTES];
+    if (starter_reap(&self->scheduler, why) && is_starting(self)) {
+        (void)fail(COVEY_FAILED, "cannot start the agents: %s", why);
+        future_end(self->ready, COVEY_FAILED, covey_error());
     }
-    for (size_t i = 0; i < self->count; i++) {
-        bool here = is_this_machine(self, &self->hosts[i].listed, &loopback);
-        setup.origin = here ? WIRE__AGENT_SETUP__ORIGIN__DIRECT : WIRE__AGENT_SETUP__ORIGIN__SSH;
-        if (self->all_here)
-            setup.bind_host = (ProtobufCBinaryData){sizeof loopback.host, loopback.host};
-        COVEY_TRY(starter_add(self, &self->hosts[i], setup));
-    }
-    return COVEY_OK;
-}
-
-static void starters_listen(fleet *self)
-{
-    event_loop *loop = self->context.loop;
-    for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
-         each++) {
-        if (reader_open(&each->output, loop, each->process.output) != COVEY_OK ||
-            reader_open(&each->errors, loop, each->process.errors) != COVEY_OK)
-            future_end(self->ready, COVEY_NO_MEMORY, NULL);
+    for (fleet_host *host = self->hosts; host < self->hosts + self->count; host++) {
+        if (!starter_reap(&host->process, why) || !is_starting(self))
+            continue;
+        if (host->state == HOST_AWAITED && host->process.was_dropped &&
+            host->logins < MOST_LOGINS) {
+            host->state = HOST_QUEUED;
+            host->login_at = clock_after(host->logins * LOGIN_PAUSE);
+            self->window = NARROW_WINDOW;
+        } else {
+            packet_reader_drain(&host->session);
+            host_failed(host, why);
+        }
     }
 }
 
@@ -346,17 +407,13 @@ static void describe_missing(const fleet *self, char *text, size_t capacity)
     int used = snprintf(text, capacity, "%s", first ? first->listed.name : "the hosts");
     if (missing > 1)
         used += snprintf(text + used, capacity - (size_t)used, " and %zu more", missing - 1);
-    if (first && *first->obstacle)
-        snprintf(text + used, capacity - (size_t)used, " (%s)", first->obstacle);
+    if (first && *first->daemon.obstacle)
+        snprintf(text + used, capacity - (size_t)used, " (%s)", first->daemon.obstacle);
 }
 
 static void tick_starting(fleet *self)
 {
-    for (size_t i = 0; self->context.options->source == HOSTS_BY_DAEMONS && i < self->count; i++) {
-        fleet_host *host = &self->hosts[i];
-        if (host->state == HOST_AWAITED && clock_now() >= host->redial_at)
-            host_dial(host, host->listed.name, host->listed.port ? host->listed.port : DAEMON_PORT);
-    }
+    hosts_start(self);
     covey_duration waited = clock_now() - self->began;
     bool late = waited > setting_number(SETTING_START_TIMEOUT);
     if (!is_starting(self) || (!late && (self->noticed || waited < NOTICE_AFTER)))
@@ -380,7 +437,8 @@ static bool sessions_are_over(fleet *self)
 {
     bool over = true, stalled = clock_now() - self->last_news > session_patience();
     for (fleet_host *host = self->hosts; host < self->hosts + self->count; host++) {
-        if (host->session.stream && (stalled || session_is_silent(host->session.stream))) {
+        conn_stream *session = host->session.stream;
+        if (session && (stalled || session_is_silent(session)) && !conn_stream_has_input(session)) {
             packet_reader_close(&host->session);
             self->abandoned = true;
         }
@@ -395,15 +453,15 @@ static void tick_finishing(fleet *self)
         return;
     if (!self->next_signal)
         self->next_signal = clock_after(self->abandoned ? 10 * TICK : STARTER_GRACE);
-    bool due = clock_now() >= self->next_signal, over = true;
+    bool due = clock_now() >= self->next_signal;
     if (due)
         self->next_signal = clock_after(STARTER_GRACE);
-    for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
-         each++) {
-        starter_close_input(&each->process);
-        if (each->process.pid && due)
-            kill(each->process.pid, each->signals_sent++ ? SIGKILL : SIGTERM);
-        over &= !each->process.pid;
+    starter_end(&self->scheduler, due);
+    bool over = !self->scheduler.pid;
+    for (fleet_host *host = self->hosts; host < self->hosts + self->count; host++) {
+        starter_end(&host->process, due);
+        daemon_client_close(&host->daemon);
+        over &= !host->process.pid;
     }
     if (over)
         future_end(self->finished, COVEY_OK, NULL);
@@ -425,12 +483,10 @@ static void begin_finish(loop_task *task)
 {
     fleet *self = CONTAINER_OF(task, fleet, finish);
     future_end(self->ready, COVEY_CANCELLED, NULL);
-    self->abandoned |= future_status(self->ready) != COVEY_OK;
+    self->abandoned |= future_status(self->ready) != COVEY_OK && !self->scheduler_spoke;
     self->finishing = true;
     self->last_news = clock_now();
     for (fleet_host *host = self->hosts; host < self->hosts + self->count; host++) {
-        dial_cancel(host->dial);
-        host->dial = NULL;
         if (host->session.stream)
             conn_stream_shutdown(host->session.stream, SHUT_WR);
     }
@@ -450,22 +506,20 @@ void fleet_destroy(fleet *self)
         return;
     for (size_t i = 0; i < self->count; i++) {
         dial_cancel(self->hosts[i].dial);
+        daemon_client_close(&self->hosts[i].daemon);
         packet_reader_close(&self->hosts[i].session);
+        starter_close(&self->hosts[i].process);
     }
-    for (fleet_starter *each = self->starters; each < self->starters + self->starter_count;
-         each++) {
-        starter_close_input(&each->process);
-        reader_close(&each->output);
-        reader_close(&each->errors);
-    }
+    starter_close(&self->scheduler);
     loop_timer_stop(self->context.loop, &self->tick);
     covey_future *futures[] = {self->ready, self->finished};
     for (size_t i = 0; i < 2 && futures[i]; i++) {
         future_settle(futures[i], COVEY_OK);
         covey_future_release(futures[i]);
     }
+    invitation_clear(&self->invitation);
     free(self->hosts);
-    free(self->starters);
+    free(self->agents.items);
     free(self);
 }
 
@@ -474,7 +528,8 @@ void fleet_destroy(fleet *self)
 static void begin_ticking(void *arg)
 {
     fleet *self = arg;
-    starters_listen(self);
+    if (!self->hosts)
+        scheduler_start(self);
     loop_timer_start(self->context.loop, &self->tick, 0);
 }
 
@@ -491,7 +546,10 @@ static covey_status fleet_fill(fleet *self)
         for (size_t i = 0; i < self->count; i++)
             self->hosts[i].listed = options->hosts.listed.items[i];
     }
-    COVEY_TRY(starters_add(self));
+    self->all_here = true;
+    for (size_t i = 0; i < self->count; i++)
+        self->all_here &= is_this_machine(self, &self->hosts[i].listed, &(net_address){0});
+    COVEY_TRY(invitation_make(options, self->context.secret, &self->invitation));
     self->began = options->source == HOSTS_BY_SLURM ? COVEY_FOREVER : clock_now();
     return COVEY_OK;
 }
@@ -501,9 +559,7 @@ covey_status fleet_start(const fleet_context *context, fleet **started)
     fleet *self = malloc(sizeof *self);
     if (!self)
         return fail_no_memory();
-    *self = (fleet){.context = *context, .setup = WIRE__AGENT_SETUP__INIT, .tick.fire = on_tick};
-    self->setup.env = context->env;
-    self->setup.n_env = context->env_count;
+    *self = (fleet){.context = *context, .window = WIDE_WINDOW, .tick.fire = on_tick};
     covey_status status = fleet_fill(self);
     if (status != COVEY_OK) {
         fleet_destroy(self);
@@ -521,10 +577,10 @@ covey_future *fleet_ready(fleet *self)
 
 size_t fleet_size(const fleet *self)
 {
-    return self->count;
+    return self->agents.count;
 }
 
 fleet_agent fleet_agent_at(const fleet *self, size_t index)
 {
-    return self->hosts[index].agent;
+    return self->agents.items[index];
 }

@@ -19,7 +19,7 @@ typedef struct {
     size_t env_count;
 } fleet_context;
 
-/* Starts the agents, which end with the calling thread. What the context names is borrowed. */
+/* Starts the agents, which end with the loop's thread. What the context names is borrowed. */
 covey_status fleet_start(const fleet_context *context, fleet **started);
 
 /* Lent. Ends when every agent is ready, or fails, naming a host. */
@@ -29,6 +29,8 @@ typedef struct {
     covey_ref root;
     net_address reached_from; /* this host's address, as that agent sees it */
     uint16_t spare_port;
+    const char *name;
+    uint32_t gpus, cpus; /* that its procs may use */
 } fleet_agent;
 
 /* Once it is ready. */

@@ -1,1 +1,10 @@
-launcher_sources += files('fleet.c', 'launch.c', 'starter.c')
+launcher_sources += files(
+  'allocation.c',
+  'daemon_client.c',
+  'fleet.c',
+  'invitation.c',
+  'launch.c',
+  'script.c',
+  'srun.c',
+  'starter.c',
+)

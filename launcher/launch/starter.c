@@ -1,107 +1,175 @@
+/*
+ * When Slurm warns or stops a job, it may signal every descendant of the batch script. A starter
+ * that died of that would take its agents along before their ranks have saved. ssh can be told to
+ * ignore such signals. srun and mpirun cannot, and srun answers SIGTERM by killing its tasks, so
+ * they run as orphans, outside the tree of processes that Slurm walks.
+ */
 #include "launcher/launch/starter.h"
 
 #include "base/settings.h"
 #include "base/status.h"
-#include "launcher/support/child.h"
+#include "launcher/launch/script.h"
 #include "launcher/support/cli.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 /*
- * Under srun and mpirun a shell stays around the agent. It names a host whose agent cannot start,
- * and it exits with 0, so that they see no failed task to end the others for.
+ * The shell text around a scheduler's command. The first background job sends SIGTERM to the whole
+ * process group when standard input ends; srun and mpirun need that, to give back their nodes. The
+ * second is orphaned when its $(...) subshell exits, and hands back the command's status.
  */
-#define GUARDED_AGENT "\"$0\" internal agent || echo \"" FAILURE_ANNOUNCEMENT "$(uname -n)\""
+#define ORPHAN_BEGIN                                                                               \
+    "trap : " JOB_SIGNALS "; exec 3<&0 4>&1 </dev/null\n"                                          \
+    "(trap '' " JOB_SIGNALS "; read -r line; kill 0) <&3 >/dev/null 2>&1 4>&- &\n"                 \
+    "exit $({ trap : TERM; ("
+#define ORPHAN_END "\n) >&4 3<&- 4>&-; echo $?; } &)"
 
-/* An allocation's task counts would override one task a node. */
-#define FORGET_TASKS "unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_LABELIO; "
+/* What a user's ssh configuration may hold for logins, and would stop or hold up a command. */
+#define SSH_OPTIONS                                                                                \
+    "-T -o BatchMode=yes -o ClearAllForwardings=yes -o RemoteCommand=none -o ControlMaster=no "    \
+    "-o PermitLocalCommand=no"
 
-static void put_quoted(FILE *script, const char *word)
+/*
+ * Leaves one rank on each host in "$@", unbound, and has the rest outlive a host that is lost. Open
+ * MPI's daemons must each talk to mpirun directly for that.
+ */
+#define MPIRUN_FLAGS                                                                               \
+    "case $(mpirun --version 2>&1) in\n"                                                           \
+    "*HYDRA* | *Intel*) set -- -ppn 1 -bind-to none -disable-auto-cleanup ;;\n"                    \
+    "*) set -- --map-by ppr:1:node --bind-to none --enable-recovery --mca routed direct "          \
+    "--mca plm_rsh_no_tree_spawn 1 ;;\n"                                                           \
+    "esac\n"
+
+/* ---- Commands ---- */
+
+static void put_ssh(shell_script *script, const listed_host *host, const char *command)
 {
-    fputs(" '", script);
-    for (; *word; word++) {
-        if (*word == '\'')
-            fputs("'\\''", script);
-        else
-            fputc(*word, script);
-    }
-    fputc('\'', script);
-}
-
-/* ssh hands its command to the remote shell, so the path is quoted twice. */
-static covey_status put_ssh(FILE *script, const listed_host *host)
-{
-    char *command = NULL;
-    size_t size;
-    FILE *remote = open_memstream(&command, &size);
-    if (!remote)
-        return fail_no_memory();
-    fputs("exec", remote);
-    put_quoted(remote, remote_path());
-    fputs(" internal agent", remote);
-    bool whole = fclose(remote) == 0;
-
-    fprintf(script, "exec %s -T -o BatchMode=yes", setting_text(SETTING_SSH));
+    fprintf(script->file, "trap '' " JOB_SIGNALS "; exec %s " SSH_OPTIONS,
+            setting_text(SETTING_SSH));
     if (host->port)
-        fprintf(script, " -p %u", host->port);
+        fprintf(script->file, " -p %u", host->port);
     if (*host->user)
-        fprintf(script, " -l %s", host->user);
-    put_quoted(script, host->name);
-    put_quoted(script, whole ? command : "");
-    free(command);
-    return whole ? COVEY_OK : fail_no_memory();
+        fprintf(script->file, " -l %s", host->user);
+    script_word(script, host->name);
+    script_word(script, command);
 }
 
-static void put_scheduler(FILE *script, const launch_options *options)
+static void put_hosts(shell_script *script, const launch_options *options, const char *before)
 {
-    bool slurm = options->source == HOSTS_BY_SLURM;
-    fprintf(script, "%sexec %s", slurm ? FORGET_TASKS : "",
-            setting_text(slurm ? SETTING_SRUN : SETTING_MPIRUN));
+    for (size_t i = 0; i < options->hosts.listed.count; i++)
+        fprintf(script->file, "%s%s", i ? "," : before, options->hosts.listed.items[i].name);
+}
+
+static covey_status put_mpirun(shell_script *script, const launch_options *options,
+                               const Wire__AgentStart *start)
+{
+    if (*setting_text(SETTING_MPIRUN))
+        fprintf(script->file, "exec %s", setting_text(SETTING_MPIRUN));
+    else
+        fputs(MPIRUN_FLAGS "exec mpirun \"$@\"", script->file);
     size_t nodes = options->nodes ? options->nodes : options->hosts.listed.count;
     if (nodes)
-        fprintf(script, slurm ? " --nodes=%zu" : " -n %zu", nodes);
-    for (size_t i = 0; i < options->hosts.listed.count; i++)
-        fprintf(script, "%s%s",
-                i       ? ","
-                : slurm ? " --nodelist="
-                        : " -host ",
-                options->hosts.listed.items[i].name);
-    fprintf(script, " %s /bin/sh -c", options->starter_options ? options->starter_options : "");
-    put_quoted(script, GUARDED_AGENT);
-    put_quoted(script, remote_path());
+        fprintf(script->file, " -n %zu", nodes);
+    put_hosts(script, options, " -host ");
+    fprintf(script->file, " %s", options->starter_options ? options->starter_options : "");
+    return script_task(script, start);
 }
 
-/* The settings are shell text, as GIT_SSH_COMMAND is, so a shell starts the command. */
-static covey_status script_make(const launch_options *options, const listed_host *host, char **text)
+/* Outside an allocation the options are for salloc, and all of what it grants is used. */
+static covey_status put_slurm(shell_script *script, const launch_options *options,
+                              const Wire__AgentStart *start)
 {
-    size_t size;
-    FILE *script = open_memstream(text, &size);
-    if (!script)
-        return fail_no_memory();
-    covey_status status = COVEY_OK;
-    if (host)
-        status = put_ssh(script, host);
+    const char *own = options->starter_options ? options->starter_options : "";
+    bool allocated = getenv("SLURM_JOB_ID");
+    size_t nodes = options->nodes ? options->nodes : options->hosts.listed.count;
+    fputs("exec", script->file);
+    if (!allocated) {
+        fputs(" salloc --no-kill --job-name=covey", script->file);
+        if (nodes)
+            fprintf(script->file, " --nodes=%zu", nodes);
+        put_hosts(script, options, " --nodelist=");
+        fprintf(script->file, " %s", own);
+    }
+    char *word;
+    COVEY_TRY(agent_start_encode(start, &word));
+    script_word(script, own_path());
+    fprintf(script->file, " internal srun %s %u", word, allocated ? options->nodes : 0);
+    free(word);
+    if (allocated && options->hosts.listed.count)
+        put_hosts(script, options, " ");
     else
-        put_scheduler(script, options);
-    return fclose(script) == 0 ? status : fail_no_memory();
+        script_word(script, options->slurm.step_nodes ? options->slurm.step_nodes : "");
+    script_word(script, allocated ? own : "");
+    return COVEY_OK;
 }
 
-static covey_status spawn_piped(child_options *child, const Wire__AgentSetup *setup, starter *made)
+/* ---- Its output ---- */
+
+static void on_output(reader *output, const char *line)
 {
-    int in[2], out[2] = {-1, -1}, err[2] = {-1, -1};
-    COVEY_TRY(setup_pipe(setup, in));
-    covey_status status = pipe2(out, O_CLOEXEC) == 0 && pipe2(err, O_CLOEXEC) == 0
-                              ? COVEY_OK
-                              : fail_errno(errno, "cannot make a pipe");
+    starter *self = CONTAINER_OF(output, starter, output);
+    self->take(self, line);
+}
+
+static bool matches(const char *pattern, const char *line)
+{
+    return fnmatch(pattern, line, FNM_EXTMATCH) == 0;
+}
+
+/*
+ * ssh names the server that hung up on it, except one behind a jump host, which is UNKNOWN. That
+ * may also stand for any fault of the jump, which has then been explained on an earlier line.
+ */
+static bool take_hang_up(starter *self, const char *line)
+{
+    if (!matches("@(@(kex|ssh)_exchange_identification: *|Connection @(closed|reset) by *)",
+                 line)) {
+        self->has_explained |= !matches("Warning: *", line);
+        return false;
+    }
+    self->was_dropped |= !self->has_explained ||
+                         matches("*@(Connection @(closed|reset) by [!U]* port *|by peer)", line);
+    if (!*self->hang_up)
+        snprintf(self->hang_up, sizeof self->hang_up, "%s", line);
+    return true;
+}
+
+static void on_error(reader *errors, const char *line)
+{
+    starter *self = CONTAINER_OF(errors, starter, errors);
+    if (self->dismissed || !*line || (self->host && take_hang_up(self, line)) ||
+        matches(
+            "salloc: @(Granted|Relinquishing|Pending|Waiting for resource|Nodes|Job allocation) *",
+            line))
+        return;
+    line += strncmp(line, "covey: ", 7) == 0 ? 7 : 0;
+    complain("%s%s%s", self->host ? self->host->name : "", self->host ? ": " : "", line);
+}
+
+/* ---- The process ---- */
+
+static covey_status spawn_piped(char *const *command, const char *input_line, starter *made)
+{
+    int in[2] = {-1, -1}, out[2] = {-1, -1}, err[2] = {-1, -1};
+    covey_status status =
+        pipe2(in, O_CLOEXEC) == 0 && pipe2(out, O_CLOEXEC) == 0 && pipe2(err, O_CLOEXEC) == 0
+            ? COVEY_OK
+            : fail_errno(errno, "cannot make a pipe");
     int theirs[] = {in[0], out[1], err[1]}, ours[] = {in[1], out[0], err[0]};
-    memcpy(child->fds, theirs, sizeof theirs);
+    child_options child = {.argv = command,
+                           .fds = {in[0], out[1], err[1]},
+                           .detached = true,
+                           .death_signal = made->host ? SIGKILL : 0};
+    if (status == COVEY_OK && input_line && fcntl(in[1], F_SETFL, O_NONBLOCK) == 0)
+        dprintf(in[1], "%s\n", input_line);
     if (status == COVEY_OK)
-        status = child_spawn(child, &made->pid);
+        status = child_spawn(&child, &made->pid);
     for (size_t i = 0; i < 3 && theirs[i] >= 0; i++) {
         close(theirs[i]);
         if (status != COVEY_OK)
@@ -109,49 +177,107 @@ static covey_status spawn_piped(child_options *child, const Wire__AgentSetup *se
     }
     COVEY_TRY(status);
     made->input = in[1];
-    made->output = out[0];
-    made->errors = err[0];
-    return COVEY_OK;
+    made->output.take = on_output;
+    made->errors.take = on_error;
+    status = reader_open(&made->output, made->loop, out[0]);
+    return reader_open(&made->errors, made->loop, err[0]) == COVEY_OK ? status : COVEY_NO_MEMORY;
 }
 
-covey_status starter_spawn(const launch_options *options, const listed_host *host,
-                           const Wire__AgentSetup *setup, starter *started)
+static covey_status spawn_script(shell_script *script, const char *input_line, covey_status status,
+                                 starter *made)
 {
-    static const char *const programs[] = {
-        [WIRE__AGENT_SETUP__ORIGIN__DIRECT] = "the agent",
-        [WIRE__AGENT_SETUP__ORIGIN__SSH] = "ssh",
-        [WIRE__AGENT_SETUP__ORIGIN__SLURM] = "srun",
-        [WIRE__AGENT_SETUP__ORIGIN__MPI] = "mpirun",
-    };
-    *started = (starter){.program = programs[setup->origin], .input = -1};
-    char *direct[] = {(char *)own_path(), "internal", "agent", NULL};
-    char *shell[] = {"/bin/sh", "-c", NULL, NULL};
-
-    /* srun and mpirun need a signal that they can catch, to give back their nodes. */
-    child_options child = {
-        .argv = direct, .detached = true, .death_signal = host ? SIGKILL : SIGTERM};
-    covey_status status = COVEY_OK;
-    if (setup->origin != WIRE__AGENT_SETUP__ORIGIN__DIRECT) {
-        child.argv = shell;
-        status = script_make(options, host, &shell[2]);
-    }
-    if (status == COVEY_OK)
-        status = spawn_piped(&child, setup, started);
-    free(shell[2]);
+    COVEY_TRY(script_close(script, status));
+    status = spawn_piped((char *[]){"/bin/sh", "-c", script->text, NULL}, input_line, made);
+    free(script->text);
     return status;
 }
 
-void starter_close_input(starter *self)
+static covey_status spawn_direct(const Wire__AgentStart *start, starter *made)
 {
-    if (self->input >= 0)
+    char *word;
+    COVEY_TRY(agent_start_encode(start, &word));
+    covey_status status =
+        spawn_piped((char *[]){(char *)own_path(), "internal", "agent", word, NULL}, NULL, made);
+    free(word);
+    return status;
+}
+
+/*
+ * A login script that ends in `exec zsh` never runs ssh's command. That shell reads its commands
+ * from standard input, so the same one is put there too. An agent ignores it.
+ */
+static covey_status spawn_ssh(const Wire__AgentStart *start, starter *made)
+{
+    char *command;
+    COVEY_TRY(agent_command(start, &command));
+    shell_script script;
+    covey_status status = script_open(&script);
+    if (status == COVEY_OK) {
+        put_ssh(&script, made->host, command);
+        status = spawn_script(&script, command, COVEY_OK, made);
+    }
+    free(command);
+    return status;
+}
+
+covey_status starter_spawn(starter *self, const Wire__AgentStart *start)
+{
+    starter_close(self);
+    *self->hang_up = '\0';
+    self->was_dropped = self->has_explained = false;
+    bool slurm = start->origin == WIRE__AGENT_START__ORIGIN__SLURM;
+    if (start->origin == WIRE__AGENT_START__ORIGIN__DIRECT) {
+        self->program = "the agent";
+        return spawn_direct(start, self);
+    }
+    if (self->host) {
+        self->program = "ssh";
+        return spawn_ssh(start, self);
+    }
+    self->program = !slurm ? "mpirun" : getenv("SLURM_JOB_ID") ? "srun" : "salloc";
+    shell_script script;
+    COVEY_TRY(script_open(&script));
+    fputs(ORPHAN_BEGIN, script.file);
+    covey_status status = (slurm ? put_slurm : put_mpirun)(&script, self->options, start);
+    fputs(ORPHAN_END, script.file);
+    return spawn_script(&script, NULL, status, self);
+}
+
+static void input_close(starter *self)
+{
+    if (self->pid && self->input >= 0)
         close(self->input);
     self->input = -1;
 }
 
-bool starter_reap(starter *self, int *wait_status)
+bool starter_reap(starter *self, char ending[STARTER_ENDING_BYTES])
 {
-    if (!self->pid || waitpid(self->pid, wait_status, WNOHANG) != self->pid)
+    int wait_status;
+    if (!self->pid || waitpid(self->pid, &wait_status, WNOHANG) != self->pid)
         return false;
+    input_close(self);
     self->pid = 0;
+    reader_drain(&self->errors);
+    reader_drain(&self->output);
+    char text[ENDING_BYTES];
+    snprintf(ending, STARTER_ENDING_BYTES, "%s %s%s%s", self->program,
+             ending_text(wait_status, text), *self->hang_up ? ": " : "", self->hang_up);
     return true;
+}
+
+/* srun and mpirun end by themselves when all is well, and complain if they are hurried. */
+void starter_end(starter *self, bool overdue)
+{
+    if (overdue || self->host)
+        input_close(self);
+    if (overdue && self->pid && (self->dismissed || self->host))
+        kill(-self->pid, SIGKILL);
+    self->dismissed |= overdue;
+}
+
+void starter_close(starter *self)
+{
+    input_close(self);
+    reader_close(&self->output);
+    reader_close(&self->errors);
 }

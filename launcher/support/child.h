@@ -14,7 +14,10 @@ covey_status child_spawn(const child_options *options, pid_t *pid);
 covey_status fail_to_run(const char *program, int error);
 int cannot_run_status(covey_status status);
 
-/* Fails as child_spawn() would for a program that is missing or not executable. */
+/*
+ * Fails as child_spawn() would for a program that is missing or not executable, so that a typing
+ * mistake shows before a job has waited in a queue. The C library searches PATH only to exec.
+ */
 covey_status program_check(const char *program);
 
 #define ENDING_BYTES 64

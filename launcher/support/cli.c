@@ -1,5 +1,6 @@
 #include "launcher/support/cli.h"
 
+#include "actors/agent/console.h"
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
@@ -19,6 +20,7 @@ void complain(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(raw, sizeof raw, format, arguments);
     va_end(arguments);
+    console_break();
     fprintf(stderr, "covey: %s\n", text_printable(raw, strlen(raw), safe, sizeof safe));
 }
 

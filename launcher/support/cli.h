@@ -26,6 +26,7 @@ int settings_main(int argc, char **argv);
 
 /* `covey internal NAME`: the processes that the others start. */
 int job_agent_main(int argc, char **argv);
+int srun_main(int argc, char **argv);
 int exec_controller_main(int argc, char **argv);
 int doctor_controller_main(int argc, char **argv);
 int probe_main(int argc, char **argv);
@@ -49,7 +50,7 @@ typedef struct {
 } command_syntax;
 
 #define ANY_COMMAND (-1)
-#define MOST_OPTIONS 24
+#define MOST_OPTIONS 96
 #define KEEP_GOING (-1)
 
 /*

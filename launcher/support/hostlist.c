@@ -6,6 +6,7 @@
 #include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
+#include <iconv.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,21 +47,35 @@ static covey_status port_parse(const char *text, uint16_t *port)
     return COVEY_OK;
 }
 
+#define KEY_BYTES (sizeof(listed_host){0}.name + 8)
+
+static char *key_make(const char *name, uint16_t port, char key[KEY_BYTES])
+{
+    snprintf(key, KEY_BYTES, "%s %u", name, port);
+    for (char *at = key; *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    return key;
+}
+
+bool host_list_has(const host_list *list, const char *name)
+{
+    char key[KEY_BYTES];
+    return json_object_get(list->seen, key_make(name, 0, key));
+}
+
 static covey_status add_one(host_list *list, const listed_host *host)
 {
     size_t most = (size_t)setting_number(SETTING_LAUNCH_HOSTS);
     if (!is_ipv6(host->name) && (!is_name(host->name) || is_number(host->name)))
         return fail(COVEY_INVALID, "\"%s\" is not a host name or address", host->name);
-    char key[sizeof host->name + 8];
-    snprintf(key, sizeof key, "%s %u", host->name, host->port);
-    for (char *at = key; *at; at++)
-        *at = (char)tolower((unsigned char)*at);
-    bool repeat = json_object_get(list->seen, key);
+    char key[KEY_BYTES];
+    bool repeat = json_object_get(list->seen, key_make(host->name, host->port, key));
     if (!repeat && list->listed.count == most)
         return fail(COVEY_LIMIT, "too many hosts are listed; the limit is %zu", most);
     if (++list->mentions > list->words + most * (1 + REPEATS_PER_HOST))
         return fail(COVEY_LIMIT, "the ranges name the same hosts too often: list each once");
-    if (repeat)
+    list->usable += !host->drained;
+    if (repeat || host->drained)
         return COVEY_OK;
 
     if (!list->seen)
@@ -131,6 +146,7 @@ static covey_status add_word(host_list *list, char *word, listed_host host)
         size_t digits = strspn(rest + 1, DIGITS);
         if (!digits || (rest[1 + digits] && !strchr(rest, '=')))
             return fail(COVEY_INVALID, "\"%s\" is not a host name or address", word);
+        host.drained |= strspn(rest + 1, "0") == digits;
     }
     if (rest)
         *rest = '\0';
@@ -190,7 +206,9 @@ static covey_status add_line(host_list *list, char *line)
             COVEY_TRY(port_parse(field + 5, &model.port));
         else if (strncasecmp(field, "user=", 5) == 0 || strncasecmp(field, "username=", 9) == 0)
             snprintf(model.user, sizeof model.user, "%s", strchr(field, '=') + 1);
-        else if (!strchr(field, '=') && !is_number(field))
+        else if (is_number(field) || (strncasecmp(field, "slots=", 6) == 0 && is_number(field + 6)))
+            model.drained = strtoul(field + strcspn(field, DIGITS), NULL, 10) == 0;
+        else if (!strchr(field, '='))
             return fail(COVEY_INVALID,
                         "\"%s\" follows \"%s\": put each host on a line of its own, and # before "
                         "a comment",
@@ -199,19 +217,25 @@ static covey_status add_line(host_list *list, char *line)
     return hosts ? add_words(list, hosts, &model) : COVEY_OK;
 }
 
-/* Windows saves UTF-16. Names are ASCII, so anything else is either in a comment or a fault. */
-static size_t narrow_utf16(char *text, size_t length)
+/* Windows saves UTF-16, after a byte-order mark. Replaces such a text with its UTF-8. */
+static covey_status utf16_convert(const char *path, char **text, size_t *length)
 {
-    bool little = memcmp(text, "\xff\xfe", 2) == 0;
-    if (length < 2 || (!little && memcmp(text, "\xfe\xff", 2) != 0))
-        return length;
-    size_t used = 0;
-    for (size_t at = 2; at + 1 < length; at += 2) {
-        unsigned char low = (unsigned char)text[at + !little],
-                      high = (unsigned char)text[at + little];
-        text[used++] = high ? '?' : low == 0xa0 ? ' ' : (char)low;
-    }
-    return used;
+    if (*length < 2 || (memcmp(*text, "\xff\xfe", 2) != 0 && memcmp(*text, "\xfe\xff", 2) != 0))
+        return COVEY_OK;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1)
+        return fail_errno(errno, "cannot read %s, which is UTF-16", path);
+    size_t room = *length / 2 * 3;
+    char *converted = calloc(room + 1, 1), *from = *text, *to = converted;
+    covey_status status = converted ? COVEY_OK : fail_no_memory();
+    /* EINVAL is half a character at the end, as when `echo >>` has added a newline. */
+    if (converted && iconv(converter, &from, length, &to, &room) == (size_t)-1 && errno != EINVAL)
+        status = fail(COVEY_INVALID, "%s is not a text file", path);
+    iconv_close(converter);
+    free(*text);
+    *text = converted;
+    *length = (size_t)(to - converted);
+    return status;
 }
 
 /* Byte-order marks and no-break spaces come from editors and web pages, and cannot be seen. */
@@ -226,12 +250,10 @@ static void blank_invisibles(char *text)
 
 static covey_status add_text(host_list *list, const char *path, char *text, size_t length)
 {
-    length = narrow_utf16(text, length);
-    text[length] = '\0';
     if (strlen(text) != length)
         return fail(COVEY_INVALID, "%s is not a text file", path);
     blank_invisibles(text);
-    size_t before = list->mentions;
+    size_t before = list->usable, mentioned = list->mentions;
     for (size_t number = 1; *text; number++) {
         char *end = text + strcspn(text, "\r\n");
         char *next = end + (*end != '\0') + (end[0] == '\r' && end[1] == '\n');
@@ -241,7 +263,10 @@ static covey_status add_text(host_list *list, const char *path, char *text, size
             return fail(status, "%s:%zu: %s", path, number, covey_error());
         text = next;
     }
-    return list->mentions > before ? COVEY_OK : fail(COVEY_INVALID, "%s lists no hosts", path);
+    if (list->usable == before)
+        return fail(COVEY_INVALID, "%s lists no hosts%s", path,
+                    list->mentions > mentioned ? " with slots" : "");
+    return COVEY_OK;
 }
 
 covey_status host_list_add_file(host_list *list, const char *path)
@@ -260,7 +285,7 @@ covey_status host_list_add_file(host_list *list, const char *path)
     else if (length > most)
         status = fail(COVEY_LIMIT, "the host file %s is over %s", path,
                       setting_text(SETTING_HOST_FILE_BYTES));
-    else
+    else if ((status = utf16_convert(path, &text, &length)) == COVEY_OK)
         status = add_text(list, path, text, length);
     free(text);
     fclose(file);

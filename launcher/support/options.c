@@ -15,6 +15,9 @@ enum {
     OPTION_SECRET_FILE,
     OPTION_OUTPUT,
     OPTION_TRACE,
+    OPTION_SEND_PROGRAM,
+    OPTION_WRAP,
+    OPTION_WRAP_RANKS,
 };
 
 static const struct option host_options[] = {
@@ -32,15 +35,18 @@ static const struct option host_options[] = {
 static const struct option rank_options[] = {
     {"output", required_argument, NULL, OPTION_OUTPUT},
     {"trace", required_argument, NULL, OPTION_TRACE},
+    {"send-program", no_argument, NULL, OPTION_SEND_PROGRAM},
+    {"wrap", required_argument, NULL, OPTION_WRAP},
+    {"wrap-ranks", required_argument, NULL, OPTION_WRAP_RANKS},
     {0},
 };
 
 static const char host_help[] =
     "\n"
-    "Hosts (default: this machine):\n"
+    "Hosts (default: this machine; for run and exec, the Slurm allocation if there is one):\n"
     "  --hosts LIST         start agents through ssh: a,b or node[1-4] or user@a\n"
     "  --hostfile FILE      the same, from a host file as MPI takes it\n"
-    "  --slurm[=OPTIONS]    start them through srun, in this allocation or else a new one\n"
+    "  --slurm[=OPTIONS]    start them through srun, in this allocation or else one from salloc\n"
     "  --mpi[=OPTIONS]      start them through mpirun\n"
     "  -N, --nodes COUNT    how many hosts --slurm or --mpi uses\n"
     "  --agents LIST        use running `covey agent`s: a,b:7601 or node[1-4]\n"
@@ -50,7 +56,10 @@ static const char host_help[] =
 
 static const char rank_help[] =
     "\n"
-    "Output:\n"
+    "Ranks:\n"
+    "  --send-program       send the program to hosts that lack it, or have another build\n"
+    "  --wrap COMMAND       run ranks under a tool, such as 'gdb -batch -ex run -ex bt --args'\n"
+    "  --wrap-ranks LIST    only those with these labels, such as 0,3 (default: all)\n"
     "  --output DIRECTORY   write each rank's output to a file of its own\n"
     "  --trace FILE         write a timeline for https://ui.perfetto.dev\n";
 
@@ -79,6 +88,12 @@ static covey_status share_variable(launch_options *options, const char *text)
     if (!getenv(name))
         return fail(COVEY_INVALID, "--env %s: that variable is not set here", name);
     return COVEY_OK;
+}
+
+/* For the options that are settings of the controller. */
+static covey_status setting_give(setting_id id, const char *value)
+{
+    return setenv(setting_rows[id].variable, value, true) == 0 ? COVEY_OK : fail_no_memory();
 }
 
 static covey_status choose_source(launch_options *options, host_source source)
@@ -133,6 +148,11 @@ static covey_status take(void *arg, int option, const char *value)
     case OPTION_OUTPUT:
         options->output_directory = value;
         return COVEY_OK;
+    case OPTION_SEND_PROGRAM:
+        return setting_give(SETTING_PROGRAM, "send");
+    case OPTION_WRAP:
+    case OPTION_WRAP_RANKS:
+        return setting_give(option == OPTION_WRAP ? SETTING_WRAP : SETTING_WRAP_RANKS, value);
     case OPTION_TRACE:
         options->trace_file = value;
         return COVEY_OK;
@@ -173,13 +193,15 @@ static covey_status settle(launch_options *options)
 int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
                          launch_options *options)
 {
-    *options = (launch_options){0};
+    *options = (launch_options){.this_host_only = !syntax->runs_ranks};
     struct option table[MOST_OPTIONS] = {0};
     options_append(options_append(options_append(table, host_options), syntax->own),
                    syntax->runs_ranks ? rank_options : NULL);
+    char letters[32];
+    snprintf(letters, sizeof letters, "N:x:%s", syntax->letters ? syntax->letters : "");
     command_syntax whole = {
         .help = {syntax->help, host_help, syntax->runs_ranks ? rank_help : NULL},
-        .letters = "N:x:",
+        .letters = letters,
         .options = table,
         .take = take,
         .arg = &(parsing){syntax, options},
@@ -190,6 +212,17 @@ int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
     if (result != KEEP_GOING)
         launch_options_clear(options);
     return result;
+}
+
+launch_options launch_options_placed(const launch_options *options)
+{
+    launch_options placed = *options;
+    slurm_place place = slurm_place_find();
+    if (placed.source == HOSTS_HERE && !placed.this_host_only && place.spans)
+        placed.source = HOSTS_BY_SLURM;
+    if (placed.source == HOSTS_BY_SLURM)
+        placed.slurm = place;
+    return placed;
 }
 
 void launch_options_clear(launch_options *options)

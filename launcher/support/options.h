@@ -3,6 +3,9 @@
 
 #include "launcher/support/cli.h"
 #include "launcher/support/hostlist.h"
+#include "launcher/support/slurm.h"
+
+struct fleet;
 
 typedef enum {
     HOSTS_HERE,
@@ -15,11 +18,17 @@ typedef enum {
 typedef struct {
     host_source source;
     host_list hosts;
+    slurm_place slurm;           /* all zero unless launch_options_placed() chose Slurm */
     const char *starter_options; /* for srun or mpirun, as shell text; may be NULL */
     uint32_t nodes;              /* 0 leaves it to srun or mpirun */
     const char *secret_file, *output_directory, *trace_file;
-    ARRAY(char *) shared;   /* the names of the variables that --env has put in our environment */
-    bool wants_master_port; /* the controller gets a free port of the first host in MASTER_PORT */
+    const struct output_router *router; /* may be NULL */
+    ARRAY(char *) shared; /* the names of the variables that --env has put in our environment */
+    bool this_host_only;  /* with no host option, stay here even inside a Slurm allocation */
+
+    /* Runs once the agents are ready, before the controller starts. May be NULL. */
+    covey_status (*hosts_ready)(void *arg, const struct fleet *agents);
+    void *hosts_ready_arg;
 } launch_options;
 
 enum {
@@ -30,6 +39,7 @@ typedef struct {
     const char *help;
     bool runs_ranks;          /* takes --output and --trace */
     const struct option *own; /* ends in zeroes; may be NULL */
+    const char *letters;      /* of its own short options, as for getopt(); may be NULL */
     covey_status (*take)(void *arg, int option, const char *value);
     void *arg;
 } launch_syntax;
@@ -37,6 +47,12 @@ typedef struct {
 /* As command_parse(). After KEEP_GOING, the caller clears `options`. */
 int launch_options_parse(const launch_syntax *syntax, int argc, char **argv,
                          launch_options *options);
+
+/*
+ * The same options, which still own everything, as they apply where the command runs: inside a
+ * Slurm allocation of several nodes, no host option means --slurm.
+ */
+launch_options launch_options_placed(const launch_options *options);
 
 void launch_options_clear(launch_options *options);
 

@@ -1,75 +1,83 @@
 #include "launcher/support/session.h"
 
 #include "base/clock.h"
+#include "base/libcrypto.h"
 #include "base/settings.h"
 #include "base/status.h"
 
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/event.h>
-#include <fcntl.h>
 #include <ifaddrs.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define SETUP_LINE_BYTES (60 << 10) /* a pipe holds it whole */
 #define LONGEST_LINE 4096
 #define READ_BYTES (64 << 10)
 #define LEAST_PATIENCE COVEY_SECONDS(5)
 
+covey_status announcement_write(const announcement *said, int fd)
+{
+    COVEY_TRY(libcrypto_load());
+    char key[2 * PUBLIC_KEY_BYTES + 1];
+    libcrypto.OPENSSL_buf2hexstr_ex(key, sizeof key, NULL, said->key.bytes, PUBLIC_KEY_BYTES, '\0');
+    if (dprintf(fd, ANNOUNCEMENT "%zu %zu %s %s %s\n", said->index, said->count, said->host,
+                said->address, key) < 0)
+        return fail_errno(errno, "cannot answer the launcher");
+    return COVEY_OK;
+}
+
 bool announcement_parse(const char *text, announcement *said)
 {
-    char *rest;
+    char *rest, key[2 * PUBLIC_KEY_BYTES + 1];
+    size_t length;
     said->index = strtoul(text, &rest, 10);
     said->count = strtoul(rest, &rest, 10);
-    return sscanf(rest, "%255s %55s", said->host, said->address) == 2 && said->index < said->count;
+    return sscanf(rest, "%255s %55s %64s", said->host, said->address, key) == 3 &&
+           libcrypto_load() == COVEY_OK &&
+           libcrypto.OPENSSL_hexstr2buf_ex(said->key.bytes, PUBLIC_KEY_BYTES, &length, key, '\0') &&
+           length == PUBLIC_KEY_BYTES && said->index < said->count;
 }
 
-covey_status setup_pipe(const Wire__AgentSetup *setup, int ends[2])
+covey_status agent_start_encode(const Wire__AgentStart *start, char **word)
 {
-    uint8_t packed[SETUP_LINE_BYTES / 4 * 3 - 3];
-    char line[SETUP_LINE_BYTES];
-    if (wire__agent_setup__get_packed_size(setup) > sizeof packed)
-        return fail(COVEY_LIMIT, "the agent's set-up is too large");
-    sodium_bin2base64(line, sizeof line, packed, wire__agent_setup__pack(setup, packed),
-                      sodium_base64_VARIANT_ORIGINAL);
-    size_t length = strlen(line);
-    line[length++] = '\n';
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return fail_errno(errno, "cannot make a pipe");
-    if (fcntl(ends[1], F_SETFL, O_NONBLOCK) == 0 && write(ends[1], line, length) == (ssize_t)length)
-        return COVEY_OK;
-    close(ends[0]);
-    close(ends[1]);
-    return fail(COVEY_LIMIT, "the variables do not fit in a pipe; share fewer, or raise the sysctl "
-                             "fs.pipe-user-pages-soft");
+    COVEY_TRY(libcrypto_load());
+    size_t length = wire__agent_start__get_packed_size(start), capacity = 2 * length + 1;
+    char *text = malloc(capacity + length);
+    if (!text)
+        return fail_no_memory();
+    uint8_t *packed = (uint8_t *)text + capacity;
+    wire__agent_start__pack(start, packed);
+    libcrypto.OPENSSL_buf2hexstr_ex(text, capacity, NULL, packed, length, '\0');
+    *word = text;
+    return COVEY_OK;
 }
 
-covey_status setup_read(int fd, int64_t until, arena *memory, Wire__AgentSetup **setup)
+covey_status agent_start_decode(const char *word, arena *memory, Wire__AgentStart **start)
 {
-    char line[SETUP_LINE_BYTES];
-    const char *end = NULL;
-    for (size_t used = 0; !end;) {
-        ssize_t count = poll(&(struct pollfd){fd, POLLIN, 0}, 1, poll_timeout(until)) > 0
-                            ? read(fd, line + used, sizeof line - used)
-                            : 0;
-        if (count <= 0)
-            return fail(COVEY_PEER_LOST, "the agent got no set-up on its standard input");
-        end = memchr(line + used, '\n', (size_t)count);
-        used += (size_t)count;
-    }
-    uint8_t packed[SETUP_LINE_BYTES];
-    size_t length;
-    if (sodium_base642bin(packed, sizeof packed, line, (size_t)(end - line), "\r", &length, NULL,
-                          sodium_base64_VARIANT_ORIGINAL) != 0)
-        return fail(COVEY_CORRUPT, "the agent's standard input is not from `covey run`");
-    return decode_message(&wire__agent_setup__descriptor, packed, length, memory, setup);
+    COVEY_TRY(libcrypto_load());
+    size_t length = strlen(word) / 2 + 1;
+    uint8_t *packed = arena_alloc(memory, length);
+    if (!packed)
+        return fail_no_memory();
+    if (!libcrypto.OPENSSL_hexstr2buf_ex(packed, length, &length, word, '\0'))
+        return fail(COVEY_CORRUPT, "the agent's argument is not from `covey run`");
+    return decode_message(&wire__agent_start__descriptor, packed, length, memory, start);
+}
+
+connect_options session_options(event_loop *loop, const shared_secret *key, connected_fn *connected,
+                                void *arg)
+{
+    return (connect_options){.loop = loop,
+                             .secret = key,
+                             .purpose = PURPOSE_AGENT,
+                             .connected = connected,
+                             .arg = arg,
+                             .always_encrypts = true};
 }
 
 covey_duration session_patience(void)
@@ -94,12 +102,12 @@ void session_lease(const conn_stream *session)
     setsockopt(session->fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
-bool session_is_cut(const conn_stream *session)
+bool session_is_cut(const conn_stream *session, covey_duration limit)
 {
     struct tcp_info info;
     return getsockopt(session->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
            (info.tcpi_retransmits || info.tcpi_probes > 1) &&
-           COVEY_MILLISECONDS(info.tcpi_last_ack_recv) > setting_number(SETTING_LEASE);
+           COVEY_MILLISECONDS(info.tcpi_last_ack_recv) > limit;
 }
 
 bool session_is_silent(const conn_stream *session)

@@ -1,11 +1,12 @@
 /*
  * A session is the authenticated connection between `covey run` and one agent process.
  *
- * An agent that the launcher starts reads an AgentSetup, as one line of base64, from its standard
- * input. It listens, says where on its standard output, and the launcher dials. An agent that
- * `covey agent` starts inherits the connection instead, and the launcher's AgentSetup comes over
- * it, without the secret. Either then sends AgentNews: that it is ready, and its procs' output.
- * The launcher ends the job by shutting down its direction of the connection.
+ * An agent finds an AgentStart, with the launcher's public key, on its command line. It listens,
+ * and announces its address and its own public key on its standard output. That line comes back
+ * through whatever started it: ssh, srun, mpirun or `covey agent`. The launcher dials with the key
+ * that the two derive (keys.h), and sends an AgentSetup with the job's secret and variables. The
+ * agent then sends AgentNews: that it is ready, and its procs' output. The launcher ends the job by
+ * shutting down its direction of the connection.
  *
  * Output has a connection for each host because srun and mpirun mix and cut their tasks' lines.
  */
@@ -13,26 +14,36 @@
 
 #include "base/decode.h"
 #include "conn/address.h"
+#include "conn/dialer.h"
 #include "conn/packet.h"
+#include "launcher/support/keys.h"
 #include "wire/launch.pb-c.h"
 
-/* "covey-agent INDEX COUNT HOST ADDRESS", or "covey-agent-failed HOST" from the shell around it. */
+/* "covey-agent INDEX COUNT HOST ADDRESS KEY", or "covey-agent-failed HOST[ CAUSE]". */
 #define ANNOUNCEMENT "covey-agent "
 #define FAILURE_ANNOUNCEMENT "covey-agent-failed "
 
 typedef struct {
     size_t index, count;
     char host[256], address[ADDRESS_TEXT_BYTES];
+    public_key key;
 } announcement;
+
+covey_status announcement_write(const announcement *said, int fd);
 
 /* Reads what follows ANNOUNCEMENT. */
 bool announcement_parse(const char *text, announcement *said);
 
 #define DAEMON_PORT 7600
+#define MACHINE_BYTES 160 /* of AgentNews.Ready.machine */
 
-/* A pipe that holds the setup's line. The agent ends when `ends[1]` is closed. */
-covey_status setup_pipe(const Wire__AgentSetup *setup, int ends[2]);
-covey_status setup_read(int fd, int64_t until, arena *memory, Wire__AgentSetup **setup);
+/* As one word that means nothing to a shell. The caller frees it. */
+covey_status agent_start_encode(const Wire__AgentStart *start, char **word);
+covey_status agent_start_decode(const char *word, arena *memory, Wire__AgentStart **start);
+
+/* For a listener or a dial of a session, which carries the job's secret. */
+connect_options session_options(event_loop *loop, const shared_secret *key, connected_fn *connected,
+                                void *arg);
 
 /*
  * Has the kernel fail an idle session after twice COVEY_LEASE without an answer from the other
@@ -42,8 +53,8 @@ covey_status setup_read(int fd, int64_t until, arena *memory, Wire__AgentSetup *
 void session_lease(const conn_stream *session);
 covey_duration session_patience(void);
 
-/* Whether data or keepalive probes from this end have gone unacknowledged for a lease. */
-bool session_is_cut(const conn_stream *session);
+/* Whether data or keepalive probes from this end have gone unacknowledged for so long. */
+bool session_is_cut(const conn_stream *session, covey_duration limit);
 
 /* Whether the host at the other end has said nothing at all, not even to a probe, for a lease. */
 bool session_is_silent(const conn_stream *session);

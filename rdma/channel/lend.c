@@ -95,7 +95,7 @@ static covey_status peer_map(lent_end *lent, covey_duration timeout)
     for (size_t i = 0; i < PEER_TOTAL; i++) {
         if (!handles[i]->bytes)
             continue;
-        COVEY_TRY(remote_pin_create(lent->on_device, handles[i],
+        COVEY_TRY(remote_pin_create(lent->on_device, handles[i], COVEY_WRITE,
                                     COVEY_OPTIONS(covey_transfer_options, .timeout = timeout),
                                     peer_invalidated, sender, &lent->peer[i]));
         addresses[i] = remote_pin_address(lent->peer[i]);

@@ -1,6 +1,7 @@
 /* What the built-in backends may use of the transport, beyond <covey/backend.h>. */
 #pragma once
 
+#include "conn/stream.h"
 #include "rdma/engine/copy.h"
 #include "rdma/engine/shared.h"
 #include "rdma/engine/spans.h"
@@ -11,11 +12,14 @@
 
 extern const covey_backend cuda_backend, shm_backend, verbs_backend, tcp_backend;
 
+/* How many lanes `tcp` asks for, to each peer. */
+uint32_t tcp_stream_count(void);
+
 /* An extra authenticated TCP connection between the two transports of a pair. */
 typedef struct data_socket data_socket;
 
-/* Runs once, on the loop. Takes over `fd`; or it is -1 and covey_error() says why. */
-typedef void data_socket_ready_fn(void *arg, int fd);
+/* Runs once, on the loop. Takes over `stream`; or it is NULL and covey_error() says why. */
+typedef void data_socket_ready_fn(void *arg, conn_stream *stream);
 
 /*
  * Both ends call this with the same token. The end that is not `pair->first` must call it earlier,

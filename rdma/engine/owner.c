@@ -123,6 +123,8 @@ void resource_disown(resource *item)
 
 covey_future *resource_drop(resource *item, covey_duration timeout)
 {
+    if (item->fork_generation != fork_generation())
+        return future_ended(COVEY_OK);
     resource_owner *owner = NULL;
     if (item->owner) {
         transport_lock(item->transport);

@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include "base/clofork.h"
 #include "base/list.h"
 
 #include <covey/transport.h>
@@ -28,6 +29,7 @@ typedef struct {
 struct resource {
     const resource_kind *kind;
     covey_transport *transport;
+    unsigned fork_generation;
     _Atomic size_t references;     /* to the struct only, so they may outlast the drop */
     resource_owner *_Atomic owner; /* this and the rest change under the transport's lock */
     bool dropped;                  /* by its owner's failure */
@@ -42,7 +44,10 @@ covey_status owner_for_new(covey_transport *transport, resource_owner **owner);
 /* With one reference, and no owner yet. */
 static inline resource resource_make(const resource_kind *kind, covey_transport *transport)
 {
-    return (resource){.kind = kind, .transport = transport, .references = 1};
+    return (resource){.kind = kind,
+                      .transport = transport,
+                      .fork_generation = fork_generation(),
+                      .references = 1};
 }
 
 /* Call last, since the owner's failure may drop the resource at once. Accepts a NULL owner. */

@@ -1,5 +1,6 @@
 #include "rdma/engine/spans.h"
 
+#include "base/search.h"
 #include "base/status.h"
 
 #include <inttypes.h>
@@ -43,14 +44,7 @@ covey_status spans_make(const covey_span *spans, size_t count, uint64_t limit, s
 /* Where the last span that starts by `offset` ends; 0 if there is none. */
 static uint64_t covered_until(const span_set *set, uint64_t offset)
 {
-    size_t low = 0, high = set->count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (set->spans[middle].offset <= offset)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    size_t low = PARTITION_POINT(i, set->count, set->spans[i].offset <= offset);
     return low ? set->spans[low - 1].offset + set->spans[low - 1].bytes : 0;
 }
 

@@ -54,17 +54,41 @@ covey_status transport_check_open(const covey_transport *transport)
     return transport->closing ? fail(COVEY_STOPPED, "the transport was destroyed") : COVEY_OK;
 }
 
+void transport_await_shards(covey_transport *transport)
+{
+    assert_locked(&transport->lock);
+    for (unsigned i = 0, used = shards_used(); i < used; i++) {
+        lock_take(&transport->shards[i].lock);
+        lock_drop(&transport->shards[i].lock);
+    }
+}
+
 covey_transport *transport_retain(covey_transport *transport)
 {
-    atomic_fetch_add_explicit(&transport->references, 1, memory_order_relaxed);
+    references_take(&transport->references, 0);
     return transport;
+}
+
+static void transport_free(covey_transport *transport)
+{
+    loop_release(transport->loop);
+    free(transport->only_backend);
+    free(transport);
+}
+
+void transport_release_in(covey_transport *transport, unsigned shard)
+{
+    if (references_drop(&transport->references, shard))
+        transport_free(transport);
 }
 
 void transport_release(covey_transport *transport)
 {
-    if (atomic_fetch_sub_explicit(&transport->references, 1, memory_order_acq_rel) != 1)
-        return;
-    loop_release(transport->loop);
-    free(transport->only_backend);
-    free(transport);
+    transport_release_in(transport, 0);
+}
+
+void transport_release_creator(covey_transport *transport)
+{
+    if (references_close(&transport->references))
+        transport_free(transport);
 }

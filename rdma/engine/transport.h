@@ -3,7 +3,7 @@
  *
  * One lock guards everything. Functions in rdma/engine to rdma/transfer expect it held, unless they
  * say otherwise. It is never held across user code, a bulk copy, or a call to a backend that could
- * block.
+ * block. Only repeated small transfers do without it (transfer/shortcut.h).
  *
  * An object's state machine advances in its *step*, which nobody calls directly. Others may change
  * its state and schedule the step. transport_unlock() runs the steps one after another before it
@@ -23,6 +23,8 @@
 #include "base/kept_error.h"
 #include "base/loop.h"
 #include "base/map.h"
+#include "base/pool.h"
+#include "base/shard.h"
 #include "base/status.h"
 #include "base/work_queue.h"
 #include "conn/dialer.h"
@@ -38,17 +40,25 @@ typedef struct step {
     void (*run)(struct step *step);
 } step;
 
+/* One thread's share of transfer/shortcut.h. Its lock may be taken under the transport's. */
+typedef struct {
+    _Alignas(CACHE_LINE) small_lock lock;
+    id_map shortcuts;
+    list_node fast_transfers;
+} transport_shard;
+
 struct covey_transport {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a submit returned, a callback ended, or something was freed */
     list_node steps, deferred;
-    _Atomic size_t references; /* to this memory; futures and plans outlive the transport */
     bool closing;
     uint64_t serial;      /* the last number given to a buffer, grant, connection or request */
     list_node operations; /* every transport_op that has not ended */
+    list_node shortcuts;  /* oldest first */
+    size_t shortcut_count;
 
     /* Constant once the transport has started, so these need no lock. */
-    covey_peer id;
+    _Alignas(CACHE_LINE) covey_peer id;
     net_address address;
     char *only_backend;
     covey_duration lease, transfer_timeout, spin;
@@ -69,6 +79,9 @@ struct covey_transport {
     struct exportable_table *exportables; /* memory/export.h */
     struct tag_table *tags;               /* transfer/tags.h */
     struct transfer_observer *observer;   /* transfer/transfer.h */
+
+    sharded_references references; /* to this memory; futures and plans outlive the transport */
+    transport_shard shards[SHARDS];
 };
 
 #define assert_on_setup(transport)                                                                 \
@@ -77,6 +90,13 @@ struct covey_transport {
 /* These need no lock. They keep the memory, not the connections or the threads. */
 covey_transport *transport_retain(covey_transport *transport);
 void transport_release(covey_transport *transport);
+
+/* The same for a reference that was taken from a shard; and for the creator's. */
+void transport_release_in(covey_transport *transport, unsigned shard);
+void transport_release_creator(covey_transport *transport);
+
+/* Returns once each thread that held a shard's lock has dropped it. */
+void transport_await_shards(covey_transport *transport);
 
 static inline void transport_lock(covey_transport *transport)
 {

@@ -10,8 +10,11 @@ void transport_op_destroy(covey_future *future)
     if (transport_op_kind_of(op)->clear)
         transport_op_kind_of(op)->clear(op);
     kept_clear(&op->result);
-    transport_release(op->transport);
-    free(op);
+    transport_release_in(op->transport, op->shard);
+    if (op->pooled_bytes)
+        pool_free(op, op->pooled_bytes);
+    else
+        free(op);
 }
 
 static void abort_if_open(transport_op *op, covey_status status)
@@ -34,19 +37,27 @@ static void on_deadline(loop_timer *timer)
     covey_future_release(&op->future);
 }
 
-void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
-                        covey_duration timeout)
+void transport_op_init(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
+                       covey_duration timeout)
 {
-    assert_locked(&transport->lock);
     future_init(&op->future, &kind->future, transport->loop);
-    op->transport = transport_retain(transport);
+    op->transport = transport;
+    op->shard = (uint8_t)thread_shard();
+    references_take(&transport->references, op->shard);
     op->timer.fire = on_deadline;
-    list_append(&transport->operations, &op->node);
     if (timeout == COVEY_FOREVER)
         return;
     /* A running timer holds a reference. */
     (void)covey_future_retain(&op->future);
     loop_timer_start(transport->loop, &op->timer, clock_after(timeout));
+}
+
+void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
+                        covey_duration timeout)
+{
+    assert_locked(&transport->lock);
+    transport_op_init(op, transport, kind, timeout);
+    list_append(&transport->operations, &op->node);
 }
 
 static void ending_run(work_item *work)

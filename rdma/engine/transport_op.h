@@ -18,7 +18,8 @@ typedef struct {
     void (*peer_lost)(transport_op *op, covey_peer id, const kept_error *loss);
 } transport_op_kind;
 
-#define TRANSPORT_OP_FUTURE .destroy = transport_op_destroy, .cancel = transport_op_cancel
+#define TRANSPORT_OP_FUTURE                                                                        \
+    .destroy = transport_op_destroy, .cancel = transport_op_cancel, .borrows_loop = true
 
 struct transport_op {
     covey_future future;
@@ -28,6 +29,8 @@ struct transport_op {
     work_item ending;
     kept_error result;
     bool ended;
+    uint8_t shard;       /* of the thread that began it */
+    size_t pooled_bytes; /* if it is from pool_alloc() */
 };
 
 void transport_op_destroy(covey_future *future);
@@ -38,9 +41,14 @@ static inline const transport_op_kind *transport_op_kind_of(const transport_op *
     return CONTAINER_OF(op->future.kind, const transport_op_kind, future);
 }
 
-/* `op` is the first member of a zeroed block from malloc(), which the future then owns. */
+/* `op` is the first member of a zeroed block, from malloc() or the pool, which the future then
+ * owns. */
 void transport_op_begin(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
                         covey_duration timeout);
+
+/* The part of that which needs no lock: all but listing it in the transport. */
+void transport_op_init(transport_op *op, covey_transport *transport, const transport_op_kind *kind,
+                       covey_duration timeout);
 
 /* Marks it ended now. Its future ends with `result` after the lock is dropped. */
 void transport_op_end(transport_op *op);

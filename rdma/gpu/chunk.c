@@ -25,8 +25,6 @@ static const struct chunk_rule {
     [GPU_ENDS_TO_PAGEABLE] = {SLOT_BOUNCE_BYTES, 256 * KIB, 0, true},
 };
 
-static const struct chunk_rule digest_rule = {1024 * MIB, UINT64_MAX, 0, false};
-
 typedef struct {
     gpu_task *task;
     gpu_slot *slot;
@@ -150,40 +148,21 @@ static covey_status add_segments(chunk *work)
     return COVEY_OK;
 }
 
-static covey_status kernel_launch(chunk *work, void *kernel)
+static covey_status kernel_launch(chunk *work)
 {
     gpu_slot *slot = work->slot;
     size_t before = (size_t)((char *)work->segments - slot->table);
     COVEY_TRY(DRIVER(cuMemcpyAsync, slot->device_table, slot->table,
                      before + work->count * sizeof(kernel_segment), slot->stream));
     void *segments = slot->device_table + before;
-    void *arguments[] = {&segments, &work->count, &work->tiles, &slot->device_table};
+    void *arguments[] = {&segments, &work->count, &work->tiles};
     unsigned blocks = howmany(work->tiles, KERNEL_THREADS / KERNEL_WARP);
-    return DRIVER(cuLaunchKernel, kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, slot->stream,
-                  arguments, NULL);
-}
-
-/* The table starts with the sum, which goes to the GPU as zero and comes back after the kernel. */
-static covey_status digest_launch(gpu_task *task, gpu_slot *slot)
-{
-    uint64_t *sum = (uint64_t *)slot->table;
-    chunk work = {.task = task,
-                  .slot = slot,
-                  .rule = &digest_rule,
-                  .room = digest_rule.bytes,
-                  .segments = (kernel_segment *)(sum + 1)};
-    *sum = 0;
-    COVEY_TRY(add_segments(&work));
-    if (!work.count)
-        return COVEY_OK;
-    COVEY_TRY(kernel_launch(&work, slot->digest_kernel));
-    return DRIVER(cuMemcpyAsync, sum, slot->device_table, sizeof *sum, slot->stream);
+    return DRIVER(cuLaunchKernel, slot->copy_kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0,
+                  slot->stream, arguments, NULL);
 }
 
 covey_status chunk_launch(gpu_task *task, gpu_slot *slot)
 {
-    if (task->kind == GPU_DIGEST)
-        return digest_launch(task, slot);
     const struct chunk_rule *rule = &rules[task->ends];
     size_t first_page = task->progress.page;
     size_t page_count = task->to_pages ? MIN(task->page_count - first_page, SLOT_PAGES) : 0;
@@ -209,5 +188,5 @@ covey_status chunk_launch(gpu_task *task, gpu_slot *slot)
 
     if (work.count == 1 && work.segments->rows == 1 && !work.segments->pages)
         return engine_copy(&work, work.segments);
-    return work.count ? kernel_launch(&work, slot->copy_kernel) : COVEY_OK;
+    return work.count ? kernel_launch(&work) : COVEY_OK;
 }

@@ -1,60 +1,32 @@
 #include "rdma/gpu/driver.h"
 
-#include <dlfcn.h>
+#include "base/library.h"
+
 #include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 
-#define DRIVER_LIBRARY "libcuda.so.1"
-
 driver_calls driver;
 
 static struct {
     pthread_mutex_t lock;
-    _Atomic bool loaded, started; /* each store publishes what that step filled in */
+    _Atomic bool started; /* the store publishes `device_count` */
     _Atomic bool forked;
     _Atomic driver_word loads_seen; /* the linker's count of loads at the last search in vain */
     int device_count;
     void *_Atomic contexts[DRIVER_MAX_DEVICES];
 } state = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-static covey_status find_calls(void *library)
-{
-#define DRIVER_FIND(name, suffix, ...) {#name #suffix, (void **)&driver.name},
-    static const struct {
-        const char *symbol;
-        void **call;
-    } calls[] = {DRIVER_CALLS(DRIVER_FIND)};
+#define DRIVER_CALL(name, suffix, ...) {#name #suffix, NULL, &driver.name},
+static const library_call calls[] = {DRIVER_CALLS(DRIVER_CALL)};
 
-    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
-        *calls[i].call = dlsym(library, calls[i].symbol);
-        if (!*calls[i].call)
-            return fail(COVEY_UNAVAILABLE,
-                        "the NVIDIA driver lacks %s: Covey needs version 515 (CUDA 11.7) or later",
-                        calls[i].symbol);
-    }
-    return COVEY_OK;
-}
-
-/* With the lock held. */
-static covey_status load(int flags)
-{
-    if (atomic_load(&state.loaded))
-        return COVEY_OK;
-    void *library = dlopen(DRIVER_LIBRARY, RTLD_NOW | RTLD_LOCAL | flags);
-    if (!library)
-        return fail(COVEY_UNAVAILABLE,
-                    "GPU memory needs the NVIDIA driver, and " DRIVER_LIBRARY
-                    " cannot be loaded: %s",
-                    flags ? "it is not in use" : dlerror());
-    covey_status status = find_calls(library);
-    if (status == COVEY_OK)
-        atomic_store(&state.loaded, true);
-    else
-        dlclose(library);
-    return status;
-}
+static lazy_library libcuda = {
+    .soname = "libcuda.so.1",
+    .need = "GPU memory needs the NVIDIA driver, version 515 (CUDA 11.7) or later",
+    .calls = calls,
+    .call_count = sizeof calls / sizeof *calls,
+};
 
 typedef struct {
     driver_word loads;
@@ -77,15 +49,11 @@ bool driver_is_loaded(void)
 {
     if (atomic_load(&state.forked))
         return false;
-    if (atomic_load(&state.loaded))
+    if (atomic_load(&libcuda.loaded))
         return true;
     library_search search = {0};
     dl_iterate_phdr(search_library, &search);
-    if (search.found) {
-        pthread_mutex_lock(&state.lock);
-        search.found = load(RTLD_NOLOAD) == COVEY_OK;
-        pthread_mutex_unlock(&state.lock);
-    }
+    search.found = search.found && library_load(&libcuda) == COVEY_OK;
     if (!search.found)
         atomic_store(&state.loads_seen, search.loads);
     return search.found;
@@ -102,7 +70,7 @@ static covey_status start(void)
 {
     if (atomic_load(&state.started))
         return COVEY_OK;
-    COVEY_TRY(load(0));
+    COVEY_TRY(library_load(&libcuda));
     if (DRIVER(cuInit, 0) != COVEY_OK || DRIVER(cuDeviceGetCount, &state.device_count) != COVEY_OK)
         return fail(COVEY_UNAVAILABLE,
                     "no GPU can be used (see nvidia-smi and CUDA_VISIBLE_DEVICES; nor can a "

@@ -1,5 +1,7 @@
-/* The kernels of the transport: they copy many segments, digest them, and do atomics. */
-#include "kernels.h"
+/* The kernels of the transport: they copy many segments, and do atomics. */
+#include "rdma/gpu/kernels.h"
+
+#include "rdma/gpu/sweep_kernels.cuh"
 
 namespace
 {
@@ -139,34 +141,6 @@ __device__ void copy_tile(const kernel_segment &segment, unsigned tile, unsigned
         copy_rows<char>(segment, first, rows, lane);
 }
 
-/* This lane's share of the digest of a range, whose position stands in `row.to`. */
-__device__ uint64_t digest_range(row_ends row, unsigned bytes, unsigned lane)
-{
-    auto position = uint64_t(row.to);
-    auto from = reinterpret_cast<const unsigned char *>(row.from);
-    unsigned count = (position | uintptr_t(from)) % 4 ? 0 : bytes / 4;
-    uint64_t sum = 0;
-#pragma unroll DEPTH
-    for (unsigned i = lane; i < count; i += WARP)
-        sum += digest_term(load(reinterpret_cast<const unsigned *>(from) + i), position + 4 * i);
-    for (unsigned i = 4 * count + lane; i < bytes; i += WARP)
-        sum += digest_term(load(from + i), position + i);
-    return sum;
-}
-
-__device__ uint64_t digest_tile(const kernel_segment &segment, unsigned tile, unsigned lane)
-{
-    if (segment.bytes > KERNEL_SHORT_ROW) {
-        tile_range range = range_of(segment, tile);
-        return digest_range(range.ends, range.bytes, lane);
-    }
-    uint64_t sum = 0;
-    unsigned end = min(segment.rows, (tile + 1) * KERNEL_SHORT_ROWS);
-    for (unsigned row = tile * KERNEL_SHORT_ROWS; row < end; row++)
-        sum += digest_range(row_of(segment, row), unsigned(segment.bytes), lane);
-    return sum;
-}
-
 /* The last segment that starts at or before `tile`. The warp narrows the range 32 times a step. */
 __device__ unsigned find_segment(const kernel_segment *segments, unsigned count, unsigned tile,
                                  unsigned lane)
@@ -195,23 +169,6 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     unsigned index = count == tiles ? tile : find_segment(segments, count, tile, lane);
     kernel_segment segment = segments[index];
     copy_tile(segment, tile - segment.first_tile, lane);
-}
-
-/* The same tiles, added to `*digest`. */
-extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
-    covey_digest(const kernel_segment *__restrict__ segments, unsigned count, unsigned tiles,
-                 unsigned long long *digest)
-{
-    unsigned tile = blockIdx.x * (KERNEL_THREADS / WARP) + threadIdx.x / WARP;
-    unsigned lane = threadIdx.x % WARP;
-    if (tile >= tiles)
-        return;
-    kernel_segment segment = segments[find_segment(segments, count, tile, lane)];
-    unsigned long long sum = digest_tile(segment, tile - segment.first_tile, lane);
-    for (unsigned distance = WARP / 2; distance; distance /= 2)
-        sum += __shfl_down_sync(~0U, sum, distance);
-    if (lane == 0)
-        atomicAdd(digest, sum);
 }
 
 extern "C" __global__ void covey_atomic(kernel_atomic atomic)

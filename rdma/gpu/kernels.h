@@ -1,6 +1,7 @@
 /* What the host and the kernels of kernels.cu agree on. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define KERNEL_THREADS 256
@@ -25,9 +26,11 @@ typedef struct {
 } kernel_segment;
 
 #ifdef __CUDACC__
-#define KERNEL_SHARED __host__ __device__ static inline
+#define KERNEL_SHARED __host__ __device__ static constexpr
+#define KERNEL_INLINE __device__ static __forceinline__
 #else
 #define KERNEL_SHARED static inline
+#define KERNEL_INLINE static inline __attribute__((always_inline))
 #endif
 
 /* Rows of this size or less go several to a tile, and are copied side by side. */
@@ -47,11 +50,12 @@ KERNEL_SHARED uint64_t kernel_tiles(uint64_t bytes, uint64_t rows)
 }
 
 /*
- * The digest of rdma/tensors/digest.h is a sum of terms, one for each 32-bit word: the word, times
+ * The digest of rdma/tensors/sweep.h is a sum of terms, one for each 32-bit word: the word, times
  * a key for its place in its page, times a key for the page. Both keys are odd, so a change to any
  * one word changes the sum. A term is linear in the word's bytes, so those may be added one by one.
  */
 #define DIGEST_PAGE_WORDS 1024
+#define DIGEST_PAGE_BYTES 4096
 
 KERNEL_SHARED uint32_t digest_word_key(uint32_t word_in_page)
 {
@@ -62,9 +66,9 @@ KERNEL_SHARED uint32_t digest_word_key(uint32_t word_in_page)
 
 KERNEL_SHARED uint64_t digest_page_key(uint64_t page)
 {
-    uint64_t key = (page ^ page >> 29) * 0x9e3779b97f4a7c15U;
+    uint64_t key = (page + 1) * 0x9e3779b97f4a7c15U;
     key = (key ^ key >> 32) * 0xbf58476d1ce4e5b9U;
-    return (key ^ key >> 29) | 1;
+    return (key ^ key >> 32) | 1;
 }
 
 /* The term of a byte, or of a word whose position is a multiple of 4. */

@@ -97,13 +97,15 @@ typedef enum {
 } gpu_ends;
 
 typedef enum {
-    GPU_COPY,      /* `pieces`, in bounded chunks; one kernel if they are many */
-    GPU_DIGEST,    /* adds the digest of `pieces` to `digest`; each `to` is a position (digest.h) */
-    GPU_FETCH_ADD, /* adds `operand` to `*word`, and gives `previous` */
+    GPU_COPY,         /* `pieces`, in bounded chunks; one kernel if they are many */
+    GPU_LAUNCH,       /* calls `launch` until it has moved `progress.piece` to `count` */
+    GPU_FETCH_ADD,    /* adds `operand` to `*word`, and gives `previous` */
     GPU_COMPARE_SWAP, /* stores `operand` if `*word` is `expected`, and gives `previous` */
     GPU_FLUSH,        /* gpu_flush_nic_writes(), for callers on the loop */
     GPU_WAIT,         /* made by gpu_queue_after() */
 } gpu_task_kind;
+
+struct gpu_slot;
 
 /* Zero it and fill it in. It and its pieces must stay valid until `done`. Tasks end in any order.
  */
@@ -123,7 +125,10 @@ typedef struct gpu_task {
     const bool *given_up; /* may be NULL; setting it, atomically, is as good as a cancel */
 
     uint64_t *word;
-    uint64_t operand, expected, previous, digest;
+    uint64_t operand, expected, previous;
+
+    /* Runs in the device's scope, and puts some of the task's work in the slot's stream. */
+    covey_status (*launch)(struct gpu_task *task, struct gpu_slot *slot);
 
     /*
      * Runs once, on the queue's thread, when the GPU no longer touches the memory; covey_error()

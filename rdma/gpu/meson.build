@@ -27,6 +27,7 @@ sources += files(
   'queue.c',
   'slot.c',
   'stream.c',
+  'sweep.c',
   'vmm.c',
 )
 
@@ -41,8 +42,8 @@ if nvcc.found()
     input: custom_target(
       input: 'kernels.cu',
       output: 'kernels.fatbin',
-      depend_files: 'kernels.h',
-      command: nvcc_fatbin,
+      depend_files: ['cast_element.h', 'kernels.h', 'sweep_kernels.cuh', 'sweep_values.cuh', 'walk.h'],
+      command: [nvcc_fatbin, '-I' + meson.project_source_root(), '-I' + meson.project_source_root() / 'include'],
     ),
     output: 'kernel_image.c',
     command: [embed_as, 'kernel_image', '@INPUT@'],

@@ -7,9 +7,8 @@
 #include <stdlib.h>
 
 #define SLOT_COUNT 6
-#define TABLE_BYTES (SLOT_PAGES * sizeof(kernel_page) + SLOT_SEGMENTS * sizeof(kernel_segment))
 #define PINNED_BYTES                                                                               \
-    (TABLE_BYTES + SLOT_BOUNCE_BYTES + (uint64_t)SLOT_SEGMENTS * SLOT_BOUNCE_ALIGNMENT)
+    (SLOT_TABLE_BYTES + SLOT_BOUNCE_BYTES + (uint64_t)SLOT_SEGMENTS * SLOT_BOUNCE_ALIGNMENT)
 
 #if WITH_CUDA
 extern const unsigned long long kernel_image[]; /* the build makes it of kernels.cu */
@@ -51,17 +50,19 @@ static covey_status slot_complete(gpu_slot *slot, void *module)
 {
     int least, greatest;
     COVEY_TRY(kernel_load(module, "covey_copy", &slot->copy_kernel));
-    COVEY_TRY(kernel_load(module, "covey_digest", &slot->digest_kernel));
+    COVEY_TRY(kernel_load(module, "covey_sweep", &slot->sweep_kernel));
+    COVEY_TRY(kernel_load(module, "covey_record", &slot->record_kernel));
+    COVEY_TRY(kernel_load(module, "covey_patch", &slot->patch_kernel));
     COVEY_TRY(kernel_load(module, "covey_atomic", &slot->atomic_kernel));
     COVEY_TRY(DRIVER(cuCtxGetStreamPriorityRange, &least, &greatest));
     if (!slot->stream)
         COVEY_TRY(DRIVER(cuStreamCreateWithPriority, &slot->stream, DRIVER_STREAM_NON_BLOCKING,
                          greatest));
     if (!slot->device_table)
-        COVEY_TRY(covey_cuda_alloc(slot->device, TABLE_BYTES, (void **)&slot->device_table));
+        COVEY_TRY(covey_cuda_alloc(slot->device, SLOT_TABLE_BYTES, (void **)&slot->device_table));
     if (!slot->table)
         COVEY_TRY(covey_cuda_host_alloc(slot->device, PINNED_BYTES, (void **)&slot->table));
-    slot->bounce = slot->table + TABLE_BYTES;
+    slot->bounce = slot->table + SLOT_TABLE_BYTES;
     return COVEY_OK;
 }
 

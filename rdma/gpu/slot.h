@@ -12,6 +12,7 @@
 
 #define SLOT_SEGMENTS 8192
 #define SLOT_PAGES 16384
+#define SLOT_TABLE_BYTES (SLOT_PAGES * sizeof(kernel_page) + SLOT_SEGMENTS * sizeof(kernel_segment))
 #define SLOT_BOUNCE_BYTES ((uint64_t)2 << 20)
 
 /* Each segment in the bounce buffer may be moved along by less than this, for alignment. */
@@ -27,8 +28,8 @@ typedef struct {
 typedef struct gpu_slot {
     covey_device device;
     void *stream;
-    void *copy_kernel, *digest_kernel, *atomic_kernel;
-    char *table;        /* pinned: pages and then segments, or a digest's or atomic's result */
+    void *copy_kernel, *atomic_kernel, *sweep_kernel, *record_kernel, *patch_kernel;
+    char *table; /* pinned: pages and then segments, a patch's chunks, or an atomic's result */
     char *device_table; /* where the kernel reads them */
     char *bounce;       /* pinned */
     copy_back *copy_backs;

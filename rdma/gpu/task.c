@@ -46,7 +46,7 @@ static bool collect_mark(gpu_task *task)
 
 static bool task_has_pieces(const gpu_task *task)
 {
-    return task->kind == GPU_COPY || task->kind == GPU_DIGEST;
+    return task->kind == GPU_COPY || task->kind == GPU_LAUNCH;
 }
 
 /* A task without pieces counts as one, in `progress.piece`. */
@@ -60,7 +60,9 @@ static bool task_remains(const gpu_task *task)
 static covey_status slot_launch(gpu_task *task, gpu_slot *slot)
 {
     ENTER_DEVICE(task->device);
-    if (task_has_pieces(task))
+    if (task->kind == GPU_LAUNCH)
+        return task->launch(task, slot);
+    if (task->kind == GPU_COPY)
         return chunk_launch(task, slot);
     task->progress.piece = 1;
     kernel_atomic atomic = {task->word, (uint64_t *)slot->table, task->operand, task->expected,
@@ -84,9 +86,7 @@ static bool collect_slot(gpu_task *task, gpu_slot *slot)
         return false;
     kept_catch(&task->progress.error, status);
     if (task->progress.error.status == COVEY_OK) {
-        if (task->kind == GPU_DIGEST)
-            task->digest += *(uint64_t *)slot->table;
-        else if (task->kind != GPU_COPY)
+        if (!task_has_pieces(task))
             task->previous = *(uint64_t *)slot->table;
         for (size_t i = 0; i < slot->copy_back_count; i++)
             memcpy(slot->copy_backs[i].to, slot->copy_backs[i].from, slot->copy_backs[i].bytes);

@@ -1,6 +1,7 @@
 #include "rdma/link/backends.h"
 
 #include "base/settings.h"
+#include "conn/encryption.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
@@ -48,9 +49,11 @@ const char *backend_of_done(const covey_future *future)
 
 int backend_find(const covey_transport *transport, const char *name)
 {
-    for (int i = 0, count = transport->backends->count; i < count; i++)
-        if (strcmp(backend_table(transport, i)->name, name) == 0)
+    for (int i = 0, count = transport->backends->count; i < count; i++) {
+        const char *known = backend_table(transport, i)->name;
+        if (*known == *name && strcmp(known, name) == 0)
             return i;
+    }
     return NO_BACKEND;
 }
 
@@ -72,7 +75,11 @@ covey_status backend_require(const covey_transport *transport, const char *name,
 
 covey_status backend_open(backend_slot *slot)
 {
-    if ((!slot->opened || slot->refusal.status == COVEY_NO_MEMORY) && slot->table.open) {
+    if (!slot->opened && encryption_setting() == ENCRYPTION_REQUIRED &&
+        !(slot->table.flags & COVEY_BACKEND_CONFIDENTIAL)) {
+        kept_set(&slot->refusal, COVEY_UNAVAILABLE,
+                 "it does not encrypt, and COVEY_ENCRYPTION is required");
+    } else if ((!slot->opened || slot->refusal.status == COVEY_NO_MEMORY) && slot->table.open) {
         kept_clear(&slot->refusal);
         parcel_clear(&slot->greeting);
         error_clear();

@@ -6,6 +6,8 @@
 #define MOST_BACKENDS 8
 #define NO_BACKEND (-1)
 
+struct peer_link;
+
 typedef struct {
     covey_backend table;
     covey_future *done; /* the result of every transfer that ends within its call */
@@ -20,6 +22,7 @@ typedef struct backend_registry {
     backend_slot slots[MOST_BACKENDS];
     _Atomic int count; /* its store publishes the new slot's `table` to readers without the lock */
     void (*link_pump)(step *work); /* what each link's `pump` runs; see transfer/batch.h */
+    void (*link_recall)(struct peer_link *link); /* see link_set_fast_lanes() */
 } backend_registry;
 
 /* Without the lock: adds those of COVEY_BACKEND_LIBRARIES. */

@@ -55,6 +55,7 @@ static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
     link_lane *lane = &link->lanes[index];
     if (lane->opened) {
         lane->state = LANE_BROKEN;
+        (void)link_set_fast_lanes(link, link->fast_lanes & ~((uint64_t)1 << index));
         while (lane->submitting)
             pthread_cond_wait(&transport->changed, &transport->lock);
         transport_unlock(transport);
@@ -270,6 +271,30 @@ covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *i
             return chosen ? COVEY_OK : COVEY_PENDING;
     }
     return lanes_fail(link, "every lane keeps failing");
+}
+
+uint64_t lanes_healthy(const peer_link *link)
+{
+    uint64_t healthy = 0;
+    for (uint32_t i = 0; link->state == LINK_OPEN && i < link->limits.lanes; i++) {
+        const link_lane *lane = &link->lanes[i];
+        if (lane->peer_epoch < lane->awaited_epoch)
+            return 0;
+        healthy |= (uint64_t)(lane->state == LANE_UP && !lane->faults) << i;
+    }
+    return healthy;
+}
+
+bool link_set_fast_lanes(peer_link *link, uint64_t lanes)
+{
+    assert_locked(&link->remote->transport->lock);
+    uint64_t before = link->fast_lanes;
+    if (lanes != before)
+        link->fast_lanes = lanes;
+    if (!(before & ~lanes))
+        return false;
+    link->remote->transport->backends->link_recall(link);
+    return true;
 }
 
 covey_status lanes_fail(const peer_link *link, const char *what)

@@ -29,7 +29,8 @@ typedef struct {
     bool deliberate;        /* its last close was an abort, a cut or a bad batch: no fault */
     uint64_t epoch, peer_epoch;
     uint64_t awaited_epoch; /* until `peer_epoch` reaches it, a write that was given up may land */
-    uint32_t batches, submitting;
+    _Atomic uint32_t batches; /* lane_reserve() raises it, also without the lock */
+    uint32_t submitting;
     uint64_t bytes;   /* in flight */
     unsigned faults;  /* since a batch last got through */
     int64_t retry_at; /* after a fault, other lanes are preferred until then */
@@ -57,6 +58,7 @@ typedef struct peer_link {
     void *object;
     covey_link_limits limits;
     link_lane *lanes;
+    _Atomic uint64_t fast_lanes;       /* see link_set_fast_lanes() */
     bool worked;                       /* a lane has been up */
     kept_error last_fault, peer_fault; /* the latest of any lane: here, and at the peer */
     work_item update;
@@ -102,6 +104,25 @@ void links_free(peer *remote);
  * while an abandoned write could still land on top of a new one. Fails if all lanes keep failing.
  */
 covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index);
+
+/* Needs no lock. Takes a place for one batch, unless the lane has `depth` of them. */
+static inline bool lane_reserve(link_lane *lane, uint32_t depth)
+{
+    for (uint32_t batches = lane->batches; batches < depth;) {
+        if (atomic_compare_exchange_weak(&lane->batches, &batches, batches + 1))
+            return true;
+    }
+    return false;
+}
+
+/* The lanes on which a batch could go now without a look at the link's state, a bit for each. */
+uint64_t lanes_healthy(const peer_link *link);
+
+/*
+ * Says which lanes may take batches without the lock (transfer/shortcut.h). If any is taken away,
+ * returns true once all such batches of the link count as if they had been sent under the lock.
+ */
+bool link_set_fast_lanes(peer_link *link, uint64_t lanes);
 
 /* Has the setup thread close the lane. `fault` is NULL for a deliberate close. */
 void lane_break(peer_link *link, int index, const char *fault);

@@ -13,6 +13,13 @@
 
 /* ---- The backends' registrations ---- */
 
+static bool region_is_needed(const covey_buffer *buffer, int backend)
+{
+    const covey_backend *table = backend_table(buffer->base.transport, backend);
+    return table->region_open &&
+           (buffer->memory.device == COVEY_HOST || !(table->flags & COVEY_BACKEND_HOST_REGIONS));
+}
+
 covey_status region_open_now(covey_buffer *buffer, int backend)
 {
     assert_on_setup(buffer->base.transport);
@@ -22,7 +29,7 @@ covey_status region_open_now(covey_buffer *buffer, int backend)
     if (region->state != REGION_TRIED || region->refusal.status != COVEY_OK) {
         buffer_region tried = {.state = REGION_TRIED};
         transport_unlock(transport);
-        if (slot->table.region_open)
+        if (region_is_needed(buffer, backend))
             kept_catch(&tried.refusal,
                        slot->table.region_open(slot->state, &buffer->memory, &tried.object));
         transport_lock(transport);
@@ -50,7 +57,7 @@ covey_status region_ready(covey_buffer *buffer, int backend)
 {
     covey_transport *transport = buffer->base.transport;
     buffer_region *region = &buffer->regions[backend];
-    if (!buffer->memory.bytes || !backend_table(transport, backend)->region_open)
+    if (!buffer->memory.bytes || !region_is_needed(buffer, backend))
         return COVEY_OK;
     if (region->state == REGION_TRIED)
         return kept_raise(&region->refusal);
@@ -96,7 +103,7 @@ static void free_on_cleanup(work_item *work)
         buffer_region *region = &buffer->regions[i];
         const backend_slot *slot = &transport->backends->slots[i];
         if (region->state == REGION_TRIED && region->refusal.status == COVEY_OK &&
-            slot->table.region_close)
+            region_is_needed(buffer, i) && slot->table.region_close)
             slot->table.region_close(slot->state, region->object);
         kept_clear(&region->refusal);
     }

@@ -298,6 +298,8 @@ void exportable_close(exportable *item)
     if (dependency_closed(&item->dependency))
         return;
     kept_set(&item->dependency.closed, COVEY_STALE, "the local buffer was dropped");
+    item->is_closed = true;
+    transport_await_shards(item->transport);
     LIST_FOR_EACH (node, &item->exports) {
         item_send(CONTAINER_OF(node, peer_export, node)->importer,
                   WIRE__TRANSPORT_MESSAGE__BODY_INVALIDATE, item->handle.id,

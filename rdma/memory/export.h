@@ -41,6 +41,7 @@ struct exportable {
     resource owned; /* plans and owners keep references beyond the drop */
     covey_handle handle;
     dependency dependency;
+    _Atomic bool is_closed; /* as `dependency` is; for copies that do without the lock */
     list_node exports;
     size_t holds;   /* work items and GPU jobs that use its memory */
     bool abandoned; /* the transport was destroyed while a stalled peer could still touch it */

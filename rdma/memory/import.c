@@ -152,7 +152,6 @@ covey_status remote_buffer_get(peer *owner, uint64_t id, remote_buffer **found)
     if (!remote) {
         if (!(remote = calloc(1, sizeof *remote)))
             return fail_no_memory();
-        remote->usual_backend = NO_BACKEND;
         for (int i = 0; i < MOST_BACKENDS; i++) {
             remote->keys[i].backend = i;
             list_init(&remote->keys[i].wanted);

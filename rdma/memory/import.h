@@ -55,7 +55,6 @@ typedef struct {
     uint64_t bytes;
     covey_device device;
     uint32_t misalignment;
-    int usual_backend; /* the last that a path chose for host memory; for tiny_copy() */
     work_item releasing;
     imported_keys keys[MOST_BACKENDS];
 } remote_buffer;

@@ -1,4 +1,5 @@
 /* Extra connections for a backend. The end that dialed the pair dials them: it has the secret. */
+#include "conn/tls.h"
 #include "rdma/engine/backend_support.h"
 #include "rdma/peer/dial.h"
 
@@ -17,7 +18,8 @@ struct data_socket {
 static void hand_over(data_socket *request, conn_stream *stream)
 {
     conn_stream_limit_silence(stream, STREAM_LEASES * request->remote->transport->lease);
-    request->ready(request->arg, conn_stream_detach(stream));
+    conn_stream_unwatch(stream);
+    request->ready(request->arg, stream);
 }
 
 void data_socket_arrived(covey_transport *transport, uint64_t token, conn_stream *stream)
@@ -35,10 +37,11 @@ static void on_dialed(void *arg, conn_stream *stream, covey_status status)
     data_socket *request = arg;
     request->dial = NULL;
     if (status == COVEY_OK && dial_introduce(request->remote, stream, request->token) == COVEY_OK) {
+        tls_keep_buffers(stream, request->remote->transport->loop);
         hand_over(request, stream);
     } else {
         conn_stream_close(stream);
-        request->ready(request->arg, -1);
+        request->ready(request->arg, NULL);
     }
 }
 

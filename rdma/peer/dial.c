@@ -1,15 +1,14 @@
 #include "rdma/peer/dial.h"
 
 #include "base/clock.h"
+#include "conn/local_socket.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 typedef struct {
     Wire__TransportHello message;
     char hostname[72];
+    own_identity identity;
 } own_transport_hello;
 
 static Wire__TransportHello *hello_make(const covey_transport *transport, covey_peer to,
@@ -24,20 +23,13 @@ static Wire__TransportHello *hello_make(const covey_transport *transport, covey_
     hello->hostname = own->hostname;
     hello->pid = getpid();
     hello->notifications = transport->note_window;
-    hello->lease = transport->lease;
-    hello->process_id = transport->peers->process_id;
+    hello->identity = liveness_identify(transport->lease, &own->identity);
     return hello;
 }
 
-/* A transport's Unix socket is in the abstract namespace, named for its id. */
 static dial_target local_target(covey_peer id)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    int length =
-        snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "covey-%016" PRIx64, id);
-    dial_target target = {.length = offsetof(struct sockaddr_un, sun_path) + 1 + (socklen_t)length};
-    memcpy(&target.address, &address, sizeof address);
-    return target;
+    return dial_target_local("covey", id);
 }
 
 /* ---- The end that accepts ---- */
@@ -118,20 +110,13 @@ covey_status listeners_start(covey_transport *transport, net_address *address)
                                    .arg = transport};
     list_init(&peers->pending.accepted);
     connect_options options = {transport->loop, &peers->secret, PURPOSE_TRANSPORT, pending_accept,
-                               &peers->pending};
+                               .arg = &peers->pending};
     int fd;
     COVEY_TRY(listen_socket_open(address, &fd));
     COVEY_TRY(listener_start(&options, fd, &peers->listener));
 
     dial_target local = local_target(transport->id);
-    fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&local.address, local.length) != 0 ||
-        listen(fd, SOMAXCONN) != 0) {
-        int error = errno;
-        if (fd >= 0)
-            close(fd);
-        return fail_errno(error, "cannot listen on a Unix socket");
-    }
+    COVEY_TRY(local_socket_listen(&local, &fd));
     options.purpose = PURPOSE_TRANSPORT_LOCAL;
     return listener_start(&options, fd, &peers->local_listener);
 }
@@ -145,19 +130,12 @@ void listeners_stop(covey_transport *transport)
 
 /* ---- The end that dials ---- */
 
-static void dial_begin(peer *remote);
-
 static void on_dial_failed(void *arg, covey_status status, bool connected)
 {
+    (void)connected;
     peer *remote = arg;
     covey_transport *transport = remote->transport;
     remote->dial = NULL;
-    /* Not for lack of memory: over TCP a neighbour would count as another host, from then on. */
-    if (!remote->dials_tcp && !connected && status != COVEY_NO_MEMORY) {
-        remote->dials_tcp = true;
-        dial_begin(remote);
-        return;
-    }
     if (status == COVEY_DENIED)
         (void)covey_fail(status,
                          "%s; give both the same secret, or pass covey_transport_bind()'s "
@@ -198,11 +176,10 @@ static void on_answer(void *arg, pending_conn *pending, const void *message)
     pending_close(pending);
 }
 
-static void dial_begin(peer *remote)
+static covey_status dial_by(peer *remote, bool tcp)
 {
     static const pending_events events = {on_answer, on_dial_failed};
     covey_transport *transport = remote->transport;
-    bool tcp = remote->dials_tcp;
     own_transport_hello own;
     pending_dial_options options = {.target = tcp ? dial_target_tcp(&remote->address)
                                                   : local_target(remote->pair.peer),
@@ -212,7 +189,19 @@ static void dial_begin(peer *remote)
                                     .hello = &hello_make(transport, remote->pair.peer, &own)->base,
                                     .events = &events,
                                     .arg = remote};
-    covey_status status = pending_dial(&transport->peers->pending, &options, &remote->dial);
+    return pending_dial(&transport->peers->pending, &options, &remote->dial);
+}
+
+/*
+ * Over TCP a neighbour would count as another host for as long as the connection lasts. So TCP is
+ * tried only if the kernel says at once that there is no such Unix socket. If that socket is slow,
+ * or this process is short of something, the dial fails, and the next one starts afresh.
+ */
+static void dial_begin(peer *remote)
+{
+    covey_status status = dial_by(remote, false);
+    if (status == COVEY_PEER_LOST)
+        status = dial_by(remote, true);
     if (status != COVEY_OK)
         on_dial_failed(remote, status, false);
 }
@@ -239,7 +228,8 @@ void dial_post(peer *remote)
 covey_status dial_again(const peer *remote, connected_fn *connected, void *arg, net_dial **dial)
 {
     covey_transport *transport = remote->transport;
-    connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT, connected, arg};
+    connect_options options = {transport->loop, &remote->secret, PURPOSE_TRANSPORT, connected,
+                               .arg = arg};
     return dial_start(&options, dial_target_tcp(&remote->address), clock_after(transport->lease),
                       dial);
 }

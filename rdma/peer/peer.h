@@ -48,8 +48,7 @@ struct peer {
 
     net_address address; /* with `secret`, known at the end that dialed */
     shared_secret secret;
-    pending_conn *dial; /* on the loop only, as are `dials_tcp`, `in` and `exited` */
-    bool dials_tcp;     /* it has no Unix socket here */
+    pending_conn *dial; /* on the loop only, as are `in` and `exited` */
     loop_task task;
     work_item teardown;
 
@@ -172,7 +171,6 @@ typedef struct peer_table {
     char machine[MACHINE_TEXT_BYTES];
 
     net_listener *listener, *local_listener;
-    uint64_t process_id; /* from liveness_process_id() */
     liveness_holder liveness;
 
     id_map by_id;     /* the connection that new work uses */

@@ -8,10 +8,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static unsigned long namespace_number(const char *path)
+/* 0 without /proc. A shortage must fail instead, or neighbours would take this for another host. */
+static covey_status namespace_number(const char *path, unsigned long *number)
 {
-    struct stat about;
-    return stat(path, &about) == 0 ? about.st_ino : 0;
+    struct stat about = {0};
+    if (stat(path, &about) != 0 && errno == ENOMEM)
+        return fail_no_memory();
+    *number = about.st_ino;
+    return COVEY_OK;
 }
 
 static covey_status machine_describe(char text[MACHINE_TEXT_BYTES])
@@ -24,8 +28,10 @@ static covey_status machine_describe(char text[MACHINE_TEXT_BYTES])
         boot[fread(boot, 1, 36, file)] = 0;
         (void)fclose(file);
     }
-    (void)snprintf(text, MACHINE_TEXT_BYTES, "%s %lu %lu", boot,
-                   namespace_number("/proc/self/ns/net"), namespace_number("/proc/self/ns/pid"));
+    unsigned long network, pids;
+    COVEY_TRY(namespace_number("/proc/self/ns/net", &network));
+    COVEY_TRY(namespace_number("/proc/self/ns/pid", &pids));
+    (void)snprintf(text, MACHINE_TEXT_BYTES, "%s %lu %lu", boot, network, pids);
     return COVEY_OK;
 }
 
@@ -33,7 +39,7 @@ static covey_status identity_make(covey_transport *transport,
                                   const covey_transport_options *options)
 {
     COVEY_TRY(random_id(&transport->id));
-    COVEY_TRY(liveness_process_id(&transport->peers->process_id));
+    COVEY_TRY(liveness_init());
     COVEY_TRY(machine_describe(transport->peers->machine));
     transport->peers->secret_given = options->secret != NULL;
     if (!options->secret)

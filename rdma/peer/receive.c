@@ -199,7 +199,7 @@ bool peer_receive(peer *remote)
         if (error)
             (void)covey_fail(COVEY_PEER_LOST, "%s",
                              ended ? "the connection ended; its process may have died"
-                                   : strerrordesc_np(error));
+                                   : conn_stream_error_text(error));
         peer_lose(remote, fail(COVEY_PEER_LOST, "%s", covey_error()));
         if (ended && close_is_final(remote))
             peer_mark_fenced(remote);

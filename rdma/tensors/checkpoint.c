@@ -4,6 +4,7 @@
  */
 #include "rdma/tensors/checkpoint.h"
 
+#include "base/search.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "rdma/tensors/json.h"
@@ -381,15 +382,8 @@ void checkpoint_sort(checkpoint *source)
 /* The number of entries whose names come before `name`, or with `inclusive` are it too. */
 static size_t count_before(const checkpoint *source, const char *name, bool inclusive)
 {
-    size_t low = 0;
-    for (size_t high = source->entries.count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (strcmp(source->entries.items[middle].name, name) < (int)inclusive)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    return PARTITION_POINT(i, source->entries.count,
+                           strcmp(source->entries.items[i].name, name) < (int)inclusive);
 }
 
 checkpoint_entry *checkpoint_find(const checkpoint *source, const char *name, size_t *count)

@@ -1,18 +1,17 @@
 #include "rdma/tensors/digest.h"
 
 #include "rdma/gpu/kernels.h"
-#include "rdma/tensors/set.h"
 
 #include <pthread.h>
 #include <string.h>
 #include <sys/param.h>
 
 #define WORD_BYTES sizeof(uint32_t)
-#define PAGE_BYTES (DIGEST_PAGE_WORDS * WORD_BYTES)
+#define LINE_BYTES 64
+#define LINE_WORDS (LINE_BYTES / WORD_BYTES)
 
-/* ---- Host memory ---- */
-
-static uint32_t word_keys[DIGEST_PAGE_WORDS];
+/* One more than a page has, because lines_sum_avx2() loads one past those that it uses. */
+static uint32_t word_keys[DIGEST_PAGE_WORDS + 1];
 
 static void word_keys_make(void)
 {
@@ -20,143 +19,103 @@ static void word_keys_make(void)
         word_keys[i] = digest_word_key(i);
 }
 
-__attribute__((always_inline)) static inline uint64_t
-products_sum(const uint8_t *data, const uint32_t *keys, size_t count)
+/* Copies `count` words from byte `at` on, a line's at most, and adds them up by their keys. */
+static inline uint64_t words_sum(const digested_copy *copy, size_t at, const uint32_t *keys,
+                                 size_t count)
 {
+    uint32_t words[LINE_WORDS];
+    memcpy(words, copy->from + at, count * WORD_BYTES);
+    if (copy->to)
+        memcpy(copy->to + at, words, count * WORD_BYTES);
     uint64_t sum = 0;
-    for (size_t i = 0; i < count; i++) {
-        uint32_t word;
-        memcpy(&word, data + i * WORD_BYTES, WORD_BYTES);
-        sum += (uint64_t)word * keys[i];
-    }
+    for (size_t i = 0; i < count; i++)
+        sum += (uint64_t)words[i] * keys[i];
     return sum;
 }
 
 #ifdef __x86_64__
-/* At -O2, GCC vectorises a loop only if it can see that its length is a multiple of the vector's.
- */
-__attribute__((target("avx2"))) static uint64_t vectors_sum(const uint8_t *data,
-                                                            const uint32_t *keys, size_t count)
+#include <immintrin.h>
+
+/* The sanitizers do not see stores that bypass the cache. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define MAY_STREAM false
+#else
+#define MAY_STREAM true
+#endif
+
+__attribute__((target("avx2"))) static uint64_t lines_sum_avx2(const digested_copy *copy, size_t at,
+                                                               const uint32_t *keys, size_t lines)
 {
-    size_t whole = count / 8 * 8;
-    return products_sum(data, keys, whole) +
-           products_sum(data + whole * WORD_BYTES, keys + whole, count % 8);
+    const uint8_t *from = copy->from, *ahead = copy->ahead;
+    uint8_t *to = copy->to;
+    bool streams = MAY_STREAM && copy->streams && to && (uintptr_t)(to + at) % 16 == 0;
+    __m256i even = _mm256_setzero_si256(), odd = even;
+    for (size_t end = at + lines * LINE_BYTES; at < end;) {
+        __builtin_prefetch(ahead + at);
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++, at += 32, keys += 8) {
+            __m256i words = _mm256_loadu_si256((const __m256i *)(from + at));
+            __asm__("" : "+x"(words)); /* or the compiler might load them again for each use */
+            if (streams) {
+                _mm_stream_si128((__m128i *)(to + at), _mm256_castsi256_si128(words));
+                _mm_stream_si128((__m128i *)(to + at) + 1, _mm256_extracti128_si256(words, 1));
+            } else if (to) {
+                _mm256_storeu_si256((__m256i *)(to + at), words);
+            }
+            /* Each multiplication takes every second word. */
+            __m256i even_keys = _mm256_loadu_si256((const __m256i *)keys);
+            __m256i odd_keys = _mm256_loadu_si256((const __m256i *)(keys + 1));
+            even = _mm256_add_epi64(even, _mm256_mul_epu32(words, even_keys));
+            odd = _mm256_add_epi64(odd, _mm256_mul_epu32(_mm256_srli_epi64(words, 32), odd_keys));
+        }
+    }
+    uint64_t sums[4];
+    _mm256_storeu_si256((__m256i *)sums, _mm256_add_epi64(even, odd));
+    return sums[0] + sums[1] + sums[2] + sums[3];
 }
 #endif
 
-static uint64_t words_sum(const uint8_t *data, const uint32_t *keys, size_t count)
+static uint64_t lines_sum(const digested_copy *copy, size_t at, const uint32_t *keys, size_t lines)
 {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2"))
-        return vectors_sum(data, keys, count);
+        return lines_sum_avx2(copy, at, keys, lines);
 #endif
-    return products_sum(data, keys, count);
-}
-
-static uint64_t row_digest(const uint8_t *data, uint64_t bytes, uint64_t position)
-{
     uint64_t sum = 0;
-    for (uint64_t step; bytes; data += step, position += step, bytes -= step) {
-        if (position % WORD_BYTES || bytes < WORD_BYTES) {
-            step = 1;
-            sum += digest_term(*data, position);
-            continue;
-        }
-        size_t in_page = position % PAGE_BYTES,
-               words = MIN(bytes, PAGE_BYTES - in_page) / WORD_BYTES;
-        step = words * WORD_BYTES;
-        sum += words_sum(data, &word_keys[in_page / WORD_BYTES], words) *
-               digest_page_key(position / PAGE_BYTES);
-    }
+    for (size_t i = 0; i < lines; i++)
+        sum += words_sum(copy, at + i * LINE_BYTES, keys + i * LINE_WORDS, LINE_WORDS);
     return sum;
 }
 
-/* ---- GPU memory ---- */
-
-static covey_status pieces_flush(digester *digest)
+uint64_t bytes_copy_and_digest(digested_copy copy)
 {
-    gpu_task task = {.kind = GPU_DIGEST,
-                     .device = digest->device,
-                     .pieces = digest->pieces,
-                     .count = digest->piece_count};
-    digest->piece_count = 0;
-    if (task.count)
-        COVEY_TRY(gpu_task_run(&task));
-    digest->sum += task.digest;
-    return COVEY_OK;
-}
-
-static covey_status piece_add(digester *digest, covey_device device, gpu_piece piece)
-{
-    if (digest->piece_count == DIGEST_PIECES || device != digest->device)
-        COVEY_TRY(pieces_flush(digest));
-    digest->device = device;
-    digest->pieces[digest->piece_count++] = piece;
-    return COVEY_OK;
-}
-
-/* ---- Boxes ---- */
-
-/* The rows from stride number `depth` inwards. The pattern's remote side gives the positions. */
-static covey_status rows_add(digester *digest, covey_device device, const row_pattern *rows,
-                             size_t depth, const uint8_t *data, uint64_t position)
-{
-    covey_stride step = depth < rows->stride_count ? rows->strides[depth] : (covey_stride){1, 0, 0};
-    bool innermost = depth + 1 >= rows->stride_count;
-    if (innermost && device != COVEY_HOST) {
-        /* The digest kernel shares the copy kernel's pieces, and reads `to` as a position. */
-        void *place = (void *)(uintptr_t)position; /* NOLINT(performance-no-int-to-ptr) */
-        return piece_add(
-            digest, device,
-            (gpu_piece){place, data, rows->bytes, step.count, step.remote, step.local});
+    static pthread_once_t made = PTHREAD_ONCE_INIT;
+    (void)pthread_once(&made, word_keys_make);
+    uint64_t digest = 0;
+    for (size_t at = 0; at < copy.bytes;) {
+        uint64_t position = copy.position + at, in_page = position % DIGEST_PAGE_BYTES;
+        size_t words = MIN(copy.bytes - at, DIGEST_PAGE_BYTES - in_page) / WORD_BYTES;
+        if (position % WORD_BYTES || !words) {
+            uint8_t byte = copy.from[at];
+            if (copy.to)
+                copy.to[at] = byte;
+            digest += digest_term(byte, position);
+            at++;
+            continue;
+        }
+        const uint32_t *keys = &word_keys[in_page / WORD_BYTES];
+        size_t lines = words / LINE_WORDS, rest = words % LINE_WORDS;
+        uint64_t sum = lines ? lines_sum(&copy, at, keys, lines) : 0;
+        if (rest)
+            sum += words_sum(&copy, at + lines * LINE_BYTES, keys + lines * LINE_WORDS, rest);
+        digest += sum * digest_page_key(position / DIGEST_PAGE_BYTES);
+        at += words * WORD_BYTES;
     }
-    for (uint64_t i = 0; i < step.count; i++) {
-        const uint8_t *row = data + i * step.local;
-        if (innermost)
-            digest->sum += row_digest(row, rows->bytes, position + i * step.remote);
-        else
-            COVEY_TRY(rows_add(digest, device, rows, depth + 1, row, position + i * step.remote));
-    }
-    return COVEY_OK;
+    return digest;
 }
 
-covey_status digest_add(digester *digest, const covey_block *block, const box *area)
+uint64_t bytes_digest(const void *data, size_t bytes, uint64_t position)
 {
-    static pthread_once_t keys_made = PTHREAD_ONCE_INIT;
-    (void)pthread_once(&keys_made, word_keys_make);
-    if (!box_elements(area, block->layout.dims))
-        return COVEY_OK;
-    /* A tensor starts on a page, far enough below 2^63 that no position wraps. */
-    uint64_t first_position = (name_hash(block->name) >> 14) * PAGE_BYTES;
-    placement here = block_placement(block, 0), whole = packed_whole(block, first_position);
-    row_pattern rows;
-    COVEY_TRY(box_rows(block, area, &here, &whole, &rows));
-    return rows_add(digest, covey_buffer_handle(block->buffer)->device, &rows, 0,
-                    (const uint8_t *)block->data + rows.local, rows.remote);
-}
-
-covey_status digest_finish(digester *digest, uint64_t *result)
-{
-    COVEY_TRY(pieces_flush(digest));
-    *result = digest->sum;
-    return COVEY_OK;
-}
-
-covey_status boxes_digest(const covey_block *block, const box *areas, size_t count,
-                          uint64_t *result)
-{
-    digester digest = {0};
-    for (size_t i = 0; i < count; i++)
-        COVEY_TRY(digest_add(&digest, block, &areas[i]));
-    return digest_finish(&digest, result);
-}
-
-covey_status tensors_digest(const covey_tensors *tensors, uint64_t *result)
-{
-    digester digest = {0};
-    for (size_t i = 0; i < tensors->count; i++) {
-        box area = block_box(&tensors->blocks[i]);
-        COVEY_TRY(digest_add(&digest, &tensors->blocks[i], &area));
-    }
-    return digest_finish(&digest, result);
+    return bytes_copy_and_digest(
+        (digested_copy){.from = data, .bytes = bytes, .position = position, .ahead = data});
 }

@@ -95,7 +95,7 @@ uint64_t box_elements(const box *area, uint32_t dims)
 uint64_t block_bytes(const covey_block *block)
 {
     box area = block_box(block);
-    return box_elements(&area, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
+    return box_bytes(&area, block->layout.dims, block->layout.dtype);
 }
 
 static void dense_strides(const int64_t *shape, uint32_t dims, int64_t *strides)
@@ -255,9 +255,11 @@ char *shape_text(const int64_t *shape, uint32_t dims, char text[SHAPE_TEXT_BYTES
 char *box_text(const box *area, uint32_t dims, char text[SHAPE_TEXT_BYTES])
 {
     char *end = stpcpy(text, "[");
-    for (uint32_t i = 0; i < dims; i++)
-        end += sprintf(end, "%s%" PRId64 ":%" PRId64, i ? ", " : "", area->start[i],
-                       area->start[i] + area->shape[i]);
+    for (uint32_t i = 0; i < dims; i++) {
+        int64_t stop; /* wraps for a box that is being refused as too large */
+        (void)__builtin_add_overflow(area->start[i], area->shape[i], &stop);
+        end += sprintf(end, "%s%" PRId64 ":%" PRId64, i ? ", " : "", area->start[i], stop);
+    }
     (void)stpcpy(end, "]");
     return text;
 }

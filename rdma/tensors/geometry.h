@@ -39,6 +39,11 @@ covey_status block_match(const covey_block *local, const covey_block *other, con
 
 uint64_t box_elements(const box *area, uint32_t dims);
 
+static inline uint64_t box_bytes(const box *area, uint32_t dims, covey_dtype dtype)
+{
+    return box_elements(area, dims) * covey_dtype_bits(dtype) / 8;
+}
+
 /* False if they share no element. */
 bool box_intersect(const box *first, const box *second, uint32_t dims, box *shared);
 

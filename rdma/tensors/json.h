@@ -1,6 +1,7 @@
 /*
  * Reading a large JSON object member by member. Jansson takes up to a hundred times a document's
- * size to hold it, so it is given one small value at a time.
+ * size to hold it, so one json_loadb() of a damaged checkpoint's header could use up a host's
+ * memory. It is given one small value at a time instead.
  */
 #pragma once
 

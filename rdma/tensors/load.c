@@ -2,10 +2,10 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
-#include "rdma/tensors/digest.h"
 #include "rdma/tensors/overlap.h"
 #include "rdma/tensors/resolve.h"
 #include "rdma/tensors/set.h"
+#include "rdma/tensors/sweep.h"
 #include "rdma/tensors/values.h"
 
 #include <inttypes.h>
@@ -83,8 +83,11 @@ static covey_status wanted_digest(const wanted_block *wanted, uint64_t *digest)
 {
     covey_block part;
     COVEY_TRY(wanted_locate(wanted, &part, &(placement){0}));
-    box area = block_box(&part);
-    return boxes_digest(&part, &area, 1, digest);
+    sweep_item item = {.from = &part,
+                       .dtype = part.layout.dtype,
+                       .device = block_device(&part),
+                       .area = block_box(&part)};
+    return sweep_once(&item, digest);
 }
 
 typedef struct {

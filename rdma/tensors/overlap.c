@@ -177,14 +177,15 @@ static void target_add_source(target *to, uint64_t source_buffer, const covey_bl
                               uint64_t offset)
 {
     uint32_t dims = to->block.layout.dims, bits = covey_dtype_bits(source->layout.dtype);
+    uint32_t to_bits = covey_dtype_bits(to->block.layout.dtype);
     box wanted = block_box(&to->block), held = block_box(source), shared;
     if (source->layout.dims != dims || !box_intersect(&wanted, &held, dims, &shared))
         return;
     placement here = block_placement(&to->block, 0), there = block_placement(source, 0);
     uint64_t to_bit = to->extent.start * 8, from_bit = offset * 8, shape = bits;
-    bool same_strides = true;
+    bool same_strides = source->layout.dtype == to->block.layout.dtype;
     for (uint32_t i = 0; i < dims; i++) {
-        to_bit += (uint64_t)(shared.start[i] - here.start[i]) * (uint64_t)here.strides[i] * bits;
+        to_bit += (uint64_t)(shared.start[i] - here.start[i]) * (uint64_t)here.strides[i] * to_bits;
         from_bit +=
             (uint64_t)(shared.start[i] - there.start[i]) * (uint64_t)there.strides[i] * bits;
         if (shared.shape[i] == 1)

@@ -1,14 +1,15 @@
 /*
  * Each local block is cut into slabs, so that buckets are of even size, and each slab is covered
- * with the others' blocks of that name. Blocks that offer the same box are replicas, of which the
- * least loaded serves. Offers are taken in order of position, which keeps the uncovered remainder
- * to a few boxes, so the work is in proportion to the number of offers.
+ * with the others' blocks of that name. Blocks that offer the same box are replicas, of which one
+ * serves. Offers are taken in order of position, which keeps the uncovered remainder to a few
+ * boxes, so the work is in proportion to the number of offers.
  */
 #include "rdma/tensors/reshard.h"
 
 #include "base/array.h"
 #include "base/future.h"
 #include "base/status.h"
+#include "rdma/tensors/box_index.h"
 #include "rdma/tensors/overlap.h"
 #include "rdma/tensors/set.h"
 
@@ -19,10 +20,16 @@
 #define BUCKETS_WANTED 256
 #define BUCKET_LEAST_BYTES ((uint64_t)1 << 20)
 
+/* With more local blocks of one name, an index of the others' blocks is quicker than a scan. */
+#define SCANS_MOST 8
+
 /*
  * The others' blocks of one name. There may be half a million in all, so they are packed, and read
- * in order: for each, its other, buffer and offset, then start, length and stride by dimension.
+ * in order: for each, its other, its number there, its buffer and its offset, then start, length
+ * and stride by dimension.
  */
+#define HEAD_NUMBERS 4
+
 typedef struct {
     ARRAY(int64_t) numbers;
     bool skipped; /* the request names other tensors */
@@ -34,8 +41,7 @@ typedef struct {
     box area; /* zero past the tensor's dimensions */
     placement place;
     const covey_handle *handle;
-    size_t other;
-    bool in_doubt;
+    size_t other, block;
 } offer;
 
 typedef ARRAY(box) box_array;
@@ -49,32 +55,41 @@ typedef struct {
     uint64_t *loads;         /* bytes, by other */
     block_overlap *overlaps; /* by local block, in a read */
 
+    /* Of the name being planned. `index` is all zero unless it has many local blocks. */
+    const named_blocks *list;
+    uint32_t dims;
+    box_index index;
+
     ARRAY(offer) offers;
     box_array uncovered, scratch;
 
     ARRAY(covey_range) ranges;
-    ARRAY(bucket_start) buckets;
-    ARRAY(doubtful_box) doubts;
+    ARRAY(uint32_t) buckets;
+    bool doubtful;
     uint64_t bytes, bucket_bytes, bucket_filled;
 } resharder;
 
 /* ---- Offers ---- */
 
-static covey_status index_block(resharder *self, size_t other, const Covey__Block *message,
-                                bool tied)
+static covey_status index_block(resharder *self, size_t other, size_t number, bool tied)
 {
+    const Covey__Block *message = self->request->others[other]->blocks[number];
     size_t position = tensors_position(self->local, message->name);
     named_blocks *list = &self->named[position];
     if (position == self->local->count || list->skipped)
         return COVEY_OK;
     covey_block theirs;
     COVEY_TRY(block_from_message(message, &theirs));
-    COVEY_TRY(block_match(self->local->order[position].block, &theirs, self->request->where));
+    const covey_block *ours = self->local->order[position].block;
+    if (self->request->only_pieces)
+        theirs.layout.dtype = ours->layout.dtype;
+    COVEY_TRY(block_match(ours, &theirs, self->request->where));
     list->found = true;
     if (tied)
         return COVEY_OK;
     placement place = block_placement(&theirs, message->offset);
     COVEY_TRY(ARRAY_ADD(&list->numbers, (int64_t)other));
+    COVEY_TRY(ARRAY_ADD(&list->numbers, (int64_t)number));
     COVEY_TRY(ARRAY_ADD(&list->numbers, message->buffer));
     COVEY_TRY(ARRAY_ADD(&list->numbers, (int64_t)place.offset));
     for (uint32_t i = 0; i < theirs.layout.dims; i++) {
@@ -106,12 +121,14 @@ static covey_status find_overlaps(resharder *self, const Covey__Tensors *targets
     if (!(*overlaps = arena_array(&self->memory, targets->n_blocks, sizeof **overlaps)))
         return fail_no_memory();
     COVEY_TRY(overlaps_find(&request, *overlaps));
-    for (size_t i = 0; i < targets->n_blocks && !self->request->compares; i++)
-        if ((*overlaps)[i] == OVERLAP_DOUBTFUL)
+    for (size_t i = 0; i < targets->n_blocks && !self->doubtful; i++) {
+        self->doubtful = (*overlaps)[i] == OVERLAP_DOUBTFUL;
+        if (self->doubtful && !self->request->compares)
             return fail(COVEY_INVALID,
                         "tensor \"%s\" shares memory with other elements %s, but their sources do "
                         "not: give it memory of its own, or leave it out with `names`",
                         NAME_TEXT(targets->blocks[i]->name), local ? "here" : self->request->where);
+    }
     return COVEY_OK;
 }
 
@@ -126,8 +143,7 @@ static covey_status index_other(resharder *self, size_t other)
     if (self->request->direction == COVEY_WRITE)
         COVEY_TRY(find_overlaps(self, set, NULL, &overlaps));
     for (size_t i = 0; i < set->n_blocks; i++)
-        COVEY_TRY(
-            index_block(self, other, set->blocks[i], overlaps && overlaps[i] == OVERLAP_TIED));
+        COVEY_TRY(index_block(self, other, i, overlaps && overlaps[i] == OVERLAP_TIED));
     return COVEY_OK;
 }
 
@@ -141,29 +157,58 @@ static int box_order(const void *first_offer, const void *second_offer)
     return memcmp(first->shape, second->shape, sizeof first->shape);
 }
 
-static covey_status gather_offers(resharder *self, const covey_block *block,
-                                  const named_blocks *list)
+static size_t listed_count(const resharder *self)
+{
+    return self->list->numbers.count / (HEAD_NUMBERS + 3 * self->dims);
+}
+
+static const int64_t *listed_numbers(const resharder *self, size_t number)
+{
+    return &self->list->numbers.items[number * (HEAD_NUMBERS + 3 * self->dims)];
+}
+
+static void listed_read(const int64_t *numbers, uint32_t dims, box *held)
+{
+    for (uint32_t i = 0; i < dims; i++) {
+        held->start[i] = numbers[HEAD_NUMBERS + 3 * i];
+        held->shape[i] = numbers[HEAD_NUMBERS + 3 * i + 1];
+    }
+}
+
+static box listed_box(const void *arg, size_t number)
+{
+    const resharder *self = arg;
+    box held = {0};
+    listed_read(listed_numbers(self, number), self->dims, &held);
+    return held;
+}
+
+static covey_status gather_offers(resharder *self, const covey_block *block)
 {
     box wanted = block_box(block), held;
-    uint32_t dims = block->layout.dims;
     bool ordered = true;
     offer next = {0};
     self->offers.count = 0;
-    for (size_t at = 0; at < list->numbers.count; at += 3 + 3 * dims) {
-        const int64_t *numbers = &list->numbers.items[at];
-        for (uint32_t i = 0; i < dims; i++) {
-            next.place.start[i] = held.start[i] = numbers[3 + 3 * i];
-            held.shape[i] = numbers[4 + 3 * i];
-            next.place.strides[i] = numbers[5 + 3 * i];
-        }
-        if (!box_intersect(&wanted, &held, dims, &next.area))
+    size_t at = 0, end = listed_count(self);
+    if (self->index.boxes)
+        box_index_find(&self->index, &wanted, &at, &end);
+    for (; at < end; at++) {
+        const int64_t *numbers =
+            listed_numbers(self, self->index.boxes ? self->index.boxes[at].number : at);
+        listed_read(numbers, self->dims, &held);
+        if (!box_intersect(&wanted, &held, self->dims, &next.area))
             continue;
+        for (uint32_t i = 0; i < self->dims; i++) {
+            next.place.start[i] = held.start[i];
+            next.place.strides[i] = numbers[HEAD_NUMBERS + 3 * i + 2];
+        }
         next.other = (size_t)numbers[0];
-        if ((size_t)numbers[1] >= self->request->others[next.other]->n_buffers)
+        next.block = (size_t)numbers[1];
+        if ((size_t)numbers[2] >= self->request->others[next.other]->n_buffers)
             return fail(COVEY_INVALID, "tensor \"%s\" has no buffer %s", NAME_TEXT(block->name),
                         self->request->where);
-        next.handle = &self->handles[next.other][numbers[1]];
-        next.place.offset = (uint64_t)numbers[2];
+        next.handle = &self->handles[next.other][numbers[2]];
+        next.place.offset = (uint64_t)numbers[3];
         COVEY_TRY(ARRAY_ADD(&self->offers, next));
         const offer *last = &self->offers.items[self->offers.count - 1];
         ordered = ordered && (self->offers.count == 1 || box_order(last - 1, last) <= 0);
@@ -187,6 +232,23 @@ static const offer *least_loaded(const resharder *self, const offer *replicas, s
     return best;
 }
 
+/*
+ * Small replicas may differ from rank to rank, as batch norm's statistics do. Taking them all from
+ * the first rank gives a state that one trainer really had, and spreading them would gain little.
+ */
+#define SPREAD_LEAST_BYTES (256 << 10)
+
+static const offer *choose_replica(const resharder *self, const covey_block *block,
+                                   const offer *replicas, size_t count)
+{
+    if (count > 1 && block_bytes(block) >= SPREAD_LEAST_BYTES)
+        return least_loaded(self, replicas, count);
+    const offer *first = replicas;
+    for (size_t i = 1; i < count; i++)
+        first = replicas[i].other < first->other ? &replicas[i] : first;
+    return first;
+}
+
 /* ---- Covering ---- */
 
 static covey_status add_range(resharder *self, const covey_block *block, const placement *place,
@@ -207,34 +269,30 @@ static covey_status add_range(resharder *self, const covey_block *block, const p
     }
     if (self->ranges.count == UINT32_MAX)
         return fail(COVEY_LIMIT, "the two layouts meet in too many pieces");
-    COVEY_TRY(ARRAY_ADD(&self->ranges, range));
-    uint64_t bytes =
-        box_elements(area, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
+    return ARRAY_ADD(&self->ranges, range);
+}
+
+static covey_status add_piece(resharder *self, size_t position, const placement *place,
+                              const box *area, const offer *from)
+{
+    const reshard_request *request = self->request;
+    const covey_block *block = self->local->order[position].block;
+    bool tied = self->overlaps && self->overlaps[block - self->local->blocks] == OVERLAP_TIED;
+    if (request->on_piece)
+        COVEY_TRY(request->on_piece(
+            request->arg, &(reshard_piece){position, from->other, from->block, area, tied}));
+    if (tied)
+        return COVEY_OK;
+    uint64_t bytes = box_bytes(area, block->layout.dims, block->layout.dtype);
     self->loads[from->other] += bytes;
     self->bytes += bytes;
-    return COVEY_OK;
+    return request->only_pieces ? COVEY_OK : add_range(self, block, place, area, from);
 }
 
-/*
- * Lists the offer's whole box for comparison, once for all its replicas, against the one that
- * served first.
- */
-static covey_status add_doubt(resharder *self, const covey_block *block, bool overlaps,
-                              offer *replicas, const offer *from)
+static covey_status take_offer(resharder *self, size_t position, const placement *place,
+                               const offer *replicas, size_t count)
 {
-    if (!replicas->in_doubt)
-        COVEY_TRY(
-            ARRAY_ADD(&self->doubts, (doubtful_box){block, from->area, from->other, overlaps}));
-    replicas->in_doubt = true;
-    return COVEY_OK;
-}
-
-static covey_status take_offer(resharder *self, const covey_block *block, const placement *place,
-                               offer *replicas, size_t count)
-{
-    uint32_t dims = block->layout.dims;
-    block_overlap overlap =
-        self->overlaps ? self->overlaps[block - self->local->blocks] : OVERLAP_NONE;
+    uint32_t dims = self->dims;
     box_array *left = &self->scratch;
     left->count = 0;
     for (size_t i = 0; i < self->uncovered.count; i++) {
@@ -244,11 +302,9 @@ static covey_status take_offer(resharder *self, const covey_block *block, const 
             COVEY_TRY(ARRAY_ADD(left, *area));
             continue;
         }
-        const offer *from = least_loaded(self, replicas, count);
-        if (overlap != OVERLAP_TIED)
-            COVEY_TRY(add_range(self, block, place, &shared, from));
-        if (overlap == OVERLAP_DOUBTFUL || self->request->doubts_all)
-            COVEY_TRY(add_doubt(self, block, overlap == OVERLAP_DOUBTFUL, replicas, from));
+        const covey_block *block = self->local->order[position].block;
+        COVEY_TRY(add_piece(self, position, place, &shared,
+                            choose_replica(self, block, replicas, count)));
         box parts[2 * COVEY_MAX_DIMS];
         for (size_t part = 0, end = box_remainder(*area, &shared, dims, parts); part < end; part++)
             COVEY_TRY(ARRAY_ADD(left, parts[part]));
@@ -259,8 +315,9 @@ static covey_status take_offer(resharder *self, const covey_block *block, const 
     return COVEY_OK;
 }
 
-static covey_status cover_slab(resharder *self, const covey_block *block, const box *slab)
+static covey_status cover_slab(resharder *self, size_t position, const box *slab)
 {
+    const covey_block *block = self->local->order[position].block;
     placement place = block_placement(block, block_offset(block));
     offer *offers = self->offers.items;
     self->uncovered.count = 0;
@@ -268,7 +325,7 @@ static covey_status cover_slab(resharder *self, const covey_block *block, const 
     for (size_t i = 0, end = 0; i < self->offers.count && self->uncovered.count; i = end) {
         while (++end < self->offers.count && box_order(&offers[i], &offers[end]) == 0)
             continue;
-        COVEY_TRY(take_offer(self, block, &place, &offers[i], end - i));
+        COVEY_TRY(take_offer(self, position, &place, &offers[i], end - i));
     }
     char text[SHAPE_TEXT_BYTES];
     if (self->uncovered.count && self->request->all)
@@ -291,20 +348,17 @@ static covey_status add_slab(resharder *self, size_t position, const box *slab)
 {
     const covey_block *block = self->local->order[position].block;
     if (self->bucket_filled >= self->bucket_bytes) {
-        uint32_t cut = cut_dimension(block);
-        COVEY_TRY(ARRAY_ADD(&self->buckets, (bucket_start){(uint32_t)self->ranges.count, position,
-                                                           slab->start[cut] - block->start[cut]}));
+        COVEY_TRY(ARRAY_ADD(&self->buckets, (uint32_t)self->ranges.count));
         self->bucket_filled = 0;
     }
-    self->bucket_filled +=
-        box_elements(slab, block->layout.dims) * covey_dtype_bits(block->layout.dtype) / 8;
-    return cover_slab(self, block, slab);
+    self->bucket_filled += box_bytes(slab, block->layout.dims, block->layout.dtype);
+    return cover_slab(self, position, slab);
 }
 
-static covey_status plan_block(resharder *self, size_t position, const named_blocks *list)
+static covey_status plan_block(resharder *self, size_t position)
 {
     const covey_block *block = self->local->order[position].block;
-    COVEY_TRY(gather_offers(self, block, list));
+    COVEY_TRY(gather_offers(self, block));
     box slab = block_box(block);
     uint64_t slabs = block_bytes(block) / self->bucket_bytes;
     if (slabs < 2)
@@ -319,6 +373,21 @@ static covey_status plan_block(resharder *self, size_t position, const named_blo
         COVEY_TRY(add_slab(self, position, &slab));
     }
     return COVEY_OK;
+}
+
+/* Plans the blocks from position `first` to `end` - 1, which are those of one name. */
+static covey_status plan_name(resharder *self, size_t first, size_t end)
+{
+    self->list = &self->named[first];
+    self->dims = self->local->order[first].block->layout.dims;
+    if (end - first > SCANS_MOST)
+        COVEY_TRY(box_index_create(listed_count(self), self->dims, listed_box, self, &self->index));
+    covey_status status = COVEY_OK;
+    for (size_t i = first; i < end && status == COVEY_OK; i++)
+        status = plan_block(self, i);
+    free(self->index.boxes);
+    self->index = (box_index){0};
+    return status;
 }
 
 /* ---- The whole set ---- */
@@ -354,19 +423,16 @@ static covey_status plan_set(resharder *self)
     if (request->direction == COVEY_READ)
         COVEY_TRY(find_overlaps(self, &local->description, local->blocks, &self->overlaps));
 
-    COVEY_TRY(ARRAY_ADD(&self->buckets, (bucket_start){0}));
+    COVEY_TRY(ARRAY_ADD(&self->buckets, 0));
     for (size_t first = 0, end; first < local->count; first = end) {
         end = tensors_name_end(local, first);
         const named_blocks *list = &self->named[first];
         if (!list->found && !list->skipped && (request->all || request->name_count))
             return fail(COVEY_NOT_FOUND, "there is no tensor \"%s\" %s",
                         NAME_TEXT(local->order[first].block->name), request->where);
-        for (size_t i = first; i < end; i++)
-            COVEY_TRY(plan_block(self, i, list));
+        COVEY_TRY(plan_name(self, first, end));
     }
-    COVEY_TRY(
-        ARRAY_ADD(&self->buckets, (bucket_start){(uint32_t)self->ranges.count, local->count, 0}));
-    return COVEY_OK;
+    return ARRAY_ADD(&self->buckets, (uint32_t)self->ranges.count);
 }
 
 covey_status reshard_create(const covey_tensors *local, const reshard_request *request,
@@ -383,12 +449,8 @@ covey_status reshard_create(const covey_tensors *local, const reshard_request *r
     if (status == COVEY_OK && self.ranges.count)
         status = covey_plan_create(local->transport, request->direction, self.ranges.items,
                                    self.ranges.count, &made);
-    reshard moves = {made,
-                     self.bytes,
-                     self.buckets.items,
-                     (uint32_t)self.buckets.count - 1,
-                     self.doubts.items,
-                     self.doubts.count};
+    reshard moves = {made, self.bytes, self.buckets.items, (uint32_t)self.buckets.count - 1,
+                     self.doubtful};
     if (status == COVEY_OK)
         *result = moves;
     else
@@ -405,17 +467,16 @@ void reshard_clear(reshard *moves)
 {
     covey_plan_destroy(moves->plan);
     free(moves->buckets);
-    free(moves->doubts);
     *moves = (reshard){0};
 }
 
 covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
                           const covey_transfer_options *options)
 {
-    uint32_t start = moves->buckets[first].range, count = moves->buckets[end].range - start;
+    uint32_t start = moves->buckets[first], count = moves->buckets[end] - start;
     if (!count)
         return future_ended(COVEY_OK);
-    if (count == moves->buckets[moves->bucket_count].range)
+    if (count == moves->buckets[moves->bucket_count])
         return covey_plan_run(moves->plan, options);
     uint32_t *indices = calloc(count, sizeof *indices);
     if (!indices)
@@ -425,26 +486,6 @@ covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
     covey_future *run = covey_plan_run_some(moves->plan, indices, count, options);
     free(indices);
     return run;
-}
-
-covey_status reshard_digest(const reshard *moves, const covey_tensors *local, uint32_t first,
-                            uint32_t end, uint64_t *sum)
-{
-    const bucket_start *from = &moves->buckets[first], *to = &moves->buckets[end];
-    digester digest = {.sum = *sum};
-    for (size_t i = from->position; i < to->position + (to->before != 0); i++) {
-        const covey_block *block = local->order[i].block;
-        box area = block_box(block);
-        uint32_t cut = cut_dimension(block);
-        if (i == to->position)
-            area.shape[cut] = to->before;
-        if (i == from->position) {
-            area.start[cut] += from->before;
-            area.shape[cut] -= from->before;
-        }
-        COVEY_TRY(digest_add(&digest, block, &area));
-    }
-    return digest_finish(&digest, sum);
 }
 
 const char *reshard_backend(const covey_future *run)

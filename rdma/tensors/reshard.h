@@ -4,9 +4,17 @@
  */
 #pragma once
 
-#include "rdma/tensors/digest.h"
+#include "rdma/tensors/geometry.h"
 
 #include <covey/tensors.pb-c.h>
+
+/* A box that one local block and one block of an other have in common. */
+typedef struct {
+    size_t position;     /* of the local block, in its set's `order` */
+    size_t other, block; /* the other, and the number of its block */
+    const box *area;
+    bool tied; /* it is not moved, since another piece fills the same memory with the same values */
+} reshard_piece;
 
 typedef struct {
     covey_access direction;
@@ -16,40 +24,25 @@ typedef struct {
     bool all;           /* a local element that no other has is an error */
     char *const *names; /* if there are any, only these, which both sides must have */
     size_t name_count;
-    bool compares;   /* the caller of a read will check `doubts`; otherwise any doubt is an error */
-    bool doubts_all; /* the sources may change during the read, so every box is a doubt */
+    bool compares; /* the caller of a read will check the values if it is `doubtful` */
+
+    /* May be NULL. Sees each piece. */
+    covey_status (*on_piece)(void *arg, const reshard_piece *piece);
+    void *arg;
+    bool only_pieces; /* make no plan, and let dtypes differ */
 } reshard_request;
-
-/* Where a bucket starts: in the plan, and in the local set's `order`. */
-typedef struct {
-    uint32_t range;
-    size_t position;
-    int64_t
-        before; /* how much of that block earlier buckets hold, along the dimension that is cut */
-} bucket_start;
-
-/*
- * A box that must be compared with its source after the read. If it `overlaps`, other elements land
- * in its memory too, and it is right only if their sources hold equal values.
- */
-typedef struct {
-    const covey_block *block;
-    box area;
-    size_t other;
-    bool overlaps;
-} doubtful_box;
 
 /*
  * Each local element is in one range at most. The local set is cut into buckets in a way that
- * depends only on its layout_hash, and bucket b reaches from `buckets[b]` to the next.
+ * depends only on its layout_hash, and bucket b has the ranges from `buckets[b]` to the next.
  */
 typedef struct {
-    covey_plan *plan;
+    covey_plan *plan; /* NULL if there is nothing to move */
     uint64_t bytes;
-    bucket_start *buckets;
+    uint32_t *buckets;
     uint32_t bucket_count;
-    doubtful_box *doubts;
-    size_t doubt_count;
+    /* Different elements land in one place, which is right only if their values are equal. */
+    bool doubtful;
 } reshard;
 
 /* Asks no peer. The result needs neither the request nor its messages. */
@@ -62,10 +55,6 @@ void reshard_clear(reshard *moves);
 /* Moves buckets `first` to `end` - 1. */
 covey_future *reshard_run(const reshard *moves, uint32_t first, uint32_t end,
                           const covey_transfer_options *options);
-
-/* Adds the local values of those buckets to `*sum`. */
-covey_status reshard_digest(const reshard *moves, const covey_tensors *local, uint32_t first,
-                            uint32_t end, uint64_t *sum);
 
 /* The backend of the first peer that a finished run reached; "" if there was none. */
 const char *reshard_backend(const covey_future *run);

@@ -1,5 +1,6 @@
 /* Writing a set as a safetensors file. */
 #include "base/status.h"
+#include "rdma/tensors/box_index.h"
 #include "rdma/tensors/json.h"
 #include "rdma/tensors/replace.h"
 #include "rdma/tensors/resolve.h"
@@ -89,8 +90,39 @@ static covey_status choose_key(file_contents *contents, saved_block *saved, size
     return COVEY_OK;
 }
 
+static box key_box(const void *keys, size_t number)
+{
+    return block_box(((const block_key *)keys)[number].block);
+}
+
+/* A load would not know which of two blocks to take an element from. */
+static covey_status check_apart(const block_key *keys, size_t count)
+{
+    uint32_t dims = keys->block->layout.dims;
+    box_index index;
+    COVEY_TRY(box_index_create(count, dims, key_box, keys, &index));
+    box shared;
+    bool overlap = false;
+    for (size_t i = 0, at, end; i < count && !overlap; i++) {
+        box area = key_box(keys, i);
+        for (box_index_find(&index, &area, &at, &end); at < end && !overlap; at++) {
+            box other = key_box(keys, index.boxes[at].number);
+            overlap = index.boxes[at].number != i && box_intersect(&area, &other, dims, &shared);
+        }
+    }
+    free(index.boxes);
+    char text[SHAPE_TEXT_BYTES];
+    if (overlap)
+        return fail(COVEY_INVALID, "two blocks of tensor \"%s\" both hold %s: save only one",
+                    NAME_TEXT(keys->block->name), box_text(&shared, dims, text));
+    return COVEY_OK;
+}
+
 static covey_status add_tensors(file_contents *contents)
 {
+    for (size_t first = 0, after; first < contents->tensors->count; first = after)
+        if ((after = tensors_name_end(contents->tensors, first)) > first + 1)
+            COVEY_TRY(check_apart(&contents->tensors->order[first], after - first));
     json_int_t end = 0;
     for (size_t i = 0, number = 0; i < contents->tensors->count; i++) {
         saved_block *saved = &contents->blocks[i];
@@ -178,8 +210,8 @@ static covey_status write_values(FILE *file, file_contents *contents)
     for (size_t i = 0; i < contents->tensors->count && status == COVEY_OK; i++) {
         saved_block *saved = &contents->blocks[i];
         placement packed = packed_alone(saved->block);
-        if (writer.checksum)
-            checksum_start(&checksum);
+        if (writer.checksum && (status = checksum_start(&checksum)) != COVEY_OK)
+            break;
         status = values_pass(&stream, saved->block, &packed);
         if (writer.checksum)
             checksum_finish(&checksum, saved->checksum);

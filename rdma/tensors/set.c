@@ -1,6 +1,7 @@
 #include "rdma/tensors/set.h"
 
 #include "base/future.h"
+#include "base/search.h"
 #include "base/status.h"
 #include "rdma/gpu/memory.h"
 #include "rdma/memory/buffer.h"
@@ -64,20 +65,15 @@ static int key_compare(const void *first_key, const void *second_key)
     int order = name_compare(first, second->name_hash, second->block->name);
     if (!order)
         order = memcmp(first->block->start, second->block->start, bytes);
-    return order ? order : memcmp(first->block->layout.shape, second->block->layout.shape, bytes);
+    if (!order)
+        order = memcmp(first->block->layout.shape, second->block->layout.shape, bytes);
+    return order ? order : (first->block > second->block) - (first->block < second->block);
 }
 
 size_t tensors_position(const covey_tensors *tensors, const char *name)
 {
     uint64_t hash = name_hash(name);
-    size_t low = 0, high = tensors->count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (tensors->order[middle].name_hash < hash)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    size_t low = PARTITION_POINT(i, tensors->count, tensors->order[i].name_hash < hash);
     for (; low < tensors->count && tensors->order[low].name_hash == hash; low++)
         if (strcmp(tensors->order[low].block->name, name) == 0)
             return low;
@@ -93,32 +89,14 @@ size_t tensors_name_end(const covey_tensors *tensors, size_t position)
     return position;
 }
 
-static covey_status check_namesakes(const block_key *keys, size_t count)
-{
-    for (size_t i = 1; i < count; i++) {
-        const covey_block *block = keys[i].block;
-        COVEY_TRY(block_match(keys[0].block, block, "in another of its blocks"));
-        box area = block_box(block), shared;
-        for (size_t j = 0; j < i; j++) {
-            box other = block_box(keys[j].block);
-            char text[SHAPE_TEXT_BYTES];
-            if (box_intersect(&area, &other, block->layout.dims, &shared))
-                return fail(COVEY_INVALID, "two blocks of tensor \"%s\" both hold %s",
-                            NAME_TEXT(block->name), box_text(&shared, block->layout.dims, text));
-        }
-    }
-    return COVEY_OK;
-}
-
 static covey_status order_blocks(covey_tensors *tensors)
 {
     for (size_t i = 0; i < tensors->count; i++)
         tensors->order[i] = (block_key){name_hash(tensors->blocks[i].name), &tensors->blocks[i]};
     qsort(tensors->order, tensors->count, sizeof *tensors->order, key_compare);
-    for (size_t i = 0, end; i < tensors->count; i = end) {
-        end = tensors_name_end(tensors, i);
-        COVEY_TRY(check_namesakes(&tensors->order[i], end - i));
-    }
+    for (const block_key *key = tensors->order + 1; key < tensors->order + tensors->count; key++)
+        if (name_compare(key - 1, key->name_hash, key->block->name) == 0)
+            COVEY_TRY(block_match(key[-1].block, key->block, "in another of its blocks"));
     uint64_t layout_hash = 0;
     for (size_t i = 0; i < tensors->count; i++) {
         const covey_block *block = tensors->order[i].block;
@@ -267,9 +245,7 @@ static covey_future *reference_drop(resource *item, covey_duration timeout)
     release_one(tensors->release);
     for (size_t i = 0; i < count; i++)
         drops[i] = covey_buffer_drop(tensors->buffers[i], timeout);
-    covey_future *all = covey_future_join(drops, count);
-    for (size_t i = 0; i < count; i++)
-        covey_future_release(drops[i]);
+    covey_future *all = join_and_release(drops, count);
     arena_clear(&tensors->memory);
     resource_release(item);
     return all;

@@ -55,6 +55,12 @@ size_t tensors_position(const covey_tensors *tensors, const char *name);
 /* The position after the last with the name at `position`. */
 size_t tensors_name_end(const covey_tensors *tensors, size_t position);
 
+/* Of a block that is not empty. */
+static inline covey_device block_device(const covey_block *block)
+{
+    return covey_buffer_handle(block->buffer)->device;
+}
+
 /* Where a block that is not empty starts in its buffer. */
 uint64_t block_offset(const covey_block *block);
 

@@ -1,5 +1,7 @@
 #include "rdma/tensors/shard.h"
 
+#include "base/crypto.h"
+#include "base/libcrypto.h"
 #include "base/status.h"
 #include "rdma/tensors/json.h"
 #include "rdma/tensors/set.h"
@@ -17,23 +19,54 @@
 /* ---- Checksums ---- */
 
 /* A checksum against accidents, so the key is no secret. BLAKE2b would slow a save severalfold. */
-void checksum_start(running_checksum *checksum)
+covey_status checksum_start(running_checksum *checksum)
 {
-    /* This only chooses the fastest code for the CPU; any gives the same checksum. */
-    (void)!sodium_init();
-    (void)crypto_onetimeauth_poly1305_init(checksum, (const uint8_t *)CHECKSUM_KEY);
+    OSSL_LIB_CTX *library;
+    COVEY_TRY(crypto_library(&library));
+    crypto_scope scope;
+    crypto_enter(&scope);
+    EVP_MAC *poly1305 = libcrypto.EVP_MAC_fetch(library, "POLY1305", NULL);
+    EVP_MAC_CTX *mac = poly1305 ? libcrypto.EVP_MAC_CTX_new(poly1305) : NULL;
+    bool started = mac && libcrypto.EVP_MAC_init(mac, (const uint8_t *)CHECKSUM_KEY,
+                                                 sizeof CHECKSUM_KEY - 1, NULL);
+    covey_status status = started ? COVEY_OK : status_never_ok(crypto_fail("start a checksum"));
+    if (started)
+        checksum->mac = mac;
+    else
+        libcrypto.EVP_MAC_CTX_free(mac);
+    libcrypto.EVP_MAC_free(poly1305);
+    crypto_leave(&scope);
+    return status;
 }
 
+/* Once it has its key, Poly1305 only computes, and cannot fail. */
 void checksum_add(running_checksum *checksum, const void *bytes, size_t length)
 {
-    (void)crypto_onetimeauth_poly1305_update(checksum, bytes, length);
+    (void)libcrypto.EVP_MAC_update(checksum->mac, bytes, length);
 }
 
 void checksum_finish(running_checksum *checksum, char text[CHECKSUM_DIGITS + 1])
 {
     uint8_t bytes[CHECKSUM_DIGITS / 2];
-    (void)crypto_onetimeauth_poly1305_final(checksum, bytes);
-    (void)sodium_bin2hex(text, CHECKSUM_DIGITS + 1, bytes, sizeof bytes);
+    (void)libcrypto.EVP_MAC_final(checksum->mac, bytes, &(size_t){0}, sizeof bytes);
+    libcrypto.EVP_MAC_CTX_free(checksum->mac);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        (void)snprintf(text + 2 * i, 3, "%02x", bytes[i]);
+}
+
+static covey_status range_checksum(int fd, uint64_t begin, uint64_t end, void *window,
+                                   char text[CHECKSUM_DIGITS + 1])
+{
+    running_checksum checksum;
+    COVEY_TRY(checksum_start(&checksum));
+    covey_status status = COVEY_OK;
+    for (uint64_t at = begin, bytes; at < end && status == COVEY_OK; at += bytes) {
+        bytes = end - at < CHECKSUM_READ_BYTES ? end - at : CHECKSUM_READ_BYTES;
+        if ((status = file_read(fd, window, bytes, at)) == COVEY_OK)
+            checksum_add(&checksum, window, bytes);
+    }
+    checksum_finish(&checksum, text);
+    return status;
 }
 
 static covey_status entry_checksum(const checkpoint_entry *entry, char text[CHECKSUM_DIGITS + 1])
@@ -46,14 +79,8 @@ static covey_status entry_checksum(const checkpoint_entry *entry, char text[CHEC
     COVEY_TRY(blame_file(entry->file->path, file_open(entry->file->path, &(struct stat){0}, &fd)));
     void *window = malloc(CHECKSUM_READ_BYTES);
     covey_status status = window ? checkpoint_file_check(entry->file, fd) : fail_no_memory();
-    running_checksum checksum;
-    checksum_start(&checksum);
-    for (uint64_t at = entry->begin, bytes; at < entry->end && status == COVEY_OK; at += bytes) {
-        bytes = entry->end - at < CHECKSUM_READ_BYTES ? entry->end - at : CHECKSUM_READ_BYTES;
-        if ((status = file_read(fd, window, bytes, at)) == COVEY_OK)
-            checksum_add(&checksum, window, bytes);
-    }
-    checksum_finish(&checksum, text);
+    if (status == COVEY_OK)
+        status = range_checksum(fd, entry->begin, entry->end, window, text);
     free(window);
     close(fd);
     return blame_file(entry->file->path, status);

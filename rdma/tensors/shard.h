@@ -1,13 +1,13 @@
 /*
  * Shards: files that hold blocks of larger tensors, and record where each belongs. The record is
  * stored data, whose format docs/tensors.md gives. Its "digest" member is called a checksum here,
- * to tell it from digest.h's, which is never stored.
+ * to tell it from sweep.h's, which is never stored.
  */
 #pragma once
 
 #include "rdma/tensors/checkpoint.h"
 
-#include <sodium.h>
+#include <openssl/types.h>
 
 #define SHARD_KEY "covey.shard"
 
@@ -18,9 +18,12 @@
 
 #define CHECKSUM_DIGITS 32
 
-typedef crypto_onetimeauth_poly1305_state running_checksum;
+typedef struct {
+    EVP_MAC_CTX *mac;
+} running_checksum;
 
-void checksum_start(running_checksum *checksum);
+/* If it starts, it must be finished, which frees it. */
+covey_status checksum_start(running_checksum *checksum);
 void checksum_add(running_checksum *checksum, const void *bytes, size_t length);
 void checksum_finish(running_checksum *checksum, char text[CHECKSUM_DIGITS + 1]);
 

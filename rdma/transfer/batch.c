@@ -5,29 +5,13 @@
 /* How many lane failures one batch may suffer before its transfer fails. */
 #define MOST_ATTEMPTS 8
 
-typedef struct {
-    covey_batch work;
-    peer_transfer *peer_run;
-    peer_link *link;
-    list_node node;   /* in the peer transfer */
-    list_node failed; /* in the link, after its lane failed */
-    work_item submission;
-    int lane;
-    void *lane_object;
-    uint64_t epoch;
-    unsigned attempts;
-    bool counted; /* batch_count_attempt() has seen the latest failure */
-    const covey_selection *selection;
-    covey_piece pieces[];
-} batch;
-
 /* ---- Splitting ---- */
 
-static covey_piece item_at(const peer_transfer *peer_run, size_t item)
+static covey_piece item_at(const struct peer_transfer *peer_transfer, size_t item)
 {
-    const segment_pick *pick = &peer_run->run->picks[peer_run->segment];
+    const segment_pick *pick = &peer_transfer->transfer->picks[peer_transfer->segment];
     const covey_selection *selection = &pick->selection;
-    const covey_piece *pieces = peer_run->path->all.pieces;
+    const covey_piece *pieces = peer_transfer->path->all.pieces;
     if (!selection->local_rows)
         return pieces[pick->whole ? item : selection->indices[item]];
     covey_piece page = pieces[item / selection->count];
@@ -75,20 +59,21 @@ static covey_piece cursor_take(piece_cursor *cursor, covey_piece next, uint64_t 
 }
 
 /* An upper bound on what pieces_take() returns. */
-static size_t pieces_bound(const peer_transfer *peer_run, const covey_link_limits *limits)
+static size_t pieces_bound(const struct peer_transfer *peer_transfer,
+                           const covey_link_limits *limits)
 {
-    size_t left = peer_run->cursor.items - peer_run->cursor.item + 2;
+    size_t left = peer_transfer->cursor.items - peer_transfer->cursor.item + 2;
     return left < limits->batch_pieces ? left : limits->batch_pieces;
 }
 
-size_t pieces_take(peer_transfer *peer_run, const covey_link_limits *limits, covey_piece *pieces,
-                   uint64_t *bytes)
+size_t pieces_take(struct peer_transfer *peer_transfer, const covey_link_limits *limits,
+                   covey_piece *pieces, uint64_t *bytes)
 {
-    piece_cursor *cursor = &peer_run->cursor;
-    size_t count = 0, most = pieces_bound(peer_run, limits);
+    piece_cursor *cursor = &peer_transfer->cursor;
+    size_t count = 0, most = pieces_bound(peer_transfer, limits);
     uint64_t bytes_left = limits->batch_bytes, rows_left = limits->batch_rows;
     while (count < most && cursor->item < cursor->items && bytes_left && rows_left) {
-        covey_piece next = item_at(peer_run, cursor->item);
+        covey_piece next = item_at(peer_transfer, cursor->item);
         if (count && next.bytes > bytes_left && next.bytes <= limits->batch_bytes)
             break;
         next = cursor_take(cursor, next, bytes_left, rows_left);
@@ -105,30 +90,31 @@ size_t pieces_take(peer_transfer *peer_run, const covey_link_limits *limits, cov
 
 /* ---- Completing ---- */
 
-static void batch_free(batch *sent)
+static void batch_free(transfer_batch *sent)
 {
     list_remove(&sent->node);
     list_remove(&sent->failed);
-    if (list_empty(&sent->peer_run->in_flight))
-        peer_transfer_wake(sent->peer_run);
-    free(sent);
+    if (list_empty(&sent->peer_transfer->in_flight))
+        peer_transfer_wake(sent->peer_transfer);
+    pool_free(sent, sent->allocated_bytes);
 }
 
-static void batch_fail(batch *sent, covey_status status)
+static void batch_fail(transfer_batch *sent, covey_status status)
 {
-    const kept_error *broken = &sent->peer_run->path->broken;
-    peer_transfer_fail(sent->peer_run, broken->status != COVEY_OK
-                                           ? kept_raise(broken)
-                                           : fail(status, "%s to %s: %s", sent->link->table->name,
-                                                  sent->link->remote->name, error_for(status)));
+    const kept_error *broken = &sent->peer_transfer->path->broken;
+    peer_transfer_resume(sent->peer_transfer,
+                         broken->status != COVEY_OK
+                             ? kept_raise(broken)
+                             : fail(status, "%s to %s: %s", sent->link->table->name,
+                                    sent->link->remote->name, error_for(status)));
 }
 
-static void batch_return(batch *sent, covey_status status)
+void batch_return(transfer_batch *sent, covey_status status)
 {
-    peer_transfer *peer_run = sent->peer_run;
+    struct peer_transfer *peer_transfer = sent->peer_transfer;
     peer_link *link = sent->link;
     link_lane *lane = &link->lanes[sent->lane];
-    bool is_atomic = transfer_is_atomic(peer_run->run);
+    bool is_atomic = transfer_is_atomic(peer_transfer->transfer);
     lane->batches--;
     lane->bytes -= sent->work.bytes;
     step_schedule(link->remote->transport, &link->pump);
@@ -144,13 +130,14 @@ static void batch_return(batch *sent, covey_status status)
     }
     if (status == COVEY_OK) {
         lane->faults = 0;
-        peer_run->bytes_done += sent->work.bytes;
-        *(peer_run->path->writes ? &link->bytes_written : &link->bytes_read) += sent->work.bytes;
-        peer_run->run->previous = sent->work.previous;
+        peer_transfer->bytes_done += sent->work.bytes;
+        *(peer_transfer->path->writes ? &link->bytes_written : &link->bytes_read) +=
+            sent->work.bytes;
+        peer_transfer->transfer->previous = sent->work.previous;
     } else if (status == COVEY_NOT_IMPLEMENTED && is_atomic &&
-               peer_run->result.status == COVEY_OK &&
+               peer_transfer->result.status == COVEY_OK &&
                (link->table->flags & COVEY_BACKEND_OWNER_ATOMICS)) {
-        peer_transfer_fail(peer_run, peer_transfer_ask_owner(peer_run));
+        peer_transfer_resume(peer_transfer, peer_transfer_ask_owner(peer_transfer));
     } else {
         if (lane->state == LANE_BROKEN && lane->epoch == sent->epoch)
             lane_mark_deliberate(lane);
@@ -161,7 +148,7 @@ static void batch_return(batch *sent, covey_status status)
 
 static void on_batch_done(covey_batch *work, covey_status status)
 {
-    batch *sent = CONTAINER_OF(work, batch, work);
+    transfer_batch *sent = CONTAINER_OF(work, transfer_batch, work);
     covey_transport *transport = sent->link->remote->transport;
     transport_lock(transport);
     batch_return(sent, status);
@@ -170,26 +157,22 @@ static void on_batch_done(covey_batch *work, covey_status status)
 
 /* ---- Sending ---- */
 
-static covey_status backend_submit(batch *sent)
+covey_status batch_call_backend(transfer_batch *sent)
 {
     const covey_backend *table = sent->link->table;
-    const transfer_path *path = sent->peer_run->path;
+    const transfer_path *path = sent->peer_transfer->path;
     void *link = sent->link->object;
     error_clear();
     if (path->is_prepared)
         return table->run(link, path->prepared, sent->selection, &sent->work);
-    if (transfer_is_atomic(sent->peer_run->run))
+    if (transfer_is_atomic(sent->peer_transfer->transfer))
         return table->atomic(link, sent->lane_object, &sent->work);
     return (path->writes ? table->write : table->read)(link, sent->lane_object, &sent->work);
 }
 
-static void batch_submit(work_item *work)
+void batch_submitted(transfer_batch *sent, peer_link *link, link_lane *lane, covey_status status)
 {
-    batch *sent = CONTAINER_OF(work, batch, submission);
-    peer_link *link = sent->link;
     covey_transport *transport = link->remote->transport;
-    link_lane *lane = &link->lanes[sent->lane];
-    covey_status status = backend_submit(sent);
     transport_lock(transport);
     if (status != COVEY_PENDING)
         batch_return(sent, status);
@@ -199,25 +182,36 @@ static void batch_submit(work_item *work)
     transport_unlock(transport);
 }
 
-static bool peer_transfer_is_small(const peer_transfer *peer_run)
+static void batch_submit(work_item *work)
 {
-    return peer_run->bytes <= INLINE_BYTES;
+    transfer_batch *sent = CONTAINER_OF(work, transfer_batch, submission);
+    peer_link *link = sent->link;
+    link_lane *lane = &link->lanes[sent->lane];
+    batch_submitted(sent, link, lane, batch_call_backend(sent));
 }
 
-static covey_status batch_send(batch *sent, int index)
+static bool peer_transfer_is_small(const struct peer_transfer *peer_transfer)
+{
+    return peer_transfer->bytes <= INLINE_BYTES;
+}
+
+/* Takes over the place on the lane that peer_transfer_choose_lane() has reserved. */
+static covey_status batch_send(transfer_batch *sent, int index)
 {
     peer_link *link = sent->link;
     covey_transport *transport = link->remote->transport;
     bool long_copy =
-        (link->table->flags & COVEY_BACKEND_COPIES) && !peer_transfer_is_small(sent->peer_run);
+        (link->table->flags & COVEY_BACKEND_COPIES) && !peer_transfer_is_small(sent->peer_transfer);
     bool elsewhere = long_copy || loop_is_current(transport->loop);
-    if (elsewhere)
-        COVEY_TRY(work_ensure(&transport->copiers));
     link_lane *lane = &link->lanes[index];
+    covey_status status = elsewhere ? work_ensure(&transport->copiers) : COVEY_OK;
+    if (status != COVEY_OK) {
+        lane->batches--;
+        return status;
+    }
     sent->lane = index;
     sent->lane_object = lane->object;
     sent->epoch = lane->epoch;
-    lane->batches++;
     lane->submitting++;
     lane->bytes += sent->work.bytes;
     peer_hold(link->remote);
@@ -228,44 +222,59 @@ static covey_status batch_send(batch *sent, int index)
     return COVEY_OK;
 }
 
-static bool is_batch_of(work_item *work, void *run)
+static bool is_batch_of(work_item *work, void *transfer)
 {
-    return CONTAINER_OF(work, batch, submission)->peer_run->run == run;
+    return CONTAINER_OF(work, transfer_batch, submission)->peer_transfer->transfer == transfer;
 }
 
-bool batch_steal(transfer *run)
+bool batch_steal(struct transfer *transfer)
 {
-    work_item *work = work_steal(&run->op.transport->copiers, is_batch_of, run);
+    work_item *work = work_steal(&transfer->op.transport->copiers, is_batch_of, transfer);
     if (work)
         batch_submit(work);
     return work != NULL;
 }
 
-static covey_status batch_create(peer_transfer *peer_run, int lane)
+transfer_batch *batch_allocate(struct peer_transfer *peer_transfer, size_t pieces)
 {
-    const transfer_path *path = peer_run->path;
-    const transfer *run = peer_run->run;
-    const segment_pick *pick = &run->picks[peer_run->segment];
-    size_t most = path->is_prepared ? 0 : pieces_bound(peer_run, &path->link->limits);
-    batch *sent = malloc(sizeof *sent + most * sizeof(covey_piece));
+    const transfer_path *path = peer_transfer->path;
+    size_t bytes = sizeof(transfer_batch) + pieces * sizeof(covey_piece);
+    transfer_batch *sent = pool_alloc(bytes);
     if (!sent)
+        return NULL;
+    *sent = (transfer_batch){.work = path->all,
+                             .peer_transfer = peer_transfer,
+                             .link = path->link,
+                             .allocated_bytes = bytes};
+    list_init(&sent->failed);
+    list_append(&peer_transfer->in_flight, &sent->node);
+    return sent;
+}
+
+static covey_status batch_create(struct peer_transfer *peer_transfer, int lane)
+{
+    const transfer_path *path = peer_transfer->path;
+    const struct transfer *transfer = peer_transfer->transfer;
+    const segment_pick *pick = &transfer->picks[peer_transfer->segment];
+    size_t most = path->is_prepared ? 0 : pieces_bound(peer_transfer, &path->link->limits);
+    transfer_batch *sent = batch_allocate(peer_transfer, most);
+    if (!sent) {
+        path->link->lanes[lane].batches--;
         return fail_no_memory();
-    *sent = (batch){.work = path->all, .peer_run = peer_run, .link = path->link};
+    }
     covey_batch *work = &sent->work;
     work->bytes = work->transfer_bytes = pick->bytes;
-    work->atomic = run->atomic;
-    work->operand = run->operand;
-    work->expected = run->expected;
+    work->atomic = transfer->atomic;
+    work->operand = transfer->operand;
+    work->expected = transfer->expected;
     work->done = on_batch_done;
     if (path->is_prepared) {
         sent->selection = pick->whole ? NULL : &pick->selection;
-        peer_run->cursor.item = peer_run->cursor.items;
+        peer_transfer->cursor.item = peer_transfer->cursor.items;
     } else {
         work->pieces = sent->pieces;
-        work->count = pieces_take(peer_run, &path->link->limits, sent->pieces, &work->bytes);
+        work->count = pieces_take(peer_transfer, &path->link->limits, sent->pieces, &work->bytes);
     }
-    list_init(&sent->failed);
-    list_append(&peer_run->in_flight, &sent->node);
     covey_status status = batch_send(sent, lane);
     if (status != COVEY_OK)
         batch_free(sent);
@@ -273,18 +282,21 @@ static covey_status batch_create(peer_transfer *peer_run, int lane)
 }
 
 /*
- * Bulk transfers leave one place free on each lane, so that a small one need not wait behind them.
- * A small copy runs on the caller's thread, and so is not limited at all.
+ * Reserves a place on a lane. Bulk transfers leave one free on each, so that a small one need not
+ * wait behind them.
  */
-static covey_status peer_transfer_choose_lane(const peer_transfer *peer_run, int *lane)
+static covey_status peer_transfer_choose_lane(const struct peer_transfer *peer_transfer, int *lane)
 {
-    peer_link *link = peer_run->path->link;
+    peer_link *link = peer_transfer->path->link;
     uint32_t depth = link->limits.depth;
-    if (peer_transfer_is_small(peer_run) && (link->table->flags & COVEY_BACKEND_COPIES))
-        depth = UINT32_MAX;
-    else if (!peer_transfer_is_small(peer_run) && depth > 2)
+    if (peer_transfer_is_small(peer_transfer))
+        depth = small_batch_depth(link);
+    else if (depth > 2)
         depth--;
-    covey_status status = lane_choose(link, peer_run->path->lanes, depth, lane);
+    covey_status status;
+    do /* a fast transfer may take the place first */
+        status = lane_choose(link, peer_transfer->path->lanes, depth, lane);
+    while (status == COVEY_OK && !lane_reserve(&link->lanes[*lane], depth));
     if (status == COVEY_OK || status == COVEY_PENDING)
         return status;
     return fail(status, "%s to %s: %s", link->table->name, link->remote->name, covey_error());
@@ -294,22 +306,23 @@ static covey_status peer_transfer_choose_lane(const peer_transfer *peer_run, int
 static void queue_pump(list_node *queue)
 {
     while (!list_empty(queue)) {
-        peer_transfer *peer_run = CONTAINER_OF(queue->next, peer_transfer, queued);
+        struct peer_transfer *peer_transfer =
+            CONTAINER_OF(queue->next, struct peer_transfer, queued);
         int lane;
-        covey_status status = peer_run->result.status;
+        covey_status status = peer_transfer->result.status;
         if (status == COVEY_OK)
-            status = kept_raise(&peer_run->path->broken);
+            status = kept_raise(&peer_transfer->path->broken);
         if (status == COVEY_OK)
-            status = peer_transfer_choose_lane(peer_run, &lane);
+            status = peer_transfer_choose_lane(peer_transfer, &lane);
         if (status == COVEY_PENDING)
             return;
         if (status == COVEY_OK)
-            status = batch_create(peer_run, lane);
-        list_remove(&peer_run->queued);
+            status = batch_create(peer_transfer, lane);
+        list_remove(&peer_transfer->queued);
         if (status != COVEY_OK)
-            peer_transfer_fail(peer_run, status);
-        else if (peer_run->cursor.item < peer_run->cursor.items)
-            list_append(queue, &peer_run->queued);
+            peer_transfer_resume(peer_transfer, status);
+        else if (peer_transfer->cursor.item < peer_transfer->cursor.items)
+            list_append(queue, &peer_transfer->queued);
     }
 }
 
@@ -317,7 +330,7 @@ static void queue_pump(list_node *queue)
  * Counts a failure against the batch, unless the lane was closed deliberately. Call only once both
  * ends have closed it, because either end may be the one that knows.
  */
-static void batch_count_attempt(batch *sent, const link_lane *closed)
+static void batch_count_attempt(transfer_batch *sent, const link_lane *closed)
 {
     if (sent->counted)
         return;
@@ -331,33 +344,33 @@ static void batch_count_attempt(batch *sent, const link_lane *closed)
  * that the local memory is free. To send it again, both ends must be, or late bytes of the old
  * attempt could overwrite a later write.
  */
-static void batch_recover(batch *sent)
+static void batch_recover(transfer_batch *sent)
 {
-    peer_transfer *peer_run = sent->peer_run;
+    struct peer_transfer *peer_transfer = sent->peer_transfer;
     link_lane *old = &sent->link->lanes[sent->lane];
-    if (peer_run->path->broken.status != COVEY_OK && peer_run->result.status == COVEY_OK)
-        peer_transfer_fail(peer_run, kept_raise(&peer_run->path->broken));
+    if (peer_transfer->path->broken.status != COVEY_OK && peer_transfer->result.status == COVEY_OK)
+        peer_transfer_resume(peer_transfer, kept_raise(&peer_transfer->path->broken));
     if (old->epoch == sent->epoch)
         return;
     bool both_closed = old->peer_epoch > sent->epoch;
     if (both_closed)
         batch_count_attempt(sent, old);
-    if (peer_run->result.status == COVEY_OK && both_closed) {
+    if (peer_transfer->result.status == COVEY_OK && both_closed) {
         int lane;
-        covey_status status = peer_transfer_choose_lane(peer_run, &lane);
+        covey_status status = peer_transfer_choose_lane(peer_transfer, &lane);
         if (status == COVEY_OK)
             status = batch_send(sent, lane);
         if (status == COVEY_OK)
             list_remove(&sent->failed);
         else if (status != COVEY_PENDING)
-            peer_transfer_fail(peer_run, status);
+            peer_transfer_resume(peer_transfer, status);
     }
-    if (peer_run->result.status == COVEY_OK)
+    if (peer_transfer->result.status == COVEY_OK)
         return;
     /*
      * An abandoned write may land until the peer closes its end, so lane_choose() waits for that.
      */
-    if (peer_run->path->writes && old->awaited_epoch <= sent->epoch)
+    if (peer_transfer->path->writes && old->awaited_epoch <= sent->epoch)
         old->awaited_epoch = sent->epoch + 1;
     batch_free(sent);
 }
@@ -366,26 +379,34 @@ void link_pump(step *work)
 {
     peer_link *link = CONTAINER_OF(work, peer_link, pump);
     LIST_FOR_EACH (node, &link->failed) {
-        batch_recover(CONTAINER_OF(node, batch, failed));
+        batch_recover(CONTAINER_OF(node, transfer_batch, failed));
     }
     queue_pump(&link->small);
     queue_pump(&link->bulk);
+    /*
+     * A fast transfer that ends does not run this step, so there must be none while anything waits
+     * here. One may have ended since lane_choose() found no room, hence the second run.
+     */
+    bool idle = list_empty(&link->failed) && list_empty(&link->small) && list_empty(&link->bulk);
+    if (link_set_fast_lanes(link, idle ? lanes_healthy(link) : 0))
+        step_schedule(link->remote->transport, work);
 }
 
-void batches_start(peer_transfer *peer_run)
+void batches_start(struct peer_transfer *peer_transfer)
 {
-    peer_link *link = peer_run->path->link;
-    list_append(peer_transfer_is_small(peer_run) ? &link->small : &link->bulk, &peer_run->queued);
+    peer_link *link = peer_transfer->path->link;
+    list_append(peer_transfer_is_small(peer_transfer) ? &link->small : &link->bulk,
+                &peer_transfer->queued);
     step_schedule(link->remote->transport, &link->pump);
 }
 
-void batches_abort(peer_transfer *peer_run)
+void batches_abort(struct peer_transfer *peer_transfer)
 {
-    peer_link *link = peer_run->path->link;
-    LIST_FOR_EACH (node, &peer_run->in_flight) {
-        batch *sent = CONTAINER_OF(node, batch, node);
+    peer_link *link = peer_transfer->path->link;
+    LIST_FOR_EACH (node, &peer_transfer->in_flight) {
+        transfer_batch *sent = CONTAINER_OF(node, transfer_batch, node);
         __atomic_store_n(&sent->work.aborted, true, __ATOMIC_RELAXED);
-        if (peer_run->grace_over && link->lanes[sent->lane].epoch == sent->epoch)
+        if (peer_transfer->grace_over && link->lanes[sent->lane].epoch == sent->epoch)
             lane_break(link, sent->lane, NULL);
     }
     step_schedule(link->remote->transport, &link->pump);

@@ -1,5 +1,6 @@
 sources += files(
   'batch.c',
+  'fast_transfer.c',
   'notify.c',
   'path.c',
   'peer_transfer.c',
@@ -7,6 +8,7 @@ sources += files(
   'plan.c',
   'request.c',
   'serve.c',
+  'shortcut.c',
   'snapshot.c',
   'staging.c',
   'start.c',

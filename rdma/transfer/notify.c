@@ -20,16 +20,17 @@ uint64_t note_send(peer *target, const covey_notification *notification)
 void first_notifier_wake(peer *target)
 {
     if (!list_empty(&target->notes->notifiers))
-        peer_transfer_wake(CONTAINER_OF(target->notes->notifiers.next, peer_transfer, queued));
+        peer_transfer_wake(
+            CONTAINER_OF(target->notes->notifiers.next, struct peer_transfer, queued));
 }
 
 static void notifiers_wake(peer *target)
 {
     LIST_FOR_EACH (node, &target->notes->unacked) {
-        peer_transfer *peer_run = CONTAINER_OF(node, peer_transfer, queued);
-        if (peer_run->note_number > target->notes->acked && !peer_is_lost(target))
+        struct peer_transfer *peer_transfer = CONTAINER_OF(node, struct peer_transfer, queued);
+        if (peer_transfer->note_number > target->notes->acked && !peer_is_lost(target))
             break;
-        peer_transfer_wake(peer_run);
+        peer_transfer_wake(peer_transfer);
     }
     first_notifier_wake(target);
 }

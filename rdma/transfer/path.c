@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static covey_status use_take(transfer_path *path, dependency_use *use, dependency *used)
 {
@@ -161,9 +162,9 @@ static void backend_pass_over(transfer_path *path, int backend, covey_status sta
     path->reasons = longer;
 }
 
-static void on_access(peer_request *asked, const kept_error *fault, uint64_t access)
+static void on_access(peer_request *request, const kept_error *fault, uint64_t access)
 {
-    transfer_path *path = CONTAINER_OF(asked, transfer_path, asked);
+    transfer_path *path = CONTAINER_OF(request, transfer_path, request);
     kept_catch(&path->broken, kept_raise(fault));
     if (fault->status == COVEY_OK)
         remote_buffer_allow(path_remote_buffer(path, path->checked), (covey_access)access);
@@ -173,7 +174,7 @@ static void on_access(peer_request *asked, const kept_error *fault, uint64_t acc
 /* Handles come from the user, so check them against what the owner said of its buffers. */
 static covey_status remote_buffers_check(transfer_path *path)
 {
-    if (path->asked.number)
+    if (path->request.number)
         return COVEY_PENDING;
     for (; path->checked < path->remote_count; path->checked++) {
         remote_buffer *remote = path_remote_buffer(path, path->checked);
@@ -184,8 +185,8 @@ static covey_status remote_buffers_check(transfer_path *path)
             wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
             what.kind = REQUEST_KIND(ACCESS);
             what.operand = remote->base.id;
-            path->asked.answered = on_access;
-            COVEY_TRY(request_send(path->remote, &path->asked, &what));
+            path->request.answered = on_access;
+            COVEY_TRY(request_send(path->remote, &path->request, &what));
             return COVEY_PENDING;
         }
         if (path->remotes[path->checked].named.reach > remote->bytes)
@@ -193,9 +194,6 @@ static covey_status remote_buffers_check(transfer_path *path)
                         path->remote->name, remote->bytes);
         if (remote->device != path->segment->remote_device)
             return fail(COVEY_INVALID, "the handle names the wrong device");
-        if (path->required == NO_BACKEND && path->segment->local_device == COVEY_HOST &&
-            path->local_count)
-            remote->usual_backend = path->link->backend;
     }
     return COVEY_OK;
 }
@@ -271,10 +269,30 @@ static void path_describe(transfer_path *path)
                           : NULL;
     if (table && !how && !path->reasons)
         return;
-    if (asprintf(&path->description, "%s%s%s%s%s%s", table ? "direct" : "staged", how ? " by " : "",
+    char *text;
+    if (asprintf(&text, "%s%s%s%s%s%s", table ? "direct" : "staged", how ? " by " : "",
                  how ? how : "", path->reasons ? " (not " : "", path->reasons ? path->reasons : "",
                  path->reasons ? ")" : "") < 0)
-        path->description = NULL;
+        return;
+    size_t bytes = strlen(text) + 1;
+    if ((path->description = malloc(sizeof *path->description + bytes))) {
+        atomic_init(&path->description->references, 1);
+        memcpy(path->description->text, text, bytes);
+    }
+    free(text);
+}
+
+path_description *description_retain(path_description *description)
+{
+    if (description)
+        description->references++;
+    return description;
+}
+
+void description_release(path_description *description)
+{
+    if (description && --description->references == 0)
+        free(description);
 }
 
 /* ---- Its life ---- */
@@ -312,13 +330,13 @@ static void path_free(transfer_path *path)
         if (path->remotes[i].buffer.dependency)
             remote_buffer_put(path_remote_buffer(path, i));
     }
-    if (path->asked.number)
-        request_withdraw(path->remote, &path->asked);
+    if (path->request.number)
+        request_withdraw(path->remote, &path->request);
     dependency_use_drop(transport, &path->connection);
     step_cancel(&path->step);
     kept_clear(&path->broken);
     free(path->reasons);
-    free(path->description);
+    description_release(path->description);
     free(path);
 }
 
@@ -444,11 +462,16 @@ covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_
     if (!segment->path)
         COVEY_TRY(path_create(plan, owner, segment, required));
     transfer_path *path = *joined = segment->path;
-    list_append(&path->users, &joining->node);
     if (path->state == PATH_CHOOSING)
         step_schedule(plan->transport, &path->step);
-    step_schedule(plan->transport, &joining->step);
+    path_share(path, joining);
     return COVEY_OK;
+}
+
+void path_share(transfer_path *path, path_user *joining)
+{
+    list_append(&path->users, &joining->node);
+    step_schedule(path->remote->transport, &joining->step);
 }
 
 void path_remove_user(transfer_path *path, path_user *leaving)

@@ -11,7 +11,17 @@
 #include "rdma/transfer/plan.h"
 #include "rdma/transfer/request.h"
 
-/* A peer_transfer or a pin. Its step runs when the path becomes ready or broken. */
+/* For covey_transfer_path(). The transfers that a path has served share it, and may outlive it. */
+typedef struct {
+    _Atomic size_t references;
+    char text[];
+} path_description;
+
+/* These need no lock, and accept NULL. */
+path_description *description_retain(path_description *description);
+void description_release(path_description *description);
+
+/* A peer_transfer, a pin or a shortcut. Its step runs when the path becomes ready or broken. */
 typedef struct {
     list_node node;
     step step;
@@ -47,7 +57,7 @@ typedef struct transfer_path {
     size_t settled;       /* how many grants, and later buffers for `trying`, are ready */
     covey_status refusal; /* the last backend's */
     char *reasons;        /* why each backend in `tried` was passed over */
-    peer_request asked;   /* asks whether a `grants_only` buffer has been shared since */
+    peer_request request; /* asks whether a `grants_only` buffer has been shared since */
     size_t checked;       /* how many remotes have passed remote_buffers_check() */
 
     /*
@@ -59,7 +69,7 @@ typedef struct transfer_path {
     covey_batch all; /* every piece of the segment */
     bool writes, is_prepared;
     void *prepared;
-    char *description; /* NULL for plain "direct" */
+    path_description *description; /* NULL for plain "direct" */
 
     size_t local_count, remote_count;
     dependency_use *locals;
@@ -69,6 +79,9 @@ typedef struct transfer_path {
 /* Adds `joining` to the segment's path, which is created if need be, and schedules its step. */
 covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
                            int required, path_user *joining, transfer_path **joined);
+
+/* The same for a path that has a user already, even a broken one. */
+void path_share(transfer_path *path, path_user *joining);
 void path_remove_user(transfer_path *path, path_user *leaving);
 
 /* Takes the segment's path, if any, out of its cache. It is freed when its last user leaves. */

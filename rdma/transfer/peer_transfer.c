@@ -15,16 +15,16 @@
  */
 #define GRACE COVEY_MILLISECONDS(250)
 
-static const char *operation_name(const transfer *run)
+static const char *operation_name(const struct transfer *transfer)
 {
-    if (run->prepares)
+    if (transfer->prepares)
         return "prepare";
-    if (transfer_is_atomic(run))
+    if (transfer_is_atomic(transfer))
         return "atomic";
-    return run->access == COVEY_WRITE ? "write" : "read";
+    return transfer->access == COVEY_WRITE ? "write" : "read";
 }
 
-static const char *state_name(const peer_transfer *peer_run)
+static const char *state_name(const struct peer_transfer *peer_transfer)
 {
     static const char *const names[] = {[PEER_TRANSFER_STARTING] = "starting",
                                         [PEER_TRANSFER_AWAITING_PATH] = "attaching",
@@ -34,39 +34,41 @@ static const char *state_name(const peer_transfer *peer_run)
                                         [PEER_TRANSFER_AWAITING_ACK] =
                                             "waiting for the target to acknowledge",
                                         [PEER_TRANSFER_ENDED] = "ended"};
-    if (peer_run->state == PEER_TRANSFER_AWAITING_PATH &&
-        peer_run->path->remote->state == PEER_DIALING)
+    if (peer_transfer->state == PEER_TRANSFER_AWAITING_PATH &&
+        peer_transfer->path->remote->state == PEER_DIALING)
         return "connecting";
-    if (peer_run->state == PEER_TRANSFER_AWAITING_PATH && peer_run->path->state == PATH_READY)
+    if (peer_transfer->state == PEER_TRANSFER_AWAITING_PATH &&
+        peer_transfer->path->state == PATH_READY)
         return "waiting for a stream";
-    return names[peer_run->state];
+    return names[peer_transfer->state];
 }
 
-transfer_report peer_transfer_report(const peer_transfer *peer_run)
+transfer_report peer_transfer_report(const struct peer_transfer *peer_transfer)
 {
-    bool aborting = peer_run->result.status != COVEY_OK && peer_run->state != PEER_TRANSFER_ENDED;
-    return (transfer_report){.peer = peer_run->peer,
-                             .backend = peer_run->backend,
-                             .operation = operation_name(peer_run->run),
-                             .state = aborting ? "aborting" : state_name(peer_run),
-                             .bytes = peer_run->bytes,
-                             .bytes_done = peer_run->bytes_done,
-                             .age = clock_now() - peer_run->run->started};
+    bool aborting =
+        peer_transfer->result.status != COVEY_OK && peer_transfer->state != PEER_TRANSFER_ENDED;
+    return (transfer_report){.peer = peer_transfer->peer,
+                             .backend = peer_transfer->backend,
+                             .operation = operation_name(peer_transfer->transfer),
+                             .state = aborting ? "aborting" : state_name(peer_transfer),
+                             .bytes = peer_transfer->bytes,
+                             .bytes_done = peer_transfer->bytes_done,
+                             .age = clock_now() - peer_transfer->transfer->started};
 }
 
 /* ---- Failing and ending ---- */
 
-void peer_transfer_fail(peer_transfer *peer_run, covey_status status)
+void peer_transfer_resume(struct peer_transfer *peer_transfer, covey_status status)
 {
-    kept_catch(&peer_run->result, status);
-    peer_transfer_wake(peer_run);
+    kept_catch(&peer_transfer->result, status);
+    peer_transfer_wake(peer_transfer);
 }
 
 /* For error messages: the last fault of a lane that it may be waiting for, or NULL. */
-static const char *lane_trouble(const peer_transfer *peer_run)
+static const char *lane_trouble(const struct peer_transfer *peer_transfer)
 {
-    const transfer_path *path = peer_run->path;
-    if (!path || peer_run->state > PEER_TRANSFER_MOVING)
+    const transfer_path *path = peer_transfer->path;
+    if (!path || peer_transfer->state > PEER_TRANSFER_MOVING)
         return NULL;
     /* A staged peer transfer has no backend of its own. */
     for (int backend = 0; backend < MOST_BACKENDS; backend++) {
@@ -80,115 +82,119 @@ static const char *lane_trouble(const peer_transfer *peer_run)
     return NULL;
 }
 
-void peer_transfer_interrupt(peer_transfer *peer_run, covey_status status)
+void peer_transfer_interrupt(struct peer_transfer *peer_transfer, covey_status status)
 {
-    if (peer_run->state == PEER_TRANSFER_ENDED)
+    if (peer_transfer->state == PEER_TRANSFER_ENDED)
         return;
-    const char *state = state_name(peer_run);
-    const peer *remote = peer_run->path ? peer_run->path->remote : peer_run->notified;
-    const char *trouble = lane_trouble(peer_run), *cause = trouble ? "; a lane has failed: " : "";
-    if (peer_run->state == PEER_TRANSFER_NOTIFYING)
+    const char *state = state_name(peer_transfer);
+    const peer *remote =
+        peer_transfer->path ? peer_transfer->path->remote : peer_transfer->notified;
+    const char *trouble = lane_trouble(peer_transfer),
+               *cause = trouble ? "; a lane has failed: " : "";
+    if (peer_transfer->state == PEER_TRANSFER_NOTIFYING)
         cause = "; the target must await or discard this sender's earlier notifications, of "
                 "whatever tags (COVEY_NOTIFICATIONS)";
-    kept_set(&peer_run->result, status,
+    kept_set(&peer_transfer->result, status,
              "the %s %s while %s, after %" PRIu64 " of %" PRIu64 " bytes%s%s%s%s",
-             operation_name(peer_run->run), abort_words(status), state, peer_run->bytes_done,
-             peer_run->bytes, remote ? ", with " : "", remote ? remote->name : "", cause,
-             trouble ? trouble : "");
-    peer_transfer_wake(peer_run);
+             operation_name(peer_transfer->transfer), abort_words(status), state,
+             peer_transfer->bytes_done, peer_transfer->bytes, remote ? ", with " : "",
+             remote ? remote->name : "", cause, trouble ? trouble : "");
+    peer_transfer_wake(peer_transfer);
 }
 
-static void peer_transfer_end(peer_transfer *peer_run)
+static void peer_transfer_end(struct peer_transfer *peer_transfer)
 {
-    transfer *run = peer_run->run;
-    covey_transport *transport = run->op.transport;
-    if (peer_run->path)
-        path_remove_user(peer_run->path, &peer_run->user);
-    if (peer_run->notified)
-        peer_unhold(peer_run->notified);
-    peer_run->path = NULL;
-    peer_run->notified = NULL;
-    peer_run->state = PEER_TRANSFER_ENDED;
-    step_cancel(&peer_run->user.step);
-    if (transport->observer->notify && !run->parent) {
-        transfer_report report = peer_transfer_report(peer_run);
-        transport->observer->notify(transport->observer->arg, &report, peer_run->result.status);
+    struct transfer *transfer = peer_transfer->transfer;
+    covey_transport *transport = transfer->op.transport;
+    if (peer_transfer->path)
+        path_remove_user(peer_transfer->path, &peer_transfer->user);
+    if (peer_transfer->notified)
+        peer_unhold(peer_transfer->notified);
+    peer_transfer->path = NULL;
+    peer_transfer->notified = NULL;
+    peer_transfer->state = PEER_TRANSFER_ENDED;
+    step_cancel(&peer_transfer->user.step);
+    if (transport->observer->notify && !transfer->parent) {
+        transfer_report report = peer_transfer_report(peer_transfer);
+        transport->observer->notify(transport->observer->arg, &report,
+                                    peer_transfer->result.status);
     }
-    if (--run->open_peers == 0)
-        transfer_end(run);
+    if (--transfer->open_peers == 0)
+        transfer_end(transfer);
 }
 
 static void on_grace_over(loop_timer *timer)
 {
-    transfer *run = CONTAINER_OF(timer, transfer, grace);
-    transport_lock(run->op.transport);
-    for (size_t i = 0; i < run->peer_count; i++) {
-        peer_transfer *peer_run = &run->peer_runs[i];
-        if (peer_run->in_grace && peer_run->state != PEER_TRANSFER_ENDED) {
-            peer_run->grace_over = true;
-            peer_transfer_wake(peer_run);
+    struct transfer *transfer = CONTAINER_OF(timer, struct transfer, grace);
+    transport_lock(transfer->op.transport);
+    for (size_t i = 0; i < transfer->peer_count; i++) {
+        struct peer_transfer *peer_transfer = &transfer->peer_transfers[i];
+        if (peer_transfer->in_grace && peer_transfer->state != PEER_TRANSFER_ENDED) {
+            peer_transfer->grace_over = true;
+            peer_transfer_wake(peer_transfer);
         }
     }
-    transport_unlock(run->op.transport);
-    covey_future_release(&run->op.future);
+    transport_unlock(transfer->op.transport);
+    covey_future_release(&transfer->op.future);
 }
 
-static void grace_start(peer_transfer *peer_run)
+static void grace_start(struct peer_transfer *peer_transfer)
 {
-    transfer *run = peer_run->run;
-    event_loop *loop = run->op.transport->loop;
-    if (peer_run->in_grace)
+    struct transfer *transfer = peer_transfer->transfer;
+    event_loop *loop = transfer->op.transport->loop;
+    if (peer_transfer->in_grace)
         return;
-    peer_run->in_grace = true;
-    run->grace.fire = on_grace_over;
-    if (!loop_timer_stop(loop, &run->grace))
-        (void)covey_future_retain(&run->op.future);
-    loop_timer_start(loop, &run->grace, clock_after(GRACE));
+    peer_transfer->in_grace = true;
+    transfer->grace.fire = on_grace_over;
+    if (!loop_timer_stop(loop, &transfer->grace))
+        (void)covey_future_retain(&transfer->op.future);
+    loop_timer_start(loop, &transfer->grace, clock_after(GRACE));
 }
 
-static void peer_transfer_abort(peer_transfer *peer_run)
+static void peer_transfer_abort(struct peer_transfer *peer_transfer)
 {
-    list_remove(&peer_run->queued);
-    if (peer_run->asked.number)
-        request_withdraw(peer_run->path->remote, &peer_run->asked);
-    if (!list_empty(&peer_run->in_flight))
-        (peer_run->path->link ? batches_abort : staging_abort)(peer_run);
-    if (list_empty(&peer_run->in_flight))
-        peer_transfer_end(peer_run);
+    list_remove(&peer_transfer->queued);
+    if (peer_transfer->request.number)
+        request_withdraw(peer_transfer->path->remote, &peer_transfer->request);
+    if (!list_empty(&peer_transfer->in_flight))
+        (peer_transfer->path->link ? batches_abort : staging_abort)(peer_transfer);
+    if (list_empty(&peer_transfer->in_flight))
+        peer_transfer_end(peer_transfer);
     else
-        grace_start(peer_run);
+        grace_start(peer_transfer);
 }
 
 /* ---- Going forward ---- */
 
-static void on_answer(peer_request *asked, const kept_error *fault, uint64_t value)
+static void on_answer(peer_request *request, const kept_error *fault, uint64_t value)
 {
-    peer_transfer *peer_run = CONTAINER_OF(asked, peer_transfer, asked);
-    peer_run->run->previous = value;
-    peer_transfer_fail(peer_run, kept_raise(fault));
+    struct peer_transfer *peer_transfer = CONTAINER_OF(request, struct peer_transfer, request);
+    peer_transfer->transfer->previous = value;
+    peer_transfer_resume(peer_transfer, kept_raise(fault));
 }
 
-covey_status peer_transfer_ask_owner(peer_transfer *peer_run)
+covey_status peer_transfer_ask_owner(struct peer_transfer *peer_transfer)
 {
-    const transfer *run = peer_run->run;
-    const plan_remote *named = &peer_run->path->remotes[0].named;
+    const struct transfer *transfer = peer_transfer->transfer;
+    const plan_remote *named = &peer_transfer->path->remotes[0].named;
     uint64_t words[] = {
-        named->id, named->generation, peer_run->path->all.pieces->offset, sizeof(uint64_t), 1, 0};
+        named->id, named->generation, peer_transfer->path->all.pieces->offset, sizeof(uint64_t), 1,
+        0};
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
     what.kind =
-        run->atomic == COVEY_FETCH_ADD ? REQUEST_KIND(FETCH_ADD) : REQUEST_KIND(COMPARE_SWAP);
-    what.device = peer_run->path->all.remote_device;
-    what.operand = run->operand;
-    what.expected = run->expected;
+        transfer->atomic == COVEY_FETCH_ADD ? REQUEST_KIND(FETCH_ADD) : REQUEST_KIND(COMPARE_SWAP);
+    what.device = peer_transfer->path->all.remote_device;
+    what.operand = transfer->operand;
+    what.expected = transfer->expected;
     what.pieces = words;
     what.n_pieces = REQUEST_PIECE_WORDS;
-    return request_send(peer_run->path->remote, &peer_run->asked, &what);
+    return request_send(peer_transfer->path->remote, &peer_transfer->request, &what);
 }
 
-static covey_status atomic_start(peer_transfer *peer_run)
+static covey_status atomic_start(struct peer_transfer *peer_transfer)
 {
-    transfer *run = peer_run->run;
-    const transfer_path *path = peer_run->path;
+    struct transfer *transfer = peer_transfer->transfer;
+    const transfer_path *path = peer_transfer->path;
     const peer_link *link = path->link;
     const remote_buffer *remote = path_remote_buffer(path, 0);
     uint64_t offset = path->all.pieces->offset;
@@ -196,17 +202,19 @@ static covey_status atomic_start(peer_transfer *peer_run)
         return fail(COVEY_INVALID, "an atomic's word must be at a multiple of 8 in memory");
     char *direct = link ? remote->keys[link->backend].direct : NULL;
     if (link && !direct && link->table->atomic) {
-        batches_start(peer_run);
+        batches_start(peer_transfer);
         return COVEY_OK;
     }
-    peer_run->cursor.item = peer_run->cursor.items;
+    peer_transfer->cursor.item = peer_transfer->cursor.items;
     if (!link)
-        peer_run->backend = run->required == NO_BACKEND
-                                ? "tcp"
-                                : backend_table(run->op.transport, run->required)->name;
+        peer_transfer->backend =
+            transfer->required == NO_BACKEND
+                ? "tcp"
+                : backend_table(transfer->op.transport, transfer->required)->name;
     if (!direct)
-        return peer_transfer_ask_owner(peer_run);
-    run->previous = atomic_apply(direct + offset, run->atomic, run->operand, run->expected);
+        return peer_transfer_ask_owner(peer_transfer);
+    transfer->previous =
+        atomic_apply(direct + offset, transfer->atomic, transfer->operand, transfer->expected);
     return COVEY_OK;
 }
 
@@ -227,54 +235,57 @@ static covey_status pages_check(const transfer_path *path, const covey_selection
 
 /* One function for each state. It moves to the next state, or returns COVEY_PENDING to wait. */
 
-static covey_status peer_transfer_join_path(peer_transfer *peer_run)
+static covey_status peer_transfer_join_path(struct peer_transfer *peer_transfer)
 {
-    transfer *run = peer_run->run;
-    uint32_t segment = peer_run->segment;
-    while (segment != NO_SEGMENT && run->picks[segment].skipped)
-        segment = run->plan->segments.items[segment].next;
-    peer_run->segment = segment;
+    struct transfer *transfer = peer_transfer->transfer;
+    uint32_t segment = peer_transfer->segment;
+    while (segment != NO_SEGMENT && transfer->picks[segment].skipped)
+        segment = transfer->plan->segments.items[segment].next;
+    peer_transfer->segment = segment;
     if (segment == NO_SEGMENT) {
-        peer_run->state =
-            peer_run->path && run->notifies ? PEER_TRANSFER_NOTIFYING : PEER_TRANSFER_ENDED;
+        peer_transfer->state = peer_transfer->path && transfer->notifies ? PEER_TRANSFER_NOTIFYING
+                                                                         : PEER_TRANSFER_ENDED;
         return COVEY_OK;
     }
-    if (peer_run->path)
-        path_remove_user(peer_run->path, &peer_run->user);
-    peer_run->path = NULL;
-    COVEY_TRY(path_add_user(run->plan, &run->plan->peers.items[peer_run - run->peer_runs],
-                            &run->plan->segments.items[segment], run->required, &peer_run->user,
-                            &peer_run->path));
-    peer_run->state = PEER_TRANSFER_AWAITING_PATH;
+    if (peer_transfer->path)
+        path_remove_user(peer_transfer->path, &peer_transfer->user);
+    peer_transfer->path = NULL;
+    COVEY_TRY(path_add_user(transfer->plan,
+                            &transfer->plan->peers.items[peer_transfer - transfer->peer_transfers],
+                            &transfer->plan->segments.items[segment], transfer->required,
+                            &peer_transfer->user, &peer_transfer->path));
+    peer_transfer->state = PEER_TRANSFER_AWAITING_PATH;
     return COVEY_OK;
 }
 
-static covey_status peer_transfer_start_moving(peer_transfer *peer_run)
+static covey_status peer_transfer_start_moving(struct peer_transfer *peer_transfer)
 {
-    const transfer *run = peer_run->run;
-    const transfer_path *path = peer_run->path;
-    if (path->state != PATH_READY || run->gated)
+    const struct transfer *transfer = peer_transfer->transfer;
+    const transfer_path *path = peer_transfer->path;
+    if (path->state != PATH_READY || transfer->awaits_gpu)
         return COVEY_PENDING;
-    const segment_pick *pick = &run->picks[peer_run->segment];
+    const segment_pick *pick = &transfer->picks[peer_transfer->segment];
     if (path->link)
-        peer_run->backend = path->link->table->name;
+        peer_transfer->backend = path->link->table->name;
     if (path->description) {
-        free(peer_run->description);
-        peer_run->description = strdup(path->description);
+        description_release(peer_transfer->description);
+        peer_transfer->description = description_retain(path->description);
     }
+    if (transfer->on_path_ready)
+        transfer->on_path_ready(transfer);
     size_t items = pick->whole ? path->all.count : pick->selection.count;
     if (pick->selection.local_rows) {
         COVEY_TRY(pages_check(path, &pick->selection));
         items *= path->all.count;
     }
-    peer_run->cursor = (piece_cursor){.items = run->prepares ? 0 : items};
-    peer_run->state = PEER_TRANSFER_MOVING;
-    if (transfer_is_atomic(run))
-        return atomic_start(peer_run);
-    if (!path->link && !run->prepares)
-        return staging_start(peer_run);
-    if (peer_run->cursor.items)
-        batches_start(peer_run);
+    peer_transfer->cursor = (piece_cursor){.items = transfer->prepares ? 0 : items};
+    peer_transfer->state = PEER_TRANSFER_MOVING;
+    if (transfer_is_atomic(transfer))
+        return atomic_start(peer_transfer);
+    if (!path->link && !transfer->prepares)
+        return staging_start(peer_transfer);
+    if (peer_transfer->cursor.items)
+        batches_start(peer_transfer);
     return COVEY_OK;
 }
 
@@ -285,64 +296,66 @@ static covey_status alive_check(const peer *remote)
     return fail(COVEY_PEER_LOST, "lost %s: it has exited", remote->name);
 }
 
-static covey_status peer_transfer_finish_moving(peer_transfer *peer_run)
+static covey_status peer_transfer_finish_moving(struct peer_transfer *peer_transfer)
 {
-    if (peer_run->cursor.item < peer_run->cursor.items || !list_empty(&peer_run->in_flight) ||
-        peer_run->asked.number || !list_empty(&peer_run->queued))
+    if (peer_transfer->cursor.item < peer_transfer->cursor.items ||
+        !list_empty(&peer_transfer->in_flight) || peer_transfer->request.number ||
+        !list_empty(&peer_transfer->queued))
         return COVEY_PENDING;
-    const transfer_path *path = peer_run->path;
-    peer_run->state = PEER_TRANSFER_FLUSHING;
+    const transfer_path *path = peer_transfer->path;
+    peer_transfer->state = PEER_TRANSFER_FLUSHING;
     if (!path->link)
         return COVEY_OK;
     /* A lane's completion proves that the peer lived. A copy to a dead peer's memory succeeds. */
-    if (!link_has_lanes(path->link) || !peer_run->cursor.items)
+    if (!link_has_lanes(path->link) || !peer_transfer->cursor.items)
         COVEY_TRY(alive_check(path->remote));
     if (!(path->link->table->flags & COVEY_BACKEND_FLUSH_GPU) || !path->writes ||
-        path->all.remote_device == COVEY_HOST || !peer_run->cursor.items)
+        path->all.remote_device == COVEY_HOST || !peer_transfer->cursor.items)
         return COVEY_OK;
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
     what.device = path->all.remote_device;
-    return request_send(path->remote, &peer_run->asked, &what);
+    return request_send(path->remote, &peer_transfer->request, &what);
 }
 
-static covey_status peer_transfer_next_segment(peer_transfer *peer_run)
+static covey_status peer_transfer_next_segment(struct peer_transfer *peer_transfer)
 {
-    if (peer_run->asked.number)
+    if (peer_transfer->request.number)
         return COVEY_PENDING;
-    peer_run->segment = peer_run->run->plan->segments.items[peer_run->segment].next;
-    peer_run->state = PEER_TRANSFER_STARTING;
+    peer_transfer->segment =
+        peer_transfer->transfer->plan->segments.items[peer_transfer->segment].next;
+    peer_transfer->state = PEER_TRANSFER_STARTING;
     return COVEY_OK;
 }
 
-static covey_status peer_transfer_notify(peer_transfer *peer_run)
+static covey_status peer_transfer_notify(struct peer_transfer *peer_transfer)
 {
-    peer *target = peer_run->path->remote;
-    COVEY_TRY(kept_raise(&peer_run->path->broken));
+    peer *target = peer_transfer->path->remote;
+    COVEY_TRY(kept_raise(&peer_transfer->path->broken));
     COVEY_TRY(alive_check(target));
-    if (list_empty(&peer_run->queued))
-        list_append(&target->notes->notifiers, &peer_run->queued);
-    if (!target->notes->credit || target->notes->notifiers.next != &peer_run->queued)
+    if (list_empty(&peer_transfer->queued))
+        list_append(&target->notes->notifiers, &peer_transfer->queued);
+    if (!target->notes->credit || target->notes->notifiers.next != &peer_transfer->queued)
         return COVEY_PENDING;
-    list_remove(&peer_run->queued);
-    list_append(&target->notes->unacked, &peer_run->queued);
-    peer_run->note_number = note_send(target, &peer_run->run->notification);
+    list_remove(&peer_transfer->queued);
+    list_append(&target->notes->unacked, &peer_transfer->queued);
+    peer_transfer->note_number = note_send(target, &peer_transfer->transfer->notification);
     /* Leave the path: the target may drop its buffer once notified, which must not fail this. */
     peer_hold(target);
-    peer_run->notified = target;
-    path_remove_user(peer_run->path, &peer_run->user);
-    peer_run->path = NULL;
-    peer_run->state = PEER_TRANSFER_AWAITING_ACK;
+    peer_transfer->notified = target;
+    path_remove_user(peer_transfer->path, &peer_transfer->user);
+    peer_transfer->path = NULL;
+    peer_transfer->state = PEER_TRANSFER_AWAITING_ACK;
     first_notifier_wake(target);
     return COVEY_OK;
 }
 
-static covey_status peer_transfer_take_ack(peer_transfer *peer_run)
+static covey_status peer_transfer_take_ack(struct peer_transfer *peer_transfer)
 {
-    const peer *target = peer_run->notified;
-    if (target->notes->acked < peer_run->note_number)
+    const peer *target = peer_transfer->notified;
+    if (target->notes->acked < peer_transfer->note_number)
         return peer_is_lost(target) ? kept_raise(&target->dependency.closed) : COVEY_PENDING;
-    list_remove(&peer_run->queued);
-    peer_run->state = PEER_TRANSFER_ENDED;
+    list_remove(&peer_transfer->queued);
+    peer_transfer->state = PEER_TRANSFER_ENDED;
     return COVEY_OK;
 }
 
@@ -351,59 +364,60 @@ static covey_status peer_transfer_take_ack(peer_transfer *peer_run)
  * or exit as soon as it sees the bytes, before their completions arrive here. So if every batch has
  * been sent, they get the grace period to report success.
  */
-static void peer_transfer_check_path(peer_transfer *peer_run)
+static void peer_transfer_check_path(struct peer_transfer *peer_transfer)
 {
-    if (!peer_run->path || peer_run->path->broken.status == COVEY_OK)
+    if (!peer_transfer->path || peer_transfer->path->broken.status == COVEY_OK)
         return;
-    bool on_its_way =
-        (peer_run->state == PEER_TRANSFER_MOVING || peer_run->state == PEER_TRANSFER_FLUSHING) &&
-        peer_run->cursor.item == peer_run->cursor.items;
-    if (on_its_way && !peer_run->grace_over)
-        grace_start(peer_run);
+    bool on_its_way = (peer_transfer->state == PEER_TRANSFER_MOVING ||
+                       peer_transfer->state == PEER_TRANSFER_FLUSHING) &&
+                      peer_transfer->cursor.item == peer_transfer->cursor.items;
+    if (on_its_way && !peer_transfer->grace_over)
+        grace_start(peer_transfer);
     else
-        kept_catch(&peer_run->result, kept_raise(&peer_run->path->broken));
+        kept_catch(&peer_transfer->result, kept_raise(&peer_transfer->path->broken));
 }
 
 static void peer_transfer_step(step *work)
 {
-    static covey_status (*const advance[])(peer_transfer *) = {
+    static covey_status (*const advance[])(struct peer_transfer *) = {
         [PEER_TRANSFER_STARTING] = peer_transfer_join_path,
         [PEER_TRANSFER_AWAITING_PATH] = peer_transfer_start_moving,
         [PEER_TRANSFER_MOVING] = peer_transfer_finish_moving,
         [PEER_TRANSFER_FLUSHING] = peer_transfer_next_segment,
         [PEER_TRANSFER_NOTIFYING] = peer_transfer_notify,
         [PEER_TRANSFER_AWAITING_ACK] = peer_transfer_take_ack};
-    peer_transfer *peer_run = CONTAINER_OF(work, peer_transfer, user.step);
-    peer_transfer_check_path(peer_run);
+    struct peer_transfer *peer_transfer = CONTAINER_OF(work, struct peer_transfer, user.step);
+    peer_transfer_check_path(peer_transfer);
     covey_status status = COVEY_OK;
-    while (status == COVEY_OK && peer_run->result.status == COVEY_OK &&
-           peer_run->state != PEER_TRANSFER_ENDED)
-        status = advance[peer_run->state](peer_run);
+    while (status == COVEY_OK && peer_transfer->result.status == COVEY_OK &&
+           peer_transfer->state != PEER_TRANSFER_ENDED)
+        status = advance[peer_transfer->state](peer_transfer);
     if (status != COVEY_PENDING)
-        kept_catch(&peer_run->result, status);
-    if (peer_run->result.status != COVEY_OK) {
-        peer *target = peer_run->state == PEER_TRANSFER_NOTIFYING ? peer_run->path->remote : NULL;
-        peer_transfer_abort(peer_run);
+        kept_catch(&peer_transfer->result, status);
+    if (peer_transfer->result.status != COVEY_OK) {
+        peer *target =
+            peer_transfer->state == PEER_TRANSFER_NOTIFYING ? peer_transfer->path->remote : NULL;
+        peer_transfer_abort(peer_transfer);
         if (target)
             first_notifier_wake(target);
-    } else if (peer_run->state == PEER_TRANSFER_ENDED) {
-        peer_transfer_end(peer_run);
+    } else if (peer_transfer->state == PEER_TRANSFER_ENDED) {
+        peer_transfer_end(peer_transfer);
     }
 }
 
-void peer_transfer_begin(transfer *run, size_t index)
+struct peer_transfer *peer_transfer_init(struct transfer *transfer, size_t index)
 {
-    const plan_peer *owner = &run->plan->peers.items[index];
-    peer_transfer *peer_run = &run->peer_runs[index];
-    peer_run->run = run;
-    peer_run->peer = owner->id;
-    peer_run->segment = owner->first_segment;
-    peer_run->asked.answered = on_answer;
-    for (uint32_t segment = peer_run->segment; segment != NO_SEGMENT && !run->prepares;
-         segment = run->plan->segments.items[segment].next)
-        peer_run->bytes += run->picks[segment].bytes;
-    list_init(&peer_run->queued);
-    list_init(&peer_run->in_flight);
-    step_init(&peer_run->user.step, peer_transfer_step);
-    peer_transfer_wake(peer_run);
+    const plan_peer *owner = &transfer->plan->peers.items[index];
+    struct peer_transfer *peer_transfer = &transfer->peer_transfers[index];
+    peer_transfer->transfer = transfer;
+    peer_transfer->peer = owner->id;
+    peer_transfer->segment = owner->first_segment;
+    peer_transfer->request.answered = on_answer;
+    for (uint32_t segment = peer_transfer->segment; segment != NO_SEGMENT && !transfer->prepares;
+         segment = transfer->plan->segments.items[segment].next)
+        peer_transfer->bytes += transfer->picks[segment].bytes;
+    list_init(&peer_transfer->queued);
+    list_init(&peer_transfer->in_flight);
+    step_init(&peer_transfer->user.step, peer_transfer_step);
+    return peer_transfer;
 }

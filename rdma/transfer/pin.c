@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 typedef enum {
-    PIN_HELD,
+    PIN_VALID,
     PIN_INVALIDATION_DUE,
     PIN_INVALIDATING,
     PIN_INVALIDATED,
@@ -17,6 +17,7 @@ struct remote_pin {
     transfer_path *path;
     path_user user;
     void *address;
+    const char *backend;
     pin_invalidated_fn *invalidated;
     void *arg;
     work_item invalidate;
@@ -47,7 +48,7 @@ static void invalidate_run(work_item *work)
 static void pin_step(step *work)
 {
     remote_pin *pin = CONTAINER_OF(work, remote_pin, user.step);
-    if (pin->path->broken.status == COVEY_OK || pin->state != PIN_HELD || !pin->invalidated)
+    if (pin->path->broken.status == COVEY_OK || pin->state != PIN_VALID || !pin->invalidated)
         return;
     pin->state = PIN_INVALIDATION_DUE;
     work_post(&pin->transport->callbacks, &pin->invalidate, invalidate_run);
@@ -84,6 +85,7 @@ static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfe
     pin->address = link->table->pointer(
         link->object, path_remote_buffer(pin->path, 0)->keys[link->backend].object,
         pin->path->all.local_device);
+    pin->backend = link->table->name;
     if (!pin->address)
         return fail(COVEY_UNAVAILABLE, "%s does not map that buffer", link->table->name);
     transport_lock(transport);
@@ -93,7 +95,7 @@ static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfe
     return COVEY_OK;
 }
 
-covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
+covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote, covey_access access,
                                const covey_transfer_options *options,
                                pin_invalidated_fn *invalidated, void *arg, remote_pin **made)
 {
@@ -103,7 +105,7 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
     *pin = (remote_pin){.transport = local->base.transport, .arg = arg};
     covey_range nothing = {.local.buffer = local, .remote = remote};
     kept_error refusal = {0};
-    kept_catch(&refusal, covey_plan_create(pin->transport, COVEY_WRITE, &nothing, 1, &pin->plan));
+    kept_catch(&refusal, covey_plan_create(pin->transport, access, &nothing, 1, &pin->plan));
     if (refusal.status == COVEY_OK)
         kept_catch(&refusal, pin_map(pin, remote->bytes, options, invalidated));
     if (refusal.status == COVEY_OK)
@@ -116,6 +118,11 @@ covey_status remote_pin_create(covey_buffer *local, const covey_handle *remote,
 void *remote_pin_address(const remote_pin *pin)
 {
     return pin->address;
+}
+
+const char *remote_pin_backend(const remote_pin *pin)
+{
+    return pin->backend;
 }
 
 void remote_unpin(remote_pin *pin)
@@ -132,7 +139,7 @@ void remote_unpin(remote_pin *pin)
         step_cancel(&pin->user.step);
     }
     pin->unpinned = true;
-    if (pin->state == PIN_HELD || pin->state == PIN_INVALIDATED)
+    if (pin->state == PIN_VALID || pin->state == PIN_INVALIDATED)
         free(pin);
     transport_unlock(transport);
     covey_plan_destroy(plan);

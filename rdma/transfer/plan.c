@@ -335,7 +335,7 @@ covey_status covey_plan_create_paged(covey_transport *transport, covey_access di
 
 void covey_plan_destroy(covey_plan *plan)
 {
-    if (!plan)
+    if (!plan || loop_is_inherited(plan->transport->loop))
         return;
     covey_transport *transport = plan->transport;
     transport_lock(transport);

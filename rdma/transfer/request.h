@@ -21,12 +21,12 @@ typedef struct peer_requests {
 typedef struct peer_request {
     uint64_t number; /* 0 unless it awaits its reply */
     /* Runs once, unless withdrawn. It may only record the answer and schedule a step. */
-    void (*answered)(struct peer_request *asked, const kept_error *fault, uint64_t value);
+    void (*answered)(struct peer_request *request, const kept_error *fault, uint64_t value);
 } peer_request;
 
 /* The owner serves it after the messages that went before. On failure, `answered` does not run. */
-covey_status request_send(peer *owner, peer_request *asked, wire_request *what);
-void request_withdraw(peer *owner, peer_request *asked);
+covey_status request_send(peer *owner, peer_request *request, wire_request *what);
+void request_withdraw(peer *owner, peer_request *request);
 
 /* Answers every pending request with the peer's loss. */
 void requests_fail(peer *owner);

@@ -105,42 +105,42 @@ static covey_status piece_find(served_request *work, const uint64_t *words, cove
     return COVEY_OK;
 }
 
-static covey_status serve_atomic(served_request *work, const wire_request *asked)
+static covey_status serve_atomic(served_request *work, const wire_request *request)
 {
     char *word;
-    if (asked->n_pieces != REQUEST_PIECE_WORDS || asked->pieces[3] != sizeof(uint64_t))
+    if (request->n_pieces != REQUEST_PIECE_WORDS || request->pieces[3] != sizeof(uint64_t))
         return fail(COVEY_CORRUPT, "the atomic is malformed");
-    COVEY_TRY(piece_find(work, asked->pieces, COVEY_READ | COVEY_WRITE, &word));
+    COVEY_TRY(piece_find(work, request->pieces, COVEY_READ | COVEY_WRITE, &word));
     if ((uintptr_t)word % sizeof(uint64_t))
         return fail(COVEY_INVALID, "an atomic's word must be at a multiple of 8 in memory");
-    bool adds = asked->kind == REQUEST_KIND(FETCH_ADD);
+    bool adds = request->kind == REQUEST_KIND(FETCH_ADD);
     if (work->task.device == COVEY_HOST) {
         if (!page_allows(word, true))
             return fail(COVEY_INVALID, "the atomic's word is read-only or no longer mapped");
         work->task.previous = atomic_apply(word, adds ? COVEY_FETCH_ADD : COVEY_COMPARE_SWAP,
-                                           asked->operand, asked->expected);
+                                           request->operand, request->expected);
         return COVEY_OK;
     }
     work->task.kind = adds ? GPU_FETCH_ADD : GPU_COMPARE_SWAP;
     work->task.word = (uint64_t *)word;
-    work->task.operand = asked->operand;
-    work->task.expected = asked->expected;
+    work->task.operand = request->operand;
+    work->task.expected = request->expected;
     return COVEY_PENDING;
 }
 
-static covey_status serve_copy(served_request *work, const wire_request *asked)
+static covey_status serve_copy(served_request *work, const wire_request *request)
 {
     covey_buffer *remote_staging = work->asker->requests->remote_staging;
-    size_t count = asked->n_pieces / REQUEST_PIECE_WORDS;
+    size_t count = request->n_pieces / REQUEST_PIECE_WORDS;
     if (!remote_staging || work->task.device == COVEY_HOST)
         return fail(COVEY_INVALID, "there is nothing to stage");
     if (!(work->pieces = calloc(count + 1, sizeof *work->pieces)))
         return fail_no_memory();
     served_hold(work, &remote_staging->base);
-    bool scatters = asked->kind == REQUEST_KIND(SCATTER);
-    uint64_t at = asked->operand;
+    bool scatters = request->kind == REQUEST_KIND(SCATTER);
+    uint64_t at = request->operand;
     for (size_t i = 0; i < count; i++) {
-        const uint64_t *words = asked->pieces + i * REQUEST_PIECE_WORDS;
+        const uint64_t *words = request->pieces + i * REQUEST_PIECE_WORDS;
         uint64_t bytes = words[3], rows = words[4], stride = words[5];
         char *data;
         COVEY_TRY(piece_find(work, words, scatters ? COVEY_WRITE : COVEY_READ, &data));
@@ -157,23 +157,23 @@ static covey_status serve_copy(served_request *work, const wire_request *asked)
 }
 
 /* COVEY_PENDING leaves the rest to the GPU job. */
-static covey_status serve(served_request *work, const wire_request *asked)
+static covey_status serve(served_request *work, const wire_request *request)
 {
-    switch (asked->kind) {
+    switch (request->kind) {
     case REQUEST_KIND(ACCESS):
-        return serve_access(work, asked->operand);
+        return serve_access(work, request->operand);
     case REQUEST_KIND(FLUSH):
         work->task.kind = GPU_FLUSH;
-        return asked->device == COVEY_HOST ? COVEY_OK : COVEY_PENDING;
+        return request->device == COVEY_HOST ? COVEY_OK : COVEY_PENDING;
     case REQUEST_KIND(FETCH_ADD):
     case REQUEST_KIND(COMPARE_SWAP):
-        return serve_atomic(work, asked);
+        return serve_atomic(work, request);
     case REQUEST_KIND(STAGING):
-        return remote_staging_make(work->asker, asked->device, asked->operand,
+        return remote_staging_make(work->asker, request->device, request->operand,
                                    &work->task.previous);
     case REQUEST_KIND(SCATTER):
     case REQUEST_KIND(GATHER):
-        return serve_copy(work, asked);
+        return serve_copy(work, request);
     default:
         return fail(COVEY_CORRUPT, "the request is of no known kind");
     }
@@ -188,19 +188,19 @@ bool request_is_atomic(const wire_message *message)
 
 void request_on_request(inbound *in)
 {
-    const wire_request *asked = in->message->request;
-    size_t most_items = 2 * (asked->n_pieces / REQUEST_PIECE_WORDS) + 1;
+    const wire_request *request = in->message->request;
+    size_t most_items = 2 * (request->n_pieces / REQUEST_PIECE_WORDS) + 1;
     served_request *work = calloc(1, sizeof *work + most_items * sizeof(exportable *));
     if (!work) {
-        reply_send(in->from, asked->number, fail_no_memory(), 0);
+        reply_send(in->from, request->number, fail_no_memory(), 0);
         return;
     }
     work->asker = in->from;
-    work->number = asked->number;
-    work->task.device = asked->device;
+    work->number = request->number;
+    work->task.device = request->device;
     work->task.done = on_gpu_done;
     peer_hold(in->from);
-    covey_status status = serve(work, asked);
+    covey_status status = serve(work, request);
     if (status == COVEY_PENDING &&
         (status = gpu_queue_submit(in->from->transport->gpu, &work->task)) == COVEY_OK)
         return;

@@ -1,5 +1,5 @@
 #include "rdma/transfer/snapshot.h"
-#include "rdma/transfer/transfer.h"
+#include "rdma/transfer/shortcut.h"
 
 #include <stdlib.h>
 
@@ -9,12 +9,13 @@ static size_t transfers_report(const covey_transport *transport, transfer_report
 {
     size_t count = 0;
     LIST_FOR_EACH (node, &transport->operations) {
-        const transfer *run = transfer_of(&CONTAINER_OF(node, transport_op, node)->future);
-        for (size_t i = 0; run && !run->parent && i < run->peer_count; i++) {
-            if (run->peer_runs[i].state == PEER_TRANSFER_ENDED)
+        const struct transfer *transfer =
+            transfer_of(&CONTAINER_OF(node, transport_op, node)->future);
+        for (size_t i = 0; transfer && !transfer->parent && i < transfer->peer_count; i++) {
+            if (transfer->peer_transfers[i].state == PEER_TRANSFER_ENDED)
                 continue;
             if (reports)
-                reports[count] = peer_transfer_report(&run->peer_runs[i]);
+                reports[count] = peer_transfer_report(&transfer->peer_transfers[i]);
             count++;
         }
     }
@@ -53,6 +54,8 @@ static size_t links_report(const covey_transport *transport, link_report *report
 covey_status transport_snapshot_take(covey_transport *transport, transport_snapshot *snapshot)
 {
     transport_lock(transport);
+    fast_transfers_adopt_all(transport);
+    shortcuts_count(transport);
     transport_snapshot taken = {
         .transfers = calloc(transfers_report(transport, NULL) + 1, sizeof *taken.transfers),
         .links = calloc(links_report(transport, NULL) + 1, sizeof *taken.links)};

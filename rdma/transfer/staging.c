@@ -21,16 +21,16 @@ typedef enum {
 typedef struct {
     struct staging *area;
     bool used;
-    peer_transfer *peer_run; /* NULL if it failed while `asked` was still out */
+    struct peer_transfer *peer_transfer; /* NULL if it failed while `asked` was still out */
     list_node node;
     step step;
     unsigned hops_done;
     bool copying;       /* `copy` is on the GPU */
     bool needs_barrier; /* see slot_step() */
-    transfer *across;
-    peer_request asked;
+    struct transfer *across;
+    peer_request request;
     gpu_task copy;
-    exportable *held; /* the staging buffer, while the GPU job is out */
+    exportable *in_use; /* the staging buffer, while the GPU job is out */
     uint64_t at, bytes;
     size_t count;
     covey_piece pieces[SLOT_PIECES];
@@ -46,7 +46,7 @@ typedef struct staging {
     bool making;
     covey_device device; /* for which the buffer is being made */
     work_item maker;
-    peer_request asked;
+    peer_request request;
     kept_error refusal; /* for the peer transfers that wait now */
     staging_slot slots[SLOTS];
 } staging;
@@ -139,9 +139,9 @@ static void make_on_setup(work_item *work)
     transport_unlock(transport);
 }
 
-static void on_remote_staging(peer_request *asked, const kept_error *fault, uint64_t id)
+static void on_remote_staging(peer_request *request, const kept_error *fault, uint64_t id)
 {
-    staging *area = CONTAINER_OF(asked, staging, asked);
+    staging *area = CONTAINER_OF(request, staging, request);
     area->remote_staging = id;
     kept_catch(&area->refusal, kept_raise(fault));
     step_schedule(area->remote->transport, &area->pump);
@@ -160,12 +160,12 @@ static covey_status buffers_ready(staging *area, const transfer_path *path)
         peer_hold(area->remote);
         work_post(&transport->setup, &area->maker, make_on_setup);
     }
-    if (needs_remote && !area->asked.number) {
+    if (needs_remote && !area->request.number) {
         wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
         what.kind = REQUEST_KIND(STAGING);
         what.device = path->all.remote_device;
         what.operand = transport->staging_bytes;
-        COVEY_TRY(request_send(area->remote, &area->asked, &what));
+        COVEY_TRY(request_send(area->remote, &area->request, &what));
     }
     return needs_local || needs_remote ? COVEY_PENDING : COVEY_OK;
 }
@@ -196,15 +196,15 @@ static void on_copied(gpu_task *copy, covey_status status)
     covey_transport *transport = slot->area->remote->transport;
     transport_lock(transport);
     slot->copying = false;
-    exportable_unhold(slot->held);
-    peer_transfer_fail(slot->peer_run, status);
+    exportable_unhold(slot->in_use);
+    peer_transfer_resume(slot->peer_transfer, status);
     step_schedule(transport, &slot->step);
     transport_unlock(transport);
 }
 
 static covey_status hop_local(staging_slot *slot)
 {
-    const transfer_path *path = slot->peer_run->path;
+    const transfer_path *path = slot->peer_transfer->path;
     covey_buffer *buffer = slot->area->buffer;
     if (path->all.local_device == COVEY_HOST || !slot->bytes)
         return COVEY_OK;
@@ -222,7 +222,7 @@ static covey_status hop_local(staging_slot *slot)
                             .done = on_copied};
     COVEY_TRY(gpu_queue_submit(path->remote->transport->gpu, &slot->copy));
     slot->copying = true;
-    slot->held = &buffer->base;
+    slot->in_use = &buffer->base;
     buffer->base.holds++;
     return COVEY_OK;
 }
@@ -231,9 +231,10 @@ static covey_status hop_local(staging_slot *slot)
 static void range_describe(const staging_slot *slot, const covey_piece *from, uint64_t at,
                            covey_range *range, covey_handle *handle, covey_stride *stride)
 {
-    const transfer_path *path = slot->peer_run->path;
+    const transfer_path *path = slot->peer_transfer->path;
     const plan_peer *owner =
-        &path->plan->peers.items[slot->peer_run - slot->peer_run->run->peer_runs];
+        &path->plan->peers
+             .items[slot->peer_transfer - slot->peer_transfer->transfer->peer_transfers];
     const plan_remote *named = &((const path_remote *)from->remote)->named;
     covey_buffer *local = from->region;
     *handle = (covey_handle){.owner = owner->id,
@@ -265,7 +266,7 @@ static void range_describe(const staging_slot *slot, const covey_piece *from, ui
 
 static covey_status across_plan(const staging_slot *slot, covey_plan **plan)
 {
-    const transfer_path *path = slot->peer_run->path;
+    const transfer_path *path = slot->peer_transfer->path;
     size_t count = slot->count;
     covey_range *ranges =
         malloc(count * (sizeof *ranges + sizeof(covey_handle) + sizeof(covey_stride)));
@@ -289,7 +290,8 @@ static covey_status hop_across(staging_slot *slot)
 {
     covey_plan *plan;
     COVEY_TRY(across_plan(slot, &plan));
-    covey_status status = transfer_create(plan, slot->peer_run->run->required, &slot->across);
+    covey_status status =
+        transfer_create(plan, slot->peer_transfer->transfer->required, &slot->across);
     if (status == COVEY_OK) {
         slot->across->parent = &slot->step;
         transfer_begin(slot->across, COVEY_FOREVER);
@@ -300,27 +302,27 @@ static covey_status hop_across(staging_slot *slot)
 
 static void across_collect(staging_slot *slot)
 {
-    transfer *across = slot->across;
-    if (across->peer_runs[0].backend)
-        slot->peer_run->backend = across->peer_runs[0].backend;
+    struct transfer *across = slot->across;
+    if (across->peer_transfers[0].backend)
+        slot->peer_transfer->backend = across->peer_transfers[0].backend;
     slot->needs_barrier = across->op.result.status != COVEY_OK;
-    peer_transfer_fail(slot->peer_run, kept_raise(&across->op.result));
+    peer_transfer_resume(slot->peer_transfer, kept_raise(&across->op.result));
     slot->across = NULL;
     covey_future_release(&across->op.future);
 }
 
-static void on_answer(peer_request *asked, const kept_error *fault, uint64_t value)
+static void on_answer(peer_request *request, const kept_error *fault, uint64_t value)
 {
     (void)value;
-    staging_slot *slot = CONTAINER_OF(asked, staging_slot, asked);
-    if (slot->peer_run)
-        peer_transfer_fail(slot->peer_run, kept_raise(fault));
+    staging_slot *slot = CONTAINER_OF(request, staging_slot, request);
+    if (slot->peer_transfer)
+        peer_transfer_resume(slot->peer_transfer, kept_raise(fault));
     step_schedule(slot->area->remote->transport, &slot->step);
 }
 
 static covey_status hop_remote(staging_slot *slot)
 {
-    const transfer_path *path = slot->peer_run->path;
+    const transfer_path *path = slot->peer_transfer->path;
     if (path->all.remote_device == COVEY_HOST)
         return COVEY_OK;
     size_t count = slot->count;
@@ -340,7 +342,7 @@ static covey_status hop_remote(staging_slot *slot)
     what.operand = slot->at;
     what.pieces = words[0];
     what.n_pieces = count * REQUEST_PIECE_WORDS;
-    covey_status status = request_send(path->remote, &slot->asked, &what);
+    covey_status status = request_send(path->remote, &slot->request, &what);
     free(words);
     return status;
 }
@@ -348,32 +350,33 @@ static covey_status hop_remote(staging_slot *slot)
 static void slot_detach(staging_slot *slot)
 {
     list_remove(&slot->node);
-    peer_transfer_wake(slot->peer_run);
-    slot->peer_run = NULL;
+    peer_transfer_wake(slot->peer_transfer);
+    slot->peer_transfer = NULL;
 }
 
 static bool slot_is_waiting(const staging_slot *slot)
 {
-    return slot->copying || slot->across || slot->asked.number;
+    return slot->copying || slot->across || slot->request.number;
 }
 
 static void slot_advance(staging_slot *slot)
 {
     static covey_status (*const hops[])(staging_slot *) = {hop_local, hop_across, hop_remote};
-    peer_transfer *peer_run = slot->peer_run;
-    while (slot->hops_done < HOP_END && peer_run->result.status == COVEY_OK &&
+    struct peer_transfer *peer_transfer = slot->peer_transfer;
+    while (slot->hops_done < HOP_END && peer_transfer->result.status == COVEY_OK &&
            !slot_is_waiting(slot)) {
         unsigned next = slot->hops_done++;
-        covey_status status = kept_raise(&peer_run->path->broken);
-        peer_transfer_fail(peer_run,
-                           status != COVEY_OK
-                               ? status
-                               : hops[peer_run->path->writes ? next : HOP_REMOTE - next](slot));
+        covey_status status = kept_raise(&peer_transfer->path->broken);
+        peer_transfer_resume(
+            peer_transfer,
+            status != COVEY_OK
+                ? status
+                : hops[peer_transfer->path->writes ? next : HOP_REMOTE - next](slot));
     }
     if (slot_is_waiting(slot))
         return;
-    if (peer_run->result.status == COVEY_OK)
-        peer_run->bytes_done += slot->bytes;
+    if (peer_transfer->result.status == COVEY_OK)
+        peer_transfer->bytes_done += slot->bytes;
     slot_detach(slot);
 }
 
@@ -383,7 +386,7 @@ static void slot_step(step *work)
     peer *remote = slot->area->remote;
     if (slot->across && slot->across->op.ended)
         across_collect(slot);
-    if (slot->peer_run)
+    if (slot->peer_transfer)
         slot_advance(slot);
     /*
      * The middle hop failed, so its bytes may still land in the peer's stretch. Keep the slot until
@@ -393,9 +396,9 @@ static void slot_step(step *work)
     if (slot->needs_barrier) {
         wire_request barrier = WIRE__TRANSPORT_REQUEST__INIT;
         slot->needs_barrier = false;
-        (void)request_send(remote, &slot->asked, &barrier);
+        (void)request_send(remote, &slot->request, &barrier);
     }
-    if (slot->peer_run || slot_is_waiting(slot) || !slot->used)
+    if (slot->peer_transfer || slot_is_waiting(slot) || !slot->used)
         return;
     slot->used = false;
     step_schedule(remote->transport, &slot->area->pump);
@@ -404,26 +407,26 @@ static void slot_step(step *work)
 
 /* ---- Giving out slots ---- */
 
-static void slot_fill(staging_slot *slot, peer_transfer *peer_run)
+static void slot_fill(staging_slot *slot, struct peer_transfer *peer_transfer)
 {
     covey_transport *transport = slot->area->remote->transport;
     covey_link_limits limits = {.batch_bytes = transport->staging_bytes / SLOTS,
                                 .batch_pieces = SLOT_PIECES,
                                 .batch_rows = UINT64_MAX};
     slot->at = (uint64_t)(slot - slot->area->slots) * limits.batch_bytes;
-    slot->count = pieces_take(peer_run, &limits, slot->pieces, &slot->bytes);
+    slot->count = pieces_take(peer_transfer, &limits, slot->pieces, &slot->bytes);
     if (!slot->count) {
         /* A transfer of no bytes still sends a piece, so that a stale handle fails. */
-        covey_buffer *local = peer_run->path->segment->locals.items[0];
+        covey_buffer *local = peer_transfer->path->segment->locals.items[0];
         slot->pieces[slot->count++] = (covey_piece){.local = local->memory.data,
                                                     .region = local,
-                                                    .remote = peer_run->path->remotes,
+                                                    .remote = peer_transfer->path->remotes,
                                                     .rows = 1};
     }
     slot->used = true;
-    slot->peer_run = peer_run;
+    slot->peer_transfer = peer_transfer;
     slot->hops_done = 0;
-    list_append(&peer_run->in_flight, &slot->node);
+    list_append(&peer_transfer->in_flight, &slot->node);
     peer_hold(slot->area->remote);
     step_schedule(transport, &slot->step);
 }
@@ -437,56 +440,57 @@ static void staging_pump(step *work)
             slot++;
             continue;
         }
-        peer_transfer *peer_run = CONTAINER_OF(area->waiting.next, peer_transfer, queued);
-        covey_status status = peer_run->result.status;
+        struct peer_transfer *peer_transfer =
+            CONTAINER_OF(area->waiting.next, struct peer_transfer, queued);
+        covey_status status = peer_transfer->result.status;
         if (status == COVEY_OK)
-            status = kept_raise(&peer_run->path->broken);
+            status = kept_raise(&peer_transfer->path->broken);
         if (status == COVEY_OK)
-            status = buffers_ready(area, peer_run->path);
+            status = buffers_ready(area, peer_transfer->path);
         if (status == COVEY_PENDING)
             return;
-        list_remove(&peer_run->queued);
+        list_remove(&peer_transfer->queued);
         if (status != COVEY_OK) {
-            peer_transfer_fail(peer_run, status);
+            peer_transfer_resume(peer_transfer, status);
             continue;
         }
-        slot_fill(slot, peer_run);
-        if (peer_run->cursor.item < peer_run->cursor.items)
-            list_append(&area->waiting, &peer_run->queued);
+        slot_fill(slot, peer_transfer);
+        if (peer_transfer->cursor.item < peer_transfer->cursor.items)
+            list_append(&area->waiting, &peer_transfer->queued);
     }
     if (list_empty(&area->waiting))
         kept_clear(&area->refusal);
 }
 
-covey_status staging_start(peer_transfer *peer_run)
+covey_status staging_start(struct peer_transfer *peer_transfer)
 {
-    peer *remote = peer_run->path->remote;
+    peer *remote = peer_transfer->path->remote;
     staging *area = remote->staging;
     if (!area) {
         if (!(area = remote->staging = calloc(1, sizeof *area)))
             return fail_no_memory();
         area->remote = remote;
-        area->asked.answered = on_remote_staging;
+        area->request.answered = on_remote_staging;
         step_init(&area->pump, staging_pump);
         list_init(&area->waiting);
         for (staging_slot *slot = area->slots; slot < area->slots + SLOTS; slot++) {
             slot->area = area;
-            slot->asked.answered = on_answer;
+            slot->request.answered = on_answer;
             step_init(&slot->step, slot_step);
         }
     }
-    list_append(&area->waiting, &peer_run->queued);
+    list_append(&area->waiting, &peer_transfer->queued);
     step_schedule(remote->transport, &area->pump);
     return COVEY_OK;
 }
 
-void staging_abort(peer_transfer *peer_run)
+void staging_abort(struct peer_transfer *peer_transfer)
 {
-    LIST_FOR_EACH (node, &peer_run->in_flight) {
+    LIST_FOR_EACH (node, &peer_transfer->in_flight) {
         staging_slot *slot = CONTAINER_OF(node, staging_slot, node);
         if (slot->across && !slot->across->op.ended)
             transfer_abort(&slot->across->op, COVEY_CANCELLED);
-        else if (slot->asked.number)
+        else if (slot->request.number)
             slot_detach(slot);
     }
 }

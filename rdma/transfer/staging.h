@@ -11,10 +11,10 @@
 #include "rdma/transfer/transfer.h"
 
 /* Queues the peer transfer for slots. */
-covey_status staging_start(peer_transfer *peer_run);
+covey_status staging_start(struct peer_transfer *peer_transfer);
 
 /* For a peer transfer that has failed. */
-void staging_abort(peer_transfer *peer_run);
+void staging_abort(struct peer_transfer *peer_transfer);
 
 /* Closes both staging buffers of a peer that is lost. */
 void staging_close(peer *remote);

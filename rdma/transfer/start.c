@@ -1,13 +1,10 @@
 /* The calls that start a transfer, and those that ask one how it went. */
-#include "rdma/engine/backend_support.h"
-#include "rdma/transfer/transfer.h"
+#include "rdma/transfer/batch.h"
+#include "rdma/transfer/shortcut.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* Up to this size, a copy to mapped memory is done under the lock and needs no transfer. */
-#define TINY_BYTES 8192
 
 typedef struct {
     covey_transfer_options given;
@@ -33,56 +30,57 @@ static covey_status options_read(const covey_transport *transport,
 }
 
 /* Checks the GPU memory that the run will touch, and finds the GPU work that it must follow. */
-static covey_status gpu_memory_prepare(const transfer *run, const covey_transfer_options *given,
-                                       gpu_order *order)
+static covey_status gpu_memory_prepare(const struct transfer *transfer,
+                                       const covey_transfer_options *given, gpu_order *order)
 {
     uint64_t gpus = 0;
-    for (size_t i = 0; i < run->plan->segments.count; i++) {
-        const plan_segment *segment = &run->plan->segments.items[i];
-        if (segment->local_device == COVEY_HOST || run->picks[i].skipped)
+    for (size_t i = 0; i < transfer->plan->segments.count; i++) {
+        const plan_segment *segment = &transfer->plan->segments.items[i];
+        if (segment->local_device == COVEY_HOST || transfer->picks[i].skipped)
             continue;
         gpus |= gpu_bit(segment->local_device);
         for (size_t j = 0; j < segment->locals.count; j++)
             COVEY_TRY(covey_buffer_check(segment->locals.items[j]));
     }
-    *order = gpu_order_of(given->after_stream, given->after_event, run->prepares ? 0 : gpus);
+    *order = gpu_order_of(given->after_stream, given->after_event, transfer->prepares ? 0 : gpus);
     return COVEY_OK;
 }
 
 /* Begins the transfer, or frees it on failure. Either way it takes over a plan made for one run. */
-static covey_future *launch(transfer *run, const start_options *options)
+static covey_future *launch(struct transfer *transfer, const start_options *options)
 {
-    covey_plan *plan = run->plan;
+    covey_plan *plan = transfer->plan;
     covey_transport *transport = plan->transport;
     const covey_transfer_options *given = &options->given;
-    run->notifies = given->notify && !run->prepares;
-    if (run->notifies)
-        run->notification = *given->notify;
+    transfer->notifies = given->notify && !transfer->prepares;
+    if (transfer->notifies)
+        transfer->notification = *given->notify;
     gpu_order order = {0};
-    covey_status status = gpu_memory_prepare(run, given, &order);
-    bool gated = run->gated = gpu_order_waits(&order);
+    covey_status status = gpu_memory_prepare(transfer, given, &order);
+    bool awaits_gpu = transfer->awaits_gpu = gpu_order_waits(&order);
     transport_lock(transport);
     if (status == COVEY_OK)
         status = transport_check_open(transport);
     if (status == COVEY_OK)
-        transfer_begin(run, given->timeout);
+        transfer_begin(transfer, given->timeout);
     if (!plan->reusable)
         plan_release(plan);
     if (transport_unlock_with(transport, status) != COVEY_OK) {
-        transfer_discard(run);
+        transfer_discard(transfer);
         return future_ended(status);
     }
-    if (gated)
-        transfer_gate(run, &order);
-    return &run->op.future;
+    if (awaits_gpu)
+        transfer_await_gpu(transfer, &order);
+    return &transfer->op.future;
 }
 
 static covey_status single_create(covey_transport *transport, covey_access access,
-                                  const covey_range *range, int required, transfer **run)
+                                  const covey_range *ranges, size_t count, int required,
+                                  struct transfer **transfer)
 {
     covey_plan *plan;
-    COVEY_TRY(plan_make(transport, access, range, 1, &plan));
-    covey_status status = transfer_create(plan, required, run);
+    COVEY_TRY(plan_make(transport, access, ranges, count, &plan));
+    covey_status status = transfer_create(plan, required, transfer);
     if (status != COVEY_OK)
         plan_release(plan);
     return status;
@@ -90,55 +88,19 @@ static covey_status single_create(covey_transport *transport, covey_access acces
 
 /* ---- Writes and reads ---- */
 
-static bool grant_allows(const peer *owner, const covey_range *range, covey_access access)
-{
-    const remote_grant *grant = map_get(&owner->memory->remote_grants, range->remote->generation);
-    return grant && grant->base.id == range->remote->id &&
-           !dependency_closed(&grant->base.dependency) && !(access & ~grant->base.access) &&
-           spans_check(&grant->spans, range->offset, range->local.bytes, 1, 0) == COVEY_OK;
-}
-
-/*
- * The fast case: copies at once if the remote buffer is mapped and every check passes. NULL leaves
- * it to an ordinary transfer, which also reports any error.
- */
-static covey_future *tiny_copy(covey_transport *transport, const covey_range *range,
-                               covey_access access, int required)
-{
-    const covey_view *local = &range->local;
-    const covey_handle *handle = range->remote;
-    peer *owner = map_get(&transport->peers->by_id, handle->owner);
-    remote_buffer *remote = owner ? map_get(&owner->memory->remote_buffers, handle->id) : NULL;
-    if (!remote || dependency_closed(&remote->base.dependency) ||
-        dependency_closed(&local->buffer->base.dependency))
-        return NULL;
-    int backend = required == NO_BACKEND ? remote->usual_backend : required;
-    char *there = backend == NO_BACKEND ? NULL : remote->keys[backend].direct;
-    if (!there || !(backend_table(transport, backend)->flags & COVEY_BACKEND_COPIES) ||
-        (access & ~(remote->base.access & handle->access)) || handle->device != COVEY_HOST ||
-        !rows_fit(range->offset, local->bytes, 1, 0,
-                  remote->bytes < handle->bytes ? remote->bytes : handle->bytes) ||
-        (handle->generation != BUFFER_GENERATION && !grant_allows(owner, range, access)))
-        return NULL;
-    char *here = (char *)local->buffer->memory.data + local->offset;
-    peer_link *link = owner->links[backend];
-    if (access == COVEY_WRITE) {
-        word_or_bytes_copy(there + range->offset, here, local->bytes);
-        link->bytes_written += local->bytes;
-    } else {
-        word_or_bytes_copy(here, there + range->offset, local->bytes);
-        link->bytes_read += local->bytes;
-    }
-    return peer_seems_alive(owner) ? transport->backends->slots[backend].done : NULL;
-}
-
-static bool may_be_tiny(const covey_range *range, const covey_transfer_options *given)
+/* Small, plain, between host memory, and sound at the local end. A trace shows every transfer. */
+static bool suits_shortcut(const covey_range *range, covey_access access,
+                           const covey_transfer_options *given)
 {
     const covey_view *local = &range->local;
     const covey_region *memory = &local->buffer->memory;
-    return local->bytes && local->bytes <= TINY_BYTES && memory->device == COVEY_HOST &&
+    /* The local end is used the other way round: a write reads it, and a read writes it. */
+    bool allowed = (!local->access || local->access & (access ^ (COVEY_READ | COVEY_WRITE))) &&
+                   !(access == COVEY_READ && local->buffer->read_only);
+    return allowed && local->bytes && local->bytes <= INLINE_BYTES &&
+           memory->device == COVEY_HOST &&
            rows_fit(local->offset, local->bytes, 1, 0, memory->bytes) && range->remote &&
-           !given->notify && !given->after_event &&
+           range->remote->device == COVEY_HOST && !given->notify && !given->after_event &&
            (!given->after_stream || given->after_stream == COVEY_NO_STREAM) &&
            !local->buffer->base.transport->observer->notify;
 }
@@ -153,18 +115,17 @@ static covey_future *move(covey_access access, const covey_range *range,
     covey_status status = options_read(transport, given, access, &options);
     if (status != COVEY_OK)
         return future_ended(status);
-    /* The local end is used the other way round: a write reads it, and a read writes it. */
-    if (may_be_tiny(range, &options.given) && range->local.access != access &&
-        !(access == COVEY_READ && range->local.buffer->read_only)) {
-        transport_lock(transport);
-        covey_future *done = tiny_copy(transport, range, access, options.required);
-        transport_unlock(transport);
-        if (done)
-            return done;
-    }
-    transfer *run;
-    status = single_create(transport, access, range, options.required, &run);
-    return status == COVEY_OK ? launch(run, &options) : future_ended(status);
+    bool suits = suits_shortcut(range, access, &options.given);
+    covey_future *future =
+        suits ? shortcut_move(range, access, options.required, options.given.timeout) : NULL;
+    if (future)
+        return future;
+    struct transfer *transfer;
+    status = single_create(transport, access, range, 1, options.required, &transfer);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    transfer->on_path_ready = suits ? shortcut_add : NULL;
+    return launch(transfer, &options);
 }
 
 covey_future *covey_write(covey_view source, const covey_handle *target, uint64_t offset,
@@ -181,6 +142,18 @@ covey_future *covey_read(covey_view target, const covey_handle *source, uint64_t
                 options);
 }
 
+covey_future *transfer_once(covey_transport *transport, covey_access access,
+                            const covey_range *ranges, size_t count,
+                            const covey_transfer_options *given)
+{
+    start_options options;
+    struct transfer *transfer;
+    covey_status status = options_read(transport, given, access, &options);
+    if (status == COVEY_OK)
+        status = single_create(transport, access, ranges, count, options.required, &transfer);
+    return status == COVEY_OK ? launch(transfer, &options) : future_ended(status);
+}
+
 /* ---- Atomics ---- */
 
 static covey_future *atomic_start(covey_transport *transport, const covey_handle *target,
@@ -191,16 +164,17 @@ static covey_future *atomic_start(covey_transport *transport, const covey_handle
         return future_ended(fail(COVEY_INVALID, "the transport is NULL"));
     covey_range range = {.local.bytes = sizeof(uint64_t), .remote = target, .offset = offset};
     start_options options;
-    transfer *run;
+    struct transfer *transfer;
     covey_status status = options_read(transport, given, COVEY_READ | COVEY_WRITE, &options);
     if (status == COVEY_OK)
-        status = single_create(transport, COVEY_READ | COVEY_WRITE, &range, options.required, &run);
+        status = single_create(transport, COVEY_READ | COVEY_WRITE, &range, 1, options.required,
+                               &transfer);
     if (status != COVEY_OK)
         return future_ended(status);
-    run->atomic = what->atomic;
-    run->operand = what->operand;
-    run->expected = what->expected;
-    return launch(run, &options);
+    transfer->atomic = what->atomic;
+    transfer->operand = what->operand;
+    transfer->expected = what->expected;
+    return launch(transfer, &options);
 }
 
 covey_future *covey_fetch_add(covey_transport *transport, const covey_handle *target,
@@ -222,11 +196,11 @@ covey_future *covey_compare_swap(covey_transport *transport, const covey_handle 
 covey_status covey_atomic_result(covey_future *atomic, uint64_t *previous)
 {
     COVEY_TRY(covey_wait_for(atomic, 0));
-    const transfer *run = transfer_of(atomic);
-    if (!run || !transfer_is_atomic(run) || !previous)
+    const struct transfer *transfer = transfer_of(atomic);
+    if (!transfer || !transfer_is_atomic(transfer) || !previous)
         return fail(COVEY_INVALID,
                     "the future is not an atomic's, or the place for its result is NULL");
-    *previous = run->previous;
+    *previous = transfer->previous;
     return COVEY_OK;
 }
 
@@ -250,14 +224,14 @@ static covey_status indices_copy(const uint32_t *indices, size_t count, uint64_t
 }
 
 /* Turns the numbers of ranges into those of each segment's pieces. */
-static covey_status pick_pieces(transfer *run, size_t count)
+static covey_status pick_pieces(struct transfer *transfer, size_t count)
 {
-    const covey_plan *plan = run->plan;
+    const covey_plan *plan = transfer->plan;
     const plan_range *ranges = plan->ranges.items;
     size_t total = 0;
     for (size_t i = 0; i < count; i++) {
-        const plan_range *range = &ranges[run->indices[i]];
-        segment_pick *pick = &run->picks[range->segment];
+        const plan_range *range = &ranges[transfer->indices[i]];
+        segment_pick *pick = &transfer->picks[range->segment];
         pick->skipped = false;
         pick->bytes += range->bytes;
         pick->selection.count += range->piece_count;
@@ -269,44 +243,45 @@ static covey_status pick_pieces(transfer *run, size_t count)
     if (!pieces)
         return fail_no_memory();
     for (size_t i = 0; i < plan->segments.count; i++) {
-        covey_selection *selection = &run->picks[i].selection;
+        covey_selection *selection = &transfer->picks[i].selection;
         selection->indices = next;
         next += selection->count;
         selection->count = 0;
     }
     for (size_t i = 0; i < count; i++) {
-        const plan_range *range = &ranges[run->indices[i]];
-        covey_selection *selection = &run->picks[range->segment].selection;
+        const plan_range *range = &ranges[transfer->indices[i]];
+        covey_selection *selection = &transfer->picks[range->segment].selection;
         for (uint32_t j = 0; j < range->piece_count; j++)
             ((uint32_t *)selection->indices)[selection->count++] = range->first_piece + j;
     }
-    free(run->indices);
-    run->indices = pieces;
+    free(transfer->indices);
+    transfer->indices = pieces;
     return COVEY_OK;
 }
 
-static covey_status pick_ranges(transfer *run, const uint32_t *indices, size_t count)
+static covey_status pick_ranges(struct transfer *transfer, const uint32_t *indices, size_t count)
 {
-    const covey_plan *plan = run->plan;
-    COVEY_TRY(indices_copy(indices, count, plan->ranges.count, "range", run->indices));
+    const covey_plan *plan = transfer->plan;
+    COVEY_TRY(indices_copy(indices, count, plan->ranges.count, "range", transfer->indices));
     for (size_t i = 0; i < plan->segments.count; i++)
-        run->picks[i] = (segment_pick){.skipped = true};
+        transfer->picks[i] = (segment_pick){.skipped = true};
     if (!plan->uniform || !count)
-        return pick_pieces(run, count);
-    run->picks[0] = (segment_pick){.selection = {.count = count, .indices = run->indices},
-                                   .bytes = count * plan->ranges.items[0].bytes};
+        return pick_pieces(transfer, count);
+    transfer->picks[0] = (segment_pick){.selection = {.count = count, .indices = transfer->indices},
+                                        .bytes = count * plan->ranges.items[0].bytes};
     return COVEY_OK;
 }
 
-static covey_status pick_pages(transfer *run, const uint32_t *local, const uint32_t *remote,
-                               size_t count)
+static covey_status pick_pages(struct transfer *transfer, const uint32_t *local,
+                               const uint32_t *remote, size_t count)
 {
-    const covey_plan *plan = run->plan;
-    COVEY_TRY(indices_copy(local, count, plan->local_pages, "local page", run->indices));
-    COVEY_TRY(indices_copy(remote, count, plan->remote_pages, "remote page", run->indices + count));
-    covey_selection selection = {count, NULL, run->indices, run->indices + count};
+    const covey_plan *plan = transfer->plan;
+    COVEY_TRY(indices_copy(local, count, plan->local_pages, "local page", transfer->indices));
+    COVEY_TRY(
+        indices_copy(remote, count, plan->remote_pages, "remote page", transfer->indices + count));
+    covey_selection selection = {count, NULL, transfer->indices, transfer->indices + count};
     for (size_t i = 0; i < plan->segments.count; i++)
-        run->picks[i] =
+        transfer->picks[i] =
             (segment_pick){.selection = selection, .bytes = count * plan->segments.items[i].bytes};
     return COVEY_OK;
 }
@@ -318,20 +293,21 @@ typedef enum {
     RUN_PAGES,
 } run_kind;
 
-static covey_status run_pick(transfer *run, run_kind kind, const covey_selection *chosen)
+static covey_status run_pick(struct transfer *transfer, run_kind kind,
+                             const covey_selection *chosen)
 {
-    run->prepares = kind == RUN_NOTHING;
-    if (kind != RUN_NOTHING && run->plan->paged != (kind == RUN_PAGES))
+    transfer->prepares = kind == RUN_NOTHING;
+    if (kind != RUN_NOTHING && transfer->plan->paged != (kind == RUN_PAGES))
         return fail(COVEY_INVALID, "covey_plan_run_pages() runs paged plans, and only it does");
     if (kind <= RUN_WHOLE)
         return COVEY_OK;
     if (chosen->count > MOST_PIECES)
         return fail(COVEY_LIMIT, "a run has at most %zu indices", MOST_PIECES);
-    if (!(run->indices = malloc((2 * chosen->count + 1) * sizeof *run->indices)))
+    if (!(transfer->indices = malloc((2 * chosen->count + 1) * sizeof *transfer->indices)))
         return fail_no_memory();
     return kind == RUN_RANGES
-               ? pick_ranges(run, chosen->indices, chosen->count)
-               : pick_pages(run, chosen->local_rows, chosen->remote_rows, chosen->count);
+               ? pick_ranges(transfer, chosen->indices, chosen->count)
+               : pick_pages(transfer, chosen->local_rows, chosen->remote_rows, chosen->count);
 }
 
 static covey_future *plan_run(covey_plan *plan, run_kind kind, const covey_selection *chosen,
@@ -340,16 +316,16 @@ static covey_future *plan_run(covey_plan *plan, run_kind kind, const covey_selec
     if (!plan)
         return future_ended(fail(COVEY_INVALID, "the plan is NULL"));
     start_options options;
-    transfer *run;
+    struct transfer *transfer;
     covey_status status = options_read(plan->transport, given, plan->access, &options);
     if (status == COVEY_OK)
-        status = transfer_create(plan, options.required, &run);
+        status = transfer_create(plan, options.required, &transfer);
     if (status != COVEY_OK)
         return future_ended(status);
-    status = run_pick(run, kind, chosen);
+    status = run_pick(transfer, kind, chosen);
     if (status == COVEY_OK)
-        return launch(run, &options);
-    transfer_discard(run);
+        return launch(transfer, &options);
+    transfer_discard(transfer);
     return future_ended(status);
 }
 
@@ -378,25 +354,25 @@ covey_future *covey_plan_run_pages(covey_plan *plan, const uint32_t *local, cons
 
 /* ---- Results ---- */
 
-static const peer_transfer *ended_peer_transfer(const covey_future *future, size_t index)
+static const struct peer_transfer *ended_peer_transfer(const covey_future *future, size_t index)
 {
-    const transfer *run = transfer_of(future);
-    bool ended = run && future_status(future) != COVEY_PENDING && index < run->peer_count;
-    return ended ? &run->peer_runs[index] : NULL;
+    const struct transfer *transfer = transfer_of(future);
+    bool ended = transfer && future_status(future) != COVEY_PENDING && index < transfer->peer_count;
+    return ended ? &transfer->peer_transfers[index] : NULL;
 }
 
 const char *covey_transfer_backend(const covey_future *future, size_t index)
 {
-    const peer_transfer *peer_run = ended_peer_transfer(future, index);
-    if (peer_run)
-        return peer_run->backend;
+    const struct peer_transfer *peer_transfer = ended_peer_transfer(future, index);
+    if (peer_transfer)
+        return peer_transfer->backend;
     return future && !index ? backend_of_done(future) : NULL;
 }
 
 const char *covey_transfer_path(const covey_future *future, size_t index)
 {
-    const peer_transfer *peer_run = ended_peer_transfer(future, index);
-    if (peer_run && peer_run->description)
-        return peer_run->description;
+    const struct peer_transfer *peer_transfer = ended_peer_transfer(future, index);
+    if (peer_transfer && peer_transfer->description)
+        return peer_transfer->description->text;
     return covey_transfer_backend(future, index) ? "direct" : NULL;
 }

@@ -3,80 +3,97 @@
 
 #include "base/clock.h"
 #include "rdma/transfer/batch.h"
+#include "rdma/transfer/shortcut.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* How long a waiting thread polls a backend that has no lanes, and so no network to wait for. */
 #define LOCAL_POLL COVEY_MILLISECONDS(2)
 
-void transfer_end(transfer *run)
+void transfer_end(struct transfer *transfer)
 {
-    covey_transport *transport = run->op.transport;
-    for (size_t i = 0; i < run->peer_count; i++) {
-        const kept_error *result = &run->peer_runs[i].result;
+    covey_transport *transport = transfer->op.transport;
+    for (size_t i = 0; i < transfer->peer_count; i++) {
+        const kept_error *result = &transfer->peer_transfers[i].result;
         if (result->status != COVEY_OK)
-            kept_set(&run->op.result, result->status, "%s", kept_text(result));
+            kept_set(&transfer->op.result, result->status, "%s", kept_text(result));
     }
-    if (run->gate_armed)
-        gpu_queue_cancel(transport->gpu, &run->gate);
-    if (loop_timer_stop(transport->loop, &run->grace))
-        covey_future_release(&run->op.future);
-    if (run->parent)
-        step_schedule(transport, run->parent);
-    plan_release(run->plan);
-    run->plan = NULL;
-    transport_op_end(&run->op);
+    if (transfer->gpu_wait_armed)
+        gpu_queue_cancel(transport->gpu, &transfer->gpu_wait);
+    if (loop_timer_stop(transport->loop, &transfer->grace))
+        covey_future_release(&transfer->op.future);
+    if (transfer->parent)
+        step_schedule(transport, transfer->parent);
+    plan_release(transfer->plan);
+    transfer->plan = NULL;
+    transport_op_end(&transfer->op);
 }
 
 void transfer_abort(transport_op *op, covey_status status)
 {
-    transfer *run = CONTAINER_OF(op, transfer, op);
-    for (size_t i = 0; i < run->peer_count; i++)
-        peer_transfer_interrupt(&run->peer_runs[i], status);
+    struct transfer *transfer = CONTAINER_OF(op, struct transfer, op);
+    if (!fast_transfer_adopt(transfer))
+        return;
+    for (size_t i = 0; i < transfer->peer_count; i++)
+        peer_transfer_interrupt(&transfer->peer_transfers[i], status);
 }
 
 static void transfer_clear(transport_op *op)
 {
-    transfer *run = CONTAINER_OF(op, transfer, op);
-    for (size_t i = 0; i < run->peer_count; i++) {
-        kept_clear(&run->peer_runs[i].result);
-        free(run->peer_runs[i].description);
+    struct transfer *transfer = CONTAINER_OF(op, struct transfer, op);
+    for (size_t i = 0; i < transfer->peer_count; i++) {
+        kept_clear(&transfer->peer_transfers[i].result);
+        description_release(transfer->peer_transfers[i].description);
     }
-    free(run->indices);
+    free(transfer->indices);
 }
 
 /* A link that the transfer waits on and that can be polled, with its peer held; or NULL. */
-static peer_link *link_to_poll(transfer *run)
+static peer_link *link_to_poll(struct transfer *transfer)
 {
     peer_link *link = NULL;
-    transport_lock(run->op.transport);
-    for (size_t i = 0; i < run->peer_count && !link; i++) {
-        const peer_transfer *peer_run = &run->peer_runs[i];
-        if (peer_run->state == PEER_TRANSFER_MOVING && peer_run->path->link &&
-            peer_run->path->link->table->poll)
-            link = peer_run->path->link;
+    transport_lock(transfer->op.transport);
+    for (size_t i = 0; i < transfer->peer_count && !link; i++) {
+        const struct peer_transfer *peer_transfer = &transfer->peer_transfers[i];
+        if (peer_transfer->state == PEER_TRANSFER_MOVING && peer_transfer->path->link &&
+            peer_transfer->path->link->table->poll)
+            link = peer_transfer->path->link;
     }
     if (link)
         peer_hold(link->remote);
-    transport_unlock(run->op.transport);
+    transport_unlock(transfer->op.transport);
     return link;
+}
+
+static void link_poll(const peer_link *link, const covey_future *future, int64_t until)
+{
+    covey_duration spin = link->remote->transport->spin;
+    int64_t poll_until = clock_after(link_has_lanes(link) || !spin ? spin : LOCAL_POLL);
+    while (future_status(future) == COVEY_PENDING &&
+           clock_now() < (poll_until < until ? poll_until : until))
+        link->table->poll(link->object);
 }
 
 /* A thread that waits for the transfer copies its batches and polls its link, to save a wake-up. */
 static void transfer_assist(covey_future *future, int64_t until)
 {
-    transfer *run = CONTAINER_OF(future, transfer, op.future);
-    covey_transport *transport = run->op.transport;
-    while (future_status(future) == COVEY_PENDING && clock_now() < until && batch_steal(run))
+    struct transfer *transfer = CONTAINER_OF(future, struct transfer, op.future);
+    covey_transport *transport = transfer->op.transport;
+    if (transfer->fast.state != FAST_NO) {
+        shortcut *way = fast_transfer_poll_begin(transfer);
+        if (way) {
+            link_poll(way->path->link, future, until);
+            fast_transfer_poll_end(way);
+        }
+        return;
+    }
+    while (future_status(future) == COVEY_PENDING && clock_now() < until && batch_steal(transfer))
         continue;
-    peer_link *link = future_status(future) == COVEY_PENDING ? link_to_poll(run) : NULL;
+    peer_link *link = future_status(future) == COVEY_PENDING ? link_to_poll(transfer) : NULL;
     if (!link)
         return;
-    int64_t poll_until =
-        clock_after(link_has_lanes(link) || !transport->spin ? transport->spin : LOCAL_POLL);
-    while (future_status(future) == COVEY_PENDING &&
-           clock_now() < (poll_until < until ? poll_until : until))
-        link->table->poll(link->object);
+    link_poll(link, future, until);
     transport_lock(transport);
     peer_unhold(link->remote);
     transport_unlock(transport);
@@ -84,17 +101,21 @@ static void transfer_assist(covey_future *future, int64_t until)
 
 static size_t transfer_count(const covey_future *future)
 {
-    return CONTAINER_OF(future, const transfer, op.future)->peer_count;
+    return CONTAINER_OF(future, const struct transfer, op.future)->peer_count;
 }
 
 static covey_status transfer_result(covey_future *future, size_t index)
 {
-    transfer *run = CONTAINER_OF(future, transfer, op.future);
-    const peer_transfer *peer_run = &run->peer_runs[index];
-    transport_lock(run->op.transport);
-    bool ended = peer_run->state == PEER_TRANSFER_ENDED;
-    transport_unlock(run->op.transport);
-    return ended ? kept_raise(&peer_run->result)
+    struct transfer *transfer = CONTAINER_OF(future, struct transfer, op.future);
+    const struct peer_transfer *peer_transfer = &transfer->peer_transfers[index];
+    fast_state fast = transfer->fast.state;
+    bool ended = fast == FAST_ENDED || future_status(future) != COVEY_PENDING;
+    if (!ended && fast == FAST_NO) {
+        transport_lock(transfer->op.transport);
+        ended = peer_transfer->state == PEER_TRANSFER_ENDED;
+        transport_unlock(transfer->op.transport);
+    }
+    return ended ? kept_raise(&peer_transfer->result)
                  : fail(COVEY_PENDING, "that peer's part has not ended");
 }
 
@@ -104,76 +125,86 @@ static const transport_op_kind transfer_kind = {
     .abort = transfer_abort,
     .clear = transfer_clear};
 
-transfer *transfer_of(const covey_future *future)
+struct transfer *transfer_of(const covey_future *future)
 {
     return future && future->kind == &transfer_kind.future
-               ? CONTAINER_OF(future, transfer, op.future)
+               ? CONTAINER_OF(future, struct transfer, op.future)
                : NULL;
 }
 
-covey_status transfer_create(covey_plan *plan, int required, transfer **made)
+covey_status transfer_create(covey_plan *plan, int required, struct transfer **made)
 {
-    size_t peer_runs = plan->peers.count, segments = plan->segments.count;
-    transfer *run = calloc(1, sizeof *run + peer_runs * sizeof(peer_transfer) +
-                                  segments * sizeof(segment_pick));
-    if (!run)
+    size_t peer_transfers = plan->peers.count, segments = plan->segments.count;
+    size_t bytes = sizeof(struct transfer) + peer_transfers * sizeof(struct peer_transfer) +
+                   segments * sizeof(segment_pick);
+    struct transfer *transfer = pool_alloc(bytes);
+    if (!transfer)
         return fail_no_memory();
-    run->plan = plan;
-    run->access = plan->access;
-    run->required = required;
-    run->peer_count = run->open_peers = peer_runs;
-    run->picks = (segment_pick *)&run->peer_runs[peer_runs];
+    memset(transfer, 0, bytes);
+    transfer->op.pooled_bytes = bytes;
+    transfer->plan = plan;
+    transfer->access = plan->access;
+    transfer->required = required;
+    transfer->peer_count = transfer->open_peers = peer_transfers;
+    transfer->picks = (segment_pick *)&transfer->peer_transfers[peer_transfers];
     for (size_t i = 0; i < segments; i++)
-        run->picks[i] = (segment_pick){.whole = true, .bytes = plan->segments.items[i].bytes};
-    *made = run;
+        transfer->picks[i] = (segment_pick){.whole = true, .bytes = plan->segments.items[i].bytes};
+    *made = transfer;
     return COVEY_OK;
 }
 
-void transfer_discard(transfer *run)
+void transfer_discard(struct transfer *transfer)
 {
-    free(run->indices);
-    free(run);
+    free(transfer->indices);
+    pool_free(transfer, transfer->op.pooled_bytes);
 }
 
-void transfer_begin(transfer *run, covey_duration timeout)
+void transfer_init(struct transfer *transfer, covey_duration timeout)
 {
-    covey_plan *plan = run->plan;
-    plan->references++;
-    run->started = clock_now();
-    transport_op_begin(&run->op, plan->transport, &transfer_kind, timeout);
-    for (size_t i = 0; i < run->peer_count; i++)
-        peer_transfer_begin(run, i);
-    if (!run->peer_count)
-        transfer_end(run);
+    transfer->started = clock_now();
+    transport_op_init(&transfer->op, transfer->plan->transport, &transfer_kind, timeout);
+}
+
+void transfer_begin(struct transfer *transfer, covey_duration timeout)
+{
+    covey_transport *transport = transfer->plan->transport;
+    assert_locked(&transport->lock);
+    transfer->plan->references++;
+    transfer_init(transfer, timeout);
+    list_append(&transport->operations, &transfer->op.node);
+    for (size_t i = 0; i < transfer->peer_count; i++)
+        peer_transfer_wake(peer_transfer_init(transfer, i));
+    if (!transfer->peer_count)
+        transfer_end(transfer);
 }
 
 /* ---- Waiting for a stream ---- */
 
-static void on_gate_open(gpu_task *gate, covey_status status)
+static void on_gpu_ready(gpu_task *gpu_wait, covey_status status)
 {
-    transfer *run = CONTAINER_OF(gate, transfer, gate);
-    transport_lock(run->op.transport);
-    run->gated = run->gate_armed = false;
-    for (size_t i = 0; i < run->peer_count; i++)
-        if (run->peer_runs[i].state != PEER_TRANSFER_ENDED)
-            peer_transfer_fail(&run->peer_runs[i], status);
-    transport_unlock(run->op.transport);
-    covey_future_release(&run->op.future);
+    struct transfer *transfer = CONTAINER_OF(gpu_wait, struct transfer, gpu_wait);
+    transport_lock(transfer->op.transport);
+    transfer->awaits_gpu = transfer->gpu_wait_armed = false;
+    for (size_t i = 0; i < transfer->peer_count; i++)
+        if (transfer->peer_transfers[i].state != PEER_TRANSFER_ENDED)
+            peer_transfer_resume(&transfer->peer_transfers[i], status);
+    transport_unlock(transfer->op.transport);
+    covey_future_release(&transfer->op.future);
 }
 
-void transfer_gate(transfer *run, const gpu_order *order)
+void transfer_await_gpu(struct transfer *transfer, const gpu_order *order)
 {
-    covey_transport *transport = run->op.transport;
-    run->gate.done = on_gate_open;
-    (void)covey_future_retain(&run->op.future);
-    covey_status status = gpu_queue_after(transport->gpu, order, &run->gate);
+    covey_transport *transport = transfer->op.transport;
+    transfer->gpu_wait.done = on_gpu_ready;
+    (void)covey_future_retain(&transfer->op.future);
+    covey_status status = gpu_queue_after(transport->gpu, order, &transfer->gpu_wait);
     if (status != COVEY_PENDING) {
-        on_gate_open(&run->gate, status);
+        on_gpu_ready(&transfer->gpu_wait, status);
         return;
     }
     transport_lock(transport);
-    run->gate_armed = run->gated;
-    if (run->gate_armed && run->op.ended)
-        gpu_queue_cancel(transport->gpu, &run->gate);
+    transfer->gpu_wait_armed = transfer->awaits_gpu;
+    if (transfer->gpu_wait_armed && transfer->op.ended)
+        gpu_queue_cancel(transport->gpu, &transfer->gpu_wait);
     transport_unlock(transport);
 }

@@ -3,9 +3,9 @@
  *
  * One write goes like this:
  *
- *   1. covey_write() (start.c) checks its options. A small copy to memory that is already mapped is
- *      done at once by tiny_copy(), and ends here. Otherwise it makes a plan of one range (plan.h)
- *      and a transfer, which is the future that the caller gets.
+ *   1. covey_write() (start.c) checks its options. A small write that repeats an earlier one takes
+ *      a shortcut (shortcut.h). Otherwise it makes a plan of one range (plan.h) and a transfer,
+ *      which is the future that the caller gets.
  *   2. Each peer_transfer takes its peer's segments in turn (peer_transfer.c). For each it waits
  *      for a path (path.h), which connects to the peer, chooses a backend, registers the local
  *      buffer and imports the keys of the remote one. A reusable plan keeps its paths.
@@ -30,8 +30,6 @@
 #include "rdma/transfer/request.h"
 #include "rdma/transfer/snapshot.h"
 
-typedef struct transfer transfer;
-
 /* Set by transport_observe(). */
 typedef struct transfer_observer {
     transfer_observer_fn *notify;
@@ -40,7 +38,7 @@ typedef struct transfer_observer {
 
 typedef enum {
     PEER_TRANSFER_STARTING,
-    PEER_TRANSFER_AWAITING_PATH, /* also while the transfer is `gated` */
+    PEER_TRANSFER_AWAITING_PATH, /* also while the transfer `awaits_gpu` */
     PEER_TRANSFER_MOVING,
     PEER_TRANSFER_FLUSHING,
     PEER_TRANSFER_NOTIFYING,
@@ -61,17 +59,17 @@ typedef struct {
     uint64_t row, row_offset;
 } piece_cursor;
 
-typedef struct {
-    transfer *run;
+struct peer_transfer {
+    struct transfer *transfer;
     peer_transfer_state state;
     path_user user;
     transfer_path *path;
     uint32_t segment;
     piece_cursor cursor;
-    list_node queued;    /* in line for a lane, a staging slot, credit or an acknowledgement */
-    list_node in_flight; /* batches, or staging slots */
-    peer_request asked;  /* an atomic or a flush that the owner does */
-    peer *notified;      /* held in place of the path, once the notification has been sent */
+    list_node queued;     /* in line for a lane, a staging slot, credit or an acknowledgement */
+    list_node in_flight;  /* batches, or staging slots */
+    peer_request request; /* an atomic or a flush that the owner does */
+    peer *notified;       /* held in place of the path, once the notification has been sent */
     uint64_t note_number;
     kept_error result;
     bool in_grace;
@@ -80,8 +78,14 @@ typedef struct {
     covey_peer peer;
     uint64_t bytes, bytes_done;
     const char *backend;
-    char *description; /* for covey_transfer_path() */
-} peer_transfer;
+    path_description *description; /* for covey_transfer_path() */
+};
+
+typedef enum {
+    FAST_NO, /* it began as an ordinary transfer, or has been adopted */
+    FAST_MOVING,
+    FAST_ENDED,
+} fast_state;
 
 struct transfer {
     transport_op op;
@@ -90,65 +94,87 @@ struct transfer {
     int required;  /* the backend that the user named, or NO_BACKEND */
     bool prepares; /* covey_plan_prepare(): makes the paths, and moves nothing */
     bool notifies;
+    void (*on_path_ready)(const struct transfer *transfer); /* may be NULL */
     covey_notification notification;
     covey_atomic_kind atomic;
     uint64_t operand, expected, previous;
     int64_t started;
     loop_timer grace;
 
-    bool gated, gate_armed; /* it waits for a CUDA stream or event; `gate` can be cancelled */
-    gpu_task gate;
+    bool awaits_gpu;     /* for a CUDA stream or event */
+    bool gpu_wait_armed; /* so `gpu_wait` can be cancelled */
+    gpu_task gpu_wait;
 
     /* Set if this is the middle hop of a staging slot: the step that its end schedules. */
     step *parent;
 
+    /* See shortcut.h. Under the lock of `op.shard`; `state` may be read without it. */
+    struct {
+        _Atomic fast_state state;
+        bool submitting, succeeded; /* the second: its `done` came while it was the first */
+        struct shortcut *way;
+        struct transfer_batch *batch;
+    } fast;
+
     segment_pick *picks;
     uint32_t *indices; /* what the picks point into */
     size_t peer_count, open_peers;
-    peer_transfer peer_runs[];
+    struct peer_transfer peer_transfers[];
 };
 
-static inline bool transfer_is_atomic(const transfer *run)
+static inline bool transfer_is_atomic(const struct transfer *transfer)
 {
-    return run->access == (COVEY_READ | COVEY_WRITE);
+    return transfer->access == (COVEY_READ | COVEY_WRITE);
 }
 
 /* Not yet begun, and picking every segment whole. Needs no lock. */
-covey_status transfer_create(covey_plan *plan, int required, transfer **made);
-void transfer_discard(transfer *run);
+covey_status transfer_create(covey_plan *plan, int required, struct transfer **made);
+void transfer_discard(struct transfer *transfer);
+
+/* Needs no lock: makes it a future, with its deadline. transfer_begin() starts with this. */
+void transfer_init(struct transfer *transfer, covey_duration timeout);
 
 /* Takes a reference to the plan. The transport is open. */
-void transfer_begin(transfer *run, covey_duration timeout);
+void transfer_begin(struct transfer *transfer, covey_duration timeout);
 
 /*
- * Without the lock: lets a transfer that began `gated` move once the GPU work in `order` is done.
+ * Without the lock: lets a transfer that `awaits_gpu` move once the GPU work in `order` is done.
  */
-void transfer_gate(transfer *run, const gpu_order *order);
+void transfer_await_gpu(struct transfer *transfer, const gpu_order *order);
 
 void transfer_abort(transport_op *op, covey_status status);
 
 /* Call when its last peer_transfer has ended. */
-void transfer_end(transfer *run);
+void transfer_end(struct transfer *transfer);
 
 /* The transfer that `future` is, or NULL. */
-transfer *transfer_of(const covey_future *future);
+struct transfer *transfer_of(const covey_future *future);
 
 /* ---- peer_transfer.c ---- */
 
-void peer_transfer_begin(transfer *run, size_t index);
+/* Needs no lock. It starts when it is first woken. */
+struct peer_transfer *peer_transfer_init(struct transfer *transfer, size_t index);
 
 /* For a cancel, a deadline or the transport's end. */
-void peer_transfer_interrupt(peer_transfer *peer_run, covey_status status);
+void peer_transfer_interrupt(struct peer_transfer *peer_transfer, covey_status status);
 
-/* Fails it with `status` and covey_error(), unless that is COVEY_OK or it has failed. Wakes it. */
-void peer_transfer_fail(peer_transfer *peer_run, covey_status status);
+/* Wakes it with the outcome of what it waited for. It keeps its first failure and message. */
+void peer_transfer_resume(struct peer_transfer *peer_transfer, covey_status status);
 
-static inline void peer_transfer_wake(peer_transfer *peer_run)
+static inline void peer_transfer_wake(struct peer_transfer *peer_transfer)
 {
-    step_schedule(peer_run->run->op.transport, &peer_run->user.step);
+    step_schedule(peer_transfer->transfer->op.transport, &peer_transfer->user.step);
 }
 
 /* Asks the owner to do the peer transfer's atomic. */
-covey_status peer_transfer_ask_owner(peer_transfer *peer_run);
+covey_status peer_transfer_ask_owner(struct peer_transfer *peer_transfer);
 
-transfer_report peer_transfer_report(const peer_transfer *peer_run);
+transfer_report peer_transfer_report(const struct peer_transfer *peer_transfer);
+
+/*
+ * Moves the ranges as a plan's only run. No backend prepares anything for later runs, which saves
+ * a visit to the setup thread.
+ */
+covey_future *transfer_once(covey_transport *transport, covey_access access,
+                            const covey_range *ranges, size_t count,
+                            const covey_transfer_options *given);

@@ -9,6 +9,7 @@
 
 #include "actor/envelope.h"
 #include "base/list.h"
+#include "base/map.h"
 #include "base/thread.h"
 
 #include <covey/job.h>
@@ -52,6 +53,12 @@ typedef struct {
     size_t children;            /* the resources that have a `halt` */
     _Atomic size_t delays;      /* actor_delay_end() calls that are not resumed yet */
     envelope *held, **held_end; /* mail that waits while the actor is `holding` */
+    id_map stashes;             /* by the process whose mail it is; see pause.h */
+    envelope **released_end;    /* where the ENVELOPE_HELD mail at the front of `head` ends */
+    size_t holds;               /* runner, as are the next two */
+    uint64_t work_charge;       /* the part of the gate's charge that `works` keep */
+    bool cleanup_begun;         /* and was deferred */
+    list_node works;            /* deferred handlers, oldest first; changes under the lock */
     char *cause;                /* of its failure */
 } actor_extra;
 

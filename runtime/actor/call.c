@@ -91,9 +91,10 @@ static void call_destroy(covey_future *future)
 {
     covey_token *call = (covey_token *)future;
     covey_runtime *runtime = call->runtime;
+    unsigned shard = call->shard;
     reply_clear(&call->reply);
     pool_free(call, sizeof *call);
-    runtime_release(runtime);
+    runtime_release_in(runtime, shard);
 }
 
 static void call_cancel(covey_future *future)
@@ -115,8 +116,11 @@ static size_t call_rank(const covey_future *future)
     return ((const covey_token *)future)->rank;
 }
 
-static const future_kind call_kind = {
-    .destroy = call_destroy, .cancel = call_cancel, .reply = call_reply, .rank = call_rank};
+static const future_kind call_kind = {.destroy = call_destroy,
+                                      .cancel = call_cancel,
+                                      .reply = call_reply,
+                                      .rank = call_rank,
+                                      .borrows_loop = true};
 
 bool call_is_by(const covey_future *future, const covey_ctx *actor)
 {
@@ -147,10 +151,12 @@ static covey_token *call_make(covey_runtime *runtime, covey_duration timeout)
         (void)fail_no_memory();
         return NULL;
     }
-    *call = (covey_token){.runtime = runtime_retain(runtime),
+    unsigned shard = thread_shard();
+    *call = (covey_token){.runtime = runtime_retain_in(runtime, shard),
+                          .shard = (uint8_t)shard,
                           .timed = timeout != COVEY_FOREVER,
                           .rank = SIZE_MAX,
-                          .timer.fire = on_deadline,
+                          .timer = {.fire = on_deadline, .shard_plus_one = shard + 1},
                           .timeout = call_timeout(runtime, timeout)};
     future_init(&call->future, &call_kind, runtime->loop);
     atomic_init(&call->future.references, 1 + call->timed);
@@ -174,9 +180,9 @@ covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type
         return COVEY_NO_MEMORY;
     call->caller = ctx->id;
     call->callee = *callee;
-    call->began = clock_now();
+    call->open.began = clock_now();
     memcpy(call->type, type, strnlen(type, sizeof call->type - 1));
-    covey_status status = runtime_count_call(runtime, &call->open);
+    covey_status status = open_calls_add(&runtime->calls, &call->open);
     if (status != COVEY_OK) {
         atomic_init(&call->future.references, 1);
         call_release(call);
@@ -184,7 +190,7 @@ covey_status call_open(covey_ctx *ctx, const covey_ref *callee, const char *type
     }
     call->counted = true;
     if (call->timed)
-        loop_timer_start(runtime->loop, &call->timer, clock_add(call->began, call->timeout));
+        loop_timer_start(runtime->loop, &call->timer, clock_add(call->open.began, call->timeout));
     *opened = call;
     return COVEY_OK;
 }
@@ -247,10 +253,10 @@ bool call_end(covey_token *call, covey_status status, const char *message, envel
     covey_runtime *runtime = call->runtime;
     call->reply.mail = reply;
     if (call->counted) {
-        runtime_uncount_call(runtime, &call->open);
+        open_calls_remove(&runtime->calls, &call->open);
         const tracer *trace = runtime_tracer(runtime);
         if (UNLIKELY(trace))
-            trace->call(runtime, call->type, call->began, status);
+            trace->call(runtime, call->type, call->open.began, status);
     }
     call_leave_actor(call);
     bool unfired = call->timed && loop_timer_stop(runtime->loop, &call->timer);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "actor/actor.h"
+#include "actor/open_calls.h"
 #include "base/future.h"
 
 /* A reply, and the messages that have been made from it. */
@@ -39,6 +40,7 @@ struct covey_token {
     bool timed, counted;
     bool shared; /* many wait on it, so none may cancel it */
     uint8_t role;
+    uint8_t shard; /* of its reference to the runtime */
     reply_slot reply;
     size_t rank;
     loop_timer timer;
@@ -46,11 +48,10 @@ struct covey_token {
     covey_ctx *_Atomic parked_at;
     list_node parked;
 
-    /* For a call that an actor of this process waits on; under the runtime's calls_lock. */
-    list_node open;
+    /* For a call that an actor of this process waits on. */
+    open_call open;
     uint64_t caller;
     covey_ref callee;
-    int64_t began;
     char type[48];
 };
 

@@ -10,6 +10,7 @@ typedef struct {
     future_watcher watcher;
     owned_resource owned_resource; /* cancels the actor's own call if it ends first */
     _Atomic int references;
+    unsigned shard; /* of its reference to the runtime */
     covey_runtime *runtime;
     uint64_t actor;
     covey_future *future;
@@ -58,8 +59,9 @@ static void on_future_end(future_watcher *watcher, covey_future *future)
     (void)future;
     continuation *next = CONTAINER_OF(watcher, continuation, watcher);
     covey_runtime *runtime = next->runtime;
+    unsigned shard = next->shard;
     mailbox_post(runtime, next->actor, &next->task);
-    runtime_release(runtime);
+    runtime_release_in(runtime, shard);
 }
 
 static covey_status hold_begin(covey_ctx *ctx)
@@ -72,6 +74,8 @@ static covey_status hold_begin(covey_ctx *ctx)
     lock_take(&ctx->lock);
     ctx->holding = actor_extra_make(ctx) != NULL;
     lock_drop(&ctx->lock);
+    if (ctx->holding)
+        ctx->extra->holds = 1;
     return ctx->holding ? COVEY_OK : fail_no_memory();
 }
 
@@ -97,7 +101,8 @@ covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *the
                            .watcher.fire = on_future_end,
                            .owned_resource.release = on_caller_end,
                            .references = 2,
-                           .runtime = runtime_retain(ctx->runtime),
+                           .shard = thread_shard(),
+                           .runtime = runtime_retain_in(ctx->runtime, thread_shard()),
                            .actor = actor_slot_id(ctx),
                            .future = future,
                            .then = then,

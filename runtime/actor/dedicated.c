@@ -2,6 +2,7 @@
 
 #include "actor/dispatch.h"
 #include "actor/runtime.h"
+#include "base/signal_stack.h"
 
 typedef struct {
     executor base;
@@ -26,9 +27,11 @@ static void dedicated_schedule(executor *self, covey_ctx *actor)
 
 static void *dedicated_run(void *arg)
 {
+    WITH_SIGNAL_STACK(); /* so that a handler's stack overflow can be reported */
     dedicated_thread *self = arg;
     covey_runtime *runtime = self->actor->runtime;
     served = runtime;
+    thread_mask_adopt(&runtime->pool.signal_mask);
     for (run_result result = RUN_IDLE; result != RUN_RETIRED; result = actor_run(self->actor)) {
         if (result == RUN_IDLE)
             (void)loop_wait(&self->waiter, COVEY_FOREVER);

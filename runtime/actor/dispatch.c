@@ -5,6 +5,7 @@
 #include "actor/mailbox.h"
 #include "actor/request.h"
 #include "actor/runtime.h"
+#include "actor/work.h"
 #include "base/clock.h"
 #include "base/log.h"
 
@@ -17,8 +18,8 @@
 /* Charge is given back to the gate in lots, because senders contend for that word. */
 #define RELEASE_CHARGE 512
 
-/* After a batch this long the sender is streaming, and a pause (in ns) gathers a longer one. */
-#define STREAM_BATCH 4
+/* This many in the inbox show that the sender is streaming, so a pause (in ns) gathers more. */
+#define STREAM_ENVELOPES 4
 #define STREAM_PAUSE 4000
 
 /* Whose turn this thread is running. Turns nest, as when a handler's spawn is abandoned. */
@@ -54,7 +55,7 @@ inline int64_t actor_enter(covey_ctx *actor, const char *name)
 
 inline void actor_leave(covey_ctx *actor, int64_t began)
 {
-    if (UNLIKELY(began))
+    if (UNLIKELY(began) && actor->running != work_begun)
         runtime_tracer(actor->runtime)->handler(actor, actor->running, began);
     atomic_store_explicit(&actor->running, NULL, memory_order_relaxed);
 }
@@ -246,13 +247,30 @@ ALWAYS_INLINE void actor_dispatch(covey_ctx *actor, envelope *mail)
 void actor_release_hold(covey_ctx *actor)
 {
     actor_extra *extra = actor->extra;
+    if (extra && extra->holds && --extra->holds)
+        return;
     actor->holding = false;
     if (!extra || !extra->held)
         return;
+    extra->released_end = extra->held_end;
     *extra->held_end = actor->head;
     actor->head = extra->held;
     extra->held = NULL;
     extra->held_end = &extra->held;
+}
+
+/*
+ * Mail that was held before has nothing urgent in it, so it goes back in one step. Otherwise an
+ * actor that holds for every message would walk its whole queue each time.
+ */
+static void mail_hold(covey_ctx *actor, envelope *mail)
+{
+    actor_extra *extra = actor->extra;
+    *extra->held_end = mail;
+    extra->held_end = mail->flags & ENVELOPE_HELD ? extra->released_end : &mail->next;
+    mail->flags |= ENVELOPE_HELD;
+    actor->head = *extra->held_end;
+    *extra->held_end = NULL;
 }
 
 /* Whatever is not a plain message for a running actor. Returns the charge that is now free. */
@@ -266,10 +284,7 @@ static __attribute__((noinline)) uint32_t handle_unusual(covey_ctx *actor, envel
         actor_explain_end(actor, reason);
         envelope_return(actor, mail, reason);
     } else if (actor->holding && !urgent) {
-        actor_extra *extra = actor->extra;
-        mail->next = NULL;
-        *extra->held_end = mail;
-        extra->held_end = &mail->next;
+        mail_hold(actor, mail);
         return 0;
     } else {
         actor_task *task = (actor_task *)mail;
@@ -287,7 +302,7 @@ static void stream_pause(void)
 static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
 {
     int64_t turn_began = 0;
-    for (size_t handled = 0, batch = 0;;) {
+    for (size_t handled = 0, taken = 0;;) {
         uint64_t charge = 0;
         bool turn_over = false;
         for (envelope *mail; (mail = actor->head) && charge < RELEASE_CHARGE && !turn_over;) {
@@ -295,7 +310,8 @@ static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
             if (UNLIKELY(mail->kind == ENVELOPE_TASK || actor->holding || actor->exiting ||
                          atomic_load_explicit(&actor->killed, memory_order_relaxed))) {
                 charge += handle_unusual(actor, mail);
-            } else {
+            } else if (LIKELY(mail->kind == ENVELOPE_FLAT) ||
+                       !actor_stash(actor, (encoded_envelope *)mail)) {
                 charge += mail->charge;
                 if (UNLIKELY(mail->call)) { /* a caller that has its reply must find room */
                     (void)mailbox_release(actor, charge);
@@ -313,11 +329,11 @@ static ALWAYS_INLINE run_result turn_run(covey_ctx *actor)
         if (UNLIKELY(gate & GATE_CLOSED) && actor_wind_down(actor))
             return RUN_RETIRED;
         if (!actor->head) {
-            if (UNLIKELY(batch >= STREAM_BATCH) && !turn_over)
+            if (UNLIKELY(taken >= STREAM_ENVELOPES) && !turn_over)
                 stream_pause();
             if (inbox_try_idle(actor))
                 return RUN_IDLE;
-            actor->head = inbox_take(actor, &batch);
+            actor->head = inbox_take(actor, &taken);
         }
         if (UNLIKELY(turn_over))
             return RUN_AGAIN;

@@ -33,7 +33,7 @@ void actor_dispatch(covey_ctx *actor, envelope *mail);
 int64_t actor_enter(covey_ctx *actor, const char *name);
 void actor_leave(covey_ctx *actor, int64_t began);
 
-/* For the runner: puts the mail that a hold kept back in front of the rest. */
+/* For the runner: ends one hold. After the last, the mail that they kept back is next. */
 void actor_release_hold(covey_ctx *actor);
 
 /* Fails the envelope's call, or sends its message back, and frees it. */

@@ -57,6 +57,7 @@ enum {
     ENVELOPE_BOUNCE = 2, /* never bounces itself */
     ENVELOPE_URGENT = 4, /* passes a hold, and runs after a stop was asked for */
     ENVELOPE_LATE = 8,   /* came after a stop was asked for */
+    ENVELOPE_HELD = 16,  /* a hold has kept it back before */
 };
 
 /* What a mailbox holds. */

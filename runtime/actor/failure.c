@@ -50,7 +50,8 @@ static void failure_hear(covey_ctx *owner, const covey_failure *failure)
         if (verdict == COVEY_OK)
             return;
     }
-    actor_exit(owner, failure_describe(failure));
+    if (!failure->restart)
+        actor_exit(owner, failure_describe(failure));
 }
 
 static void failure_run(actor_task *task, covey_ctx *owner)
@@ -123,6 +124,7 @@ void failure_post(covey_runtime *runtime, uint64_t owner, const covey_failure *f
     news->failure.name = text_append(&end, failure->name);
     news->failure.cause = text_append(&end, failure->cause);
     news->failure.stderr_tail = text_append(&end, tail);
-    failure_climb(runtime, owner, failure);
+    if (!failure->restart)
+        failure_climb(runtime, owner, failure);
     mailbox_post(runtime, owner, &news->task);
 }

@@ -12,6 +12,7 @@
 #include "actor/life.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
+#include "actor/work.h"
 #include "base/log.h"
 
 #include <stdio.h>
@@ -177,7 +178,12 @@ static bool children_end(covey_ctx *actor)
     actor->kill_passed = kill;
     actor->exiting = true;
     if (begins) {
+        if (actor->extra) {
+            actor->extra->holds = 0;
+            works_interrupt(actor);
+        }
         actor_release_hold(actor);
+        actor_unstash_all(actor);
         mailbox_offer_room(actor);
     }
     if (begins && has_parked) /* a child may be waiting for one of these */
@@ -185,19 +191,25 @@ static bool children_end(covey_ctx *actor)
     return left;
 }
 
-static void cleanup_run(covey_ctx *actor)
+/* False if the cleanup was deferred. This is then called again once that work has finished. */
+static bool cleanup_run(covey_ctx *actor)
 {
     const covey_actor_type *type = actor->type;
-    if (type->cleanup) {
+    if (type->cleanup && !(actor->extra && actor->extra->cleanup_begun)) {
         int64_t began = actor_enter(actor, "cleanup");
         type->cleanup(actor, actor->state, actor->status, cause_of(actor));
         actor_leave(actor, began);
+        if (actor->extra && actor->extra->work_charge) {
+            actor->extra->cleanup_begun = true;
+            return false;
+        }
     }
     lock_take(&actor->lock);
     atomic_store_explicit(&actor->phase, ACTOR_CLEANED, memory_order_relaxed);
     lock_drop(&actor->lock);
     if (actor != actor->runtime->root)
         owned_resources_release(actor);
+    return true;
 }
 
 static void family_leave(covey_ctx *actor)
@@ -258,7 +270,8 @@ void root_dispose(covey_ctx *root)
 
 bool actor_wind_down(covey_ctx *actor)
 {
-    bool finishing_mail = actor->holding || actor->head || actor->gate & GATE_CHARGE;
+    uint64_t of_works = actor->extra ? actor->extra->work_charge : 0;
+    bool finishing_mail = actor->holding || actor->head || (actor->gate & GATE_CHARGE) > of_works;
     if (finishing_mail && !actor->exiting && !actor->killed)
         return false;
     if (actor->phase != ACTOR_CLEANED) {
@@ -268,7 +281,8 @@ bool actor_wind_down(covey_ctx *actor)
             return false;
         if (actor->head || actor->gate & GATE_CHARGE)
             return false; /* a child's failure may still be in the mailbox */
-        cleanup_run(actor);
+        if (!cleanup_run(actor))
+            return false;
     }
     return retire(actor);
 }

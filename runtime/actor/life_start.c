@@ -2,6 +2,7 @@
 #include "actor/call.h"
 #include "actor/dedicated.h"
 #include "actor/dispatch.h"
+#include "actor/executor.h"
 #include "actor/life.h"
 #include "actor/mailbox.h"
 #include "actor/runtime.h"
@@ -60,6 +61,7 @@ actor_extra *actor_extra_make(covey_ctx *actor)
     if (!extra && (extra = pool_alloc(sizeof *extra))) {
         *extra = (actor_extra){.held_end = &extra->held};
         list_init(&extra->rooms);
+        list_init(&extra->works);
         list_init(&extra->owned_resources);
         actor->extra = extra;
     }
@@ -70,6 +72,8 @@ covey_status actor_type_check(const covey_actor_type *type)
 {
     if (!type || type->size < sizeof *type || !type->name)
         return fail(COVEY_INVALID, "an actor type needs its size and its name set");
+    if (type->dedicated && type->schedule)
+        return fail(COVEY_INVALID, "%s is dedicated and has a `schedule`; choose one", type->name);
     const covey_handler *handler = type->handlers;
     for (size_t i = 0; i < type->handler_count + !!type->init; i++) {
         handler = i == type->handler_count ? type->init : handler;
@@ -138,6 +142,8 @@ covey_status actor_start(covey_ctx *actor, const actor_recipe *recipe)
     else if (state)
         memset(state, 0, type->state_size);
     actor->state = state;
+    if (UNLIKELY(type->schedule))
+        actor->executor = &program_executor;
     if (recipe->mailbox_bytes)
         limit_set(actor, recipe->mailbox_bytes);
     actor_set_type(actor, type);

@@ -50,11 +50,11 @@ static void on_ended(loop_task *task)
 {
     mesh_actor *entry = CONTAINER_OF(task, mesh_actor, ended);
     mesh_actor_table *table = &entry->runtime->mesh_actors;
-    pthread_mutex_lock(&table->lock);
+    write_lock_take(&table->lock);
     mesh_actor *forgotten = bounded_retire(&table->actors, &entry->listed);
     if (forgotten && map_get(&table->latest, key_base(forgotten->listed.key)) == forgotten)
         (void)map_remove(&table->latest, key_base(forgotten->listed.key));
-    pthread_mutex_unlock(&table->lock);
+    write_lock_drop(&table->lock);
     if (forgotten)
         entry_free(forgotten);
 }
@@ -69,9 +69,9 @@ static void on_gone(future_watcher *watcher, covey_future *gone)
 static void on_expiry(loop_timer *timer)
 {
     mesh_actor *entry = CONTAINER_OF(timer, mesh_actor, expiry);
-    pthread_mutex_lock(&entry->runtime->mesh_actors.lock);
+    write_lock_take(&entry->runtime->mesh_actors.lock);
     covey_ctx *actor = waiting_take(entry);
-    pthread_mutex_unlock(&entry->runtime->mesh_actors.lock);
+    write_lock_drop(&entry->runtime->mesh_actors.lock);
     if (actor && actor->gate & GATE_CLOSED) /* it was only asked to stop, which is no failure */
         (void)actor_abandon(actor, COVEY_OK);
     else if (actor)
@@ -83,7 +83,7 @@ static void on_expiry(loop_timer *timer)
 static covey_status entry_add(covey_runtime *runtime, uint64_t key, mesh_actor **added)
 {
     mesh_actor_table *table = &runtime->mesh_actors;
-    assert_locked(&table->lock);
+    assert_locked(&table->lock.writer);
     if (table->closed)
         return fail(COVEY_NOT_DELIVERED, "the proc is stopping");
     mesh_actor *entry = malloc(sizeof *entry);
@@ -115,24 +115,42 @@ static covey_status entry_add(covey_runtime *runtime, uint64_t key, mesh_actor *
     return COVEY_OK;
 }
 
-static covey_status resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
+/*
+ * Under either lock. The slot for `*key`, or 0 if a later incarnation has replaced it. False if the
+ * key is new; incarnation 0 has then been turned into the one to reserve.
+ */
+static bool slot_find(const mesh_actor_table *table, uint64_t *key, uint64_t *id)
 {
-    const mesh_actor_table *table = &runtime->mesh_actors;
-    mesh_actor *latest = map_get(&table->latest, key_base(key));
-    if (key == key_base(key))
-        key = latest ? latest->listed.key : key + 1;
-    mesh_actor *entry = bounded_get(&table->actors, key);
-    if (!entry && !(latest && latest->listed.key > key))
-        COVEY_TRY(entry_add(runtime, key, &entry));
+    const mesh_actor *entry = bounded_get(&table->actors, *key), *latest = NULL;
+    if (!entry)
+        latest = map_get(&table->latest, key_base(*key));
+    if (*key == key_base(*key))
+        entry = latest ? latest : bounded_get(&table->actors, ++*key);
     *id = entry ? entry->id : 0;
+    return entry || (latest && latest->listed.key > *key);
+}
+
+static covey_status slot_find_or_reserve(covey_runtime *runtime, uint64_t key, uint64_t *id)
+{
+    if (slot_find(&runtime->mesh_actors, &key, id))
+        return COVEY_OK;
+    mesh_actor *entry;
+    COVEY_TRY(entry_add(runtime, key, &entry));
+    *id = entry->id;
     return COVEY_OK;
 }
 
 covey_status mesh_actor_resolve(covey_runtime *runtime, uint64_t key, uint64_t *id)
 {
-    pthread_mutex_lock(&runtime->mesh_actors.lock);
-    covey_status status = resolve(runtime, key, id);
-    pthread_mutex_unlock(&runtime->mesh_actors.lock);
+    mesh_actor_table *table = &runtime->mesh_actors;
+    read_lock_take(&table->lock);
+    bool known = slot_find(table, &(uint64_t){key}, id);
+    read_lock_drop(&table->lock);
+    if (LIKELY(known))
+        return COVEY_OK;
+    write_lock_take(&table->lock);
+    covey_status status = slot_find_or_reserve(runtime, key, id);
+    write_lock_drop(&table->lock);
     return status;
 }
 
@@ -150,7 +168,7 @@ static covey_status entry_claim(covey_runtime *runtime, uint64_t key, const mesh
                                 claimed_actor *claim)
 {
     mesh_actor_table *table = &runtime->mesh_actors;
-    assert_locked(&table->lock);
+    assert_locked(&table->lock.writer);
     if (latest && latest->listed.key >= key)
         return fail(COVEY_INVALID, "the actor has been spawned already");
     mesh_actor *entry = bounded_get(&table->actors, key);
@@ -178,7 +196,7 @@ covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_acto
     if (!(key & MESH_ACTOR_BIT) || key == key_base(key))
         return fail(COVEY_INVALID, "a spawn needs a key with an incarnation");
     mesh_actor_table *table = &runtime->mesh_actors;
-    pthread_mutex_lock(&table->lock);
+    write_lock_take(&table->lock);
     const mesh_actor *latest = map_get(&table->latest, key_base(key));
     uint64_t replaced = latest ? latest->id : 0;
     covey_status status = entry_claim(runtime, key, latest, claim);
@@ -188,7 +206,7 @@ covey_status mesh_actor_claim(covey_runtime *runtime, uint64_t key, claimed_acto
      */
     covey_ctx *unborn =
         status == COVEY_OK ? waiting_take(bounded_get(&table->actors, key_base(key) + 1)) : NULL;
-    pthread_mutex_unlock(&table->lock);
+    write_lock_drop(&table->lock);
     COVEY_TRY(status);
     if (unborn)
         (void)actor_abandon(unborn, fail(COVEY_KILLED, "it has been respawned"));
@@ -202,10 +220,10 @@ covey_future *mesh_actor_life(covey_runtime *runtime, uint64_t id)
     if (!(id & MESH_ACTOR_BIT))
         return NULL;
     mesh_actor_table *table = &runtime->mesh_actors;
-    pthread_mutex_lock(&table->lock);
+    read_lock_take(&table->lock);
     mesh_actor *entry = map_get(id == key_base(id) ? &table->latest : &table->actors.entries, id);
     covey_future *life = entry && entry->life ? &call_retain(entry->life)->future : NULL;
-    pthread_mutex_unlock(&table->lock);
+    read_lock_drop(&table->lock);
     return life;
 }
 
@@ -214,13 +232,13 @@ void mesh_actor_table_close(covey_runtime *runtime)
     mesh_actor_table *table = &runtime->mesh_actors;
     for (;;) {
         covey_ctx *actor = NULL;
-        pthread_mutex_lock(&table->lock);
+        write_lock_take(&table->lock);
         table->closed = true;
         MAP_FOR_EACH (each, &table->actors.entries) {
             if ((actor = waiting_take(each->value)))
                 break;
         }
-        pthread_mutex_unlock(&table->lock);
+        write_lock_drop(&table->lock);
         if (!actor)
             return;
         (void)actor_abandon(actor, fail(COVEY_STOPPED, "the proc is stopping"));
@@ -230,8 +248,8 @@ void mesh_actor_table_close(covey_runtime *runtime)
 void mesh_actor_table_free(covey_runtime *runtime)
 {
     mesh_actor_table *table = &runtime->mesh_actors;
-    pthread_mutex_lock(&table->lock);
+    write_lock_take(&table->lock);
     bounded_clear(&table->actors, entry_free);
     map_clear(&table->latest);
-    pthread_mutex_unlock(&table->lock);
+    write_lock_drop(&table->lock);
 }

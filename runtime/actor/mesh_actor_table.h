@@ -11,6 +11,7 @@
 
 #include "actor/life.h"
 #include "base/bounded_table.h"
+#include "base/shard.h"
 
 #define MESH_ACTOR_INCARNATIONS ((uint64_t)1 << 20)
 
@@ -18,7 +19,7 @@
 #define ENDINGS_KEPT 1024
 
 typedef struct {
-    pthread_mutex_t lock;
+    sharded_lock lock;    /* each message to a mesh actor reads the table */
     bounded_table actors; /* by key */
     id_map latest;        /* by incarnation 0's key: the last incarnation that was claimed */
     bool closed;

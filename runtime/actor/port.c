@@ -225,7 +225,7 @@ void covey_port_put_back(covey_port *port, covey_future *next)
 
 void covey_port_close(covey_port *port)
 {
-    if (!port)
+    if (!port || loop_is_inherited(port->runtime->loop))
         return;
     (void)actor_halt(port->runtime, port->ref.actor, true);
     if (port->stream)
@@ -250,19 +250,19 @@ static void on_stream_end(future_watcher *watcher, covey_future *future)
 covey_status covey_call_stream(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message,
                                covey_duration timeout, covey_port **opened)
 {
-    request asked = {.operation = OPERATION_MESSAGE, .to = to, .stream = true};
-    COVEY_TRY(message_view_of(message, ctx->runtime->message_bytes, &asked.content));
-    COVEY_TRY(call_open(ctx, &to, asked.content.type, timeout, &asked.call));
+    request req = {.operation = OPERATION_MESSAGE, .to = to, .stream = true};
+    COVEY_TRY(message_view_of(message, ctx->runtime->message_bytes, &req.content));
+    COVEY_TRY(call_open(ctx, &to, req.content.type, timeout, &req.call));
     covey_port *port = NULL;
-    covey_status status = port_open(ctx, &(covey_port_options){0}, asked.call, &port);
+    covey_status status = port_open(ctx, &(covey_port_options){0}, req.call, &port);
     if (status == COVEY_OK) {
-        asked.from = port->ref;
+        req.from = port->ref;
         port->references++;
         port->stream_watcher.fire = on_stream_end;
-        future_watch(&asked.call->future, &port->stream_watcher);
-        status = request_route(ctx->runtime, &asked);
+        future_watch(&req.call->future, &port->stream_watcher);
+        status = request_route(ctx->runtime, &req);
     }
-    covey_future *call = call_started(asked.call, status);
+    covey_future *call = call_started(req.call, status);
     if (status == COVEY_OK)
         *opened = port;
     else

@@ -52,91 +52,92 @@ static __attribute__((noinline)) covey_status refusal(covey_runtime *runtime, ui
     return status;
 }
 
-static covey_status message_deliver(covey_runtime *runtime, request *asked, uint64_t id)
+static covey_status message_deliver(covey_runtime *runtime, request *req, uint64_t id)
 {
-    bool bounce = asked->operation == OPERATION_BOUNCE;
-    if (bounce && asked->call)
+    bool bounce = req->operation == OPERATION_BOUNCE;
+    if (bounce && req->call)
         return fail(COVEY_INVALID, "a bounce cannot be a call");
-    admission how = bounce ? ADMIT_BOUNCE : asked->arrived ? ADMIT_ARRIVED : ADMIT_WITHIN_LIMIT;
-    const ProtobufCMessage *message = asked->content.message;
-    envelope *mail = message_is_flat(message) && asked->from.process == runtime->self.process
-                         ? envelope_flat(message, asked->from.actor)
-                         : envelope_encoded(&asked->content, &asked->from);
+    admission how = bounce ? ADMIT_BOUNCE : req->arrived ? ADMIT_ARRIVED : ADMIT_WITHIN_LIMIT;
+    const ProtobufCMessage *message = req->content.message;
+    envelope *mail = message_is_flat(message) && req->from.process == runtime->self.process
+                         ? envelope_flat(message, req->from.actor)
+                         : envelope_encoded(&req->content, &req->from);
     if (!mail)
         return fail_no_memory();
     mail->flags = bounce ? ENVELOPE_BOUNCE : 0;
-    mail->call = asked->call ? call_retain(asked->call) : NULL;
+    mail->call = req->call ? call_retain(req->call) : NULL;
     push_result result = mailbox_push(slot_of(&runtime->slots, id), id, mail, how);
-    asked->filled = result == PUSHED_OVER_LIMIT;
+    req->filled = result == PUSHED_OVER_LIMIT;
     if (result == PUSHED || result == PUSHED_OVER_LIMIT)
         return COVEY_OK;
     call_release(mail->call);
     envelope_free(mail);
-    return refusal(runtime, asked->to.actor, result);
+    return refusal(runtime, req->to.actor, result);
 }
 
 /* Monitor, stop and kill. */
-static covey_status end_await(covey_runtime *runtime, const request *asked, uint64_t id)
+static covey_status end_await(covey_runtime *runtime, const request *req, uint64_t id)
 {
-    bool kill = asked->operation == OPERATION_KILL, halts = asked->operation != OPERATION_MONITOR;
+    bool kill = req->operation == OPERATION_KILL, halts = req->operation != OPERATION_MONITOR;
     covey_ctx *actor = actor_lock(runtime, id);
     if (actor) {
-        if (asked->call)
-            call_park(actor, &actor->parked, asked->call, kill ? PARKED_KILLER : PARKED_MONITOR);
+        if (req->call)
+            call_park(actor, &actor->parked, req->call, kill ? PARKED_KILLER : PARKED_MONITOR);
         lock_drop(&actor->lock);
         if (halts)
             (void)actor_halt(runtime, id, kill);
         return COVEY_OK;
     }
-    covey_future *life = mesh_actor_life(runtime, asked->to.actor);
+    covey_future *life = mesh_actor_life(runtime, req->to.actor);
     if (!halts && !life)
-        return refusal(runtime, asked->to.actor, REFUSED_GONE);
-    if (asked->call && halts)
-        (void)call_end(asked->call, COVEY_OK, NULL, NULL);
-    else if (asked->call)
-        covey_token_forward(call_retain(asked->call), covey_future_retain(life));
+        return refusal(runtime, req->to.actor, REFUSED_GONE);
+    if (req->call && halts)
+        (void)call_end(req->call, COVEY_OK, NULL, NULL);
+    else if (req->call)
+        covey_token_forward(call_retain(req->call), covey_future_retain(life));
     covey_future_release(life);
     return COVEY_OK;
 }
 
-covey_status request_deliver(covey_runtime *runtime, request *asked)
+covey_status request_deliver(covey_runtime *runtime, request *req)
 {
-    if (asked->operation > OPERATION_SYNC) {
-        service_fn *service = asked->operation < OPERATION_TOTAL && asked->call
-                                  ? runtime->services[asked->operation]
-                                  : NULL;
-        return service ? service(runtime, asked)
+    if (req->operation > OPERATION_SYNC) {
+        service_fn *service =
+            req->operation < OPERATION_TOTAL && (req->call || req->operation == OPERATION_TERMINATE)
+                ? runtime->services[req->operation]
+                : NULL;
+        return service ? service(runtime, req)
                        : fail(COVEY_NOT_IMPLEMENTED, "this process does not serve operation %u",
-                              asked->operation);
+                              req->operation);
     }
-    uint64_t id = asked->to.actor ? asked->to.actor : runtime->self.actor;
+    uint64_t id = req->to.actor ? req->to.actor : runtime->self.actor;
     if (id & MESH_ACTOR_BIT)
         COVEY_TRY(mesh_actor_resolve(runtime, id, &id));
-    switch (asked->operation) {
+    switch (req->operation) {
     case OPERATION_MESSAGE:
     case OPERATION_BOUNCE:
-        return message_deliver(runtime, asked, id);
+        return message_deliver(runtime, req, id);
     case OPERATION_ROOM:
-        return asked->call ? mailbox_await_room(runtime, id, asked->call) : COVEY_OK;
+        return req->call ? mailbox_await_room(runtime, id, req->call) : COVEY_OK;
     case OPERATION_SYNC:
-        if (asked->call)
-            (void)call_end(asked->call, COVEY_OK, NULL, NULL);
+        if (req->call)
+            (void)call_end(req->call, COVEY_OK, NULL, NULL);
         return COVEY_OK;
     default:
-        return end_await(runtime, asked, id);
+        return end_await(runtime, req, id);
     }
 }
 
-covey_status request_route(covey_runtime *runtime, request *asked)
+covey_status request_route(covey_runtime *runtime, request *req)
 {
-    if (asked->to.process == runtime->self.process)
-        return request_deliver(runtime, asked);
-    if (!asked->to.process)
+    if (req->to.process == runtime->self.process)
+        return request_deliver(runtime, req);
+    if (!req->to.process)
         return fail(COVEY_INVALID, "the reference names nothing");
     if (!runtime->remote)
         return fail(COVEY_NOT_DELIVERED, "the actor is in another runtime, and this one has not "
                                          "joined a job: call covey_runtime_join()");
-    return runtime->remote(runtime, asked);
+    return runtime->remote(runtime, req);
 }
 
 bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, covey_status status,
@@ -155,11 +156,11 @@ bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
         raw.data = (ProtobufCBinaryData){encoded.length, (uint8_t *)encoded.data};
         bounce.message = &raw;
     }
-    request asked = {.operation = OPERATION_BOUNCE,
-                     .to = sender,
-                     .from = to,
-                     .content = message_view_wrap(&bounce.base)};
-    covey_status routed = sender.process ? request_route(runtime, &asked) : COVEY_NOT_DELIVERED;
+    request req = {.operation = OPERATION_BOUNCE,
+                   .to = sender,
+                   .from = to,
+                   .content = message_view_wrap(&bounce.base)};
+    covey_status routed = sender.process ? request_route(runtime, &req) : COVEY_NOT_DELIVERED;
     if (routed == COVEY_FULL ||
         routed == COVEY_NO_MEMORY) /* only the first is a warning, since these come in floods */
         log_write(atomic_exchange(&runtime->lost_bounce, true) ? COVEY_LOG_INFO : COVEY_LOG_WARNING,
@@ -172,12 +173,12 @@ bool request_bounce(covey_runtime *runtime, covey_ref sender, covey_ref to, cove
 static __attribute__((noinline)) covey_status send_any(covey_ctx *ctx, const covey_ref *to,
                                                        const ProtobufCMessage *message)
 {
-    request asked = {.operation = OPERATION_MESSAGE,
-                     .to = *to,
-                     .from = covey_self(ctx),
-                     .sender_type = ctx->type};
-    COVEY_TRY(message_view_of(message, ctx->runtime->message_bytes, &asked.content));
-    return request_route(ctx->runtime, &asked);
+    request req = {.operation = OPERATION_MESSAGE,
+                   .to = *to,
+                   .from = covey_self(ctx),
+                   .sender_type = ctx->type};
+    COVEY_TRY(message_view_of(message, ctx->runtime->message_bytes, &req.content));
+    return request_route(ctx->runtime, &req);
 }
 
 static __attribute__((noinline)) covey_status send_queued(covey_runtime *runtime, covey_ctx *actor,
@@ -207,15 +208,15 @@ covey_status covey_send(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *me
 covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
                            const ProtobufCMessage *message, covey_duration timeout)
 {
-    request asked = {.operation = what, .to = to, .from = covey_self(ctx)};
+    request req = {.operation = what, .to = to, .from = covey_self(ctx)};
     covey_status status = COVEY_OK;
     if (message || what == OPERATION_MESSAGE)
-        status = message_view_of(message, ctx->runtime->message_bytes, &asked.content);
+        status = message_view_of(message, ctx->runtime->message_bytes, &req.content);
     if (status == COVEY_OK && what == OPERATION_MESSAGE)
-        status = call_open(ctx, &to, asked.content.type, timeout, &asked.call);
-    else if (status == COVEY_OK && (asked.call = call_create(ctx->runtime, timeout)))
-        asked.call->caller = ctx->id;
-    return call_started(asked.call, asked.call ? request_route(ctx->runtime, &asked) : status);
+        status = call_open(ctx, &to, req.content.type, timeout, &req.call);
+    else if (status == COVEY_OK && (req.call = call_create(ctx->runtime, timeout)))
+        req.call->caller = ctx->id;
+    return call_started(req.call, req.call ? request_route(ctx->runtime, &req) : status);
 }
 
 covey_future *covey_call(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message,

@@ -19,6 +19,12 @@ typedef enum {
     OPERATION_LEASE = 9,
     OPERATION_OFFER_HOST = 10,
     OPERATION_INSPECT = 11,
+    OPERATION_TERMINATE = 12,
+    OPERATION_SIGNAL = 13,    /* passes one on */
+    OPERATION_SIGNALLED = 14, /* reports one */
+    OPERATION_PROGRAM = 15,
+    OPERATION_MOVED = 16,
+    OPERATION_SETTINGS = 17,
     OPERATION_TOTAL
 } operation;
 
@@ -35,10 +41,10 @@ typedef struct {
 } request;
 
 /* On failure nothing was sent, and the call is still open. */
-covey_status request_route(covey_runtime *runtime, request *asked);
+covey_status request_route(covey_runtime *runtime, request *req);
 
 /* The same for a request that is known to be for this process. */
-covey_status request_deliver(covey_runtime *runtime, request *asked);
+covey_status request_deliver(covey_runtime *runtime, request *req);
 
 /* Calls `to` for an operation. `message` may be NULL. */
 covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,

@@ -9,28 +9,6 @@
 
 #include <string.h>
 
-covey_status runtime_count_call(covey_runtime *runtime, list_node *node)
-{
-    lock_take(&runtime->calls_lock);
-    bool allowed = runtime->call_count < runtime->most_calls;
-    runtime->call_count += allowed;
-    if (allowed && node)
-        list_append(&runtime->calls, node);
-    lock_drop(&runtime->calls_lock);
-    return allowed ? COVEY_OK
-                   : fail(COVEY_LIMIT, "this process already waits on %zu calls (COVEY_OPEN_CALLS)",
-                          runtime->most_calls);
-}
-
-void runtime_uncount_call(covey_runtime *runtime, list_node *node)
-{
-    lock_take(&runtime->calls_lock);
-    runtime->call_count--;
-    if (node)
-        list_remove(node);
-    lock_drop(&runtime->calls_lock);
-}
-
 covey_status covey_supervise(covey_ctx *root, covey_failure_fn *hook, void *arg)
 {
     covey_runtime *runtime = root->runtime;
@@ -51,7 +29,7 @@ static covey_status root_on_failure(covey_ctx *root, void *state, const covey_fa
     covey_failure_fn *hook = runtime->hook;
     void *arg = runtime->hook_arg;
     lock_drop(&runtime->hook_lock);
-    if (!hook || hook(root, arg, failure) != COVEY_OK)
+    if ((!hook || hook(root, arg, failure) != COVEY_OK) && !failure->restart)
         failure_unhandled(runtime, failure);
     return COVEY_OK;
 }
@@ -82,13 +60,16 @@ static covey_status runtime_start(covey_runtime *runtime, const covey_runtime_op
 {
     runtime->message_bytes = (size_t)setting_number(SETTING_MESSAGE_BYTES);
     runtime->mailbox_bytes = (size_t)setting_number(SETTING_MAILBOX_BYTES);
-    runtime->most_calls = (size_t)setting_number(SETTING_OPEN_CALLS);
     runtime->lease = setting_number(SETTING_LEASE);
     runtime->call_timeout = setting_number(SETTING_CALL_TIMEOUT);
     unsigned workers =
         options->workers ? options->workers : (unsigned)setting_number(SETTING_WORKERS);
-    if (!workers)
-        workers = thread_cpu_count() > 2 ? thread_cpu_count() : 2;
+    if (!workers) {
+        unsigned cpus = thread_cpu_count();
+        workers = cpus > 2 ? cpus : 2;
+    }
+    runtime->find_type = options->find_type;
+    runtime->find_type_arg = options->find_type_arg;
     COVEY_TRY(types_copy(runtime, options->types));
     COVEY_TRY(random_id(&runtime->self.process));
     COVEY_TRY(loop_create("covey-loop", &runtime->loop));
@@ -128,10 +109,8 @@ covey_status covey_runtime_create(const covey_runtime_options *given, covey_runt
         return fail_no_memory();
     covey_runtime *made = (covey_runtime *)(memory + -(uintptr_t)memory % _Alignof(covey_runtime));
     made->allocation = memory;
-    made->references = 1;
-    list_init(&made->calls);
+    open_calls_init(&made->calls, (size_t)setting_number(SETTING_OPEN_CALLS));
     list_init(&made->finished_threads);
-    pthread_mutex_init(&made->mesh_actors.lock, NULL);
     bounded_init(&made->mesh_actors.actors, ENDINGS_KEPT);
     covey_status status = runtime_start(made, &options);
     if (status != COVEY_OK) {
@@ -154,24 +133,39 @@ covey_future *covey_runtime_ended(covey_runtime *runtime)
     return covey_future_retain(runtime->outcome);
 }
 
+static bool first_call_retain(open_call *open, void *found)
+{
+    if (!open->is_cast)
+        *(covey_token **)found = call_retain(CONTAINER_OF(open, covey_token, open));
+    return open->is_cast;
+}
+
 /* What is left are calls whose tokens were forwarded to futures that outlive the runtime. */
 static void calls_end(covey_runtime *runtime)
 {
     for (;;) {
-        lock_take(&runtime->calls_lock);
-        covey_token *call = list_empty(&runtime->calls)
-                                ? NULL
-                                : call_retain(CONTAINER_OF(runtime->calls.next, covey_token, open));
-        lock_drop(&runtime->calls_lock);
+        covey_token *call = NULL;
+        (void)open_calls_visit(&runtime->calls, first_call_retain, &call);
         if (!call)
             return;
         call_settle(call, COVEY_STOPPED, "the runtime was destroyed");
     }
 }
 
+static void runtime_free(covey_runtime *runtime)
+{
+    if (runtime->dispose)
+        runtime->dispose(runtime);
+    loop_release(runtime->loop);
+    slots_free(&runtime->slots);
+    free(runtime->pool.workers);
+    free(runtime->types);
+    free(runtime->allocation);
+}
+
 void covey_runtime_destroy(covey_runtime *runtime)
 {
-    if (!runtime)
+    if (!runtime || loop_is_inherited(runtime->loop))
         return;
     if (thread_must_not_block || dedicated_is_current(runtime)) {
         log_write(COVEY_LOG_ERROR,
@@ -198,19 +192,12 @@ void covey_runtime_destroy(covey_runtime *runtime)
     mesh_actor_table_free(runtime);
     covey_future_release(runtime->ended);
     covey_future_release(runtime->outcome);
-    runtime_release(runtime);
+    if (references_close(&runtime->references))
+        runtime_free(runtime);
 }
 
-void runtime_release(covey_runtime *runtime)
+void runtime_release_in(covey_runtime *runtime, unsigned shard)
 {
-    if (atomic_fetch_sub_explicit(&runtime->references, 1, memory_order_acq_rel) != 1)
-        return;
-    if (runtime->dispose)
-        runtime->dispose(runtime);
-    loop_release(runtime->loop);
-    slots_free(&runtime->slots);
-    pthread_mutex_destroy(&runtime->mesh_actors.lock);
-    free(runtime->pool.workers);
-    free(runtime->types);
-    free(runtime->allocation);
+    if (references_drop(&runtime->references, shard))
+        runtime_free(runtime);
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "actor/mesh_actor_table.h"
+#include "actor/open_calls.h"
+#include "actor/pause.h"
 #include "actor/request.h"
 #include "actor/scheduler.h"
 #include "base/random.h"
 
 /* Answers a request, on whatever thread it came by; see request_deliver(). */
-typedef covey_status service_fn(covey_runtime *runtime, request *asked);
+typedef covey_status service_fn(covey_runtime *runtime, request *req);
 
 /* Told, on the thread concerned, of each span that has just ended. */
 typedef struct {
@@ -22,9 +24,11 @@ struct covey_runtime {
     covey_future *ended;   /* when the root has */
     covey_future *outcome; /* the same, or sooner with the first failure that nobody handles */
     event_loop *loop;
-    size_t message_bytes, mailbox_bytes, most_calls;
+    size_t message_bytes, mailbox_bytes;
     covey_duration lease, call_timeout;
     const covey_actor_type **types; /* ends in NULL */
+    const covey_actor_type *(*find_type)(void *arg, const char *name);
+    void *find_type_arg;
     service_fn *remote;
     service_fn *services[OPERATION_TOTAL];
     struct network *network;
@@ -39,11 +43,10 @@ struct covey_runtime {
     void (*unhandled)(void);
 
     scheduler pool;
+    _Alignas(64) pause_table pauses;
 
-    _Alignas(64) _Atomic size_t references;
-    small_lock calls_lock;
-    list_node calls; /* covey_token.open */
-    size_t call_count;
+    sharded_references references;
+    open_call_table calls;
 
     _Alignas(64) small_lock threads_lock;
     list_node finished_threads;
@@ -58,14 +61,27 @@ struct covey_runtime {
     slot_table slots;
 };
 
-/* A reference keeps only the memory: futures, tokens and handles may outlive the destroy. */
-static inline covey_runtime *runtime_retain(covey_runtime *runtime)
+/*
+ * A reference keeps only the memory: futures, tokens and handles may outlive the destroy. What is
+ * made for each message takes its reference from this thread's shard, and remembers which that was.
+ */
+static inline covey_runtime *runtime_retain_in(covey_runtime *runtime, unsigned shard)
 {
-    atomic_fetch_add_explicit(&runtime->references, 1, memory_order_relaxed);
+    references_take(&runtime->references, shard);
     return runtime;
 }
 
-void runtime_release(covey_runtime *runtime);
+void runtime_release_in(covey_runtime *runtime, unsigned shard);
+
+static inline covey_runtime *runtime_retain(covey_runtime *runtime)
+{
+    return runtime_retain_in(runtime, 0);
+}
+
+static inline void runtime_release(covey_runtime *runtime)
+{
+    runtime_release_in(runtime, 0);
+}
 
 static inline covey_ref runtime_ref(const covey_runtime *runtime, uint64_t actor)
 {
@@ -78,7 +94,3 @@ static inline const tracer *runtime_tracer(covey_runtime *runtime)
 {
     return atomic_load_explicit(&runtime->tracer, memory_order_acquire);
 }
-
-/* Counts a call towards COVEY_OPEN_CALLS, and lists it if `node` is not NULL. */
-covey_status runtime_count_call(covey_runtime *runtime, list_node *node);
-void runtime_uncount_call(covey_runtime *runtime, list_node *node);

@@ -13,6 +13,7 @@
 #include "actor/runtime.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/signal_stack.h"
 
 #include <string.h>
 
@@ -277,9 +278,11 @@ static covey_ctx *worker_rest(worker *self)
 
 static void *worker_run(void *arg)
 {
+    WITH_SIGNAL_STACK(); /* so that a handler's stack overflow can be reported */
     worker *self = current_worker = arg;
     scheduler *pool = self->pool;
     thread_must_not_block = true;
+    thread_mask_adopt(&pool->signal_mask);
     for (;;) {
         covey_ctx *actor = pick(self);
         if (UNLIKELY(!actor)) {
@@ -304,6 +307,7 @@ covey_status scheduler_start(scheduler *pool, event_loop *loop, unsigned capacit
         return fail_no_memory();
     memset(pool->workers, 0, capacity * sizeof(worker));
     pool->loop = loop;
+    thread_mask_save(&pool->signal_mask);
     pool->spare = pool->capacity = capacity;
     list_init(&pool->idle);
     queue_init(&pool->shared);

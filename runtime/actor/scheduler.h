@@ -42,6 +42,8 @@ struct scheduler {
     _Atomic int64_t last_rescue;
 
     _Alignas(64) run_queue shared; /* for threads outside the pool */
+
+    sigset_t signal_mask; /* the program's, for every thread that runs handlers */
 };
 
 extern _Thread_local worker *current_worker;

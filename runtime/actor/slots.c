@@ -2,7 +2,7 @@
 
 #include "actor/mailbox.h"
 
-#define CACHE_BATCH ((size_t)64)
+#define CACHE_SLOTS ((size_t)64)
 
 static void cache_push(slot_cache *cache, list_node *node)
 {
@@ -47,7 +47,7 @@ static covey_status table_grow(slot_table *table)
 covey_status slots_take(slot_table *table, slot_cache *cache, covey_ctx **actor)
 {
     slot_cache single = {0};
-    size_t wanted = cache ? CACHE_BATCH : 1;
+    size_t wanted = cache ? CACHE_SLOTS : 1;
     cache = cache ? cache : &single;
     if (!cache->count) {
         covey_status status = COVEY_OK;
@@ -68,7 +68,7 @@ void slots_return(slot_table *table, slot_cache *cache, covey_ctx *actor)
     if (slot_present_id(actor) & MESH_ACTOR_BIT)
         return; /* its generations are used up, and an old reference must never match again */
     slot_cache single = {0};
-    size_t kept = cache ? CACHE_BATCH : 0;
+    size_t kept = cache ? CACHE_SLOTS : 0;
     cache = cache ? cache : &single;
     cache_push(cache, &actor->queued);
     if (cache->count <= 2 * kept)

@@ -3,16 +3,27 @@
 
 #include <sched.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 /* Where a child finds the descriptor that it was given beside its standard streams. */
 #define CHILD_EXTRA_FD 3
 
+/* A soft limit. It is cut to the hard one. */
+typedef struct {
+    int resource;
+    uint64_t value;
+} child_limit;
+
 /* Whatever is zero is inherited. */
 typedef struct {
+    const char *program; /* default: argv[0] */
     char *const *argv;
     char *const *env;
-    const char *directory;       /* ignored if it does not exist */
+    const char *directory;
+    const uint32_t *umask;
+    child_limit *limits;
+    size_t limit_count;
     int fds[CHILD_EXTRA_FD + 1]; /* what it gets as 0 to 3 */
     int keep;                    /* a close-on-exec descriptor to pass under its own number */
     bool detached;               /* in a session of its own, which a Ctrl-C does not reach */

@@ -25,8 +25,10 @@ static const future_kind bare_kind = {.destroy = bare_destroy};
 
 void future_init(covey_future *future, const future_kind *kind, event_loop *loop)
 {
-    *future = (covey_future){
-        .kind = kind, .status = COVEY_PENDING, .references = 2, .loop = loop_retain(loop)};
+    *future = (covey_future){.kind = kind,
+                             .status = COVEY_PENDING,
+                             .references = 2,
+                             .loop = kind->borrows_loop ? loop : loop_retain(loop)};
 }
 
 covey_future *future_create(event_loop *loop)
@@ -126,6 +128,8 @@ covey_status covey_wait_for(covey_future *future, covey_duration at_most)
         return fail(COVEY_INVALID, "the future is NULL");
     if (future_status(future) != COVEY_PENDING || at_most <= 0)
         return outcome(future);
+    if (loop_is_inherited(future->loop))
+        return fail(COVEY_STALE, "this future belongs to the process before a fork");
     if (thread_must_not_block)
         return fail(COVEY_INVALID, "a pool worker or a callback may not wait on a future: use "
                                    "covey_then(), or give the actor a dedicated thread");
@@ -181,7 +185,7 @@ void covey_future_release(covey_future *future)
     if (!future || future->immortal ||
         atomic_fetch_sub_explicit(&future->references, 1, memory_order_acq_rel) != 1)
         return;
-    event_loop *loop = future->loop;
+    event_loop *loop = future->kind->borrows_loop ? NULL : future->loop;
     free(future->message);
     future->kind->destroy(future);
     loop_release(loop);

@@ -23,6 +23,9 @@ typedef struct future_kind {
     /* For calls, both or neither: a result's reply (see actor/call.h), and covey_future_rank(). */
     covey_status (*reply)(covey_future *future, size_t index, struct reply_slot **reply);
     size_t (*rank)(const covey_future *future);
+
+    /* The operation keeps the loop's memory in some other way, so the future need not. */
+    bool borrows_loop;
 } future_kind;
 
 /* Fires once, on the thread that ends the future and outside its lock. */
@@ -78,6 +81,9 @@ const char *future_message(const covey_future *future);
 
 /* Fires the watcher at once if the future has ended. */
 void future_watch(covey_future *future, future_watcher *watcher);
+
+/* As covey_future_join(), but takes over the caller's references to the futures. */
+covey_future *join_and_release(covey_future *const *futures, size_t count);
 
 /* Member `index` of a join, borrowed; NULL if `future` is no join or has no such member. */
 covey_future *join_member(const covey_future *future, size_t index);

@@ -108,3 +108,11 @@ covey_future *covey_future_join(covey_future *const *futures, size_t count)
     join_count_down(join);
     return &join->future;
 }
+
+covey_future *join_and_release(covey_future *const *futures, size_t count)
+{
+    covey_future *all = covey_future_join(futures, count);
+    for (size_t i = 0; i < count; i++)
+        covey_future_release(futures[i]);
+    return all;
+}

@@ -22,6 +22,17 @@ static pthread_mutex_t sink_lock = PTHREAD_MUTEX_INITIALIZER;
 static covey_log_fn *sink;
 static void *sink_arg;
 
+/* The thread that held the lock at a fork does not exist in the child. */
+static void sink_lock_reset(void)
+{
+    pthread_mutex_init(&sink_lock, NULL);
+}
+
+__attribute__((constructor)) static void forks_watch(void)
+{
+    (void)pthread_atfork(NULL, NULL, sink_lock_reset);
+}
+
 void covey_log_set(covey_log_fn *callback, void *arg)
 {
     pthread_mutex_lock(&sink_lock);
@@ -87,6 +98,21 @@ static void line_print(covey_log_level level, const char *text)
         dropped += missed + 1;
 }
 
+/* A log that nobody reads, or that has reached `ulimit -f`, must not end the program. */
+static void line_print_without_signals(covey_log_level level, const char *text)
+{
+    sigset_t raised, before;
+    sigemptyset(&raised);
+    sigaddset(&raised, SIGPIPE);
+    sigaddset(&raised, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &raised, &before);
+    errno = 0;
+    line_print(level, text);
+    if (errno == EPIPE || errno == EFBIG)
+        (void)sigtimedwait(&raised, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
 void log_write(covey_log_level level, const char *format, ...)
 {
     if (level > threshold())
@@ -106,6 +132,6 @@ void log_write(covey_log_level level, const char *format, ...)
         sink(sink_arg, level, text);
     pthread_mutex_unlock(&sink_lock);
     if (!has_sink)
-        line_print(level, text);
+        line_print_without_signals(level, text);
     errno = saved_errno;
 }

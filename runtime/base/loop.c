@@ -1,5 +1,6 @@
-/* The loop's tasks and timers, which change only under its lock, and its own life. */
+/* The loop's tasks and timers, and its own life. */
 #include "base/clock.h"
+#include "base/clofork.h"
 #include "base/loop_owner.h"
 #include "base/status.h"
 
@@ -22,6 +23,11 @@ bool loop_has_stopped(const event_loop *loop)
     return atomic_load(&loop->stopped);
 }
 
+bool loop_is_inherited(const event_loop *loop)
+{
+    return loop && loop->generation != fork_generation();
+}
+
 static void on_poke(evutil_socket_t fd, short what, void *arg)
 {
     (void)what, (void)arg;
@@ -33,29 +39,27 @@ static void on_poke(evutil_socket_t fd, short what, void *arg)
 
 void loop_post(event_loop *loop, loop_task *task)
 {
-    task->next = NULL;
-    lock_take(&loop->lock);
-    *loop->tasks_end = task;
-    loop->tasks_end = &task->next;
-    atomic_store(&loop->has_tasks, true);
-    lock_drop(&loop->lock);
+    task->next = atomic_load_explicit(&loop->tasks, memory_order_relaxed);
+    while (!atomic_compare_exchange_weak(&loop->tasks, &task->next, task)) {
+    }
     if (!loop_is_current(loop))
         loop_poke_if_blocked(loop);
 }
 
 bool loop_tasks_run_once(event_loop *loop)
 {
-    if (!atomic_load_explicit(&loop->has_tasks, memory_order_relaxed))
+    if (!atomic_load_explicit(&loop->tasks, memory_order_relaxed))
         return false;
-    lock_take(&loop->lock);
-    loop_task *task = loop->tasks;
-    loop->tasks = NULL;
-    loop->tasks_end = &loop->tasks;
-    atomic_store_explicit(&loop->has_tasks, false, memory_order_relaxed);
-    lock_drop(&loop->lock);
-    for (loop_task *next; task; task = next) {
-        next = task->next;
-        task->run(task);
+    loop_task *newest = atomic_exchange_explicit(&loop->tasks, NULL, memory_order_acquire);
+    loop_task *oldest = NULL;
+    for (loop_task *next; newest; newest = next) {
+        next = newest->next;
+        newest->next = oldest;
+        oldest = newest;
+    }
+    for (loop_task *next; oldest; oldest = next) {
+        next = oldest->next;
+        oldest->run(oldest);
     }
     return true;
 }
@@ -97,31 +101,75 @@ void timerfd_set(int fd, int64_t when)
     (void)timerfd_settime(fd, TFD_TIMER_ABSTIME, &once, NULL);
 }
 
-static void timers_arm(event_loop *loop)
+static void timers_arm(event_loop *loop, int64_t when)
 {
-    assert_locked(&loop->lock);
-    if (!loop->timers || loop->timers->key >= loop->armed_for)
+    if (when >= loop->armed_for)
         return;
-    loop->armed_for = loop->timers->key;
-    timerfd_set(loop->timer_fd, loop->armed_for);
+    lock_take(&loop->lock);
+    if (when < loop->armed_for) {
+        loop->armed_for = when;
+        timerfd_set(loop->timer_fd, when);
+    }
+    lock_drop(&loop->lock);
 }
 
 void loop_timer_start(event_loop *loop, loop_timer *timer, int64_t when)
 {
-    lock_take(&loop->lock);
-    (void)heap_remove(&loop->timers, &timer->node);
+    unsigned none = 0;
+    if (!timer->shard_plus_one)
+        (void)atomic_compare_exchange_strong(&timer->shard_plus_one, &none, thread_shard() + 1);
+    timer_shard *shard = &loop->timers[timer->shard_plus_one - 1];
+    lock_take(&shard->lock);
+    (void)heap_remove(&shard->top, &timer->node);
     timer->node.key = when;
-    heap_add(&loop->timers, &timer->node);
-    timers_arm(loop);
-    lock_drop(&loop->lock);
+    heap_add(&shard->top, &timer->node);
+    lock_drop(&shard->lock);
+    timers_arm(loop, when);
 }
 
 bool loop_timer_stop(event_loop *loop, loop_timer *timer)
 {
-    lock_take(&loop->lock);
-    bool stopped = heap_remove(&loop->timers, &timer->node);
-    lock_drop(&loop->lock);
+    if (!timer->shard_plus_one)
+        return false;
+    timer_shard *shard = &loop->timers[timer->shard_plus_one - 1];
+    lock_take(&shard->lock);
+    bool stopped = heap_remove(&shard->top, &timer->node);
+    lock_drop(&shard->lock);
     return stopped;
+}
+
+/* The shard with the first timer, when that is due, and when the first of any other shard is. */
+typedef struct {
+    timer_shard *shard;
+    int64_t when, others;
+} first_timer;
+
+static first_timer timers_scan(event_loop *loop)
+{
+    first_timer first = {NULL, COVEY_FOREVER, COVEY_FOREVER};
+    for (timer_shard *shard = loop->timers; shard < loop->timers + shards_used(); shard++) {
+        lock_take(&shard->lock);
+        int64_t when = shard->top ? shard->top->key : COVEY_FOREVER;
+        lock_drop(&shard->lock);
+        if (when < first.when)
+            first = (first_timer){shard, when, first.when};
+        else if (when < first.others)
+            first.others = when;
+    }
+    return first;
+}
+
+static void timers_fire(timer_shard *shard, int64_t until)
+{
+    lock_take(&shard->lock);
+    while (shard->top && shard->top->key <= until) {
+        loop_timer *timer = CONTAINER_OF(shard->top, loop_timer, node);
+        (void)heap_remove(&shard->top, &timer->node);
+        lock_drop(&shard->lock);
+        timer->fire(timer);
+        lock_take(&shard->lock);
+    }
+    lock_drop(&shard->lock);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *arg)
@@ -129,17 +177,16 @@ static void on_timer(evutil_socket_t fd, short what, void *arg)
     event_loop *loop = arg;
     on_poke(fd, what, NULL);
     int64_t now = clock_now();
+    for (first_timer first; (first = timers_scan(loop)).shard && first.when <= now;)
+        timers_fire(first.shard, first.others < now ? first.others : now);
+    /*
+     * loop_timer_start() adds its timer and then reads `armed_for`; this does the reverse. So if
+     * the scan misses a new timer, its thread sees the reset and arms the timerfd itself.
+     */
     lock_take(&loop->lock);
-    while (loop->timers && loop->timers->key <= now) {
-        loop_timer *timer = CONTAINER_OF(loop->timers, loop_timer, node);
-        (void)heap_remove(&loop->timers, &timer->node);
-        lock_drop(&loop->lock);
-        timer->fire(timer);
-        lock_take(&loop->lock);
-    }
     loop->armed_for = COVEY_FOREVER;
-    timers_arm(loop);
     lock_drop(&loop->lock);
+    timers_arm(loop, timers_scan(loop).when);
 }
 
 /* ---- The loop's own life ---- */
@@ -201,12 +248,12 @@ covey_status loop_create(const char *name, event_loop **loop)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, libevent_init);
-    event_loop *made = calloc(1, sizeof *made);
+    event_loop *made = sharded_calloc(sizeof *made);
     if (!made)
         return fail_no_memory();
-    made->tasks_end = &made->tasks;
     made->armed_for = COVEY_FOREVER;
     made->references = 1;
+    made->generation = fork_generation();
     covey_status status = loop_open(made);
     if (status == COVEY_OK)
         status = loop_fallback_start(made, name);

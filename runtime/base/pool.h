@@ -1,6 +1,6 @@
 /*
- * Small blocks without malloc. Each thread keeps a list per size and trades whole batches with a
- * shared depot, so a block may be freed on any thread. The pool never shrinks.
+ * Small blocks without malloc. Each thread keeps a list per size and trades whole magazines of them
+ * with a shared depot, so a block may be freed on any thread. The pool never shrinks.
  */
 #pragma once
 
@@ -9,8 +9,8 @@
 #include <stdlib.h>
 
 #define POOL_GRAIN 64
-#define POOL_CLASSES 8
-#define POOL_BATCH 64
+#define POOL_CLASSES 16
+#define POOL_MAGAZINE 64
 
 /* AddressSanitizer must see each block's own life. */
 #if defined(__SANITIZE_ADDRESS__)
@@ -26,14 +26,15 @@
 
 typedef struct pool_block {
     struct pool_block *next;
-    struct pool_block *next_batch; /* in a batch's first block, as is `count` */
+    struct pool_block *next_magazine; /* in a magazine's first block, as is `count` */
     size_t count;
 } pool_block;
 
 typedef struct {
     _Alignas(32) pool_block *free;
-    pool_block *spare; /* a full batch, so that a thread at the boundary does not trade each time */
-    size_t room;       /* how many more blocks `free` takes; 0 also before the first use */
+    pool_block
+        *spare;  /* a full magazine, so that a thread at the boundary does not trade each time */
+    size_t room; /* how many more blocks `free` takes; 0 also before the first use */
 } pool_cache;
 
 extern _Thread_local pool_cache pool_caches[POOL_CLASSES];

@@ -1,4 +1,4 @@
-/* Random numbers from the kernel. libsodium's generator would abort the process when it fails. */
+/* Random numbers from the kernel. */
 #pragma once
 
 #include <covey/status.h>

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "base/text.h"
 
 #include <ctype.h>
 #include <pthread.h>
@@ -144,6 +145,20 @@ int64_t setting_number(setting_id id)
     return value;
 }
 
+covey_status setting_ports(port_range *ports)
+{
+    const char *text = setting_text(SETTING_PORTS);
+    char *at;
+    unsigned long first = strtoul(text, &at, 10), last = *at == '-' ? strtoul(at + 1, &at, 10) : 0;
+    if (*text && (*at || !first || first > last || last > UINT16_MAX))
+        return fail(COVEY_INVALID,
+                    "COVEY_PORTS: \"%s\" is not a range of ports from 1 to 65535, such as "
+                    "20000-20999",
+                    text);
+    *ports = (port_range){(unsigned)first, *text ? (unsigned)(last - first + 1) : 0};
+    return COVEY_OK;
+}
+
 static covey_status choice_check(setting_id id)
 {
     const setting_row *row = &setting_rows[id];
@@ -157,24 +172,6 @@ static covey_status choice_check(setting_id id)
     return fail(COVEY_INVALID, "%s: \"%s\" is not one of %s", row->variable, text, row->least);
 }
 
-static size_t edit_distance(const char *typed, size_t length, const char *known)
-{
-    size_t row[64];
-    size_t width = strnlen(known, 63);
-    for (size_t j = 0; j <= width; j++)
-        row[j] = j;
-    for (size_t i = 0; i < length; i++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 0; j < width; j++) {
-            size_t replace = diagonal + (toupper((unsigned char)typed[i]) != known[j]);
-            size_t insert = (row[j] < row[j + 1] ? row[j] : row[j + 1]) + 1;
-            diagonal = row[j + 1];
-            row[j + 1] = replace < insert ? replace : insert;
-        }
-    }
-    return row[width];
-}
-
 static void warn_if_unknown(const char *name, size_t length)
 {
     const char *nearest = NULL;
@@ -185,7 +182,7 @@ static void warn_if_unknown(const char *name, size_t length)
             continue;
         if (strlen(known) == length && memcmp(known, name, length) == 0)
             return;
-        size_t distance = edit_distance(name, length, known);
+        size_t distance = text_distance(name, length, known);
         if (distance < least) {
             least = distance;
             nearest = known;
@@ -217,5 +214,16 @@ covey_status settings_check(void)
         else if (kind != SETTING_IS_TEXT && kind != SETTING_IS_LIMIT)
             COVEY_TRY(number_read(id, &value));
     }
-    return COVEY_OK;
+    return setting_ports(&(port_range){0});
+}
+
+bool setting_is_shared(const char *entry)
+{
+    size_t length = strcspn(entry, "=");
+    for (setting_id id = 0; id < SETTING_TOTAL; id++) {
+        const char *name = setting_rows[id].variable;
+        if (strlen(name) == length && strncmp(entry, name, length) == 0)
+            return id != SETTING_ADDRESS && id != SETTING_SECRET_FILE && id != SETTING_TICKET_FD;
+    }
+    return false;
 }

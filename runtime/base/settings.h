@@ -39,5 +39,15 @@ const char *setting_text(setting_id id);
 /* A count, bytes or nanoseconds. A value that settings_check() refuses reads as the default. */
 int64_t setting_number(setting_id id);
 
+/* Whether `entry`, as NAME=VALUE, is a setting that a job passes on to its hosts' agents. */
+bool setting_is_shared(const char *entry);
+
+typedef struct {
+    unsigned first, count;
+} port_range;
+
+/* COVEY_PORTS, with a count of 0 if it is not set. */
+covey_status setting_ports(port_range *ports);
+
 /* Reads a number of a kind from text that a user typed, such as "1.5 GiB" or "250ms". */
 covey_status setting_parse(setting_kind kind, const char *text, int64_t *value);

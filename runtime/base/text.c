@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <ctype.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -40,4 +41,23 @@ char *text_printable(const char *text, size_t length, char *out, size_t capacity
     }
     out[used] = '\0';
     return out;
+}
+
+size_t text_distance(const char *typed, size_t length, const char *known)
+{
+    size_t row[256];
+    size_t width = strnlen(known, sizeof row / sizeof *row - 1);
+    for (size_t j = 0; j <= width; j++)
+        row[j] = j;
+    for (size_t i = 0; i < length; i++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 0; j < width; j++) {
+            size_t replace =
+                diagonal + (toupper((unsigned char)typed[i]) != toupper((unsigned char)known[j]));
+            size_t insert = (row[j] < row[j + 1] ? row[j] : row[j + 1]) + 1;
+            diagonal = row[j + 1];
+            row[j + 1] = replace < insert ? replace : insert;
+        }
+    }
+    return row[width];
 }

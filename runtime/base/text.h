@@ -8,3 +8,7 @@
  * not UTF-8 written as \xNN. The result is terminated, and cut to fit. Returns `out`.
  */
 char *text_printable(const char *text, size_t length, char *out, size_t capacity);
+
+/* The edit distance, whatever the case, between `length` bytes of `typed` and the start of `known`.
+ */
+size_t text_distance(const char *typed, size_t length, const char *known);

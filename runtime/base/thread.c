@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include "base/clock.h"
+#include "base/cpu_quota.h"
 #include "base/status.h"
 
 #include <errno.h>
@@ -12,18 +13,47 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+/* What a main thread usually has, and room for thread-local data and for Covey's own frames. */
+#define LEAST_STACK_BYTES (((size_t)8 << 20) + ((size_t)256 << 10))
+
 _Thread_local bool thread_must_not_block;
+
+/* A thread causes these itself, and crash reporters and profilers must get them there. */
+static void faults_unblock(sigset_t *mask)
+{
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGPROF};
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(mask, faults[i]);
+}
+
+void thread_mask_save(sigset_t *mask)
+{
+    pthread_sigmask(SIG_SETMASK, NULL, mask);
+    faults_unblock(mask);
+}
+
+void thread_mask_adopt(const sigset_t *mask)
+{
+    pthread_sigmask(SIG_SETMASK, mask, NULL);
+}
 
 covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pthread_t *thread)
 {
-    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGPROF};
+    /* The C library's default is `ulimit -s`, but only 2 MiB when that is unlimited. */
+    pthread_attr_t attributes;
+    size_t stack_bytes = 0;
+    pthread_attr_init(&attributes);
+    (void)pthread_attr_getstacksize(&attributes, &stack_bytes);
+    if (stack_bytes < LEAST_STACK_BYTES)
+        (void)pthread_attr_setstacksize(&attributes, LEAST_STACK_BYTES);
+
     sigset_t blocked, before;
     sigfillset(&blocked);
-    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
-        sigdelset(&blocked, faults[i]);
+    faults_unblock(&blocked);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(thread, NULL, run, arg);
+    int error = pthread_create(thread, &attributes, run, arg);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
     if (error)
         return fail(COVEY_NO_MEMORY, "cannot start the thread %s (see `ulimit -u`): %s", name,
                     strerrordesc_np(error));
@@ -37,10 +67,11 @@ covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pth
 unsigned thread_cpu_count(void)
 {
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return (unsigned)CPU_COUNT(&allowed);
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 0 ? (unsigned)online : 1;
+    long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                     ? CPU_COUNT(&allowed)
+                     : sysconf(_SC_NPROCESSORS_ONLN);
+    unsigned cpus = count > 0 ? (unsigned)count : 1, quota = cpu_quota("");
+    return quota < cpus ? quota : cpus;
 }
 
 void futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t until)

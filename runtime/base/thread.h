@@ -4,12 +4,24 @@
 #include <assert.h>
 #include <covey/status.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 
-/* Starts a named thread with every asynchronous signal blocked: signals belong to the program. */
+/*
+ * Starts a named thread with every asynchronous signal blocked: signals belong to the program. Its
+ * stack has room for 8 MiB, or for `ulimit -s` if that is larger and finite.
+ */
 covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pthread_t *thread);
 
-/* How many CPUs this process may run on. */
+/*
+ * A program that user code starts inherits the signal mask of the thread that starts it. So a
+ * runtime or a transport saves the mask of the thread that creates it, and each of its threads that
+ * run user code adopts that mask.
+ */
+void thread_mask_save(sigset_t *mask);
+void thread_mask_adopt(const sigset_t *mask);
+
+/* How many CPUs this process can keep busy: those it may run on, within its cgroup's quota. */
 unsigned thread_cpu_count(void);
 
 /* Set on threads that others depend on, where blocking on a future is refused. */

@@ -22,9 +22,18 @@ void work_init(work_queue *queue, const char *name, unsigned most_threads)
     list_init(&queue->items);
 }
 
+void work_init_for_callbacks(work_queue *queue, const char *name)
+{
+    work_init(queue, name, 1);
+    queue->runs_user_code = true;
+    thread_mask_save(&queue->signal_mask);
+}
+
 static void *worker_run(void *arg)
 {
     work_queue *queue = arg;
+    if (queue->runs_user_code)
+        thread_mask_adopt(&queue->signal_mask);
     pthread_mutex_lock(&queue->lock);
     while (queue->waiting || !queue->stopping) {
         list_node *node = list_shift(&queue->items);

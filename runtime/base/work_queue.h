@@ -17,11 +17,15 @@ typedef struct {
     list_node items;
     const char *name;
     unsigned most, started, idle, waiting;
-    bool stopping;
+    bool stopping, runs_user_code;
+    sigset_t signal_mask; /* if it runs user code */
     pthread_t threads[WORK_MOST_THREADS];
 } work_queue;
 
 void work_init(work_queue *queue, const char *name, unsigned most_threads);
+
+/* For work that calls the program: one thread, with the signal mask that the caller has now. */
+void work_init_for_callbacks(work_queue *queue, const char *name);
 
 /* Starts the first thread, so that no later post can be left without one. */
 covey_status work_ensure(work_queue *queue);

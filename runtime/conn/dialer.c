@@ -1,22 +1,29 @@
 /*
  * Connections that have not proved the secret cost little: a listener keeps a bounded number, each
- * for a bounded time, and evicts the oldest. A real dialer that is evicted simply dials again.
+ * for a bounded time, and evicts the oldest. A real dialer that is evicted dials again, for as long
+ * as it has time. The listener never stops accepting, since strangers could then fill its backlog.
  */
 #include "conn/dialer.h"
 
 #include "base/clock.h"
+#include "base/clofork.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/local_socket.h"
+#include "conn/tls.h"
 
 #include <event2/event.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-#define MOST_UNPROVEN 128
-#define MOST_REDIALS 8      /* with the pause doubled each time, about 5 s in all */
+#define MOST_UNPROVEN 512   /* or a quarter of the descriptors that the process may have */
+#define FEW_UNPROVEN 16     /* so many are kept even when descriptors are short */
+#define MOST_DOUBLINGS 4    /* of the pause before a redial */
 #define ACCEPTS_PER_TURN 32 /* before the loop's other work gets its turn */
 #define RETRY_PAUSE COVEY_MILLISECONDS(20)
 
@@ -43,7 +50,7 @@ struct net_listener {
     struct event *event;
     loop_timer resume;
     list_node unproven;
-    size_t unproven_count;
+    size_t unproven_count, most_unproven;
 };
 
 dial_target dial_target_tcp(const net_address *address)
@@ -109,39 +116,69 @@ static int output_flush(net_dial *dial)
     return 0;
 }
 
+/* At a random time, or a crowd that was turned away together would come back together. */
 static void redial_later(net_dial *dial)
 {
     conn_stream_close(dial->stream);
     dial->stream = NULL;
-    loop_timer_start(dial->options.loop, &dial->timer, clock_after(RETRY_PAUSE << dial->redials++));
+    uint32_t chance = 0;
+    (void)random_bytes(&chance, sizeof chance);
+    covey_duration pause = RETRY_PAUSE << dial->redials;
+    int64_t when = clock_after(pause / 2 + chance % pause);
+    dial->redials += dial->redials < MOST_DOUBLINGS;
+    loop_timer_start(dial->options.loop, &dial->timer, when < dial->until ? when : dial->until);
+}
+
+/*
+ * After a network cut TCP may wait as long again before it retransmits, so a cut of half a lease
+ * could outlast the dial. A TCP dialer that hears nothing for two thirds of a lease begins anew.
+ */
+static void silence_watch(net_dial *dial)
+{
+    int64_t when = dial->listener || dial->stream->is_unix
+                       ? dial->until
+                       : clock_after(setting_number(SETTING_LEASE) / 3 * 2);
+    loop_timer_start(dial->options.loop, &dial->timer, when < dial->until ? when : dial->until);
+}
+
+/* As tls_shake(), for the part of the handshake that is sent in clear. */
+static covey_status clear_shake(net_dial *dial, int *error)
+{
+    handshake *state = &dial->state;
+    covey_status status = COVEY_OK;
+    *error = output_flush(dial);
+    while (!*error && status == COVEY_OK && handshake_missing(state)) {
+        struct iovec part = {state->in + state->received, handshake_missing(state)};
+        ssize_t count = conn_stream_read(dial->stream, &part, 1, NULL);
+        if (count > 0)
+            status = handshake_advance(state, (size_t)count);
+        *error = count > 0 ? output_flush(dial) : (int)-count;
+    }
+    if (status == COVEY_OK && !*error && state->encrypts)
+        return tls_start(dial->stream, &state->key, !dial->listener);
+    return status == COVEY_OK && *error ? COVEY_PENDING : status;
 }
 
 static void on_ready(void *arg)
 {
     net_dial *dial = arg;
-    handshake *state = &dial->state;
-    covey_status status = COVEY_OK;
-    int error = output_flush(dial);
-    while (!error && status == COVEY_OK && state->received < sizeof state->in) {
-        struct iovec part = {state->in + state->received, sizeof state->in - state->received};
-        ssize_t count = conn_stream_read(dial->stream, &part, 1, NULL);
-        if (count < 0) {
-            error = count == -STREAM_ENDED ? ECONNRESET : (int)-count;
-            break;
-        }
-        status = handshake_advance(state, (size_t)count);
-        error = output_flush(dial);
-    }
-    if (status != COVEY_OK || !error) {
+    int error = 0;
+    covey_status status = tls_carries(dial->stream) ? COVEY_OK : clear_shake(dial, &error);
+    if (status == COVEY_OK && tls_carries(dial->stream))
+        status = tls_shake(dial->stream, &error);
+    error = error == STREAM_ENDED ? ECONNRESET : error;
+    if (status != COVEY_PENDING) {
         dial_end(dial, status);
+    } else if (error == ENOMEM) {
+        dial_end(dial, fail_no_memory());
     } else if (error == EAGAIN) {
-        if (dial->sent < state->ready && !conn_stream_await_room(dial->stream))
+        silence_watch(dial);
+        if (dial->sent < dial->state.ready && !conn_stream_await_room(dial->stream))
             dial_end(dial, fail_no_memory());
-    } else if (!dial->listener && (error == ECONNRESET || error == EPIPE) &&
-               dial->redials < MOST_REDIALS) {
+    } else if (!dial->listener && (error == ECONNRESET || error == EPIPE)) {
         redial_later(dial);
     } else {
-        dial_end(dial, fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error)));
+        dial_end(dial, fail(COVEY_PEER_LOST, "%s", conn_stream_error_text(error)));
     }
 }
 
@@ -150,26 +187,41 @@ static covey_status attempt_begin(net_dial *dial, int fd)
 {
     event_loop *loop = dial->options.loop;
     COVEY_TRY(conn_stream_create(fd, &dial->stream));
+    if (dial->options.purpose == PURPOSE_ACTORS_LOCAL && !dial->listener &&
+        !local_socket_is_ours(fd))
+        return fail(COVEY_DENIED, "another user listens there");
     dial->sent = 0;
     COVEY_TRY(handshake_begin(&dial->state, &dial->secret, dial->options.purpose, !dial->listener));
-    loop_timer_start(loop, &dial->timer, dial->until);
+    encryption_policy policy =
+        dial->options.always_encrypts ? ENCRYPTION_INSISTED : encryption_setting();
+    handshake_set_terms(&dial->state, (encryption_terms){policy, reach_of(&dial->remote.address)});
+    if (dial->options.pass && local_socket_is_ours(fd))
+        handshake_set_pass(&dial->state, dial->options.pass);
+    silence_watch(dial);
     COVEY_TRY(conn_stream_watch(dial->stream, loop, on_ready, on_ready, dial));
+    /* Only a TCP dial has yet to connect. An error here is met again, by on_ready(). */
+    if ((dial->listener || dial->stream->is_unix) && !output_flush(dial))
+        return COVEY_OK;
     return conn_stream_await_room(dial->stream) ? COVEY_OK : fail_no_memory();
 }
 
 static covey_status attempt_connect(net_dial *dial)
 {
     const dial_target *remote = &dial->remote;
-    int fd = socket(remote->address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = clofork_socket(remote->address.ss_family);
     if (fd < 0)
         return fail_errno(errno, "no socket");
+    /* The kernel may pick our port from COVEY_PORTS. This lets a listener have that port too. */
+    (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (connect(fd, (const struct sockaddr *)&remote->address, remote->length) == 0 ||
         errno == EINPROGRESS)
         return attempt_begin(dial, fd);
     int error = errno;
     close(fd);
+    if (error == ENOMEM || error == ENOBUFS)
+        return fail_no_memory();
     /* EAGAIN is a Unix listener whose backlog is full. */
-    if (error != EAGAIN || dial->redials == MOST_REDIALS)
+    if (error != EAGAIN)
         return fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error));
     redial_later(dial);
     return COVEY_OK;
@@ -178,9 +230,16 @@ static covey_status attempt_connect(net_dial *dial)
 static void on_dial_timer(loop_timer *timer)
 {
     net_dial *dial = CONTAINER_OF(timer, net_dial, timer);
-    covey_status status = !dial->stream && clock_now() < dial->until
-                              ? attempt_connect(dial)
-                              : fail(COVEY_PEER_LOST, "no answer in time");
+    covey_status status;
+    if (clock_now() < dial->until) {
+        conn_stream_close(dial->stream);
+        dial->stream = NULL;
+        status = attempt_connect(dial);
+    } else {
+        status = fail(COVEY_PEER_LOST, "%s",
+                      dial->stream ? "no answer in time"
+                                   : "it closed every connection, until time ran out");
+    }
     if (status != COVEY_OK)
         dial_end(dial, status);
 }
@@ -223,7 +282,7 @@ static void evict_oldest(net_listener *listener)
 
 static void admit(net_listener *listener, int fd, dial_target from)
 {
-    if (listener->unproven_count == MOST_UNPROVEN)
+    if (listener->unproven_count == listener->most_unproven)
         evict_oldest(listener);
     net_dial *dial = dial_create(&listener->options, from, clock_after(listener->patience));
     if (!dial) {
@@ -251,8 +310,7 @@ static void on_acceptable(evutil_socket_t listening, short what, void *arg)
     net_listener *listener = arg;
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
         dial_target from = {.length = sizeof from.address};
-        int fd = accept4(listening, (struct sockaddr *)&from.address, &from.length,
-                         SOCK_NONBLOCK | SOCK_CLOEXEC);
+        int fd = clofork_accept(listening, (struct sockaddr *)&from.address, &from.length);
         if (fd >= 0) {
             admit(listener, fd, from);
             continue;
@@ -260,7 +318,7 @@ static void on_acceptable(evutil_socket_t listening, short what, void *arg)
         if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
             /* The socket stays readable, so pause rather than spin. If unproven connections hold
              * many descriptors, free one. */
-            if (listener->unproven_count > MOST_UNPROVEN / 8)
+            if (listener->unproven_count > FEW_UNPROVEN)
                 evict_oldest(listener);
             (void)event_del(listener->event);
             loop_timer_start(listener->options.loop, &listener->resume, clock_after(RETRY_PAUSE));
@@ -269,32 +327,17 @@ static void on_acceptable(evutil_socket_t listening, short what, void *arg)
     }
 }
 
-covey_status listen_socket_open(net_address *address, int *fd)
+static size_t unproven_limit(void)
 {
-    struct sockaddr_storage bound;
-    socklen_t length = address_to_socket(address, &bound);
-    int made = socket(bound.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    int on = 1, off = 0;
-    if (made >= 0 && address->port)
-        (void)setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (made >= 0 && bound.ss_family == AF_INET6)
-        (void)setsockopt(made, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-    if (made < 0 || bind(made, (struct sockaddr *)&bound, length) != 0 ||
-        listen(made, SOMAXCONN) != 0 ||
-        getsockname(made, (struct sockaddr *)&bound, &length) != 0) {
-        int error = errno;
-        char text[ADDRESS_TEXT_BYTES];
-        if (made >= 0)
-            close(made);
-        return fail_errno(error, "cannot listen on %s", address_format(address, text));
-    }
-    address->port = address_from_socket((struct sockaddr *)&bound).port;
-    *fd = made;
-    return COVEY_OK;
+    struct rlimit files = {.rlim_cur = RLIM_INFINITY};
+    (void)getrlimit(RLIMIT_NOFILE, &files);
+    size_t share = files.rlim_cur / 4;
+    return share < FEW_UNPROVEN ? FEW_UNPROVEN : share < MOST_UNPROVEN ? share : MOST_UNPROVEN;
 }
 
 covey_status listener_start(const connect_options *options, int fd, net_listener **listener)
 {
+    encryption_setting_refresh();
     net_listener *made = malloc(sizeof *made);
     if (!made) {
         close(fd);
@@ -304,6 +347,7 @@ covey_status listener_start(const connect_options *options, int fd, net_listener
                            .secret = *options->secret,
                            .patience = setting_number(SETTING_LEASE),
                            .fd = fd,
+                           .most_unproven = unproven_limit(),
                            .resume.fire = on_resume};
     made->options.secret = &made->secret;
     list_init(&made->unproven);

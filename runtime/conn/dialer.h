@@ -1,11 +1,13 @@
 /*
  * Authenticated connections: listeners and dials that yield a stream only after the handshake, so
- * that nothing above parses a byte from anyone who lacks the secret. Callbacks run on the loop.
+ * that nothing above parses a byte from anyone who lacks the secret. The stream is encrypted if
+ * encryption.h says so. Callbacks run on the loop.
  */
 #pragma once
 
 #include "conn/address.h"
 #include "conn/handshake.h"
+#include "conn/ports.h"
 #include "conn/stream.h"
 
 typedef struct net_listener net_listener;
@@ -27,10 +29,9 @@ typedef struct {
     port_purpose purpose;
     connected_fn *connected;
     void *arg;
+    bool always_encrypts;   /* whatever COVEY_ENCRYPTION says, at this end or the other */
+    const local_pass *pass; /* or NULL; not copied. Only for PURPOSE_ACTORS_LOCAL */
 } connect_options;
-
-/* Makes a listening TCP socket, and puts the port that it got into `address`. */
-covey_status listen_socket_open(net_address *address, int *fd);
 
 /* Serves a listening socket, TCP or Unix, and takes it over even on failure. Any thread. */
 covey_status listener_start(const connect_options *options, int fd, net_listener **listener);
@@ -40,7 +41,8 @@ void listener_close(net_listener *listener);
 
 /*
  * On the loop: connects, giving up at the instant `until`. If this succeeds, the callback runs
- * once, later, unless the dial is cancelled; `dial` is valid until then.
+ * once, later, unless the dial is cancelled; `dial` is valid until then. It fails with
+ * COVEY_PEER_LOST only if the kernel says at once that the target cannot be reached.
  */
 covey_status dial_start(const connect_options *options, dial_target target, int64_t until,
                         net_dial **dial);

@@ -3,11 +3,13 @@
  *
  * Each established connection has a watch. The watches on one remote process, on whatever loops,
  * share their evidence and their verdict: bytes on any of their connections count for all, and when
- * one finds the process silent, all report it.
+ * one finds the process silent, all report it. Time in a debugger is not silence (witness.h).
  */
 #pragma once
 
-#include "conn/dialer.h"
+#include "conn/witness.h"
+
+#include <limits.h>
 
 /* A connection that is silent for this many leases is given up alone, even if its process lives. */
 #define STREAM_LEASES 3
@@ -30,8 +32,8 @@ typedef struct {
     event_loop *loop;
     const liveness_events *events;
     conn_stream *stream;
-    uint64_t process;                /* the other end's liveness_process_id(), from its hello */
-    covey_duration lease, its_lease; /* the shorter of them sets the pace of heartbeats */
+    const Wire__Identity *identity; /* from the other end's hello; read only by the start */
+    covey_duration lease;           /* the shorter of the two ends' sets the pace of heartbeats */
     bool same_host;
 
     /* Where to probe; with no secret, this end does not. Both must outlive the watch. */
@@ -43,16 +45,23 @@ typedef struct {
 /* All zero is stopped. Its fields are liveness.c's. */
 struct liveness_watch {
     liveness_options options;
+    uint64_t process;
+    char host_name[HOST_NAME_MAX + 1]; /* of that process; its owner may read this */
+    Wire__Testimony question;          /* about that process */
+    net_address witness;               /* its port is 0 if there is none */
+    bool may_be_suspended;
 
     /* Under the lock of the process's table of watches. */
     liveness_watch *next;
     bool listed;
-    bool condemned; /* another watch has found the process silent */
-    int64_t proven; /* when a probe last got through */
+    bool condemned;  /* another watch has found the process silent */
+    int64_t proven;  /* when a probe last got through */
+    int64_t vouched; /* when the process was last known to be in a debugger */
 
     /* The loop's. */
     loop_timer timer;
     net_dial *probe;
+    witness_inquiry inquiry;
     covey_duration interval;
     int64_t last_beat, due;
     bool expecting;
@@ -60,8 +69,27 @@ struct liveness_watch {
     int64_t last_close_call;
 };
 
-/* A random number that names this process in its hellos. The child of a fork gets its own. */
-covey_status liveness_process_id(uint64_t *id);
+/* Call it before the first liveness_identify(). The child of a fork must call it again. */
+covey_status liveness_init(void);
+
+typedef struct {
+    Wire__Identity message;
+    Wire__Address witness;
+    char host_name[HOST_NAME_MAX + 1];
+} own_identity;
+
+/* What this process says of itself in a hello. Returns the message in `own`. */
+Wire__Identity *liveness_identify(covey_duration lease, own_identity *own);
+
+/*
+ * This process can ask the witnesses of the job with this secret, and `witness` (may be NULL)
+ * answers for it. With `is_controller`, its child processes wait for it while it is stopped.
+ */
+void liveness_join_job(const shared_secret *secret, const Wire__Address *witness,
+                       bool is_controller);
+
+/* While the job is suspended, nobody's silence counts. */
+void liveness_suspend(bool suspended);
 
 /* On the loop. */
 void liveness_start(liveness_watch *watch, const liveness_options *options);

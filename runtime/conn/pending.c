@@ -2,11 +2,15 @@
 
 #include "base/clock.h"
 #include "base/status.h"
+#include "conn/tls.h"
 
 #include <stdlib.h>
 
 #define LONGEST_HELLO ((size_t)8 << 10) /* a refusal brings an error message */
 #define PARKED_RETRY COVEY_MILLISECONDS(10)
+
+/* Of that pause, or thousands of parked connections would slow the dials that they await. */
+#define PARKED_DOUBLINGS 5
 
 struct pending_conn {
     list_node node;
@@ -19,6 +23,7 @@ struct pending_conn {
     arena memory;
     void *hello; /* the latest that was heard */
     bool parked;
+    unsigned doublings;
     uint64_t dialer_id; /* while it is parked */
     loop_timer timer;
     int64_t until;
@@ -49,6 +54,7 @@ conn_stream *pending_take_stream(pending_conn *pending)
 {
     conn_stream *stream = pending->stream;
     pending->stream = NULL;
+    tls_keep_buffers(stream, pending->set->loop);
     return stream;
 }
 
@@ -125,7 +131,9 @@ void pending_park(pending_conn *pending, uint64_t dialer_id)
 {
     pending->parked = true;
     pending->dialer_id = dialer_id;
-    loop_timer_start(pending->set->loop, &pending->timer, clock_after(PARKED_RETRY));
+    loop_timer_start(pending->set->loop, &pending->timer,
+                     clock_after(PARKED_RETRY << pending->doublings));
+    pending->doublings += pending->doublings < PARKED_DOUBLINGS;
 }
 
 bool pending_break_tie(pending_conn *pending, uint64_t own_id, uint64_t dialer_id)
@@ -190,7 +198,8 @@ covey_status pending_dial(pending_set *set, const pending_dial_options *options,
     pending_conn *made = pending_create(set, options->events, options->arg);
     if (!made)
         return fail_no_memory();
-    connect_options dialing = {set->loop, options->secret, options->purpose, on_connected, made};
+    connect_options dialing = {set->loop,    options->secret, options->purpose,
+                               on_connected, .arg = made,     .pass = options->pass};
     covey_status status = framer_add_message(&made->out, options->hello, NULL, 0);
     if (status == COVEY_OK)
         status = dial_start(&dialing, options->target, options->until, &made->dial);

@@ -40,6 +40,7 @@ connected_fn pending_accept;
 typedef struct {
     dial_target target;
     const shared_secret *secret;
+    const local_pass *pass; /* as in connect_options */
     port_purpose purpose;
     int64_t until; /* for the handshake */
     const ProtobufCMessage *hello;

@@ -42,6 +42,8 @@ int conn_stream_detach(conn_stream *stream)
 {
     int fd = stream->fd;
     conn_stream_unwatch(stream);
+    if (stream->carrier)
+        stream->carrier->close(stream);
     free(stream);
     return fd;
 }
@@ -58,7 +60,30 @@ static void on_event(evutil_socket_t fd, short what, void *arg)
 {
     (void)fd;
     conn_stream *stream = arg;
+    if (what & EV_READ && stream->carrier && stream->carrier->socket_ready)
+        stream->carrier->socket_ready(stream);
     (what & EV_READ ? stream->on_readable : stream->on_writable)(stream->arg);
+}
+
+bool conn_stream_holds_input(const conn_stream *stream)
+{
+    return stream->carrier && stream->carrier->holds_input && stream->carrier->holds_input(stream);
+}
+
+static void on_held(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    conn_stream *stream = arg;
+    if (conn_stream_holds_input(stream) && event_pending(stream->readable, EV_READ, NULL))
+        stream->on_readable(stream->arg);
+}
+
+/* By a timer, since an event that is made active runs before the loop looks at other sockets. */
+static void held_input_announce(conn_stream *stream)
+{
+    if (stream->held && conn_stream_holds_input(stream) &&
+        event_add(stream->held, &(struct timeval){0}) != 0)
+        event_active(stream->held, EV_TIMEOUT, 0);
 }
 
 covey_status conn_stream_watch(conn_stream *stream, event_loop *loop, stream_fn *on_readable,
@@ -67,13 +92,19 @@ covey_status conn_stream_watch(conn_stream *stream, event_loop *loop, stream_fn 
     stream->on_readable = on_readable;
     stream->on_writable = on_writable;
     stream->arg = arg;
+    held_input_announce(stream);
     if (stream->readable)
         return COVEY_OK;
     struct event_base *base = loop_base(loop);
     stream->readable = event_new(base, stream->fd, EV_READ | EV_PERSIST, on_event, stream);
     stream->writable = event_new(base, stream->fd, EV_WRITE, on_event, stream);
-    if (stream->readable && stream->writable && event_add(stream->readable, NULL) == 0)
+    bool may_hold = stream->carrier && stream->carrier->holds_input;
+    stream->held = may_hold ? evtimer_new(base, on_held, stream) : NULL;
+    if (stream->readable && stream->writable && (stream->held || !may_hold) &&
+        event_add(stream->readable, NULL) == 0) {
+        held_input_announce(stream);
         return COVEY_OK;
+    }
     conn_stream_unwatch(stream);
     return fail_no_memory();
 }
@@ -84,7 +115,9 @@ void conn_stream_unwatch(conn_stream *stream)
         event_free(stream->readable);
     if (stream->writable)
         event_free(stream->writable);
-    stream->readable = stream->writable = NULL;
+    if (stream->held)
+        event_free(stream->held);
+    stream->readable = stream->writable = stream->held = NULL;
 }
 
 void conn_stream_stop_reading(conn_stream *stream)
@@ -92,20 +125,33 @@ void conn_stream_stop_reading(conn_stream *stream)
     (void)event_del(stream->readable);
 }
 
-bool conn_stream_await_room(conn_stream *stream)
+bool conn_socket_await_room(conn_stream *stream)
 {
     return event_add(stream->writable, NULL) == 0;
 }
 
+bool conn_stream_await_room(conn_stream *stream)
+{
+    return stream->carrier && stream->carrier->await_room ? stream->carrier->await_room(stream)
+                                                          : conn_socket_await_room(stream);
+}
+
 bool conn_stream_wait(conn_stream *stream, short direction, int64_t until)
 {
+    if (direction == POLLIN && conn_stream_holds_input(stream))
+        return true;
     return poll(&(struct pollfd){stream->fd, direction, 0}, 1, poll_timeout(until)) != 0;
+}
+
+bool conn_socket_has_input(const conn_stream *stream)
+{
+    int waiting = 0;
+    return ioctl(stream->fd, FIONREAD, &waiting) == 0 && waiting;
 }
 
 bool conn_stream_has_input(const conn_stream *stream)
 {
-    int waiting = 0;
-    return ioctl(stream->fd, FIONREAD, &waiting) == 0 && waiting;
+    return stream->carrier ? stream->carrier->has_input(stream) : conn_socket_has_input(stream);
 }
 
 /* ---- Moving bytes. send() and recv() serve where they can, since they are a little faster. ----
@@ -116,7 +162,7 @@ static ssize_t result_of(ssize_t count)
     return count > 0 ? count : !count ? -STREAM_ENDED : errno == EINTR ? -EAGAIN : -errno;
 }
 
-ssize_t conn_stream_write(conn_stream *stream, struct iovec *parts, size_t count, int fd)
+ssize_t conn_socket_write(conn_stream *stream, struct iovec *parts, size_t count, int fd)
 {
     int flags = MSG_NOSIGNAL | MSG_DONTWAIT;
     if (count == 1 && fd == STREAM_NO_FD)
@@ -134,6 +180,12 @@ ssize_t conn_stream_write(conn_stream *stream, struct iovec *parts, size_t count
     return result_of(sendmsg(stream->fd, &message, flags));
 }
 
+ssize_t conn_stream_write(conn_stream *stream, struct iovec *parts, size_t count, int fd)
+{
+    return stream->carrier ? stream->carrier->write(stream, parts, count)
+                           : conn_socket_write(stream, parts, count, fd);
+}
+
 static int descriptor_in(struct msghdr *message)
 {
     int fd = message->msg_flags & MSG_CTRUNC ? -1 : STREAM_NO_FD;
@@ -143,7 +195,7 @@ static int descriptor_in(struct msghdr *message)
     return fd;
 }
 
-ssize_t conn_stream_read(conn_stream *stream, struct iovec *parts, size_t count, int *fd)
+ssize_t conn_socket_read(conn_stream *stream, struct iovec *parts, size_t count, int *fd)
 {
     bool takes_fd = fd && stream->is_unix;
     one_descriptor control;
@@ -156,13 +208,27 @@ ssize_t conn_stream_read(conn_stream *stream, struct iovec *parts, size_t count,
                                 : recvmsg(stream->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC));
     if (fd)
         *fd = takes_fd && got > 0 ? descriptor_in(&message) : STREAM_NO_FD;
+    return got;
+}
+
+ssize_t conn_stream_read(conn_stream *stream, struct iovec *parts, size_t count, int *fd)
+{
+    if (fd)
+        *fd = STREAM_NO_FD;
+    ssize_t got = stream->carrier ? stream->carrier->read(stream, parts, count)
+                                  : conn_socket_read(stream, parts, count, fd);
+    held_input_announce(stream);
+    /* The precise clock would take longer than a read from memory does. */
+    clockid_t clock = stream->reads_memory ? CLOCK_MONOTONIC_COARSE : CLOCK_MONOTONIC;
     if (got > 0)
-        atomic_store_explicit(&stream->last_read, clock_now(), memory_order_relaxed);
+        atomic_store_explicit(&stream->last_read, clock_read(clock), memory_order_relaxed);
     return got;
 }
 
 const char *conn_stream_error_text(int error)
 {
+    if (error == STREAM_ALTERED)
+        return "what it sent was damaged or altered on its way";
     return error == STREAM_ENDED || error == ECONNRESET ? "it closed the connection"
                                                         : strerrordesc_np(error);
 }

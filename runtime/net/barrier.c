@@ -9,20 +9,130 @@ typedef struct {
     uint64_t order;
     uint64_t last_barrier; /* the number of the newest one when the frame was sent */
     bool ordered;
-} held_frame;
+} backlog_frame;
+
+/* ---- Groups ---- */
+
+/* Under the peer's lock. A group is told only when the peer becomes synced, or ceases to be. */
+static void sync_set(net_peer *to, sync_state sync)
+{
+    peer_barrier *state = &to->barrier;
+    if (state->group && (state->sync == SYNC_DONE) != (sync == SYNC_DONE)) {
+        lock_take(&state->group->lock);
+        if (sync == SYNC_DONE)
+            list_remove(&state->unsynced);
+        else
+            list_append(&state->group->unsynced, &state->unsynced);
+        lock_drop(&state->group->lock);
+    }
+    state->sync = sync;
+}
+
+/* Under the network's lock: moves the peer into `group`, or with NULL out of its own. */
+static void group_set(net_peer *member, barrier_group *group)
+{
+    peer_barrier *state = &member->barrier;
+    lock_take(&member->lock);
+    sync_state sync = state->sync;
+    sync_set(member, SYNC_DONE);
+    if (state->group) {
+        lock_take(&state->group->lock);
+        list_remove(&state->blocked);
+        lock_drop(&state->group->lock);
+    }
+    state->group = group;
+    sync_set(member, sync);
+    /* Each group numbers its barriers from 1, and these frames were sent before any of them. */
+    LIST_FOR_EACH (node, &state->backlog)
+        CONTAINER_OF(node, backlog_frame, node)->last_barrier = 0;
+    lock_drop(&member->lock);
+}
+
+static barrier_group *group_create(network *net, group_has_fn *has, uint64_t id, uint32_t count)
+{
+    assert_locked(&net->lock);
+    barrier_group *group = malloc(sizeof *group);
+    if (!group)
+        return NULL;
+    *group = (barrier_group){.net = net, .has = has, .id = id, .count = count};
+    list_init(&group->raised);
+    list_init(&group->unsynced);
+    list_init(&group->blocked);
+    list_append(&net->barriers.groups, &group->node);
+    MAP_FOR_EACH (entry, &net->peers) {
+        if (has(id, count, entry->key))
+            group_set(entry->value, group);
+    }
+    return group;
+}
+
+covey_status barrier_group_get(network *net, group_has_fn *has, uint64_t id, uint32_t count,
+                               barrier_group **found)
+{
+    barrier_group *group = NULL;
+    lock_take(&net->lock);
+    LIST_FOR_EACH (node, &net->barriers.groups) {
+        if (CONTAINER_OF(node, barrier_group, node)->id == id)
+            group = CONTAINER_OF(node, barrier_group, node);
+    }
+    if (group || (group = group_create(net, has, id, count)))
+        group->references++;
+    lock_drop(&net->lock);
+    if (!group)
+        return fail_no_memory();
+    *found = group;
+    return COVEY_OK;
+}
+
+void barrier_group_release(barrier_group *group)
+{
+    if (!group)
+        return;
+    network *net = group->net;
+    lock_take(&net->lock);
+    if (--group->references == 0) {
+        MAP_FOR_EACH (entry, &net->peers) {
+            if (((net_peer *)entry->value)->barrier.group == group)
+                group_set(entry->value, NULL);
+        }
+        list_remove(&group->node);
+        free(group);
+    }
+    lock_drop(&net->lock);
+}
+
+void barrier_peer_enter(net_peer *made)
+{
+    list_init(&made->barrier.unsynced);
+    list_init(&made->barrier.blocked);
+    list_init(&made->barrier.backlog);
+    LIST_FOR_EACH (node, &made->net->barriers.groups) {
+        barrier_group *group = CONTAINER_OF(node, barrier_group, node);
+        if (group->has(group->id, group->count, made->root.process))
+            made->barrier.group = group;
+    }
+}
 
 /* ---- Holding frames ---- */
 
-/* Whether a barrier numbered up to `last` is up for the peer. */
-static bool is_blocked(const net_peer *to, uint64_t last)
+static bool has_barriers(const net_peer *to)
 {
-    network_barriers *barriers = &to->net->barriers;
-    if (!barriers->raised_count)
+    return to->barrier.group && to->barrier.group->raised_count;
+}
+
+/*
+ * Under the peer's lock: whether a barrier numbered up to `last` is up for it. If so, the group's
+ * next review will look at the peer.
+ */
+static bool is_blocked(net_peer *to, uint64_t last)
+{
+    barrier_group *group = to->barrier.group;
+    if (!group || !group->raised_count)
         return false;
     bool blocked = false;
     const void *missed = NULL; /* a long run of barriers usually has one scope */
-    lock_take(&barriers->lock);
-    LIST_FOR_EACH (node, &barriers->raised) {
+    lock_take(&group->lock);
+    LIST_FOR_EACH (node, &group->raised) {
         const net_barrier *barrier = CONTAINER_OF(node, net_barrier, node);
         uint32_t index;
         if (blocked || barrier->number > last)
@@ -32,7 +142,9 @@ static bool is_blocked(const net_peer *to, uint64_t last)
         else
             missed = barrier->scope;
     }
-    lock_drop(&barriers->lock);
+    if (blocked && list_empty(&to->barrier.blocked))
+        list_append(&group->blocked, &to->barrier.blocked);
+    lock_drop(&group->lock);
     return blocked;
 }
 
@@ -42,10 +154,10 @@ static bool is_blocked(const net_peer *to, uint64_t last)
  */
 static list_node *first_blocked(net_peer *to)
 {
-    list_node *first = &to->barrier.held;
-    while (first->previous != &to->barrier.held) {
-        const held_frame *held = CONTAINER_OF(first->previous, held_frame, node);
-        if (!held->ordered || !is_blocked(to, held->last_barrier))
+    list_node *first = &to->barrier.backlog;
+    while (first->previous != &to->barrier.backlog) {
+        const backlog_frame *waiting = CONTAINER_OF(first->previous, backlog_frame, node);
+        if (!waiting->ordered || !is_blocked(to, waiting->last_barrier))
             break;
         first = first->previous;
     }
@@ -55,46 +167,36 @@ static list_node *first_blocked(net_peer *to)
 covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t order, bool ordered)
 {
     assert_locked(&to->lock);
-    network_barriers *barriers = &to->net->barriers;
     if (to->lost)
         return fail(COVEY_NOT_DELIVERED, "%s", net_peer_cause(to));
     net_link *link = to->connection.link;
-    bool none_held = list_empty(&to->barrier.held);
-    if (LIKELY(link && (!ordered || (none_held && !barriers->raised_count))))
+    bool no_backlog = list_empty(&to->barrier.backlog);
+    if (LIKELY(link && (!ordered || (no_backlog && !has_barriers(to)))))
         return link_send(link, content, order);
-
-    /*
-     * Count the frame before is_blocked() looks. Otherwise a barrier could be lowered between the
-     * two, and barriers_review() would see nothing to release.
-     */
-    barriers->holding++;
-    uint64_t last_barrier = barriers->last_number;
-    if (link && none_held && !is_blocked(to, last_barrier)) {
-        barriers->holding--;
+    uint64_t last_barrier = to->barrier.group ? to->barrier.group->last_number : 0;
+    if (link && no_backlog && !is_blocked(to, last_barrier))
         return link_send(link, content, order);
-    }
-    held_frame *held = pool_alloc(sizeof *held);
-    if (!held || frame_store(content, &held->stored) != COVEY_OK) {
-        if (held)
-            pool_free(held, sizeof *held);
-        barriers->holding--;
+    backlog_frame *waiting = pool_alloc(sizeof *waiting);
+    if (!waiting || frame_store(content, &waiting->stored) != COVEY_OK) {
+        if (waiting)
+            pool_free(waiting, sizeof *waiting);
         return fail_no_memory();
     }
-    held->order = order;
-    held->last_barrier = last_barrier;
-    held->ordered = ordered;
-    list_append(ordered ? &to->barrier.held : first_blocked(to), &held->node);
+    waiting->order = order;
+    waiting->last_barrier = last_barrier;
+    waiting->ordered = ordered;
+    list_append(ordered ? &to->barrier.backlog : first_blocked(to), &waiting->node);
     return COVEY_OK;
 }
 
 covey_status net_peer_send_request_locked(net_peer *to, frame *content, uint64_t order)
 {
     /*
-     * Store the state before loading the epoch; barrier_prepare() loads them the other way round.
-     * So it waits for every request whose stamp is lower than its own epoch.
+     * List the peer as unsynced before loading the epoch; barrier_prepare() loads the epoch before
+     * it reads the list. So it waits for every request whose stamp is lower than its own epoch.
      */
     if (to->barrier.sync != SYNC_NEEDED)
-        to->barrier.sync = SYNC_NEEDED;
+        sync_set(to, SYNC_NEEDED);
     content->header.flags |= FRAME_STAMPED;
     content->header.epoch = barrier_epoch(to->net);
     return net_peer_send_locked(to, content, order, true);
@@ -109,82 +211,102 @@ static void send_fail(net_peer *to)
     loop_post(to->net->loop, &net_peer_retain(to)->lose);
 }
 
+void net_peer_send_or_lose_locked(net_peer *to, const frame *content, uint64_t order, bool ordered)
+{
+    if (!to->lost && net_peer_send_locked(to, content, order, ordered) != COVEY_OK)
+        send_fail(to);
+}
+
 void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered)
 {
     lock_take(&to->lock);
-    if (!to->lost && net_peer_send_locked(to, content, order, ordered) != COVEY_OK)
-        send_fail(to);
+    net_peer_send_or_lose_locked(to, content, order, ordered);
     lock_drop(&to->lock);
 }
 
-static void held_free(network *net, held_frame *held)
+static void backlog_remove(backlog_frame *waiting)
 {
-    list_remove(&held->node);
-    frame_discard(&held->stored);
-    pool_free(held, sizeof *held);
-    net->barriers.holding--;
+    list_remove(&waiting->node);
+    frame_discard(&waiting->stored);
+    pool_free(waiting, sizeof *waiting);
 }
 
 /* Unordered frames are held only until the link is up, and then pass the blocked ones. */
-static void held_send(net_peer *to, bool link_is_new)
+static void backlog_send(net_peer *to, bool link_is_new)
 {
     assert_locked(&to->lock);
     bool blocked = false;
-    LIST_FOR_EACH (node, &to->barrier.held) {
-        held_frame *held = CONTAINER_OF(node, held_frame, node);
-        blocked = blocked || (held->ordered && is_blocked(to, held->last_barrier));
+    LIST_FOR_EACH (node, &to->barrier.backlog) {
+        backlog_frame *waiting = CONTAINER_OF(node, backlog_frame, node);
+        blocked = blocked || (waiting->ordered && is_blocked(to, waiting->last_barrier));
         if (blocked && !link_is_new)
             return;
-        if (blocked && held->ordered)
+        if (blocked && waiting->ordered)
             continue;
-        frame content = frame_view(&held->stored);
+        frame content = frame_view(&waiting->stored);
         if (content.header.flags & FRAME_STAMPED) /* a newer epoch may have passed meanwhile */
             content.header.epoch = barrier_epoch(to->net);
-        if (link_send(to->connection.link, &content, held->order) != COVEY_OK) {
+        if (link_send(to->connection.link, &content, waiting->order) != COVEY_OK) {
             send_fail(to);
             return;
         }
-        held_free(to->net, held);
+        backlog_remove(waiting);
     }
 }
 
 void net_peer_flush_locked(net_peer *to)
 {
-    held_send(to, true);
+    backlog_send(to, true);
 }
 
-void barrier_raise(network *net, net_barrier *barrier)
+void barrier_raise(net_barrier *barrier)
 {
-    network_barriers *barriers = &net->barriers;
-    lock_take(&barriers->lock);
-    barriers->raised_count++;
-    barrier->number = ++barriers->last_number;
-    list_append(&barriers->raised, &barrier->node);
-    lock_drop(&barriers->lock);
-}
-
-void barrier_lower(network *net, net_barrier *barrier)
-{
-    lock_take(&net->barriers.lock);
-    list_remove(&barrier->node);
-    net->barriers.raised_count--;
-    lock_drop(&net->barriers.lock);
-    barriers_review(net);
-}
-
-void barriers_review(network *net)
-{
-    if (!net->barriers.holding)
+    barrier_group *group = barrier->group;
+    if (!group)
         return;
-    lock_take(&net->lock);
-    MAP_FOR_EACH (entry, &net->peers) {
-        net_peer *to = entry->value;
+    lock_take(&group->lock);
+    group->raised_count++;
+    barrier->number = ++group->last_number;
+    list_append(&group->raised, &barrier->node);
+    lock_drop(&group->lock);
+}
+
+/* Sends the frames that are blocked no longer. Takes over the group's lock, and drops it. */
+static void group_review(barrier_group *group)
+{
+    list_node due; /* like `blocked`, it changes only under the group's lock */
+    list_init(&due);
+    list_splice(&due, &group->blocked);
+    for (list_node *node; (node = list_shift(&due));) {
+        net_peer *to = net_peer_retain(CONTAINER_OF(node, net_peer, barrier.blocked));
+        lock_drop(&group->lock);
         lock_take(&to->lock);
         if (to->connection.link)
-            held_send(to, false);
+            backlog_send(to, false);
         lock_drop(&to->lock);
+        net_peer_release(to);
+        lock_take(&group->lock);
     }
-    lock_drop(&net->lock);
+    lock_drop(&group->lock);
+}
+
+void barrier_lower(net_barrier *barrier)
+{
+    barrier_group *group = barrier->group;
+    if (!group)
+        return;
+    lock_take(&group->lock);
+    list_remove(&barrier->node);
+    group->raised_count--;
+    group_review(group);
+}
+
+void barrier_review(const net_barrier *barrier)
+{
+    if (!barrier->group)
+        return;
+    lock_take(&barrier->group->lock);
+    group_review(barrier->group);
 }
 
 /* ---- Learning that requests have arrived ---- */
@@ -203,7 +325,7 @@ static covey_status sync_send(net_peer *to)
         return fail_no_memory();
     }
     state->last_sync++;
-    state->sync = SYNC_PENDING;
+    sync_set(to, SYNC_PENDING);
     return COVEY_OK;
 }
 
@@ -212,26 +334,42 @@ static covey_future *sync_latest(const net_peer *to)
     return map_get(&to->barrier.syncs, to->barrier.last_sync);
 }
 
-covey_status barrier_prepare(network *net, net_barrier *barrier, in_flight_fn *found, void *arg)
+typedef struct {
+    net_peer *to;
+    uint32_t index;
+} unsynced_peer;
+
+/* Under the peers' read lock, which keeps them in the table and the epoch as it is. */
+static covey_status unsynced_await(const net_barrier *barrier, in_flight_fn *found, void *arg)
 {
+    ARRAY(unsynced_peer) unsynced = {0};
     covey_status status = COVEY_OK;
-    lock_take(&net->lock);
-    barrier->epoch = barrier_epoch(net);
-    MAP_FOR_EACH (entry, &net->peers) {
-        net_peer *to = entry->value;
-        uint32_t index;
-        if (to->barrier.sync == SYNC_DONE || !barrier->find(barrier->scope, entry->key, &index))
-            continue;
+    lock_take(&barrier->group->lock);
+    LIST_FOR_EACH (node, &barrier->group->unsynced) {
+        unsynced_peer each = {.to = CONTAINER_OF(node, net_peer, barrier.unsynced)};
+        if (status == COVEY_OK && barrier->find(barrier->scope, each.to->root.process, &each.index))
+            status = ARRAY_ADD(&unsynced, each);
+    }
+    lock_drop(&barrier->group->lock);
+    for (size_t i = 0; i < unsynced.count && status == COVEY_OK; i++) {
+        net_peer *to = unsynced.items[i].to;
         lock_take(&to->lock);
         if (to->barrier.sync == SYNC_NEEDED)
             status = sync_send(to);
         if (to->barrier.sync == SYNC_PENDING)
-            status = found(arg, index, sync_latest(to));
+            status = found(arg, unsynced.items[i].index, sync_latest(to));
         lock_drop(&to->lock);
-        if (status != COVEY_OK)
-            break;
     }
-    lock_drop(&net->lock);
+    free(unsynced.items);
+    return status;
+}
+
+covey_status barrier_prepare(network *net, net_barrier *barrier, in_flight_fn *found, void *arg)
+{
+    read_lock_take(&net->peers_lock);
+    barrier->epoch = barrier_epoch(net);
+    covey_status status = barrier->group ? unsynced_await(barrier, found, arg) : COVEY_OK;
+    read_lock_drop(&net->peers_lock);
     return status;
 }
 
@@ -267,7 +405,7 @@ void barrier_receive(net_peer *from, const frame_header *header)
     lock_take(&from->lock);
     covey_future *arrival = map_remove(&from->barrier.syncs, header->call);
     if (from->barrier.sync == SYNC_PENDING && header->call == from->barrier.last_sync)
-        from->barrier.sync = SYNC_DONE;
+        sync_set(from, SYNC_DONE);
     lock_drop(&from->lock);
     if (arrival)
         future_settle(arrival, COVEY_OK);
@@ -285,28 +423,31 @@ void barrier_pass(network *net, uint64_t process, uint32_t epoch)
     assert_on_loop(net->loop);
     if (LIKELY(!epoch))
         return;
-    lock_take(&net->lock);
+    read_lock_take(&net->peers_lock);
     net_peer *from = map_get(&net->peers, process);
     if (from && from->barrier.passed_epoch < epoch)
         from->barrier.passed_epoch = epoch;
-    lock_drop(&net->lock);
+    read_lock_drop(&net->peers_lock);
 }
 
-void barrier_count_loss(net_peer *gone)
+void barrier_peer_leave(net_peer *gone)
 {
-    assert_locked(&gone->net->lock);
+    assert_locked(&gone->net->peers_lock.writer);
+    group_set(gone, NULL);
+    lock_take(&gone->lock);
     gone->net->barriers.epoch += gone->barrier.sync != SYNC_DONE;
+    lock_drop(&gone->lock);
 }
 
 void barrier_lost(net_peer *gone, void (*unsent)(net_peer *to, const frame *content))
 {
     /* Nothing is added to a lost peer, and it is out of the table, so this needs no lock. */
     assert(gone->lost);
-    LIST_FOR_EACH (node, &gone->barrier.held) {
-        held_frame *held = CONTAINER_OF(node, held_frame, node);
-        frame content = frame_view(&held->stored);
+    LIST_FOR_EACH (node, &gone->barrier.backlog) {
+        backlog_frame *waiting = CONTAINER_OF(node, backlog_frame, node);
+        frame content = frame_view(&waiting->stored);
         unsent(gone, &content);
-        held_free(gone->net, held);
+        backlog_remove(waiting);
     }
     MAP_FOR_EACH (entry, &gone->barrier.syncs)
         future_settle(entry->value, fail(COVEY_PEER_LOST, "%s", net_peer_cause(gone)));

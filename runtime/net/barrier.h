@@ -9,6 +9,9 @@
  * 3. The user sends, and includes an epoch. The receiver calls barrier_pass() with it.
  * 4. barrier_lower(), once that has arrived or is given up, lets the held frames go.
  *
+ * Barriers are raised in a *group*: some processes that are addressed together. A process is in one
+ * group at most, so its frames never wait for the lock of another.
+ *
  * The epoch deals with a link that is lost with requests in flight: the network may deliver them
  * later still, and the receiver may not know yet that the link is dead. So a process counts such
  * losses, and stamps each ordered request with the count. A request whose stamp is lower than an
@@ -30,29 +33,52 @@ typedef enum {
     SYNC_PENDING, /* the last sync's answer leads to DONE, and another request to NEEDED */
 } sync_state;
 
+/* Whether `process` is one of the `count` of the group `id`. */
+typedef bool group_has_fn(uint64_t id, uint32_t count, uint64_t process);
+
+typedef struct {
+    network *net;
+    group_has_fn *has;
+    uint64_t id;
+    uint32_t count;
+    size_t references; /* under the network's lock, as is `node` */
+    list_node node;
+
+    small_lock lock;    /* nothing is taken under it */
+    list_node raised;   /* barriers, oldest first */
+    list_node unsynced; /* peers whose state is not SYNC_DONE */
+    list_node blocked;  /* peers that have had a frame held since the last review */
+    _Atomic size_t raised_count;
+    _Atomic uint64_t last_number;
+} barrier_group;
+
 /* A peer's part, under the peer's lock. */
 typedef struct {
-    list_node held;          /* frames that wait for the link, or behind a barrier */
-    _Atomic sync_state sync; /* may be read without the lock */
-    id_map syncs;            /* a future for each unanswered one, by id */
+    barrier_group *group;        /* or NULL */
+    list_node unsynced, blocked; /* under the group's lock */
+    list_node backlog;           /* frames that wait for the link, or behind a barrier */
+    sync_state sync;
+    id_map syncs; /* a future for each unanswered one, by id */
     uint64_t last_sync;
     uint32_t passed_epoch; /* the loop's: the peer's highest */
 } peer_barrier;
 
 /* The network's part. */
 typedef struct {
-    small_lock lock;  /* nothing is taken under it */
-    list_node raised; /* oldest first */
-    _Atomic size_t raised_count;
-    _Atomic uint64_t last_number;
-    _Atomic size_t holding; /* never less than the number of held frames */
-    _Atomic uint32_t epoch; /* grows under the network's lock */
+    list_node groups;       /* under the network's lock */
+    _Atomic uint32_t epoch; /* grows under the write lock of its peers */
 } network_barriers;
+
+/* A reference to the group with that id, which is made if it is new. Any thread, under no lock. */
+covey_status barrier_group_get(network *net, group_has_fn *has, uint64_t id, uint32_t count,
+                               barrier_group **found);
+void barrier_group_release(barrier_group *group);
 
 typedef struct {
     /* The user sets these: whether `scope` has the process, and at which index. Takes no lock. */
     bool (*find)(const void *scope, uint64_t process, uint32_t *index);
     const void *scope;
+    barrier_group *group; /* has every process of the scope; NULL if that has none */
 
     /* The user may add flags, by index, for the processes that need be held no longer. */
     _Atomic bool *_Atomic lifted;
@@ -63,7 +89,7 @@ typedef struct {
 } net_barrier;
 
 /*
- * Runs under the network's and the peer's locks, and borrows the future. That succeeds when the
+ * Runs under the locks of the peers and of this one, and borrows the future. That succeeds when the
  * requests have arrived, and fails if the link is lost first. After a failure, and only then, send
  * that process the barrier_epoch() of that time in place of the barrier's own.
  */
@@ -77,11 +103,11 @@ covey_status barrier_prepare(network *net, net_barrier *barrier, in_flight_fn *f
 uint32_t barrier_epoch(const network *net);
 
 /* Any thread, under any lock. */
-void barrier_raise(network *net, net_barrier *barrier);
+void barrier_raise(net_barrier *barrier);
 
 /* Any thread, under no lock. The second follows a change to a barrier's `lifted`. */
-void barrier_lower(network *net, net_barrier *barrier);
-void barriers_review(network *net);
+void barrier_lower(net_barrier *barrier);
+void barrier_review(const net_barrier *barrier);
 
 /* On the loop: something from `process` has come by the other path. */
 void barrier_pass(network *net, uint64_t process, uint32_t epoch);
@@ -100,7 +126,9 @@ covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t o
 /* The same for an ordered request, which it stamps, and which later barriers will wait for. */
 covey_status net_peer_send_request_locked(net_peer *to, frame *content, uint64_t order);
 
-/* Takes the lock. For frames that must arrive: if one cannot be sent, the peer is lost. */
+/* For frames that must arrive: if one cannot be sent, the peer is lost. The second takes the lock.
+ */
+void net_peer_send_or_lose_locked(net_peer *to, const frame *content, uint64_t order, bool ordered);
 void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered);
 
 /* ---- For the rest of this folder, on the loop ---- */
@@ -117,8 +145,9 @@ static inline bool barrier_is_stale(const peer_barrier *state, const frame_heade
 /* Takes FRAME_SYNC and FRAME_SYNCED. */
 void barrier_receive(net_peer *from, const frame_header *header);
 
-/* Under the network's lock, as an unlinked peer leaves the table. */
-void barrier_count_loss(net_peer *gone);
+/* Under the table's locks, on any thread: a peer enters it, or an unlinked one leaves. */
+void barrier_peer_enter(net_peer *made);
+void barrier_peer_leave(net_peer *gone);
 
 /* Once the peer is marked as lost: fails its syncs, and shows `unsent` each frame that was held. */
 void barrier_lost(net_peer *gone, void (*unsent)(net_peer *to, const frame *content));

@@ -1,5 +1,8 @@
 #include "net/connection.h"
 
+#include "base/log.h"
+#include "base/random.h"
+#include "conn/local_socket.h"
 #include "net/greeting.h"
 #include "net/remote.h"
 
@@ -21,6 +24,7 @@ void connection_start(net_peer *other)
     other->connection.address = ref_address(ref);
     other->connection.is_child = ref->port == (net->address.port | PORT_OF_AGENT) &&
                                  memcmp(ref->host, net->address.host, sizeof ref->host) == 0;
+    list_init(&other->connection.waiting);
     other->connection.start.run = on_start;
     loop_post(net->loop, &net_peer_retain(other)->connection.start);
 }
@@ -35,8 +39,9 @@ static void link_end(net_peer *other, const char *cause, bool silent)
         net_peer_unlink(other);
         net->events.child_unlinked(other, silent);
     } else {
-        (void)fail(COVEY_PEER_LOST, "lost the process at %s: %s",
-                   address_format(&other->connection.address, address), cause);
+        (void)fail(COVEY_PEER_LOST, "lost the process at %s (%s): %s",
+                   address_format(&other->connection.address, address),
+                   other->connection.liveness.host_name, cause);
         net_peer_lose(other, covey_error());
     }
 }
@@ -44,6 +49,11 @@ static void link_end(net_peer *other, const char *cause, bool silent)
 static void on_broken(void *arg, const char *cause)
 {
     link_end(arg, cause, false);
+}
+
+static void on_drained(void *arg)
+{
+    answers_drained(arg);
 }
 
 static void on_frame(void *arg, const frame *content)
@@ -75,10 +85,9 @@ bool net_peer_nearly_expired(const net_peer *other)
     return other->connection.link && liveness_nearly_expired(&other->connection.liveness);
 }
 
-covey_status net_peer_link(net_peer *other, conn_stream *stream, uint64_t process_id,
-                           covey_duration its_lease)
+covey_status net_peer_link(net_peer *other, conn_stream *stream, const Wire__Identity *identity)
 {
-    static const link_events link_handlers = {on_frame, on_broken};
+    static const link_events link_handlers = {on_frame, on_broken, on_drained};
     static const liveness_events liveness_handlers = {.beat = on_beat, .silent = on_silent};
     network *net = other->net;
     const net_address *address = &other->connection.address;
@@ -95,10 +104,10 @@ covey_status net_peer_link(net_peer *other, conn_stream *stream, uint64_t proces
                        .loop = net->loop,
                        .events = &liveness_handlers,
                        .stream = stream,
-                       .process = process_id,
+                       .identity = identity,
                        .lease = net->runtime->lease,
-                       .its_lease = its_lease,
-                       .same_host = !memcmp(address->host, net->address.host, sizeof address->host),
+                       .same_host = stream->is_unix ||
+                                    !memcmp(address->host, net->address.host, sizeof address->host),
                        .address = address,
                        .secret = &net->secret,
                        .purpose = PURPOSE_ACTORS});
@@ -123,19 +132,34 @@ void net_peer_unlink(net_peer *other)
     lock_drop(&other->lock);
     liveness_stop(&other->connection.liveness);
     link_close(link);
-    pending_close(other->connection.pending);
-    other->connection.pending = NULL;
-    (void)loop_timer_stop(other->net->loop, &other->connection.timer);
+    greeting_end(other);
 }
 
 /* ---- Listening ---- */
+
+/* Under the network's lock. Without this socket, the neighbours come by TCP. */
+static void local_listen(network *net)
+{
+    dial_target name = dial_target_local(LOCAL_SOCKET_KIND, net->runtime->self.process);
+    connect_options options = {net->loop,
+                               &net->secret,
+                               PURPOSE_ACTORS_LOCAL,
+                               pending_accept,
+                               .arg = &net->connections.pending,
+                               .pass = &net->connections.pass};
+    int fd;
+    if (random_bytes(&net->connections.pass, sizeof net->connections.pass) != COVEY_OK ||
+        local_socket_listen(&name, &fd) != COVEY_OK ||
+        listener_start(&options, fd, &net->connections.local_listener) != COVEY_OK)
+        log_write(COVEY_LOG_INFO, "%s; links within this host will use TCP", covey_error());
+}
 
 covey_status network_listen(network *net, net_address *address)
 {
     int fd;
     COVEY_TRY(listen_socket_open(address, &fd));
     connect_options options = {net->loop, &net->secret, PURPOSE_ACTORS, pending_accept,
-                               &net->connections.pending};
+                               .arg = &net->connections.pending};
     size_t most = sizeof net->connections.listeners / sizeof *net->connections.listeners;
     covey_status status;
     lock_take(&net->lock);
@@ -149,7 +173,8 @@ covey_status network_listen(network *net, net_address *address)
             net->runtime->self.port = address->port;
         status = listener_start(&options, fd,
                                 &net->connections.listeners[net->connections.listener_count]);
-        net->connections.listener_count += status == COVEY_OK;
+        if (status == COVEY_OK && !net->connections.listener_count++ && !net->connections.tcp_only)
+            local_listen(net);
     }
     lock_drop(&net->lock);
     return status;
@@ -159,5 +184,6 @@ void connections_close(network *net)
 {
     for (size_t i = 0; i < net->connections.listener_count; i++)
         listener_close(net->connections.listeners[i]);
+    listener_close(net->connections.local_listener);
     greetings_close(net);
 }

@@ -14,8 +14,7 @@ void connection_start(net_peer *other);
 void connections_close(network *net);
 
 /* Takes over `stream`, whose hello has come, as the peer's link, and sends what waited for it. */
-covey_status net_peer_link(net_peer *other, conn_stream *stream, uint64_t process_id,
-                           covey_duration its_lease);
+covey_status net_peer_link(net_peer *other, conn_stream *stream, const Wire__Identity *identity);
 
 /* Whether the peer was lately silent, or this process stalled, for most of a lease. */
 bool net_peer_nearly_expired(const net_peer *other);

@@ -24,11 +24,16 @@ typedef enum {
 
     FRAME_SYNC = 15, /* answered by FRAME_SYNCED with the same `call`: see barrier.h */
     FRAME_SYNCED = 16,
+
+    FRAME_DISCARD = 17, /* the rest of the frame that is coming in fragments has been withdrawn */
+    FRAME_PAUSE = 18,   /* run no calls of the process `target` until FRAME_RESUME: see answers.h */
+    FRAME_RESUME = 19,
 } frame_kind;
 
 enum {
-    FRAME_FOR_STREAM = 1, /* a request whose reply must follow what is sent to `sender` */
-    FRAME_STAMPED = 4,    /* a request whose `epoch` is set */
+    FRAME_FOR_STREAM = 1,   /* a request whose reply must follow what is sent to `sender` */
+    FRAME_WITHDRAWABLE = 2, /* an answer that is of no use once its call is cancelled */
+    FRAME_STAMPED = 4,      /* a request whose `epoch` is set */
 };
 
 typedef struct {

@@ -7,15 +7,17 @@
 
 #include "base/clock.h"
 #include "conn/framer.h"
+#include "conn/ring_stream.h"
 
 #include <string.h>
 #include <sys/socket.h>
 
 #define LARGEST_WHOLE_FRAME ((size_t)32 << 10)
-#define FRAGMENT_BYTES ((size_t)128 << 10) /* a small frame waits behind about three of these */
-#define INPUT_BYTES ((size_t)128 << 10)    /* buffered at most */
-#define WRITE_AT_BYTES ((size_t)64 << 10)  /* a sender writes each time this much has gathered */
-#define TURN_BYTES ((size_t)1 << 20)       /* moved before the loop's other work gets its turn */
+#define FRAGMENT_BYTES ((size_t)128 << 10)  /* a small frame waits behind about three of these */
+#define INPUT_BYTES ((size_t)128 << 10)     /* buffered at most */
+#define FIRST_INPUT_BYTES ((size_t)1 << 10) /* and at first, since most links stay quiet */
+#define WRITE_AT_BYTES ((size_t)64 << 10)   /* a sender writes each time this much has gathered */
+#define TURN_BYTES ((size_t)1 << 20)        /* moved before the loop's other work gets its turn */
 #define ORDER_BUCKETS 251 /* order keys are hashed; a collision only orders more than is needed */
 #define FRAGMENT_HEAD_BYTES (sizeof(frame_prefix) + sizeof(frame_header))
 
@@ -28,6 +30,7 @@ typedef struct bulk_frame {
     stored_frame stored;
     size_t size, sent;
     uint32_t bucket;
+    bool is_answer, withdrawable, withdrawn;
 } bulk_frame;
 
 struct net_link {
@@ -39,6 +42,7 @@ struct net_link {
     void *arg;
     loop_task poll;
     framer in;
+    size_t input_bytes;         /* doubles, up to INPUT_BYTES, each time that `in` fills */
     blob *assembly;             /* the large frame that is coming in */
     struct iovec fragment_rest; /* the part of it that the present fragment has yet to fill */
     bool reading, closed;
@@ -53,6 +57,8 @@ struct net_link {
     loop_task flush;
     bulk_frame *bulk, **bulk_end;
     uint32_t bulk_orders[ORDER_BUCKETS + 1]; /* how many frames in `bulk` have each key */
+    size_t answer_bytes, withdrawable_count; /* of `bulk` */
+    size_t drained_bytes;                    /* not 0 while `drained` is due */
     struct {
         uint8_t head[FRAGMENT_HEAD_BYTES];
         size_t out_before; /* what was in `out` when it began, and goes first */
@@ -62,15 +68,32 @@ struct net_link {
 
 /* ---- Writing, under the lock ---- */
 
-static void bulk_shift(net_link *link)
+static void bulk_remove(net_link *link, bulk_frame **place)
 {
-    bulk_frame *first = link->bulk;
-    link->bulk = first->next;
-    if (!link->bulk)
-        link->bulk_end = &link->bulk;
-    link->bulk_orders[first->bucket]--;
-    frame_discard(&first->stored);
-    pool_free(first, sizeof *first);
+    bulk_frame *removed = *place;
+    *place = removed->next;
+    if (!*place)
+        link->bulk_end = place;
+    link->bulk_orders[removed->bucket]--;
+    link->answer_bytes -= removed->is_answer ? removed->size : 0;
+    link->withdrawable_count -= removed->withdrawable;
+    frame_discard(&removed->stored);
+    pool_free(removed, sizeof *removed);
+}
+
+static size_t congestion_bytes(const net_link *link)
+{
+    size_t being_sent = link->bulk && link->bulk->is_answer ? link->bulk->size : 0;
+    return framer_waiting(&link->out) + link->answer_bytes - being_sent;
+}
+
+static covey_status out_append(net_link *link, const frame *content)
+{
+    uint8_t *body = framer_add(&link->out, frame_size(content));
+    if (!body)
+        return fail_no_memory();
+    message_view_write(&content->payload, frame_write_start(content, body));
+    return COVEY_OK;
 }
 
 static void fragment_begin(net_link *link)
@@ -120,7 +143,7 @@ static ssize_t fragment_write(net_link *link)
     take_from(&count, &link->fragment.head_left);
     first->sent += take_from(&count, &link->fragment.data_left);
     if (first->sent == first->size)
-        bulk_shift(link);
+        bulk_remove(link, &link->bulk);
     return written;
 }
 
@@ -151,7 +174,7 @@ static bool has_output(const net_link *link)
 static void link_free(net_link *link)
 {
     while (link->bulk)
-        bulk_shift(link);
+        bulk_remove(link, &link->bulk);
     blob_release(link->assembly);
     framer_clear(&link->in);
     framer_clear(&link->out);
@@ -166,6 +189,9 @@ static void flush(void *arg)
     lock_take(&link->lock);
     for (size_t total = 0; written > 0 && total < TURN_BYTES && has_output(link);
          total += (size_t)written) {
+        if (link->bulk && !link->fragment.data_left && link->bulk->withdrawn &&
+            out_append(link, &(frame){.header.kind = FRAME_DISCARD}) == COVEY_OK)
+            bulk_remove(link, &link->bulk);
         if (link->bulk && !link->fragment.data_left)
             fragment_begin(link);
         written = link->bulk ? fragment_write(link) : out_write(link);
@@ -179,7 +205,12 @@ static void flush(void *arg)
         link->last_write = clock_now();
     if (link->flushing && !conn_stream_await_room(link->stream))
         write_result(link, -ENOMEM);
+    bool drained = link->drained_bytes && congestion_bytes(link) <= link->drained_bytes;
+    if (drained)
+        link->drained_bytes = 0;
     lock_drop(&link->lock);
+    if (drained)
+        link->events->drained(link->arg);
 }
 
 static void on_flush_task(loop_task *task)
@@ -191,21 +222,16 @@ static void on_flush_task(loop_task *task)
         flush(link);
 }
 
-static covey_status out_append(net_link *link, const frame *content)
-{
-    uint8_t *body = framer_add(&link->out, frame_size(content));
-    if (!body)
-        return fail_no_memory();
-    message_view_write(&content->payload, frame_write_start(content, body));
-    return COVEY_OK;
-}
-
 static covey_status bulk_append(net_link *link, const frame *content, uint32_t bucket)
 {
     bulk_frame *made = pool_alloc(sizeof *made);
     if (!made)
         return fail_no_memory();
-    *made = (bulk_frame){.size = frame_size(content), .bucket = bucket};
+    *made = (bulk_frame){.size = frame_size(content),
+                         .bucket = bucket,
+                         .is_answer = content->header.kind == FRAME_REPLY ||
+                                      content->header.kind == FRAME_REPORT,
+                         .withdrawable = content->header.flags & FRAME_WITHDRAWABLE};
     covey_status status = frame_store(content, &made->stored);
     if (status != COVEY_OK) {
         pool_free(made, sizeof *made);
@@ -214,6 +240,8 @@ static covey_status bulk_append(net_link *link, const frame *content, uint32_t b
     *link->bulk_end = made;
     link->bulk_end = &made->next;
     link->bulk_orders[bucket]++;
+    link->answer_bytes += made->is_answer ? made->size : 0;
+    link->withdrawable_count += made->withdrawable;
     return COVEY_OK;
 }
 
@@ -264,6 +292,32 @@ covey_status link_send(net_link *link, const frame *content, uint64_t order)
     return status;
 }
 
+bool link_is_congested(net_link *link, size_t limit)
+{
+    lock_take(&link->lock);
+    bool congested = congestion_bytes(link) > limit;
+    if (congested)
+        link->drained_bytes = limit / 2;
+    lock_drop(&link->lock);
+    return congested;
+}
+
+void link_withdraw(net_link *link, const frame_header *answer)
+{
+    lock_take(&link->lock);
+    for (bulk_frame **place = &link->bulk, *each; link->withdrawable_count && (each = *place);) {
+        frame_header header = frame_view(&each->stored).header;
+        each->withdrawn |= each->withdrawable && header.kind == answer->kind &&
+                           header.target == answer->target && header.call == answer->call;
+        bool begun = each == link->bulk && (each->sent || link->fragment.data_left);
+        if (each->withdrawn && !begun) /* otherwise flush() ends it after the present fragment */
+            bulk_remove(link, place);
+        else
+            place = &each->next;
+    }
+    lock_drop(&link->lock);
+}
+
 /* ---- Reading, on the loop. Each step returns what is wrong with the input, or NULL. ---- */
 
 static size_t assembled(const net_link *link)
@@ -296,7 +350,12 @@ static const char *frame_deliver(net_link *link, const uint8_t *bytes, size_t le
     frame content;
     if (!frame_read(bytes, length, shared, &content))
         return "it sent a frame whose lengths disagree";
-    link->events->received(link->arg, &content);
+    if (UNLIKELY(content.header.kind == FRAME_DISCARD)) {
+        blob_release(link->assembly);
+        link->assembly = NULL;
+    } else {
+        link->events->received(link->arg, &content);
+    }
     return NULL;
 }
 
@@ -349,14 +408,17 @@ static const char *input_read(net_link *link)
     for (size_t i = 0; i < TURN_BYTES / FRAGMENT_BYTES && !link->closed; i++) {
         /* A fragment goes straight to its place, and with it only the head that follows. */
         struct iovec *direct = link->fragment_rest.iov_len ? &link->fragment_rest : NULL;
-        size_t most = direct ? FRAGMENT_HEAD_BYTES : INPUT_BYTES - framer_waiting(&link->in);
+        size_t most = direct ? FRAGMENT_HEAD_BYTES : link->input_bytes - framer_waiting(&link->in);
         int error = framer_receive(&link->in, link->stream, most, direct);
         if (error)
             return error == EAGAIN ? NULL : conn_stream_error_text(error);
-        loop_favour(link->loop, &link->poll);
+        bool filled = framer_waiting(&link->in) == link->input_bytes;
+        bool grows = filled && link->input_bytes < INPUT_BYTES;
+        link->input_bytes <<= grows;
+        loop_favour(link->loop, link->stream->reads_memory ? NULL : &link->poll);
         atomic_store_explicit(&link->burst, 0, memory_order_relaxed);
         const char *fault = input_parse(link);
-        if (fault || !link->assembly)
+        if (fault || !(link->assembly || grows))
             return fault;
     }
     return NULL;
@@ -386,7 +448,9 @@ covey_status link_open(event_loop *loop, conn_stream *stream, const link_events 
 {
     assert_on_loop(loop);
     net_link *link = malloc(sizeof *link);
-    if (!link || conn_stream_watch(stream, loop, on_readable, flush, link) != COVEY_OK) {
+    if (!link ||
+        (stream->is_unix && !stream->carrier && ring_stream_enable(stream, loop) != COVEY_OK) ||
+        conn_stream_watch(stream, loop, on_readable, flush, link) != COVEY_OK) {
         free(link);
         conn_stream_close(stream);
         return fail_no_memory();
@@ -395,6 +459,7 @@ covey_status link_open(event_loop *loop, conn_stream *stream, const link_events 
                        .stream = stream,
                        .events = events,
                        .arg = arg,
+                       .input_bytes = FIRST_INPUT_BYTES,
                        .poll.run = on_poll,
                        .flush.run = on_flush_task,
                        .bulk_end = &link->bulk};
@@ -425,4 +490,9 @@ bool link_read_waiting(net_link *link)
         return false;
     on_readable(link);
     return true;
+}
+
+link_kind link_kind_of(const net_link *link)
+{
+    return link->stream->reads_memory ? LINK_RING : link->stream->is_unix ? LINK_UNIX : LINK_TCP;
 }

@@ -14,14 +14,6 @@ typedef struct {
     char cause[];
 } departure;
 
-void net_peer_release(net_peer *other)
-{
-    if (!other || atomic_fetch_sub_explicit(&other->references, 1, memory_order_acq_rel) != 1)
-        return;
-    free(other->cause); /* NOLINT(clang-analyzer-unix.Malloc): it does not count references */
-    free(other);
-}
-
 static void on_send_failed(loop_task *task)
 {
     net_peer *other = CONTAINER_OF(task, net_peer, lose);
@@ -36,26 +28,38 @@ static covey_status peer_add(network *net, const covey_ref *ref, net_peer **adde
     if (gone || net->closed)
         return fail(COVEY_NOT_DELIVERED, "%s", gone ? gone->cause : "the runtime is stopping");
     net_peer *made = calloc(1, sizeof *made);
-    if (!made || map_put(&net->peers, ref->process, made) != COVEY_OK) {
-        free(made);
+    if (!made)
         return fail_no_memory();
-    }
     made->references = 1; /* the table's */
     made->net = net;
     made->root = *ref;
     made->root.actor = 0;
     made->lose.run = on_send_failed;
-    list_init(&made->barrier.held);
     list_init(&made->flow.room_waiters);
-    connection_start(made);
-    *added = made;
-    return COVEY_OK;
+    write_lock_take(&net->peers_lock);
+    covey_status status = map_put(&net->peers, ref->process, made);
+    if (status == COVEY_OK) {
+        barrier_peer_enter(made);
+        connection_start(made);
+        *added = made;
+    }
+    write_lock_drop(&net->peers_lock);
+    if (status != COVEY_OK)
+        free(made);
+    return status;
 }
 
 covey_status net_peer_get(network *net, const covey_ref *ref, net_peer **found)
 {
+    read_lock_take(&net->peers_lock);
+    net_peer *other = net_peer_retain(map_get(&net->peers, ref->process));
+    read_lock_drop(&net->peers_lock);
+    if (LIKELY(other)) {
+        *found = other;
+        return COVEY_OK;
+    }
     lock_take(&net->lock);
-    net_peer *other = map_get(&net->peers, ref->process);
+    other = map_get(&net->peers, ref->process);
     covey_status status = other ? COVEY_OK : peer_add(net, ref, &other);
     if (status == COVEY_OK)
         *found = net_peer_retain(other);
@@ -100,8 +104,10 @@ void net_peer_lose(net_peer *gone, const char *cause)
     /* First, so that no request with the next epoch is written to this link. */
     net_peer_unlink(gone);
     lock_take(&net->lock);
+    write_lock_take(&net->peers_lock);
     (void)map_remove(&net->peers, gone->root.process);
-    barrier_count_loss(gone);
+    barrier_peer_leave(gone);
+    write_lock_drop(&net->peers_lock);
     if (gone->connection.is_child)
         departure_note(net, gone->root.process, text);
     lock_drop(&net->lock);
@@ -115,6 +121,7 @@ void net_peer_lose(net_peer *gone, const char *cause)
     barrier_lost(gone, remote_unsent);
     remote_lost(gone);
     flow_lost(gone);
+    answers_lost(gone);
     net_peer_release(gone);
 }
 
@@ -123,9 +130,8 @@ void net_peer_lose(net_peer *gone, const char *cause)
 covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
                             const net_address *advertise, const network_events *events)
 {
-    uint64_t process_id;
-    COVEY_TRY(liveness_process_id(&process_id));
-    network *net = calloc(1, sizeof *net);
+    COVEY_TRY(liveness_init());
+    network *net = sharded_calloc(sizeof *net);
     if (!net)
         return fail_no_memory();
     net->runtime = runtime;
@@ -133,8 +139,8 @@ covey_status network_create(covey_runtime *runtime, const shared_secret *secret,
     net->secret = *secret;
     net->events = *events;
     net->window = (size_t)setting_number(SETTING_WINDOW_BYTES);
-    greetings_init(net, process_id);
-    list_init(&net->barriers.raised);
+    greetings_init(net);
+    list_init(&net->barriers.groups);
     bounded_init(&net->departed, ENDINGS_KEPT);
     memcpy(net->address.host, advertise->host, sizeof net->address.host);
     memcpy(runtime->self.host, advertise->host, sizeof runtime->self.host);

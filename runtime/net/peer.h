@@ -2,8 +2,8 @@
  * The other processes that this one talks to, and its listeners.
  *
  * A peer exists from the first frame to or from a process until its link is lost; then everything
- * that was open with it ends, and a later frame starts afresh. Locks nest: the network's, a peer's,
- * then a link's or the barriers'. No future ends under any of them.
+ * that was open with it ends, and a later frame starts afresh. Locks nest: the network's, its
+ * `peers_lock`, a peer's, then a link's or a barrier group's. No future ends under any of them.
  */
 #pragma once
 
@@ -11,12 +11,22 @@
 #include "base/bounded_table.h"
 #include "conn/liveness.h"
 #include "conn/pending.h"
+#include "net/answers.h"
 #include "net/barrier.h"
 #include "net/flow.h"
 #include "net/link.h"
 
 /* In a reference's port: it is an agent's, who tells where the proc itself listens. */
 #define PORT_OF_AGENT ((uint32_t)1 << 16)
+
+/* What a dial tries next. Each failure leads to the next route, and that of the last to the loss.
+ */
+typedef enum {
+    ROUTE_LOCAL,   /* the Unix socket that is named for the process */
+    ROUTE_AGENT,   /* for a proc: ask its agent for its port, which waits for it to start */
+    ROUTE_LOCATED, /* the Unix socket again, since the proc may not have been listening before */
+    ROUTE_TCP,
+} dial_route;
 
 /* Dialing, greeting and liveness: connection.c and greeting.c. Used on the loop. */
 typedef struct {
@@ -26,9 +36,11 @@ typedef struct {
     loop_task start;
     net_address address;   /* where it listens itself, once that is known */
     pending_conn *pending; /* dialed, but not yet welcomed */
-    loop_timer timer;      /* for the next hello, or for a child's start */
-    covey_duration pause;  /* before the next hello */
-    bool dialed;           /* the link is the one that this end dialed */
+    dial_route route;
+    list_node waiting; /* for its turn to dial, or for its agent's answer */
+    int64_t dial_ends; /* when that dial runs out of time */
+    loop_timer timer;  /* for a child's start */
+    bool dialed;       /* the link is the one that this end dialed */
     bool was_linked;
     liveness_watch liveness;
 } peer_connection;
@@ -55,6 +67,7 @@ struct net_peer {
     peer_connection connection;
     peer_calls calls;
     peer_flow flow;
+    peer_answers answers;
     peer_barrier barrier;
 };
 
@@ -69,9 +82,23 @@ typedef struct {
 typedef struct {
     net_listener *listeners[8]; /* under the network's lock */
     size_t listener_count;
-    uint64_t process_id; /* from liveness_process_id() */
-    pending_set pending; /* the loop's, as are the inquiries */
-    list_node inquiries;
+    net_listener *local_listener; /* NULL if links are kept on TCP */
+    bool tcp_only;
+    local_pass pass; /* to `local_listener`, for the procs that this process starts */
+    struct {
+        uint64_t process; /* 0 if it gave no pass */
+        local_pass pass;
+    } agent;             /* set before the first dial */
+    pending_set pending; /* the loop's, as is the rest */
+    list_node inquiries, locators;
+    struct {
+        list_node waiting;
+        size_t open, allowed;
+        bool progressed; /* since `stall` was started */
+        bool next_posted, stall_started;
+        loop_task next;
+        loop_timer stall;
+    } dials;
 } network_connections;
 
 struct network {
@@ -83,12 +110,13 @@ struct network {
     size_t window;
 
     small_lock lock;
-    id_map peers;
+    id_map peers; /* changes under both `lock` and `peers_lock`, and is read under either */
     bounded_table departed; /* why the latest of this agent's procs to go were lost */
     bool closed;
 
     network_connections connections;
     network_barriers barriers;
+    sharded_lock peers_lock;
 };
 
 /* Gives the runtime its host and its way to other processes. It listens nowhere yet. */

@@ -42,24 +42,19 @@ static covey_token *remote_call_take(net_peer *other, id_map *table, uint64_t id
     return call;
 }
 
-/* The same when the token here has ended: whether the peer's is open, and must be told. */
-static bool remote_call_withdraw(remote_call *remote, id_map *table)
-{
-    lock_take(&remote->other->lock);
-    bool open = map_remove(table, remote->id);
-    lock_drop(&remote->other->lock);
-    return open;
-}
-
 /* ---- Sending ---- */
 
 static void on_call_end(future_watcher *watcher, covey_future *future)
 {
     remote_call *remote = (remote_call *)watcher;
-    if (future_status(future) != COVEY_OK &&
-        remote_call_withdraw(remote, &remote->other->calls.outgoing))
-        net_peer_send(remote->other, &(frame){.header = {.kind = FRAME_CANCEL, .call = remote->id}},
-                      remote->actor, true);
+    net_peer *to = remote->other;
+    if (future_status(future) != COVEY_OK) {
+        frame cancel = {.header = {.kind = FRAME_CANCEL, .call = remote->id}};
+        lock_take(&to->lock);
+        if (map_remove(&to->calls.outgoing, remote->id))
+            net_peer_send_or_lose_locked(to, &cancel, remote->actor, true);
+        lock_drop(&to->lock);
+    }
     remote_call_free(remote);
 }
 
@@ -165,21 +160,29 @@ covey_status remote_send(covey_runtime *runtime, request *req)
 
 /* ---- Receiving ---- */
 
-static void reply_send(net_peer *to, uint64_t id, uint64_t port, covey_status status,
-                       const char *cause, const envelope *reply)
+static frame reply_frame(uint64_t id, covey_status status, const char *cause, const envelope *reply)
 {
     frame content = {.header = {.kind = FRAME_REPLY, .status = status, .call = id},
                      .payload = envelope_message_view(reply)};
+    content.header.flags = frame_is_large(&content) ? FRAME_WITHDRAWABLE : 0;
     content.meta = frame_meta_of(status == COVEY_OK ? content.payload.type : cause);
-    net_peer_send(to, &content, port, port != ORDER_NONE);
+    return content;
 }
 
+/* In one hold of the lock, so that a cancel finds either the call or its reply. */
 static void on_request_end(future_watcher *watcher, covey_future *future)
 {
     remote_call *remote = (remote_call *)watcher;
-    if (remote_call_withdraw(remote, &remote->other->calls.incoming))
-        reply_send(remote->other, remote->id, remote->actor, future_status(future),
-                   future_message(future), remote->call->reply.mail);
+    net_peer *to = remote->other;
+    covey_status status = future_status(future);
+    frame reply =
+        reply_frame(remote->id, status, status == COVEY_OK ? NULL : future_message(future),
+                    remote->call->reply.mail);
+    lock_take(&to->lock);
+    if (map_remove(&to->calls.incoming, remote->id))
+        answer_send_locked(to, &reply, remote->actor, remote->actor != ORDER_NONE,
+                           to->root.process);
+    lock_drop(&to->lock);
     remote_call_free(remote);
 }
 
@@ -197,9 +200,10 @@ static covey_token *request_adopt(net_peer *from, const frame_header *header)
         if (remote)
             remote_call_free(remote);
         call_release(call);
-        reply_send(from, header->call, ORDER_NONE, repeated ? COVEY_CORRUPT : COVEY_NO_MEMORY,
-                   repeated ? "a call with that number is open" : "the callee is out of memory",
-                   NULL);
+        frame refusal = reply_frame(
+            header->call, repeated ? COVEY_CORRUPT : COVEY_NO_MEMORY,
+            repeated ? "a call with that number is open" : "the callee is out of memory", NULL);
+        net_peer_send(from, &refusal, ORDER_NONE, false);
         return NULL;
     }
     remote->id = header->call;
@@ -292,6 +296,9 @@ void remote_received(net_peer *from, const frame *content)
     case FRAME_CANCEL:
         if ((call = remote_call_take(from, &from->calls.incoming, content->header.call)))
             call_settle(call, COVEY_CANCELLED, "the caller has stopped waiting");
+        else
+            answers_withdraw(from,
+                             &(frame_header){.kind = FRAME_REPLY, .call = content->header.call});
         break;
     case FRAME_CREDIT:
         flow_take_credit(from, &content->header);
@@ -302,6 +309,10 @@ void remote_received(net_peer *from, const frame *content)
     case FRAME_SYNC:
     case FRAME_SYNCED:
         barrier_receive(from, &content->header);
+        break;
+    case FRAME_PAUSE:
+    case FRAME_RESUME:
+        answers_receive(from, &content->header);
         break;
     case FRAME_HEARTBEAT:
         break;

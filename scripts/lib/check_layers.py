@@ -21,7 +21,7 @@ LAYERS = """
     runtime/base runtime/conn runtime/actor runtime/net
     rdma/gpu rdma/engine rdma/peer rdma/link rdma/memory rdma/transfer
     rdma/backends/shm rdma/backends/tcp rdma/backends/cuda rdma/backends/verbs rdma
-    rdma/tensors rdma/channel
+    rdma/tensors rdma/channel rdma/snapshot
     actors/shape actors/agent actors/cast actors/mesh actors/inspect actors/job
     actors/buffer actors/weights
     launcher/support launcher/inspect launcher/agent launcher/launch launcher/commands launcher

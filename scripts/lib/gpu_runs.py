@@ -17,7 +17,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-BENCHMARKS = ["gpu_write", "gpu_pages", "gpu_model", "gpu_host", "channel_device"]
+BENCHMARKS = ["gpu_write", "gpu_pages", "gpu_model", "gpu_delta", "gpu_host", "channel_device"]
 BUNDLE = "@BUNDLE@"
 FAILURE_LINES = 40
 

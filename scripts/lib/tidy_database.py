@@ -20,7 +20,7 @@ def outside_command(build: Path, file: Path) -> str:
     mpi = subprocess.check_output(["pkg-config", "--cflags", "ompi-c"], text=True)
     includes = [Path("include").resolve(), build / "proto", sysconfig.get_path("include")]
     for proto in file.parent.glob("*.proto"):
-        subprocess.check_call(["protoc-c", f"-I{file.parent}", "--c_out", build / "lint", proto])
+        subprocess.check_call(["protoc", f"-I{file.parent}", "--c_out", build / "lint", proto])
         includes.append(build / "lint")
     flags = ["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", *shlex.split(mpi)]
     return shlex.join(["cc", *flags, *(f"-isystem{path}" for path in includes), "-c", str(file)])

@@ -23,9 +23,11 @@ test(
   executable(
     'test-actor',
     probe_tests,
+    'test_async.c',
     'test_local.c',
     'test_macros.c',
     'test_mistakes.c',
+    'test_threads.c',
     c_args: [
       '-DSOURCE_ROOT="@0@"'.format(meson.project_source_root()),
       '-DBUILD_ROOT="@0@"'.format(meson.project_build_root()),

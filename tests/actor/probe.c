@@ -6,11 +6,13 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 typedef struct {
     int64_t born_with;
     covey_token *kept, *bounce_reader;
+    covey_mesh *mesh;
     uint64_t last[PROBE_SENDERS];
     int64_t tally[2 * PROBE_SENDERS + 1];
 } Probe;
@@ -77,6 +79,21 @@ static covey_status block(covey_ctx *ctx, const char *path)
     while (access(path, F_OK) != 0)
         usleep(2000);
     return covey_reply(ctx, NUMBER(covey_cancelled(ctx)));
+}
+
+static covey_status fill(covey_ctx *ctx, size_t bytes)
+{
+    Text text = TEXT__INIT;
+    text.data = (ProtobufCBinaryData){bytes, malloc(bytes)};
+    if (!text.data.data)
+        return COVEY_NO_MEMORY;
+    for (size_t at = 0; at < bytes && at < 251; at++)
+        text.data.data[at] = (uint8_t)at;
+    for (size_t done = 251; done < bytes; done *= 2)
+        memcpy(text.data.data + done, text.data.data, done < bytes - done ? done : bytes - done);
+    covey_status status = covey_reply(ctx, &text.base);
+    free(text.data.data);
+    return status;
 }
 
 typedef struct {
@@ -162,9 +179,13 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
     case VERB__WHO:
         if (*order->text)
             COVEY_TRY(covey_coordinate(ctx, order->text, &coordinate));
-        int64_t who[] = {getpid(), rank, (int64_t)covey_rank_count(ctx), (int64_t)coordinate,
-                         self->born_with};
-        values = values_of(who, 5);
+        int64_t who[] = {getpid(),
+                         rank,
+                         (int64_t)covey_rank_count(ctx),
+                         (int64_t)coordinate,
+                         self->born_with,
+                         covey_restart_count(ctx)};
+        values = values_of(who, 6);
         return covey_reply(ctx, &values.base);
     case VERB__RELAY:
         return covey_then(ctx, covey_call(ctx, to, NUMBER(order->value), PATIENCE), on_relayed,
@@ -189,6 +210,10 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
     case VERB__CALL_MESH:
     case VERB__SPAWN_MESH:
         return mesh_order(ctx, order);
+    case VERB__KEEP_MESH:
+        COVEY_TRY(covey_mesh_from_message(ctx, order->mesh, &self->mesh));
+        rank = (int64_t)covey_mesh_size(self->mesh);
+        return covey_reply(ctx, &values.base);
     case VERB__PRINT:
         (void)fputs(order->text, stdout);
         return covey_reply(ctx, NULL);
@@ -200,6 +225,8 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
         values.reals = &(double){(double)rank / 2};
         values.n_reals = 1;
         return covey_reply(ctx, &values.base);
+    case VERB__FILL:
+        return fill(ctx, (size_t)order->value);
     case VERB__BOUNCES:
         self->bounce_reader = covey_keep(ctx);
         return COVEY_OK;
@@ -213,6 +240,7 @@ static void on_cleanup(covey_ctx *ctx, Probe *self, covey_status status, const c
     (void)ctx, (void)status, (void)cause;
     covey_token_drop(self->kept);
     covey_token_drop(self->bounce_reader);
+    covey_mesh_release(self->mesh);
 }
 
 #define PROBE_ENTRIES                                                                              \

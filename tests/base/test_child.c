@@ -36,3 +36,11 @@ Test(child, reports_a_missing_program_even_if_every_low_descriptor_is_replaced)
     close(ends[0]);
     close(ends[1]);
 }
+
+Test(child, has_an_exit_status_though_sigchld_was_ignored)
+{
+    (void)signal(SIGCHLD, SIG_IGN);
+    cr_assert_eq(status_of((child_options){0}, "exit 7"), W_EXITCODE(7, 0));
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL, .sa_flags = SA_NOCLDWAIT}, NULL);
+    cr_assert_eq(status_of((child_options){0}, "exit 8"), W_EXITCODE(8, 0));
+}

@@ -72,22 +72,13 @@ Test(secret, is_the_same_however_an_editor_saves_it)
     cr_assert_arr_neq(&clean, &other, sizeof clean);
 }
 
-static void keep_warning(void *last, covey_log_level level, const char *message)
+Test(secret, is_refused_if_every_user_may_read_it)
 {
-    if (level == COVEY_LOG_WARNING)
-        *(const char **)last = test_format("%s", message);
-}
-
-Test(secret, gets_a_warning_if_every_user_may_read_it)
-{
-    const char *warning = "", *path = test_secret_file("0123456789abcdefgh");
-    covey_log_set(keep_warning, &warning);
+    const char *path = test_secret_file("0123456789abcdefgh");
     assert_true(chmod(path, 0640) == 0);
     assert_ok(secret_load(path, &(shared_secret){0}));
-    cr_assert_str_empty(warning);
-    assert_true(chmod(path, 0644) == 0);
-    assert_ok(secret_load(path, &(shared_secret){0}));
-    assert_contains(warning, "every user may read the secret file");
+    assert_true(chmod(path, 0604) == 0);
+    assert_fails(secret_load(path, &(shared_secret){0}), COVEY_DENIED, "`chmod o-r` it");
 }
 
 Test(options, take_older_and_newer_structs)

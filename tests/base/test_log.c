@@ -55,3 +55,22 @@ Test(log, waits_for_no_socket_either)
     test_child logger = child_start(log_into_full_socket, NULL, 0);
     child_finish(&logger);
 }
+
+static void log_into_closed_pipe(test_child *parent, void *arg)
+{
+    (void)parent, (void)arg;
+    int ends[2], usual = dup(STDERR_FILENO);
+    (void)signal(SIGPIPE, SIG_DFL);
+    assert_true(pipe(ends) == 0 && dup2(ends[1], STDERR_FILENO) == STDERR_FILENO);
+    close(ends[0]);
+    log_write(COVEY_LOG_WARNING, "by the program's thread");
+    thread_must_not_block = true;
+    log_write(COVEY_LOG_WARNING, "by a worker");
+    assert_true(dup2(usual, STDERR_FILENO) == STDERR_FILENO);
+}
+
+Test(log, that_nobody_reads_does_not_end_the_program)
+{
+    test_child logger = child_start(log_into_closed_pipe, NULL, 0);
+    child_finish(&logger);
+}

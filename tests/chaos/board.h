@@ -80,6 +80,7 @@ typedef enum {
     X(CANARIES, "canaries left untouched")                                                         \
     X(STALE_HANDLES, "old handles refused")                                                        \
     X(VERSIONS, "versions of the weights compared")                                                \
+    X(RINGS, "ends of links that were in shared memory")                                           \
     X(CENSUSES, "processes without a leak")                                                        \
     X(JOBS, "jobs that left no process")
 
@@ -128,6 +129,7 @@ typedef struct {
     uint32_t trainer_host; /* never lost */
     uint32_t largest_bytes;
     bool softroce;
+    bool one_host; /* the controller is the only agent, and `hosts` counts groups of its procs */
 
     _Atomic bool resting, ending;
     _Atomic int64_t relays_harmed_until, fabric_harmed_until;
@@ -160,6 +162,12 @@ void time_pass(covey_duration duration);
 static inline uint32_t rank_count(void)
 {
     return board->hosts * PROCS_PER_HOST;
+}
+
+/* The dimension of the meshes that has the size `hosts`. */
+static inline const char *host_dimension(void)
+{
+    return board->one_host ? "groups" : "hosts";
 }
 
 static inline void count(tally what)

@@ -38,12 +38,17 @@ chaos_director = executable(
   dependencies: covey_dep,
 )
 
-foreach place, seconds : {'cluster': '10', 'verbs': '8'}
+foreach name, run : {
+  'cluster': ['cluster', ['--seconds', '10', '--hosts', 'many', '--links', 'auto']],
+  'cluster-tcp': ['cluster', ['--seconds', '5', '--hosts', 'many', '--links', 'tcp']],
+  'one-host': ['cluster', ['--seconds', '5', '--hosts', 'one', '--links', 'auto']],
+  'verbs': ['verbs', ['--seconds', '8']],
+}
   test(
-    'chaos-' + place,
+    'chaos-' + name,
     chaos_director,
-    args: ['--seconds', seconds],
-    suite: place,
+    args: run[1],
+    suite: run[0],
     depends: [chaos_job, covey_command],
     is_parallel: false,
     timeout: 300,

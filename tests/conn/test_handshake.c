@@ -56,3 +56,43 @@ Test(handshake, sends_a_preamble_that_every_release_can_refuse)
     cr_assert_eq(side.ready, 40);
     cr_assert_arr_eq(side.out, expected, RELEASE_OFFSET + 16);
 }
+
+/* ---- Passes ---- */
+
+static const local_pass pass = {{4}, {5}};
+
+/* Gives the first failure. The listener's secret is `secret`; either pass may be NULL. */
+static covey_status shake(const shared_secret *dialers_secret, const local_pass *shown,
+                          const local_pass *taken)
+{
+    handshake sides[2];
+    assert_ok(handshake_begin(&sides[0], &secret, PURPOSE_ACTORS_LOCAL, false));
+    assert_ok(handshake_begin(&sides[1], dialers_secret, PURPOSE_ACTORS_LOCAL, true));
+    if (taken)
+        handshake_set_pass(&sides[0], taken);
+    if (shown)
+        handshake_set_pass(&sides[1], shown);
+    for (int turn = 0; turn < 4; turn++) {
+        handshake *to = &sides[turn % 2], *from = &sides[1 - turn % 2];
+        size_t count = handshake_missing(to);
+        assert_true(count && to->received + count <= from->ready);
+        memcpy(to->in + to->received, from->out + to->received, count);
+        COVEY_TRY(handshake_advance(to, count));
+    }
+    return COVEY_OK;
+}
+
+Test(handshake, takes_a_pass_or_the_secret)
+{
+    const shared_secret other = {{9}};
+    assert_ok(shake(&other, &pass, &pass));
+    assert_ok(shake(&secret, NULL, &pass));
+    assert_status(shake(&other, NULL, &pass), COVEY_DENIED);
+}
+
+Test(handshake, refuses_a_pass_that_either_side_does_not_share)
+{
+    assert_status(shake(&secret, &(local_pass){{6}, {5}}, &pass), COVEY_DENIED);
+    assert_status(shake(&secret, &(local_pass){{4}, {6}}, &pass), COVEY_DENIED);
+    assert_status(shake(&secret, &pass, NULL), COVEY_DENIED);
+}

@@ -43,12 +43,13 @@ static void subject_start(void *arg)
     assert_ok(conn_stream_create(ends[0], &self->stream));
     self->far_end = ends[1];
     assert_true(!self->talks || write(self->far_end, "", 1) == 1);
-    liveness_start(&self->watch, &(liveness_options){.loop = loop,
-                                                     .events = &events,
-                                                     .stream = self->stream,
-                                                     .process = self->process,
-                                                     .lease = LEASE,
-                                                     .same_host = true});
+    liveness_start(&self->watch,
+                   &(liveness_options){.loop = loop,
+                                       .events = &events,
+                                       .stream = self->stream,
+                                       .identity = &(Wire__Identity){.process = self->process},
+                                       .lease = LEASE,
+                                       .same_host = true});
 }
 
 Test(liveness, one_connection_vouches_for_another_to_the_same_process_for_a_while)

@@ -1,9 +1,11 @@
 /* Beside the program's own use of the GPU: its default stream, its graphs and its kinds of memory.
  */
-#include "rdma/tensors/digest.h"
+#include "rdma/gpu/memory.h"
 #include "tests/cuda/owner.h"
 
 #include <covey/channel.h>
+#include <covey/plan.h>
+#include <covey/tensors.h>
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -162,39 +164,6 @@ Test(program, managed_memory_is_staged_and_never_given_to_a_nic)
         assert_holds_value(managed + MIB, value, MIB);
     }
     owner_finish(&owner);
-}
-
-Test(program, the_gpus_digest_is_the_hosts_at_any_alignment)
-{
-    covey_transport *transport;
-    assert_ok(covey_transport_create(NULL, &transport));
-    test_memory copies[] = {memory_make(MEMORY_PAGEABLE, GPU, 8 * MIB),
-                            memory_make(MEMORY_PLAIN, GPU, 8 * MIB)};
-    fill_by_seed(copies[0].data, 1, 8 * MIB);
-    fill_by_seed(copies[1].data, 1, 8 * MIB);
-    test_random random = random_start();
-    for (int round = 0; round < 200; round++) {
-        int64_t unit = round % 2 ? 4 : 1,
-                columns = unit * (1 + (int64_t)random_below(&random, round % 3 ? 60 : 3000));
-        int64_t pitch = columns + unit * (int64_t)random_below(&random, 3),
-                rows = 1 + (int64_t)random_below(&random, 40);
-        covey_block block = {
-            "w",
-            {COVEY_U8, 3, {3, rows, columns}, {pitch * (rows + round % 5), pitch, 1}},
-            .whole = {3, rows, columns + (round % 4 < 2 ? 0 : unit)}};
-        uint64_t offset = (uint64_t)unit * random_below(&random, 100), digests[2];
-        for (size_t i = 0; i < 2; i++) {
-            covey_tensors *tensors;
-            block.data = copies[i].data + offset;
-            assert_ok(covey_tensors_create(transport, &block, 1, NULL, &tensors));
-            assert_ok(tensors_digest(tensors, &digests[i]));
-            assert_ok(covey_finish(covey_tensors_drop(tensors, 0)));
-        }
-        cr_assert(digests[0] && digests[0] == digests[1], "round %d", round);
-    }
-    covey_transport_destroy(transport);
-    memory_free(copies[0]);
-    memory_free(copies[1]);
 }
 
 /* ---- Graphs ---- */

@@ -1,5 +1,7 @@
 #include "tests/exhaust/fault.h"
 
+#include "base/clofork.h"
+
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -241,7 +243,8 @@ void process_watch(void)
     const struct sigaction once = {.sa_handler = on_crash, .sa_flags = SA_RESETHAND};
     for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++)
         (void)sigaction(crashes[i], &once, NULL);
-    stack_capture(&(call_stack){0}, MOST_FRAMES); /* loading the unwinder takes a descriptor */
+    stack_capture(&(call_stack){0}, MOST_FRAMES);   /* loading the unwinder takes a descriptor */
+    close(clofork_dup(STDERR_FILENO, DESCRIPTORS)); /* its table grows, and is never freed */
     descriptors_before = descriptor_count();
     mapped_pages = 0;
     heap_watch();

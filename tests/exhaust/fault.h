@@ -62,7 +62,10 @@ void process_audit(void);
 void limits_impose(void);
 void limits_lift(void);
 
-/* ---- Between fault.c and heap.c ---- */
+/* Before process_watch(), and before any other use of OpenSSL. */
+void openssl_start(bool for_proc);
+
+/* ---- Between fault.c, heap.c and openssl.c ---- */
 
 /* Counts a request, and says whether to refuse it. */
 bool request_is_refused(shortage kind);
@@ -72,6 +75,9 @@ void stack_capture(call_stack *stack, int most);
 
 /* While set, this thread's allocations are the C library's own caches: never refused or audited. */
 extern _Thread_local bool heap_exempt;
+
+/* While set, this thread's allocations are audited, but never refused. */
+extern _Thread_local bool heap_spared;
 
 void heap_watch(void);
 void heap_audit(void);

@@ -27,7 +27,7 @@ typedef struct block {
     call_stack asked;
 } block;
 
-_Thread_local bool heap_exempt;
+_Thread_local bool heap_exempt, heap_spared;
 static bool watching;
 static block *_Atomic blocks;
 
@@ -40,9 +40,10 @@ static void *block_make(size_t size, size_t alignment, int fill)
 {
     bool audited = watching && !heap_exempt;
     alignment = alignment > _Alignof(block) ? alignment : _Alignof(block);
-    char *start = size > PTRDIFF_MAX || (audited && request_is_refused(SHORT_OF_MEMORY))
-                      ? NULL
-                      : __libc_calloc(1, sizeof(block) + alignment + size);
+    char *start =
+        size > PTRDIFF_MAX || (audited && !heap_spared && request_is_refused(SHORT_OF_MEMORY))
+            ? NULL
+            : __libc_calloc(1, sizeof(block) + alignment + size);
     if (!start) {
         errno = ENOMEM;
         return NULL;

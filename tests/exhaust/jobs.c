@@ -1,4 +1,5 @@
 /* Jobs, their procs and meshes, and services. */
+#include "net/peer.h"
 #include "tests/exhaust/scenario.h"
 
 #include <pthread.h>
@@ -226,7 +227,55 @@ static covey_status service_use(void)
     return COVEY_OK;
 }
 
+static covey_ref far_doubler;
+
+static covey_status neighbour_prepare(void)
+{
+    COVEY_TRY(service_prepare());
+    party = SECOND;
+    STEP(covey_spawn(server, &doubler, NULL, &far_doubler));
+    party = FIRST;
+    return COVEY_OK;
+}
+
+/* Enough bytes each way to move the link to shared memory, where there is any. */
+static covey_status busy_link(void)
+{
+    for (int64_t i = 0; i < 5; i++) {
+        covey_future *call;
+        AWAIT(call, covey_call(root, far_doubler, large_value(i), PATIENCE));
+        COVEY_TRY(reply_check(call, 0, 2 * i));
+    }
+    return COVEY_OK;
+}
+
+/* On TCP, a proc's port is asked of its agent. */
+static covey_status located_prepare(void)
+{
+    party = SECOND;
+    COVEY_TRY(root_make());
+    covey_procs *procs;
+    covey_mesh *mesh;
+    COVEY_TRY(procs_spawn("procs=1", &procs));
+    STEP(covey_mesh_spawn(holding(mesh_release, procs), &doubler, NULL, &mesh));
+    STEP(covey_finish(covey_mesh_call(root, holding(mesh_release, mesh), VALUE(0), PATIENCE)));
+    far_doubler = covey_mesh_ref(mesh, 0);
+    party = FIRST;
+    COVEY_TRY(root_make());
+    root->runtime->network->connections.tcp_only = true; /* setenv() would count as a leak */
+    return COVEY_OK;
+}
+
+static covey_status located_call(void)
+{
+    covey_future *call;
+    AWAIT(call, covey_call(root, far_doubler, VALUE(4), PATIENCE));
+    return reply_check(call, 0, 8);
+}
+
 const scenario job_scenarios[] = {
+    {"rings", {"caller", "callee"}, .prepare = neighbour_prepare, .attempt = busy_link},
+    {"locating", {"caller"}, .prepare = located_prepare, .attempt = located_call},
     {"join", {"program"}, .attempt = root_make},
     {"procs",
      {"controller", "proc"},

@@ -26,7 +26,7 @@ test(
 # Without optimisation it builds quickly, and its stacks are whole.
 sweep = executable(
   'sweep',
-  files('fault.c', 'heap.c', 'scenario.c', 'sweep.c'),
+  files('fault.c', 'heap.c', 'openssl.c', 'scenario.c', 'sweep.c'),
   files('actors.c', 'jobs.c', 'planted.c', 'tensors.c', 'transport.c'),
   sources,
   public_proto_headers,
@@ -35,7 +35,7 @@ sweep = executable(
   link_args: '-no-pie',
   link_with: proto_objects,
   include_directories: private_includes,
-  dependencies: libraries,
+  dependencies: [libraries, loaded_libraries, openssl],
   override_options: ['optimization=0', 'debug=false'],
 )
 
@@ -45,4 +45,4 @@ quick_scenarios += ['join', 'transport', 'checkpoints', 'owners']
 test('sweep', sweep, args: quick_scenarios, env: {'COVEY_LEASE': '60s'}, timeout: 300)
 
 # It starts as many runs as keep two CPUs busy.
-test('sweep-all', sweep, suite: 'slow', is_parallel: false, timeout: 600)
+test('sweep-all', sweep, suite: ['slow', 'shortage'], is_parallel: false, timeout: 600)

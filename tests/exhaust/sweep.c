@@ -357,7 +357,9 @@ static bool sweeps_report(void)
 
 int main(int argc, char **argv)
 {
-    if (argc == 2 && strcmp(argv[1], "--proc") == 0) {
+    bool is_proc = argc == 2 && strcmp(argv[1], "--proc") == 0;
+    openssl_start(is_proc);
+    if (is_proc) {
         ledger = ledger_map(LEDGER_FD);
         return proc_main(argc, argv);
     }

@@ -165,7 +165,75 @@ static covey_status weights(void)
         covey_finish(covey_weights_update(holding(weights_close, subscriber), 1,
                                           COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE))));
     EXPECT(covey_weights_current(subscriber, NULL) == served);
-    return sets_compare(trained, served);
+    COVEY_TRY(sets_compare(trained, served));
+    STEP(covey_finish(covey_weights_catalog(root, hub, NULL, PATIENCE)));
+    return COVEY_OK;
+}
+
+static covey_status floats_make(covey_dtype dtype, covey_tensors **tensors)
+{
+    const covey_block block = {.name = "w", .layout = {dtype, 1, {1024}}};
+    STEP(covey_tensors_create(transport, &block, 1, NULL, tensors));
+    holding(set_release, *tensors);
+    return COVEY_OK;
+}
+
+/* Either would wait for the other's deadline if that had failed. */
+static covey_status both_wait(covey_future *publish, covey_future *update)
+{
+    for (;;) {
+        covey_status published = covey_wait_for(publish, COVEY_MILLISECONDS(1));
+        if (published != COVEY_PENDING && published != COVEY_OK)
+            return published;
+        covey_status updated = covey_wait_for(update, COVEY_MILLISECONDS(1));
+        if (updated != COVEY_PENDING && (updated != COVEY_OK || published == COVEY_OK))
+            return updated;
+    }
+}
+
+/* Two versions of f32 weights go to another dtype, each by a plan that is made before it. */
+static covey_status converted_sync(covey_dtype dtype, covey_delta delta)
+{
+    covey_ref hub;
+    covey_tensors *trained, *served;
+    covey_weights *publisher, *subscriber;
+    const covey_sync_options *options = COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE);
+    COVEY_TRY(floats_make(COVEY_F32, &trained));
+    COVEY_TRY(floats_make(dtype, &served));
+    STEP(covey_weights_hub_spawn(root, &hub));
+    STEP(covey_weights_publisher(root, hub, trained, NULL, &publisher));
+    holding(weights_close, publisher);
+    STEP(covey_weights_subscriber(
+        root, hub, served, COVEY_OPTIONS(covey_subscriber_options, .delta = delta), &subscriber));
+    holding(weights_close, subscriber);
+    for (uint64_t version = 1; version <= 2; version++) {
+        ((float *)covey_tensors_block(trained, 0)->data)[version] = 2.0F;
+        COVEY_AUTO covey_future *update = covey_weights_update(subscriber, version, options);
+        COVEY_AUTO covey_future *publish = covey_weights_publish(
+            publisher, version,
+            COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE, .subscribers = 1));
+        STEP(both_wait(publish, update));
+        STEP(covey_finish(covey_weights_verify(subscriber, options)));
+    }
+    const void *values = covey_tensors_block(served, 0)->data;
+    EXPECT(dtype == COVEY_F64 ? ((const double *)values)[2] == 2.0
+                              : ((const uint16_t *)values)[2] == 0x4000);
+    return COVEY_OK;
+}
+
+static covey_status mapped_cast(void)
+{
+    return converted_sync(COVEY_BF16, COVEY_DELTA_AUTO);
+}
+
+static covey_status narrowed_delta(void)
+{
+    return converted_sync(COVEY_BF16, COVEY_DELTA_ALWAYS);
+}
+
+static covey_status widened_delta(void)
+{
+    return converted_sync(COVEY_F64, COVEY_DELTA_ALWAYS);
 }
 
 const scenario tensor_scenarios[] = {
@@ -173,6 +241,9 @@ const scenario tensor_scenarios[] = {
     {"shards", {"program"}, .prepare = transport_prepare, .attempt = shards},
     {"buffer-actors", {"program"}, .prepare = root_make, .attempt = buffer_actors},
     {"weights", {"program"}, .prepare = weights_prepare, .attempt = weights},
+    {"mapped-cast", {"program"}, .prepare = weights_prepare, .attempt = mapped_cast},
+    {"narrowed-delta", {"program"}, .prepare = weights_prepare, .attempt = narrowed_delta},
+    {"widened-delta", {"program"}, .prepare = weights_prepare, .attempt = widened_delta},
     {"owners", {"program"}, .attempt = hoards},
     {0},
 };

@@ -134,9 +134,11 @@ Test(disk, a_trace_that_is_cut_short_is_removed)
 Test(disk, a_log_that_does_not_fit_fails_the_run_and_spares_the_others)
 {
     const char *logs = test_directory();
-    cr_assert_eq(symlink("/dev/full", test_format("%s/rank-0.log", logs)), 0);
-    test_program *job = program_start(ARGS(COVEY, "run", "--output", logs, SUBJECT, "once", "2"));
+    test_program *job =
+        program_start(ARGS("sh", "-c", "trap '' XFSZ; ulimit -f 2; exec \"$@\" >/dev/null", "sh",
+                           COVEY, "exec", "--nproc-per-node", "2", "--no-python", "--output", logs,
+                           "sh", "-c", "echo line 0; [ $RANK = 1 ] || seq 9999"));
     assert_exits(job, 1);
-    assert_contains(job->err, "rank-0.log: No space left on device");
+    assert_contains(job->err, "rank-0.log: File too large");
     cr_assert_str_eq(test_read_file(test_format("%s/rank-1.log", logs), NULL), "line 0\n");
 }

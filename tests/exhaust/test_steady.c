@@ -1,4 +1,4 @@
-/* Once its pools are warm, the library does not call the allocator for a small message. */
+/* Once its pools are warm, the library does not call the allocator for a small message or write. */
 #include "tests/support/support.h"
 
 #include <covey/covey.h>
@@ -119,4 +119,51 @@ Test(steady, remote_sends_allocate_nothing)
 Test(steady, remote_calls_allocate_nothing)
 {
     assert_steady(far, 1);
+}
+
+/* Two transports in this process, so that one count covers both ends. */
+static void assert_writes_steady(const char *backend, uint64_t bytes, size_t most)
+{
+    const covey_transport_options *options =
+        COVEY_OPTIONS(covey_transport_options, .secret = (uint8_t[COVEY_SECRET_BYTES]){1, 2, 3});
+    covey_transport *ends[2];
+    covey_buffer *buffers[2];
+    for (size_t i = 0; i < 2; i++) {
+        assert_ok(covey_transport_create(options, &ends[i]));
+        assert_ok(covey_buffer_alloc(ends[i], 2 * bytes, NULL, &buffers[i]));
+    }
+    covey_view source;
+    assert_ok(covey_view_slice(covey_buffer_view(buffers[0]), 0, bytes, &source));
+    size_t before = 0;
+    for (int i = -MESSAGES / 5; i < MESSAGES; i++) {
+        before = i ? before : allocations;
+        assert_ok(
+            covey_finish(covey_write(source, covey_buffer_handle(buffers[1]), i & 7,
+                                     COVEY_OPTIONS(covey_transfer_options, .backend = backend))));
+    }
+    size_t made = allocations - before;
+    cr_expect_leq(made, most, "%zu allocations for %d writes on %s", made, MESSAGES, backend);
+    covey_transport_destroy(ends[0]);
+    covey_transport_destroy(ends[1]);
+}
+
+Test(steady_writes, allocate_nothing_on_shm)
+{
+    assert_writes_steady("shm", 64, MOST_ALLOCATIONS);
+    assert_writes_steady("shm", 20000, MOST_ALLOCATIONS);
+}
+
+Test(steady_writes, allocate_nothing_on_tcp)
+{
+    assert_writes_steady("tcp", 64, MOST_ALLOCATIONS);
+}
+
+/*
+ * A write and its answer are a record each, and OpenSSL 3.0 allocates four times for a record. The
+ * half is for a machine so loaded that the connection at times counts as quiet.
+ */
+Test(steady_writes, allocate_only_within_openssl_on_tls)
+{
+    setenv("COVEY_ENCRYPTION", "required", true);
+    assert_writes_steady("tcp", 64, 8 * MESSAGES + MESSAGES / 2);
 }

@@ -3,6 +3,7 @@
 
 #include <covey/channel.h>
 #include <covey/plan.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define BYTES 8192
@@ -44,6 +45,14 @@ static covey_status shm_ends(void)
 static covey_status tcp_ends(void)
 {
     return ends_make("tcp");
+}
+
+static covey_status tls_ends(void)
+{
+    heap_exempt = true; /* the environment is never freed */
+    EXPECT(setenv("COVEY_ENCRYPTION", "required", true) == 0);
+    heap_exempt = false;
+    return tcp_ends();
 }
 
 static void buffer_drop(void *buffer)
@@ -215,6 +224,7 @@ const scenario transport_scenarios[] = {
     {"transport", {"program"}, .attempt = create},
     {"shm", {"writer", "owner"}, .prepare = shm_ends, .attempt = transfers},
     {"tcp", {"writer", "owner"}, .prepare = tcp_ends, .attempt = transfers},
+    {"tls", {"writer", "owner"}, .prepare = tls_ends, .attempt = transfers},
     {"shm-attach", {"writer", "owner"}, .prepare = shm_lasting, .attempt = first_write},
     {"tcp-attach", {"writer", "owner"}, .prepare = tcp_lasting, .attempt = first_write},
     {"shm-channel", {"sender", "receiver"}, .prepare = shm_ends, .attempt = channels},

@@ -127,7 +127,7 @@ Test(bounds, of_messages_and_packets)
 {
     assert_refused(fuzz_messages, "", test_format("e 1{2{%s}}", repeated("2{}", 65000)));
     assert_refused(fuzz_messages, "", "P w-1");
-    assert_refused(fuzz_messages, "", "S z100000");
+    assert_refused(fuzz_messages, "", "S \"0g\"");
 }
 
 Test(bounds, of_a_host_list)

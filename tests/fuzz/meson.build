@@ -12,6 +12,8 @@ fuzz_targets = static_library(
     'messages.c',
     'mutator.c',
     'notation.c',
+    'patches.c',
+    'rings.c',
     'target.c',
     'text.c',
     'transport.c',

@@ -8,7 +8,7 @@
  *   G, O, K MESSAGE  the greeting, a lane's offer and the keys of `verbs`
  *   H LENGTH FILE KEYS   the keys of `shm` for a buffer of that length, with a memfd of that size
  *   U LENGTH FILE KEYS   the same for `cuda`, on a GPU that this process does not have
- *   S BYTES          an agent's standard input
+ *   S BYTES          an agent's argument
  *   P BYTES          a packet from an agent
  */
 #include "actor/values.h"
@@ -171,13 +171,20 @@ static bool session_read(const script *step, arena *memory)
     close(ends[1]);
     conn_stream *stream;
     expect_ok(conn_stream_create(ends[0], &stream));
-    Wire__AgentSetup *setup;
     Wire__AgentNews *news;
     covey_status status =
-        step->command == 'S'
-            ? setup_read(ends[0], COVEY_FOREVER, memory, &setup)
-            : packet_receive(stream, &wire__agent_news__descriptor, COVEY_FOREVER, memory, &news);
+        packet_receive(stream, &wire__agent_news__descriptor, COVEY_FOREVER, memory, &news);
     conn_stream_close(stream);
+    return taken(status);
+}
+
+static bool argument_read(const script *step, arena *memory)
+{
+    char *word = strndup((const char *)step->bytes, step->length);
+    expect(word != NULL);
+    Wire__AgentStart *start;
+    covey_status status = agent_start_decode(word, memory, &start);
+    free(word);
     return taken(status);
 }
 
@@ -201,6 +208,7 @@ static bool step_run(const script *step, arena *memory, values_total *total)
     case 'U':
         return keys_import(step);
     case 'S':
+        return argument_read(step, memory);
     case 'P':
         return session_read(step, memory);
     default:

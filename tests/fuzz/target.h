@@ -18,6 +18,8 @@ typedef bool fuzz_target(const char *input, size_t size);
     EACH(links)                                                                                    \
     EACH(meshes)                                                                                   \
     EACH(messages)                                                                                 \
+    EACH(patches)                                                                                  \
+    EACH(rings)                                                                                    \
     EACH(text)
 
 #define FUZZ_DECLARE(name) fuzz_target fuzz_##name;

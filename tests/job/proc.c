@@ -102,6 +102,31 @@ static covey_status misdirect(covey_ctx *ctx)
     return covey_mesh_send(ctx, mesh, &((Covey__Written)COVEY__WRITTEN__INIT).base);
 }
 
+static covey_status on_signal(covey_ctx *root, void *go_on, int signal)
+{
+    (void)root, (void)signal;
+    covey_future_cancel(go_on);
+    covey_future_release(go_on);
+    return COVEY_PENDING;
+}
+
+/* The controller returns at a SIGTERM, and an actor's cleanup then waits for the file `gate`. */
+static covey_status return_at_signal(covey_ctx *ctx, char *gate)
+{
+    Text init = TEXT__INIT;
+    init.text = gate;
+    covey_ref held;
+    COVEY_TRY(
+        covey_spawn(ctx, &holder, COVEY_OPTIONS(covey_spawn_options, .init = &init.base), &held));
+    COVEY_TRY(covey_finish(covey_call(ctx, held, NUMBER(1), PATIENCE)));
+    covey_future *go_on = covey_timer(ctx, NULL, PATIENCE, 0);
+    COVEY_TRY(covey_catch_signals(ctx, on_signal, covey_future_retain(go_on)));
+    (void)raise(SIGTERM);
+    (void)covey_finish(go_on);
+    printf("returning\n");
+    return COVEY_OK;
+}
+
 /* ENDING GATE: every rank but the fourth blocks at the gate, which nobody opens. */
 static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 {
@@ -114,6 +139,8 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
         return misdirect(ctx);
     if (argc != 3)
         return covey_fail(COVEY_INVALID, "usage: \033[31mproc ENDING GATE");
+    if (strcmp(argv[1], "pending") == 0)
+        return return_at_signal(ctx, argv[2]);
     covey_procs *procs;
     covey_mesh *mesh;
     COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), "gpus=8", NULL, &procs));

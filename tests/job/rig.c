@@ -1,9 +1,10 @@
-#include "tests/job/rig.h"
-
-#include "rdma/transfer/snapshot.h"
-
+/* These come first, since their parameters would shadow the rig's `runtime`. */
 #include "actors/job/job.h"
 #include "base/limits.h"
+#include "net/peer.h"
+#include "rdma/transfer/snapshot.h"
+
+#include "tests/job/rig.h"
 
 #include <stdlib.h>
 
@@ -19,10 +20,57 @@ covey_procs *rig_procs(const char *per_host)
     return procs;
 }
 
+/* -1 until it is up. */
+static int link_kind_now(net_peer *other)
+{
+    lock_take(&other->lock);
+    int kind = other->connection.link ? (int)link_kind_of(other->connection.link) : -1;
+    lock_drop(&other->lock);
+    return kind;
+}
+
+link_kind rig_link_kind(covey_runtime *from, covey_ref to)
+{
+    net_peer *other;
+    assert_ok(net_peer_get(from->network, &to, &other));
+    int kind = link_kind_now(other);
+    net_peer_release(other);
+    assert_true(kind >= 0);
+    return (link_kind)kind;
+}
+
+/* No actor sees these frames, and each is answered. */
+static bool link_is_warm(net_peer *other)
+{
+    static const uint8_t filler[8 << 10];
+    frame sync = {.header = {.kind = FRAME_SYNC, .call = UINT64_MAX},
+                  .payload = {.data = filler, .length = sizeof filler}};
+    int kind = link_kind_now(other);
+    if (kind == LINK_UNIX)
+        net_peer_send(other, &sync, ORDER_NONE, false);
+    return kind == LINK_RING;
+}
+
+void rig_link_warm(covey_ref to)
+{
+    net_peer *other;
+    assert_ok(net_peer_get(runtime->network, &to, &other));
+    assert_eventually(link_is_warm(other));
+    net_peer_release(other);
+}
+
+static covey_procs *procs_warm_if_asked(covey_procs *procs)
+{
+    bool warms = getenv("TEST_RINGS") && covey_mesh_size(covey_hosts(root)) == 1;
+    for (size_t rank = 0; warms && rank < covey_mesh_size(procs); rank++)
+        rig_link_warm(covey_mesh_ref(procs, rank));
+    return procs;
+}
+
 covey_mesh *rig_mesh(const char *per_host, const covey_mesh_options *options)
 {
     covey_mesh *mesh;
-    assert_ok(covey_mesh_spawn(rig_procs(per_host), &probe, options, &mesh));
+    assert_ok(covey_mesh_spawn(procs_warm_if_asked(rig_procs(per_host)), &probe, options, &mesh));
     return mesh;
 }
 
@@ -31,7 +79,7 @@ covey_ref rig_probe(const covey_actor_type *type, uint64_t mailbox_bytes)
 {
     static covey_procs *procs;
     covey_mesh *mesh;
-    procs = procs ? procs : rig_procs(NULL);
+    procs = procs ? procs : procs_warm_if_asked(rig_procs(NULL));
     assert_ok(covey_mesh_spawn(
         procs, type, COVEY_OPTIONS(covey_mesh_options, .mailbox_bytes = mailbox_bytes), &mesh));
     return covey_mesh_ref(mesh, 0);

@@ -1,6 +1,7 @@
 /* The actor rig, joined to a job. */
 #pragma once
 
+#include "net/link.h"
 #include "tests/actor/rig.h"
 
 #define PROC_OPTIONS COVEY_OPTIONS(covey_procs_options, .command = ARGS(PROC_PROGRAM))
@@ -21,6 +22,15 @@ void rig_start_hosts_with_leases(test_child *agents, size_t count, const char *t
 
 /* The same with agents in this process, which the caller destroys. */
 void rig_start_hosts_within(covey_runtime **agents, size_t count);
+
+/* The kind of the link to that process, which must be up. */
+link_kind rig_link_kind(covey_runtime *from, covey_ref to);
+
+/*
+ * Keeps the link to that process busy until it has moved to shared memory. With TEST_RINGS set,
+ * rig_probe() does this, and so does rig_mesh() on one host.
+ */
+void rig_link_warm(covey_ref to);
 
 /* A slice, which the caller releases. */
 covey_mesh *slice_of(const covey_mesh *mesh, const char *selection);

@@ -125,11 +125,11 @@ Test(bounds, senders_are_forgotten_only_when_they_are_many_and_long_idle)
 Test(bounds, an_agent_remembers_where_living_actors_and_the_latest_to_end_were)
 {
     local_job *job = job_alone();
-    spawn_record *replaced = spawn_record_open(job, 0, 100);
-    cr_assert_not_null(spawn_record_open(job, 0, 101));
+    spawn_record *replaced = spawn_record_open(job, 0, 100, 0);
+    cr_assert_not_null(spawn_record_open(job, 0, 101, 0));
     spawn_record_close(job, replaced);
     for (uint64_t key = 1; key <= 2 * SPAWNS_KEPT; key++)
-        spawn_record_close(job, spawn_record_open(job, key, 100));
+        spawn_record_close(job, spawn_record_open(job, key, 100, 0));
     cr_assert_eq(job->relays->spawns.entries.count, 1 + SPAWNS_KEPT);
     cr_assert(spawn_was_elsewhere(job, 0, 102) && !spawn_was_elsewhere(job, 0, 101));
     cr_assert(spawn_was_elsewhere(job, 2 * SPAWNS_KEPT, 101));

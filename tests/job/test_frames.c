@@ -52,6 +52,12 @@ static bool covers_all(const void *scope, uint64_t process, uint32_t *index)
     return true;
 }
 
+static bool has_all(uint64_t id, uint32_t count, uint64_t process)
+{
+    (void)id, (void)count, (void)process;
+    return true;
+}
+
 typedef struct {
     covey_ref port;
     covey_future *call;
@@ -62,10 +68,12 @@ static void send_behind_a_barrier(void *arg)
 {
     overtaking *test = arg;
     net_barrier barrier = {.find = covers_all, .scope = test};
-    barrier_raise(job->net, &barrier);
+    assert_ok(barrier_group_get(job->net, has_all, 1, 1, &barrier.group));
+    barrier_raise(&barrier);
     test->call = covey_call(sender, test->port, NUMBER(1), PATIENCE);
     send_unknown_kind(&test->port);
-    barrier_lower(job->net, &barrier);
+    barrier_lower(&barrier);
+    barrier_group_release(barrier.group);
 }
 
 /* A cast's fence relies on this. Here the frame that passes ends the link, so no mail arrives. */

@@ -2,20 +2,31 @@
 #include "tests/job/rig.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Eight procs, and a process that one of them started. */
 static pid_t pids[9];
 
 static test_program *job_start(const char *ending, const char *gate)
 {
+    setenv("COVEY_STOP_TIMEOUT", *gate ? "200ms" : "30s", 0); /* ranks at a gate never stop */
     test_program *job = program_start(ARGS(PROC_PROGRAM, ending, gate));
     program_await(job, ".\n");
     char *at = strstr(job->out, "pids:") + strlen("pids:");
     for (size_t i = 0; i < 9; i++)
         cr_assert_gt(pids[i] = (pid_t)strtol(at, &at, 10), 0);
     return job;
+}
+
+/* The ranks that were stuck are named after it. */
+static void assert_first_cause(const test_program *job, const char *cause)
+{
+    cr_assert_eq(strncmp(job->err, cause, strlen(cause)), 0, "%s", job->err);
+    for (const char *line = job->err + strlen(cause); *line; line = strchr(line, '\n') + 1)
+        assert_contains(test_format("%.*s", (int)strcspn(line, "\n"), line), "COVEY_STOP_TIMEOUT");
 }
 
 static void assert_nothing_is_left(void)
@@ -63,7 +74,7 @@ Test(covey_main, prints_once_the_first_cause_while_other_ranks_wait)
 {
     test_program *job = job_start("error", gate_create());
     assert_exits(job, 1);
-    cr_assert_str_eq(job->err, "proc: probe rank 3 failed: loss is NaN\n");
+    assert_first_cause(job, "proc: probe rank 3 failed: loss is NaN\n");
     assert_nothing_is_left();
 }
 
@@ -88,10 +99,12 @@ Test(covey_main, names_a_dead_procs_signal_after_its_last_words)
 {
     test_program *job = job_start("crash", gate_create());
     assert_exits(job, 1);
-    cr_assert_str_eq(job->err,
-                     test_format("[3] last words\nproc: probe rank 3 failed: its proc (pid %d) "
-                                 "was ended by SIGKILL (Killed)\n",
-                                 pids[4]));
+    char host[256] = "";
+    assert_true(gethostname(host, sizeof host - 1) == 0);
+    assert_first_cause(job,
+                       test_format("[3] last words\nproc: probe rank 3 failed: its proc (pid %d "
+                                   "on %s) was ended by SIGKILL (Killed)\n",
+                                   pids[4], host));
     assert_nothing_is_left();
 }
 
@@ -116,8 +129,20 @@ Test(covey_main, leaves_nothing_behind_whichever_signal_ends_it)
         cr_assert_eq(kill(job->pid, signals[i]), 0);
         assert_exits(job, 128 + signals[i]);
         assert_nothing_is_left();
-        cr_assert_str_eq(job->err, told[i]);
+        assert_first_cause(job, told[i]);
     }
+}
+
+Test(covey_main, ends_well_if_the_controller_returns_within_its_hooks_time)
+{
+    setenv("COVEY_STOP_TIMEOUT", "2s", 1);
+    const char *gate = gate_create(), *file = test_format("%s.open", gate);
+    test_program *job = program_start(ARGS(PROC_PROGRAM, "pending", file));
+    program_await(job, "returning");
+    usleep(2200000); /* the cleanup outlasts the hook's time */
+    cr_assert_eq(fclose(fopen(file, "w")), 0);
+    assert_exits(job, 0);
+    cr_assert_str_empty(job->err);
 }
 
 Test(covey_main, prints_errors_as_text_and_checks_its_settings)

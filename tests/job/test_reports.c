@@ -10,7 +10,7 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
 {
     test_random random = random_start();
     for (int round = 0; round < 200; round++) {
-        report_batch batch = {0};
+        gathered_results batch = {0};
         bool added[260] = {0}, listed[260] = {0};
         for (uint64_t left = random_below(&random, 120); left; left--) {
             uint32_t first = (uint32_t)random_below(&random, 250);
@@ -31,7 +31,7 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
 Test(report, gives_back_replies_of_mixed_types_and_lengths)
 {
     static const uint8_t bytes[] = "abcdefghijklmnopqrstuvwxyz0123456789";
-    report_batch batch = {0};
+    gathered_results batch = {0};
     for (uint32_t i = 0; i < 30; i++)
         assert_ok(gather_reply(&batch, 100 - i,
                                &(message_view){.type = test_format("T%u", i * i % 23),

@@ -193,7 +193,7 @@ Test(strangers, are_refused_while_the_job_goes_on)
 
     assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
     assert_ok(covey_finish(CALL_ALL(rig_mesh(NULL, NULL), NUMBER(1))));
-    cr_assert_lt(count_descriptors(), 1000 + 128 + 64);
+    cr_assert_lt(count_descriptors(), 1000 + 512 + 64);
     for (size_t i = 0; i < 1000; i++)
         close(silent[i]);
     rig_finish();

@@ -19,7 +19,8 @@ Test(supervision, hears_of_a_killed_proc_at_once_and_respawns_the_rank)
     cr_assert(covey_ref_equal(failure->actor, old));
     cr_assert_str_eq(failure->name, "probe");
     cr_assert_str_eq(failure->stderr_tail, "my last words\n");
-    assert_contains(failure->cause, test_format("(pid %d) was ended by SIGKILL", pid));
+    assert_contains(failure->cause, test_format("(pid %d on ", pid));
+    assert_contains(failure->cause, ") was ended by SIGKILL");
 
     COVEY_AUTO covey_future *call = CALL_ALL(mesh, NUMBER(1));
     assert_fails(covey_wait(call), COVEY_NOT_DELIVERED, "probe rank 1");
@@ -94,6 +95,7 @@ Test(supervision, restarts_by_policy_up_to_its_limit)
 
 Test(supervision, restarts_a_group_together_even_if_its_ranks_are_stuck)
 {
+    setenv("COVEY_STOP_TIMEOUT", "2s", 1);
     rig_start();
     covey_mesh *mesh = rig_mesh("dp=2,tp=2", COVEY_OPTIONS(covey_mesh_options, .restarts = 1,
                                                            .backoff = 1, .restart_group = "tp"));
@@ -104,7 +106,7 @@ Test(supervision, restarts_a_group_together_even_if_its_ranks_are_stuck)
     covey_future *stuck = CALL_ONE(mesh, 2, BLOCK_AT(gate));
     gate_await(gate, 1);
     assert_ok(covey_send(root, covey_mesh_ref(mesh, 3), ORDER(.verb = VERB__FAIL, .text = "oops")));
-    assert_fails(covey_finish(stuck), COVEY_PEER_LOST, "replaced");
+    assert_fails(covey_finish(stuck), COVEY_PEER_LOST, "had not stopped");
     for (size_t rank = 0; rank < 4; rank++)
         cr_assert_eq(pid_of(mesh, rank) == before[rank], rank < 2);
     rig_finish();
@@ -117,7 +119,7 @@ Test(supervision, kills_a_proc_that_is_silent_for_the_lease)
     covey_mesh *mesh = rig_mesh(NULL, NULL);
     pid_t pid = pid_of(mesh, 0);
     process_stop(pid);
-    assert_fails(covey_finish(CALL_ALL(mesh, NUMBER(1))), COVEY_PEER_LOST, "silent for 2 s");
+    assert_fails(covey_finish(CALL_ALL(mesh, NUMBER(1))), COVEY_NOT_DELIVERED, "silent for 2 s");
     assert_contains(rig_failure()->cause, "COVEY_LEASE");
     cr_assert_not(process_alive(pid));
     rig_finish();

@@ -1,4 +1,5 @@
 /* Casts through a tree of agents, each a process of its own. */
+#include "actors/mesh/mesh.h"
 #include "actors/shape/local_job.h"
 #include "tests/job/rig.h"
 
@@ -292,7 +293,7 @@ static void missed_cast_check(bool laggard)
     message.sequence = 1;
     covey_future *missed = covey_mesh_call(sender, theirs, &message.base, PATIENCE);
     assert_eventually(covey_future_result(missed, 2) != COVEY_PENDING);
-    assert_eventually(laggard || !agents[1]->network->barriers.raised_count);
+    assert_eventually(laggard || !theirs->group->base->barriers->raised_count);
     link_cut(agents[1], agents[0]->self);
     cr_assert_neq(covey_wait(missed), COVEY_OK);
     assert_status(covey_future_result(missed, 2), COVEY_NOT_DELIVERED);
@@ -529,6 +530,8 @@ static void proxy_finish(proxy ends)
 
 static void late_message_check(bool cast_waits)
 {
+    setenv("COVEY_LINKS", "tcp", 1); /* or the link would go past the proxy */
+    unsetenv("TEST_RINGS");
     setenv("COVEY_LEASE", "10m", 1);
     test_child agents[1];
     rig_start_hosts(agents, 1);

@@ -1,5 +1,6 @@
 /* Jobs across node1 to node3 of scripts/with-cluster. These tests run one at a time. */
 #include "base/clock.h"
+#include "launcher/support/session.h"
 #include "tests/launcher/jobs.h"
 
 #include <stdio.h>
@@ -13,29 +14,7 @@ static const char *const starters[][2] = {
     for (const char *const(*each)[2] = starters; each < starters + 3; each++)
 #define HOSTS(each) (*(each))[0], (*(each))[1]
 
-static void require_cluster(void)
-{
-    if (access("/run/cluster/bin/cluster-cut", X_OK) != 0 || access("/run/netns/node3", F_OK) != 0)
-        cr_skip_test("needs the test hosts: scripts/with-cluster 3 scripts/test --suite cluster");
-    jobs_isolate();
-    program_run(ARGS("cluster-heal", "node2"));
-}
-
-TestSuite(cluster, .init = require_cluster);
-
-static const char *output_of(const char *const *argv)
-{
-    test_program *program = program_start(argv);
-    assert_exits(program, 0);
-    return program->out;
-}
-
-/* The hosts share a PID namespace, in which nothing else has these names. */
-static bool nothing_remains(void)
-{
-    return program_run(ARGS("pgrep", "-r", "DRST", "-x", "covey|subject|sleep|ssh|srun|mpirun"))
-               ->status == 1;
-}
+TestSuite(cluster, .init = cluster_require);
 
 static uint64_t bytes_received(const char *node)
 {
@@ -151,8 +130,14 @@ Test(cluster, the_secret_is_on_no_command_line_and_in_no_environment)
         ARGS(COVEY, "run", THREE, "--secret-file", test_secret_file(secret), SUBJECT, "hold", "1"));
     pid_t agent = await_rank(job, 0).agent;
     cr_assert_null(strstr(output_of(ARGS("ps", "axeww")), secret));
-    cr_assert_str_eq(output_of(ARGS("ps", "-ww", "-o", "args=", test_format("%d", agent))),
-                     COVEY " internal agent\n");
+    const char *word =
+        strrchr(output_of(ARGS("ps", "-ww", "-o", "args=", test_format("%d", agent))), ' ');
+    arena memory = {0};
+    Wire__AgentStart *start;
+    assert_ok(
+        agent_start_decode(test_format("%.*s", (int)strlen(word) - 2, word + 1), &memory, &start));
+    cr_assert_eq(wire__agent_start__get_packed_size(start), 4 + PUBLIC_KEY_BYTES, "%s", word);
+    arena_clear(&memory);
     kill(job->pid, SIGTERM);
     assert_exits(job, 128 + SIGTERM);
 }
@@ -220,7 +205,8 @@ Test(cluster, an_agent_that_no_controller_holds_ends_when_cut_off)
     test_program *job = program_start(
         ARGS(COVEY, "run", "--hosts", "node2", "sh", "-c", "echo started; exec sleep 600"));
     program_await(job, "started");
-    pid_t agent = (pid_t)strtol(output_of(ARGS("pgrep", "-f", "/covey internal agent$")), NULL, 10);
+    pid_t agent =
+        (pid_t)strtol(output_of(ARGS("pgrep", "-f", "^" COVEY " internal agent ")), NULL, 10);
     output_of(ARGS("cluster-cut", "node2"));
     assert_eventually(!process_alive(agent));
     kill(job->pid, SIGTERM);
@@ -246,6 +232,8 @@ Test(cluster, doctor_and_bench_cross_the_network)
 {
     const char *report = output_of(ARGS(COVEY, "doctor", THREE));
     assert_contains(report, "ok       node1 to node3, tcp: ");
+    assert_contains(report, "a round trip, encrypted\n");
+    assert_contains(report, "direct, encrypted\n");
     assert_contains(report, "faults: 0");
     assert_contains(output_of(ARGS(COVEY, "bench", "--hosts", "head,node2", "--quick", "--json")),
                     "\"hosts_write_tcp\"");

@@ -123,7 +123,7 @@ Test(command, doctor_moves_bytes_on_this_machine)
     test_program *doctor = program_start(ARGS(COVEY, "doctor"));
     assert_exits(doctor, 0);
     assert_contains(doctor->out, "to itself, shm: ");
-    assert_contains(doctor->out, "to itself, tcp: ");
+    assert_contains(strstr(doctor->out, "to itself, tcp: "), "direct, not encrypted\n");
     assert_contains(doctor->out, "faults: 0");
     cr_assert_null(strchr(doctor->out, '\033'));
 }

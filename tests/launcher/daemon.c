@@ -13,6 +13,13 @@ static const char *address_of(test_program *daemon)
     return test_format("127.0.0.1:%ld", await_number(daemon, "listening at 127.0.0.1:"));
 }
 
+Test(daemon, cannot_join_a_job_whose_secret_is_random_and_the_job_says_so)
+{
+    test_program *job = program_start(ARGS(COVEY, "run", SUBJECT, "grow", "2"));
+    assert_exits(job, 1);
+    assert_contains(job->err, "this job has a random secret");
+}
+
 Test(daemon, serves_jobs_one_after_another_and_side_by_side)
 {
     const char *secret = test_secret_file(SECRET);
@@ -61,6 +68,34 @@ Test(daemon, outlives_an_upgrade_of_its_executable)
     assert_exits(daemon, 0);
 }
 
+Test(daemon, can_pass_sigterm_on_so_that_ranks_save)
+{
+    const char *secret = test_secret_file(SECRET);
+    test_program *daemon = DAEMON(secret, "127.0.0.1:0", "--no-drain");
+    test_program *job = program_start(
+        ARGS(COVEY, "run", "--agents", address_of(daemon), "--secret-file", secret, SAVER));
+    program_await(job, "ready\n");
+    kill(daemon->pid, SIGTERM);
+    assert_exits(job, 128 + SIGTERM);
+    cr_assert_eq(count_of(job->out, "] saved\n"), 2, "%s", job->out);
+    assert_exits(daemon, 0);
+}
+
+Test(daemon, passes_a_warning_on_and_outlives_it)
+{
+    const char *secret = test_secret_file(SECRET);
+    test_program *daemon = DAEMON(secret, "127.0.0.1:0");
+    test_program *job = program_start(
+        ARGS(COVEY, "run", "--agents", address_of(daemon), "--secret-file", secret, SAVER, "hook"));
+    program_await(job, "ready\n");
+    kill(daemon->pid, SIGUSR1);
+    program_await(job, test_format("[1] told of signal %d", SIGUSR1));
+    kill(job->pid, SIGTERM);
+    assert_exits(job, 128 + SIGTERM);
+    kill(daemon->pid, SIGTERM);
+    assert_exits(daemon, 0);
+}
+
 Test(daemon, drains_on_sigterm)
 {
     const char *secret = test_secret_file(SECRET), *stop = test_format("%s/stop", test_directory());
@@ -89,6 +124,20 @@ Test(daemon, ends_its_jobs_on_a_second_sigterm)
     assert_exits(daemon, 0);
     assert_true(!process_alive(rank.proc));
     assert_exits(job, 1);
+}
+
+Test(daemon, that_joins_takes_the_settings_of_the_job)
+{
+    const char *secret = test_secret_file(SECRET);
+    test_program *job =
+        program_start(ARGS("env", "COVEY_PORTS=22400-22499", COVEY, "run", "--secret-file", secret,
+                           SUBJECT, "grow", "1", test_format("%s/stop", test_directory())));
+    const char *controller = test_format("127.0.0.1:%ld", await_number(job, "port "));
+    (void)DAEMON(secret, "127.0.0.2:0", "--join", controller, "--once");
+    tcp_sockets sockets = sockets_of(await_rank(job, 1).agent);
+    cr_assert_gt(sockets.listening_count, 0);
+    for (size_t i = 0; i < sockets.listening_count; i++)
+        cr_assert(sockets.listening[i] >= 22400 && sockets.listening[i] <= 22499);
 }
 
 Test(daemon, joins_a_running_job)

@@ -107,6 +107,15 @@ Test(hostlist, reads_files_as_written_for_mpi)
     assert_file_reads("a:2:ifhn=a-ib\nme@b port=2222\nc user=you\nd, e\n", "a me@b=2222 you@c d e");
 }
 
+Test(hostlist, leaves_out_hosts_without_slots)
+{
+    assert_file_reads("a slots=0\nb:0\nc 0\nd slots=10 max_slots=0\ne:00:x=y\nf:08\nb\n", "d f b");
+    cr_assert_str_eq(parsed("a:0,n[1-2]:0,b:1", false), "b");
+    host_list list = {0};
+    assert_fails(file_add(&list, "a slots=0", 9), COVEY_INVALID, "no hosts with slots");
+    host_list_clear(&list);
+}
+
 Test(hostlist, reads_files_as_editors_save_them)
 {
     assert_file_reads("\xef\xbb\xbf"
@@ -117,6 +126,7 @@ Test(hostlist, reads_files_as_editors_save_them)
     assert_file_reads("\xff\xfe"
                       "a\0\r\0\n\0b\0",
                       "a b");
+    assert_file_reads("\xfe\xff\0a\0\xa0\0#\xd8\x3d\xde\x80\0\n\x20\x0b\0b\n", "a b");
     assert_file_reads("\xfe\xff\0a\0\n\0b", "a b");
 }
 

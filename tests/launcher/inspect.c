@@ -59,6 +59,8 @@ Test(inspect, finds_a_stuck_handler_while_every_worker_is_stuck)
     cr_assert(written && strncmp(written - 16 - strlen(labels), labels, strlen(labels)) == 0, "%s",
               metrics);
     cr_assert_eq(count_of(metrics, "\ncovey_up{"), 5);
+    /* Nothing else tells apart procs of one rank that different processes have spawned. */
+    cr_assert_eq(count_of(metrics, ",process=\""), count_of(metrics, "\ncovey_"));
 
     assert_exits(program_start(ARGS(COVEY, "stop")), 0);
     assert_exits(job, 128 + SIGTERM);

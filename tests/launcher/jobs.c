@@ -12,6 +12,29 @@ void jobs_isolate(void)
     assert_true(setenv("COVEY_JOBS_DIR", test_format("%s/jobs", test_directory()), true) == 0);
 }
 
+void cluster_require(void)
+{
+    if (access("/run/cluster/bin/cluster-cut", X_OK) != 0 || access("/run/netns/node3", F_OK) != 0)
+        cr_skip_test("needs the test hosts: scripts/with-cluster 3 scripts/test --suite cluster");
+    jobs_isolate();
+    program_run(ARGS("cluster-heal", "node2"));
+}
+
+const char *output_of(const char *const *argv)
+{
+    test_program *program = program_start(argv);
+    assert_exits(program, 0);
+    return program->out;
+}
+
+/* The hosts share a PID namespace, in which nothing else has these names. */
+bool nothing_remains(void)
+{
+    return program_run(
+               ARGS("pgrep", "-r", "DRST", "-x", "covey|subject|sleep|ssh|salloc|srun|mpirun"))
+               ->status == 1;
+}
+
 size_t count_of(const char *text, const char *part)
 {
     size_t count = 0;

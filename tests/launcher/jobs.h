@@ -11,6 +11,15 @@
 /* A suite's set-up: keeps the test's jobs apart from everybody else's. */
 void jobs_isolate(void);
 
+/* The same for a suite that needs node1 to node3 of scripts/with-cluster. */
+void cluster_require(void);
+
+/* Runs a program, which must succeed. */
+const char *output_of(const char *const *argv);
+
+/* On the test hosts: whether every job's processes have gone. */
+bool nothing_remains(void);
+
 size_t count_of(const char *text, const char *part);
 
 /* The number that follows `prefix`, once the program has printed it. */

@@ -72,3 +72,33 @@ Test(placement, gives_whole_cores_and_keeps_to_nodes)
     assert_fails(placement_plan_on(&host, &REQUEST(.per_host = 8, .cpus = 1), 0, &plan),
                  COVEY_UNAVAILABLE, "may use 7 on this host");
 }
+
+Test(placement, leaves_out_a_gpu_that_the_job_may_not_open)
+{
+    placement_host host = two_sockets();
+    proc_placement plan;
+    /* A mode would not stop root, as a device cgroup does. */
+    cr_assert_eq(symlink("denied", test_format("%s/dev/nvidia6", host.root)), 0);
+    assert_fails(placement_plan_on(&host, &REQUEST(.per_host = 5, .gpus = 1), 0, &plan),
+                 COVEY_UNAVAILABLE, "this host has 4");
+}
+
+Test(placement, pins_to_no_cores_that_other_containers_share)
+{
+    placement_host host = two_sockets();
+    proc_placement plan;
+    put(&host, "proc/self/cgroup", "0::/\n");
+    put(&host, "sys/fs/cgroup/cpu.max", "400000 100000\n");
+    cr_assert_str_eq(planned(&host, REQUEST(.per_host = 2, .cpus = 2), 1), "|01234567|-1");
+    cr_assert_str_eq(planned(&host, REQUEST(.per_host = 2, .cpus = 2, .numa = true), 1), "|2367|1");
+    assert_ok(placement_plan_on(&host, &REQUEST(.per_host = 2, .cpus = 2), 0, &plan));
+    cr_assert_str_eq(plan.threads_env, "OMP_NUM_THREADS=2");
+    char *chosen = "OMP_NUM_THREADS=7";
+    assert_ok(placement_plan_on(
+        &host, &REQUEST(.per_host = 2, .cpus = 2, .n_env = 1, .env = &chosen), 0, &plan));
+    cr_assert_str_empty(plan.threads_env);
+    assert_fails(placement_plan_on(&host, &REQUEST(.per_host = 3, .cpus = 2), 0, &plan),
+                 COVEY_UNAVAILABLE, "CPU quota allows 4");
+    put(&host, "sys/fs/cgroup/cpu.max", "800000 100000\n"); /* the CPUs are the job's alone */
+    cr_assert_str_eq(planned(&host, REQUEST(.per_host = 4, .cpus = 2), 1), "|15|-1");
+}

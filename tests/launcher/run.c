@@ -72,6 +72,23 @@ Test(run, names_a_host_that_does_not_answer)
     assert_contains(job->err, "no agent answered on 127.0.0.1");
 }
 
+/* The stand-in says what ssh does when a busy server drops it, and at last runs the command here.
+ */
+Test(run, tries_a_dropped_login_again_but_not_for_ever)
+{
+    for (int drops = 2; drops <= 20; drops += 18) {
+        const char *ssh = test_format(
+            "COVEY_SSH=sh -c 'echo >>\"$0\"; if [ $(wc -l <\"$0\") -le %d ]; then echo Connection "
+            "reset by 127.0.0.1 port 22 >&2; exit 255; fi; shift $(($# - 1)); eval \"$1\"' "
+            "%s/tries",
+            drops, test_directory());
+        test_program *job = program_start(ARGS("env", ssh, "COVEY_INTERFACE=lo", COVEY, "exec",
+                                               "--hosts", "me@127.0.0.1", "true"));
+        assert_exits(job, drops > 2);
+        cr_assert_eq(count_of(job->err, "Connection reset"), drops > 2, "%s", job->err);
+    }
+}
+
 /* ThreadSanitizer starts processes too slowly for all 64; a tree of 20 has relays too. */
 #ifdef __SANITIZE_THREAD__
 #define AGENTS 20
@@ -120,4 +137,14 @@ Test(run, sixty_four_agents_share_a_tree_that_outlives_a_relay)
         if (rank != relay)
             assert_whole_output(job, rank);
     }
+}
+
+Test(run, gives_the_hosts_more_variables_than_a_pipe_holds)
+{
+    setenv("FIRST", test_format("%0100000d", 1), true);
+    setenv("SECOND", test_format("%0100000d", 2), true);
+    test_program *job = program_start(ARGS(COVEY, "exec", "--hosts", "127.0.0.[1-2]", "-xFIRST",
+                                           "-xSECOND", "sh", "-c", "echo ${#FIRST} ${#SECOND}"));
+    assert_exits(job, 0);
+    assert_contains(job->out, "[1] 100000 100000\n");
 }

@@ -238,7 +238,7 @@ init
     atomic { run process(0); run process(1); run process(2); run process(3) }
     atomic { run loss(1); run loss(2) }
 
-    /* barrier_prepare(): the sync is answered, or barrier_count_loss() runs. */
+    /* barrier_prepare(): the sync is answered, or barrier_peer_leave() runs. */
     if
     :: !in_flight
     :: epoch = true

@@ -20,6 +20,19 @@ foreach model, rules : {
     'SELF_WAKE': broken,
     'WATCHER_CALL': broken,
     'ALARM': broken,
+    'WANTED': broken,
+  },
+  'ring': {
+    'SECOND_LOOK': broken,
+    'READER_FENCE': broken,
+    'WRITER_FENCE': broken,
+    'ROOM_LOOK': stuck,
+    'ROOM_BELL': stuck,
+    'EMPTY_CHECK': broken,
+    'OFFER_SWAP': broken,
+    'LATE_LOOK': broken,
+    'SOCKET_COUNT': broken,
+    'DRAIN': broken,
   },
   'cast': {
     'SEQUENCE': broken,
@@ -40,6 +53,13 @@ foreach model, rules : {
     'DRAIN': stuck,
     'IMPORT_HOLD': broken,
     'PIN_STEP': broken,
+  },
+  'shortcut': {
+    'RECALL': broken,
+    'SUBMIT_COUNT': broken,
+    'LATE_END': broken,
+    'ADOPTION': broken,
+    'SECOND_PUMP': broken,
   },
 }
   source = files(model + '.pml')

@@ -26,7 +26,7 @@ bool next[2], searching[3];
 
 /* The loop. */
 byte state[3], owner = NOBODY, next_owner = NOBODY;
-bool is_owner[3], yield, blocked, has_tasks, poked, readable;
+bool is_owner[3], wanted, yield, blocked, has_tasks, poked, readable;
 bool alarm; /* the fallback thread's; it is set, and rings at any time */
 
 /* Stores that their threads have made, and that nobody else sees yet. */
@@ -168,10 +168,11 @@ inline drive()
     od
 }
 
-inline ownership_give_up()
+inline ownership_hand_over()
 {
     assert(owner == me);
     owner = next_owner;
+    wanted = owner != NOBODY;
     next_owner = NOBODY;
     yield = false;
     if
@@ -185,6 +186,12 @@ inline ownership_give_up()
     fi
 }
 
+/* The alarm that it may put off first could ring before it lets go, so none is set here. */
+inline ownership_give_up()
+{
+    if :: !wanted -> owner = NOBODY :: else -> ownership_hand_over() fi
+}
+
 /* Whether the last wake came from the loop is left to chance. */
 inline wait_once()
 {
@@ -194,7 +201,7 @@ inline wait_once()
         :: owner == NOBODY -> owner = me; is_owner[me] = true
         :: else ->
             if
-            :: next_owner == NOBODY -> next_owner = me; yield = true; loop_poke_if_blocked() /* ownership_request() */
+            :: next_owner == NOBODY -> next_owner = me; wanted = true; yield = true; loop_poke_if_blocked() /* ownership_request() */
             :: next_owner != NOBODY || owner != FALLBACK
             fi;
             state[me] = (state[me] == AWAKE -> PARKED : state[me])
@@ -227,8 +234,15 @@ active proctype fallback_run()
     do
     :: atomic { owner == NOBODY -> owner = FALLBACK }
        drive();
-       atomic { ownership_give_up() }
-    :: owner != NOBODY ->
+       atomic { ownership_hand_over() }
+    :: atomic { /* ownership_take_or_want() */
+           owner != NOBODY ->
+#ifndef WITHOUT_WANTED
+           wanted = true
+#else
+           skip
+#endif
+       }
 end:   atomic { alarm -> alarm = false }
     od
 }

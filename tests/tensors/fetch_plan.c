@@ -18,6 +18,6 @@ Test(fetch_plan, serves_only_its_own_copy_and_sources)
         source.copy = i >> 2 & 1;
         ref.process = 8 + (i >> 3 & 7);
         ref.actor = 5 + (i >> 6);
-        cr_assert_eq(fetch_plan_serves(&plan, &order), i == 0, "order %u", i);
+        cr_assert_eq(plan_serves(&plan, &order), i == 0, "order %u", i);
     }
 }

@@ -60,6 +60,17 @@ static void refuse(const covey_block *blocks, size_t count, covey_status status,
     assert_fails(covey_tensors_create(transport, blocks, count, NULL, &tensors), status, part);
 }
 
+Test(set, may_hold_an_element_twice_but_is_then_not_saved)
+{
+    covey_layout four = {COVEY_F32, 1, {4}, {0}};
+    covey_tensors *tensors =
+        set_of(BLOCKS({.name = "w", .layout = four, .whole = {6}},
+                      {.name = "w", .layout = four, .whole = {6}, .start = {2}}));
+    assert_fails(covey_tensors_save(tensors, test_format("%s/w.safetensors", test_directory())),
+                 COVEY_INVALID, "\"w\" both hold [2:4]");
+    covey_tensors_release(tensors);
+}
+
 Test(set, refuses_bad_blocks_by_name)
 {
     covey_layout four = {COVEY_F32, 1, {4}, {0}};
@@ -67,9 +78,6 @@ Test(set, refuses_bad_blocks_by_name)
     refuse(BLOCKS({.name = "w", .layout = {99}}), COVEY_INVALID, "\"w\": there is no dtype");
     refuse(BLOCKS({.name = "w", .layout = four, .whole = {6}, .start = {3}}), COVEY_OUT_OF_BOUNDS,
            "\"w\": in dimension 0");
-    refuse(BLOCKS({.name = "w", .layout = four, .whole = {6}},
-                  {.name = "w", .layout = four, .whole = {6}, .start = {2}}),
-           COVEY_INVALID, "\"w\" both hold [2:4]");
     refuse(BLOCKS({.name = "w", .layout = four, .whole = {8}},
                   {.name = "w", .layout = four, .whole = {9}, .start = {4}}),
            COVEY_INVALID, "whole shape");

@@ -1,4 +1,6 @@
 /* Saving a mesh's blocks, and loading them into the same layout or another. */
+#include "rdma/tensors/shard.h"
+
 #include "tests/tensors/fixture.h"
 #include "tests/tensors/model.h"
 
@@ -289,4 +291,24 @@ Test(shard, a_fill_reads_only_its_own_elements_and_one_replica)
         cr_assert_lt(bytes_read() - before, covey_tensors_bytes(tensors) * 21 / 20);
         covey_tensors_release(tensors);
     }
+}
+
+/* Saved files hold these, and are compared with blocks whose checksum is computed today. */
+Test(shard, checksums_are_those_of_earlier_releases)
+{
+    char text[CHECKSUM_DIGITS + 1];
+    running_checksum checksum;
+    assert_ok(checksum_start(&checksum));
+    checksum_add(&checksum, &(float){1.5F}, sizeof(float));
+    checksum_finish(&checksum, text);
+    cr_assert_str_eq(text, "a310074f7ac9ed0d034be05dd72a575e");
+
+    static uint8_t bytes[100003];
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = (uint8_t)(i % 251);
+    assert_ok(checksum_start(&checksum));
+    checksum_add(&checksum, bytes, 7);
+    checksum_add(&checksum, bytes + 7, sizeof bytes - 7);
+    checksum_finish(&checksum, text);
+    cr_assert_str_eq(text, "48db98878e5b8b0aa98b5962f13f4734");
 }

@@ -7,6 +7,7 @@ transport_suite = executable(
   'test_drop.c',
   'test_notify.c',
   'test_plan.c',
+  'test_shortcut.c',
   'test_stripes.c',
   'test_transfer.c',
   dependencies: transport_test_deps,
@@ -33,17 +34,31 @@ foreach run : [['shm', 'host'], ['shm', 'caller'], ['tcp', 'caller'], ['procmem'
 endforeach
 
 test(
-  'transport',
-  executable(
-    'test-transport',
-    'test_bad_memory.c',
-    'test_buffers.c',
-    'test_disconnect.c',
-    'test_endpoints.c',
-    'test_leftovers.c',
-    'test_tcp.c',
-    dependencies: transport_test_deps,
-  ),
+  'conformance-tcp-encrypted',
+  transport_suite,
+  env: {'TEST_BACKEND': 'tcp', 'TEST_LOCAL': 'caller', 'TEST_REMOTE': 'caller', 'COVEY_ENCRYPTION': 'required'},
+  timeout: 300,
+)
+
+transport_tests = executable(
+  'test-transport',
+  'proxy.c',
+  'test_bad_memory.c',
+  'test_buffers.c',
+  'test_disconnect.c',
+  'test_encryption.c',
+  'test_endpoints.c',
+  'test_leftovers.c',
+  'test_snapshots.c',
+  'test_tcp.c',
+  dependencies: transport_test_deps,
+)
+test('transport', transport_tests, timeout: 300)
+test(
+  'bad-memory-encrypted',
+  transport_tests,
+  args: ['--filter', 'bad_memory/*'],
+  env: {'COVEY_ENCRYPTION': 'required'},
   timeout: 300,
 )
 

@@ -195,11 +195,11 @@ Test(buffers, a_pin_holds_off_a_drop_until_it_is_let_go)
     sem_t invalidated;
     sem_init(&invalidated, 0, 0);
     remote_pin *pin;
-    assert_status(remote_pin_create(local, covey_buffer_handle(owned),
+    assert_status(remote_pin_create(local, covey_buffer_handle(owned), COVEY_WRITE,
                                     COVEY_OPTIONS(covey_transfer_options, .backend = "tcp"),
                                     on_invalidate, &invalidated, &pin),
                   COVEY_UNAVAILABLE);
-    assert_ok(remote_pin_create(local, covey_buffer_handle(owned), NULL, on_invalidate,
+    assert_ok(remote_pin_create(local, covey_buffer_handle(owned), COVEY_WRITE, NULL, on_invalidate,
                                 &invalidated, &pin));
     pattern_make(remote_pin_address(pin), KIB, 4, 0);
     cr_assert(buffer_holds(owned, 0, KIB, 4, 0));
@@ -216,18 +216,22 @@ Test(buffers, a_pin_maps_no_more_than_its_handle_allows)
     assert_ok(covey_buffer_alloc(here.transport, KIB,
                                  COVEY_OPTIONS(covey_buffer_options, .grants_only = true), &owned));
     remote_pin *pin;
-    assert_fails(remote_pin_create(local, covey_buffer_handle(owned), NULL, NULL, NULL, &pin),
-                 COVEY_DENIED, "only through grants");
+    assert_fails(
+        remote_pin_create(local, covey_buffer_handle(owned), COVEY_WRITE, NULL, NULL, NULL, &pin),
+        COVEY_DENIED, "only through grants");
     covey_grant *half, *all;
     covey_peer self = covey_transport_id(here.transport);
     assert_ok(covey_grant_create(owned, self, &(covey_span){0, KIB / 2}, 1, 0, &half));
     assert_ok(covey_grant_create(owned, self, &(covey_span){0, KIB}, 1, 0, &all));
-    assert_fails(remote_pin_create(local, covey_grant_handle(half), NULL, NULL, NULL, &pin),
-                 COVEY_UNAVAILABLE, "part of a buffer");
+    assert_fails(
+        remote_pin_create(local, covey_grant_handle(half), COVEY_WRITE, NULL, NULL, NULL, &pin),
+        COVEY_UNAVAILABLE, "part of a buffer");
     covey_handle larger = *covey_grant_handle(all);
     larger.bytes++;
-    assert_status(remote_pin_create(local, &larger, NULL, NULL, NULL, &pin), COVEY_OUT_OF_BOUNDS);
-    assert_ok(remote_pin_create(local, covey_grant_handle(all), NULL, NULL, NULL, &pin));
+    assert_status(remote_pin_create(local, &larger, COVEY_WRITE, NULL, NULL, NULL, &pin),
+                  COVEY_OUT_OF_BOUNDS);
+    assert_ok(
+        remote_pin_create(local, covey_grant_handle(all), COVEY_WRITE, NULL, NULL, NULL, &pin));
     pattern_make(remote_pin_address(pin), KIB, 4, 0);
     cr_assert(buffer_holds(owned, 0, KIB, 4, 0));
     remote_unpin(pin);

@@ -193,3 +193,19 @@ Test(disconnect, a_buffer_whose_keys_were_never_asked_for_is_forgotten)
     assert_status(covey_finish(covey_write(source, &grant, 0, NULL)), COVEY_STALE);
     cr_assert_eq(imports_from(here.transport, far.id), 0);
 }
+
+Test(neighbours, stay_on_shm_after_a_first_dial_that_outlasts_the_lease)
+{
+    setenv("COVEY_LEASE", "1s", 1);
+    far = far_start_with("");
+    here = side_open_with(false, "");
+    target = far_buffer(&far, KIB, 0, 0);
+    covey_view source = covey_buffer_view(side_buffer(&here, KIB, 0, 1));
+    process_stop(far.child.pid);
+    assert_fails(covey_finish(covey_write(source, &target, 0, NULL)), COVEY_PEER_LOST,
+                 "a local socket: no answer in time");
+    process_resume(far.child.pid);
+    const covey_transfer_options *by_shm = COVEY_OPTIONS(covey_transfer_options, .backend = "shm");
+    assert_eventually(covey_finish(covey_write(source, &target, 0, by_shm)) == COVEY_OK);
+    pair_finish();
+}

@@ -172,6 +172,18 @@ Test(stripes, a_cancelled_transfer_ends_only_when_its_batches_are_back)
     assert_status(covey_wait(write), COVEY_CANCELLED);
 }
 
+Test(stripes, a_repeated_small_write_that_is_lost_goes_again_if_there_are_lanes)
+{
+    const covey_transfer_options *options =
+        COVEY_OPTIONS(covey_transfer_options, .backend = "faulty");
+    assert_ok(covey_finish(covey_write(view_of(source.buffer, 0, BATCH), &target, 0, options)));
+    faults.break_at = 2;
+    covey_status status =
+        covey_finish(covey_write(view_of(source.buffer, BATCH, BATCH), &target, BATCH, options));
+    assert_status(status, real->lane_open ? COVEY_OK : COVEY_IO);
+    cr_assert(far_holds(&far, &target, 0, real->lane_open ? 2 * BATCH : BATCH, 1, 0));
+}
+
 Test(stripes, one_that_is_lost_goes_again_if_there_are_lanes)
 {
     faults.break_at = 5;

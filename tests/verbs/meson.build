@@ -9,13 +9,9 @@ test(
   ),
 )
 
-wrapped = []
-foreach name : ['access', 'ibv_fork_init', 'ibv_free_device_list', 'ibv_get_device_list', 'ibv_is_fork_initialized']
-  wrapped += '-Wl,--wrap=' + name
-endforeach
 test(
   'verbs-fork',
-  executable('test-verbs-fork', 'fork.c', dependencies: verbs_test_deps, link_args: wrapped),
+  executable('test-verbs-fork', 'fork.c', dependencies: verbs_test_deps, link_args: '-Wl,--wrap=access'),
 )
 
 # See rig.h.
@@ -26,10 +22,6 @@ foreach name : [
   'gpu_export_dmabuf',
   'gpu_flush_nic_writes',
   'gpu_prepare_for_nic',
-  'ibv_create_qp',
-  'ibv_query_device',
-  'ibv_reg_dmabuf_mr',
-  'ibv_reg_mr_iova2',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach
@@ -37,7 +29,7 @@ endforeach
 verbs_tests = executable(
   'test-verbs',
   files('doctor.c', 'faults.c', 'lanes.c', 'rig.c'),
-  dependencies: verbs_test_deps,
+  dependencies: [verbs_test_deps, libibverbs],
   link_args: wrapped,
 )
 

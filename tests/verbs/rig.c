@@ -1,6 +1,7 @@
 #include "tests/verbs/rig.h"
 
 #include "base/status.h"
+#include "rdma/backends/verbs/libibverbs.h"
 #include "rdma/backends/verbs/nic.h"
 #include "rdma/gpu/memory.h"
 
@@ -86,10 +87,10 @@ bool pattern_holds(const uint8_t *data, uint64_t bytes, uint64_t seed)
     type wrap_##name(__VA_ARGS__) __asm__("__wrap_" #name);                                        \
     type wrap_##name(__VA_ARGS__)
 
-WRAP(struct ibv_qp *, ibv_create_qp, struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
+static struct ibv_qp *rigged_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
 {
     rig.queues_made++;
-    return real_ibv_create_qp(domain, wanted);
+    return ibv_create_qp(domain, wanted);
 }
 
 /* A pair with no id was made by a test, not by a transport. */
@@ -100,9 +101,9 @@ WRAP(void, covey_lane_failed, const covey_pair *pair, uint32_t index, const char
         real_covey_lane_failed(pair, index, why);
 }
 
-WRAP(int, ibv_query_device, struct ibv_context *context, struct ibv_device_attr *limits)
+static int rigged_query_device(struct ibv_context *context, struct ibv_device_attr *limits)
 {
-    int error = real_ibv_query_device(context, limits);
+    int error = ibv_query_device(context, limits);
     if (rig.max_mr_size)
         limits->max_mr_size = rig.max_mr_size;
     return error;
@@ -113,8 +114,8 @@ static bool on_gpu(const void *data)
     return rig.gpu && (uintptr_t)data - (uintptr_t)rig.gpu < rig.gpu_bytes;
 }
 
-WRAP(struct ibv_mr *, ibv_reg_mr_iova2, struct ibv_pd *domain, void *data, size_t bytes,
-     uint64_t address, unsigned access)
+static struct ibv_mr *rigged_reg_mr_iova2(struct ibv_pd *domain, void *data, size_t bytes,
+                                          uint64_t address, unsigned access)
 {
     assert_true(!rig.max_mr_size || bytes <= rig.max_mr_size);
     errno = EFAULT;
@@ -123,7 +124,7 @@ WRAP(struct ibv_mr *, ibv_reg_mr_iova2, struct ibv_pd *domain, void *data, size_
         return NULL;
     if (data == rig.unwritable)
         access &= ~(unsigned)IBV_ACCESS_REMOTE_WRITE;
-    return real_ibv_reg_mr_iova2(domain, data, bytes, address, access);
+    return ibv_reg_mr_iova2(domain, data, bytes, address, access);
 }
 
 static uint8_t *exported;
@@ -143,14 +144,14 @@ WRAP(covey_status, gpu_export_dmabuf, covey_device device, const void *data, uin
 }
 
 /* Without `dmabuf`, the device itself refuses. */
-WRAP(struct ibv_mr *, ibv_reg_dmabuf_mr, struct ibv_pd *domain, uint64_t offset, size_t bytes,
-     uint64_t address, int fd, int access)
+static struct ibv_mr *rigged_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t bytes,
+                                           uint64_t address, int fd, int access)
 {
     if (!rig.dmabuf)
-        return real_ibv_reg_dmabuf_mr(domain, offset, bytes, address, fd, access);
+        return ibv_reg_dmabuf_mr(domain, offset, bytes, address, fd, access);
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     assert_true(offset % page == 0 && address % page == 0 && offset + bytes <= exported_bytes);
-    return real_ibv_reg_mr_iova2(domain, exported + offset, bytes, address, (unsigned)access);
+    return ibv_reg_mr_iova2(domain, exported + offset, bytes, address, (unsigned)access);
 }
 
 WRAP(covey_status, gpu_allocation_of, covey_device device, const void *data,
@@ -171,4 +172,12 @@ WRAP(covey_status, gpu_flush_nic_writes, covey_device device)
 {
     rig.gpu_flushes++;
     return rig.gpu ? COVEY_OK : real_gpu_flush_nic_writes(device);
+}
+
+__attribute__((constructor)) static void libibverbs_rig(void)
+{
+    libibverbs.ibv_create_qp = rigged_create_qp;
+    libibverbs.ibv_query_device = rigged_query_device;
+    libibverbs.ibv_reg_dmabuf_mr = rigged_reg_dmabuf_mr;
+    libibverbs.ibv_reg_mr_iova2 = rigged_reg_mr_iova2;
 }

@@ -35,8 +35,7 @@ static void generate(test_child *parent, void *arg)
         assert_ok(covey_weights_subscriber(
             rig.ctx, rig.hub, first,
             COVEY_OPTIONS(covey_subscriber_options, .group = setup->group, .rank = rank,
-                          .ranks = setup->ranks, .spare = spare, .backend = setup->backend,
-                          .serve_latecomers = true),
+                          .ranks = setup->ranks, .spare = spare, .backend = setup->backend),
             &ends[rank]));
     }
     for (uint64_t before = 0;;) {

@@ -1,6 +1,6 @@
 #include "tests/weights/ends.h"
 
-static covey_weights *ends[32];
+static covey_weights *ends[64];
 static size_t end_count;
 
 void close_end(covey_weights *end)
@@ -22,13 +22,35 @@ void ends_stop(void)
     rig_stop();
 }
 
-covey_weights *publisher_of(covey_tensors *tensors, size_t rank, size_t ranks)
+covey_weights *publisher_with(covey_tensors *tensors, covey_publisher_options options)
 {
-    assert_ok(covey_weights_publisher(
-        rig.ctx, rig.hub, tensors,
-        COVEY_OPTIONS(covey_publisher_options, .rank = rank, .ranks = ranks), &ends[end_count]));
+    options.size = sizeof options;
+    assert_ok(covey_weights_publisher(rig.ctx, rig.hub, tensors, &options, &ends[end_count]));
     covey_tensors_release(tensors);
     return ends[end_count++];
+}
+
+covey_weights *publisher_of(covey_tensors *tensors, size_t rank, size_t ranks)
+{
+    return publisher_with(tensors, (covey_publisher_options){.rank = rank, .ranks = ranks});
+}
+
+covey_tensors *set_from(const covey_block *blocks, size_t count)
+{
+    covey_tensors *tensors;
+    assert_ok(covey_tensors_create(rig.transport, blocks, count, NULL, &tensors));
+    return tensors;
+}
+
+void sync_all(covey_weights *source, uint64_t version, covey_weights **generators, size_t count)
+{
+    covey_future *published = covey_weights_publish(source, version, SYNC(.subscribers = count));
+    for (size_t i = 0; i < count; i++) {
+        assert_ok(
+            covey_finish(covey_weights_update(generators[i], version, SYNC(.timeout = PATIENCE))));
+        assert_ok(covey_finish(covey_weights_verify(generators[i], NULL)));
+    }
+    assert_ok(covey_finish(published));
 }
 
 covey_weights *subscriber_with(covey_tensors *tensors, covey_subscriber_options options)
@@ -50,10 +72,9 @@ covey_weights *subscriber_of(covey_tensors *tensors, covey_tensors *spare, const
 
 covey_weights *start_relay(bool spare)
 {
-    return subscriber_with(
-        matrices(ROWS, 1, 0, 1),
-        (covey_subscriber_options){.spare = spare ? matrices(ROWS, 1, 0, 1) : NULL,
-                                   .serve_latecomers = true});
+    return subscriber_with(matrices(ROWS, 1, 0, 1),
+                           (covey_subscriber_options){
+                               .spare = spare ? matrices(ROWS, 1, 0, 1) : NULL, .backend = "tcp"});
 }
 
 trainer start_trainer(size_t rank, size_t ranks)

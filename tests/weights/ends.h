@@ -14,6 +14,15 @@ void ends_stop(void);
 void close_end(covey_weights *end);
 void close_ends(void);
 
+/* The arguments of set_from(). */
+#define BLOCKS(...)                                                                                \
+    (const covey_block[]){__VA_ARGS__}, sizeof((covey_block[]){__VA_ARGS__}) / sizeof(covey_block)
+covey_tensors *set_from(const covey_block *blocks, size_t count);
+
+/* Publishes the values as they are, and has each generator in turn update and verify. */
+void sync_all(covey_weights *source, uint64_t version, covey_weights **generators, size_t count);
+
+covey_weights *publisher_with(covey_tensors *tensors, covey_publisher_options options);
 covey_weights *publisher_of(covey_tensors *tensors, size_t rank, size_t ranks);
 covey_weights *subscriber_with(covey_tensors *tensors, covey_subscriber_options options);
 covey_weights *subscriber_of(covey_tensors *tensors, covey_tensors *spare, const char *group,
@@ -24,7 +33,10 @@ typedef struct {
     covey_weights *weights;
 } trainer;
 
-/* These have matrices(): a trainer its rows, a generator its columns, and a relay all of them. */
+/*
+ * These have matrices(): a trainer its rows, a generator its columns, and a relay all of them. A
+ * relay is on `tcp`, and so reads from other subscribers as one on another host would.
+ */
 trainer start_trainer(size_t rank, size_t ranks);
 covey_weights *start_generator(bool spare, const char *group, size_t rank, size_t ranks);
 covey_weights *start_relay(bool spare);

@@ -34,6 +34,7 @@ Test(cluster, trainers_send_one_model_for_eight_generators)
             test_format("version %d to 8 generators: the trainers' host sent ", version);
         assert_contains(job->out, lead);
         double models = strtod(strstr(job->out, lead) + strlen(lead), NULL);
-        cr_assert(models >= 1 && models <= 1.2, "%s", job->out);
+        /* Version 2 has the same values, and so is an empty delta. */
+        cr_assert(version == 1 ? models >= 1 && models <= 1.2 : models < 0.01, "%s", job->out);
     }
 }

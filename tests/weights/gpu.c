@@ -127,8 +127,7 @@ Test(gpu, a_relay_passes_on_only_what_it_received)
     test_random random = random_start();
     covey_tensors *weights = random_matrix(&random), *relayed = make_matrix(0, 1), *on_host;
     covey_weights *source = publisher_of(weights, 0, 1);
-    sync_once(source,
-              subscriber_with(relayed, (covey_subscriber_options){.serve_latecomers = true}), 1);
+    sync_once(source, subscriber_of(relayed, NULL, NULL, 0, 0), 1);
 
     covey_block block = {.name = "w", .layout = {COVEY_U32, 2, {TALL, COLUMNS}}};
     assert_ok(covey_tensors_create(rig.transport, &block, 1, NULL, &on_host));

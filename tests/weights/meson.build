@@ -9,7 +9,20 @@ weights_env = {'TEST_BUILD': meson.project_build_root(), 'TEST_SOURCE': meson.pr
 
 weights_tests = executable(
   'test-weights',
-  files('buffer.c', 'churn.c', 'ends.c', 'examples.c', 'memory.c', 'origin.c', 'rig.c', 'sync.c'),
+  files(
+    'buffer.c',
+    'casts.c',
+    'churn.c',
+    'deltas.c',
+    'ends.c',
+    'examples.c',
+    'layouts.c',
+    'memory.c',
+    'origin.c',
+    'recovery.c',
+    'rig.c',
+    'sync.c',
+  ),
   tensor_test_sources,
   dependencies: [covey_dep, test_support_dep],
 )

@@ -16,6 +16,7 @@ static void sync_at_random(test_random *random, bool large)
     model_cut(rig.transport, &again, &whole, to, parts + from + to);
     assert_ok(covey_weights_hub_spawn(rig.ctx, &rig.hub));
     size_t count = from + 2 * to;
+    const char *backend = random_below(random, 2) ? "tcp" : NULL; /* on which there are relays */
     for (size_t i = 0; i < count; i++) {
         covey_tensors *tensors = covey_tensors_retain(parts[i].tensors);
         if (i < from)
@@ -29,7 +30,7 @@ static void sync_at_random(test_random *random, bool large)
                                       (covey_subscriber_options){.group = i < from + to ? "a" : "b",
                                                                  .rank = (i - from) % to,
                                                                  .ranks = to,
-                                                                 .serve_latecomers = true}),
+                                                                 .backend = backend}),
                       1, NULL);
     }
     finish_all(futures, count);

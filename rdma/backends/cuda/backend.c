@@ -116,13 +116,11 @@ static host_pinning host_pinning_of(const covey_region *memory)
 static covey_status cuda_region_open(void *backend, const covey_region *memory, void **opened)
 {
     (void)backend;
-    host_region *region = NULL;
-    if (memory->device == COVEY_HOST) {
-        if (!(region = malloc(sizeof *region)))
-            return fail_no_memory();
-        *region = (host_region){
-            .data = memory->data, .bytes = memory->bytes, .state = host_pinning_of(memory)};
-    }
+    host_region *region = malloc(sizeof *region);
+    if (!region)
+        return fail_no_memory();
+    *region = (host_region){
+        .data = memory->data, .bytes = memory->bytes, .state = host_pinning_of(memory)};
     *opened = region;
     return COVEY_OK;
 }
@@ -131,7 +129,7 @@ static void cuda_region_close(void *backend, void *opened)
 {
     (void)backend;
     host_region *region = opened;
-    if (region && region->state == HOST_PINNED_BY_US &&
+    if (region->state == HOST_PINNED_BY_US &&
         covey_cuda_host_unregister(region->pinned_for, region->data) != COVEY_OK)
         log_write(COVEY_LOG_WARNING, "cannot unpin host memory: %s", covey_error());
     free(region);
@@ -330,7 +328,7 @@ const covey_backend cuda_backend = {
     COVEY_BACKEND_HEAD,
     .name = "cuda",
     .rank = 400,
-    .flags = COVEY_BACKEND_OWNER_ATOMICS,
+    .flags = COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_CONFIDENTIAL | COVEY_BACKEND_HOST_REGIONS,
     .serves = cuda_serves,
     .open = cuda_open,
     .close = cuda_close,

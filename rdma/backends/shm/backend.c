@@ -199,7 +199,7 @@ const covey_backend shm_backend = {
     COVEY_BACKEND_HEAD,
     .name = "shm",
     .rank = 300,
-    .flags = COVEY_BACKEND_COPIES | COVEY_BACKEND_OWNER_ATOMICS,
+    .flags = COVEY_BACKEND_COPIES | COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_CONFIDENTIAL,
     .serves = shm_serves,
     .link_open = shm_link_open,
     .keys_export = shm_export,

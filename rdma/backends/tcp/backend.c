@@ -16,12 +16,15 @@ typedef struct tcp_state {
     poller *threads[WORK_MOST_THREADS];
 } tcp_state;
 
+uint32_t tcp_stream_count(void)
+{
+    uint32_t asked = (uint32_t)setting_number(SETTING_TCP_STREAMS), threads = copy_thread_count();
+    return asked ? asked : threads > 2 ? threads : 2;
+}
+
 static covey_status tcp_open(covey_parcel *greeting, void **backend)
 {
-    tcp_state made = {.streams = (uint32_t)setting_number(SETTING_TCP_STREAMS),
-                      .thread_count = copy_thread_count()};
-    if (!made.streams)
-        made.streams = made.thread_count > 2 ? made.thread_count : 2;
+    tcp_state made = {.streams = tcp_stream_count(), .thread_count = copy_thread_count()};
     COVEY_TRY(covey_parcel_add(greeting, &made.streams, sizeof made.streams));
     tcp_state *state = malloc(sizeof *state);
     if (!state)
@@ -154,7 +157,7 @@ const covey_backend tcp_backend = {
     COVEY_BACKEND_HEAD,
     .name = "tcp",
     .rank = 100,
-    .flags = COVEY_BACKEND_OWNER_ATOMICS,
+    .flags = COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_CONFIDENTIAL,
     .open = tcp_open,
     .close = tcp_close,
     .link_open = tcp_link_open,

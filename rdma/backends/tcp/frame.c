@@ -3,7 +3,6 @@
 #include "base/status.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 covey_status fail_bad_memory(bool here)
@@ -18,10 +17,11 @@ static frame_out *frame_create(uint32_t kind, size_t span_count, size_t memory_r
 {
     size_t head_bytes = sizeof **head + (span_count ? span_count - 1 : 0) * sizeof(frame_span);
     size_t run_count = 1 + memory_runs + (kind == FRAME_DATA);
-    frame_out *frame = malloc(sizeof *frame + run_count * sizeof(byte_run) + head_bytes);
+    size_t bytes = sizeof(frame_out) + run_count * sizeof(byte_run) + head_bytes;
+    frame_out *frame = pool_alloc(bytes);
     if (!frame)
         return NULL;
-    *frame = (frame_out){.memory_runs = memory_runs};
+    *frame = (frame_out){.memory_runs = memory_runs, .allocated_bytes = (uint32_t)bytes};
     *head = (frame_head *)&frame->runs[run_count];
     **head = (frame_head){.kind = kind, .count = (uint32_t)span_count};
     frame->runs[0] = (byte_run){(char *)*head, head_bytes, 1, 0};
@@ -58,7 +58,7 @@ covey_status frame_request(covey_batch *batch, bool writes, frame_out **made)
             frame->runs[1 + i] = local_run(piece);
     }
     if (!frame_take_word(frame, head)) {
-        free(frame);
+        frame_free(frame);
         return fail_bad_memory(true);
     }
     *made = frame;
@@ -77,11 +77,10 @@ frame_out *frame_answer(uint32_t kind, const byte_run *runs, size_t count)
     return frame;
 }
 
-/* A call that fails with EFAULT has sent nothing, so the stream is still in step. */
-ssize_t frame_send(frame_out *frame, int socket)
+ssize_t frame_send(frame_out *frame, const lane_stream *to)
 {
-    ssize_t sent = runs_send(&frame->cursor, socket, !frame->memory_runs);
-    if (sent >= 0 || errno != EFAULT || frame->padded)
+    ssize_t sent = runs_send(&frame->cursor, to, !frame->memory_runs);
+    if (sent != -EFAULT || frame->padded)
         return sent;
     frame->padded = 1;
     runs_skip(&frame->cursor, frame->runs + 1, frame->memory_runs);

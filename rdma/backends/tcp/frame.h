@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "base/pool.h"
 #include "rdma/backends/tcp/runs.h"
 
 #include <covey/backend.h>
@@ -41,6 +42,7 @@ typedef struct {
     list_node node;
     covey_batch *batch; /* NULL for an answer */
     size_t memory_runs; /* of registered memory, from runs[1] on */
+    uint32_t allocated_bytes;
     uint8_t padded;
     run_cursor cursor;
     byte_run runs[]; /* the head with its spans, the memory, and in FRAME_DATA `padded` */
@@ -56,14 +58,18 @@ static inline byte_run local_run(const covey_piece *piece)
     return (byte_run){piece->local, piece->bytes, piece->rows, piece->local_stride};
 }
 
-/* The caller frees a frame with free(). */
+static inline void frame_free(frame_out *frame)
+{
+    pool_free(frame, frame->allocated_bytes);
+}
+
 covey_status frame_request(covey_batch *batch, bool writes, frame_out **made);
 
 /* Only FRAME_DATA has runs. NULL if there is no memory. */
 frame_out *frame_answer(uint32_t kind, const byte_run *runs, size_t count);
 
-/* One system call, as runs_send(). After a bad page it returns 0, and pads from then on. */
-ssize_t frame_send(frame_out *frame, int socket);
+/* One write, as runs_send(). After a bad page it returns 0, and pads from then on. */
+ssize_t frame_send(frame_out *frame, const lane_stream *to);
 
 /* Fails for a bad page, here or at the peer. */
 covey_status fail_bad_memory(bool here);

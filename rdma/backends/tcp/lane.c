@@ -1,14 +1,13 @@
 #include "rdma/backends/tcp/lane.h"
 
 #include "base/status.h"
+#include "conn/tls.h"
 #include "rdma/backends/tcp/frame.h"
 #include "rdma/engine/backend_support.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 /* On an idle lane, a read's request or a write up to this size is sent by the submitting thread. */
 #define DIRECT_BYTES ((uint64_t)32 << 10)
@@ -47,7 +46,8 @@ struct tcp_lane {
     tcp_link *link;
     uint32_t index;
     poller *thread;
-    data_socket *stream;
+    data_socket *request;
+    lane_stream wire; /* set before the lane is watched */
 
     small_lock lock;
     list_node outgoing, pending;
@@ -122,7 +122,7 @@ static bool frame_settle(tcp_lane *lane, frame_out *frame, list_node *ended)
         list_append(done ? ended : &lane->pending, &request->node);
     if (done) {
         list_remove(&frame->node);
-        free(frame);
+        frame_free(frame);
     }
     return done || !answered;
 }
@@ -139,8 +139,8 @@ static void lane_send(tcp_lane *lane, ssize_t budget)
         frame_out *frame = CONTAINER_OF(lane->outgoing.next, frame_out, node);
         lane->sending = true;
         lock_drop(&lane->lock);
-        ssize_t sent = frame_send(frame, lane->socket.fd);
-        error = sent < 0 ? errno : 0;
+        ssize_t sent = frame_send(frame, &lane->wire);
+        error = sent < 0 ? (int)-sent : 0;
         budget -= sent;
         lock_take(&lane->lock);
         lane->sending = false;
@@ -150,8 +150,8 @@ static void lane_send(tcp_lane *lane, ssize_t budget)
     lock_drop(&lane->lock);
     if (!sound)
         lane_fail(lane, early_answer);
-    else if (error && error != EAGAIN && error != EINTR)
-        lane_fail(lane, strerrordesc_np(error));
+    else if (error && error != EAGAIN)
+        lane_fail(lane, conn_stream_error_text(error));
     for (list_node *node; (node = list_shift(&ended));)
         batch_end(CONTAINER_OF(node, pending_batch, node));
 }
@@ -296,11 +296,11 @@ static const char *on_bytes(tcp_lane *lane)
     return early ? early_answer : NULL;
 }
 
-/* As runs_receive(). A call that fails with EFAULT leaves its bytes in the socket. */
+/* As runs_receive(). After a bad page it returns 0, and throws the rest of the batch away. */
 static ssize_t receive_once(tcp_lane *lane)
 {
-    ssize_t count = runs_receive(&lane->cursor, lane->socket.fd, lane->state == AWAITING_HEAD);
-    if (count >= 0 || errno != EFAULT || lane->state != AWAITING_BYTES || lane->bad_page)
+    ssize_t count = runs_receive(&lane->cursor, &lane->wire, lane->state != AWAITING_BYTES);
+    if (count != -EFAULT || lane->bad_page)
         return count;
     lane->bad_page = true;
     runs_skip(&lane->cursor, lane->runs, lane->memory_runs);
@@ -312,10 +312,12 @@ static const char *lane_receive(tcp_lane *lane)
     static const char *(*const handlers[])(tcp_lane *) = {
         [AWAITING_HEAD] = on_head, [AWAITING_SPANS] = on_spans, [AWAITING_BYTES] = on_bytes};
     const char *fault = NULL;
-    for (ssize_t budget = TURN_BYTES; !fault && budget > 0;) {
+    /* No event would come for what the stream holds, which is a few records at most. */
+    for (ssize_t budget = TURN_BYTES;
+         !fault && (budget > 0 || conn_stream_holds_input(lane->wire.stream));) {
         ssize_t count = receive_once(lane);
         if (count < 0)
-            return errno == EAGAIN || errno == EINTR ? NULL : strerrordesc_np(errno);
+            return count == -EAGAIN ? NULL : conn_stream_error_text((int)-count);
         budget -= count + SYSCALL_COST_BYTES;
         while (!fault && runs_done(&lane->cursor))
             fault = handlers[lane->state](lane);
@@ -329,7 +331,9 @@ static void on_ready(polled *socket, uint32_t events)
     lock_take(&lane->lock);
     bool watched = lane->watched;
     lock_drop(&lane->lock);
-    const char *fault = watched && (events & ~EPOLLOUT) ? lane_receive(lane) : NULL;
+    /* A stream may come holding input from behind its hello. The first event is then EPOLLOUT. */
+    bool readable = watched && ((events & ~EPOLLOUT) || conn_stream_holds_input(lane->wire.stream));
+    const char *fault = readable ? lane_receive(lane) : NULL;
     if (fault) {
         lane_fail(lane, fault);
     } else if (events & EPOLLOUT) {
@@ -340,15 +344,18 @@ static void on_ready(polled *socket, uint32_t events)
 
 /* ---- Opening and closing ---- */
 
-static void on_stream(void *arg, int fd)
+static void on_stream(void *arg, conn_stream *stream)
 {
     tcp_lane *lane = arg;
-    if (fd < 0) {
+    bounce_buffer *bounce = NULL;
+    if (!stream || (tls_carries(stream) && poller_bounce(lane->thread, &bounce) != COVEY_OK)) {
+        conn_stream_close(stream);
         lane_fail(lane, covey_error());
         return;
     }
     lock_take(&lane->lock);
-    lane->socket.fd = fd;
+    lane->wire = (lane_stream){stream, bounce};
+    lane->socket.fd = stream->fd;
     int error = poller_watch(lane->thread, &lane->socket, EPOLL_CTL_ADD, true);
     lane->watched = lane->wants_writing = !error;
     lock_drop(&lane->lock);
@@ -374,26 +381,23 @@ covey_status tcp_lane_create(tcp_link *link, uint32_t index, poller *thread, tcp
 
 covey_status tcp_lane_connect(tcp_lane *lane, uint64_t token)
 {
-    if (lane->stream)
+    if (lane->request)
         return fail(COVEY_CORRUPT, "both ends have made the lane's token");
-    return data_socket_open(lane->link->pair, token, on_stream, lane, &lane->stream);
+    return data_socket_open(lane->link->pair, token, on_stream, lane, &lane->request);
 }
 
 void tcp_lane_close(void *opened)
 {
     tcp_lane *lane = opened;
-    data_socket_close(lane->stream);
+    data_socket_close(lane->request);
     lane_fail(lane, "it was closed");
     poller_quiesce(lane->thread);
-    if (lane->socket.fd >= 0) {
-        /* A reset drops what is still queued; after a plain close it would go on being sent. */
-        if (!list_empty(&lane->pending))
-            (void)setsockopt(lane->socket.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0},
-                             sizeof(struct linger));
-        close(lane->socket.fd);
-    }
+    /* A write that fails now must not go on being sent, and land after its retry. */
+    if (lane->wire.stream && !list_empty(&lane->pending))
+        conn_stream_discard_output(lane->wire.stream);
+    conn_stream_close(lane->wire.stream);
     for (list_node *node; (node = list_shift(&lane->outgoing));)
-        free(CONTAINER_OF(node, frame_out, node));
+        frame_free(CONTAINER_OF(node, frame_out, node));
     for (list_node *node; (node = list_shift(&lane->pending));)
         batch_of(node)->done(batch_of(node), fail(COVEY_IO, "the connection broke"));
     free(lane);

@@ -1,6 +1,7 @@
 /*
  * One TCP connection that carries batches both ways, straight between registered memory and the
- * socket. Each end answers the other's requests in order, and always reads.
+ * socket unless it is encrypted (bounce.h). Each end answers the other's requests in order, and
+ * always reads.
  */
 #pragma once
 

@@ -1,1 +1,1 @@
-sources += files('backend.c', 'frame.c', 'lane.c', 'poller.c', 'runs.c')
+sources += files('backend.c', 'bounce.c', 'frame.c', 'lane.c', 'poller.c', 'runs.c')

@@ -17,6 +17,7 @@ struct poller {
     pthread_cond_t passed;
     uint64_t barriers;
     bool stopping;
+    bounce_buffer *bounce;
 };
 
 /* Returns whether to go on. */
@@ -58,6 +59,7 @@ static void poller_free(poller *thread)
         close(thread->epoll);
     if (thread->wake >= 0)
         close(thread->wake);
+    bounce_destroy(thread->bounce);
     free(thread);
 }
 
@@ -104,6 +106,16 @@ void poller_stop(poller *thread)
     barrier_wait(thread, true);
     pthread_join(thread->thread, NULL);
     poller_free(thread);
+}
+
+covey_status poller_bounce(poller *thread, bounce_buffer **bounce)
+{
+    pthread_mutex_lock(&thread->lock);
+    covey_status status = thread->bounce ? COVEY_OK : bounce_create(&thread->bounce);
+    if (status == COVEY_OK)
+        *bounce = thread->bounce;
+    pthread_mutex_unlock(&thread->lock);
+    return status;
 }
 
 int poller_watch(poller *thread, polled *socket, int operation, bool for_writing)

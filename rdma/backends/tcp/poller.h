@@ -3,6 +3,7 @@
 
 #include "base/list.h"
 #include "base/thread.h"
+#include "rdma/backends/tcp/bounce.h"
 
 typedef struct poller poller;
 
@@ -17,6 +18,9 @@ covey_status poller_start(poller **made);
 
 /* Accepts NULL. */
 void poller_stop(poller *thread);
+
+/* The buffer that the thread's encrypted lanes share, made at the first call. Any thread. */
+covey_status poller_bounce(poller *thread, bounce_buffer **bounce);
 
 /* `operation` is one of EPOLL_CTL_*. Returns 0, or errno. Any thread. */
 int poller_watch(poller *thread, polled *socket, int operation, bool for_writing);

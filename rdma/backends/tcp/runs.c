@@ -34,10 +34,12 @@ static void cursor_advance(run_cursor *cursor, uint64_t bytes)
     }
 }
 
-static size_t vectors_list(run_cursor cursor, char *stand_in, struct iovec *vectors)
+/* The last vector may go beyond LISTED_BYTES, which saves a call for a frame's last few bytes. */
+static size_t vectors_list(run_cursor cursor, char *stand_in, bool bounces, struct iovec *vectors)
 {
+    uint64_t most = bounces ? BOUNCE_BYTES : LISTED_BYTES;
     size_t count = 0;
-    for (uint64_t listed = 0; !runs_done(&cursor) && count < VECTORS && listed < LISTED_BYTES;) {
+    for (uint64_t listed = 0; !runs_done(&cursor) && count < VECTORS && listed < most;) {
         const byte_run *run = cursor.next;
         bool dense = run->stride == run->bytes;
         uint64_t rows = dense ? run->rows - cursor.row : 1;
@@ -57,6 +59,8 @@ static size_t vectors_list(run_cursor cursor, char *stand_in, struct iovec *vect
             }
         }
         listed += bytes;
+        if (bounces && listed > most)
+            vectors[count - 1].iov_len -= listed - most;
     }
     return count;
 }
@@ -102,30 +106,42 @@ static ssize_t runs_moved(run_cursor *cursor, ssize_t moved)
 {
     if (moved > 0)
         cursor_advance(cursor, (uint64_t)moved);
-    if (moved == 0)
-        errno = ECONNRESET;
-    return moved > 0 ? moved : -1;
+    return moved;
 }
 
 /*
- * Frame heads go through libc, so that ThreadSanitizer sees the ordering that they give. Registered
- * memory bypasses it by syscall(): the sanitizer would date the read at the return of sendmsg(),
- * when the peer may already have answered, and report a false race.
+ * Registered memory goes to a bare socket by syscall(), which ThreadSanitizer does not see. Through
+ * libc, the sanitizer would date the read at the return of sendmsg(), when the peer may already
+ * have answered, and report a false race. Frame heads do go through libc, for the order they give.
  */
-ssize_t runs_send(run_cursor *cursor, int socket, bool head_only)
+static ssize_t socket_move(long call, const conn_stream *stream, struct iovec *vectors,
+                           size_t count)
 {
-    struct iovec vectors[VECTORS];
-    struct msghdr message = {.msg_iov = vectors,
-                             .msg_iovlen = vectors_list(*cursor, zeros, vectors)};
-    return runs_moved(cursor, head_only ? sendmsg(socket, &message, MSG_NOSIGNAL)
-                                        : syscall(SYS_sendmsg, socket, &message, MSG_NOSIGNAL));
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = count};
+    ssize_t moved = syscall(call, stream->fd, &message, MSG_NOSIGNAL);
+    return moved > 0 ? moved : !moved ? -STREAM_ENDED : errno == EINTR ? -EAGAIN : -errno;
 }
 
-ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only)
+ssize_t runs_send(run_cursor *cursor, const lane_stream *to, bool head_only)
 {
     struct iovec vectors[VECTORS];
-    struct msghdr message = {.msg_iov = vectors,
-                             .msg_iovlen = vectors_list(*cursor, sink, vectors)};
-    return runs_moved(cursor, head_only ? recvmsg(socket, &message, 0)
-                                        : syscall(SYS_recvmsg, socket, &message, 0));
+    size_t count = vectors_list(*cursor, zeros, to->bounce != NULL, vectors);
+    if (head_only)
+        return runs_moved(cursor, conn_stream_write(to->stream, vectors, count, STREAM_NO_FD));
+    return runs_moved(cursor, to->bounce ? bounce_write(to->bounce, to->stream, vectors, count)
+                                         : socket_move(SYS_sendmsg, to->stream, vectors, count));
+}
+
+ssize_t runs_receive(run_cursor *cursor, const lane_stream *from, bool head_only)
+{
+    struct iovec vectors[VECTORS];
+    size_t count = vectors_list(*cursor, sink, from->bounce != NULL, vectors);
+    if (head_only)
+        return runs_moved(cursor, conn_stream_read(from->stream, vectors, count, NULL));
+    if (!from->bounce)
+        return runs_moved(cursor, socket_move(SYS_recvmsg, from->stream, vectors, count));
+    bool bad_page = false;
+    ssize_t moved =
+        runs_moved(cursor, bounce_read(from->bounce, from->stream, vectors, count, &bad_page));
+    return bad_page ? -EFAULT : moved;
 }

@@ -1,10 +1,7 @@
-/* Strided memory as a stream of bytes, to and from a socket. */
+/* Strided memory as a stream of bytes, to and from a connection. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <sys/types.h>
+#include "rdma/backends/tcp/bounce.h"
 
 /* `rows` stretches of `bytes`, neither of them 0. */
 typedef struct {
@@ -35,9 +32,17 @@ static inline void runs_skip(run_cursor *cursor, const byte_run *first, size_t c
     cursor->skip_end = first + count;
 }
 
-/* One system call, which moves the cursor on. Returns the bytes moved, or -1 with errno. */
-ssize_t runs_send(run_cursor *cursor, int socket, bool head_only);
-ssize_t runs_receive(run_cursor *cursor, int socket, bool head_only);
+typedef struct {
+    conn_stream *stream;
+    bounce_buffer *bounce; /* NULL unless the stream is encrypted */
+} lane_stream;
+
+/*
+ * One write or read, which moves the cursor on. Returns the bytes moved, or a negated errno. A bad
+ * page gives -EFAULT, with the stream and the cursor still in step.
+ */
+ssize_t runs_send(run_cursor *cursor, const lane_stream *to, bool head_only);
+ssize_t runs_receive(run_cursor *cursor, const lane_stream *from, bool head_only);
 
 /*
  * Eight bytes at any address. If it is aligned they move whole, with acquire or release order.

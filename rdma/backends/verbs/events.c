@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/thread.h"
+#include "rdma/backends/verbs/libibverbs.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -25,7 +26,7 @@ static void take_completion_event(lane_group *group)
 {
     struct ibv_cq *completions;
     void *context;
-    if (ibv_get_cq_event(group->channel, &completions, &context) != 0)
+    if (libibverbs.ibv_get_cq_event(group->channel, &completions, &context) != 0)
         return;
     lane *self = lane_of(group, context);
     list_node ended;
@@ -37,7 +38,7 @@ static void take_completion_event(lane_group *group)
     if (error)
         lane_fault(self, "cannot arm the completion queue");
     lane_progress(self, &ended);
-    ibv_ack_cq_events(completions, 1);
+    libibverbs.ibv_ack_cq_events(completions, 1);
     batches_succeed(&ended);
 }
 
@@ -60,11 +61,11 @@ static void fault_queue(lane *self, const char *what, list_node *ended)
 static void take_async_event(lane_group *group)
 {
     struct ibv_async_event event;
-    if (ibv_get_async_event(group->card->context, &event) != 0)
+    if (libibverbs.ibv_get_async_event(group->card->context, &event) != 0)
         return;
     list_node ended;
     list_init(&ended);
-    const char *what = ibv_event_type_str(event.event_type);
+    const char *what = libibverbs.ibv_event_type_str(event.event_type);
     switch (event.event_type) {
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
@@ -85,7 +86,7 @@ static void take_async_event(lane_group *group)
         log_write(COVEY_LOG_DEBUG, "%s: %s", group->card->name, what);
         break;
     }
-    ibv_ack_async_event(&event);
+    libibverbs.ibv_ack_async_event(&event);
     batches_succeed(&ended);
 }
 
@@ -128,7 +129,7 @@ covey_status events_start(event_thread *self, nic_set *nics)
     if (self->stop_fd < 0)
         return fail_errno(errno, "cannot make an eventfd");
     for (nic *card = nics->nics; card < nics->nics + nics->count; card++) {
-        struct ibv_comp_channel *channel = ibv_create_comp_channel(card->context);
+        struct ibv_comp_channel *channel = libibverbs.ibv_create_comp_channel(card->context);
         if (!channel)
             return fail_errno(errno, "%s cannot make a completion channel", card->name);
         lane_group *group = &self->groups[self->count++];
@@ -152,7 +153,7 @@ void events_stop(event_thread *self)
     if (self->stop_fd >= 0)
         (void)close(self->stop_fd);
     for (size_t i = 0; i < self->count; i++) {
-        (void)ibv_destroy_comp_channel(self->groups[i].channel);
+        (void)libibverbs.ibv_destroy_comp_channel(self->groups[i].channel);
         pthread_mutex_destroy(&self->groups[i].lock);
     }
 }

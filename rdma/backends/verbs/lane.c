@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/thread.h"
+#include "rdma/backends/verbs/libibverbs.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -40,7 +41,8 @@ static covey_status create_replies(lane *self)
     void *words = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (words == MAP_FAILED)
         return fail_no_memory();
-    self->replies = ibv_reg_mr(self->group->card->domain, words, bytes, IBV_ACCESS_LOCAL_WRITE);
+    self->replies = libibverbs.ibv_reg_mr_iova2(self->group->card->domain, words, bytes,
+                                                (uintptr_t)words, IBV_ACCESS_LOCAL_WRITE);
     if (self->replies)
         return COVEY_OK;
     int error = errno;
@@ -53,8 +55,8 @@ static covey_status create_queues(lane *self)
     const nic *card = self->group->card;
     /* A fault flushes every request with a completion of its own, signalled or not. */
     self->completions =
-        ibv_create_cq(card->context, (int)self->depth + 1, self, self->group->channel,
-                      (int)(self->index % (uint32_t)card->context->num_comp_vectors));
+        libibverbs.ibv_create_cq(card->context, (int)self->depth + 1, self, self->group->channel,
+                                 (int)(self->index % (uint32_t)card->context->num_comp_vectors));
     if (!self->completions)
         return nic_fail_pinning(card, errno, "make a completion queue");
     int error = ibv_req_notify_cq(self->completions, 0);
@@ -70,7 +72,7 @@ static covey_status create_queues(lane *self)
             .cap = {self->depth, 1, 1, 1, (uint32_t)bytes},
             .qp_type = IBV_QPT_RC,
         };
-        self->queue = ibv_create_qp(card->domain, &wanted);
+        self->queue = libibverbs.ibv_create_qp(card->domain, &wanted);
         self->inline_bytes = (uint32_t)bytes;
     }
     return self->queue ? COVEY_OK : nic_fail_pinning(card, errno, "make a queue pair");
@@ -92,8 +94,9 @@ static covey_status prepare(lane *self)
     self->depth = (uint32_t)MIN(wanted, most);
     COVEY_TRY(create_replies(self));
     COVEY_TRY(create_queues(self));
-    int error = ibv_modify_qp(self->queue, &initial,
-                              IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    int error = libibverbs.ibv_modify_qp(self->queue, &initial,
+                                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+                                             IBV_QP_ACCESS_FLAGS);
     if (error)
         return fail_errno(error, "%s cannot set up a queue pair", card->name);
     self->offer.queue_number = self->queue->qp_num;
@@ -151,18 +154,19 @@ static covey_status join_peer(lane *self, const lane_offer *peer)
         .retry_cnt = RETRIES,
     };
     COVEY_TRY(pairing_address(ours, &peer->port, self->pair->first, &path.ah_attr));
-    int error = ibv_modify_qp(self->queue, &path,
-                              IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                                  IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    int error = libibverbs.ibv_modify_qp(self->queue, &path,
+                                         IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU |
+                                             IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                             IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (error)
         return fail_errno(error,
                           "%s (GID %u) finds no way to the peer's %s; check the route between "
                           "them, or set COVEY_VERBS_DEVICES or COVEY_VERBS_GID_INDEX",
                           card->name, path.ah_attr.grh.sgid_index, peer->port.name);
     path.qp_state = IBV_QPS_RTS;
-    error = ibv_modify_qp(self->queue, &path,
-                          IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT |
-                              IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
+    error = libibverbs.ibv_modify_qp(self->queue, &path,
+                                     IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
+                                         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
     return error ? fail_errno(error, "%s cannot start a queue pair", card->name) : COVEY_OK;
 }
 
@@ -218,13 +222,13 @@ void lane_fault(lane *self, const char *what)
 
 static void destroy_queues(lane *self)
 {
-    int error = self->queue ? ibv_destroy_qp(self->queue) : 0;
+    int error = self->queue ? libibverbs.ibv_destroy_qp(self->queue) : 0;
     if (!error && self->completions)
-        error = ibv_destroy_cq(self->completions);
+        error = libibverbs.ibv_destroy_cq(self->completions);
     if (!error && self->replies) {
         void *words = self->replies->addr;
         size_t bytes = self->replies->length;
-        error = ibv_dereg_mr(self->replies);
+        error = libibverbs.ibv_dereg_mr(self->replies);
         (void)munmap(words, bytes);
     }
     /* Only a device that has died refuses, and that moves no more bytes. */

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "rdma/backends/verbs/libibverbs.h"
 
 #include <endian.h>
 #include <errno.h>
@@ -63,16 +64,16 @@ static int fork_error;
  */
 static void prepare_for_fork(void)
 {
-    if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
-        fork_error = ibv_fork_init();
+    if (libibverbs.ibv_is_fork_initialized() == IBV_FORK_DISABLED)
+        fork_error = libibverbs.ibv_fork_init();
 }
 
 static void nic_close(nic *self)
 {
     if (self->domain)
-        (void)ibv_dealloc_pd(self->domain);
+        (void)libibverbs.ibv_dealloc_pd(self->domain);
     if (self->context)
-        (void)ibv_close_device(self->context);
+        (void)libibverbs.ibv_close_device(self->context);
     *self = (nic){0};
 }
 
@@ -82,14 +83,14 @@ static covey_status nic_open(struct ibv_device *device, uint8_t port, nic *self)
     (void)snprintf(self->name, sizeof self->name, "%s:%u", device->name, port);
     if (device->transport_type != IBV_TRANSPORT_IB)
         return fail(COVEY_UNAVAILABLE, "it is neither InfiniBand nor RoCE; iWARP and EFA use tcp");
-    self->context = ibv_open_device(device);
+    self->context = libibverbs.ibv_open_device(device);
     if (!self->context)
         return fail_errno(errno, "cannot open /dev/infiniband/%s (a container must be given it)",
                           device->dev_name);
-    int error = ibv_query_device(self->context, &self->limits);
+    int error = libibverbs.ibv_query_device(self->context, &self->limits);
     if (error)
         return fail_errno(error, "cannot query it");
-    self->domain = ibv_alloc_pd(self->context);
+    self->domain = libibverbs.ibv_alloc_pd(self->context);
     return self->domain ? COVEY_OK : nic_fail_pinning(self, errno, "make a protection domain");
 }
 
@@ -127,7 +128,7 @@ static int compare_devices(const void *a, const void *b)
 covey_status nic_driver_check(void)
 {
     if (access("/sys/class/infiniband_verbs", F_OK) == 0)
-        return COVEY_OK;
+        return libibverbs_load();
     return fail(COVEY_UNAVAILABLE,
                 "this host has no RDMA device (if it has, `modprobe ib_uverbs`)");
 }
@@ -138,16 +139,16 @@ covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg)
     set->count = 0;
     COVEY_TRY(nic_driver_check());
     int count = 0;
-    struct ibv_device **devices = ibv_get_device_list(&count);
+    struct ibv_device **devices = libibverbs.ibv_get_device_list(&count);
     if (!devices || !count) {
         if (devices)
-            ibv_free_device_list(devices);
+            libibverbs.ibv_free_device_list(devices);
         return fail(COVEY_UNAVAILABLE, "libibverbs finds no RDMA device; if there is one, install "
                                        "ibverbs-providers, and give a container /dev/infiniband");
     }
     pthread_once(&once, prepare_for_fork);
     if (fork_error) {
-        ibv_free_device_list(devices);
+        libibverbs.ibv_free_device_list(devices);
         return fail(COVEY_UNAVAILABLE,
                     "a fork() would make transfers move wrong bytes, since ibv_fork_init() failed "
                     "with error %d, as it does after another library has registered memory; set "
@@ -168,7 +169,7 @@ covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg)
         if (skipped)
             skipped(arg, devices[i]->name, covey_error());
     }
-    ibv_free_device_list(devices);
+    libibverbs.ibv_free_device_list(devices);
     return set->count ? COVEY_OK : fail(COVEY_UNAVAILABLE, "no RDMA device can be used: %s", why);
 }
 
@@ -200,7 +201,8 @@ static covey_status read_gids(const nic *self, int length, int forced, gid_list 
     struct ibv_gid_entry *table = calloc(capacity, sizeof *table);
     if (!table)
         return fail_no_memory();
-    ssize_t filled = ibv_query_gid_table(self->context, table, capacity, 0);
+    ssize_t filled =
+        libibverbs._ibv_query_gid_table(self->context, table, capacity, 0, sizeof *table);
     for (ssize_t i = 0; i < filled; i++) {
         if (table[i].port_num == self->port && table[i].gid_index < GID_INDEX_LIMIT)
             table[count++] = table[i];
@@ -215,7 +217,9 @@ covey_status nic_query(const nic *self, nic_port *port)
 {
     *port = (nic_port){0};
     struct ibv_port_attr state = {0};
-    int error = ibv_query_port(self->context, self->port, &state);
+    /* The function, not the macro of that name. It fills in `state` as far as `flags`. */
+    int error = (libibverbs.ibv_query_port)(self->context, self->port,
+                                            (struct _compat_ibv_port_attr *)&state);
     if (error)
         return fail_errno(error, "cannot query %s", self->name);
     int forced = (int)setting_number(SETTING_VERBS_GID_INDEX);
@@ -255,9 +259,11 @@ covey_status nic_pkey_index(const nic *self, uint16_t *index)
     if (*end || !(key & 0x7fff) || key > UINT16_MAX)
         return fail(COVEY_INVALID, "COVEY_VERBS_PKEY: \"%s\" is not a key such as 0x8001", text);
     /* The top bit says full membership, which reaches more peers than limited. */
-    int found = ibv_get_pkey_index(self->context, self->port, htobe16((uint16_t)(key | 0x8000)));
+    int found =
+        libibverbs.ibv_get_pkey_index(self->context, self->port, htobe16((uint16_t)(key | 0x8000)));
     if (found < 0)
-        found = ibv_get_pkey_index(self->context, self->port, htobe16((uint16_t)(key & 0x7fff)));
+        found = libibverbs.ibv_get_pkey_index(self->context, self->port,
+                                              htobe16((uint16_t)(key & 0x7fff)));
     if (found < 0)
         return fail(COVEY_UNAVAILABLE,
                     "%s is not in partition %s: correct COVEY_VERBS_PKEY, or the subnet manager",

@@ -46,7 +46,7 @@ void nic_set_close(nic_set *set);
 /* Closes the ports that nic_query() refuses, and describes the rest. Fails if none is left. */
 covey_status nic_set_keep_active(nic_set *set, nic_port ports[NIC_MAX]);
 
-/* Fails at once on a host with no RDMA driver. Opens nothing. */
+/* Loads libibverbs, or fails at once on a host with no RDMA driver. Opens no device. */
 covey_status nic_driver_check(void);
 
 /* Fails, with the remedy, if the port is down or has no address. */

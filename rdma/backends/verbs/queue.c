@@ -1,6 +1,7 @@
 #include "rdma/backends/verbs/lane.h"
 
 #include "base/status.h"
+#include "rdma/backends/verbs/libibverbs.h"
 #include "rdma/gpu/memory.h"
 
 #include <stdio.h>
@@ -206,7 +207,7 @@ static bool take_error(lane *self, const struct ibv_wc *completion)
     }
     char what[LANE_WHY_BYTES];
     (void)snprintf(what, sizeof what, "%s (vendor code %#x)%s",
-                   ibv_wc_status_str(completion->status), completion->vendor_err, hint);
+                   libibverbs.ibv_wc_status_str(completion->status), completion->vendor_err, hint);
     return lane_mark_broken(self, verdict, what);
 }
 

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "rdma/backends/verbs/libibverbs.h"
 #include "rdma/gpu/memory.h"
 
 #include <errno.h>
@@ -28,7 +29,7 @@ static void deregister_nic(region *self, size_t nic_index)
 {
     struct ibv_mr **registered = self->registered + nic_index * self->local.segments;
     for (size_t i = 0; i < self->local.segments; i++) {
-        int error = registered[i] ? ibv_dereg_mr(registered[i]) : 0;
+        int error = registered[i] ? libibverbs.ibv_dereg_mr(registered[i]) : 0;
         if (error)
             log_write(COVEY_LOG_ERROR, "a NIC keeps memory pinned (errno %d)", error);
         registered[i] = NULL;
@@ -79,12 +80,12 @@ static struct ibv_mr *register_segment(const region *self, const nic *card, size
     if (card->limits.atomic_cap == IBV_ATOMIC_NONE)
         source.access &= ~(unsigned)IBV_ACCESS_REMOTE_ATOMIC;
     if (source.fd >= 0)
-        return ibv_reg_dmabuf_mr(card->domain, source.offset + start - first,
-                                 (bytes + page - 1) / page * page, start, source.fd,
-                                 (int)source.access);
+        return libibverbs.ibv_reg_dmabuf_mr(card->domain, source.offset + start - first,
+                                            (bytes + page - 1) / page * page, start, source.fd,
+                                            (int)source.access);
     uint64_t skipped = segment ? 0 : first - start;
-    return ibv_reg_mr_iova2(card->domain, self->data + (start + skipped - first), bytes - skipped,
-                            start + skipped, source.access);
+    return libibverbs.ibv_reg_mr_iova2(card->domain, self->data + (start + skipped - first),
+                                       bytes - skipped, start + skipped, source.access);
 }
 
 /* Returns an errno. */

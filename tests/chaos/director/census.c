@@ -24,6 +24,7 @@ enum {
     THREADS,
     MAPPINGS,
     SHARED_MAPPINGS,
+    RINGS,
     RESIDENT_KIB,
     RESOURCES,
 };
@@ -32,16 +33,19 @@ typedef enum {
     OF_PROC,
     OF_AGENT,
     OF_CONTROLLER,
+    OF_LONE_CONTROLLER,
     OWNERS,
 } owner;
 
-static const char *const resource_names[RESOURCES] = {"descriptors", "threads", "mappings",
-                                                      "mapped buffers", "KiB of private memory"};
-static const char *const owner_names[OWNERS] = {"a proc", "an agent", "the controller"};
+static const char *const resource_names[RESOURCES] = {
+    "descriptors", "threads", "mappings", "mapped buffers", "rings", "KiB of private memory"};
+static const char *const owner_names[OWNERS] = {"a proc", "an agent", "the controller",
+                                                "a controller that is its own agent"};
 static const size_t ceilings[OWNERS][RESOURCES] = {
-    [OF_PROC] = {90, 28, 240, 20, 40 << 10},
-    [OF_AGENT] = {42, 10, 140, 0, 24 << 10},
-    [OF_CONTROLLER] = {40, 10, 140, 0, 32 << 10},
+    [OF_PROC] = {90, 28, 240, 20, MOST_RANKS + 1, 40 << 10},
+    [OF_AGENT] = {58, 10, 140, 0, PROCS_PER_HOST + 1, 24 << 10},
+    [OF_CONTROLLER] = {40, 10, 140, 0, 1, 32 << 10},
+    [OF_LONE_CONTROLLER] = {90, 14, 160, 0, MOST_RANKS, 48 << 10},
 };
 static size_t peaks[OWNERS][RESOURCES];
 
@@ -76,7 +80,8 @@ static void process_measure(pid_t pid, size_t held[RESOURCES])
     FILE *maps = process_file(pid, "maps");
     while (maps && fgets(line, sizeof line, maps)) {
         held[MAPPINGS] += !SANITIZED;
-        held[SHARED_MAPPINGS] += strstr(line, "memfd:") != NULL;
+        if (strstr(line, "memfd:"))
+            held[strstr(line, "covey-ring") ? RINGS : SHARED_MAPPINGS]++;
     }
     if (maps)
         fclose(maps);
@@ -86,10 +91,11 @@ static void process_measure(pid_t pid, size_t held[RESOURCES])
 static size_t processes_list(pid_t pids[], owner owners[])
 {
     size_t listed = 0;
+    owner controller = board->one_host ? OF_LONE_CONTROLLER : OF_CONTROLLER;
     for (uint32_t i = 0; i <= MOST_RANKS + MOST_HOSTS; i++) {
         process each =
             i <= CONTROLLER ? stage.ranks[i].proc : stage.hosts[i - CONTROLLER - 1].agent;
-        owners[listed] = i < CONTROLLER ? OF_PROC : i == CONTROLLER ? OF_CONTROLLER : OF_AGENT;
+        owners[listed] = i < CONTROLLER ? OF_PROC : i == CONTROLLER ? controller : OF_AGENT;
         pids[listed] = each.pid;
         listed += process_lives(each);
     }
@@ -134,6 +140,7 @@ const char *census_of_leaks(void)
             size_t *peak = &peaks[owners[i]][what];
             *peak = held[i][what] > *peak ? held[i][what] : *peak;
         }
+        board->tallies[TALLY_RINGS] += held[i][RINGS];
         count(TALLY_CENSUSES);
     }
     return NULL;

@@ -196,7 +196,7 @@ static bool host_claim(uint32_t rank)
 {
     uint32_t host = rank / PROCS_PER_HOST, most = board->hosts > 3 ? board->hosts - 2 : 1;
     host_state *state = &stage.hosts[host];
-    if (!stage.may_lose_hosts || !stage.may_start_long || hosts_struck >= most ||
+    if (board->one_host || !stage.may_lose_hosts || !stage.may_start_long || hosts_struck >= most ||
         host == board->trainer_host || host == stage.elder / PROCS_PER_HOST || state->cut ||
         is_stopped(state->agent))
         return false;
@@ -232,7 +232,7 @@ static bool agent_freeze(uint32_t rank)
 static bool cut_briefly(uint32_t rank)
 {
     uint32_t host = board->softroce ? 0 : rank / PROCS_PER_HOST;
-    covey_duration length = stage.hosts[host].cut ? 0 : short_length();
+    covey_duration length = stage.hosts[host].cut || board->one_host ? 0 : short_length();
     if (!length)
         return false;
     length = board->softroce && length > SHORT_FABRIC_CUT ? SHORT_FABRIC_CUT : length;

@@ -59,7 +59,8 @@ static void rank_follow(uint32_t rank)
     state->proc = process_find(pid, stage.board_path);
     state->harm.earliest = 0;
     state->harm.held = false;
-    host_state *host = rank == CONTROLLER ? NULL : &stage.hosts[rank / PROCS_PER_HOST];
+    host_state *host =
+        rank == CONTROLLER || board->one_host ? NULL : &stage.hosts[rank / PROCS_PER_HOST];
     if (host && !host->agent.pid && state->proc.pid)
         host->agent = process_find(board->ranks[rank].parent, "agent");
 }

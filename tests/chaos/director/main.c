@@ -7,6 +7,7 @@
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -17,6 +18,7 @@ typedef struct {
     uint64_t seed, seconds, faults;
     bool hold;
     const char *log_path;
+    const char *hosts, *links; /* NULL: left to chance for each job */
 } run_options;
 
 static uint64_t number_parse(const char *text)
@@ -28,11 +30,19 @@ static uint64_t number_parse(const char *text)
     return number;
 }
 
+static const char *choice_parse(const char *text, const char *one, const char *other)
+{
+    if (strcmp(text, one) != 0 && strcmp(text, other) != 0)
+        errx(2, "\"%s\" is neither %s nor %s", text, one, other);
+    return text;
+}
+
 static run_options options_parse(int argc, char **argv)
 {
     static const struct option known[] = {
         {"seed", required_argument, NULL, 's'},   {"seconds", required_argument, NULL, 't'},
         {"faults", required_argument, NULL, 'f'}, {"log", required_argument, NULL, 'l'},
+        {"hosts", required_argument, NULL, 'H'},  {"links", required_argument, NULL, 'L'},
         {"hold", no_argument, NULL, 'h'},         {0},
     };
     const char *seed = getenv("TEST_SEED");
@@ -46,6 +56,10 @@ static run_options options_parse(int argc, char **argv)
             options.faults = number_parse(optarg);
         else if (letter == 'l')
             options.log_path = optarg;
+        else if (letter == 'H')
+            options.hosts = choice_parse(optarg, "many", "one");
+        else if (letter == 'L')
+            options.links = choice_parse(optarg, "auto", "tcp");
         else if (letter == 'h')
             options.hold = true;
         else
@@ -98,6 +112,9 @@ static int rounds_run(const run_options *options, round_plan plan)
     while (!interrupted && !verdicts[ROUND_BROKEN] &&
            (time_now() < end || faults < options->faults || (!verdicts[ROUND_KEPT] && jobs < 3))) {
         plan.seed = dice_next(&dice);
+        plan.one_host = options->hosts ? strcmp(options->hosts, "one") == 0
+                                       : !plan.softroce && one_in(&dice, 4);
+        plan.tcp_links = options->links ? strcmp(options->links, "tcp") == 0 : one_in(&dice, 3);
         plan.is_long = ++jobs % LONG_EVERY == 0;
         plan.length = COVEY_SECONDS(plan.is_long ? 150 : dice_between(&dice, 15, 40));
         covey_duration left = end - time_now(), least = COVEY_SECONDS(5);

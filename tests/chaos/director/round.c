@@ -110,6 +110,8 @@ static void board_prepare(void)
     board->seed = plan->seed;
     board->hosts = plan->hosts;
     board->softroce = plan->softroce;
+    board->one_host = plan->one_host;
+    setenv("COVEY_LINKS", plan->tcp_links ? "tcp" : "auto", true);
     board->lease = plan->softroce ? guest_lease() : LEASE;
     board->tick = board->lease / (plan->softroce ? 24 : 60);
     board->largest_bytes = plan->softroce ? 128 << 10 : 1 << 20;
@@ -139,10 +141,13 @@ static void job_launch(void)
     faults_begin();
     char hosts[32];
     snprintf(hosts, sizeof hosts, plan->softroce ? "127.0.0.[1-%u]" : "node[1-%u]", plan->hosts);
-    event("starts a job on %s, with its trainers on host %u", hosts, board->trainer_host);
+    event("starts a job on %s, with COVEY_LINKS=%s and its trainers on host %u",
+          plan->one_host ? "this host" : hosts, getenv("COVEY_LINKS"), board->trainer_host);
     exit_status = -1;
     stage.launcher =
-        process_start(ARGS(COVEY, "run", "--hosts", hosts, JOB, plan->board_path), stage.log);
+        process_start(plan->one_host ? ARGS(JOB, plan->board_path)
+                                     : ARGS(COVEY, "run", "--hosts", hosts, JOB, plan->board_path),
+                      stage.log);
 }
 
 /* ---- Faults, and the calm after them ---- */

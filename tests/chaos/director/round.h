@@ -12,7 +12,9 @@ typedef struct {
     bool is_long; /* it keeps its hosts until near the end, and one proc for good */
     uint32_t hosts;
     bool softroce;
-    bool hold; /* a job that has broken a promise is left running, for a debugger */
+    bool one_host;  /* with as many procs, and the controller as their agent */
+    bool tcp_links; /* between the processes of a host too */
+    bool hold;      /* a job that has broken a promise is left running, for a debugger */
     const char *board_path, *log_path;
 } round_plan;
 

@@ -1,7 +1,7 @@
 /*
  * Promise 8. A stranger dials a port that one of the job's own processes listens at, and sends
  * noise, or the listener's own hello with a guess at the proof, or nothing. It must be hung up on,
- * having heard no more than a hello and a proof of zeroes.
+ * having heard no more than a hello, and a proof of zeroes or a TLS alert.
  */
 #include "conn/handshake.h"
 #include "tests/chaos/dice.h"
@@ -16,6 +16,8 @@
 #include <unistd.h>
 
 #define MOST_STRANGERS 16
+#define ALERT_RECORD 21 /* the first of an alert's bytes */
+#define ALERT_BYTES 7
 #define WHOLE_BYTES (HANDSHAKE_PREAMBLE_BYTES + HANDSHAKE_PROOF_BYTES)
 
 typedef struct {
@@ -125,8 +127,10 @@ static void stranger_review(stranger *one)
         recv(one->fd, one->heard + one->heard_bytes, sizeof one->heard - one->heard_bytes, 0);
     bool hung_up = got == 0 || (got < 0 && errno != EAGAIN);
     one->heard_bytes += got > 0 ? (size_t)got : 0;
-    if (one->heard_bytes > WHOLE_BYTES ||
-        memcmp(one->heard + HANDSHAKE_PREAMBLE_BYTES, zeroes, sizeof zeroes) != 0)
+    const uint8_t *answer = one->heard + HANDSHAKE_PREAMBLE_BYTES;
+    if (*answer == ALERT_RECORD
+            ? one->heard_bytes > HANDSHAKE_PREAMBLE_BYTES + ALERT_BYTES
+            : one->heard_bytes > WHOLE_BYTES || memcmp(answer, zeroes, sizeof zeroes) != 0)
         breach("promise 8: port %u has let a stranger in", one->port);
     if (one->heard_bytes >= HANDSHAKE_PREAMBLE_BYTES && !one->spoken)
         stranger_speak(one);

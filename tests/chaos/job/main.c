@@ -103,8 +103,11 @@ static covey_status meshes_spawn(covey_ctx *ctx)
     Setup setup = SETUP__INIT;
     COVEY_TRY(covey_weights_hub_spawn(ctx, &hub));
     covey_ref_to_message(hub, setup.hub = &hub_message);
-    char shape[16];
-    snprintf(shape, sizeof shape, "procs=%d", PROCS_PER_HOST);
+    char shape[32];
+    if (board->one_host)
+        snprintf(shape, sizeof shape, "groups=%u,procs=%d", board->hosts, PROCS_PER_HOST);
+    else
+        snprintf(shape, sizeof shape, "procs=%d", PROCS_PER_HOST);
     COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), shape, NULL, &procs));
     for (role what = 0; what < ROLES; what++) {
         COVEY_TRY(covey_mesh_spawn(
@@ -123,7 +126,7 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
     COVEY_TRY(covey_supervise(ctx, on_failure, NULL));
     COVEY_TRY(meshes_spawn(ctx));
     char selection[16];
-    snprintf(selection, sizeof selection, "hosts=%u", board->trainer_host);
+    snprintf(selection, sizeof selection, "%s=%u", host_dimension(), board->trainer_host);
     covey_mesh *trainers;
     COVEY_TRY(covey_mesh_slice(meshes[SYNCER], selection, &trainers));
     covey_future *published = NULL;

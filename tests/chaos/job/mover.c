@@ -49,7 +49,8 @@ static void on_cleanup(covey_ctx *ctx, Mover *self, covey_status status, const c
 
 static const char *backend_choose(Mover *self, uint32_t rank)
 {
-    bool same_host = board->softroce || rank / PROCS_PER_HOST == own_rank / PROCS_PER_HOST;
+    bool same_host =
+        board->softroce || board->one_host || rank / PROCS_PER_HOST == own_rank / PROCS_PER_HOST;
     if (board->softroce && !one_in(&self->seat.dice, 3))
         return "verbs";
     if (one_in(&self->seat.dice, 3))

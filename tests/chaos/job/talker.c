@@ -57,8 +57,8 @@ static audience audience_choose(Talker *self)
              step = dice_between(dice, 1, 2);
     uint32_t procs_end = dice_between(dice, proc + 1, PROCS_PER_HOST);
     char selection[64];
-    snprintf(selection, sizeof selection, "hosts=%u:%u:%u,procs=%u:%u", host, hosts_end, step, proc,
-             procs_end);
+    snprintf(selection, sizeof selection, "%s=%u:%u:%u,procs=%u:%u", host_dimension(), host,
+             hosts_end, step, proc, procs_end);
     must(covey_mesh_slice(self->listeners, selection, &to.slice));
     for (; host < hosts_end; host += step) {
         for (uint32_t each = proc; each < procs_end; each++)

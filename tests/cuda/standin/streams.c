@@ -3,6 +3,8 @@
 
 #include "base/clock.h"
 #include "rdma/gpu/kernels.h"
+#include "rdma/tensors/patch_chunk.h"
+#include "rdma/tensors/sweep_host.h"
 #include "tests/cuda/kernels.h"
 
 #include <stdlib.h>
@@ -31,8 +33,12 @@ typedef struct work {
         struct {
             const kernel_segment *list;
             unsigned count, tiles;
-            uint64_t *digest; /* NULL for a copy */
         } segments;
+        struct {
+            const patch_chunk *list;
+            unsigned count;
+        } chunks;
+        sweep_job sweep;
         struct CUevent_st event;
         kernel_atomic atomic;
         fill_job fill;
@@ -294,17 +300,6 @@ static bool run_atomic(work *self)
     return true;
 }
 
-static void run_row(const work *self, char *to, const uint8_t *from, uint64_t bytes)
-{
-    if (!self->segments.digest) {
-        memmove(reach(to, bytes, true), from, bytes);
-        return;
-    }
-    uint64_t *digest = reach(self->segments.digest, sizeof *digest, true);
-    for (uint64_t i = 0; i < bytes; i++)
-        *digest += digest_term(from[i], (uintptr_t)to + i);
-}
-
 static bool run_segments(work *self)
 {
     const kernel_segment *segment = reach(self->segments.list, sizeof *segment, true);
@@ -317,13 +312,60 @@ static bool run_segments(work *self)
             kernel_page page = {row, row};
             if (segment->pages)
                 page = *(kernel_page *)reach(segment->pages + row, sizeof page, true);
-            run_row(self, segment->to + page.to * segment->to_stride,
+            memmove(reach(segment->to + page.to * segment->to_stride, segment->bytes, true),
                     reach(segment->from + page.from * segment->from_stride, segment->bytes, true),
                     segment->bytes);
         }
     }
     if (tiles != self->segments.tiles || tiles > self->warps)
         abort();
+    return true;
+}
+
+/* Sweeps and patches are imitated by the library's loops for the host. */
+static box_walk walk_reach(const box_walk *on_gpu)
+{
+    box_walk walk = *(const box_walk *)reach(on_gpu, sizeof walk, true);
+    walk.from = reach(walk.from, 1, true);
+    walk.to = walk.to ? reach(walk.to, 1, true) : NULL;
+    return walk;
+}
+
+static bool run_sweep(work *self)
+{
+    sweep_job job = self->sweep;
+    job.owners = reach(job.owners, job.chunk_count * sizeof *job.owners, true);
+    size_t walk_count = job.owners[job.chunk_count - 1] + 1;
+    box_walk *walks = calloc(walk_count, sizeof *walks);
+    if (!walks || self->warps != (size_t)job.chunk_count * CHUNK_THREADS / KERNEL_WARP)
+        abort();
+    for (size_t i = 0; i < walk_count; i++)
+        walks[i] = walk_reach(&job.walks[i]);
+    job.walks = walks;
+    job.log_used = reach(job.log_used, sizeof *job.log_used, true);
+    job.digests = reach(job.digests, walk_count * sizeof *job.digests, true);
+    if (job.log) {
+        job.records = reach(job.records, job.chunk_count * sizeof *job.records, true);
+        job.log = reach(job.log, job.log_bytes, true);
+    }
+    chunks_sweep(&job, 0, job.chunk_count, false);
+    free(walks);
+    return true;
+}
+
+static bool run_patch(work *self)
+{
+    if (self->chunks.count > self->warps)
+        abort();
+    for (unsigned i = 0; i < self->chunks.count; i++) {
+        patch_chunk chunk = *(const patch_chunk *)reach(&self->chunks.list[i], sizeof chunk, true);
+        box_walk walk = walk_reach(chunk.walk);
+        if ((uintptr_t)chunk.changes % LOG_ALIGNMENT)
+            abort();
+        chunk.walk = &walk;
+        chunk.changes = reach(chunk.changes, log_room(chunk.length), true);
+        chunk_apply(&chunk);
+    }
     return true;
 }
 
@@ -340,7 +382,9 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 {
     static struct CUfunc_st kernels[] = {
         {"covey_copy", run_segments, sizeof(void *)},
-        {"covey_digest", run_segments, sizeof(void *)},
+        {"covey_sweep", run_sweep, sizeof(sweep_job)},
+        {"covey_record", run_sweep, sizeof(sweep_job)},
+        {"covey_patch", run_patch, sizeof(void *)},
         {"covey_atomic", run_atomic, sizeof(kernel_atomic)},
         {"test_fill", run_fill, sizeof(fill_job)},
         {"test_checksum", run_checksum, sizeof(checksum_job)},
@@ -372,8 +416,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     if (f->run == run_segments) {
         kernel.segments.count = *(unsigned *)kernelParams[1];
         kernel.segments.tiles = *(unsigned *)kernelParams[2];
-        kernel.segments.digest =
-            strcmp(f->name, "covey_digest") == 0 ? *(uint64_t **)kernelParams[3] : NULL;
     }
+    if (f->run == run_patch)
+        kernel.chunks.count = *(unsigned *)kernelParams[1];
     return give(hStream, kernel);
 }

@@ -1,0 +1,1 @@
+sources += files('extents.c', 'fetch.c', 'pool.c', 'slab.c')
