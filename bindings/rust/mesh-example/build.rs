@@ -6,11 +6,15 @@ use std::{env, process::Command};
 fn main() {
     let variable = |name| env::var_os(name).expect("cargo sets it");
     let out = PathBuf::from(variable("OUT_DIR"));
-    let generated = Command::new("protoc-c")
-        .args(["-Isrc", "src/sync.proto", "--c_out"])
-        .arg(&out)
-        .status();
-    assert!(generated.expect("cannot run protoc-c").success());
+    let generate = |compiler: &str| {
+        Command::new(compiler)
+            .args(["-Isrc", "src/sync.proto", "--c_out"])
+            .arg(&out)
+            .status()
+    };
+    // protobuf-c 1.5 retires protoc-c, but Debian installs its plugin without protoc itself.
+    let generated = generate("protoc").or_else(|_| generate("protoc-c"));
+    assert!(generated.expect("cannot run protoc or protoc-c").success());
     cc::Build::new()
         .includes(env::split_paths(&variable("DEP_COVEY_INCLUDE")))
         .include(&out)

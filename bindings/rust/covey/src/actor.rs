@@ -214,6 +214,8 @@ pub struct Failure {
     pub exit_code: i32,
     /// If a signal ended its proc.
     pub signal: i32,
+    /// Not 0 if this only reports a restart: the restart count of the rank's new actor.
+    pub restart: u64,
 }
 
 impl Failure {
@@ -230,6 +232,7 @@ impl Failure {
                 stderr_tail: ffi::text(failure.stderr_tail),
                 exit_code: failure.exit_code,
                 signal: failure.signal,
+                restart: failure.restart,
             }
         }
     }

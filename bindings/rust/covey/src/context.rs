@@ -76,6 +76,11 @@ impl Context {
         unsafe { sys::covey_rank(self.as_raw()) }
     }
 
+    /// How often its rank has been restarted or respawned before it: 0 for the first.
+    pub fn restart_count(&self) -> u32 {
+        unsafe { sys::covey_restart_count(self.as_raw()) }
+    }
+
     /// The size of that mesh.
     pub fn rank_count(&self) -> usize {
         unsafe { sys::covey_rank_count(self.as_raw()) }

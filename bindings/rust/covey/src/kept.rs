@@ -27,14 +27,16 @@ const DEADLINE_SLACK: Duration = Duration::from_millis(100);
 #[derive(Clone, PartialEq)]
 pub(crate) enum Call {
     Next,
-    /// A publish or an update.
+    /// A request of a publisher or subscriber.
     Sync {
+        request: crate::weights::Request,
         version: u64,
         subscribers: usize,
         keep: bool,
     },
     Monitor(Vec<ActorRef>),
     Stop(Vec<ActorRef>),
+    Terminate(Vec<ActorRef>),
     Kill(Vec<ActorRef>),
     Connect(Vec<u8>),
     Lookup(ActorRef, String),
@@ -95,7 +97,10 @@ impl Started {
 
     /// Nobody will read its result. An order to stop must still reach every rank.
     fn abandon(self, port: Option<&AnyThread<sys::covey_port>>) {
-        if !matches!(self.call, Call::Stop(_) | Call::Kill(_)) {
+        if !matches!(
+            self.call,
+            Call::Stop(_) | Call::Terminate(_) | Call::Kill(_)
+        ) {
             self.future.cancel();
         }
         if self.call == Call::Next {

@@ -31,6 +31,7 @@ mod tensors;
 mod transfer;
 mod transport;
 mod weights;
+mod weights_hub;
 
 pub use actor::{Actor, ActorContext, Failure, Handlers, Token};
 pub use buffer::{Buffer, Element, Private, Shared};
@@ -50,3 +51,4 @@ pub use tensors::{Block, Device, Tensors};
 pub use transfer::{Transfer, TransferOptions};
 pub use transport::{Notification, Peer, Transport, TransportOptions};
 pub use weights::{Publisher, PublisherOptions, Subscriber, SubscriberOptions, SyncOptions};
+pub use weights_hub::{CatalogEntry, WeightsHub};

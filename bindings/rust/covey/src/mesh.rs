@@ -66,6 +66,10 @@ pub struct MeshOptions<'a> {
     pub backoff: Option<Duration>,
     /// The dimensions along which ranks restart together, in new procs.
     pub restart_group: Option<&'a str>,
+    /// `restarts` counts only those of this much time before the failure. Default: all.
+    pub restart_window: Option<Duration>,
+    /// The owner also hears of each restart, as a [`Failure`](crate::Failure) with `restart` set.
+    pub report_restarts: bool,
 }
 
 /// How [`Mesh::reduce`] combines replies.
@@ -99,6 +103,13 @@ impl Context {
             return Err(Error::last(Status::INVALID));
         }
         unsafe { Mesh::copy_of(lent, self.actor_ref()) }
+    }
+
+    /// The hosts that are not lost, in the same order.
+    pub fn live_hosts(&self) -> Result<Mesh<Hosts>> {
+        Mesh::new(self.actor_ref(), |made| unsafe {
+            sys::covey_hosts_live(self.as_raw(), made)
+        })
     }
 
     /// Ends once `count` hosts have joined the job.
@@ -204,7 +215,12 @@ impl<K> Mesh<K> {
         (rank < self.size()).then(|| unsafe { sys::covey_mesh_ref(self.as_raw(), rank) }.into())
     }
 
-    /// Replaces a rank's actor or proc with a new one. Only in the owner's process.
+    /// Whether this host, or the one that this proc or actor is on, is lost.
+    pub fn host_lost(&self, rank: usize) -> bool {
+        unsafe { sys::covey_mesh_host_lost(self.as_raw(), rank) }
+    }
+
+    /// Replaces a rank's actor or proc with a new one, on a spare host if its own is lost. Only in the owner's process.
     pub fn respawn(&self, rank: usize) -> Result<()> {
         check(unsafe { sys::covey_mesh_respawn(self.as_raw(), rank) })
     }
@@ -289,6 +305,11 @@ impl Mesh<Hosts> {
 }
 
 impl Mesh<Procs> {
+    /// Ends the procs ahead of their mail, but with `COVEY_STOP_TIMEOUT` to save.
+    pub fn terminate(&self) -> Pending<()> {
+        self.end_of_all(Call::Terminate, sys::covey_mesh_terminate)
+    }
+
     /// Starts an `A` on each proc, whose program must have listed it. `ctx` owns the actors.
     pub fn spawn<A: Actor>(&self, ctx: &Context, init: &A::Init) -> Result<Mesh> {
         self.spawn_with::<A>(ctx, init, &MeshOptions::default())
@@ -320,6 +341,8 @@ impl Mesh<Procs> {
                 restarts: options.restarts,
                 backoff: options.backoff.map_or(0, ffi::duration),
                 restart_group: group.as_ptr(),
+                restart_window: options.restart_window.map_or(0, ffi::duration),
+                report_restarts: options.report_restarts,
             });
             self.spawn_on(ctx, |procs, made| unsafe {
                 sys::covey_mesh_spawn_named(procs, name.as_ptr(), &options, made)

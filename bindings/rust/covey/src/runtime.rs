@@ -16,6 +16,7 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 type Hook = Box<dyn FnMut(&Failure) -> bool + Send>;
+type SignalHook = Box<dyn FnMut(i32) -> bool + Send>;
 
 /// The C runtime, and what it points to.
 #[derive(Default)]
@@ -23,6 +24,7 @@ struct Parts {
     raw: Option<AnyThread<sys::covey_runtime>>,
     types: HashMap<TypeId, ActorType>,
     hook: Option<Arc<Mutex<Hook>>>,
+    signal_hook: Option<Arc<Mutex<SignalHook>>>,
 }
 
 pub(crate) struct Core {
@@ -79,6 +81,19 @@ unsafe extern "C" fn on_root_failure(
     }
 }
 
+unsafe extern "C" fn on_signal(
+    _: *mut sys::covey_ctx,
+    hook: *mut c_void,
+    signal: i32,
+) -> sys::covey_status {
+    let ends = ffi::callback(|| lock(unsafe { &*hook.cast::<Mutex<SignalHook>>() })(signal));
+    match ends {
+        Ok(true) => ffi::OK,
+        Ok(false) => sys::COVEY_PENDING as _,
+        Err(_) => Status::FAILED.0,
+    }
+}
+
 type Listed = Box<dyn FnOnce(&Core) -> Result<*const sys::covey_actor_type>>;
 
 /// A runtime's settings.
@@ -87,6 +102,7 @@ type Listed = Box<dyn FnOnce(&Core) -> Result<*const sys::covey_actor_type>>;
 pub struct Builder {
     types: Vec<Listed>,
     hook: Option<Hook>,
+    signal_hook: Option<SignalHook>,
     workers: u32,
     address: Option<String>,
     secret_file: Option<String>,
@@ -112,6 +128,20 @@ impl Builder {
     /// is handled. If it returns `false` or panics, the failure ends [`Runtime::ended`].
     pub fn on_failure(mut self, hook: impl FnMut(&Failure) -> bool + Send + 'static) -> Self {
         self.hook = Some(Box::new(hook));
+        self
+    }
+
+    /// Has a runtime that joins a job catch SIGTERM, SIGINT and SIGHUP, so that its ranks can save;
+    /// [`Runtime::ended`] then gives `STOPPED`. It also passes on SIGUSR1, SIGUSR2 and Ctrl-Z.
+    pub fn catch_signals(self) -> Self {
+        self.on_signal(|_| true)
+    }
+
+    /// The same, with a hook that hears of each signal first, on a thread of Covey's. After a stop
+    /// signal it returns whether to end the job now. If not, the program has `COVEY_STOP_TIMEOUT`
+    /// to end by itself.
+    pub fn on_signal(mut self, hook: impl FnMut(i32) -> bool + Send + 'static) -> Self {
+        self.signal_hook = Some(Box::new(hook));
         self
     }
 
@@ -167,17 +197,25 @@ impl Builder {
     }
 
     /// A runtime in the job that started this process, or else in a new job on this host.
-    pub fn join(self) -> Result<Runtime> {
+    pub fn join(mut self) -> Result<Runtime> {
         let address = OptionalText::new(self.address.as_deref())?;
         let secret_file = OptionalText::new(self.secret_file.as_deref())?;
         let options = options!(covey_join_options {
             address: address.as_ptr(),
             secret_file: secret_file.as_ptr()
         });
+        let signal_hook = self.signal_hook.take();
         let mut runtime = self.local()?;
         check(unsafe {
             sys::covey_runtime_join(runtime.raw.get(), &options, &mut runtime.is_proc)
         })?;
+        if let Some(hook) = signal_hook {
+            let hook = Arc::new(Mutex::new(hook));
+            let hook = Arc::as_ptr(runtime.core.parts().signal_hook.insert(hook));
+            check(unsafe {
+                sys::covey_catch_signals(runtime.root.as_raw(), Some(on_signal), hook as *mut _)
+            })?;
+        }
         Ok(runtime)
     }
 }

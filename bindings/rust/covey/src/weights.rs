@@ -4,20 +4,11 @@ use crate::error::check;
 use crate::ffi::{self, options, AnyThread, OptionalText};
 use crate::future::RawFuture;
 use crate::kept::{Call, Kept};
-use crate::{sys, ActorRef, Context, Element, Pending, Result, Tensors};
+use crate::{sys, Context, Element, Pending, Result, Tensors, WeightsHub};
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, thread};
-
-impl Context {
-    /// Starts the hub at which one model's publishers and subscribers meet, as a child of this actor.
-    pub fn spawn_weights_hub(&self) -> Result<ActorRef> {
-        let mut hub = Default::default();
-        check(unsafe { sys::covey_weights_hub_spawn(self.as_raw(), &mut hub) })?;
-        Ok(hub.into())
-    }
-}
 
 /// A publisher's settings.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,8 +28,6 @@ pub struct SubscriberOptions<'a> {
     pub spare: Option<Tensors>,
     /// Fail rather than use another backend.
     pub backend: Option<&'a str>,
-    /// Without a spare: always take the digest that a copy needs if others are to read it.
-    pub serve_latecomers: bool,
 }
 
 /// The settings of one publish or update.
@@ -94,16 +83,18 @@ impl SyncOptions {
 
 struct End(AnyThread<sys::covey_weights>, Arc<Kept>);
 
-type StartSync = unsafe extern "C" fn(
-    *mut sys::covey_weights,
-    u64,
-    *const sys::covey_sync_options,
-) -> *mut sys::covey_future;
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Request {
+    Publish,
+    RollBack,
+    Update,
+    Verify,
+}
 
 impl End {
     fn sync<T>(
         &self,
-        start: StartSync,
+        request: Request,
         version: u64,
         options: SyncOptions,
         finish: impl FnOnce(&RawFuture) -> Result<T> + Send + 'static,
@@ -125,9 +116,18 @@ impl End {
                 subscribers,
                 keep,
             });
-            unsafe { start(end.get(), version, &raw) }
+            let end = end.get();
+            unsafe {
+                match request {
+                    Request::Publish => sys::covey_weights_publish(end, version, &raw),
+                    Request::RollBack => sys::covey_weights_roll_back(end, version, &raw),
+                    Request::Update => sys::covey_weights_update(end, version, &raw),
+                    Request::Verify => sys::covey_weights_verify(end, &raw),
+                }
+            }
         };
         let call = Call::Sync {
+            request,
             version,
             subscribers,
             keep,
@@ -153,16 +153,25 @@ pub struct Publisher {
 impl Publisher {
     /// `tensors` must be of [`Context::transport`]. While another publisher has the rank, this one
     /// is refused: here if that one is in this process, and otherwise by its first publish.
-    pub fn new(
+    pub fn new<'a>(
         ctx: &Context,
-        hub: ActorRef,
+        hub: impl Into<WeightsHub<'a>>,
         tensors: Tensors,
         options: PublisherOptions,
     ) -> Result<Self> {
-        let (rank, ranks) = options.place.unwrap_or_default();
-        let options = options!(covey_publisher_options { rank, ranks });
-        let raw = ffi::output(|made| unsafe {
-            sys::covey_weights_publisher(ctx.as_raw(), hub.into(), tensors.as_raw(), &options, made)
+        let ((rank, ranks), hub) = (options.place.unwrap_or_default(), hub.into());
+        let raw = hub.lend(|model, reconnect| {
+            let options = options!(covey_publisher_options {
+                rank,
+                ranks,
+                model,
+                reconnect,
+                delta: hub.delta
+            });
+            let (ctx, hub) = (ctx.as_raw(), hub.actor.into());
+            ffi::output(|made| unsafe {
+                sys::covey_weights_publisher(ctx, hub, tensors.as_raw(), &options, made)
+            })
         })?;
         let end = End(AnyThread::new(raw), Kept::new());
         Ok(Self { end, tensors })
@@ -193,12 +202,22 @@ impl Publisher {
     /// other publish ends it, as [`withdraw`](Self::withdraw) does, which must come before a kernel
     /// changes the values.
     pub fn publish(&mut self, version: u64, options: SyncOptions) -> Pending<()> {
-        (self.end).sync(
-            sys::covey_weights_publish,
-            version,
-            options,
-            RawFuture::outcome,
-        )
+        (self.end).sync(Request::Publish, version, options, RawFuture::outcome)
+    }
+
+    /// Publishes a `version` that need not be above the earlier ones, for a trainer that has resumed
+    /// from an older checkpoint. Subscribers move back to it.
+    pub fn roll_back(&mut self, version: u64, options: SyncOptions) -> Pending<()> {
+        (self.end).sync(Request::RollBack, version, options, RawFuture::outcome)
+    }
+
+    /// The blocks whose names no subscriber took, at the last publish that every subscriber got.
+    pub fn untaken(&self) -> Vec<usize> {
+        let mut indices = vec![0; self.tensors.count()];
+        let (end, room) = (self.end.0.get(), indices.len());
+        let count = unsafe { sys::covey_weights_untaken(end, indices.as_mut_ptr(), room) };
+        indices.truncate(count);
+        indices
     }
 
     /// Ends an offer that was kept, or is still open.
@@ -216,26 +235,31 @@ pub struct Subscriber {
 
 impl Subscriber {
     /// `tensors`, and any spare, must be of [`Context::transport`].
-    pub fn new(
+    pub fn new<'a>(
         ctx: &Context,
-        hub: ActorRef,
+        hub: impl Into<WeightsHub<'a>>,
         tensors: Tensors,
         options: SubscriberOptions,
     ) -> Result<Self> {
         let group = OptionalText::new(options.group)?;
         let backend = OptionalText::new(options.backend)?;
         let ((rank, ranks), spare) = (options.place.unwrap_or_default(), options.spare);
-        let options = options!(covey_subscriber_options {
-            group: group.as_ptr(),
-            rank,
-            ranks,
-            spare: spare.as_ref().map_or(ptr::null_mut(), Tensors::as_raw),
-            backend: backend.as_ptr(),
-            serve_latecomers: options.serve_latecomers,
-        });
-        let (ctx, hub) = (ctx.as_raw(), hub.into());
-        let raw = ffi::output(|made| unsafe {
-            sys::covey_weights_subscriber(ctx, hub, tensors.as_raw(), &options, made)
+        let hub = hub.into();
+        let raw = hub.lend(|model, reconnect| {
+            let options = options!(covey_subscriber_options {
+                group: group.as_ptr(),
+                rank,
+                ranks,
+                spare: spare.as_ref().map_or(ptr::null_mut(), Tensors::as_raw),
+                backend: backend.as_ptr(),
+                model,
+                reconnect,
+                delta: hub.delta,
+            });
+            let (ctx, hub) = (ctx.as_raw(), hub.actor.into());
+            ffi::output(|made| unsafe {
+                sys::covey_weights_subscriber(ctx, hub, tensors.as_raw(), &options, made)
+            })
         })?;
         Ok(Self {
             end: End(AnyThread::new(raw), Kept::new()),
@@ -250,12 +274,18 @@ impl Subscriber {
     /// another `at_least` or deadline replaces it. To stop waiting and serve the old version, give it
     /// a [timeout](SyncOptions::timeout), or [`cancel`](Pending::cancel) it and await that.
     pub fn update(&mut self, at_least: u64, options: SyncOptions) -> Pending<u64> {
-        (self.end).sync(sys::covey_weights_update, at_least, options, |future| {
+        (self.end).sync(Request::Update, at_least, options, |future| {
             future.outcome()?;
             let mut version = 0;
             check(unsafe { sys::covey_weights_update_result(future.get(), &mut version) })?;
             Ok(version)
         })
+    }
+
+    /// Checks the served set against the publishers' digests of its version. It fails with
+    /// [`Status::CORRUPT`](crate::Status::CORRUPT), and names the tensors, if any differ.
+    pub fn verify(&mut self, options: SyncOptions) -> Pending<()> {
+        (self.end).sync(Request::Verify, 0, options, RawFuture::outcome)
     }
 
     /// The version to serve, and its set. It is whole, and stays so while it is borrowed.

@@ -159,3 +159,47 @@ fn a_proc_s_unhandled_death_ends_ended() {
     assert_eq!(totals(ctx, &probes.slice("gpus=0:3").unwrap()), [0, 1, 2]);
     assert_fails(runtime.shutdown(), Status::PEER_LOST, "probe rank 3");
 }
+
+#[test]
+fn restarts_are_reported_and_procs_terminate() {
+    let (runtime, procs, heard) = match job("meshes::restarts_are_reported_and_procs_terminate") {
+        Some(job) => job,
+        None => return,
+    };
+    let ctx = runtime.root();
+    let options = MeshOptions {
+        restarts: 1,
+        report_restarts: true,
+        ..Default::default()
+    };
+    let probes = procs.spawn_with::<Probe>(ctx, &Add { amount: 1 }, &options);
+    let probes = probes.unwrap();
+    assert_eq!(totals(ctx, &probes), [1, 2, 3, 4]);
+    procs.respawn(2).unwrap();
+    let failure = heard.recv().unwrap();
+    assert_eq!((failure.rank, failure.restart), (Some(2), 1));
+    assert_eq!(totals(ctx, &probes), [1, 2, 3, 4]);
+    assert!(!probes.host_lost(2) && ctx.live_hosts().unwrap().size() == 1);
+    procs.terminate().wait().unwrap();
+    assert!(heard.try_recv().is_err());
+}
+
+/// In a process of its own, since signals belong to a whole process.
+#[test]
+fn a_stop_signal_runs_the_hook_and_ends_the_runtime() {
+    if std::env::var_os("CATCHES_SIGNALS").is_none() {
+        let name = "meshes::a_stop_signal_runs_the_hook_and_ends_the_runtime";
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = again.args(["--exact", name]).env("CATCHES_SIGNALS", "1");
+        let output = output.output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
+        return;
+    }
+    let (signals, heard) = channel();
+    let builder = Runtime::builder().on_signal(move |signal| signals.send(signal).is_ok());
+    let runtime = builder.join().unwrap();
+    let mut kill = std::process::Command::new("sh");
+    assert!(kill.args(["-c", "kill $PPID"]).status().unwrap().success());
+    assert_fails(runtime.ended().wait(), Status::STOPPED, "terminated");
+    assert_eq!(heard.try_recv(), Ok(15));
+}

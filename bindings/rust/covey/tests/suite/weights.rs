@@ -1,6 +1,6 @@
 use crate::{assert_fails, block_on};
 use covey::{Block, Device, Publisher, PublisherOptions, Runtime, Status, Subscriber};
-use covey::{SubscriberOptions, SyncOptions, Tensors, Transport};
+use covey::{SubscriberOptions, SyncOptions, Tensors, Transport, WeightsHub};
 use std::time::Duration;
 
 /// One of `ranks` parts of a 2 x 4 tensor.
@@ -120,10 +120,7 @@ fn a_rank_has_one_publisher_until_that_is_dropped() {
     let (ctx, ready) = (runtime.root(), SyncOptions::new().no_stream());
     let (transport, hub) = (ctx.transport().unwrap(), ctx.spawn_weights_hub().unwrap());
     let publisher = || Publisher::new(ctx, hub, part(&transport, 0, 0, 1), Default::default());
-    let options = SubscriberOptions {
-        serve_latecomers: true,
-        ..Default::default()
-    };
+    let options = SubscriberOptions::default();
     let mut subscriber = Subscriber::new(ctx, hub, part(&transport, 0, 1, 2), options).unwrap();
     for version in 1..=20 {
         let mut only = publisher().unwrap();
@@ -134,4 +131,39 @@ fn a_rank_has_one_publisher_until_that_is_dropped() {
         publish.wait().unwrap();
         assert_eq!(four(subscriber.current().unwrap().1), [version as i32; 4]);
     }
+}
+
+#[test]
+fn a_named_model_is_listed_widened_verified_and_rolled_back() {
+    let runtime = Runtime::builder().join().unwrap();
+    let (ctx, plain) = (runtime.root(), SyncOptions::new());
+    let transport = ctx.transport().unwrap();
+    let successor = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = successor.local_addr().unwrap().to_string();
+    let hub = WeightsHub::from(ctx.spawn_weights_hub().unwrap());
+    let hub = hub.model("policy").delta(true).reconnect(&address, "hub");
+    let blocks = ["w", "value_head"].map(|name| Block::new::<f32>(name, &[4]).unwrap());
+    let trained = Tensors::new(&transport, &blocks, Device::Host).unwrap();
+    let wide = [Block::new::<f64>("w", &[4]).unwrap()];
+    let served = Tensors::new(&transport, &wide, Device::Host).unwrap();
+    let mut publisher = Publisher::new(ctx, hub, trained, Default::default()).unwrap();
+
+    let catalog = ctx.weights_catalog(hub, Duration::from_secs(60));
+    let catalog = catalog.wait().unwrap();
+    let listed: Vec<_> = catalog.iter().map(|t| (&*t.name, &*t.shape)).collect();
+    assert_eq!(listed, [("w", &[4][..]), ("value_head", &[4][..])]);
+
+    let mut subscriber = Subscriber::new(ctx, hub, served, Default::default()).unwrap();
+    for (version, value) in [(9, 0.5), (3, 0.25)] {
+        publisher.copy_from(0, &[value as f32; 4]).unwrap();
+        let publish = publisher.roll_back(version, plain.subscribers(1));
+        while subscriber.update(0, plain).wait().unwrap() != version {}
+        publish.wait().unwrap();
+        subscriber.verify(plain).wait().unwrap();
+        let mut values = [0f64; 4];
+        let (_, set) = subscriber.current().unwrap();
+        set.copy_to(0, &mut values).unwrap();
+        assert_eq!(values, [value; 4]);
+    }
+    assert_eq!(publisher.untaken(), [1]);
 }
