@@ -14,6 +14,7 @@ repeats(_) -> 3.
 ns_each(Count, Work) -> element(1, timer:tc(Work)) * 1000 / Count.
 
 prepare(pingpong) -> round_trips(spawn(fun echo/0), 0, 1000000);
+prepare(host_pingpong) -> prepare(remote_pingpong); % two nodes have only TCP between them
 prepare(remote_pingpong) -> round_trips(spawn(other_node(), actors, echo, []), <<0:512>>, 20000);
 prepare(counting) -> floods(node(), 3000000);
 prepare(remote_counting) -> floods(other_node(), 300000);

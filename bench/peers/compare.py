@@ -54,9 +54,19 @@ def place(workload: str) -> list[str | Path]:
     return [HERE / "isolated"]
 
 
+def needs_torch(target: Target) -> bool:
+    return target.workload.startswith(("sync_", "gpu_cast"))
+
+
+def is_python(target: Target) -> bool:
+    """Covey's package is then installed and run as a peer is."""
+    return target.workload.startswith("py_") or needs_torch(target)
+
+
 def measure_covey(covey: Path, target: Target) -> dict[str, float]:
     """Covey's figure and its floor's."""
-    names = {target.workload: "covey"} | ({target.floor: target.floor} if target.floor else {})
+    floors = [floor for floor in (target.floor, *target.beside) if floor]
+    names = {target.workload: "covey"} | {floor: floor for floor in floors}
     workloads = [name for name in names if not name.startswith(f"{target.workload}_")]
     figures = {}
     output = run(*place(target.workload), covey, "bench", "--json", *workloads)
@@ -75,7 +85,7 @@ class Peers:
         self.faults: dict[str, str] = {}
 
     def install(self, peer: str) -> None:
-        print(f"bench: installing {PEERS[peer]}, unless it is there", file=sys.stderr)
+        print(f"bench: installing {report.label(peer)}, unless it is there", file=sys.stderr)
         try:
             self.versions[peer] = run(HERE / "peer", "install", peer, timeout=None).split()[-1]
         except NotMeasured as error:
@@ -99,7 +109,7 @@ def measure(covey: Path, target: Target, chosen: list[str], peers: Peers) -> Res
     samples: dict[str, list[float]] = {}
     for contender in everybody + deciders * (target.rounds - 1):
         try:
-            if contender == "covey":
+            if contender == "covey" and not is_python(target):
                 figures = measure_covey(covey, target)
             else:
                 figures = {contender: peers.measure(contender, target.workload)}
@@ -185,12 +195,18 @@ def main() -> int:
     for peer in arguments.peers:
         if any(peer in target.peers for target in targets):
             peers.install(peer)
+    if any(map(is_python, targets)):
+        peers.install("covey")
+    if any(map(needs_torch, targets)):
+        peers.install("pytorch")
     if arguments.install:
         for peer, outcome in (peers.versions | peers.faults).items():
-            print(PEERS[peer], outcome)
+            print(report.label(peer), outcome)
         return 1 if peers.faults else 0
 
     results = [measure(covey, target, arguments.peers, peers) for target in targets]
+    for own in ("covey", "whole", "pytorch"):
+        peers.versions.pop(own, None)
     table = report.markdown(results, machine(), peers.versions)
     (arguments.out / "performance.md").write_text(table)
     (arguments.out / "performance.svg").write_text(report.chart(results))

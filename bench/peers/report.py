@@ -39,13 +39,15 @@ def verdict(result: Result) -> tuple[str, bool | None]:
     if target.limit is not None:
         covey = result.figures.get("covey")
         return f"{number(target.limit)} at most", None if covey is None else covey <= target.limit
-    words = f"{target.factor:.3g}x {'floor' if target.floor else 'best peer'}"
-    reached = ratio(result, target.floor or best_peer(result))
+    other = "floor" if target.floor else label(target.rival) if target.rival else "best peer"
+    words = f"{target.factor:.3g}x {other}"
+    reached = ratio(result, target.floor or target.rival or best_peer(result))
     if reached is None:
         return words, None
     if reached < target.factor:
         return words, False
-    return words, True if target.floor or set(target.peers) <= set(result.figures) else None
+    decided = target.floor or target.rival or set(target.peers) <= set(result.figures)
+    return words, True if decided else None
 
 
 def table_row(result: Result) -> list[str]:
@@ -60,7 +62,7 @@ def table_row(result: Result) -> list[str]:
         number(result.figures["covey"]) if "covey" in result.figures else "not run",
         shown(target.peers),
         times(ratio(result, best_peer(result))),
-        shown((target.floor,)),
+        shown((target.floor, *target.beside)),
         times(ratio(result, target.floor)),
         words,
         {True: "yes", False: "**no**", None: "unknown"}[met],

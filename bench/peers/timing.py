@@ -4,6 +4,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 BLOCK_BYTES = 256 << 20
 REPEATS = 3
@@ -32,3 +33,17 @@ def print_ns(count: int, work: Callable[[], object]) -> None:
 
 def print_gbps(work: Callable[[], object]) -> None:
     print(*(BLOCK_BYTES / ns for ns in times_each(2, work)), sep="\n", flush=True)
+
+
+def print_tensor_calls(total: Callable[[Any, int], int]) -> None:
+    """`total(array, step)` has an actor sum every `step`th element of a 64 MiB argument."""
+    import numpy as np
+
+    array, step = np.arange(8 << 20, dtype=np.int64), 1 << 16
+    assert total(array, 1) == array.sum()
+
+    def call() -> None:
+        array[::step] += 1
+        assert total(array, step) == array[::step].sum()
+
+    print_ns(10, call)

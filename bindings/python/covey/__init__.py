@@ -1,17 +1,51 @@
 """One-sided tensor transfers and weight sync between processes and GPUs. See docs/python.md."""
 
-from . import _native
-from ._dlpack import Tensor
-from ._errors import Error, Status
-from ._future import Future
-from ._hub import Hub
-from ._memory import Grant, Memory, RemoteBuffer, View
-from ._plan import Pages, Plan, PlanFuture, Range, Route, Stride
-from ._state import Model, Shard, StateDict
-from ._transport import Notification, Transport
-from ._weights import Publisher, Report, Subscriber
+import importlib
+from typing import TYPE_CHECKING
 
-__version__ = _native.decode(_native.lib.covey_version())
+if TYPE_CHECKING:
+    from ._dlpack import Tensor
+    from ._errors import Error, Status
+    from ._future import Future
+    from ._hub import Hub, TensorInfo
+    from ._layout import record_layout
+    from ._memory import Grant, Memory, RemoteBuffer, View
+    from ._plan import Pages, Plan, PlanFuture, Range, Route, Stride
+    from ._state import Model, Shard, StateDict
+    from ._transport import Notification, Transport
+    from ._weights import Publisher, Report, Subscriber
+
+    __version__: str
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports at first use, so that a proc of covey.actor starts without any of this."""
+        if name == "__version__":
+            native = importlib.import_module("._native", __name__)
+            return native.decode(native.lib.covey_version())
+        for home in _HOMES if name in __all__ else ():
+            module = importlib.import_module(home, __name__)
+            if hasattr(module, name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
+
+# The modules above, with the lightest first.
+_HOMES = (
+    "._errors",
+    "._dlpack",
+    "._future",
+    "._hub",
+    "._layout",
+    "._memory",
+    "._plan",
+    "._state",
+    "._transport",
+    "._weights",
+)
 
 __all__ = [
     "Error",
@@ -35,6 +69,8 @@ __all__ = [
     "Stride",
     "Subscriber",
     "Tensor",
+    "TensorInfo",
     "Transport",
     "View",
+    "record_layout",
 ]

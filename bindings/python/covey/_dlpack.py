@@ -1,13 +1,19 @@
 """Borrows a tensor's memory through DLPack."""
 
+import contextlib
 import ctypes
+import functools
+import itertools
+import operator
 import sys
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ._errors import Error, Status
-from ._torch import check_plain, is_torch
+from ._torch import check_plain, is_torch, torch_tensors
 
 _READ_ONLY, _COPIED, _PADDED = 1, 2, 4
+_CUDA, _CUDA_MANAGED = 2, 13
 
 
 class Tensor(Protocol):
@@ -76,19 +82,59 @@ def _export(tensor: Any) -> object:
     return _ask(tensor)
 
 
-def place_of(tensor: Any) -> object:
-    """Equal for as long as the tensor is the same view of the same addresses."""
+_DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
+
+
+def describes_memory(tensor: Any) -> bool:
+    """Whether its address and form say all that DLPack would."""
+    return is_torch(tensor) or type(tensor) is getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def _torch_addresses(tensors: Sequence[Any]) -> list[int]:
+    return list(map(sys.modules["torch"].Tensor.data_ptr, tensors))
+
+
+def _torch_forms(tensors: Sequence[Any]) -> Iterator[Hashable]:
+    kind = sys.modules["torch"].Tensor
+    questions = (type, kind.size, kind.stride, _DTYPE, _DEVICE, kind.is_neg, kind.is_conj)
+    return zip(*(map(question, tensors) for question in questions), strict=True)
+
+
+def place_of(tensor: Any) -> tuple[int, Hashable]:
+    """Its address and its form, which stay equal while it is the same view of the same memory.
+
+    Two tensors have one form only if DLPack would describe them alike, but for their addresses.
+    """
     if is_torch(tensor):
         try:
-            address, strides = tensor.data_ptr(), tensor.stride()
-            lazily = tensor.is_neg() or tensor.is_conj()
+            return tensor.data_ptr(), next(_torch_forms([tensor]))
         except (RuntimeError, ValueError):  # check_plain() will say what it is
-            return None
-        return type(tensor), address, tensor.shape, strides, tensor.dtype, lazily
+            return 0, id(tensor)
     for protocol in ("__cuda_array_interface__", "__array_interface__"):
         if interface := getattr(tensor, protocol, None):
-            return list(map(interface.get, ("data", "shape", "strides", "typestr")))
-    return id(tensor)
+            address, read_only = interface["data"]
+            layout = tuple(interface["shape"]), tuple(interface.get("strides") or ())
+            unshared = None if describes_memory(tensor) else address
+            kind: Any = type(tensor)
+            return address, (kind, *layout, interface["typestr"], read_only, unshared)
+    return 0, id(tensor)
+
+
+def addresses_of(tensors: Sequence[Any]) -> list[int]:
+    """As place_of() gives them, but quickly."""
+    if torch_tensors(tensors) is tensors:
+        with contextlib.suppress(RuntimeError, ValueError):
+            return _torch_addresses(tensors)
+    return [place_of(tensor)[0] for tensor in tensors]
+
+
+def forms_of(tensors: Sequence[Any]) -> list[Hashable]:
+    """Likewise. Equal forms are one object."""
+    known: dict[Hashable, Hashable] = {}
+    if torch_tensors(tensors) is tensors:
+        with contextlib.suppress(RuntimeError, ValueError):
+            return list(map(known.setdefault, *itertools.tee(_torch_forms(tensors))))
+    return [known.setdefault(form, form) for _, form in map(place_of, tensors)]
 
 
 class Export:
@@ -119,6 +165,10 @@ class Export:
             )
         self.read_only = bool(versioned.flags & _READ_ONLY)
         self.managed = _Managed(versioned.tensor)
+
+    @functools.cached_property
+    def on_gpu(self) -> bool:
+        return self.managed.tensor.device[0] in (_CUDA, _CUDA_MANAGED)
 
     @property
     def values_per_element(self) -> int:

@@ -2,33 +2,74 @@
 
 import ctypes
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
+from . import _dtensor, _runtime
 from . import _native as c
+from ._end import End
 from ._errors import Error, Status
-from ._future import Future
+from ._future import Future, interruptible, nothing
 from ._lifetime import Resource, lock
 from ._native import lib
-from ._state import Model
+from ._state import Look, Model, Rename, Source
 from ._weights import Publisher, Subscriber
 
 _REF_DESCRIPTOR = ctypes.byref(ctypes.c_char.in_dll(lib, "covey__ref__descriptor"))
+_TENSORS_DESCRIPTOR = ctypes.byref(ctypes.c_char.in_dll(lib, "covey__tensors__descriptor"))
+
+
+class TensorInfo(NamedTuple):
+    """A whole tensor, as the publishers have it."""
+
+    dtype: str  # as safetensors names it, such as 'BF16'
+    shape: tuple[int, ...]
 
 
 def _ref(future: int) -> Any:
     return lib.covey_ref_from_message(lib.covey_future_reply(future, 0, _REF_DESCRIPTOR))
 
 
-class Hub(Resource):
-    """Where one model's publishers and subscribers meet. One process listens; others connect.
+def _catalog(future: int) -> dict[str, TensorInfo]:
+    reply = c.TensorsMessage.from_address(lib.covey_future_reply(future, 0, _TENSORS_DESCRIPTOR))
+    catalog = {}
+    for block in map(c.BlockMessage.from_address, reply.blocks[: reply.n_blocks]):
+        shape = block.whole[: block.n_whole] or block.shape[: block.n_shape]
+        dtype = c.decode(lib.covey_dtype_name(block.dtype))
+        catalog[os.fsdecode(block.name)] = TensorInfo(dtype, tuple(shape))
+    return dict(sorted(catalog.items()))
 
-    All of them need the same `secret_file` (default: COVEY_SECRET_FILE). `advertise` is the
-    address at which other hosts reach this process (default: COVEY_ADDRESS).
+
+def _delta(delta: bool | None) -> int:
+    if delta is not None and not isinstance(delta, bool):
+        raise TypeError(f"delta is {delta!r}, not None, True or False")
+    return {None: c.DELTA_AUTO, True: c.DELTA_ALWAYS, False: c.DELTA_NEVER}[delta]
+
+
+def _ranks(
+    rank: int | None, ranks: int | None, process_group: Any, look: Look
+) -> tuple[int, int, Any]:
+    """The rank, the number of ranks, and the process group that they came from, if any.
+
+    Plain tensors say nothing of other ranks: under DDP, one may well publish for all.
     """
+    if rank is not None or ranks is not None:
+        if process_group is not None:
+            raise Error(Status.INVALID, "give `rank` and `ranks`, or `process_group`, but not both")
+        ranks = 1 if ranks is None else ranks
+        return c.unsigned(rank or 0, "rank"), c.unsigned(ranks, "ranks"), None
+    if process_group is None and look.distributed:
+        process_group = _dtensor.world()
+    if process_group is None:
+        return 0, 1, None
+    return *_dtensor.place_in(process_group), process_group
+
+
+class Hub(Resource):
+    """Where publishers and subscribers meet. It can be pickled, and so passed to actors."""
 
     def __init__(
         self,
-        address: str,
+        address: str | None = None,
         *,
         listen: bool = False,
         name: str = "weights",
@@ -36,89 +77,206 @@ class Hub(Resource):
         advertise: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Starts the hub at "host:port" if `listen`, and otherwise waits for it there."""
-        if not address.rpartition(":")[2].isdigit():
+        """Starts the hub at "host:port" if `listen`, and otherwise waits for it there.
+
+        Programs that were started apart need the same `secret_file` (default: COVEY_SECRET_FILE).
+        `advertise` is the address at which other hosts reach this process (default:
+        COVEY_ADDRESS). A job has both already. With no address, this starts a hub for its actors.
+        """
+        if address is not None and not address.rpartition(":")[2].isdigit():
             raise Error(Status.INVALID, f"the address is {address!r}, not 'host:port'")
-        join = c.options(
-            c.JoinOptions, address=c.encode(advertise), secret_file=c.encode(secret_file)
-        )
-        self.address = address  # with the port in use, if it was 0
-        self._ref = c.Ref()
-        super().__init__(None, c.create(lib.covey_runtime_create, None))
+        if address is None and (secret_file or advertise):
+            raise Error(Status.INVALID, "a hub with no address uses its job's secret and address")
+        secret_file = os.path.abspath(secret_file) if secret_file else None
+        self.__setstate__((address or "", name, secret_file, b""))
+        self._attach(advertise)
         try:
-            c.check(lib.covey_runtime_join(self._address, join, None))
-            self._transport = c.create(lib.covey_transport_of, self._root())
-            if listen:
-                self._listen(name)
+            if listen or address is None:
+                self._start()
             else:
-                self._connect(name, c.nanoseconds(timeout))
-        except BaseException:
+                self._find(c.nanoseconds(timeout))
+        except BaseException as error:
             self.close()
+            if isinstance(error, Error) and "random secret" in error.message:
+                hint = "; or start a covey.Hub() with no address, and pass it to your actors"
+                raise Error(error.status, error.message + hint) from None
             raise
 
-    def _root(self) -> int:
-        return int(lib.covey_runtime_root(self._live()))
+    # ---- Finding it ----
 
-    def _listen(self, name: str) -> None:
-        port = ctypes.c_uint16()
-        c.check(lib.covey_weights_hub_spawn(self._root(), ctypes.byref(self._ref)))
-        c.check(lib.covey_publish(self._root(), c.encode(name), self._ref))
-        c.check(lib.covey_listen(self._root(), c.encode(self.address), ctypes.byref(port)))
-        if self.address.endswith(":0"):
-            self.address = f"{self.address[:-2]}:{port.value}"
+    def __reduce__(self) -> Any:
+        state = self.address, self._name, self._secret_file, bytes(self._ref)
+        return object.__new__, (Hub,), state
 
-    def _connect(self, name: str, timeout: int) -> None:
-        root, address = self._root(), c.encode(self.address)
-        service = Future(lib.covey_connect, (root, address, timeout), _ref).wait()
-        self._ref = Future(lib.covey_lookup, (root, service, c.encode(name), timeout), _ref).wait()
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """A copy joins at its first use, so that a message which carries it costs nothing."""
+        self.address: str = state[0]  # with the port in use, if it was 0; empty if there is none
+        self._name, self._secret_file = state[1:3]
+        self._ref = c.Ref.from_buffer_copy(state[3]) if state[3] else c.Ref()
+        self._runtime: _runtime.Runtime | None = None
+        self._runs_here = self._owns_runtime = False
+        self._publishers: dict[tuple[str | None, int], End] = {}  # by model and rank
+        self._address, self._children, self._siblings = 0, {}, {}
 
-    def publisher(self, state_dict: Model, *, rank: int = 0, ranks: int = 1) -> Publisher:
+    def _attach(self, advertise: str | None) -> _runtime.Runtime:
+        alone = self._secret_file or advertise or not _runtime.is_in_job()
+        if self.address and alone:
+            self._runtime, self._owns_runtime = _runtime.start(self._secret_file, advertise), True
+        else:
+            self._runtime = _runtime.of_job(with_actors=not self.address)
+        super().__init__(self._runtime.owner, self._runtime.transport)
+        return self._runtime
+
+    def _joined(self) -> _runtime.Runtime:
+        with lock:
+            own_address = (
+                _runtime.job_address() if self._secret_file and not self._runtime else None
+            )
+            runtime = self._runtime or self._attach(own_address)
+            self._live()
+            return runtime
+
+    def _start(self) -> None:
+        runtime = self._joined()
+        c.check(lib.covey_weights_hub_spawn(runtime.caller(), ctypes.byref(self._ref)))
+        self._runs_here = True
+        if self.address:
+            c.check(lib.covey_publish(runtime.caller(), c.encode(self._name), self._ref))
+            self.address = runtime.listen(self.address)
+
+    def _ask(self, function: Any, result: Any, *arguments: Any) -> Any:
+        with lock:
+            future = Future(function, (self._joined().caller(), *arguments), result)
+        return future.wait()
+
+    def _find(self, timeout: int) -> None:
+        service = self._ask(lib.covey_connect, _ref, c.encode(self.address), timeout)
+        self._ref = self._ask(lib.covey_lookup, _ref, service, c.encode(self._name), timeout)
+
+    def _reconnect(self) -> Any:
+        """Where an end looks for this hub's successor."""
+        if self._runs_here or not self.address:
+            return None
+        return ctypes.pointer(c.HubAddress(c.encode(self.address), c.encode(self._name)))
+
+    # ---- Using it ----
+
+    @interruptible
+    def catalog(
+        self, model: str | None = None, *, timeout: float | None = None
+    ) -> dict[str, TensorInfo]:
+        """The publishers' tensors, by name. It waits until every rank has a publisher."""
+        duration = c.nanoseconds(timeout)
+        if self._reconnect():  # the hub may have been restarted
+            self._find(duration)
+        name = c.encode(model)
+        try:
+            return dict(self._ask(lib.covey_weights_catalog, _catalog, self._ref, name, duration))
+        except Error as error:
+            if error.status != Status.DEADLINE:
+                raise
+            which = f"model {model!r}" if model else "the model"
+            raise Error(
+                Status.DEADLINE, f"the catalog timed out: a rank of {which} has no publisher"
+            ) from error
+
+    def _open(self, function: Any, looks: list[Look], struct: Any, **options: Any) -> End:
+        runtime = self._joined()
+
+        def opener(sets: list[int]) -> int:
+            spare = {"spare": sets[1]} if len(sets) > 1 else {}
+            given = c.options(struct, reconnect=self._reconnect(), **spare, **options)
+            return c.create(function, runtime.caller(), self._ref, sets[0], given)
+
+        return End(self, runtime.transport, looks, opener, filled=struct is c.SubscriberOptions)
+
+    def publisher(
+        self,
+        state_dict: Model,
+        *,
+        model: str | None = None,
+        rename: Rename | None = None,
+        rank: int | None = None,
+        ranks: int | None = None,
+        process_group: Any = None,
+        delta: bool | None = None,
+    ) -> Publisher:
         """Takes a module, a function that gives a state_dict, or a state_dict.
 
-        Each publish looks at it again, and offers the very tensors that it has then, with no copy.
+        Each publish looks at it again, and offers the very tensors that it has then. `model` says
+        which of the hub's models it is. The ranks are those of `process_group`, which for DTensors
+        is the world by default; otherwise there is one.
         """
-        options = c.options(
-            c.PublisherOptions, rank=c.unsigned(rank, "rank"), ranks=c.unsigned(ranks, "ranks")
+        source = Source(state_dict, rename, published=True)
+        look = source.look()
+        rank, ranks, _ = _ranks(rank, ranks, process_group, look)
+        before = self._publishers.get((model, rank))
+        if before and before.dropped:  # it may have stayed for the sake of its offer
+            before.close()
+        end = self._publishers[model, rank] = self._open(
+            lib.covey_weights_publisher,
+            [look],
+            c.PublisherOptions,
+            model=c.encode(model),
+            rank=rank,
+            ranks=ranks,
+            delta=_delta(delta),
         )
-
-        def open_end(sets: list[int]) -> int:
-            return c.create(lib.covey_weights_publisher, self._root(), self._ref, sets[0], options)
-
-        return Publisher(self, self._transport, [state_dict], open_end)
+        return Publisher([source], end)
 
     def subscriber(
         self,
         state_dict: Model,
         *,
+        model: str | None = None,
+        rename: Rename | None = None,
         spare: Model | None = None,
         group: str | None = None,
-        rank: int = 0,
-        ranks: int = 1,
+        rank: int | None = None,
+        ranks: int | None = None,
+        process_group: Any = None,
         backend: str | None = None,
-        serve_latecomers: bool = False,
+        delta: bool | None = None,
     ) -> Subscriber:
         """Takes what publisher() does. Updates fill its tensors, or take turns with `spare`'s.
 
-        The `ranks` subscribers that name the same `group` switch versions together.
+        The `ranks` subscribers that name the same `group` switch versions together, and so do
+        those of a process group.
         """
-
-        def open_end(sets: list[int]) -> int:
-            options = c.options(
-                c.SubscriberOptions,
-                group=c.encode(group),
-                rank=c.unsigned(rank, "rank"),
-                ranks=c.unsigned(ranks, "ranks"),
-                spare=None if spare is None else sets[1],
-                backend=c.encode(backend),
-                serve_latecomers=serve_latecomers,
-            )
-            return c.create(lib.covey_weights_subscriber, self._root(), self._ref, sets[0], options)
-
         models = [state_dict] if spare is None else [state_dict, spare]
-        return Subscriber(self, self._transport, models, open_end)
+        sources = [Source(each, rename) for each in models]
+        looks = [source.look() for source in sources]
+        for source, look in zip(sources, looks, strict=True):
+            source.check_fillable(look)
+        rank, ranks, process_group = _ranks(rank, ranks, process_group, looks[0])
+        if group is None and process_group is not None and ranks > 1:
+            group = _dtensor.name_of(process_group)
+        end = self._open(
+            lib.covey_weights_subscriber,
+            looks,
+            c.SubscriberOptions,
+            model=c.encode(model),
+            group=c.encode(group),
+            rank=rank,
+            ranks=ranks,
+            backend=c.encode(backend),
+            delta=_delta(delta),
+        )
+        return Subscriber(sources, end)
+
+    # ---- Closing ----
+
+    def _discard(self) -> None:
+        self._take()
 
     def close(self) -> None:
         """Closes its publishers and subscribers, and stops the hub if it runs here."""
+        if not self._runtime:
+            return
+        if self._owns_runtime:
+            return self._runtime.owner.close()
+        for end in [child for child in list(self._children) if isinstance(child, End)]:
+            end.close()
         with lock:
-            runtime = self._take()
-        lib.covey_runtime_destroy(runtime)
+            if self._take() and self._runs_here:
+                Future(lib.covey_stop, (self._runtime.caller(), self._ref), nothing)

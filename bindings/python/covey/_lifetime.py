@@ -5,6 +5,7 @@ one that another has freed. Nothing waits for a peer while it holds the lock.
 """
 
 import atexit
+import contextlib
 import ctypes
 import os
 import threading
@@ -31,7 +32,8 @@ ctypes.PyDLL(None).Py_IncRef(ctypes.py_object(_expected))
 def expect(action: Callable[[], object]) -> int:
     """Gives an argument for POST. Keeps `action` until that is called, and then runs it."""
     global _listener
-    with lock:
+    # No lock once the thread runs, since the garbage collector calls this from anywhere.
+    with contextlib.nullcontext() if _listener else lock:
         if not _listener:
             thread = threading.Thread(target=_listen, name="covey", daemon=True)
             thread.start()

@@ -102,7 +102,7 @@ class Memory(Resource):
         rights = _access(access)
         if export.read_only and rights & c.WRITE:
             raise Error(Status.DENIED, "the tensor is read-only, so nothing may be written to it")
-        claim = Claim([export], self._evict)
+        claim = Claim([export.tensor], [export], self._evict)
         released = expect(claim.release)
         options = c.options(
             c.BufferOptions,

@@ -1,10 +1,13 @@
 """The C library's structs and functions. tests/test_package.py holds them to the headers."""
 
+import contextlib
 import ctypes
 import numbers
 import operator
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
 from pathlib import Path
@@ -14,6 +17,7 @@ from ._errors import Error, Status
 
 READ, WRITE = 1, 2
 HOST = 0
+DELTA_AUTO, DELTA_ALWAYS, DELTA_NEVER = 0, 1, 2
 MAX_DIMS = 8
 SECRET_BYTES, BIND_BYTES, HANDLE_BYTES, PAYLOAD_BYTES = 32, 256, 320, 64
 FOREVER = 2**63 - 1
@@ -95,6 +99,18 @@ Pages = _struct(
     local_stride=c_uint64,
     remote_stride=c_uint64,
 )
+Extent = _struct("covey_extent", data=pointer, bytes=c_uint64)
+Ticket = _struct(
+    "covey_ticket",
+    memory=Handle,
+    stamps=Handle,
+    offset=c_uint64,
+    bytes=c_uint64,
+    slot=c_uint64,
+    stamp=c_uint64,
+    tag=c_uint64,
+)
+SnapshotOptions = _struct("covey_snapshot_options", size=c_size_t, readers=c_size_t, stream=pointer)
 Block = _struct(
     "covey_block",
     name=c_char_p,
@@ -115,7 +131,16 @@ TensorsOptions = _struct(
 )
 Ref = _struct("covey_ref", process=c_uint64, actor=c_uint64, host=c_uint8 * 16, port=c_uint32)
 JoinOptions = _struct("covey_join_options", size=c_size_t, address=c_char_p, secret_file=c_char_p)
-PublisherOptions = _struct("covey_publisher_options", size=c_size_t, rank=c_size_t, ranks=c_size_t)
+HubAddress = _struct("covey_hub_address", address=c_char_p, name=c_char_p)
+PublisherOptions = _struct(
+    "covey_publisher_options",
+    size=c_size_t,
+    rank=c_size_t,
+    ranks=c_size_t,
+    model=c_char_p,
+    reconnect=ctypes.POINTER(HubAddress),
+    delta=c_int32,
+)
 SubscriberOptions = _struct(
     "covey_subscriber_options",
     size=c_size_t,
@@ -124,7 +149,9 @@ SubscriberOptions = _struct(
     ranks=c_size_t,
     spare=pointer,
     backend=c_char_p,
-    serve_latecomers=c_bool,
+    model=c_char_p,
+    reconnect=ctypes.POINTER(HubAddress),
+    delta=c_int32,
 )
 SyncOptions = _struct(
     "covey_sync_options",
@@ -144,6 +171,34 @@ Report = _struct(
     time=c_int64,
     backend=c_char_p,
     relayed=c_bool,
+    delta=c_bool,
+)
+MessageBase = c_uint64 * 3
+BlockMessage = _struct(
+    "Covey__Block",
+    base=MessageBase,
+    name=c_char_p,
+    dtype=c_int32,
+    n_shape=c_size_t,
+    shape=ctypes.POINTER(c_int64),
+    n_whole=c_size_t,
+    whole=ctypes.POINTER(c_int64),
+    n_start=c_size_t,
+    start=pointer,
+    n_strides=c_size_t,
+    strides=pointer,
+    buffer=c_uint32,
+    offset=c_uint64,
+)
+TensorsMessage = _struct(
+    "Covey__Tensors",
+    base=MessageBase,
+    n_buffers=c_size_t,
+    buffers=pointer,
+    n_blocks=c_size_t,
+    blocks=ctypes.POINTER(pointer),
+    n_metadata=c_size_t,
+    metadata=pointer,
 )
 
 status, duration, text = c_int32, c_int64, c_char_p
@@ -153,10 +208,13 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_error": (text,),
     "covey_version": (text,),
     "covey_dtype_name": (text, c_int32),
+    "covey_layout_bytes": (status, pointer, pointer),
     "covey_wait_for": (status, pointer, duration),
     "covey_future_result": (status, pointer, c_size_t),
     "covey_future_cancel": (None, pointer),
+    "covey_future_retain": (pointer, pointer),
     "covey_future_release": (None, pointer),
+    "covey_future_join": (pointer, pointer, c_size_t),
     "covey_future_watch": (status, pointer, pointer, pointer),
     "covey_future_reply": (pointer, pointer, c_size_t, pointer),
     "covey_transport_create": (status, pointer, pointer),
@@ -166,6 +224,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_transport_connect": (pointer, pointer, pointer, c_size_t, duration, pointer),
     "covey_transport_connected": (c_bool, pointer, c_uint64),
     "covey_tensor_register": (status, pointer, pointer, pointer, pointer),
+    "covey_buffer_register": (status, pointer, pointer, c_uint64, pointer, pointer),
+    "covey_buffer_disown": (None, pointer),
     "covey_buffer_check": (status, pointer),
     "covey_buffer_handle": (pointer, pointer),
     "covey_buffer_drop": (pointer, pointer, duration),
@@ -193,12 +253,24 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_plan_run": (pointer, pointer, pointer),
     "covey_plan_run_some": (pointer, pointer, pointer, c_size_t, pointer),
     "covey_plan_run_pages": (pointer, pointer, pointer, pointer, c_size_t, pointer),
+    "covey_snapshot_pool_create": (status, pointer, pointer),
+    "covey_snapshot_pool_destroy": (None, pointer),
+    "covey_snapshot_pool_usage": (None, pointer, pointer, pointer),
+    "covey_snapshot_pool_window": (c_uint64, pointer),
+    "covey_snapshot_take": (pointer, pointer, pointer, c_size_t, pointer, pointer),
+    "covey_snapshot_fetch": (pointer, pointer, pointer, pointer, c_size_t, pointer),
+    "covey_snapshot_transfer": (pointer, pointer),
+    "covey_snapshot_release": (pointer, pointer, pointer),
+    "covey_cuda_device_count": (status, pointer),
     "covey_cuda_stream_wait": (status, c_int32, pointer),
     "covey_runtime_create": (status, pointer, pointer),
     "covey_runtime_destroy": (None, pointer),
     "covey_runtime_root": (pointer, pointer),
     "covey_runtime_join": (status, pointer, pointer, pointer),
     "covey_transport_of": (status, pointer, pointer),
+    "covey_self": (Ref, pointer),
+    "covey_stop": (pointer, pointer, Ref),
+    "covey_act_for": (pointer, pointer),
     "covey_listen": (status, pointer, text, pointer),
     "covey_publish": (status, pointer, text, Ref),
     "covey_connect": (pointer, pointer, text, duration),
@@ -206,19 +278,24 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_ref_from_message": (Ref, pointer),
     "covey_block_from_tensor": (status, pointer, pointer),
     "covey_tensors_create": (status, pointer, pointer, c_size_t, pointer, pointer),
+    "covey_tensors_disown": (None, pointer),
     "covey_tensors_block": (pointer, pointer, c_size_t),
     "covey_tensors_drop": (pointer, pointer, duration),
     "covey_tensors_release": (None, pointer),
     "covey_weights_hub_spawn": (status, pointer, pointer),
+    "covey_weights_catalog": (pointer, pointer, Ref, text, duration),
     "covey_weights_publisher": (status, pointer, Ref, pointer, pointer, pointer),
     "covey_weights_subscriber": (status, pointer, Ref, pointer, pointer, pointer),
     "covey_weights_replace": (pointer, pointer, pointer, pointer),
     "covey_weights_close": (pointer, pointer),
     "covey_weights_publish": (pointer, pointer, c_uint64, pointer),
+    "covey_weights_roll_back": (pointer, pointer, c_uint64, pointer),
     "covey_weights_withdraw": (None, pointer),
     "covey_weights_update": (pointer, pointer, c_uint64, pointer),
     "covey_weights_update_result": (status, pointer, pointer),
     "covey_weights_current": (pointer, pointer, pointer),
+    "covey_weights_verify": (pointer, pointer, pointer),
+    "covey_weights_untaken": (c_size_t, pointer, pointer, c_size_t),
     "covey_weights_last": (status, pointer, pointer),
 }
 
@@ -257,6 +334,20 @@ def create(function: Any, *arguments: Any) -> int:
     check(function(*arguments, ctypes.byref(made)))
     assert made.value
     return made.value
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """The threads of a runtime or transport made within this take no signal.
+
+    They run no Python, and a signal that one of them took would interrupt none of Python's waits.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def options(struct: Any, **fields: Any) -> Any:

@@ -1,19 +1,18 @@
-"""A model's tensors as a registered set, and the look that tells whether they are still there."""
+"""What a program may give as a model, and the look that turns it into named blocks."""
 
-import ctypes
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from . import _native as c
-from ._dlpack import Export, Tensor, place_of
+from ._dlpack import Tensor, addresses_of, forms_of, place_of
+from ._dtensor import Box, dtensor_types, local_boxes
 from ._errors import Error, Status
-from ._future import Future, nothing
-from ._lifetime import POST, Resource, expect, forget, lock
-from ._native import lib
-from ._storages import Claim, Evictor
-from ._streams import Gpu, gpus_of
-from ._torch import Owners, change_count
+from ._lifetime import lock
+from ._owners import Owners
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Shard:
     start: Sequence[int]
 
 
-StateDict: TypeAlias = Mapping[str, Tensor | Shard]
+# A list gives one name several blocks.
+StateDict: TypeAlias = Mapping[str, Tensor | Shard | Sequence[Tensor | Shard]]
 
 
 class Module(Protocol):
@@ -36,50 +36,193 @@ class Module(Protocol):
 
 Model: TypeAlias = Module | Callable[[], StateDict] | StateDict
 
+# From a tensor's name in the model to its name at the hub, or to None to leave it out.
+Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
+
+# What torch.compile, activation checkpointing and FSDP put into names.
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_WRAPPER = re.compile(rf"(?<![^.\0])(?:{'|'.join(map(re.escape, _WRAPPERS))})")
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts a tensor's name before what is wrong with it."""
+    try:
+        yield
+    except (Error, TypeError, BufferError) as cause:
+        status = cause.status if isinstance(cause, Error) else Status.INVALID
+        message = cause.message if isinstance(cause, Error) else cause
+        raise Error(status, f"tensor {name!r}: {message}") from cause
+
+
+def _unwrapped(names: list[str]) -> list[str]:
+    joined = "\0".join(names)
+    if not any(wrapper in joined for wrapper in _WRAPPERS):
+        return names
+    return [_WRAPPER.sub("", name) for name in names]
+
+
+def _merged(
+    old: list[str], new: list[str | None], tensors: list[Any]
+) -> tuple[str, str, str] | None:
+    """Two different whole tensors that were renamed alike: their old names, and the new one."""
+    if len(set(new)) == len(new):
+        return None
+    firsts: dict[str, int] = {}
+    for at, (name, tensor) in enumerate(zip(new, tensors, strict=True)):
+        if name is None or isinstance(tensor, Shard | list | tuple):
+            continue
+        first = firsts.setdefault(name, at)
+        if tensors[first] is not tensor and _memory(tensors[first]) != _memory(tensor):
+            return old[first], old[at], name
+    return None
+
+
+def _memory(tensor: Any) -> Hashable:
+    with _without_autograd():
+        return place_of(tensor.to_local() if isinstance(tensor, dtensor_types()) else tensor)
+
+
+def _without_autograd() -> Any:
+    torch = sys.modules.get("torch")
+    return torch.no_grad() if torch else contextlib.nullcontext()
+
 
 class Look:
-    """A model's tensors, and where each one is, at one moment."""
+    """A model's blocks, and where each one is, at one moment. Each list has an entry a block.
 
-    def __init__(self, state: StateDict) -> None:
+    A model may have tens of thousands of tensors, and is looked at for each sync. So the usual
+    case is handled a list at a time, with no Python code for each tensor.
+    """
+
+    def __init__(self, state: StateDict, rename: Rename | None) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(
                 f"a {type(state).__name__} is no state_dict: give one, a module, or a function "
                 "that returns one"
             )
         self.state = state
-        self.tensors: dict[str, Any] = dict(state)
-        self.boxes = {}
-        for name, value in state.items():
-            if isinstance(value, Shard):
-                self.tensors[name] = value.tensor
-                self.boxes[name] = tuple(value.whole), tuple(value.start)
-        self.places = dict(zip(self.tensors, map(place_of, self.tensors.values()), strict=True))
+        self.names = _unwrapped(list(state))
+        self.tensors: list[Any] = list(state.values())
+        self.merged: tuple[str, str, str] | None = None
+        if rename is not None:
+            self._rename(rename)
+        self.boxes: list[Box | None] = [None] * len(self.names)
+        self.given = self.tensors  # as the program has them: a DTensor, and not its local part
+        self.distributed = False
+        compound = (Shard, list, tuple, *dtensor_types())
+        if any(issubclass(kind, compound) for kind in set(map(type, self.tensors))):
+            with _without_autograd():
+                self._expand()
+        self.addresses = addresses_of(self.tensors)
+
+    @functools.cached_property
+    def forms(self) -> list[Hashable]:
+        return forms_of(self.tensors)
+
+    def _rename(self, rename: Rename) -> None:
+        if isinstance(rename, Mapping):
+            names = list(map(rename.get, self.names, self.names))
+        else:
+            names = list(map(rename, self.names))
+        if names and all(name is None for name in names):
+            raise Error(
+                Status.INVALID,
+                "`rename` gives None for every name; a rank that is to have no tensors takes {}",
+            )
+        self.merged = _merged(self.names, names, self.tensors)
+        self.names = [name for name in names if name is not None]
+        self.tensors = [t for name, t in zip(names, self.tensors, strict=True) if name is not None]
+
+    def _expand(self) -> None:
+        entries = zip(self.names, self.tensors, strict=True)
+        self.names, self.tensors, self.boxes, self.given = [], [], [], []
+        dtensor = dtensor_types()
+        for name, value in entries:
+            for each in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(each, Shard):
+                    self._add(
+                        name, each.tensor, each.tensor, (tuple(each.whole), tuple(each.start))
+                    )
+                elif isinstance(each, dtensor):
+                    self.distributed = True
+                    with naming(name):
+                        for view, box in local_boxes(each):
+                            self._add(name, each, view, box)
+                else:
+                    self._add(name, each, each, None)
+
+    def _add(self, name: str, given: Any, tensor: Any, box: Box | None) -> None:
+        self.names.append(name)
+        self.given.append(given)
+        self.tensors.append(tensor)
+        self.boxes.append(box)
+
+    def counted(self) -> list[Any]:
+        """The tensors whose changes autograd counts. A DTensor and its local part both do."""
+        return self.given + self.tensors if self.distributed else self.tensors
+
+    def is_like(self, other: "Look") -> bool:
+        """Whether both have the same blocks in the same memory."""
+        return (
+            self.addresses == other.addresses
+            and self.forms == other.forms
+            and self.names == other.names
+            and self.boxes == other.boxes
+        )
+
+
+def _state_of(module: Any) -> Any:
+    """FSDP2 reshards a module that is asked for this, so these are its lasting parameters."""
+    torch = sys.modules.get("torch")
+    if not torch or not isinstance(module, torch.nn.Module):
+        return module.state_dict()
+    inner = dict(module.named_children()).get("_orig_mod", module)
+    if isinstance(inner, torch.nn.parallel.DistributedDataParallel):
+        module = inner.module
+    if getattr(module.state_dict, "__func__", None) is not torch.nn.Module.state_dict:
+        return module.state_dict()
+    with torch.no_grad():
+        return module.state_dict(keep_vars=True)  # detaching each tensor takes twice as long
 
 
 class Source:
     """What the program gave as a model."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, rename: Rename | None, *, published: bool = False) -> None:
+        self.model, self._rename, self._published = model, rename, published
         self._owners: Owners | None = None
 
     def look(self) -> Look:
+        look = self._look()
+        if self._published and look.merged:
+            first, second, name = look.merged
+            raise Error(
+                Status.INVALID, f"`rename` publishes both {first!r} and {second!r} as {name!r}"
+            )
+        return look
+
+    def _look(self) -> Look:
         model: Any = self.model
         if isinstance(model, Mapping):
-            look = Look(model)
-            if not self._owners or not self._owners.are_of(look.tensors):
-                self._owners = Owners(look.tensors)
-            self._owners.check()
+            look = Look(model, self._rename)
+            if not self._owners or not self._owners.are_of(look.given):
+                self._owners = Owners(look.given, look.addresses)
+            self._owners.check(look.names, look.addresses)
             return look
         if hasattr(model, "state_dict"):
-            return Look(model.state_dict())
-        return Look(model() if callable(model) else model)
+            return Look(_state_of(model), self._rename)
+        return Look(model() if callable(model) else model, self._rename)
 
     def check_fillable(self, look: Look) -> None:
         """`look` keeps its tensors alive, so a second copy of one is bound to lie elsewhere."""
-        again = self.look().tensors
+        if isinstance(self.model, dict):
+            return
+        again = self.look()
         with lock:  # which keeps guarded storages where they are
-            copied = [n for n, t in look.tensors.items() if place_of(again.get(n)) != place_of(t)]
+            places = set(zip(again.names, map(place_of, again.tensors), strict=True))
+            first = zip(look.names, map(place_of, look.tensors), strict=True)
+            copied = [name for name, place in first if (name, place) not in places]
         if copied:
             raise Error(
                 Status.INVALID,
@@ -91,80 +234,3 @@ class Source:
         """The object to compute with: the one that was given, unless that is only a function."""
         is_function = not isinstance(self.model, Mapping) and not hasattr(self.model, "state_dict")
         return look.state if is_function else self.model
-
-
-def _block(name: str, value: Tensor | Shard, export: Export) -> Any:
-    block = c.Block(c.encode(name))
-    c.check(lib.covey_block_from_tensor(ctypes.byref(export.managed), ctypes.byref(block)))
-    if isinstance(value, Shard):
-        dims = block.layout.dims
-        if not len(value.whole) == len(value.start) == dims:
-            raise Error(Status.INVALID, f"`whole` and `start` must each have {dims} numbers")
-        scales = [1] * (dims - 1) + [export.values_per_element]
-        for i in range(dims):
-            block.whole[i] = c.unsigned(value.whole[i] * scales[i], "a length", 63)
-            block.start[i] = c.unsigned(value.start[i] * scales[i], "a start", 63)
-    return block
-
-
-class Set(Resource):
-    """A covey_tensors over the tensors of one look. It keeps them alive until it is released."""
-
-    def __init__(
-        self, parent: Resource, transport: int, look: Look, evict: Evictor, *, filled: bool
-    ) -> None:
-        """Needs the lock."""
-        self.look: Look | None = look
-        self.gpus: set[Gpu] = set()
-        exports, blocks = [], []
-        for name, value in look.state.items():
-            try:
-                exports.append(Export(look.tensors[name]))
-                if filled and exports[-1].read_only:
-                    raise Error(Status.DENIED, "it is read-only, so nothing may be written to it")
-                blocks.append(_block(name, value, exports[-1]))
-            except (Error, TypeError, BufferError) as cause:
-                status = cause.status if isinstance(cause, Error) else Status.INVALID
-                message = cause.message if isinstance(cause, Error) else cause
-                raise Error(status, f"tensor {name!r}: {message}") from cause
-        # Another thread may have moved a storage between the look and the lock.
-        look.places = {name: export.place for name, export in zip(look.state, exports, strict=True)}
-        self.changes = change_count(look.tensors.values())  # as of the latest update's start
-        claim = Claim(exports, evict)
-        released = expect(claim.release)
-        options = c.options(c.TensorsOptions, access=c.READ, release=POST, release_arg=released)
-        try:
-            address = c.create(
-                lib.covey_tensors_create, transport, c.array(c.Block, blocks), len(blocks), options
-            )
-        except Error:
-            forget(released)
-            claim.release()
-            raise
-        super().__init__(parent, address)
-        self._gpu_buffers: set[int] = set()
-        for index, export in enumerate(exports):
-            buffer = c.Block.from_address(lib.covey_tensors_block(address, index)).buffer
-            if not buffer:
-                continue
-            device = c.Handle.from_address(lib.covey_buffer_handle(buffer)).device
-            self.gpus |= gpus_of(export.tensor, device)
-            if device != c.HOST:
-                self._gpu_buffers.add(buffer)
-
-    def has(self, look: Look) -> bool:
-        """Whether its memory is still the model's. Needs the lock."""
-        return (
-            self.look is not None
-            and (self.look.places, self.look.boxes) == (look.places, look.boxes)
-            and not any(map(lib.covey_buffer_check, self._gpu_buffers))
-        )
-
-    def drop(self) -> Future[None]:
-        """Ends once no peer reads the memory. Needs the lock."""
-        self.look = None
-        return Future(lib.covey_tensors_drop, (self._take(), 0), nothing)
-
-    def _discard(self) -> None:
-        self.look = None
-        lib.covey_tensors_release(self._take())

@@ -10,13 +10,14 @@ import contextlib
 import functools
 import os
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._dlpack import Export
 from ._errors import Error, Status
 from ._lifetime import lock
-from ._torch import is_torch
+from ._torch import storages_of
 
 _MOVERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
@@ -26,40 +27,41 @@ _RELEASE_SECONDS = 30
 # Takes the name of the storage's method. It lets go, and registers nothing anew inside its block.
 Evictor = Callable[[str], contextlib.AbstractContextManager[None]]
 
-_claims: dict[int, list["Claim"]] = {}  # by the storage's id(); under `lock`
+_claims: dict[int, tuple["Claim", ...]] = {}  # by the storage's id(); under `lock`
 _moving = threading.RLock()  # one move at a time, since each holds several evictors' locks
 
 
 class Claim:
     """Keeps tensors and guards their storages, from before they are registered until release()."""
 
-    def __init__(self, exports: Sequence[Export], evict: Evictor) -> None:
+    def __init__(self, tensors: Sequence[Any], exports: Sequence[Export], evict: Evictor) -> None:
+        """A PyTorch tensor's memory is kept by its storage, so it needs no export."""
         self.evict = evict
         self.released = threading.Event()
-        self._exports = exports
-        tensors: list[Any] = [export.tensor for export in exports]
-        storages = [tensor.untyped_storage() for tensor in tensors if is_torch(tensor)]
-        self._storages = {id(storage): storage for storage in storages}
+        self._kept: object = tensors, exports
+        self.storages = storages_of(tensors)
+        self._guarded = {id(storage): storage for storage in self.storages if storage is not None}
         with lock:
-            for key, storage in self._storages.items():
-                _claims.setdefault(key, []).append(self)
-                for name in _MOVERS:
-                    setattr(storage, name, functools.partial(_guard, storage, name))
+            alone = (self,)  # one for all, since a model has many storages
+            for key, storage in self._guarded.items():
+                _claims[key] = _claims.get(key, ()) + alone
+                for name, guard in _GUARDS.items():
+                    setattr(storage, name, types.MethodType(guard, storage))
 
     def release(self) -> None:
         with lock:
-            while self._storages:
-                key, storage = self._storages.popitem()
-                _claims[key].remove(self)
+            while self._guarded:
+                key, storage = self._guarded.popitem()
+                _claims[key] = tuple(claim for claim in _claims[key] if claim is not self)
                 if not _claims[key]:
                     del _claims[key]
                     for name in _MOVERS:
                         delattr(storage, name)
-        self._exports = ()
+        self._kept, self.storages = None, []
         self.released.set()
 
 
-def _guard(storage: Any, name: str, *arguments: Any, **keywords: Any) -> Any:
+def _guard(name: str, storage: Any, *arguments: Any, **keywords: Any) -> Any:
     move = functools.partial(getattr(type(storage), name), storage, *arguments, **keywords)
     if name != "resize_" and storage.is_shared():
         return move()  # it is in shared memory already, and stays there
@@ -79,6 +81,9 @@ def _guard(storage: Any, name: str, *arguments: Any, **keywords: Any) -> Any:
                         f"the storage's {name}() is refused, since a stalled peer still uses the "
                         "memory: resume or kill that peer",
                     )
+
+
+_GUARDS = {name: functools.partial(_guard, name) for name in _MOVERS}
 
 
 def _after_fork() -> None:

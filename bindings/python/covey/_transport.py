@@ -56,7 +56,8 @@ class Transport(Resource):
         )
         self._registered: dict[int, Memory] = {}  # by the tensor's id()
         self._dialled: set[int] = set()
-        super().__init__(None, c.create(lib.covey_transport_create, options))
+        with c.signals_blocked():
+            super().__init__(None, c.create(lib.covey_transport_create, options))
         self.id: int = lib.covey_transport_id(self._address)
 
     def close(self) -> None:

@@ -1,9 +1,14 @@
+import queue
 from collections.abc import Iterator
 from pathlib import Path
 
 import covey
+import covey.actor
 import pytest
+from covey.actor import MeshFailure, ProcMesh, this_host
 from peers import Peer
+
+from actors import PATIENCE
 
 
 @pytest.fixture
@@ -50,3 +55,24 @@ def pytest_unconfigure(config: pytest.Config) -> None:
         len(stats.get(outcome, [])) for outcome in ("passed", "failed", "error", "skipped")
     )
     print(f"{passed} passed, {failed + broken} failed, {skipped} skipped")
+
+
+@pytest.fixture(scope="module")
+def procs() -> Iterator[ProcMesh]:
+    """For actors that do not fail."""
+    mesh = this_host().spawn_procs({"rows": 2, "columns": 2})
+    yield mesh
+    mesh.stop().get(PATIENCE)
+
+
+@pytest.fixture
+def proc(procs: ProcMesh) -> ProcMesh:
+    return procs.slice(rows=0, columns=0)
+
+
+@pytest.fixture
+def faults(monkeypatch: pytest.MonkeyPatch) -> "queue.Queue[MeshFailure]":
+    """The failures that reach the controller."""
+    heard: queue.Queue[MeshFailure] = queue.Queue()
+    monkeypatch.setattr(covey.actor, "unhandled_fault_hook", heard.put)
+    return heard

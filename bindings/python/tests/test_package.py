@@ -13,7 +13,8 @@ import covey
 from covey import _dlpack, _native
 
 ROOT = Path(__file__).parents[3]
-HEADERS = [f"covey/{name}.h" for name in ("covey", "cuda", "plan", "weights")] + ["dlpack/dlpack.h"]
+HEADERS = [f"covey/{name}.h" for name in ("covey", "cuda", "plan", "snapshot", "weights")]
+HEADERS += ["dlpack/dlpack.h"]
 
 # How a type is passed: its size, and whether it is a pointer or else signed.
 SHAPES = """
@@ -64,13 +65,13 @@ def test_every_status_is_known() -> None:
 
 
 def test_every_function_in_use_is_declared() -> None:
-    sources = "".join(path.read_text() for path in Path(covey.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(covey.__file__).parent.rglob("*.py"))
     assert set(re.findall(r"\blib\.(covey_(?!python)\w+)", sources)) == set(_native.FUNCTIONS)
 
 
 def test_one_typed_wheel_serves_every_python() -> None:
     installed = importlib.metadata.distribution("covey")
-    assert "Tag: py3-none-linux" in (installed.read_text("WHEEL") or "")
+    assert "-abi3-linux" in (installed.read_text("WHEEL") or "")
     assert installed.version == covey.__version__
     assert Path(covey.__file__).with_name("py.typed").exists()
 

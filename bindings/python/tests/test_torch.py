@@ -184,7 +184,8 @@ def test_a_spare_is_not_filled_while_it_is_offloaded(hub: covey.Hub) -> None:
 def test_an_offload_ends_a_kept_offer_and_a_relay(hub: covey.Hub) -> None:
     trainer, relay, late = model(), model(), model()
     hub.publisher(trainer).publish(1, keep=True)
-    assert hub.subscriber(relay, serve_latecomers=True).update(timeout=PATIENCE) == 1
+    subscriber = hub.subscriber(relay)
+    assert subscriber.update(timeout=PATIENCE) == 1
     offload(trainer)
     offload(relay)
     with fails(Status.DEADLINE, "no longer on offer"):

@@ -45,6 +45,19 @@ def test_other_threads_run_during_a_wait(transport: Transport, other: Transport)
         assert [wait.result(PATIENCE)[0].tag for wait in waits] == [0, 1, 2, 3]
 
 
+def test_the_librarys_threads_take_no_signal(secret: Path) -> None:
+    before = set(Path("/proc/self/task").iterdir())
+    with covey.Hub("127.0.0.1:0", listen=True, secret_file=secret), Transport() as transport:
+        transport.register_tensor(np.zeros(1))
+        pythons = {str(thread.native_id) for thread in threading.enumerate()}
+        ours = [t for t in set(Path("/proc/self/task").iterdir()) - before if t.name not in pythons]
+        assert ours
+        for task in ours:
+            blocked = (task / "status").read_text().partition("SigBlk:")[2].split()[0]
+            assert int(blocked, 16) >> (signal.SIGINT - 1) & 1
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
 def test_ctrl_c_cancels_a_blocking_call(transport: Transport, other: Transport) -> None:
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):

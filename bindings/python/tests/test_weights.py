@@ -11,6 +11,8 @@ import pytest
 from covey import Status
 from peers import PATIENCE, Peer, fails, kept, sync
 
+from actors import eventually
+
 
 def model(seed: int) -> dict[str, Any]:
     random = np.random.default_rng(seed)
@@ -54,7 +56,9 @@ def test_a_state_dict_reaches_another_process(hub: covey.Hub, peer: Peer, secret
             got, landed, report = updating.result(PATIENCE)
             assert got == version and same(landed, model(version))
             assert (report.backend, report.bytes) == ("tcp", sum(v.nbytes for v in state.values()))
-            assert publisher.report().holders == 1
+            sent = publisher.report()
+            assert (sent.holders, sent.backend, sent.bytes) == (1, "tcp", report.bytes)
+            assert sent.seconds > 0 and not sent.delta
     peer.run(leave)
 
 
@@ -170,7 +174,8 @@ def test_tied_arrays_take_only_equal_values(hub: covey.Hub) -> None:
 def test_a_latecomer_gets_no_values_that_a_relay_has_changed(hub: covey.Hub) -> None:
     relayed, first, second = (np.zeros(5) for _ in range(3))
     publisher = hub.publisher({"w": np.arange(5.0)})
-    sync(publisher, hub.subscriber({"w": relayed}, serve_latecomers=True), 1)
+    relay = hub.subscriber({"w": relayed})
+    sync(publisher, relay, 1)
     with hub.subscriber({"w": first}) as late:
         assert late.update(timeout=PATIENCE) == 1 and late.report().relayed
     assert np.array_equal(first, np.arange(5.0))
@@ -189,3 +194,153 @@ def test_a_second_publisher_needs_the_first_closed(hub: covey.Hub) -> None:
     first.close()
     sync(hub.publisher({"w": np.full(3, 2.0)}), subscriber, 2)
     assert (serving == 2).all()
+
+
+# ---- Layouts ----
+
+
+def test_one_name_has_several_blocks_and_one_block_several_places(hub: covey.Hub) -> None:
+    fused, mine, twice = np.arange(32.0).reshape(8, 4), np.zeros((4, 4)), np.zeros((2, 8, 4))
+    halves = [covey.Shard(fused[at : at + 4], (8, 4), (at, 0)) for at in (4, 0)]
+    boxes = [covey.Shard(mine[:2], (8, 4), (0, 0)), covey.Shard(mine[2:], (8, 4), (4, 0))]
+    sync(hub.publisher({"w": halves}), hub.subscriber({"w": [*boxes, twice[0], twice[1]]}), 1)
+    assert np.array_equal(mine, fused[[0, 1, 4, 5]]) and (twice == fused).all()
+
+
+def test_tensors_of_one_form_keep_their_own_names_and_memory(hub: covey.Hub) -> None:
+    names = ["", "é", *(f"experts.{i}.weight" for i in range(300))]
+    trained = {name: np.full((2, 3), i) for i, name in enumerate(names)}
+    serving = {name: np.zeros((3, 2), int).T for name in reversed(names)}
+    sync(hub.publisher(trained), hub.subscriber(serving), 1)
+    assert same(serving, trained)
+    with fails(Status.INVALID, "NUL"):
+        hub.subscriber({"fine": np.zeros(1), "a\0b": np.zeros(1)})
+
+
+def test_names_are_changed_or_left_out_and_the_rest_reported(hub: covey.Hub) -> None:
+    trained = {"_orig_mod.a._checkpoint_wrapped_module.w": np.ones(2), "head": np.ones(3)}
+    serving = {"model.a.w": np.zeros(2), "cache": np.zeros(9)}
+    extra: Any = "no tensor"
+    publisher = hub.publisher({**trained, "extra": extra}, rename={"extra": None})
+    subscriber = hub.subscriber(
+        serving, rename=lambda name: name.removeprefix("model.") if "." in name else None
+    )
+    assert publisher.untaken() == []
+    sync(publisher, subscriber, 1)
+    assert serving["model.a.w"].all() and not serving["cache"].any()
+    assert publisher.untaken() == ["head"]
+
+
+def test_a_rename_may_merge_only_what_is_the_same(hub: covey.Hub) -> None:
+    def last_part(name: str) -> str:
+        return name.rpartition(".")[2]
+
+    tied, serving = np.ones(2), {"a.w": np.zeros(2), "b.w": np.zeros(2)}
+    with fails(Status.INVALID, "publishes both 'actor.w' and 'ref.w' as 'w'"):
+        hub.publisher({"actor.w": tied, "ref.w": np.zeros(2)}, rename=last_part)
+    with fails(Status.INVALID, "None for every name"):
+        hub.subscriber(serving, rename=lambda name: None)
+    publisher = hub.publisher({"actor.w": tied, "ref.w": tied[:]}, rename=last_part)
+    sync(publisher, hub.subscriber(serving, rename=last_part), 1)
+    assert serving["a.w"].all() and serving["b.w"].all()
+
+
+def test_small_replicas_that_differ_all_come_from_the_first_rank(hub: covey.Hub) -> None:
+    names = [f"statistic{i}" for i in range(8)]
+    publishers = [
+        hub.publisher({name: np.full(4, rank + 1.0) for name in names}, rank=rank, ranks=3)
+        for rank in range(3)
+    ]
+    serving = {name: np.zeros(4) for name in names}
+    published = [each.publish_async(1, subscribers=1) for each in publishers]
+    subscriber = hub.subscriber(serving)
+    subscriber.update(1, timeout=PATIENCE)
+    for each in published:
+        each.wait()
+    assert all((values == 1).all() for values in serving.values())
+
+
+def test_a_model_that_nobody_publishes_is_named(hub: covey.Hub) -> None:
+    with fails(Status.DEADLINE, "model 'critc' has no publisher"):
+        hub.catalog("critc", timeout=0.05)
+    with fails(Status.DEADLINE, 'model "critc" has no publisher'):
+        hub.subscriber({"w": np.zeros(2)}, model="critc").update(timeout=0.5)
+
+
+def test_the_catalog_waits_for_every_rank(hub: covey.Hub) -> None:
+    rows = covey.Shard(np.zeros((3, 8), np.float16), (6, 8), (0, 0))
+    with hub.publisher({"w": rows, "steps": np.array(1)}, rank=0, ranks=2):
+        with fails(Status.DEADLINE):
+            hub.catalog(timeout=0.05)
+        with hub.publisher({"last": np.zeros(5, np.float32)}, rank=1, ranks=2):
+            catalog = hub.catalog(timeout=PATIENCE)
+    assert catalog == {"last": ("F32", (5,)), "steps": ("I64", ()), "w": ("F16", (6, 8))}
+
+
+def test_one_hub_serves_several_models(hub: covey.Hub) -> None:
+    serving = {name: np.zeros(3) for name in (None, "critic")}
+    publishers = [hub.publisher({"w": np.full(3, i + 1.0)}, model=n) for i, n in enumerate(serving)]
+    for version, publisher, name in zip((9, 2), publishers, serving, strict=True):
+        sync(publisher, hub.subscriber({"w": serving[name]}, model=name), version)
+    assert (serving[None] == 1).all() and (serving["critic"] == 2).all()
+    assert list(hub.catalog("critic")) == ["w"]
+
+
+# ---- Casts, deltas and proof ----
+
+
+def test_the_narrower_type_crosses_the_link(hub: covey.Hub) -> None:
+    trained, serving = np.linspace(-9, 9, 999, dtype=np.float32), np.zeros(999, np.float16)
+    publisher, subscriber = hub.publisher({"w": trained}), hub.subscriber({"w": serving})
+    for version in (1, 2):
+        trained *= 1.5
+        sync(publisher, subscriber, version)
+        assert np.array_equal(serving, trained.astype(np.float16))
+        assert subscriber.report().bytes == serving.nbytes
+
+
+@pytest.mark.parametrize("delta", [None, True, False])
+def test_a_delta_is_used_on_one_host_only_if_asked_for(hub: covey.Hub, delta: bool | None) -> None:
+    trained, serving = np.ones(1 << 18, np.float16), np.zeros(1 << 18, np.float16)
+    publisher = hub.publisher({"w": trained}, delta=delta)
+    subscriber = hub.subscriber({"w": serving}, delta=delta)
+    for version in (1, 2, 3):
+        trained[version::100] += 1
+        sync(publisher, subscriber, version)
+        report = subscriber.report()
+        assert np.array_equal(serving, trained)
+        assert report.delta == (delta is True and version > 1)
+        assert (
+            report.bytes < serving.nbytes / 20 if report.delta else report.bytes == serving.nbytes
+        )
+    with pytest.raises(TypeError, match="delta"):
+        hub.subscriber({"w": serving}, delta="yes")  # type: ignore[arg-type]
+
+
+def test_verify_names_a_tensor_with_a_flipped_bit(hub: covey.Hub) -> None:
+    serving = {"fine": np.zeros(9), "up": np.zeros((4, 4))}
+    publisher = hub.publisher({"fine": np.ones(9), "up": np.ones((4, 4))})
+    subscriber = hub.subscriber(serving)
+    sync(publisher, subscriber, 1)
+    subscriber.verify()
+    serving["up"].view(np.uint8)[2, 3] ^= 1
+    with pytest.raises(covey.Error, match='"up"') as caught:
+        subscriber.verify()
+    assert caught.value.status is Status.CORRUPT and "fine" not in caught.value.message
+    serving["up"] = np.ones((4, 4))
+    with fails(Status.STALE, "other memory"):
+        subscriber.verify()
+
+
+def test_only_a_roll_back_goes_to_an_older_version(hub: covey.Hub) -> None:
+    trained, serving = np.full(3, 5.0), np.zeros(3)
+    publisher, subscriber = hub.publisher({"w": trained}), hub.subscriber({"w": serving})
+    sync(publisher, subscriber, 5)
+    trained[:] = 2
+    with fails(Status.INVALID):
+        publisher.publish(2, timeout=PATIENCE)
+    rolling = publisher.roll_back_async(2, timeout=PATIENCE)
+    eventually(lambda: subscriber.update(timeout=PATIENCE) == 2)
+    rolling.wait()
+    assert (serving == 2).all()
+    sync(publisher, subscriber, 3)
