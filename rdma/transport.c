@@ -3,6 +3,7 @@
  * a connection's events do, the built-in backends, and the order of start and teardown.
  */
 #include "base/clock.h"
+#include "base/old_libc.h"
 #include "base/settings.h"
 #include "conn/libssl.h"
 #include "rdma/engine/backend_support.h"
@@ -180,7 +181,6 @@ covey_status covey_transport_create(const covey_transport_options *given,
         return fail_no_memory();
     covey_transport *made = &whole->engine;
     *made = (covey_transport){.lock = PTHREAD_MUTEX_INITIALIZER,
-                              .changed = PTHREAD_COND_INITIALIZER,
                               .serial = BUFFER_GENERATION,
                               .lease = setting_number(SETTING_LEASE),
                               .spin = setting_number(SETTING_SPIN),
@@ -192,6 +192,7 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .exportables = &whole->exportables,
                               .tags = &whole->tags,
                               .observer = &whole->observer};
+    monotonic_cond_init(&made->changed);
     peers_init(made->peers, made, &events);
     made->backends->link_pump = link_pump;
     made->backends->link_recall = fast_transfers_adopt_link;
@@ -241,8 +242,8 @@ static void closing_await(covey_transport *transport)
 {
     struct timespec until = clock_timespec(clock_after(DRAIN_TIMEOUT));
     transport_lock(transport);
-    while (!all_gone(transport) && pthread_cond_clockwait(&transport->changed, &transport->lock,
-                                                          CLOCK_MONOTONIC, &until) != ETIMEDOUT)
+    while (!all_gone(transport) &&
+           pthread_cond_timedwait(&transport->changed, &transport->lock, &until) != ETIMEDOUT)
         continue;
     MAP_FOR_EACH (entry, &transport->peers->by_serial) {
         exports_abandon(entry->value);

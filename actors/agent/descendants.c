@@ -101,7 +101,7 @@ void descendants_kill(const id_map *ended)
         before = sweep.killed.count;
         if (!processes_visit(descendant_kill, &sweep))
             log_write(COVEY_LOG_INFO, "cannot look for what a proc has left running: %s",
-                      strerrordesc_np(errno));
+                      strerror(errno));
     }
     map_clear(&sweep.killed);
 }

@@ -1,6 +1,7 @@
 #include "actors/agent/ending.h"
 
 #include "base/clock.h"
+#include "base/old_libc.h"
 #include "base/settings.h"
 
 #include <limits.h>
@@ -43,9 +44,9 @@ static void core_describe(const fork_order *order, char *text, size_t capacity)
 
 static void signal_describe(int signal, const fork_order *order, char how[HOW_BYTES])
 {
-    const char *name = sigabbrev_np(signal);
+    const char *name = signal_name(signal);
     int used = snprintf(how, HOW_BYTES, "was ended by SIG%s (%s)", name ? name : "?",
-                        name ? sigdescr_np(signal) : "a real-time signal");
+                        name ? strsignal(signal) : "a real-time signal");
     if (is_crash(signal) || order->child.dumped_core)
         core_describe(order, how + used, HOW_BYTES - (size_t)used);
 }

@@ -187,7 +187,7 @@ covey_status environment_apply(const Wire__StartProcs *recipe, char *const *own,
         return fail(errno == ENOENT ? COVEY_NOT_FOUND : COVEY_DENIED,
                     "cannot enter the job's working directory %s (%s); start the job from one "
                     "that every host has",
-                    recipe->directory, strerrordesc_np(errno));
+                    recipe->directory, strerror(errno));
     options->directory = recipe->directory;
     options->umask = &recipe->umask;
     COVEY_TRY(variables_apply(recipe, own, memory, options));

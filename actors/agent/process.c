@@ -12,6 +12,7 @@
 #include "actors/agent/wrapper.h"
 #include "actors/shape/bootstrap.h"
 #include "base/child.h"
+#include "base/old_libc.h"
 #include "base/process_status.h"
 #include "conn/witness.h"
 
@@ -22,7 +23,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -76,7 +76,7 @@ static covey_status child_start(child_options *options, int pipes[PIPES][2], chi
         (void)fcntl(pipes[i == 0 ? OUT : ERR][0], F_SETFL, O_NONBLOCK);
     }
     child->pid = pid;
-    child->pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
+    child->pidfd = process_fd_open(pid);
     child->out = fd_take(&pipes[OUT][0]);
     child->err = fd_take(&pipes[ERR][0]);
     child->guard[0] = fd_take(&pipes[GUARD][0]);

@@ -237,7 +237,7 @@ static covey_status program_refuse(const Wire__StartProcs *recipe, int error)
                     command);
     bool can_send = error == ENOENT && recipe->program;
     return fail(error == ENOENT ? COVEY_NOT_FOUND : COVEY_DENIED, "cannot run %s: %s%s", command,
-                strerrordesc_np(error),
+                strerror(error),
                 can_send ? "; copy it here, or use `--send-program` (COVEY_PROGRAM=send)" : "");
 }
 

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/future.h"
 #include "base/log.h"
+#include "base/old_libc.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "conn/dialer.h"
@@ -68,7 +69,7 @@ static void record(recorder *self, span *made, const char *first, const char *be
                    const char *second)
 {
     static _Thread_local uint32_t thread;
-    made->thread = thread ? thread : (thread = (uint32_t)gettid());
+    made->thread = thread ? thread : (thread = (uint32_t)thread_id());
     made->ended = clock_now();
     (void)snprintf(made->name, sizeof made->name, "%s%s%s", first, between, second);
     lock_take(&self->lock);

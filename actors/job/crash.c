@@ -9,6 +9,7 @@
 #include "actors/job/crash.h"
 
 #include "actor/dispatch.h"
+#include "base/old_libc.h"
 #include "base/signal_stack.h"
 
 #include <covey/mesh.h>
@@ -81,7 +82,7 @@ static void signal_tell(void)
 {
     text_add(program_invocation_short_name);
     text_add(": crashed with SIG");
-    text_add(sigabbrev_np(report.signal));
+    text_add(signal_name(report.signal));
     if (report.info.si_code > 0 && report.info.si_code != SI_KERNEL) {
         uintptr_t address = (uintptr_t)report.info.si_addr;
         text_add(" at address ");
@@ -210,7 +211,7 @@ static void on_alarm(int alarm_signal)
 
 static void on_crash(int crash_signal, siginfo_t *info, void *context)
 {
-    pid_t reporter = 0, self = gettid();
+    pid_t reporter = 0, self = thread_id();
     if (!atomic_compare_exchange_strong(&report.thread, &reporter, self)) {
         if (reporter == self)
             siglongjmp(report.next_step, 1);

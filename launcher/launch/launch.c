@@ -3,6 +3,7 @@
 
 #include "actors/inspect/record.h"
 #include "actors/job/job.h"
+#include "base/old_libc.h"
 #include "base/process_status.h"
 #include "base/random.h"
 #include "base/settings.h"
@@ -239,7 +240,7 @@ static covey_status await(launch_state *job, covey_future *future)
     if (got.ssi_signo == SIGCHLD)
         return covey_wait(future);
     job->interrupt = (int)got.ssi_signo;
-    return fail(COVEY_CANCELLED, "stopped by SIG%s", sigabbrev_np(job->interrupt));
+    return fail(COVEY_CANCELLED, "stopped by SIG%s", signal_name(job->interrupt));
 }
 
 static covey_status job_begin(launch_state *job)

@@ -1,5 +1,6 @@
 #include "launcher/support/child.h"
 
+#include "base/old_libc.h"
 #include "base/status.h"
 #include "launcher/support/cli.h"
 
@@ -71,8 +72,8 @@ char *ending_text(int wait_status, char text[ENDING_BYTES])
 {
     if (!WIFSIGNALED(wait_status))
         snprintf(text, ENDING_BYTES, "exited with status %d", WEXITSTATUS(wait_status));
-    else if (sigabbrev_np(WTERMSIG(wait_status)))
-        snprintf(text, ENDING_BYTES, "was killed by SIG%s", sigabbrev_np(WTERMSIG(wait_status)));
+    else if (signal_name(WTERMSIG(wait_status)))
+        snprintf(text, ENDING_BYTES, "was killed by SIG%s", signal_name(WTERMSIG(wait_status)));
     else
         snprintf(text, ENDING_BYTES, "was killed by signal %d", WTERMSIG(wait_status));
     return text;

@@ -1,5 +1,6 @@
 #include "rdma/peer/liveness_page.h"
 
+#include "base/old_libc.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "rdma/engine/shared.h"
@@ -23,7 +24,7 @@ static void *holder_run(void *arg)
     holder->head = (struct robust_list_head){
         .list.next = &holder->entry,
         .futex_offset = (long)((uintptr_t)&holder->page->word - (uintptr_t)&holder->entry)};
-    atomic_store(&holder->page->word, (uint32_t)gettid());
+    atomic_store(&holder->page->word, (uint32_t)thread_id());
     (void)syscall(SYS_set_robust_list, &holder->head, sizeof holder->head);
     atomic_store(&holder->phase, PHASE_HELD);
     futex_wake(&holder->phase, 1);

@@ -1,6 +1,7 @@
 #include "rdma/peer/peer.h"
 
 #include "base/log.h"
+#include "base/old_libc.h"
 #include "base/text.h"
 #include "rdma/engine/backend_support.h"
 #include "rdma/engine/transport.h"
@@ -13,7 +14,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 static const peer_events *events_of(const peer *remote)
@@ -242,7 +242,7 @@ static covey_status liveness_page_send(peer *remote)
     covey_parcel parcel = {0};
     COVEY_TRY(liveness_holder_start(holder));
     covey_status status = covey_parcel_add_fd(&parcel, holder->fd);
-    int pidfd = status == COVEY_OK ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
+    int pidfd = status == COVEY_OK ? process_fd_open(getpid()) : -1;
     if (pidfd >= 0) {
         status = covey_parcel_add_fd(&parcel, pidfd);
         close(pidfd);

@@ -17,6 +17,7 @@ sources += files(
   'loop_memory.c',
   'loop_owner.c',
   'map.c',
+  'old_libc.c',
   'page.c',
   'pool.c',
   'process_status.c',

@@ -56,7 +56,7 @@ covey_status thread_start(const char *name, void *(*run)(void *), void *arg, pth
     pthread_attr_destroy(&attributes);
     if (error)
         return fail(COVEY_NO_MEMORY, "cannot start the thread %s (see `ulimit -u`): %s", name,
-                    strerrordesc_np(error));
+                    strerror(error));
 
     char short_name[16];
     (void)snprintf(short_name, sizeof short_name, "%s", name);

@@ -222,7 +222,7 @@ static covey_status attempt_connect(net_dial *dial)
         return fail_no_memory();
     /* EAGAIN is a Unix listener whose backlog is full. */
     if (error != EAGAIN)
-        return fail(COVEY_PEER_LOST, "%s", strerrordesc_np(error));
+        return fail(COVEY_PEER_LOST, "%s", strerror(error));
     redial_later(dial);
     return COVEY_OK;
 }

@@ -1,5 +1,7 @@
 #include "conn/ring.h"
 
+#include "base/old_libc.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>

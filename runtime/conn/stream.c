@@ -230,7 +230,7 @@ const char *conn_stream_error_text(int error)
     if (error == STREAM_ALTERED)
         return "what it sent was damaged or altered on its way";
     return error == STREAM_ENDED || error == ECONNRESET ? "it closed the connection"
-                                                        : strerrordesc_np(error);
+                                                        : strerror(error);
 }
 
 /* ---- Options ---- */

@@ -60,7 +60,7 @@ static covey_status vm_call_run(vm_call *call)
         COVEY_UNAVAILABLE,
         "process_vm_writev is refused (%s): use covey_buffer_alloc(), name a common ancestor "
         "in the transport's `ptracer` option, or let the container use it",
-        strerrordesc_np(error));
+        strerror(error));
 }
 
 static void vector_add(struct iovec *vectors, size_t *count, char *base, size_t bytes)

@@ -360,7 +360,7 @@ static void on_stream(void *arg, conn_stream *stream)
     lane->watched = lane->wants_writing = !error;
     lock_drop(&lane->lock);
     if (error)
-        lane_fail(lane, strerrordesc_np(error));
+        lane_fail(lane, strerror(error));
 }
 
 covey_status tcp_lane_create(tcp_link *link, uint32_t index, poller *thread, tcp_lane **made)
