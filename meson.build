@@ -35,6 +35,15 @@ loaded_libraries = [openssl.partial_dependency(compile_args: true)]
 public_includes = include_directories('include', 'proto')
 private_includes = [public_includes, include_directories('.', 'runtime')]
 
+install_dirs = {'bin': get_option('bindir'), 'lib': get_option('libdir'), 'include': get_option('includedir')}
+if get_option('python')
+  assert(meson.version().version_compare('>=1.3'), 'the Python package needs meson 1.3, which pip brings')
+  python = import('python').find_installation(pure: false)
+  # The package is a prefix of its own, with the command, the library and the headers.
+  package = python.get_install_dir() / 'covey'
+  install_dirs = {'bin': package / 'bin', 'lib': package / 'lib', 'include': package / 'include'}
+endif
+
 # Each folder adds to these.
 sources = []
 library_args = []
@@ -50,6 +59,7 @@ if not get_option('python')
 else
   library_args += '-DFOR_PYTHON=1'
 endif
+library_args += '-DBUNDLED_OPENSSL=@0@'.format(get_option('bundled_openssl').to_int())
 
 objects = static_library(
   'covey-internal',
@@ -73,6 +83,16 @@ proto_objects = static_library(
 )
 
 version_parts = meson.project_version().split('.')
+library_kind = {
+  'version': meson.project_version(),
+  # A minor release may change the ABI.
+  'soversion': '@0@.@1@'.format(version_parts[0], version_parts[1]),
+}
+if get_option('python')
+  # A wheel cannot hold the links that a versioned library has.
+  library_kind = {'sources': files('bindings/python/abandon.c', 'bindings/python/signals.c')}
+endif
+
 libcovey = shared_library(
   'covey',
   link_whole: [objects, proto_objects],
@@ -80,10 +100,9 @@ libcovey = shared_library(
   link_depends: 'libcovey.map',
   include_directories: public_includes,
   dependencies: libraries,
-  version: meson.project_version(),
-  # A minor release may change the ABI.
-  soversion: '@0@.@1@'.format(version_parts[0], version_parts[1]),
   install: true,
+  install_dir: install_dirs['lib'],
+  kwargs: library_kind,
 )
 
 # What a user's program gets.
@@ -104,16 +123,10 @@ covey_internal_dep = declare_dependency(
   dependencies: [libraries, loaded_libraries],
 )
 
-assert(
-  not get_option('python') or meson.version().version_compare('>=1.3'),
-  'the Python package needs meson 1.3, which pip brings',
-)
-if get_option('python') and meson.version().version_compare('>=1.3')
-  subdir('bindings/python')
-  subdir_done()
+install_subdir('include/covey', install_dir: install_dirs['include'])
+if not get_option('python')
+  subdir('packaging')
 endif
-
-subdir('packaging')
 
 # Another project's build wants only the library.
 if meson.is_subproject()
@@ -122,5 +135,9 @@ endif
 
 subdir('bench')
 subdir('launcher')
-subdir('examples')
-subdir('tests')
+if get_option('python') and meson.version().version_compare('>=1.3')
+  subdir('bindings/python')
+else
+  subdir('examples')
+  subdir('tests')
+endif

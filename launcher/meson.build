@@ -19,6 +19,9 @@ covey_command = executable(
   link_with: launcher_parts,
   dependencies: [covey_internal_dep, bench_libraries],
   install: true,
+  install_dir: install_dirs['bin'],
 )
 
-install_man('covey.1')
+if not get_option('python')
+  install_man('covey.1')
+endif

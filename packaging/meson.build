@@ -1,4 +1,4 @@
-# What users link and include: the static library, the headers and covey.pc.
+# What users link: the static library and covey.pc.
 
 static_archive = custom_target(
   input: [objects, proto_objects],
@@ -26,8 +26,6 @@ covey_static_dep = declare_dependency(
 
 meson.override_dependency('covey', covey_dep, static: false)
 meson.override_dependency('covey', covey_static_dep, static: true)
-
-install_subdir('../include/covey', install_dir: get_option('includedir'))
 
 import('pkgconfig').generate(
   libcovey,

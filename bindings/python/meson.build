@@ -1,89 +1,17 @@
-# ctypes and the extension of covey.actor share this copy of the library.
-python_library = shared_library(
-  'covey-python',
-  'abandon.c',
-  'signals.c',
-  link_whole: [objects, proto_objects],
-  link_args: ['-Wl,--version-script=' + meson.project_source_root() / 'libcovey.map', '-Wl,-z,nodelete', '-Wl,-Bsymbolic-functions'],
-  include_directories: public_includes,
-  dependencies: libraries,
-  install: true,
-  install_tag: 'python-runtime',
+install_subdir(
+  'covey',
+  install_dir: python.get_install_dir(),
+  exclude_directories: ['__pycache__', 'actor/__pycache__', 'rdma/__pycache__', 'vllm/__pycache__'],
 )
 
-python = import('python').find_installation(pure: false)
-
-python.install_sources(
-  'covey/__init__.py',
-  'covey/_dlpack.py',
-  'covey/_dtensor.py',
-  'covey/_end.py',
-  'covey/_errors.py',
-  'covey/_flat_tensors.py',
-  'covey/_future.py',
-  'covey/_hub.py',
-  'covey/_layout.py',
-  'covey/_lifetime.py',
-  'covey/_memory.py',
-  'covey/_native.py',
-  'covey/_owners.py',
-  'covey/_plan.py',
-  'covey/_recorder.py',
-  'covey/_runtime.py',
-  'covey/_set.py',
-  'covey/_snapshots.py',
-  'covey/_state.py',
-  'covey/_storages.py',
-  'covey/_streams.py',
-  'covey/_torch.py',
-  'covey/_transport.py',
-  'covey/_weights.py',
-  'covey/py.typed',
-  'covey/spmd.py',
-  subdir: 'covey',
+configure_file(
+  input: 'covey.pc.in',
+  output: 'covey.pc',
+  configuration: {'version': meson.project_version()},
+  install_dir: install_dirs['lib'] / 'pkgconfig',
 )
 
-python.install_sources(
-  'covey/actor/__init__.py',
-  'covey/actor/__main__.py',
-  'covey/actor/_actor.py',
-  'covey/actor/_awaiting.py',
-  'covey/actor/_calls.py',
-  'covey/actor/_command.py',
-  'covey/actor/_context.py',
-  'covey/actor/_controllers.py',
-  'covey/actor/_core.pyi',
-  'covey/actor/_eager.py',
-  'covey/actor/_endpoint.py',
-  'covey/actor/_errors.py',
-  'covey/actor/_forwards.py',
-  'covey/actor/_future.py',
-  'covey/actor/_meshes.py',
-  'covey/actor/_outbox.py',
-  'covey/actor/_payload.py',
-  'covey/actor/_ports.py',
-  'covey/actor/_process.py',
-  'covey/actor/_protobuf.py',
-  'covey/actor/_results.py',
-  'covey/actor/_retention.py',
-  'covey/actor/_serve.py',
-  'covey/actor/_serve_async.py',
-  'covey/actor/_shape.py',
-  'covey/actor/_tensors.py',
-  'covey/actor/_transport.py',
-  subdir: 'covey/actor',
-)
-
-python.install_sources(
-  'covey/rdma/__init__.py',
-  'covey/rdma/_buffer.py',
-  'covey/rdma/_local.py',
-  'covey/rdma/_owner.py',
-  'covey/rdma/_run.py',
-  subdir: 'covey/rdma',
-)
-
-# On the limited API, so that one build serves every Python.
+# On the limited API, so that one build serves every Python. It shares libcovey with ctypes.
 python.extension_module(
   '_core',
   'actor/handle.c',
@@ -95,10 +23,10 @@ python.extension_module(
   'actor/work.c',
   public_proto_headers,
   limited_api: '3.10',
-  link_with: python_library,
+  link_with: libcovey,
   include_directories: public_includes,
   dependencies: [protobuf_c.partial_dependency(compile_args: true), dependency('threads')],
   install: true,
-  install_tag: 'python-runtime',
+  install_rpath: '$ORIGIN/../lib',
   subdir: 'covey/actor',
 )

@@ -7,9 +7,9 @@ foreach name : ['actor', 'tensors', 'transport']
     output: [name + '.pb-c.c', name + '.pb-c.h'],
     command: [protoc_command, meson.current_source_dir() / name + '.proto'],
     install: true,
-    install_dir: [false, get_option('includedir') / 'covey'],
+    install_dir: [false, install_dirs['include'] / 'covey'],
   )
   public_protos += generated
   public_proto_headers += generated[1]
-  install_data(name + '.proto', install_dir: get_option('includedir') / 'covey')
+  install_data(name + '.proto', install_dir: install_dirs['include'] / 'covey')
 endforeach

@@ -5,11 +5,11 @@ nvcc_args = []
 cuda_root = ''
 if nvcc.found()
   cuda_root = import('fs').parent(import('fs').parent(nvcc.full_path()))
-  # Machine code for the A100 and the H100; the driver compiles the PTX for every other GPU.
+  # The driver compiles the PTX for any GPU that has no machine code here, unless it is older than nvcc.
   nvcc_args = [
     '-O2',
     '-std=c++17',
-    '-gencode=arch=compute_75,code=[compute_75,sm_80,sm_90]',
+    '-gencode=arch=compute_75,code=[compute_75,sm_@0@]'.format(',sm_'.join(get_option('gpu_architectures'))),
     get_option('werror') ? ['-Werror', 'all-warnings'] : [],
   ]
 endif

@@ -55,9 +55,12 @@ covey_status crypto_fail(const char *action)
 static covey_status library_make(OSSL_LIB_CTX **library)
 {
     COVEY_TRY(libcrypto_load());
-    /* OpenSSL would otherwise free its tables in exit(), under threads that are still using them.
+    /*
+     * OpenSSL would otherwise free its tables in exit(), under threads that are still using them.
+     * A bundled copy would look for openssl.cnf in a folder of the machine that built it.
      */
-    if (!libcrypto.OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL))
+    uint64_t flags = OPENSSL_INIT_NO_ATEXIT | (BUNDLED_OPENSSL ? OPENSSL_INIT_NO_LOAD_CONFIG : 0);
+    if (!libcrypto.OPENSSL_init_crypto(flags, NULL))
         return fail(COVEY_FAILED, "cannot start OpenSSL: memory has run out, or this process is "
                                   "exiting");
     crypto_scope scope;

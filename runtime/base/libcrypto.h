@@ -14,6 +14,13 @@
 #include <openssl/params.h>
 #include <openssl/x509_vfy.h>
 
+/* scripts/wheel gives its copies these names, so that no other user of OpenSSL gets them. */
+#if BUNDLED_OPENSSL
+#define OPENSSL_SONAME(name) name "-covey.so"
+#else
+#define OPENSSL_SONAME(name) name ".so." OPENSSL_MSTR(OPENSSL_SHLIB_VERSION)
+#endif
+
 #define LIBCRYPTO_CALLS(X)                                                                         \
     X(BIO_clear_flags)                                                                             \
     X(BIO_free)                                                                                    \

@@ -20,7 +20,8 @@ covey_status library_load(lazy_library *library)
 {
     if (atomic_load(&library->loaded))
         return COVEY_OK;
-    void *handle = dlopen(library->soname, RTLD_LAZY | RTLD_LOCAL);
+    int flags = RTLD_LAZY | RTLD_LOCAL | (library->bundled ? RTLD_DEEPBIND : 0);
+    void *handle = dlopen(library->soname, flags);
     if (!handle)
         return load_failure(library);
     for (size_t i = 0; i < library->call_count; i++) {

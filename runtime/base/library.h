@@ -20,6 +20,11 @@ typedef struct {
     const char *need; /* starts the message of a failure: who needs what, such as a release */
     const library_call *calls;
     size_t call_count;
+    /*
+     * The wheel's own copy. It must use its own dependencies even if the program has loaded the
+     * host's, whose functions have the same names: two releases of OpenSSL do not mix.
+     */
+    bool bundled;
     _Atomic bool loaded;
 } lazy_library;
 

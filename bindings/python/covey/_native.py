@@ -2,15 +2,14 @@
 
 import contextlib
 import ctypes
+import importlib.resources
 import numbers
 import operator
 import os
 import signal
-import sys
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
-from pathlib import Path
 from typing import Any
 
 from ._errors import Error, Status
@@ -300,16 +299,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _load() -> ctypes.CDLL:
-    # Some systems keep compiled files in another folder of the path than Python files.
-    for folder in (str(Path(__file__).parent.parent), *sys.path):
-        path = Path(folder, ".covey.mesonpy.libs", "libcovey-python.so")
-        if path.exists():
-            return ctypes.CDLL(str(path))
-    raise ImportError("covey's C library is missing: install the package with pip, without -e")
-
-
-lib = _load()
+lib = ctypes.CDLL(str(importlib.resources.files("covey") / "lib" / "libcovey.so"))
 for _name, (_result, *_parameters) in FUNCTIONS.items():
     getattr(lib, _name).restype = _result
     getattr(lib, _name).argtypes = _parameters
