@@ -20,7 +20,7 @@ Box: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 _Runs: TypeAlias = list[range]
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """One mesh dimension's sharding of a tensor dimension."""
 
     ranks: int
@@ -45,7 +45,7 @@ def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
     return part
 
 
-def _held(runs: _Runs, cuts: Sequence[_Cut], by_fsdp: bool) -> _Runs:
+def held_runs(runs: _Runs, cuts: Sequence[Cut], by_fsdp: bool) -> _Runs:
     """Placements apply from left to right.
 
     FSDP2 instead shards what tensor parallelism has left to a rank, and writes that down as a
@@ -55,9 +55,9 @@ def _held(runs: _Runs, cuts: Sequence[_Cut], by_fsdp: bool) -> _Runs:
         return runs
     (ranks, rank, factor), rest = cuts[0], cuts[1:]
     if by_fsdp and 1 < factor == math.prod(cut.ranks for cut in rest):
-        return _chunk(_held(runs, rest, by_fsdp), ranks, rank)
+        return _chunk(held_runs(runs, rest, by_fsdp), ranks, rank)
     pieces = (_chunk(runs, factor, piece) for piece in range(factor))
-    return _held([run for piece in pieces for run in _chunk(piece, ranks, rank)], rest, by_fsdp)
+    return held_runs([run for piece in pieces for run in _chunk(piece, ranks, rank)], rest, by_fsdp)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,7 +68,7 @@ def _runs_by_dimension(
     mesh_shape: tuple[int, ...],
     coordinate: tuple[int, ...],
 ) -> list[_Runs]:
-    cuts: list[list[_Cut]] = [[] for _ in whole]
+    cuts: list[list[Cut]] = [[] for _ in whole]
     for placement, ranks, rank in zip(placements, mesh_shape, coordinate, strict=True):
         if placement.is_replicate():
             continue
@@ -79,9 +79,9 @@ def _runs_by_dimension(
                 f"the DTensor's placement is {placement!r}, so no rank holds its values: "
                 "redistribute() it to Shard or Replicate",
             )
-        cuts[placement.dim].append(_Cut(ranks, rank, int(getattr(placement, "split_factor", 1))))
+        cuts[placement.dim].append(Cut(ranks, rank, int(getattr(placement, "split_factor", 1))))
     for by_fsdp in (True, False):
-        runs = [_held([range(n)], each, by_fsdp) for n, each in zip(whole, cuts, strict=True)]
+        runs = [held_runs([range(n)], each, by_fsdp) for n, each in zip(whole, cuts, strict=True)]
         shape = tuple(sum(map(len, each)) for each in runs)
         if shape == local or (0 in shape and 0 in local):
             return runs

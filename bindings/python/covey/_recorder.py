@@ -1,4 +1,4 @@
-"""The dispatch mode under which record_layout() runs a loader. Only that imports this, and PyTorch.
+"""The dispatch mode under which record_layout() runs a loader. This imports PyTorch.
 
 The loader gets *stand-ins*: meta tensors, whose storage tells which published tensor they are a
 view of, and whose offset and strides tell which part.
@@ -36,6 +36,15 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+def torch_form(name: str, info: TensorInfo) -> tuple[tuple[int, ...], Any]:
+    """The shape and dtype that a published tensor has in PyTorch."""
+    dtype, shape = info
+    kind = getattr(torch, _DTYPES.get(dtype, dtype), None)
+    if kind is None:
+        raise Error(Status.INVALID, f"tensor {name!r}: this PyTorch has no dtype {dtype}")
+    return (*shape[:-1], shape[-1] // 2) if dtype == "F4" else tuple(shape), kind
 
 
 class _Origin(NamedTuple):
@@ -110,12 +119,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return self._layout
 
     def _stand_ins(self, catalog: Mapping[str, TensorInfo]) -> Iterator[tuple[str, Any]]:
-        for name, (dtype, shape) in catalog.items():
+        for name, info in catalog.items():
             self._latest = name
-            kind = getattr(torch, _DTYPES.get(dtype, dtype), None)
-            if kind is None:
-                raise Error(Status.INVALID, f"tensor {name!r}: this PyTorch has no dtype {dtype}")
-            whole = (*shape[:-1], shape[-1] // 2) if dtype == "F4" else tuple(shape)
+            whole, kind = torch_form(name, info)
             yield name, self._stand_in(_Origin(name, whole, kind), kind)
 
     def _stand_in(self, origin: _Origin, dtype: Any) -> Any:

@@ -1,0 +1,52 @@
+"""A hub whose address and secret travel in another framework's own messages."""
+
+import os
+import secrets
+import tempfile
+from typing import TypedDict
+
+from . import _runtime
+from ._errors import Error, Status
+from ._hub import Hub
+
+_JOIN_TIMEOUT = 30  # seconds: a hub listens before anybody is invited
+
+
+class Invitation(TypedDict):
+    address: str
+    secret: str | None  # made for this hub alone; None if both sides have COVEY_SECRET_FILE
+
+
+class _InvitingHub(Hub):
+    def _reconnect(self) -> None:
+        """A successor comes with its own invitation. So to close a hub ends every wait on it."""
+
+
+def start_hub(host: str, port: int = 0) -> tuple[Hub, Invitation]:
+    secret = None if os.environ.get("COVEY_SECRET_FILE") else secrets.token_hex(32)
+    hub = _open(Invitation(address=f"{host}:{port}", secret=secret), host, listen=True)
+    return hub, Invitation(address=hub.address, secret=secret)
+
+
+def join_hub(invitation: Invitation, host: str) -> Hub:
+    if not invitation["secret"] and not os.environ.get("COVEY_SECRET_FILE"):
+        raise Error(
+            Status.DENIED,
+            "the trainer has COVEY_SECRET_FILE set, so this process needs it too, with the same "
+            "secret",
+        )
+    return _open(invitation, host, listen=False)
+
+
+def _open(invitation: Invitation, host: str, *, listen: bool) -> Hub:
+    if _runtime.is_in_job():  # or the hub's runtime would take this place, and the job's secret
+        _runtime.of_job(with_actors=False)
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(invitation["secret"], file=file, flush=True)
+        return _InvitingHub(
+            invitation["address"],
+            listen=listen,
+            secret_file=file.name if invitation["secret"] else os.environ["COVEY_SECRET_FILE"],
+            advertise=host,
+            timeout=_JOIN_TIMEOUT,
+        )
