@@ -160,7 +160,7 @@ covey_status mesh_check(const covey_mesh *mesh, unsigned kinds, const char *doin
     if (!mesh)
         return fail(COVEY_INVALID,
                     "cannot %s: the mesh is NULL (covey_hosts() gives that until the "
-                    "runtime has joined a job)",
+                    "runtime has joined a job, and covey_own_mesh() outside a mesh)",
                     doing);
     if (!(kinds & 1U << mesh->group->kind))
         return fail(COVEY_INVALID, "cannot %s a mesh of %s", doing, names[mesh->group->kind]);

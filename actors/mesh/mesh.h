@@ -11,7 +11,7 @@ struct covey_mesh {
     view shape;
     uint64_t owner, sender;        /* the owning actor's slot id, and its own id */
     owned_resource owned_resource; /* if it is freed with that actor */
-    bool borrowed;                 /* from covey_hosts(), so covey_mesh_release() ignores it */
+    bool borrowed;                 /* lent by its actor, so covey_mesh_release() ignores it */
     cast_route *_Atomic route;
     struct mesh_encoding *_Atomic encodings;
 };

@@ -20,6 +20,19 @@ void mesh_encodings_free(covey_mesh *mesh)
     }
 }
 
+/* As in a wire.Members. Ranks that restart together are neighbours, so few runs cover many. */
+typedef struct {
+    uint32_t first, count, incarnation, proc_incarnation, moved_to;
+} respawned_run;
+
+#define RUN_NUMBERS (sizeof(respawned_run) / sizeof(uint32_t))
+
+static bool run_continues(const respawned_run *run, const respawned_run *next)
+{
+    return run->first + run->count == next->first && run->incarnation == next->incarnation &&
+           run->proc_incarnation == next->proc_incarnation && run->moved_to == next->moved_to;
+}
+
 static covey_status members_to_wire(const member_group *group, arena *memory,
                                     Wire__Members *message)
 {
@@ -27,17 +40,20 @@ static covey_status members_to_wire(const member_group *group, arena *memory,
     message->id = group->id;
     message->name = group->name;
     message->per_place = group->per_place;
-    message->respawned = arena_alloc(memory, 4 * (size_t)group->count * sizeof(uint32_t));
+    message->respawned = arena_alloc(memory, group->count * sizeof(respawned_run));
     if (!message->respawned)
         return fail_no_memory();
+    respawned_run *runs = (respawned_run *)message->respawned;
+    size_t count = 0;
     for (uint32_t rank = 0; rank < group->count; rank++) {
-        uint32_t *entry = message->respawned + message->n_respawned;
-        entry[0] = rank;
-        entry[1] = group->ranks[rank].incarnation;
-        entry[2] = group->ranks[rank].proc_incarnation;
-        entry[3] = group->ranks[rank].moved_to;
-        message->n_respawned += entry[1] || entry[2] || entry[3] ? 4 : 0;
+        const rank_state *state = &group->ranks[rank];
+        respawned_run own = {rank, 1, state->incarnation, state->proc_incarnation, state->moved_to};
+        if (count && run_continues(&runs[count - 1], &own))
+            runs[count - 1].count++;
+        else if (own.incarnation || own.proc_incarnation || own.moved_to)
+            runs[count++] = own;
     }
+    message->n_respawned = count * RUN_NUMBERS;
     return view_to_wire(&group->placed_on, memory, &message->placed_on);
 }
 
@@ -142,20 +158,15 @@ static covey_status members_from_wire(const Wire__Members *message, member_group
         hosts_note_newer(made->base, base);
     members_release(base);
     *group = made;
-    lock_take(&made->job->lock);
-    for (size_t at = 0; at + 4 <= message->n_respawned; at += 4) {
-        const uint32_t *entry = message->respawned + at;
-        rank_state *state = entry[0] < made->count ? &made->ranks[entry[0]] : NULL;
-        if (state && entry[1] <= MOST_RESPAWNS && entry[2] <= MOST_RESPAWNS &&
-            entry[3] <= members_hosts(made)->count &&
-            (entry[1] > state->incarnation || entry[2] > state->proc_incarnation)) {
-            made->moves += atomic_exchange(&state->moved_to, entry[3]) != entry[3];
-            state->incarnation = entry[1];
-            state->proc_incarnation = entry[2];
-            made->respawns++;
-        }
+    const respawned_run *runs = (const respawned_run *)message->respawned;
+    uint32_t rank = 0; /* it only rises, so runs that overlap cost no more than one pass */
+    for (size_t i = 0; i < message->n_respawned / RUN_NUMBERS; i++) {
+        const respawned_run *run = &runs[i];
+        for (rank = rank > run->first ? rank : run->first;
+             rank < made->count && rank - run->first < run->count; rank++)
+            members_note_respawn(made, rank, run->incarnation, run->proc_incarnation,
+                                 run->moved_to);
     }
-    lock_drop(&made->job->lock);
     return COVEY_OK;
 }
 

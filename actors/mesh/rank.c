@@ -9,6 +9,11 @@ typedef struct {
     owned_resource owned_resource;
     uint32_t rank, incarnation;
     view shape;
+
+    /* Decoding takes time and memory for every rank, so it waits for covey_own_mesh(). */
+    covey_mesh *_Atomic mesh;
+    size_t encoded_length;
+    uint8_t encoded[];
 } mesh_position;
 
 /* An actor starts after its delay, and once its predecessor, which may hold a GPU, has gone. */
@@ -28,7 +33,9 @@ typedef struct {
 
 static void position_release(owned_resource *item)
 {
-    free(item);
+    mesh_position *position = CONTAINER_OF(item, mesh_position, owned_resource);
+    mesh_drop(position->mesh);
+    free(position);
 }
 
 static const mesh_position *position_of(const covey_ctx *shared)
@@ -66,6 +73,39 @@ covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *co
     return COVEY_OK;
 }
 
+static covey_status own_mesh_decode(covey_ctx *ctx, mesh_position *position, covey_mesh **mesh)
+{
+    Covey__Mesh message = COVEY__MESH__INIT;
+    message.encoded = (ProtobufCBinaryData){position->encoded_length, position->encoded};
+    COVEY_TRY(covey_mesh_from_message(ctx, &message, mesh));
+    member_group *group = (*mesh)->group;
+    if (group->kind != MEMBERS_ACTORS || position->rank >= group->count) {
+        mesh_drop(*mesh);
+        return fail(COVEY_CORRUPT, "this actor's spawn came with a mesh that it is not in");
+    }
+    /* The owner records a respawn only once that is on its way, so the message lacks this one. */
+    const rank_state *proc = &group->base->ranks[members_place(group, position->rank)];
+    members_note_respawn(group, position->rank, position->incarnation, proc->incarnation,
+                         proc->moved_to);
+    (*mesh)->borrowed = true;
+    return COVEY_OK;
+}
+
+covey_mesh *covey_own_mesh(covey_ctx *ctx)
+{
+    mesh_position *position = (mesh_position *)position_of(ctx);
+    if (!position->encoded_length) {
+        (void)fail(COVEY_NOT_FOUND, "%s is in no mesh: covey_mesh_spawn() did not start it",
+                   ctx->type->name);
+        return NULL;
+    }
+    covey_mesh *made, *none = NULL;
+    if (!position->mesh && own_mesh_decode(ctx, position, &made) == COVEY_OK &&
+        !atomic_compare_exchange_strong(&position->mesh, &none, made))
+        mesh_drop(made);
+    return position->mesh;
+}
+
 static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spawn, uint32_t index)
 {
     char text[MESH_DIMENSIONS * (DIMENSION_NAME_BYTES + 12)] = "";
@@ -73,9 +113,13 @@ static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spa
          i < spawn->n_dimensions && i < spawn->n_sizes && used < sizeof text; i++)
         used += (size_t)snprintf(text + used, sizeof text - used, "%s=%u,", spawn->dimensions[i],
                                  spawn->sizes[i]);
-    mesh_position *position = calloc(1, sizeof *position);
+    size_t length = spawn->mesh ? spawn->mesh->encoded.len : 0;
+    mesh_position *position = calloc(1, sizeof *position + length);
     if (!position)
         return fail_no_memory();
+    if (length)
+        memcpy(position->encoded, spawn->mesh->encoded.data, length);
+    position->encoded_length = length;
     position->owned_resource.release = position_release;
     position->rank = spawn->first_rank + index;
     position->incarnation = spawn->incarnation;

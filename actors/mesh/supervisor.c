@@ -168,7 +168,11 @@ static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t in
     recipe.delay = delay;
     recipe.first_rank = route->ranks[0];
     arena memory = {0};
-    covey_status status = moves_describe(&supervisors->all, &memory, &recipe);
+    Covey__Mesh whole;
+    recipe.mesh = &whole;
+    covey_status status = mesh_to_message_in(self->listed.mesh, &memory, &whole);
+    if (status == COVEY_OK)
+        status = moves_describe(&supervisors->all, &memory, &recipe);
     if (status == COVEY_OK)
         status = spawn_issue(self, route, incarnation, &recipe.base);
     arena_clear(&memory);
@@ -200,7 +204,8 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
     else
         host = members_host(group->base, members_place(group, rank));
     COVEY_TRY(route_to_rank_on(group, rank, host, &route));
-    covey_status status = ranks_start(self, route, state->incarnation + 1, delay);
+    uint32_t incarnation = state->incarnation + 1;
+    covey_status status = ranks_start(self, route, incarnation, delay);
     route_release(route);
     COVEY_TRY(status);
     self->running -= state->life == RANK_RUNNING;
@@ -210,7 +215,7 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
     state->unwell_until = delay ? clock_after(delay) : 0;
     if (host != before)
         state->moved_to = host + 1;
-    state->incarnation++;
+    state->incarnation = incarnation; /* a new rank in this very process may have noted it */
     proc_incarnation_note(group, rank);
     group->respawns++;
     if (host != before) {

@@ -177,6 +177,23 @@ uint32_t members_host(const member_group *group, uint32_t rank)
     return moved_to ? moved_to - 1 : rank;
 }
 
+void members_note_respawn(member_group *group, uint32_t rank, uint32_t incarnation,
+                          uint32_t proc_incarnation, uint32_t moved_to)
+{
+    if (incarnation > MOST_RESPAWNS || proc_incarnation > MOST_RESPAWNS ||
+        moved_to > members_hosts(group)->count)
+        return;
+    rank_state *state = &group->ranks[rank];
+    lock_take(&group->job->lock);
+    if (incarnation > state->incarnation || proc_incarnation > state->proc_incarnation) {
+        group->moves += atomic_exchange(&state->moved_to, moved_to) != moved_to;
+        state->incarnation = incarnation;
+        state->proc_incarnation = proc_incarnation;
+        group->respawns++;
+    }
+    lock_drop(&group->job->lock);
+}
+
 covey_ref members_ref(const member_group *group, uint32_t rank)
 {
     if (group->kind == MEMBERS_HOSTS)

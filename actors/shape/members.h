@@ -109,4 +109,8 @@ member_group *members_hosts(const member_group *group);
 /* Which of those a rank is on. */
 uint32_t members_host(const member_group *group, uint32_t rank);
 
+/* Takes news of a rank from another process, unless that is out of range or no newer. */
+void members_note_respawn(member_group *group, uint32_t rank, uint32_t incarnation,
+                          uint32_t proc_incarnation, uint32_t moved_to);
+
 covey_ref members_ref(const member_group *group, uint32_t rank);

@@ -156,6 +156,17 @@ COVEY_API covey_status covey_mesh_to_message(const covey_mesh *mesh, Covey__Mesh
 COVEY_API covey_status covey_mesh_from_message(covey_ctx *ctx, const Covey__Mesh *message,
                                                covey_mesh **mesh);
 
+/**
+ * The whole mesh that this actor was spawned in. Lent until `ctx` ends, so releasing it does
+ * nothing. NULL, with covey_error() set, if the actor is in no mesh or memory has run out.
+ *
+ * Sends and calls through it or its slices reach each rank's present actor, also after a respawn or
+ * a move. covey_mesh_ref() knows the ranks as they were when this actor was spawned, until this
+ * process makes a handle from a newer `covey.Mesh`. So it may give an old reference for a sibling
+ * that was respawned since, or together with this actor.
+ */
+COVEY_API covey_mesh *covey_own_mesh(covey_ctx *ctx);
+
 /** This actor's place in the mesh that it was spawned in: rank 0 of 1 if there is none. */
 COVEY_API size_t covey_rank(const covey_ctx *ctx);
 COVEY_API size_t covey_rank_count(const covey_ctx *ctx);

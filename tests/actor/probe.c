@@ -139,6 +139,26 @@ static covey_status mesh_order(covey_ctx *ctx, const Order *order)
     return status;
 }
 
+static covey_status next_rank_call(covey_ctx *ctx, const ProtobufCMessage *message)
+{
+    size_t next = (covey_rank(ctx) + 1) % covey_rank_count(ctx);
+    covey_future *call = covey_mesh_call_one(ctx, covey_own_mesh(ctx), next, message, 0);
+    covey_token_forward(covey_keep(ctx), call);
+    return COVEY_OK;
+}
+
+static covey_status own_ref_reply(covey_ctx *ctx, const char *selection)
+{
+    covey_mesh *own = covey_own_mesh(ctx), *slice;
+    if (!own)
+        return COVEY_NOT_FOUND;
+    COVEY_TRY(covey_mesh_slice(own, selection, &slice));
+    covey_ref ref = covey_mesh_ref(slice, 0);
+    covey_mesh_release(slice);
+    covey_mesh_release(own);
+    return covey_reply(ctx, &REF(ref)->base);
+}
+
 static covey_status token_order(covey_ctx *ctx, Probe *self, const Order *order)
 {
     answer given = {self->kept, order->value};
@@ -210,6 +230,10 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
     case VERB__CALL_MESH:
     case VERB__SPAWN_MESH:
         return mesh_order(ctx, order);
+    case VERB__CALL_NEXT:
+        return next_rank_call(ctx, ORDER(.verb = VERB__WHO));
+    case VERB__OWN_REF:
+        return own_ref_reply(ctx, order->text);
     case VERB__KEEP_MESH:
         COVEY_TRY(covey_mesh_from_message(ctx, order->mesh, &self->mesh));
         rank = (int64_t)covey_mesh_size(self->mesh);
