@@ -18,8 +18,9 @@
  *               those is *delayed*, and sent later as a *subcast* of its own.
  * 4. relay.c    relay_begin() gives each subcast a sequence number. Each process that it reaches
  *               makes a relay, which sends it on or puts it in the actor's mailbox (branch.c).
- * 5. report.c   Each relay gathers what comes from below (gather.c), and tells its parent: results,
- *               "queued" once every mailbox below has the message, and "done" at the end.
+ * 5. report.c   Each relay gathers what comes from below (gather.c, subtotals.c), and tells its
+ *               parent: results, "queued" once every mailbox below has the message, and "done" at
+ *               the end.
  * 6. flow.c     At the sender, "queued" frees the window and lowers the barrier,
  * 7. results.c  and the last result ends the future.
  *

@@ -101,7 +101,7 @@ covey_status gather_ranges(range_set *ranges, const uint32_t *pairs, size_t numb
 bool gather_is_empty(const gathered_results *gathered)
 {
     return !gathered->failures.count && !gathered->replies.count && !gathered->full.count &&
-           !gathered->reduced.count && !gathered->reached.count;
+           !gathered->subtotals.count && !gathered->reached.count;
 }
 
 Wire__Report gather_report(gathered_results *gathered, message_view *payload)
@@ -115,11 +115,10 @@ Wire__Report gather_report(gathered_results *gathered, message_view *payload)
     report.n_types = gathered->types.count;
     report.full = (uint32_t *)gathered->full.items;
     report.n_full = 2 * gathered->full.count;
-    report.reduced = (uint32_t *)gathered->reduced.items;
-    report.n_reduced = 2 * gathered->reduced.count;
+    report.subtotals = gathered->subtotals.items;
+    report.n_subtotals = gathered->subtotals.count;
     report.reached = (uint32_t *)gathered->reached.items;
     report.n_reached = 2 * gathered->reached.count;
-    report.total = gathered->total.started ? &gathered->total.values : NULL;
     *payload = (message_view){.data = gathered->data.items, .length = gathered->data.count};
     return report;
 }
@@ -127,11 +126,10 @@ Wire__Report gather_report(gathered_results *gathered, message_view *payload)
 void gather_clear(gathered_results *gathered)
 {
     void *arrays[] = {gathered->failures.items, gathered->replies.items, gathered->types.items,
-                      gathered->data.items,     gathered->full.items,    gathered->reduced.items,
-                      gathered->reached.items};
+                      gathered->data.items,     gathered->full.items,    gathered->reached.items};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
         free(arrays[i]);
-    values_clear(&gathered->total);
+    subtotals_clear(&gathered->subtotals);
     arena_clear(&gathered->memory);
     *gathered = (gathered_results){0};
 }
@@ -148,8 +146,9 @@ static bool ranges_are_sound(const uint32_t *pairs, size_t numbers)
 covey_status report_check(const Wire__Report *report, const message_view *payload)
 {
     bool sound = report->n_replies % 3 == 0 && ranges_are_sound(report->full, report->n_full) &&
-                 ranges_are_sound(report->reduced, report->n_reduced) &&
                  ranges_are_sound(report->reached, report->n_reached);
+    for (size_t i = 0; sound && i < report->n_subtotals; i++)
+        sound = subtotal_is_sound(report->subtotals[i]);
     uint64_t bytes = 0;
     for (size_t at = 0; sound && at < report->n_replies; at += 3) {
         sound = report->replies[at + 1] < report->n_types;

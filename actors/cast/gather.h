@@ -1,9 +1,7 @@
 /* The results that a relay has yet to pass back, and the reports that carry them. */
 #pragma once
 
-#include "actor/values.h"
-#include "base/array.h"
-#include "wire/job.pb-c.h"
+#include "actors/cast/subtotals.h"
 
 /* Result indices, as in a wire.Report: the ranges rise, and do not touch. */
 typedef struct {
@@ -22,8 +20,8 @@ typedef struct {
     ARRAY(gathered_reply) replies;
     ARRAY(char *) types;
     ARRAY(uint8_t) data;
-    range_set full, reduced, reached;
-    values_total total;
+    range_set full, reached;
+    subtotal_set subtotals;
     arena memory; /* for the failures and the types */
 } gathered_results;
 

@@ -9,5 +9,6 @@ sources += files(
   'results.c',
   'route.c',
   'sender.c',
+  'subtotals.c',
   'tree.c',
 )

@@ -174,10 +174,9 @@ void relay_add_reply(cast_relay *relay, uint32_t index, const message_view *repl
         relay->header->operation == OPERATION_MESSAGE)
         return; /* the caller has given up */
     if (relay->header->reduction) {
-        covey_status status = values_fold_view(&gathered->total, relay->header->reduction, reply);
-        if (status == COVEY_OK)
-            (void)gather_range(&gathered->reduced, index, index + 1);
-        else
+        covey_status status =
+            subtotals_add_reply(&gathered->subtotals, relay->header->reduction, index, reply);
+        if (status != COVEY_OK)
             relay_add_failure(relay, index, status, covey_error(), NULL);
     } else if (reply->length > SMALL_MESSAGE_BYTES && (relay->sink || relay->parent)) {
         reply_pass(relay, index, reply);
@@ -188,16 +187,12 @@ void relay_add_reply(cast_relay *relay, uint32_t index, const message_view *repl
     }
 }
 
-static void total_take(cast_relay *relay, const Wire__Report *report)
+static void subtotal_take(cast_relay *relay, const Wire__Subtotal *more)
 {
-    gathered_results *gathered = &relay->up.gathered;
-    covey_status status = values_fold(&gathered->total, relay->header->reduction, report->total);
-    if (status == COVEY_OK)
-        (void)gather_ranges(&gathered->reduced, report->reduced, report->n_reduced);
-    for (size_t at = 0; status != COVEY_OK && at + 2 <= report->n_reduced; at += 2) {
-        for (uint32_t i = report->reduced[at]; i < report->reduced[at + 1]; i++)
-            relay_add_failure(relay, i, status, covey_error(), NULL);
-    }
+    covey_status status =
+        subtotals_add(&relay->up.gathered.subtotals, relay->header->reduction, more);
+    for (uint32_t i = 0; status != COVEY_OK && i < more->count; i++)
+        relay_add_failure(relay, more->first + i, status, covey_error(), NULL);
 }
 
 void relay_add_report(cast_relay *relay, const Wire__Report *report, const message_view *payload)
@@ -219,6 +214,6 @@ void relay_add_report(cast_relay *relay, const Wire__Report *report, const messa
     gathered_results *gathered = &relay->up.gathered;
     (void)gather_ranges(&gathered->full, report->full, report->n_full);
     (void)gather_ranges(&gathered->reached, report->reached, report->n_reached);
-    if (report->total)
-        total_take(relay, report);
+    for (size_t i = 0; i < report->n_subtotals; i++)
+        subtotal_take(relay, report->subtotals[i]);
 }

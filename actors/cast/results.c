@@ -30,7 +30,7 @@ static void cast_destroy(covey_future *future)
         reply_clear(&cast->results.ranks[i].reply);
     }
     reply_clear(&cast->results.reduced);
-    values_clear(&cast->results.total);
+    subtotals_clear(&cast->results.subtotals);
     blob_release(cast->spec.content.shared);
     free(cast->results.first_cause);
     free(cast->order.barrier.lifted);
@@ -42,7 +42,10 @@ static void cast_destroy(covey_future *future)
 static void on_cancel(loop_task *task)
 {
     mesh_cast *cast = CONTAINER_OF(task, mesh_cast, results.cancel);
-    results_give_up(cast, COVEY_CANCELLED, "the call was cancelled");
+    results_give_up(cast, COVEY_CANCELLED,
+                    cast->results.fails_fast && cast->results.has_failed
+                        ? "the call was cancelled, since another rank failed"
+                        : "the call was cancelled");
     covey_future_release(&cast->future);
 }
 
@@ -54,6 +57,14 @@ static void cast_cancel(covey_future *future)
     covey_future_retain(future);
     cast->results.cancel.run = on_cancel;
     loop_post(cast->job->loop, &cast->results.cancel);
+}
+
+static void cast_fail_fast(covey_future *future)
+{
+    cast_results *results = &((mesh_cast *)future)->results;
+    results->fails_fast = true;
+    if (results->has_failed)
+        covey_future_cancel(future);
 }
 
 static size_t cast_count(const covey_future *future)
@@ -94,6 +105,7 @@ static size_t cast_rank(const covey_future *future)
 
 const future_kind cast_kind = {.destroy = cast_destroy,
                                .cancel = cast_cancel,
+                               .fail_fast = cast_fail_fast,
                                .count = cast_count,
                                .result = cast_result,
                                .reply = cast_reply,
@@ -160,12 +172,13 @@ static void cast_conclude(mesh_cast *cast)
         if (trace)
             trace->call(cast->job->runtime, cast->type, cast->open.began, results->first_status);
     }
-    if (results->total.started) {
-        message_view total = message_view_wrap(&results->total.values.base);
-        if (!(results->reduced.mail = envelope_encoded(&total, NULL)) &&
-            results->first_status == COVEY_OK)
+    const Covey__Values *values = subtotals_finish(&results->subtotals, cast->spec.reduction);
+    if (values && results->first_status == COVEY_OK) {
+        message_view total = message_view_wrap(&values->base);
+        if (!(results->reduced.mail = envelope_encoded(&total, NULL)))
             results->first_status = COVEY_NO_MEMORY;
     }
+    subtotals_clear(&results->subtotals);
     bool unfired = loop_timer_stop(cast->job->loop, &cast->deadline);
     (void)future_end(&cast->future, results->first_status, results->first_cause);
     if (unfired)
@@ -243,6 +256,9 @@ static void failure_take(mesh_cast *cast, const Wire__RankFailure *failure)
                      route->group->name ? route->group->name : "host", rank_of(cast, index),
                      failure->cause) < 0)
             cast->results.first_cause = NULL;
+        cast->results.has_failed = true;
+        if (cast->results.fails_fast && !cast->results.given_up)
+            cast_cancel(&cast->future); /* it only posts a task, so this report is taken whole */
     }
     result_note(cast, index, failure);
 }
@@ -270,20 +286,17 @@ static void reply_take(mesh_cast *cast, uint32_t index, const message_view *repl
         result_note(cast, index, NULL);
 }
 
-static void total_take(mesh_cast *cast, const Wire__Report *report)
+static void subtotal_take(mesh_cast *cast, const Wire__Subtotal *more)
 {
     if (cast->results.known == result_count(cast))
         return;
-    covey_status status = values_fold(&cast->results.total, cast->spec.reduction, report->total);
-    for (size_t at = 0; at + 2 <= report->n_reduced; at += 2) {
-        uint32_t end = report->reduced[at + 1];
-        for (uint32_t index = report->reduced[at]; index < end && index < result_count(cast);
-             index++) {
-            if (status != COVEY_OK)
-                rank_fail(cast, index, status, covey_error());
-            else if (result_is_due(cast, index))
-                result_note(cast, index, NULL);
-        }
+    covey_status status = subtotals_add(&cast->results.subtotals, cast->spec.reduction, more);
+    uint32_t end = more->first + more->count;
+    for (uint32_t index = more->first; index < end && index < result_count(cast); index++) {
+        if (status != COVEY_OK)
+            rank_fail(cast, index, status, covey_error());
+        else if (result_is_due(cast, index))
+            result_note(cast, index, NULL);
     }
 }
 
@@ -358,8 +371,8 @@ void results_take_report(void *arg, const Wire__Report *report, const message_vi
     message_view reply;
     for (reply_reader reader = {report, payload, 0, 0}; reply_next(&reader, &index, &reply);)
         reply_take(cast, index, &reply);
-    if (report->total)
-        total_take(cast, report);
+    for (size_t i = 0; i < report->n_subtotals; i++)
+        subtotal_take(cast, report->subtotals[i]);
     cast_note_progress(sub, report); /* after the bounces, which need the message */
     results_publish(cast);
     if (report->done)

@@ -18,13 +18,16 @@ typedef struct {
     bool bounced;     /* a large message comes back with its first failure only */
     covey_status first_status;
     char *first_cause;
-    values_total total;
+    subtotal_set subtotals;
     reply_slot reduced;
 
     /* A cancel or a deadline ends the future at once. The cast is still sent, to keep its order. */
     bool given_up;
     _Atomic bool cancel_posted;
     loop_task cancel;
+
+    /* Whoever sets one of these then reads the other, so one of the two cancels the rest. */
+    _Atomic bool fails_fast, has_failed;
 
     /* For covey_mesh_next(), under the future's lock. */
     uint32_t arrived, taken;

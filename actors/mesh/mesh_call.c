@@ -53,8 +53,9 @@ covey_future *covey_mesh_reduce(covey_ctx *ctx, const covey_mesh *mesh,
                                 covey_duration timeout)
 {
     covey_status status = reduction_check(reduction);
-    return status == COVEY_OK ? call_all(ctx, mesh, message, reduction, timeout)
-                              : future_ended(status);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    return covey_future_fail_fast(call_all(ctx, mesh, message, reduction, timeout));
 }
 
 covey_future *covey_mesh_call_one(covey_ctx *ctx, const covey_mesh *mesh, size_t rank,

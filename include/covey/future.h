@@ -53,6 +53,14 @@ COVEY_API void covey_future_release(covey_future *future);
 COVEY_API COVEY_MUST_USE covey_future *covey_future_join(covey_future *const *futures,
                                                          size_t count);
 
+/**
+ * Makes a mesh's future or a join end at its first failed result, with that failure: the rest is
+ * cancelled, and results that have come stay readable. A join passes this on to its members, and
+ * still waits for those that it cancels, so their memory is free when it ends. Any other future is
+ * left as it is, a plan's run included. Returns `future`, and takes no reference.
+ */
+COVEY_API covey_future *covey_future_fail_fast(covey_future *future);
+
 /** Runs on the thread that ends the future. It must be brief, and must not wait on a future. */
 typedef void covey_waker_fn(void *arg);
 

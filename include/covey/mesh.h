@@ -187,7 +187,10 @@ COVEY_NODISCARD COVEY_API covey_status covey_mesh_send(covey_ctx *ctx, const cov
 /** Ends when a send or call that gave COVEY_FULL is worth trying again. */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh);
 
-/** Calls every rank. The future ends when each has a result, and fails if any of them did. */
+/**
+ * Calls every rank. The future ends when each has a result, and fails if any of them did. To end it
+ * at the first failure, pass it to covey_future_fail_fast().
+ */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_call(covey_ctx *ctx, const covey_mesh *mesh,
                                                        const ProtobufCMessage *message,
                                                        covey_duration timeout);
@@ -203,7 +206,11 @@ COVEY_API COVEY_MUST_USE covey_future *covey_mesh_choose(covey_ctx *ctx, const c
                                                          const ProtobufCMessage *message,
                                                          covey_duration timeout);
 
-/** Calls every rank and combines their `covey.Values` on the way back, into reply 0. */
+/**
+ * Calls every rank and combines their `covey.Values` on the way back, into reply 0. They are
+ * combined in pairs by rank, so the same replies give the same bits, whenever they arrive and on
+ * whatever hosts. The first rank to fail ends the call, and the others are cancelled.
+ */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_reduce(covey_ctx *ctx, const covey_mesh *mesh,
                                                          const ProtobufCMessage *message,
                                                          covey_reduction reduction,

@@ -28,14 +28,20 @@ static covey_status values_start(values_total *total, const Covey__Values *first
     return COVEY_OK;
 }
 
+covey_status values_check_alike(const Covey__Values *values, const Covey__Values *more)
+{
+    if (more->n_integers != values->n_integers || more->n_reals != values->n_reals)
+        return fail(COVEY_INVALID, "cannot fold %zu integers and %zu reals into %zu and %zu",
+                    more->n_integers, more->n_reals, values->n_integers, values->n_reals);
+    return COVEY_OK;
+}
+
 covey_status values_fold(values_total *total, covey_reduction reduction, const Covey__Values *more)
 {
     if (!total->started)
         return values_start(total, more);
     Covey__Values *values = &total->values;
-    if (more->n_integers != values->n_integers || more->n_reals != values->n_reals)
-        return fail(COVEY_INVALID, "cannot fold %zu integers and %zu reals into %zu and %zu",
-                    more->n_integers, more->n_reals, values->n_integers, values->n_reals);
+    COVEY_TRY(values_check_alike(values, more));
     for (size_t i = 0; i < more->n_integers; i++) {
         int64_t *kept = &values->integers[i], next = more->integers[i];
         if (reduction == COVEY_SUM)

@@ -11,6 +11,9 @@ typedef struct {
 
 covey_status reduction_check(covey_reduction reduction);
 
+/* Fails unless both have as many integers, and as many reals. */
+covey_status values_check_alike(const Covey__Values *values, const Covey__Values *more);
+
 /* Leaves the total as it was on failure. Integers wrap; a NaN stays. */
 covey_status values_fold(values_total *total, covey_reduction reduction, const Covey__Values *more);
 

@@ -173,6 +173,15 @@ void covey_future_cancel(covey_future *future)
         future->kind->cancel(future);
 }
 
+covey_future *covey_future_fail_fast(covey_future *future)
+{
+    if (!future)
+        return future_ended(fail(COVEY_INVALID, "the future is NULL"));
+    if (future_status(future) == COVEY_PENDING && future->kind->fail_fast)
+        future->kind->fail_fast(future);
+    return future;
+}
+
 covey_future *covey_future_retain(covey_future *future)
 {
     if (future && !future->immortal)

@@ -14,6 +14,9 @@ typedef struct future_kind {
     /* The rest may be NULL. Starts an early end; may race with the real one, and may repeat. */
     void (*cancel)(covey_future *future);
 
+    /* For covey_future_fail_fast(); may repeat, and may race with the end. */
+    void (*fail_fast)(covey_future *future);
+
     /* Lets a thread about to sleep on the future do the work, or poll for it, up to `until`. */
     void (*assist)(covey_future *future, int64_t until);
 

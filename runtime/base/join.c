@@ -15,7 +15,9 @@ typedef struct {
 struct future_join {
     covey_future future;
     _Atomic size_t open;
+    /* Whoever sets one of these then reads the other, so one of the two cancels the rest. */
     covey_future *_Atomic first_failed;
+    _Atomic bool fails_fast;
     size_t count;
     join_slot slots[];
 };
@@ -33,6 +35,17 @@ static void join_cancel(covey_future *future)
     future_join *join = (future_join *)future;
     for (size_t i = 0; i < join->count; i++)
         covey_future_cancel(join->slots[i].future);
+}
+
+/* The join still waits for the members to end, since until then they may touch their memory. */
+static void join_fail_fast(covey_future *future)
+{
+    future_join *join = (future_join *)future;
+    join->fails_fast = true;
+    if (join->first_failed)
+        join_cancel(future);
+    for (size_t i = 0; i < join->count; i++)
+        (void)covey_future_fail_fast(join->slots[i].future);
 }
 
 static void join_assist(covey_future *future, int64_t until)
@@ -57,6 +70,7 @@ static covey_status join_result(covey_future *future, size_t index)
 
 static const future_kind join_kind = {.destroy = join_destroy,
                                       .cancel = join_cancel,
+                                      .fail_fast = join_fail_fast,
                                       .assist = join_assist,
                                       .count = join_count,
                                       .result = join_result};
@@ -81,8 +95,9 @@ static void on_member_end(future_watcher *watcher, covey_future *member)
 {
     future_join *join = CONTAINER_OF(watcher, join_slot, watcher)->join;
     covey_future *none = NULL;
-    if (future_status(member) != COVEY_OK)
-        (void)atomic_compare_exchange_strong(&join->first_failed, &none, member);
+    if (future_status(member) != COVEY_OK &&
+        atomic_compare_exchange_strong(&join->first_failed, &none, member) && join->fails_fast)
+        join_cancel(&join->future);
     join_count_down(join);
 }
 

@@ -159,6 +159,17 @@ static covey_status own_ref_reply(covey_ctx *ctx, const char *selection)
     return covey_reply(ctx, &REF(ref)->base);
 }
 
+static covey_status kept_reply_real(covey_ctx *ctx, Probe *self, double real)
+{
+    Covey__Values values = COVEY__VALUES__INIT;
+    values.reals = &real;
+    values.n_reals = 1;
+    covey_token *kept = self->kept;
+    self->kept = NULL;
+    COVEY_TRY(covey_token_reply(kept, &values.base));
+    return covey_reply(ctx, NULL);
+}
+
 static covey_status token_order(covey_ctx *ctx, Probe *self, const Order *order)
 {
     answer given = {self->kept, order->value};
@@ -230,6 +241,8 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
     case VERB__CALL_MESH:
     case VERB__SPAWN_MESH:
         return mesh_order(ctx, order);
+    case VERB__ADD_KEPT:
+        return kept_reply_real(ctx, self, (double)order->value);
     case VERB__CALL_NEXT:
         return next_rank_call(ctx, ORDER(.verb = VERB__WHO));
     case VERB__OWN_REF:

@@ -15,14 +15,14 @@ Test(report, has_exactly_the_indices_gathered_in_the_fewest_ranges)
         for (uint64_t left = random_below(&random, 120); left; left--) {
             uint32_t first = (uint32_t)random_below(&random, 250);
             uint32_t count = (uint32_t)random_below(&random, 8);
-            assert_ok(gather_range(&batch.reduced, first, first + count));
+            assert_ok(gather_range(&batch.reached, first, first + count));
             memset(added + first, true, count);
         }
         message_view payload;
         Wire__Report report = gather_report(&batch, &payload);
         assert_ok(report_check(&report, &payload));
-        for (size_t at = 0; at < report.n_reduced; at += 2)
-            memset(listed + report.reduced[at], true, report.reduced[at + 1] - report.reduced[at]);
+        for (size_t at = 0; at < report.n_reached; at += 2)
+            memset(listed + report.reached[at], true, report.reached[at + 1] - report.reached[at]);
         cr_assert_arr_eq(listed, added, sizeof added);
         gather_clear(&batch);
     }
@@ -63,10 +63,28 @@ Test(report, is_refused_if_its_ranges_repeat_or_pass_the_largest_mesh)
     uint32_t ranges[][4] = {{0, 9, 0, 9}, {5, 4, 6, 7}, {0, 1, 2, MESH_RANKS + 1}};
     for (size_t i = 0; i < 3; i++) {
         Wire__Report report = WIRE__REPORT__INIT;
-        report.reduced = ranges[i];
-        report.n_reduced = 4;
+        report.reached = ranges[i];
+        report.n_reached = 4;
         assert_status(report_check(&report, &(message_view){0}), COVEY_CORRUPT);
     }
+}
+
+Test(report, is_refused_if_a_subtotal_is_no_subtree)
+{
+    Covey__Values values = COVEY__VALUES__INIT;
+    Wire__Subtotal subtotal = WIRE__SUBTOTAL__INIT, *list = &subtotal;
+    Wire__Report report = WIRE__REPORT__INIT;
+    report.subtotals = &list;
+    report.n_subtotals = 1;
+    uint32_t ranges[][2] = {{0, 0}, {0, 3}, {2, 4}, {MESH_RANKS, 1}, {4, 4}};
+    subtotal.values = &values;
+    for (size_t i = 0; i < 5; i++) {
+        subtotal.first = ranges[i][0];
+        subtotal.count = ranges[i][1];
+        assert_status(report_check(&report, &(message_view){0}), i < 4 ? COVEY_CORRUPT : COVEY_OK);
+    }
+    subtotal.values = NULL;
+    assert_status(report_check(&report, &(message_view){0}), COVEY_CORRUPT);
 }
 
 Test(tree_node, is_refused_with_more_ranks_than_a_host_or_a_mesh_can_have)

@@ -154,12 +154,14 @@ static void values_check(covey_future *future, size_t index, int64_t ids, int64_
 static void result_check(const open_call *call, covey_future *future, size_t index)
 {
     uint32_t rank = call->to.ranks[index];
-    covey_status status = covey_future_result(future, index);
+    covey_status whole = covey_wait(future), status = covey_future_result(future, index);
     covey_status answered = call->manner == NOTE__MANNER__REFUSE   ? COVEY_DENIED
                             : call->manner == NOTE__MANNER__IGNORE ? COVEY_NO_REPLY
                                                                    : COVEY_OK;
     const char *what = call->to.slice ? "a mesh call" : "a call";
-    if (status == answered || (status == COVEY_CANCELLED && call->cancelled)) {
+    /* A reduction cancels its other ranks when one fails, and that one's result is checked. */
+    bool cancelled = call->cancelled || (call->reduced && whole != COVEY_CANCELLED);
+    if (status == answered || (status == COVEY_CANCELLED && cancelled)) {
         if (status != COVEY_OK)
             message_check(what, status);
     } else if (status == COVEY_OK) {
