@@ -31,7 +31,6 @@ typedef struct {
     inspector inspector;
     host_leases leases;
     name_service names;
-    job_transport transport;
 } job_parts;
 
 static void on_lost(void *arg, net_peer *gone)
@@ -76,7 +75,7 @@ static void job_leave(covey_runtime *runtime)
     }
     agent_destroy(job->agent);
     programs_close(job->programs);
-    job_transport_close(job->transport);
+    runtime_transport_close(runtime);
     recorder_finish(job->inspector->recorder);
     job_record_remove(atomic_exchange(&job->inspector->record, NULL));
 }
@@ -107,12 +106,10 @@ static local_job *job_create(covey_runtime *runtime, const net_address *bind)
                                  .supervisors = &parts->supervisors,
                                  .inspector = &parts->inspector,
                                  .leases = &parts->leases,
-                                 .names = &parts->names,
-                                 .transport = &parts->transport},
+                                 .names = &parts->names},
                          .programs.lock = PTHREAD_MUTEX_INITIALIZER,
                          .supervisors.lock = PTHREAD_MUTEX_INITIALIZER,
-                         .leases.lock = PTHREAD_MUTEX_INITIALIZER,
-                         .transport.lock = PTHREAD_MUTEX_INITIALIZER};
+                         .leases.lock = PTHREAD_MUTEX_INITIALIZER};
     relays_init(&parts->relays);
     list_init(&parts->supervisors.all);
     list_init(&parts->leases.waiters);
@@ -128,6 +125,9 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
 {
     if (runtime->job || runtime->slots.used > 1)
         return fail(COVEY_INVALID, "a runtime joins a job once, before it spawns anything");
+    if (runtime->transport.instance)
+        return fail(COVEY_INVALID, "this runtime has a local transport, which no job could reach: "
+                                   "call covey_runtime_join() before covey_transport_of()");
     local_job *job = job_create(runtime, bind);
     if (!job)
         return fail_no_memory();

@@ -51,7 +51,7 @@ static covey_status resources_create(covey_ctx *actor, resource_owner **owner)
     if (!held)
         return fail_no_memory();
     *held = (actor_resources){.owned_resource.release = on_actor_end, .watcher.fire = on_dropped};
-    covey_status status = owner_create(actor->runtime->job->transport->instance, &held->owner);
+    covey_status status = owner_create(actor->runtime->transport.instance, &held->owner);
     if (status == COVEY_OK)
         status = actor_own(actor->runtime, actor_slot_id(actor), &held->owned_resource);
     if (status == COVEY_OK) {
@@ -78,45 +78,58 @@ static covey_status owner_find(void *runtime, bool create, resource_owner **owne
     return item || !create ? COVEY_OK : resources_create(actor, owner);
 }
 
-static covey_status transport_make(local_job *job)
+static covey_status job_transport_make(covey_runtime *runtime, covey_transport **made)
 {
-    assert_locked(&job->transport->lock);
+    local_job *job;
+    COVEY_TRY(job_of(runtime, &job));
     char bind[ADDRESS_TEXT_BYTES], advertise[ADDRESS_TEXT_BYTES];
     net_address any_port = job->bind, host = job->net->address;
     any_port.port = host.port = 0;
-    if (job->transport->closed)
-        return fail(COVEY_STOPPED, "the runtime is ending");
     COVEY_TRY(covey_transport_create(
         COVEY_OPTIONS(covey_transport_options, .bind = address_format(&any_port, bind),
                       .advertise = address_format(&host, advertise),
                       .secret = job->net->secret.bytes, .ptracer = job->agent_pid),
-        &job->transport->instance));
-    transport_guard_secret(job->transport->instance);
-    transport_track_owners(job->transport->instance, owner_find, job->runtime);
-    recorder_watch_transport(job->inspector->recorder, job->transport->instance);
-    job->inspector->transport = job->transport->instance;
+        made));
+    transport_guard_secret(*made);
+    transport_track_owners(*made, owner_find, runtime);
+    recorder_watch_transport(job->inspector->recorder, *made);
+    job->inspector->transport = *made;
+    return COVEY_OK;
+}
+
+/* The defaults are loopback and a random secret. No job will close it, so the runtime must. */
+static covey_status local_transport_make(covey_runtime *runtime, covey_transport **made)
+{
+    COVEY_TRY(covey_transport_create(NULL, made));
+    transport_track_owners(*made, owner_find, runtime);
+    runtime->leave = runtime_transport_close;
     return COVEY_OK;
 }
 
 covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport)
 {
-    local_job *job;
-    COVEY_TRY(job_of(ctx->runtime, &job));
-    pthread_mutex_lock(&job->transport->lock);
-    covey_status status = job->transport->instance ? COVEY_OK : transport_make(job);
+    covey_runtime *runtime = ctx->runtime;
+    covey_transport **instance = &runtime->transport.instance;
+    covey_status status = COVEY_OK;
+    pthread_mutex_lock(&runtime->transport.lock);
+    if (runtime->transport.closed)
+        status = fail(COVEY_STOPPED, "the runtime is ending");
+    else if (!*instance)
+        status = runtime->job ? job_transport_make(runtime, instance)
+                              : local_transport_make(runtime, instance);
     if (status == COVEY_OK)
-        *transport = job->transport->instance;
-    pthread_mutex_unlock(&job->transport->lock);
+        *transport = *instance;
+    pthread_mutex_unlock(&runtime->transport.lock);
     return status;
 }
 
-void job_transport_close(job_transport *transport)
+void runtime_transport_close(covey_runtime *runtime)
 {
-    pthread_mutex_lock(&transport->lock);
-    covey_transport *instance = transport->instance;
-    transport->instance = NULL;
-    transport->closed = true;
-    pthread_mutex_unlock(&transport->lock);
+    pthread_mutex_lock(&runtime->transport.lock);
+    covey_transport *instance = runtime->transport.instance;
+    runtime->transport.instance = NULL;
+    runtime->transport.closed = true;
+    pthread_mutex_unlock(&runtime->transport.lock);
     if (instance)
         transport_forget_owners(instance);
     covey_transport_destroy(instance);

@@ -42,7 +42,6 @@ typedef struct local_job {
     struct inspector *inspector;
     struct host_leases *leases;
     struct name_service *names;
-    struct job_transport *transport;
 } local_job;
 
 /* Fails if the runtime has not joined a job. */

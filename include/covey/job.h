@@ -70,7 +70,10 @@ typedef struct covey_runtime_options {
     void *find_type_arg;
 } covey_runtime_options;
 
-/** The caller owns it. Until it joins a job it has local actors and no sockets. Any thread. */
+/**
+ * The caller owns it. Until it joins a job it has local actors, and no sockets unless
+ * covey_transport_of() is called. Any thread.
+ */
 COVEY_API covey_status covey_runtime_create(const covey_runtime_options *options,
                                             covey_runtime **runtime);
 
@@ -92,8 +95,8 @@ typedef struct covey_join_options {
 
 /**
  * Joins the job that started this process, or starts one on this host. Call it once, before any
- * spawn and while no other thread uses the runtime. A proc then waits for covey_runtime_ended() and
- * destroys the runtime. `is_proc` may be NULL.
+ * spawn or covey_transport_of(), and while no other thread uses the runtime. A proc then waits for
+ * covey_runtime_ended() and destroys the runtime. `is_proc` may be NULL.
  */
 COVEY_API covey_status covey_runtime_join(covey_runtime *runtime, const covey_join_options *options,
                                           bool *is_proc);
@@ -112,6 +115,9 @@ COVEY_API COVEY_MUST_USE covey_future *covey_runtime_ended(covey_runtime *runtim
  * The process's transport, made at first use and lent until the runtime ends. Buffers, grants and
  * sets that an actor other than the root makes on it are dropped if that actor fails or is killed.
  * A clean stop leaves them to the program: drop them in the actor's cleanup.
+ *
+ * A runtime that has joined no job, as in a unit test, gets one that listens on loopback with a
+ * random secret. It can then no longer join.
  */
 COVEY_API covey_status covey_transport_of(covey_ctx *ctx, covey_transport **transport);
 

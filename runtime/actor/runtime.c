@@ -109,6 +109,7 @@ covey_status covey_runtime_create(const covey_runtime_options *given, covey_runt
         return fail_no_memory();
     covey_runtime *made = (covey_runtime *)(memory + -(uintptr_t)memory % _Alignof(covey_runtime));
     made->allocation = memory;
+    made->transport.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     open_calls_init(&made->calls, (size_t)setting_number(SETTING_OPEN_CALLS));
     list_init(&made->finished_threads);
     bounded_init(&made->mesh_actors.actors, ENDINGS_KEPT);

@@ -42,6 +42,13 @@ struct covey_runtime {
     /* For a failure that reaches the root and is not handled; covey_error() describes it. */
     void (*unhandled)(void);
 
+    /* Made on first use, with or without a job (actors/job/transport.c). */
+    struct {
+        pthread_mutex_t lock;
+        covey_transport *instance;
+        bool closed;
+    } transport;
+
     scheduler pool;
     _Alignas(64) pause_table pauses;
 

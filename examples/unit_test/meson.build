@@ -1,0 +1,1 @@
+test('unit-test-example', executable('unit_test', 'unit_test.c', dependencies: covey_dep))
