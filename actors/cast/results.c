@@ -151,6 +151,7 @@ covey_future *covey_mesh_next(covey_future *call)
     if (!taker)
         return future_ended(COVEY_NO_MEMORY);
     taker->shared = true; /* a cancel would lose a result; cancelling the call ends it */
+    taker->whole = covey_future_retain(call);
     lock_take(&call->lock);
     list_append(&cast->results.takers, &call_retain(taker)->parked);
     lock_drop(&call->lock);

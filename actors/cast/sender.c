@@ -32,6 +32,7 @@ static mesh_cast *cast_create(local_job *job, const cast_spec *spec)
         return NULL;
     }
     future_init(&cast->future, &cast_kind, job->loop);
+    cast->future.uninterruptible = operation_halts(spec->operation);
     route_retain(route);
     (void)snprintf(cast->type, sizeof cast->type, "%s",
                    spec->content.type ? spec->content.type : "");

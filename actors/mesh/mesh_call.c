@@ -1,4 +1,5 @@
 /* Addressing a mesh: all its ranks, one, or the best one. */
+#include "actor/outbox.h"
 #include "actor/values.h"
 #include "actors/cast/cast.h"
 #include "actors/mesh/mesh.h"
@@ -7,13 +8,19 @@
 
 #include <signal.h>
 
-static covey_status message_spec(covey_ctx *ctx, const covey_mesh *mesh,
-                                 const ProtobufCMessage *message, covey_duration timeout,
-                                 cast_spec *spec)
+static covey_status audience_check(const covey_ctx *ctx, const covey_mesh *mesh)
 {
     COVEY_TRY(mesh_check(mesh, 1U << MEMBERS_ACTORS, "send to"));
     if (ctx->runtime != mesh->group->job->runtime)
         return fail(COVEY_INVALID, "the mesh is another runtime's: pass it as a covey.Mesh");
+    return COVEY_OK;
+}
+
+static covey_status message_spec(covey_ctx *ctx, const covey_mesh *mesh,
+                                 const ProtobufCMessage *message, covey_duration timeout,
+                                 cast_spec *spec)
+{
+    COVEY_TRY(audience_check(ctx, mesh));
     *spec = (cast_spec){.operation = OPERATION_MESSAGE,
                         .sender = ctx->id,
                         .timeout = call_timeout(ctx->runtime, timeout)};
@@ -28,6 +35,40 @@ covey_status covey_mesh_send(covey_ctx *ctx, const covey_mesh *mesh,
     COVEY_TRY(mesh_route(mesh, &spec.route));
     spec.one_way = true;
     return cast_issue(&spec, NULL);
+}
+
+static covey_status target_send(covey_runtime *runtime, const outbox_target *to, request *req)
+{
+    (void)runtime;
+    cast_spec spec = {.operation = OPERATION_MESSAGE,
+                      .sender = req->from.actor,
+                      .content = req->content,
+                      .timeout = COVEY_FOREVER,
+                      .one_way = true};
+    COVEY_TRY(mesh_route(to->mesh, &spec.route));
+    return cast_issue(&spec, NULL);
+}
+
+static covey_future *target_room(covey_ctx *ctx, const outbox_target *to)
+{
+    return covey_mesh_room(ctx, to->mesh);
+}
+
+static void target_release(const outbox_target *to)
+{
+    mesh_drop(to->mesh);
+}
+
+covey_future *covey_mesh_send_when_room(covey_ctx *ctx, const covey_mesh *mesh,
+                                        const ProtobufCMessage *message)
+{
+    static const outbox_way way = {target_send, target_room, target_release};
+    covey_status status = audience_check(ctx, mesh);
+    if (status != COVEY_OK)
+        return future_ended(status);
+    outbox_target to = {
+        .way = &way, .ref.actor = mesh->group->id, .mesh = mesh_retain((covey_mesh *)mesh)};
+    return outbox_send(ctx, &to, message);
 }
 
 static covey_future *call_all(covey_ctx *ctx, const covey_mesh *mesh,

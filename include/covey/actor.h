@@ -161,6 +161,16 @@ COVEY_NODISCARD COVEY_API covey_status covey_send(covey_ctx *ctx, covey_ref to,
 /** Ends when a send that gave COVEY_FULL is worth trying again. */
 COVEY_API COVEY_MUST_USE covey_future *covey_room(covey_ctx *ctx, covey_ref to);
 
+/**
+ * Sends as soon as there is room, and keeps a copy until then. The future succeeds when the message
+ * has been sent, as by covey_send(); if it fails or is cancelled, nothing was. An actor's messages
+ * to one receiver leave in the order of these calls, but a plain send or call may pass one whose
+ * future is open. Memory is bounded by how many futures the sender leaves open. When the sender
+ * ends, those give COVEY_STOPPED.
+ */
+COVEY_API COVEY_MUST_USE covey_future *covey_send_when_room(covey_ctx *ctx, covey_ref to,
+                                                            const ProtobufCMessage *message);
+
 /** Sends, as covey_send() does, and gives a future for the reply. */
 COVEY_API COVEY_MUST_USE covey_future *
 covey_call(covey_ctx *ctx, covey_ref to, const ProtobufCMessage *message, covey_duration timeout);
@@ -183,11 +193,15 @@ COVEY_API size_t covey_future_rank(const covey_future *future);
 
 /**
  * Answers the call being handled; NULL is an empty reply. Does nothing for a send. Only in the
- * message's own handler: a continuation answers through a token.
+ * message's own handler, or a step of covey_continue(); covey_then() answers through a token.
  */
 COVEY_API covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message);
 
-/** Whether the caller has stopped waiting, or this actor has been killed. Handler only. */
+/**
+ * Whether the caller has stopped waiting, or this actor has been killed. Either also wakes a
+ * dedicated handler from covey_wait(). A call that is answered or kept no longer counts. Handler
+ * only.
+ */
 COVEY_API bool covey_cancelled(const covey_ctx *ctx);
 
 /**
@@ -235,6 +249,30 @@ typedef struct covey_then_options {
  */
 COVEY_API covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *then,
                                   void *arg, const covey_then_options *options);
+
+typedef struct covey_continue_options {
+    size_t size;
+
+    /**
+     * Gets `arg` once, when this step and all that follow it are over, however they end, and no
+     * future of theirs is open. That is before the actor's cleanup, and latest step first.
+     */
+    void (*release)(void *arg);
+    bool hold; /**< As for covey_then(). */
+} covey_continue_options;
+
+/**
+ * Goes on handling the present message in `step`, once `future` has succeeded. The step has the
+ * handler's call and its rules: it replies, keeps the token or continues again. Its error, or the
+ * future's, ends the call, or fails the actor if there is none. The message is not lent to it.
+ *
+ * If the call is cancelled or late, or the actor ends, the future is cancelled as covey_wait()
+ * says, and no more steps run. Takes over the caller's reference. If this fails in a handler, the
+ * future is cancelled, `release` has run, and the call is still the handler's. Handler only.
+ */
+COVEY_NODISCARD COVEY_API covey_status covey_continue(covey_ctx *ctx, covey_future *future,
+                                                      covey_then_fn *step, void *arg,
+                                                      const covey_continue_options *options);
 
 /**
  * Hands this actor `message` after `delay` (0 is now), and then every `period` unless that is 0;

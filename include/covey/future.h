@@ -19,10 +19,17 @@ typedef struct covey_future covey_future;
 /**
  * Blocks until the future ends and returns its status, with covey_error() set on failure. A pool
  * worker may not block: there an unfinished future gives COVEY_INVALID; use covey_then().
+ *
+ * In a dedicated handler, once covey_cancelled() is true, this cancels the future. It still returns
+ * only when that has ended, so a transfer has let go of its memory. A drop, revoke, close, stop or
+ * kill is left to finish, and so is whatever a cleanup waits for.
  */
 COVEY_API covey_status covey_wait(covey_future *future);
 
-/** As covey_wait(), but returns COVEY_PENDING after `at_most`; the work goes on. 0 only looks. */
+/**
+ * As covey_wait(), but returns COVEY_PENDING after `at_most`; the work goes on. 0 only looks. It
+ * never cancels the future, so with COVEY_FOREVER it suits work that must outlast a cancelled call.
+ */
 COVEY_API covey_status covey_wait_for(covey_future *future, covey_duration at_most);
 
 /** covey_wait() and covey_future_release() in one. */

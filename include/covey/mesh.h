@@ -187,6 +187,10 @@ COVEY_NODISCARD COVEY_API covey_status covey_mesh_send(covey_ctx *ctx, const cov
 /** Ends when a send or call that gave COVEY_FULL is worth trying again. */
 COVEY_API COVEY_MUST_USE covey_future *covey_mesh_room(covey_ctx *ctx, const covey_mesh *mesh);
 
+/** covey_send_when_room() for every rank, and in order with that. The handle may be released. */
+COVEY_API COVEY_MUST_USE covey_future *
+covey_mesh_send_when_room(covey_ctx *ctx, const covey_mesh *mesh, const ProtobufCMessage *message);
+
 /**
  * Calls every rank. The future ends when each has a result, and fails if any of them did. To end it
  * at the first failure, pass it to covey_future_fail_fast().

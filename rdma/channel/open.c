@@ -220,6 +220,8 @@ static covey_status channel_init(covey_channel *channel, covey_transport *transp
     covey_buffer_disown(channel->incoming);
     /* A close cannot go without: only its end says that the sources and the transport are free. */
     channel->closing = channel_future_create(&channel->sender);
+    if (channel->closing)
+        channel->closing->uninterruptible = true;
     channel->released = future_create(NULL);
     return channel->closing && channel->released ? COVEY_OK : fail_no_memory();
 }

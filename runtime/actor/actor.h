@@ -60,6 +60,8 @@ typedef struct {
     bool cleanup_begun;         /* and was deferred */
     list_node works;            /* deferred handlers, oldest first; changes under the lock */
     char *cause;                /* of its failure */
+
+    struct actor_outbox *_Atomic outbox; /* one of `owned_resources`, or NULL */
 } actor_extra;
 
 struct covey_ctx {

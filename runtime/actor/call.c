@@ -93,6 +93,8 @@ static void call_destroy(covey_future *future)
     covey_runtime *runtime = call->runtime;
     unsigned shard = call->shard;
     reply_clear(&call->reply);
+    if (call->whole)
+        covey_future_release(call->whole);
     pool_free(call, sizeof *call);
     runtime_release_in(runtime, shard);
 }
@@ -102,6 +104,12 @@ static void call_cancel(covey_future *future)
     covey_token *call = (covey_token *)future;
     if (!call->shared)
         (void)call_end(call, COVEY_CANCELLED, "the call was cancelled", NULL);
+}
+
+static void call_interrupt(covey_future *future)
+{
+    call_cancel(future);
+    future_interrupt(((covey_token *)future)->whole);
 }
 
 static covey_status call_reply(covey_future *future, size_t index, reply_slot **reply)
@@ -118,6 +126,7 @@ static size_t call_rank(const covey_future *future)
 
 static const future_kind call_kind = {.destroy = call_destroy,
                                       .cancel = call_cancel,
+                                      .interrupt = call_interrupt,
                                       .reply = call_reply,
                                       .rank = call_rank,
                                       .borrows_loop = true};

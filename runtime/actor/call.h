@@ -43,6 +43,7 @@ struct covey_token {
     uint8_t shard; /* of its reference to the runtime */
     reply_slot reply;
     size_t rank;
+    covey_future *whole; /* retained: the call that this is one result of, or NULL */
     loop_timer timer;
     covey_duration timeout;
     covey_ctx *_Atomic parked_at;

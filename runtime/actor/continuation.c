@@ -64,21 +64,6 @@ static void on_future_end(future_watcher *watcher, covey_future *future)
     runtime_release_in(runtime, shard);
 }
 
-static covey_status hold_begin(covey_ctx *ctx)
-{
-    if (actor_running() != ctx)
-        return fail(COVEY_INVALID,
-                    "only the actor's own handler can hold its mail; elsewhere, wait");
-    if (ctx->holding)
-        return fail(COVEY_INVALID, "the actor already holds its mail for a future; join the two");
-    lock_take(&ctx->lock);
-    ctx->holding = actor_extra_make(ctx) != NULL;
-    lock_drop(&ctx->lock);
-    if (ctx->holding)
-        ctx->extra->holds = 1;
-    return ctx->holding ? COVEY_OK : fail_no_memory();
-}
-
 covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *then, void *arg,
                         const covey_then_options *given)
 {
@@ -90,7 +75,7 @@ covey_status covey_then(covey_ctx *ctx, covey_future *future, covey_then_fn *the
     if (status == COVEY_OK && !(next = pool_alloc(sizeof *next)))
         status = fail_no_memory();
     if (status == COVEY_OK && options.hold)
-        status = hold_begin(ctx);
+        status = actor_hold(ctx);
     if (status != COVEY_OK) {
         if (next)
             pool_free(next, sizeof *next);

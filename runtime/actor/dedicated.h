@@ -11,3 +11,6 @@ bool dedicated_is_current(const covey_runtime *runtime);
 
 /* Joins the threads whose actors have ended; with `all`, waits for the rest too. */
 void dedicated_reap(covey_runtime *runtime, bool all);
+
+/* Under the lock of any actor that has just been killed: wakes its handler, if that is waiting. */
+void dedicated_note_kill(covey_ctx *actor);

@@ -130,13 +130,20 @@ void envelope_return(covey_ctx *actor, envelope *mail, const char *reason)
     envelope_free(mail);
 }
 
-static void call_conclude(covey_ctx *actor, const covey_handler *handler, covey_status status)
+void actor_conclude(covey_ctx *actor, const char *name, covey_status status)
 {
+    actor_explain_status(actor, name, status);
     covey_token *call = actor->current->call;
     actor->current->call = NULL;
+    if (!call) {
+        actor_fail(actor, status);
+        return;
+    }
     if (status == COVEY_OK)
         status = fail(COVEY_NO_REPLY, "%s's handler %s returned without a reply", actor->type->name,
-                      handler->name);
+                      name);
+    else if (status_is_of_kill(actor, status)) /* the caller has cancelled nothing */
+        status = fail(COVEY_PEER_LOST, "%s was killed", actor->type->name);
     call_settle(call, status_once_handled(status), error_for(status));
 }
 
@@ -149,11 +156,7 @@ static __attribute__((noinline)) bool handler_conclude(covey_ctx *actor,
     if (status == COVEY_NOT_IMPLEMENTED && handler->descriptor == &covey__raw__descriptor &&
         !(mail->flags & ENVELOPE_INIT) && !actor->exiting && mail->call == call)
         return false;
-    actor_explain_status(actor, handler->name, status);
-    if (mail->call)
-        call_conclude(actor, handler, status);
-    else
-        actor_fail(actor, status);
+    actor_conclude(actor, handler->name, status);
     if (status != COVEY_OK && mail->flags & ENVELOPE_INIT)
         actor_exit(actor, COVEY_OK); /* a failed init leaves no usable state */
     return true;
@@ -242,6 +245,21 @@ ALWAYS_INLINE void actor_dispatch(covey_ctx *actor, envelope *mail)
         }
     }
     dispatch_by_name(actor, mail);
+}
+
+covey_status actor_hold(covey_ctx *ctx)
+{
+    if (!ctx || actor_running() != ctx)
+        return fail(COVEY_INVALID,
+                    "only the actor's own handler can hold its mail; elsewhere, wait");
+    if (ctx->holding)
+        return fail(COVEY_INVALID, "the actor already holds its mail for a future; join the two");
+    lock_take(&ctx->lock);
+    ctx->holding = actor_extra_make(ctx) != NULL;
+    lock_drop(&ctx->lock);
+    if (ctx->holding)
+        ctx->extra->holds = 1;
+    return ctx->holding ? COVEY_OK : fail_no_memory();
 }
 
 void actor_release_hold(covey_ctx *actor)

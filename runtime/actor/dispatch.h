@@ -29,9 +29,18 @@ bool handles_bounces(const covey_actor_type *type);
 /* Runs the handler for a flat or encoded envelope, and settles its call. Does not free it. */
 void actor_dispatch(covey_ctx *actor, envelope *mail);
 
+/*
+ * After the function `name` has failed, or has left the current mail's call open: ends that call,
+ * or fails the actor if there is none.
+ */
+void actor_conclude(covey_ctx *actor, const char *name, covey_status status);
+
 /* Around user code other than a handler, so that it shows as running. */
 int64_t actor_enter(covey_ctx *actor, const char *name);
 void actor_leave(covey_ctx *actor, int64_t began);
+
+/* Keeps the actor's mail back for a continuation. Fails outside its handler, or if it holds. */
+covey_status actor_hold(covey_ctx *ctx);
 
 /* For the runner: ends one hold. After the last, the mail that they kept back is next. */
 void actor_release_hold(covey_ctx *actor);

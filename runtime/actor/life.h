@@ -41,6 +41,12 @@ bool actor_halt(covey_runtime *runtime, uint64_t id, bool kill);
 /* For the runner: covey_exit(), also between handlers. */
 void actor_exit(covey_ctx *actor, covey_status status);
 
+/* A kill cancels what a handler waits for. Passing that on is no failure of the handler's. */
+static inline bool status_is_of_kill(const covey_ctx *actor, covey_status status)
+{
+    return status == COVEY_CANCELLED && actor->killed;
+}
+
 /*
  * For the runner: the actor ends as failed, with this thread's message for `status` as the cause.
  * The root has no owner to tell, so its own failure hook runs instead, and it lives on.

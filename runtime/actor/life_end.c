@@ -7,6 +7,7 @@
  * Locks nest from owner to child only. An owner outlives its children, which point to it.
  */
 #include "actor/call.h"
+#include "actor/dedicated.h"
 #include "actor/dispatch.h"
 #include "actor/failure.h"
 #include "actor/life.h"
@@ -31,6 +32,8 @@ bool actor_halt(covey_runtime *runtime, uint64_t id, bool kill)
     if (!actor)
         return false;
     gate_close(actor, kill);
+    if (kill)
+        dedicated_note_kill(actor);
     bool reserved = !actor->type;
     lock_drop(&actor->lock);
     mailbox_poke(actor);
@@ -72,7 +75,8 @@ covey_status covey_exit(covey_ctx *ctx, covey_status status)
 void actor_fail(covey_ctx *actor, covey_status status)
 {
     /* Actors that stop together fail to reach each other, which is not a failure of theirs. */
-    if (actor->gate & GATE_CLOSED && failure_is_of_stopping(status, false)) {
+    if ((actor->gate & GATE_CLOSED && failure_is_of_stopping(status, false)) ||
+        status_is_of_kill(actor, status)) {
         log_write(COVEY_LOG_INFO, "%s, while stopping: %s", actor->type->name, error_for(status));
     } else if (actor == actor->runtime->root && !actor->exiting) {
         covey_failure failure = failure_of(actor, status, error_for(status));
@@ -149,8 +153,15 @@ static void children_halt(covey_ctx *actor, bool kill)
     assert_locked(&actor->lock);
     LIST_FOR_EACH (node, &actor->children)
         gate_close(CONTAINER_OF(node, covey_ctx, sibling), kill);
-    LIST_FOR_EACH (node, &actor->children)
-        mailbox_poke(CONTAINER_OF(node, covey_ctx, sibling));
+    LIST_FOR_EACH (node, &actor->children) {
+        covey_ctx *child = CONTAINER_OF(node, covey_ctx, sibling);
+        if (kill) {
+            lock_take(&child->lock);
+            dedicated_note_kill(child);
+            lock_drop(&child->lock);
+        }
+        mailbox_poke(child);
+    }
     actor_extra *extra = actor->extra;
     if (!extra)
         return;

@@ -1,5 +1,6 @@
 sources += files(
   'call.c',
+  'chain.c',
   'continuation.c',
   'dedicated.c',
   'dispatch.c',
@@ -11,6 +12,7 @@ sources += files(
   'mailbox.c',
   'mesh_actor_table.c',
   'open_calls.c',
+  'outbox.c',
   'owned_resource.c',
   'pause.c',
   'port.c',

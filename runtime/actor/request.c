@@ -216,6 +216,8 @@ covey_future *request_call(covey_ctx *ctx, covey_ref to, operation what,
         status = call_open(ctx, &to, req.content.type, timeout, &req.call);
     else if (status == COVEY_OK && (req.call = call_create(ctx->runtime, timeout)))
         req.call->caller = ctx->id;
+    if (req.call)
+        req.call->future.uninterruptible = operation_halts(what);
     return call_started(req.call, req.call ? request_route(ctx->runtime, &req) : status);
 }
 

@@ -28,6 +28,12 @@ typedef enum {
     OPERATION_TOTAL
 } operation;
 
+/* Whether it ends actors or procs, whose memory the caller may reuse once it has its answer. */
+static inline bool operation_halts(operation what)
+{
+    return what == OPERATION_STOP || what == OPERATION_KILL || what == OPERATION_TERMINATE;
+}
+
 typedef struct {
     operation operation;
     covey_ref to, from;

@@ -18,7 +18,7 @@ covey_status covey_reply(covey_ctx *ctx, const ProtobufCMessage *message)
 {
     if (actor_running() != ctx || !ctx->current)
         return fail(COVEY_INVALID, "covey_reply() answers only from the call's own handler; to "
-                                   "answer later, take covey_keep()'s token there");
+                                   "answer later, use covey_continue() or covey_keep() there");
     covey_token *call = ctx->current->call;
     if (!call)
         return COVEY_OK;

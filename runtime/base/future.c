@@ -13,8 +13,10 @@
 /* A thread in covey_wait(). It is woken under the future's lock, and takes that lock to leave. */
 typedef struct future_sleeper {
     struct future_sleeper *next;
-    loop_waiter waiter;
+    loop_waiter *waiter;
 } future_sleeper;
+
+_Thread_local size_t (*thread_wait_alarms)(covey_future *alarms[WAIT_ALARMS]);
 
 static void bare_destroy(covey_future *future)
 {
@@ -52,7 +54,7 @@ bool future_end(covey_future *future, covey_status status, const char *message)
         future->message = strdup(message);
     atomic_store_explicit(&future->status, status, memory_order_release);
     for (future_sleeper *sleeper = future->sleepers; sleeper; sleeper = sleeper->next)
-        loop_wake(&sleeper->waiter);
+        loop_wake(sleeper->waiter);
     future_watcher *newest = future->watchers, *oldest = NULL;
     future->watchers = NULL;
     lock_drop(&future->lock);
@@ -104,22 +106,60 @@ static covey_status outcome(const covey_future *future)
     return fail(status, "%s", future_message(future));
 }
 
-static void sleep_on(covey_future *future, int64_t until)
+/* False if the future has ended. */
+static bool sleeper_add(covey_future *future, future_sleeper *sleeper, loop_waiter *waiter)
 {
-    future_sleeper sleeper = {.waiter = {.loop = future->loop, .urgent = true}};
     lock_take(&future->lock);
-    if (future_status(future) == COVEY_PENDING) {
-        sleeper.next = future->sleepers;
-        future->sleepers = &sleeper;
-        lock_drop(&future->lock);
-        (void)loop_wait(&sleeper.waiter, until);
-        lock_take(&future->lock);
-        future_sleeper **link = &future->sleepers;
-        while (*link != &sleeper)
-            link = &(*link)->next;
-        *link = sleeper.next;
+    bool pending = future_status(future) == COVEY_PENDING;
+    if (pending) {
+        *sleeper = (future_sleeper){future->sleepers, waiter};
+        future->sleepers = sleeper;
     }
     lock_drop(&future->lock);
+    return pending;
+}
+
+static void sleeper_remove(covey_future *future, future_sleeper *sleeper)
+{
+    lock_take(&future->lock);
+    future_sleeper **link = &future->sleepers;
+    while (*link != sleeper)
+        link = &(*link)->next;
+    *link = sleeper->next;
+    lock_drop(&future->lock);
+}
+
+/* Until any of them has ended. The first is the one that is waited for, and the rest are alarms. */
+static void sleep_on(covey_future *const *futures, size_t count, int64_t until)
+{
+    if (futures[0]->kind->assist)
+        futures[0]->kind->assist(futures[0], until);
+    loop_waiter waiter = {.loop = futures[0]->loop, .urgent = true};
+    future_sleeper sleepers[1 + WAIT_ALARMS];
+    size_t added = 0;
+    while (added < count && sleeper_add(futures[added], &sleepers[added], &waiter))
+        added++;
+    if (added == count)
+        (void)loop_wait(&waiter, until);
+    while (added--)
+        sleeper_remove(futures[added], &sleepers[added]);
+}
+
+void future_sleep(covey_future *future)
+{
+    while (future_status(future) == COVEY_PENDING)
+        sleep_on(&future, 1, COVEY_FOREVER);
+}
+
+static covey_status wait_check(const covey_future *future)
+{
+    if (loop_is_inherited(future->loop))
+        return fail(COVEY_STALE, "this future belongs to the process before a fork");
+    if (thread_must_not_block)
+        return fail(COVEY_INVALID,
+                    "a pool worker or a callback may not wait on a future: use "
+                    "covey_continue() or covey_then(), or give the actor a dedicated thread");
+    return COVEY_OK;
 }
 
 covey_status covey_wait_for(covey_future *future, covey_duration at_most)
@@ -128,20 +168,23 @@ covey_status covey_wait_for(covey_future *future, covey_duration at_most)
         return fail(COVEY_INVALID, "the future is NULL");
     if (future_status(future) != COVEY_PENDING || at_most <= 0)
         return outcome(future);
-    if (loop_is_inherited(future->loop))
-        return fail(COVEY_STALE, "this future belongs to the process before a fork");
-    if (thread_must_not_block)
-        return fail(COVEY_INVALID, "a pool worker or a callback may not wait on a future: use "
-                                   "covey_then(), or give the actor a dedicated thread");
-    int64_t until = clock_after(at_most);
-    if (future->kind->assist)
-        future->kind->assist(future, until);
-    sleep_on(future, until);
+    COVEY_TRY(wait_check(future));
+    sleep_on(&future, 1, clock_after(at_most));
     return outcome(future);
 }
 
 covey_status covey_wait(covey_future *future)
 {
+    if (thread_wait_alarms && future && future_status(future) == COVEY_PENDING) {
+        COVEY_TRY(wait_check(future));
+        covey_future *futures[1 + WAIT_ALARMS] = {future};
+        size_t count = 1 + thread_wait_alarms(futures + 1);
+        sleep_on(futures, count, COVEY_FOREVER);
+        for (size_t i = 1; i < count; i++) {
+            if (future_status(futures[i]) != COVEY_PENDING)
+                future_interrupt(future);
+        }
+    }
     return covey_wait_for(future, COVEY_FOREVER);
 }
 
@@ -171,6 +214,16 @@ void covey_future_cancel(covey_future *future)
 {
     if (future && future_status(future) == COVEY_PENDING && future->kind->cancel)
         future->kind->cancel(future);
+}
+
+void future_interrupt(covey_future *future)
+{
+    if (!future || future_status(future) != COVEY_PENDING || future->uninterruptible)
+        return;
+    if (future->kind->interrupt)
+        future->kind->interrupt(future);
+    else
+        covey_future_cancel(future);
 }
 
 covey_future *covey_future_fail_fast(covey_future *future)

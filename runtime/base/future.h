@@ -14,6 +14,9 @@ typedef struct future_kind {
     /* The rest may be NULL. Starts an early end; may race with the real one, and may repeat. */
     void (*cancel)(covey_future *future);
 
+    /* For future_interrupt(), where that is not simply `cancel`. */
+    void (*interrupt)(covey_future *future);
+
     /* For covey_future_fail_fast(); may repeat, and may race with the end. */
     void (*fail_fast)(covey_future *future);
 
@@ -43,6 +46,7 @@ struct covey_future {
     _Atomic uint32_t references;
     small_lock lock;
     bool immortal;
+    bool uninterruptible; /* only its real end says that memory is free, as with a stop's */
     char *message;
     future_watcher *watchers;
     struct future_sleeper *sleepers;
@@ -84,6 +88,20 @@ const char *future_message(const covey_future *future);
 
 /* Fires the watcher at once if the future has ended. */
 void future_watch(covey_future *future, future_watcher *watcher);
+
+/* Cancels it for a waiter that has lost interest, rather than on the program's own word. */
+void future_interrupt(covey_future *future);
+
+#define WAIT_ALARMS 2
+
+/*
+ * If set, it names the futures whose end interrupts this thread's covey_wait(), and returns how
+ * many. The wait then interrupts its own future, and goes on until that has ended.
+ */
+extern _Thread_local size_t (*thread_wait_alarms)(covey_future *alarms[WAIT_ALARMS]);
+
+/* Waits for the end, even on a pool worker. Not on the loop. */
+void future_sleep(covey_future *future);
 
 /* As covey_future_join(), but takes over the caller's references to the futures. */
 covey_future *join_and_release(covey_future *const *futures, size_t count);

@@ -37,6 +37,13 @@ static void join_cancel(covey_future *future)
         covey_future_cancel(join->slots[i].future);
 }
 
+static void join_interrupt(covey_future *future)
+{
+    future_join *join = (future_join *)future;
+    for (size_t i = 0; i < join->count; i++)
+        future_interrupt(join->slots[i].future);
+}
+
 /* The join still waits for the members to end, since until then they may touch their memory. */
 static void join_fail_fast(covey_future *future)
 {
@@ -70,6 +77,7 @@ static covey_status join_result(covey_future *future, size_t index)
 
 static const future_kind join_kind = {.destroy = join_destroy,
                                       .cancel = join_cancel,
+                                      .interrupt = join_interrupt,
                                       .fail_fast = join_fail_fast,
                                       .assist = join_assist,
                                       .count = join_count,

@@ -16,7 +16,7 @@ probe_dep = declare_dependency(
 )
 
 # These hold wherever the callee is, so the job suite runs them too.
-probe_tests = files('rig.c', 'test_calls.c')
+probe_tests = files('rig.c', 'test_calls.c', 'test_outbox.c')
 
 test(
   'actor',
@@ -24,7 +24,10 @@ test(
     'test-actor',
     probe_tests,
     'test_async.c',
+    'test_chains.c',
+    'test_interrupts.c',
     'test_local.c',
+    'test_local_transport.c',
     'test_macros.c',
     'test_mistakes.c',
     'test_threads.c',

@@ -1,5 +1,6 @@
 #include "tests/actor/probe.h"
 
+#include <covey/async.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -243,6 +244,8 @@ static covey_status on_order(covey_ctx *ctx, Probe *self, const Order *order)
         return mesh_order(ctx, order);
     case VERB__ADD_KEPT:
         return kept_reply_real(ctx, self, (double)order->value);
+    case VERB__WAIT:
+        return rank == order->value ? COVEY_DENIED : covey_finish(covey_promise(ctx));
     case VERB__CALL_NEXT:
         return next_rank_call(ctx, ORDER(.verb = VERB__WHO));
     case VERB__OWN_REF:

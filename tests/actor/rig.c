@@ -78,6 +78,16 @@ int64_t value_of(covey_future *call, size_t at)
     return value;
 }
 
+covey_future *call_when_room(covey_ref to, const ProtobufCMessage *message)
+{
+    covey_future *call;
+    while (covey_wait_for(call = CALL(to, message), 0) == COVEY_FULL) {
+        covey_future_release(call);
+        assert_ok(covey_finish(covey_room(root, to)));
+    }
+    return call;
+}
+
 const char *gate_create(void)
 {
     return test_format("%s/gate", test_directory());

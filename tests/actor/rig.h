@@ -25,6 +25,9 @@ int64_t value_of(covey_future *call, size_t at);
 
 #define CALL(to, message) covey_call(root, (to), (message), PATIENCE)
 
+/* The same, tried until the receiver has room. */
+covey_future *call_when_room(covey_ref to, const ProtobufCMessage *message);
+
 /* A place where probes told to BLOCK wait. */
 const char *gate_create(void);
 void gate_await(const char *gate, size_t blocked);

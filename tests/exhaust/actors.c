@@ -1,6 +1,7 @@
 /* Runtimes, and actors within one process. */
 #include "tests/exhaust/scenario.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 #define LARGE_VALUES 40000
@@ -137,6 +138,35 @@ static covey_status broker_spawn(covey_ref *actor)
     return COVEY_OK;
 }
 
+static covey_status stepper_answer(covey_ctx *ctx, void *state, covey_future *sent, void *number)
+{
+    (void)state, (void)sent;
+    return covey_reply(ctx, VALUE(*(int64_t *)number));
+}
+
+/* Its mailbox takes one message, so the second of these waits for room. */
+static covey_status stepper_send(covey_ctx *ctx, void *state, covey_future *timer, void *number)
+{
+    (void)state, (void)timer;
+    covey_future_release(covey_send_when_room(ctx, covey_self(ctx), VALUE(1)));
+    return covey_continue(ctx, covey_send_when_room(ctx, covey_self(ctx), VALUE(2)), stepper_answer,
+                          number, NULL);
+}
+
+static covey_status stepper_begin(covey_ctx *ctx, char *self, const Covey__Ref *flat)
+{
+    (void)self, (void)flat;
+    int64_t *number = malloc(sizeof *number);
+    if (!number)
+        return covey_fail(COVEY_NO_MEMORY, "out of memory");
+    *number = 9;
+    return covey_continue(ctx, covey_timer(ctx, NULL, 1, 0), stepper_send, number,
+                          COVEY_OPTIONS(covey_continue_options, .release = free, .hold = true));
+}
+
+COVEY_ACTOR(stepper, char, COVEY_ON(Covey__Ref, covey__ref, stepper_begin),
+            COVEY_ON(Covey__Values, covey__values, on_values));
+
 /* ---- The scenarios ---- */
 
 static covey_status root_make(void)
@@ -174,6 +204,18 @@ static covey_status tokens(void)
     AWAIT(call, covey_call(root, actor, &(Covey__Ref)COVEY__REF__INIT.base, PATIENCE));
     COVEY_TRY(reply_check(call, 0, 7));
     STEP(covey_finish(covey_kill(root, actor)));
+    return COVEY_OK;
+}
+
+static covey_status chains(void)
+{
+    covey_ref actor;
+    covey_future *call;
+    STEP(covey_spawn(root, &stepper, COVEY_OPTIONS(covey_spawn_options, .mailbox_bytes = 1),
+                     &actor));
+    AWAIT(call, covey_call(root, actor, &(Covey__Ref)COVEY__REF__INIT.base, PATIENCE));
+    COVEY_TRY(reply_check(call, 0, 9));
+    STEP(covey_finish(covey_stop(root, actor)));
     return COVEY_OK;
 }
 
@@ -225,6 +267,7 @@ const scenario actor_scenarios[] = {
     {"runtime", {"program"}, .attempt = root_make},
     {"calls", {"program"}, .prepare = root_make, .attempt = calls},
     {"tokens", {"program"}, .prepare = root_make, .attempt = tokens},
+    {"chains", {"program"}, .prepare = root_make, .attempt = chains},
     {"failures", {"program"}, .attempt = failures},
     {"ports", {"program"}, .prepare = root_make, .attempt = ports},
     {0},

@@ -92,3 +92,40 @@ Test(fail_fast, a_join_ends_at_the_first_failed_rank_of_a_member)
     assert_status(covey_future_result(all, 1), COVEY_CANCELLED);
     rig_finish();
 }
+
+Test(fail_fast, wakes_the_dedicated_handlers_of_the_other_ranks)
+{
+    rig_start();
+    covey_mesh *mesh;
+    assert_ok(covey_mesh_spawn(rig_procs("gpus=3"), &dedicated_probe, NULL, &mesh));
+    assert_fails(covey_finish(covey_mesh_reduce(root, mesh, ORDER(.verb = VERB__WAIT, .value = 1),
+                                                COVEY_SUM, COVEY_FOREVER)),
+                 COVEY_DENIED, "rank 1");
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    assert_ok(covey_mesh_send(root, mesh, ORDER(.verb = VERB__WAIT, .value = -1)));
+    assert_ok(covey_finish(covey_mesh_kill(mesh)));
+    rig_finish();
+}
+
+static covey_status on_mesh(covey_ctx *ctx, covey_mesh **mesh, const Number *number)
+{
+    (void)number;
+    COVEY_AUTO covey_future *call = covey_mesh_call(ctx, *mesh, KEEP, COVEY_FOREVER);
+    return covey_finish(covey_mesh_next(call));
+}
+
+COVEY_ACTOR(streamer, covey_mesh *, COVEY_ON(Number, number, on_mesh), COVEY_DEDICATED);
+
+Test(interrupt, of_a_wait_for_the_next_result_cancels_the_mesh_call)
+{
+    rig_start();
+    covey_mesh *mesh = rig_mesh(NULL, NULL);
+    covey_ref actor;
+    assert_ok(
+        covey_spawn(root, &streamer, COVEY_OPTIONS(covey_spawn_options, .state = &mesh), &actor));
+    COVEY_AUTO covey_future *call = CALL(actor, NUMBER(1));
+    covey_future_cancel(call);
+    assert_ok(covey_finish(covey_stop(root, actor)));
+    cr_assert(kept_is_cancelled(mesh, 0));
+    rig_finish();
+}

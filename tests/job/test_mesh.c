@@ -194,6 +194,42 @@ Test(mesh, is_full_only_for_slices_that_have_the_slow_rank)
     rig_finish();
 }
 
+Test(mesh, sends_when_there_is_room_in_order_with_direct_mail)
+{
+    enum {
+        COUNT = 200
+    };
+    setenv("COVEY_WINDOW_BYTES", "1MiB", 1);
+    rig_start();
+    covey_mesh *mesh = rig_mesh("gpus=2", COVEY_OPTIONS(covey_mesh_options, .mailbox_bytes = 4096));
+    covey_mesh *all = slice_of(mesh, "");
+    const char *gate = gate_create();
+    assert_ok(covey_send(root, covey_mesh_ref(mesh, 0), BLOCK_AT(gate)));
+    static uint8_t padding[50000];
+    Numbered message = NUMBERED__INIT;
+    message.padding = (ProtobufCBinaryData){sizeof padding, padding};
+    covey_future *sent[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        message.sequence = i + 1;
+        sent[i] = i % 4 == 3 ? covey_send_when_room(root, covey_mesh_ref(mesh, 1), &message.base)
+                             : covey_mesh_send_when_room(root, all, &message.base);
+    }
+    covey_mesh_release(all);
+    assert_status(covey_wait_for(sent[COUNT - 1], 0), COVEY_PENDING);
+    gate_open(gate);
+    for (size_t i = 0; i < COUNT; i++)
+        assert_ok(covey_finish(sent[i]));
+    for (size_t rank = 0; rank < 2; rank++) {
+        covey_future *tally =
+            call_when_room(covey_mesh_ref(mesh, rank), ORDER(.verb = VERB__TALLY));
+        cr_assert_eq(value_of(covey_future_retain(tally), 0), rank ? COUNT : COUNT / 4 * 3);
+        cr_assert_eq(value_of(tally, 2 * PROBE_SENDERS), 0);
+    }
+    assert_fails(covey_finish(covey_mesh_send_when_room(root, covey_hosts(root), NUMBER(1))),
+                 COVEY_INVALID, "a mesh of hosts");
+    rig_finish();
+}
+
 Test(mesh, is_never_full_for_calls_that_are_made_one_at_a_time)
 {
     setenv("COVEY_WINDOW_BYTES", "1MiB", 1);
