@@ -155,6 +155,12 @@ COVEY_API covey_status covey_channel_wait_signal_init(covey_channel *channel, ui
 /** Moves at most `signal_bytes` of a send or a receive. One thread at a time for each `op`. */
 COVEY_API covey_status covey_channel_progress(covey_channel_op *op, covey_step *step);
 
+/**
+ * Ends `op` before its last step, and returns how many of its bytes have moved. The channel stays
+ * usable, and the stream goes on after those bytes. Gives 0 if `op` is NULL or has ended.
+ */
+COVEY_API uint64_t covey_channel_cancel(covey_channel_op *op);
+
 /** Blocks until `op` has taken its last step. If a pool worker calls it, `op` stays open. */
 COVEY_API covey_status covey_channel_finish(covey_channel_op *op);
 

@@ -274,6 +274,17 @@ covey_status covey_channel_progress(covey_channel_op *op, covey_step *step)
     return channel_unhold(op->channel, op_progress(op, step));
 }
 
+uint64_t covey_channel_cancel(covey_channel_op *op)
+{
+    if (op_hold(op) != COVEY_OK)
+        return 0;
+    uint64_t moved = op->moved;
+    backoff_reset(&op->waiting);
+    op_close(op);
+    (void)channel_unhold(op->channel, COVEY_OK);
+    return moved;
+}
+
 covey_status covey_channel_send_init(covey_channel *channel, const void *data, uint64_t bytes,
                                      covey_duration timeout, covey_channel_op **op)
 {

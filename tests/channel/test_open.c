@@ -256,6 +256,27 @@ Test(misuse, a_thread_that_must_not_block_has_only_the_resumable_forms)
     end_destroy(&b);
 }
 
+Test(cancel, ends_an_operation_and_the_stream_goes_on)
+{
+    end_setup setup = setup_for("");
+    test_end a, b;
+    ends_open(&setup, &a, &b);
+    covey_channel_op *op;
+    end_send(&a, 10);
+    assert_ok(covey_channel_receive_init(b.channel, b.data, 30, PATIENCE, &op));
+    for (covey_step step = COVEY_STEP_WAITING; step == COVEY_STEP_WAITING;)
+        assert_ok(covey_channel_progress(op, &step));
+    cr_assert_eq(covey_channel_cancel(op), 10);
+    cr_assert_eq(covey_channel_cancel(op), 0);
+    cr_assert_eq(covey_channel_cancel(NULL), 0);
+    pattern_check(b.data, 0, 10);
+    b.received += 10;
+    end_send(&a, 5);
+    end_receive(&b, 5);
+    end_destroy(&a);
+    end_destroy(&b);
+}
+
 Test(waiting, leaves_the_core_to_others)
 {
     end_setup setup = setup_for("");
