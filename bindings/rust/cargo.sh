@@ -6,8 +6,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/lib/common.sh"
 offer_help "$@"
 
 "$root/scripts/install-packages" build rust
-[[ -e $build/libcovey.so ]] || "$root/scripts/build"
+[[ -e $build/libcovey.so && -e $build/launcher/covey ]] || "$root/scripts/build"
 export PKG_CONFIG_PATH=$build/meson-uninstalled LD_LIBRARY_PATH=$build CARGO_TARGET_DIR=$build/rust
+PATH=$build/launcher:$PATH
 cd "$root/bindings/rust"
 
 sources=()

@@ -1,4 +1,5 @@
 /* The headers that covey-sys binds: all but those for CUDA kernels. */
+#include <covey/async.h>
 #include <covey/backend.h>
 #include <covey/channel.h>
 #include <covey/covey.h>

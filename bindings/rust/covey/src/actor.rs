@@ -2,14 +2,15 @@
 
 use crate::error::check;
 use crate::ffi::{self, AnyThread};
-use crate::message::{lend, Encoded};
+use crate::life::Life;
+use crate::message::{lend, lend_encoded, Encoded};
 use crate::pending::Progress;
 use crate::{dispatch, sys, ActorRef, Context, Error, Message, Pending, Result, Status};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-/// Private state, and handlers that run one at a time, each to completion.
+/// Private state, and handlers that have it one at a time.
 ///
 /// A panic in any of an actor's code fails that actor, and its owner hears of it.
 pub trait Actor: Send + Sized + 'static {
@@ -37,10 +38,13 @@ pub trait Actor: Send + Sized + 'static {
 
 /// Fails without running the actor's code if the message cannot be decoded.
 pub(crate) type Handler<A> =
-    Box<dyn Fn(&mut A, &ActorContext<A>, Encoded) -> Result<Result<()>> + Send + Sync>;
+    Box<dyn Fn(&mut Life<A>, &ActorContext<A>, Encoded) -> Result<Result<()>> + Send + Sync>;
 
 /// An actor type's handlers, one for each type of message.
-pub struct Handlers<A>(pub(crate) Vec<(&'static str, Handler<A>)>);
+pub struct Handlers<A> {
+    pub(crate) list: Vec<(&'static str, Handler<A>)>,
+    pub(crate) needs_executor: bool,
+}
 
 impl<A: Actor> Handlers<A> {
     /// `handler`'s result answers a call. For a send, an error fails the actor.
@@ -48,8 +52,8 @@ impl<A: Actor> Handlers<A> {
         &mut self,
         handler: fn(&mut A, &ActorContext<A>, M) -> Result<M::Reply>,
     ) -> &mut Self {
-        self.add(move |actor, ctx, message| {
-            let reply = handler(actor, ctx, message)?;
+        self.add(move |life, ctx, message| {
+            let reply = handler(life.started()?, ctx, message)?;
             lend(&reply, |raw| {
                 check(unsafe { sys::covey_reply(ctx.as_raw(), raw) })
             })
@@ -62,16 +66,16 @@ impl<A: Actor> Handlers<A> {
         &mut self,
         handler: fn(&mut A, &ActorContext<A>, M, Token<M::Reply>) -> Result<()>,
     ) -> &mut Self {
-        self.add(move |actor, ctx, message| handler(actor, ctx, message, ctx.keep()))
+        self.add(move |life, ctx, message| handler(life.started()?, ctx, message, ctx.keep()))
     }
 
-    fn add<M: Message>(
+    pub(crate) fn add<M: Message>(
         &mut self,
-        run: impl Fn(&mut A, &ActorContext<A>, M) -> Result<()> + Send + Sync + 'static,
+        run: impl Fn(&mut Life<A>, &ActorContext<A>, M) -> Result<()> + Send + Sync + 'static,
     ) -> &mut Self {
         let handler: Handler<A> =
-            Box::new(move |actor, ctx, message| Ok(run(actor, ctx, message.decode()?)));
-        self.0.push((M::NAME, handler));
+            Box::new(move |life, ctx, message| Ok(run(life, ctx, message.decode()?)));
+        self.list.push((M::NAME, handler));
         self
     }
 }
@@ -119,11 +123,11 @@ impl<A: Actor> ActorContext<A> {
             Some(future) => future.retain(),
             None => unsafe { sys::covey_future_join(std::ptr::null(), 0) },
         };
-        let next = move |actor: &mut A, ctx: &Self| match pending.advance() {
+        let next = move |life: &mut Life<A>, ctx: &Self| match pending.advance() {
             Progress::After(_) => ctx.then(pending, then),
-            Progress::Done(result) => then(actor, ctx, result),
+            Progress::Done(result) => then(life.started()?, ctx, result),
         };
-        unsafe { dispatch::continue_with(self, future, next) }
+        unsafe { dispatch::continue_with(self, future, false, next) }
     }
 
     /// Hands this actor `message` after `delay`, and then every `period` if there is one. The timer
@@ -134,10 +138,7 @@ impl<A: Actor> ActorContext<A> {
         delay: Duration,
         period: Option<Duration>,
     ) -> Pending<()> {
-        let (delay, period) = (ffi::duration(delay), period.map_or(0, ffi::duration));
-        lend(message, |raw| unsafe {
-            Pending::done(sys::covey_timer(self.as_raw(), raw, delay, period))
-        })
+        self.start_timer(message, delay, period)
     }
 
     /// From now on this actor gets a [`Written`](crate::Written) for each notification of `tag`.
@@ -160,10 +161,14 @@ pub struct Token<R>(AnyThread<sys::covey_token>, PhantomData<fn(R)>);
 impl<R: Message> Token<R> {
     /// Ends the call.
     pub fn reply(self, result: Result<R>) {
+        self.reply_encoded(result.map(|reply| (R::NAME, reply.encode_to_vec())));
+    }
+
+    pub(crate) fn reply_encoded(self, result: Result<(&str, Vec<u8>)>) {
         let use_up = || ManuallyDrop::new(self).0.get();
         match result {
             // A reply that cannot be sent becomes the call's error.
-            Ok(reply) => lend(&reply, |raw| unsafe {
+            Ok((name, data)) => lend_encoded(name, &data, |raw| unsafe {
                 sys::covey_token_reply(use_up(), raw);
             }),
             Err(error) => unsafe { sys::covey_token_fail(use_up(), error.raise()) },
@@ -183,6 +188,10 @@ impl<R: Message> Token<R> {
     /// Whether the caller has stopped waiting.
     pub fn is_cancelled(&self) -> bool {
         unsafe { sys::covey_token_cancelled(self.0.get()) }
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut sys::covey_token {
+        self.0.get()
     }
 
     pub(crate) fn is_of_call(&self) -> bool {

@@ -7,6 +7,7 @@
 //!   forgotten, so every access also checks that no transfer in its way is still running.
 
 use crate::error::check;
+use crate::executor::Entered;
 use crate::ffi::{self, lock, options, AnyThread};
 use crate::future::RawFuture;
 use crate::{sys, Device, Error, Handle, Pending, Result, Status, Transport};
@@ -231,10 +232,10 @@ impl Transport {
         owner: O,
     ) -> Result<Buffer<T>> {
         let (layout, bytes) = layout_of::<T>(shape)?;
-        let owner = Box::into_raw(Box::new(owner));
+        let owner = Box::into_raw(Box::new(self.executor.around(owner)));
         let options = options!(covey_buffer_options {
             layout: &layout,
-            release: Some(ffi::drop_box::<O>),
+            release: Some(ffi::drop_box::<Entered<O>>),
             release_arg: owner.cast(),
             grants_only: true,
         });

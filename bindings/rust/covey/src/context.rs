@@ -2,9 +2,11 @@ use crate::error::check;
 use crate::ffi::{self, c_string, options, AnyThread};
 use crate::future::RawFuture;
 use crate::kept::Call;
+use crate::life::Life;
 use crate::message::lend;
 use crate::runtime::Core;
 use crate::{sys, Actor, ActorRef, Error, Message, Pending, Result, Status, Transport};
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -24,6 +26,27 @@ impl Context {
             raw: AnyThread::new(raw),
             core: AnyThread::new(core as *const _ as *mut _),
         }
+    }
+
+    /// # Safety
+    /// The result is used only while the actor cannot end.
+    pub(crate) unsafe fn copy(&self) -> Self {
+        Self {
+            raw: self.raw.clone(),
+            core: self.core.clone(),
+        }
+    }
+
+    pub(crate) fn start_timer<M: Message>(
+        &self,
+        message: &M,
+        delay: Duration,
+        period: Option<Duration>,
+    ) -> Pending<()> {
+        let (delay, period) = (ffi::duration(delay), period.map_or(0, ffi::duration));
+        lend(message, |raw| unsafe {
+            Pending::done(sys::covey_timer(self.as_raw(), raw, delay, period))
+        })
     }
 
     fn core(&self) -> Result<Arc<Core>> {
@@ -96,7 +119,7 @@ impl Context {
     /// Starts a child in this process, with `actor` as its state in place of [`Actor::start`]'s.
     pub fn spawn<A: Actor>(&self, actor: A) -> Result<ActorRef> {
         let kind = self.core()?.actor_type::<A>()?;
-        let state = Box::into_raw(Box::new(actor));
+        let state = ManuallyDrop::new(Life::new(Some(actor)));
         let options = options!(covey_spawn_options {
             state: std::ptr::addr_of!(state).cast()
         });
@@ -104,7 +127,7 @@ impl Context {
         // SAFETY: the type outlives the runtime's actors. The state is the child's on success only.
         let spawned = check(unsafe { sys::covey_spawn(self.as_raw(), kind, &options, &mut child) });
         if spawned.is_err() {
-            drop(unsafe { Box::from_raw(state) });
+            drop(ManuallyDrop::into_inner(state));
         }
         spawned.map(|()| child.into())
     }
@@ -152,8 +175,9 @@ impl Context {
     /// The process's transport, on which every [`Handle`](crate::Handle) of the job works at once.
     pub fn transport(&self) -> Result<Transport> {
         let raw = ffi::output(|made| unsafe { sys::covey_transport_of(self.as_raw(), made) })?;
+        let core = self.core()?;
         // SAFETY: the transport lives until the runtime is destroyed.
-        Ok(unsafe { Transport::owned_by(raw, self.core()?) })
+        Ok(unsafe { Transport::owned_by(raw, core.executor.clone(), core) })
     }
 
     /// Accepts other services at `"host:port"`, and gives the port in use.

@@ -1,12 +1,16 @@
 //! An [`Actor`] as C sees it.
 //!
-//! The C state is one `Option<Box<A>>`: zero until the actor has started. The C type has one
-//! handler, for `covey.Raw`, and its `data` leads to the Rust handlers.
+//! The C state is one [`Life`]. The C type has one handler, for `covey.Raw`, and its `data` leads
+//! to the Rust handlers.
 
 use crate::error::check;
+use crate::executor::{Ambient, Entered};
 use crate::ffi::{self, options};
+use crate::future::RawFuture;
+use crate::life::Life;
 use crate::message::{raw_descriptor, Encoded};
 use crate::runtime::Core;
+use crate::task::Jobs;
 use crate::{sys, Actor, ActorContext, Context, Error, Failure, Handlers, Result, Status};
 use std::any::Any;
 use std::ffi::{c_void, CString};
@@ -14,11 +18,13 @@ use std::marker::PhantomData;
 use std::os::raw::c_char;
 use std::sync::{Arc, Weak};
 
-struct Table<A> {
+pub(crate) struct Table<A> {
     name: CString,
     rows: [sys::covey_handler; 2],
     handlers: Handlers<A>,
     core: Weak<Core>,
+    pub executor: Ambient,
+    pub jobs: Arc<Jobs>,
 }
 
 /// A C type, with all that it points to. None of it moves or changes.
@@ -33,11 +39,22 @@ unsafe impl Send for ActorType {}
 impl ActorType {
     // A Box would invalidate pointers each time it moved.
     #[allow(unknown_lints, clippy::arc_with_non_send_sync)]
-    pub fn new<A: Actor>(core: Weak<Core>) -> Result<Self> {
-        let mut handlers = Handlers(Vec::new());
+    pub fn new<A: Actor>(core: &Core) -> Result<Self> {
+        let mut handlers = Handlers {
+            list: Vec::new(),
+            needs_executor: false,
+        };
         A::handlers(&mut handlers);
-        handlers.0.sort_by_key(|(name, _)| *name);
-        if let Some(pair) = handlers.0.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        if handlers.needs_executor && core.executor.0.is_none() {
+            let text = format!(
+                "{} has async handlers, and the runtime has no executor: start it inside tokio, \
+                 with covey's \"tokio\" feature on, or call Builder::executor()",
+                A::NAME
+            );
+            return Err(Error::new(Status::INVALID, text));
+        }
+        handlers.list.sort_by_key(|(name, _)| *name);
+        if let Some(pair) = handlers.list.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             let text = format!("{} has two handlers for {}", A::NAME, pair[0].0);
             return Err(Error::new(Status::INVALID, text));
         }
@@ -55,11 +72,13 @@ impl ActorType {
                 row("handler\0", Some(on_message::<A>)),
             ],
             handlers,
-            core,
+            core: core.this.clone(),
+            executor: core.executor.clone(),
+            jobs: core.jobs.clone(),
         });
         let raw = Arc::new(options!(covey_actor_type {
             name: table.name.as_ptr(),
-            state_size: std::mem::size_of::<Option<Box<A>>>(),
+            state_size: std::mem::size_of::<Life<A>>(),
             init: &table.rows[0],
             handlers: &table.rows[1],
             handler_count: 1,
@@ -76,6 +95,11 @@ impl ActorType {
     }
 }
 
+pub(crate) fn table_of<A: Actor>(ctx: &ActorContext<A>) -> &Table<A> {
+    // SAFETY: only `enter` makes an `ActorContext<A>`, for an actor of the type made from `A`.
+    unsafe { &*(*sys::covey_type(ctx.as_raw())).data.cast() }
+}
+
 /// Runs the actor's code. A panic ends the actor, even in a call, where an error would not.
 ///
 /// # Safety
@@ -83,14 +107,15 @@ impl ActorType {
 unsafe fn enter<A: Actor>(
     raw: *mut sys::covey_ctx,
     state: *mut c_void,
-    body: impl FnOnce(&mut Option<Box<A>>, &ActorContext<A>, &Table<A>) -> Result<()>,
+    body: impl FnOnce(&mut Life<A>, &ActorContext<A>, &Table<A>) -> Result<()>,
 ) -> sys::covey_status {
     let table = unsafe { &*(*sys::covey_type(raw)).data.cast::<Table<A>>() };
     let ctx = ActorContext {
         context: unsafe { Context::new(raw, &table.core) },
         actor: PhantomData,
     };
-    match ffi::callback(|| body(unsafe { &mut *state.cast() }, &ctx, table)) {
+    let run = || body(unsafe { &mut *state.cast() }, &ctx, table);
+    match ffi::callback(|| table.executor.enter(run)) {
         Ok(Ok(())) => ffi::OK,
         Ok(Err(error)) => error.raise(),
         Err(panic) => {
@@ -100,11 +125,6 @@ unsafe fn enter<A: Actor>(
     }
 }
 
-fn started<A: Actor>(state: &mut Option<Box<A>>) -> Result<&mut A> {
-    let absent = || Error::new(Status::FAILED, format!("{} did not start", A::NAME));
-    state.as_deref_mut().ok_or_else(absent)
-}
-
 unsafe extern "C" fn on_start<A: Actor>(
     raw: *mut sys::covey_ctx,
     state: *mut c_void,
@@ -112,8 +132,8 @@ unsafe extern "C" fn on_start<A: Actor>(
 ) -> sys::covey_status {
     unsafe {
         enter::<A>(raw, state, |state, ctx, _| {
-            if state.is_none() {
-                *state = Some(Box::new(A::start(
+            if state.actor.is_none() {
+                state.actor = Some(Box::new(A::start(
                     ctx,
                     Encoded::from_raw(message).decode()?,
                 )?));
@@ -125,12 +145,12 @@ unsafe extern "C" fn on_start<A: Actor>(
 
 /// `NOT_IMPLEMENTED` declines a message: Covey returns it to its sender, and the actor goes on.
 fn deliver<A: Actor>(
-    actor: &mut A,
+    life: &mut Life<A>,
     ctx: &ActorContext<A>,
     table: &Table<A>,
     message: Encoded,
 ) -> Result<()> {
-    let handlers = &table.handlers.0;
+    let handlers = &table.handlers.list;
     let found = handlers.binary_search_by_key(&message.name, |(name, _)| name.as_bytes());
     let (_, handler) = &handlers[found.map_err(|_| {
         let name = String::from_utf8_lossy(message.name);
@@ -139,7 +159,7 @@ fn deliver<A: Actor>(
             format!("{} has no handler for {name}", A::NAME),
         )
     })?];
-    let (error, handled) = match handler(actor, ctx, message) {
+    let (error, handled) = match handler(life, ctx, message) {
         Ok(Err(error)) if error.status() == Status::NOT_IMPLEMENTED => (error, true),
         Ok(result) => return result,
         Err(malformed) => (malformed, false),
@@ -162,7 +182,7 @@ unsafe extern "C" fn on_message<A: Actor>(
 ) -> sys::covey_status {
     unsafe {
         enter::<A>(raw, state, |state, ctx, table| {
-            deliver(started(state)?, ctx, table, Encoded::from_raw(message))
+            deliver(state, ctx, table, Encoded::from_raw(message))
         })
     }
 }
@@ -174,9 +194,7 @@ unsafe extern "C" fn on_failure<A: Actor>(
 ) -> sys::covey_status {
     unsafe {
         enter::<A>(raw, state, |state, ctx, _| {
-            let failure = Failure::from_raw(failure);
-            let handled = started(state)?.on_failure(ctx, &failure);
-            handled.then_some(()).ok_or(failure.error)
+            state.hear(ctx, Failure::from_raw(failure))
         })
     }
 }
@@ -193,7 +211,7 @@ unsafe extern "C" fn on_cleanup<A: Actor>(
                 ffi::OK => Ok(()),
                 _ => Err(Error::new(Status(status), ffi::text(cause))),
             };
-            if let Some(actor) = state.take() {
+            if let Some(actor) = state.end() {
                 actor.stopped(ctx, outcome);
             }
             Ok(())
@@ -201,18 +219,32 @@ unsafe extern "C" fn on_cleanup<A: Actor>(
     };
 }
 
+/// Holds the actor's mail until the promise that this gives is cancelled. The actor then hears of
+/// the failures that had to wait for its state, in its own turn and ahead of that mail.
+pub(crate) fn hold_mail<A: Actor>(ctx: &ActorContext<A>) -> Result<RawFuture> {
+    unsafe {
+        let promise = RawFuture::new(sys::covey_promise(ctx.as_raw()));
+        if promise.has_ended() {
+            promise.outcome()?;
+        }
+        continue_with(ctx, promise.retain(), true, Life::hear_postponed)?;
+        Ok(promise)
+    }
+}
+
 /// # Safety
 /// The caller gives up a reference to `future`.
 pub(crate) unsafe fn continue_with<A, F>(
     ctx: &ActorContext<A>,
     future: *mut sys::covey_future,
+    hold: bool,
     next: F,
 ) -> Result<()>
 where
     A: Actor,
-    F: FnOnce(&mut A, &ActorContext<A>) -> Result<()> + Send + 'static,
+    F: FnOnce(&mut Life<A>, &ActorContext<A>) -> Result<()> + Send + 'static,
 {
-    unsafe extern "C" fn run<A: Actor, F: FnOnce(&mut A, &ActorContext<A>) -> Result<()>>(
+    unsafe extern "C" fn run<A: Actor, F: FnOnce(&mut Life<A>, &ActorContext<A>) -> Result<()>>(
         raw: *mut sys::covey_ctx,
         state: *mut c_void,
         _: *mut sys::covey_future,
@@ -220,14 +252,15 @@ where
     ) -> sys::covey_status {
         unsafe {
             enter::<A>(raw, state, |state, ctx, _| {
-                Box::from_raw(next.cast::<F>())(started(state)?, ctx)
+                Box::from_raw(next.cast::<Entered<F>>()).into_inner()(state, ctx)
             })
         }
     }
 
-    let next = Box::into_raw(Box::new(next));
+    let next = Box::into_raw(Box::new(table_of(ctx).executor.around(next)));
     let options = options!(covey_then_options {
-        discard: Some(ffi::drop_box::<F>)
+        discard: Some(ffi::drop_box::<Entered<F>>),
+        hold
     });
     // SAFETY: on success, exactly one of `run` and `discard` takes the box.
     let queued = check(unsafe {

@@ -157,18 +157,25 @@ pub(crate) fn lend<M: Message, R>(
     message: &M,
     call: impl FnOnce(*const sys::ProtobufCMessage) -> R,
 ) -> R {
-    if M::NAME.is_empty() {
+    lend_encoded(M::NAME, &message.encode_to_vec(), call)
+}
+
+pub(crate) fn lend_encoded<R>(
+    name: &str,
+    data: &[u8],
+    call: impl FnOnce(*const sys::ProtobufCMessage) -> R,
+) -> R {
+    if name.is_empty() {
         return call(ptr::null());
     }
-    let name = CString::new(M::NAME).expect("a message's name holds no NUL");
-    let data = message.encode_to_vec();
+    let name = CString::new(name).expect("a message's name holds no NUL");
     let raw = sys::Covey__Raw {
         base: sys::ProtobufCMessage {
             descriptor: raw_descriptor(),
             ..Default::default()
         },
         type_: name.as_ptr() as *mut _,
-        data: ffi::binary(&data),
+        data: ffi::binary(data),
     };
     call(ptr::addr_of!(raw).cast())
 }

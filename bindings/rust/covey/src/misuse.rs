@@ -107,6 +107,20 @@
 //! }
 //! ```
 //!
+//! Keeping an async handler's context:
+//! ```compile_fail,E0521
+//! fn misuse(ctx: &covey::AsyncContext) {
+//!     std::thread::spawn(move || ctx.rank());
+//! }
+//! ```
+//!
+//! A channel's window that gives slices:
+//! ```compile_fail,E0308
+//! fn misuse(transport: covey::Transport, window: std::sync::Arc<covey::Buffer<f32>>) {
+//!     let _ = transport.channel_with_window(&Default::default(), &window);
+//! }
+//! ```
+//!
 //! Answering a call twice:
 //! ```compile_fail,E0382
 //! fn misuse(token: covey::Token<()>) {

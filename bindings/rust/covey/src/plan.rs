@@ -1,10 +1,11 @@
 //! Plans take only `Shared` buffers, which give no references. So a run needs no borrow, and a
 //! buffer need not remember it.
 
+use crate::error::check;
 use crate::ffi::{self, AnyThread};
 use crate::future::RawFuture;
 use crate::{sys, Buffer, Element, Error, Handle, Pending, Result, Shared, Status};
-use crate::{TransferOptions, Transport};
+use crate::{Peer, TransferOptions, Transport};
 use std::marker::PhantomData;
 use std::mem::size_of;
 use std::ops::RangeBounds;
@@ -117,6 +118,9 @@ pub struct Plan {
     _transport: Transport,
 }
 
+/// How a run went for each of the plan's [peers](Plan::peers).
+pub type PeerResults = Vec<(Peer, Result<()>)>;
+
 /// A plan that moves other pages at each run.
 pub struct PagedPlan(Plan);
 
@@ -173,34 +177,87 @@ impl Plan {
             *mut sys::covey_plan,
             *const sys::covey_transfer_options,
         ) -> *mut sys::covey_future,
-    ) -> Pending<()> {
-        let future = options.lend(|raw| unsafe { RawFuture::new(run(self.raw.get(), raw)) });
-        Pending::new(future, RawFuture::outcome)
+    ) -> Result<RawFuture> {
+        options.lend(|raw| unsafe { RawFuture::new(run(self.raw.get(), raw)) })
     }
 
-    /// Connects and attaches now, which the first run would otherwise do.
-    pub fn prepare(&self, options: TransferOptions) -> Pending<()> {
-        self.start(options, |plan, options| unsafe {
-            sys::covey_plan_prepare(plan, options)
-        })
-    }
-
-    /// Moves every range, in no order.
-    pub fn run(&self, options: TransferOptions) -> Pending<()> {
+    fn start_all(&self, options: TransferOptions) -> Result<RawFuture> {
         self.start(options, |plan, options| unsafe {
             sys::covey_plan_run(plan, options)
         })
     }
 
-    /// Moves the ranges with these numbers.
-    pub fn run_some(&self, indices: &[u32], options: TransferOptions) -> Pending<()> {
+    fn start_some(&self, indices: &[u32], options: TransferOptions) -> Result<RawFuture> {
         self.start(options, |plan, options| unsafe {
             sys::covey_plan_run_some(plan, indices.as_ptr(), indices.len(), options)
         })
     }
+
+    fn each(&self, run: Result<RawFuture>) -> Pending<PeerResults> {
+        let peers = self.peers();
+        Pending::new(run, move |run| {
+            if run.count() != peers.len() {
+                run.outcome()?;
+            }
+            let result = |index| check(unsafe { sys::covey_future_result(run.get(), index) });
+            Ok(peers.into_iter().zip((0..).map(result)).collect())
+        })
+    }
+
+    /// Its peers, in the order of their first ranges.
+    pub fn peers(&self) -> Vec<Peer> {
+        let plan = self.raw.get();
+        (0..unsafe { sys::covey_plan_peer_count(plan) })
+            .map(|index| unsafe { sys::covey_plan_peer(plan, index) })
+            .collect()
+    }
+
+    /// Connects and attaches now, which the first run would otherwise do.
+    pub fn prepare(&self, options: TransferOptions) -> Pending<()> {
+        let future = self.start(options, |plan, options| unsafe {
+            sys::covey_plan_prepare(plan, options)
+        });
+        Pending::new(future, RawFuture::outcome)
+    }
+
+    /// Moves every range, in no order.
+    pub fn run(&self, options: TransferOptions) -> Pending<()> {
+        Pending::new(self.start_all(options), RawFuture::outcome)
+    }
+
+    /// As [`run`](Self::run), but gives each peer's own result. It fails if the run could not start.
+    pub fn run_each(&self, options: TransferOptions) -> Pending<PeerResults> {
+        self.each(self.start_all(options))
+    }
+
+    /// Moves the ranges with these numbers.
+    pub fn run_some(&self, indices: &[u32], options: TransferOptions) -> Pending<()> {
+        Pending::new(self.start_some(indices, options), RawFuture::outcome)
+    }
+
+    /// The same, with each peer's own result. One that has none of the ranges succeeds.
+    pub fn run_some_each(&self, indices: &[u32], options: TransferOptions) -> Pending<PeerResults> {
+        self.each(self.start_some(indices, options))
+    }
 }
 
 impl PagedPlan {
+    fn start(&self, local: &[u32], remote: &[u32], options: TransferOptions) -> Result<RawFuture> {
+        let (here, there) = (local.len(), remote.len());
+        if here != there {
+            let text = format!("{here} local pages meet {there} remote ones");
+            return Err(Error::new(Status::INVALID, text));
+        }
+        self.0.start(options, |plan, options| unsafe {
+            sys::covey_plan_run_pages(plan, local.as_ptr(), remote.as_ptr(), here, options)
+        })
+    }
+
+    /// As [`Plan::peers`].
+    pub fn peers(&self) -> Vec<Peer> {
+        self.0.peers()
+    }
+
     /// As [`Plan::prepare`].
     pub fn prepare(&self, options: TransferOptions) -> Pending<()> {
         self.0.prepare(options)
@@ -208,14 +265,17 @@ impl PagedPlan {
 
     /// In every array, moves between local page `local[i]` and remote page `remote[i]`.
     pub fn run(&self, local: &[u32], remote: &[u32], options: TransferOptions) -> Pending<()> {
-        let (here, there) = (local.len(), remote.len());
-        if here != there {
-            let text = format!("{here} local pages meet {there} remote ones");
-            return Pending::new(Err(Error::new(Status::INVALID, text)), RawFuture::outcome);
-        }
-        self.0.start(options, |plan, options| unsafe {
-            sys::covey_plan_run_pages(plan, local.as_ptr(), remote.as_ptr(), here, options)
-        })
+        Pending::new(self.start(local, remote, options), RawFuture::outcome)
+    }
+
+    /// The same, with each peer's own result.
+    pub fn run_each(
+        &self,
+        local: &[u32],
+        remote: &[u32],
+        options: TransferOptions,
+    ) -> Pending<PeerResults> {
+        self.0.each(self.start(local, remote, options))
     }
 }
 

@@ -3,10 +3,12 @@
 
 use crate::dispatch::ActorType;
 use crate::error::check;
+use crate::executor::{Ambient, Entered};
 use crate::ffi::{self, lock, options, AnyThread, OptionalText};
 use crate::future::RawFuture;
 use crate::kept::Kept;
-use crate::{sys, Actor, Context, Error, Failure, Pending, Result, Status};
+use crate::task::Jobs;
+use crate::{sys, Actor, Context, Error, Executor, Failure, Pending, Result, Status};
 use std::any::TypeId;
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -14,6 +16,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 use std::{mem, ptr, thread};
+
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Hook = Box<dyn FnMut(&Failure) -> bool + Send>;
 type SignalHook = Box<dyn FnMut(i32) -> bool + Send>;
@@ -23,14 +27,17 @@ type SignalHook = Box<dyn FnMut(i32) -> bool + Send>;
 struct Parts {
     raw: Option<AnyThread<sys::covey_runtime>>,
     types: HashMap<TypeId, ActorType>,
-    hook: Option<Arc<Mutex<Hook>>>,
-    signal_hook: Option<Arc<Mutex<SignalHook>>>,
+    hook: Option<Arc<Mutex<Entered<Hook>>>>,
+    signal_hook: Option<Arc<Mutex<Entered<SignalHook>>>>,
 }
 
 pub(crate) struct Core {
-    this: Weak<Core>,
+    pub this: Weak<Core>,
     parts: Mutex<Parts>,
     pub kept: Arc<Kept>,
+    pub executor: Ambient,
+    /// The async handlers that are running.
+    pub jobs: Arc<Jobs>,
 }
 
 impl Core {
@@ -42,7 +49,7 @@ impl Core {
         if let Some(known) = self.parts().types.get(&TypeId::of::<A>()) {
             return Ok(known.as_raw());
         }
-        let made = ActorType::new::<A>(self.this.clone())?;
+        let made = ActorType::new::<A>(self)?;
         Ok(self
             .parts()
             .types
@@ -71,9 +78,8 @@ unsafe extern "C" fn on_root_failure(
     failure: *const sys::covey_failure,
 ) -> sys::covey_status {
     let handled = ffi::callback(|| {
-        let hook = unsafe { &*hook.cast::<Mutex<Hook>>() };
-        let mut hook = lock(hook);
-        hook(&unsafe { Failure::from_raw(failure) })
+        let hook = unsafe { &*hook.cast::<Mutex<Entered<Hook>>>() };
+        lock(hook).with(|hook| hook(&unsafe { Failure::from_raw(failure) }))
     });
     match handled {
         Ok(true) => ffi::OK,
@@ -86,7 +92,8 @@ unsafe extern "C" fn on_signal(
     hook: *mut c_void,
     signal: i32,
 ) -> sys::covey_status {
-    let ends = ffi::callback(|| lock(unsafe { &*hook.cast::<Mutex<SignalHook>>() })(signal));
+    let hook = unsafe { &*hook.cast::<Mutex<Entered<SignalHook>>>() };
+    let ends = ffi::callback(|| lock(hook).with(|hook| hook(signal)));
     match ends {
         Ok(true) => ffi::OK,
         Ok(false) => sys::COVEY_PENDING as _,
@@ -103,6 +110,8 @@ pub struct Builder {
     types: Vec<Listed>,
     hook: Option<Hook>,
     signal_hook: Option<SignalHook>,
+    executor: Ambient,
+    shutdown_timeout: Option<Duration>,
     workers: u32,
     address: Option<String>,
     secret_file: Option<String>,
@@ -145,6 +154,21 @@ impl Builder {
         self
     }
 
+    /// What runs async handlers. Covey's threads also [enter](Executor::enter) it for all other
+    /// code of the program's. Default: the tokio runtime in which [`local`](Self::local) or
+    /// [`join`](Self::join) is called, if the `tokio` feature is on.
+    pub fn executor(mut self, executor: impl Executor) -> Self {
+        self.executor = Ambient(Some(Arc::new(executor)));
+        self
+    }
+
+    /// How long a blocking [`shutdown`](Runtime::shutdown) or a drop waits for async handlers.
+    /// Default: 30 s, or 0 if the executor has no threads of its own.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.shutdown_timeout = Some(timeout);
+        self
+    }
+
     /// How many threads run handlers. Default: `COVEY_WORKERS`.
     pub fn workers(mut self, workers: u32) -> Self {
         self.workers = workers;
@@ -165,10 +189,17 @@ impl Builder {
 
     /// A runtime with local actors only, and no sockets.
     pub fn local(self) -> Result<Runtime> {
+        let executor = self.executor.or_current();
+        let shutdown_timeout = self.shutdown_timeout.unwrap_or(match &executor.0 {
+            Some(executor) if !executor.has_own_threads() => Duration::ZERO,
+            _ => SHUTDOWN_TIMEOUT,
+        });
         let core = Arc::new_cyclic(|this| Core {
             this: this.clone(),
             parts: Mutex::default(),
             kept: Kept::new(),
+            executor,
+            jobs: Jobs::new(),
         });
         let types = self.types.into_iter().map(|listed| listed(&core));
         let types = types.chain([Ok(ptr::null())]).collect::<Result<Vec<_>>>()?;
@@ -184,11 +215,13 @@ impl Builder {
             root: unsafe { Context::new(sys::covey_runtime_root(raw), &core.this) },
             core,
             is_proc: false,
+            shutdown_timeout,
             ended: unsafe { RawFuture::new(sys::covey_runtime_ended(raw)) },
             reported: Arc::default(),
         };
         if let Some(hook) = self.hook {
-            let hook = Arc::as_ptr(runtime.core.parts().hook.insert(Arc::new(Mutex::new(hook))));
+            let hook = Arc::new(Mutex::new(runtime.core.executor.around(hook)));
+            let hook = Arc::as_ptr(runtime.core.parts().hook.insert(hook));
             check(unsafe {
                 sys::covey_supervise(runtime.root.as_raw(), Some(on_root_failure), hook as *mut _)
             })?;
@@ -210,7 +243,7 @@ impl Builder {
             sys::covey_runtime_join(runtime.raw.get(), &options, &mut runtime.is_proc)
         })?;
         if let Some(hook) = signal_hook {
-            let hook = Arc::new(Mutex::new(hook));
+            let hook = Arc::new(Mutex::new(runtime.core.executor.around(hook)));
             let hook = Arc::as_ptr(runtime.core.parts().signal_hook.insert(hook));
             check(unsafe {
                 sys::covey_catch_signals(runtime.root.as_raw(), Some(on_signal), hook as *mut _)
@@ -231,6 +264,7 @@ pub struct Runtime {
     root: Context,
     core: Arc<Core>,
     is_proc: bool,
+    shutdown_timeout: Duration,
     ended: RawFuture,
     /// Whether the program has had the result of `ended`.
     reported: Arc<AtomicBool>,
@@ -264,6 +298,10 @@ impl Runtime {
 
     /// Drops it, and gives the first failure that nobody handled, even one while it was stopping.
     /// A handler cannot wait for that, and gets [`Status::INVALID`].
+    ///
+    /// The thread that this blocks may be one that async handlers need. So after
+    /// [`Builder::shutdown_timeout`] they are dropped, as if they had returned
+    /// [`Status::UNAVAILABLE`].
     pub fn shutdown(self) -> Result<()> {
         self.reported.store(true, Ordering::Relaxed);
         let ended = self.ended.clone();
@@ -274,14 +312,29 @@ impl Runtime {
         }
         ended.outcome()
     }
+
+    /// As [`shutdown`](Self::shutdown), but the executor goes on meanwhile, and async handlers have
+    /// all the time that they need. Dropping the future drops the runtime.
+    pub async fn shutdown_async(self) -> Result<()> {
+        // How the root has ended is `shutdown`'s to tell.
+        let _ = self.root.stop(self.root.actor_ref()).await;
+        self.shutdown()
+    }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
         // After a failure `ended` is over while the root still runs, so wait for the stop too.
-        let stopped = self.root.stop(self.root.actor_ref());
+        let mut stopped = self.root.stop(self.root.actor_ref());
         let (ended, core) = (self.ended.clone(), self.core.clone());
+        let timeout = self.shutdown_timeout;
         ffi::tear_down(move || {
+            if let Some(stopping) = stopped.work().blocker() {
+                let _ = stopping.wait(timeout);
+            }
+            for job in core.jobs.close() {
+                core.executor.enter(|| job.abort_for_shutdown());
+            }
             let _ = (stopped.wait(), ended.wait(Duration::MAX));
             drop(core);
         });

@@ -1,4 +1,5 @@
 use crate::error::check;
+use crate::executor::Ambient;
 use crate::ffi::{self, options, AnyThread, OptionalText};
 use crate::future::RawFuture;
 use crate::pending::OnDrop;
@@ -39,6 +40,7 @@ pub struct Notification {
 #[derive(Clone)]
 pub struct Transport {
     raw: AnyThread<sys::covey_transport>,
+    pub(crate) executor: Ambient,
     _owner: Arc<dyn Send + Sync>,
 }
 
@@ -67,17 +69,20 @@ impl Transport {
             ptracer: options.ptracer.unwrap_or(0),
         });
         let raw = ffi::output(|made| unsafe { sys::covey_transport_create(&options, made) })?;
-        Ok(unsafe { Self::owned_by(raw, Arc::new(Standalone(AnyThread::new(raw)))) })
+        let owner = Arc::new(Standalone(AnyThread::new(raw)));
+        Ok(unsafe { Self::owned_by(raw, Ambient::default().or_current(), owner) })
     }
 
     /// # Safety
     /// `raw` lives as long as `owner`.
     pub(crate) unsafe fn owned_by(
         raw: *mut sys::covey_transport,
+        executor: Ambient,
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
         Self {
             raw: AnyThread::new(raw),
+            executor,
             _owner: owner,
         }
     }

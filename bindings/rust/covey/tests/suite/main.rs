@@ -1,14 +1,19 @@
 //! One program for all the tests, since each more would be one more link.
 
 mod actors;
+mod async_handlers;
 mod buffers;
+mod channels;
 mod dropped_syncs;
 mod dropped_waits;
+mod executors;
 mod failures;
 mod forgery;
 mod meshes;
 mod plans;
 mod probe;
+mod streams;
+mod waiter;
 mod weights;
 
 use std::future::Future;
@@ -35,6 +40,22 @@ fn block_on<F: Future>(future: F) -> F::Output {
             Poll::Pending => thread::park(),
         }
     }
+}
+
+/// Whether the calling test has a process to itself. If not, this runs it in one.
+fn is_alone(test: &str) -> bool {
+    if std::env::var_os("TEST_IS_ALONE").is_some() {
+        return true;
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = again
+        .args(["--exact", test])
+        .env("TEST_IS_ALONE", "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("1 passed"), "{report}");
+    false
 }
 
 #[track_caller]

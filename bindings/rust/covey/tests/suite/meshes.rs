@@ -1,15 +1,21 @@
 use crate::probe::{act, Add, Probe};
 use crate::{assert_fails, block_on, TIMEOUT};
 use covey::{
-    Context, Failure, Mesh, MeshOptions, Procs, ProcsOptions, Reduction, Runtime, Status, Values,
+    Builder, Context, Failure, Mesh, MeshOptions, Procs, ProcsOptions, Reduction, Runtime, Status,
+    Values,
 };
 use std::sync::mpsc::{channel, Receiver};
 
-/// Starts four procs that each run the calling test again, and there only serve.
-pub fn job(test: &str) -> Option<(Runtime, Mesh<Procs>, Receiver<Failure>)> {
+type Job = (Runtime, Mesh<Procs>, Receiver<Failure>);
+
+pub fn job(test: &str) -> Option<Job> {
+    job_with(Runtime::builder(), test, "gpus=4")
+}
+
+/// Starts procs that each run the calling test again, and there only serve.
+pub fn job_with(builder: Builder, test: &str, shape: &str) -> Option<Job> {
     let (failures, heard) = channel();
-    let builder =
-        Runtime::builder().on_failure(move |failure| failures.send(failure.clone()).is_ok());
+    let builder = builder.on_failure(move |failure| failures.send(failure.clone()).is_ok());
     let runtime = builder.actor::<Probe>().join().unwrap();
     if runtime.is_proc() {
         runtime.ended().wait().unwrap();
@@ -23,9 +29,7 @@ pub fn job(test: &str) -> Option<(Runtime, Mesh<Procs>, Receiver<Failure>)> {
         ..Default::default()
     };
     let hosts = runtime.root().hosts().unwrap();
-    let procs = hosts
-        .spawn_with(runtime.root(), "gpus=4", &options)
-        .unwrap();
+    let procs = hosts.spawn_with(runtime.root(), shape, &options).unwrap();
     Some((runtime, procs, heard))
 }
 
@@ -187,12 +191,7 @@ fn restarts_are_reported_and_procs_terminate() {
 /// In a process of its own, since signals belong to a whole process.
 #[test]
 fn a_stop_signal_runs_the_hook_and_ends_the_runtime() {
-    if std::env::var_os("CATCHES_SIGNALS").is_none() {
-        let name = "meshes::a_stop_signal_runs_the_hook_and_ends_the_runtime";
-        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = again.args(["--exact", name]).env("CATCHES_SIGNALS", "1");
-        let output = output.output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
+    if !crate::is_alone("meshes::a_stop_signal_runs_the_hook_and_ends_the_runtime") {
         return;
     }
     let (signals, heard) = channel();

@@ -51,3 +51,36 @@ fn a_paged_plan_moves_pages_by_number() {
     assert_fails(run(&[0, 1], &[0]), Status::INVALID, "2 local pages");
     assert_fails(run(&[3], &[0]), Status::OUT_OF_BOUNDS, "");
 }
+
+#[test]
+fn each_peer_has_its_own_result() {
+    let (near, far) = pair("shm");
+    let other = Transport::new(&Default::default()).unwrap();
+    near.connect(&other.bind().unwrap(), crate::TIMEOUT)
+        .wait()
+        .unwrap();
+    let (local, plain) = (counting(&near, 4), TransferOptions::new());
+    let remotes = [&other, &far].map(|peer| peer.alloc::<u32>(&[2]).unwrap().share());
+    let handles = [0, 1].map(|index| remotes[index].handle());
+    let ranges = [0, 1].map(|index| local.range(2.., &handles[index], 0).unwrap());
+    let pages = [0, 1].map(|index| local.pages(.., &handles[index], 0, 1).unwrap());
+    let plan = near.plan(Direction::Write, &ranges).unwrap();
+    let paged = near.paged_plan(Direction::Write, &pages).unwrap();
+    let [gone, kept] = remotes;
+    gone.close(crate::TIMEOUT).wait().unwrap();
+
+    let statuses = |run: covey::Pending<covey::PeerResults>| -> Vec<_> {
+        let results = run.wait().unwrap().into_iter();
+        (results.map(|(peer, result)| (peer, result.map_err(|error| error.status())))).collect()
+    };
+    let one_stale = [(other.id(), Err(Status::STALE)), (far.id(), Ok(()))];
+    assert_eq!(statuses(plan.run_each(plain)), one_stale);
+    assert_eq!(contents(&kept), [2, 3]);
+    assert_eq!(statuses(paged.run_each(&[1], &[0], plain)), one_stale);
+    assert_eq!(contents(&kept), [1, 3]);
+    assert_eq!(
+        statuses(plan.run_some_each(&[1], plain)),
+        [(other.id(), Ok(())), (far.id(), Ok(()))]
+    );
+    assert!(plan.run_some_each(&[2], plain).wait().is_err());
+}
