@@ -111,8 +111,9 @@ impl<'a> WeightsHub<'a> {
         open: impl FnOnce(*const c_char, *const sys::covey_hub_address) -> Result<T>,
     ) -> Result<T> {
         let model = OptionalText::new(self.model)?;
-        let Some((address, name)) = self.reconnect else {
-            return open(model.as_ptr(), ptr::null());
+        let (address, name) = match self.reconnect {
+            Some(reconnect) => reconnect,
+            None => return open(model.as_ptr(), ptr::null()),
         };
         let (address, name) = (c_string(address)?, c_string(name)?);
         let reconnect = sys::covey_hub_address {
