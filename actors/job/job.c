@@ -10,6 +10,7 @@
 #include "actors/job/service.h"
 #include "actors/job/signals.h"
 #include "actors/job/transport.h"
+#include "actors/mesh/meeting.h"
 #include "actors/mesh/supervisor.h"
 #include "actors/shape/bootstrap.h"
 #include "base/settings.h"
@@ -112,6 +113,7 @@ static local_job *job_create(covey_runtime *runtime, const net_address *bind)
                          .leases.lock = PTHREAD_MUTEX_INITIALIZER};
     relays_init(&parts->relays);
     list_init(&parts->supervisors.all);
+    list_init(&parts->supervisors.meetings);
     list_init(&parts->leases.waiters);
     list_init(&parts->names.published);
     list_init(&parts->names.lookups);
@@ -136,6 +138,7 @@ static covey_status job_begin(covey_runtime *runtime, const shared_secret *secre
     runtime->dispose = job_dispose;
     runtime->services[OPERATION_LOOKUP] = names_serve_lookup;
     runtime->services[OPERATION_PROGRAM] = program_serve;
+    runtime->services[OPERATION_GROUP] = meetings_serve;
     runtime->services[OPERATION_MOVED] = mesh_serve_moved;
     network_events events = {job, relays_receive, on_lost, agent_child_unlinked};
     COVEY_TRY(network_create(runtime, secret, advertise, &events));

@@ -1,5 +1,5 @@
 sources += files(
-  'mesh.c',
+  'meeting.c', 'mesh.c',
   'mesh_call.c',
   'mesh_wire.c',
   'move.c',

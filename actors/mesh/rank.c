@@ -1,6 +1,6 @@
 /* A mesh's actor, in its proc. */
+#include "actors/mesh/rank.h"
 #include "actor/call.h"
-#include "actors/mesh/mesh.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,6 +9,7 @@ typedef struct {
     owned_resource owned_resource;
     uint32_t rank, incarnation;
     view shape;
+    covey_ref owner;
 
     /* Decoding takes time and memory for every rank, so it waits for covey_own_mesh(). */
     covey_mesh *_Atomic mesh;
@@ -73,6 +74,11 @@ covey_status covey_coordinate(const covey_ctx *ctx, const char *name, size_t *co
     return COVEY_OK;
 }
 
+covey_ref rank_owner(const covey_ctx *ctx)
+{
+    return position_of(ctx)->owner;
+}
+
 static covey_status own_mesh_decode(covey_ctx *ctx, mesh_position *position, covey_mesh **mesh)
 {
     Covey__Mesh message = COVEY__MESH__INIT;
@@ -106,7 +112,8 @@ covey_mesh *covey_own_mesh(covey_ctx *ctx)
     return position->mesh;
 }
 
-static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spawn, uint32_t index)
+static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spawn,
+                                  const request *req)
 {
     char text[MESH_DIMENSIONS * (DIMENSION_NAME_BYTES + 12)] = "";
     for (size_t i = 0, used = 0;
@@ -121,7 +128,8 @@ static covey_status position_give(covey_ctx *actor, const Wire__SpawnActors *spa
         memcpy(position->encoded, spawn->mesh->encoded.data, length);
     position->encoded_length = length;
     position->owned_resource.release = position_release;
-    position->rank = spawn->first_rank + index;
+    position->rank = spawn->first_rank + req->index;
+    position->owner = req->from;
     position->incarnation = spawn->incarnation;
     covey_status status = view_make(NULL, text, &position->shape);
     if (status == COVEY_OK)
@@ -202,7 +210,7 @@ static covey_status actor_prepare(const claimed_actor *claim, const Wire__SpawnA
     covey_runtime *runtime = actor->runtime;
     actor_recipe recipe = {.owner = runtime->root, .mailbox_bytes = spawn->mailbox_bytes};
     COVEY_TRY(type_find(runtime, spawn->type, &recipe.type));
-    COVEY_TRY(position_give(actor, spawn, req->index));
+    COVEY_TRY(position_give(actor, spawn, req));
     const Covey__Raw *init = spawn->init;
     if (init)
         recipe.init = envelope_encoded(

@@ -9,6 +9,7 @@
 
 #include "actor/failure.h"
 #include "actors/cast/cast.h"
+#include "actors/mesh/meeting.h"
 #include "actors/mesh/move.h"
 #include "actors/shape/spares.h"
 #include "base/array.h"
@@ -268,17 +269,6 @@ covey_status covey_mesh_respawn(const covey_mesh *mesh, size_t rank)
 
 /* ---- Hearing how ranks end ---- */
 
-static bool restart_together(const supervisor *self, uint32_t first, uint32_t second)
-{
-    const view *shape = &self->listed.mesh->shape;
-    for (uint32_t i = 0; i < view_top(shape)->dims; i++) {
-        if (!(self->policy.group & 1U << i) &&
-            view_coordinate(shape, first, i) != view_coordinate(shape, second, i))
-            return false;
-    }
-    return true;
-}
-
 /* The restart is counted first, for successor_plan(). It is given back if the respawn fails. */
 static covey_status rank_restart(supervisor *self, uint32_t rank, uint32_t count,
                                  covey_duration delay)
@@ -309,8 +299,8 @@ static bool policy_apply(supervisor *self, uint32_t rank, covey_failure *failure
     /* From the failed rank on, so that no other is disturbed if that one has nowhere to go. */
     for (uint32_t i = 0; i < (policy->group ? self->group->count : 1); i++) {
         uint32_t each = (rank + i) % self->group->count;
-        if (restart_together(self, rank, each) && !self->ranks[each].ending &&
-            rank_restart(self, each, earlier + 1, delay) != COVEY_OK) {
+        if (view_differ_only_along(&self->listed.mesh->shape, rank, each, policy->group) &&
+            !self->ranks[each].ending && rank_restart(self, each, earlier + 1, delay) != COVEY_OK) {
             log_write(COVEY_LOG_WARNING, "%s", covey_error());
             return false;
         }
@@ -390,6 +380,8 @@ static void on_rank_end(void *arg, uint32_t rank, const Wire__RankFailure *resul
     pthread_mutex_lock(&job->supervisors->lock);
     if (self->group->ranks[rank].incarnation == open->incarnation)
         rank_end(self, rank, result);
+    meetings_note_end(self->group, rank, open->incarnation,
+                      result ? result->cause : "it has stopped");
     if (supervisor_retire(self))
         self->references--; /* not the last: this spawn holds one */
     bool last = --open->left == 0;

@@ -7,6 +7,7 @@
 typedef struct supervisor_list {
     pthread_mutex_t lock; /* guards every supervisor, since a restart may involve two */
     list_node all;
+    list_node meetings;           /* of their ranks' groups; see meeting.h */
     _Atomic uint32_t proc_meshes; /* spawned so far: it numbers the labels on their output */
 } supervisor_list;
 

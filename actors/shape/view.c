@@ -306,6 +306,24 @@ covey_status view_mask(const view *shape, const char *names, uint32_t *mask)
 
 /* ---- On the wire ---- */
 
+bool view_differ_only_along(const view *shape, uint32_t first, uint32_t second, uint32_t mask)
+{
+    for (uint32_t i = 0; i < view_top(shape)->dims; i++) {
+        if (!(mask & 1U << i) &&
+            view_coordinate(shape, first, i) != view_coordinate(shape, second, i))
+            return false;
+    }
+    return true;
+}
+
+uint32_t view_size_along(const view *shape, uint32_t mask)
+{
+    uint32_t size = 1;
+    for (uint32_t i = 0; i < view_top(shape)->dims; i++)
+        size *= mask & 1U << i ? view_top(shape)->sizes[i] : 1;
+    return size;
+}
+
 covey_status view_to_wire(const view *shape, arena *memory, Wire__View **message)
 {
     struct {

@@ -52,6 +52,12 @@ covey_status view_rename(view *shape, const char *old_name, const char *name);
 /* One bit for each dimension in a list such as "hosts,gpus". */
 covey_status view_mask(const view *shape, const char *names, uint32_t *mask);
 
+/* Whether two ranks have the same coordinates, but for the dimensions in `mask`. */
+bool view_differ_only_along(const view *shape, uint32_t first, uint32_t second, uint32_t mask);
+
+/* How many ranks are alike in that way. */
+uint32_t view_size_along(const view *shape, uint32_t mask);
+
 /* A message that points into `shape` and `memory`. */
 covey_status view_to_wire(const view *shape, arena *memory, Wire__View **message);
 

@@ -1,6 +1,6 @@
 /*
- * Everything that an actor program usually needs. Include the rest by name: plan.h, tensors.h,
- * weights.h, channel.h, snapshot.h, cuda.h and backend.h.
+ * Everything that an actor program usually needs. Include the rest by name: group.h, plan.h,
+ * tensors.h, weights.h, channel.h, snapshot.h, cuda.h and backend.h.
  */
 #ifndef COVEY_H
 #define COVEY_H

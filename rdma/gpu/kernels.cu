@@ -1,6 +1,7 @@
-/* The kernels of the transport: they copy many segments, and do atomics. */
+/* The kernels of the transport: they copy many segments, reduce, and do atomics. */
 #include "rdma/gpu/kernels.h"
 
+#include "rdma/gpu/reduce_element.h"
 #include "rdma/gpu/sweep_kernels.cuh"
 
 namespace
@@ -169,6 +170,13 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     unsigned index = count == tiles ? tile : find_segment(segments, count, tile, lane);
     kernel_segment segment = segments[index];
     copy_tile(segment, tile - segment.first_tile, lane);
+}
+
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS) covey_reduce(reduce_job job)
+{
+    uint64_t threads = uint64_t(gridDim.x) * KERNEL_THREADS;
+    for (uint64_t at = blockIdx.x * KERNEL_THREADS + threadIdx.x; at < job.count; at += threads)
+        reduce_element(&job, at);
 }
 
 extern "C" __global__ void covey_atomic(kernel_atomic atomic)

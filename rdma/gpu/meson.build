@@ -42,7 +42,7 @@ if nvcc.found()
     input: custom_target(
       input: 'kernels.cu',
       output: 'kernels.fatbin',
-      depend_files: ['cast_element.h', 'kernels.h', 'sweep_kernels.cuh', 'sweep_values.cuh', 'walk.h'],
+      depend_files: ['cast_element.h', 'kernels.h', 'reduce_element.h', 'sweep_kernels.cuh', 'sweep_values.cuh', 'walk.h'],
       command: [nvcc_fatbin, '-I' + meson.project_source_root(), '-I' + meson.project_source_root() / 'include'],
     ),
     output: 'kernel_image.c',

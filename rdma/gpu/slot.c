@@ -53,6 +53,7 @@ static covey_status slot_complete(gpu_slot *slot, void *module)
     COVEY_TRY(kernel_load(module, "covey_sweep", &slot->sweep_kernel));
     COVEY_TRY(kernel_load(module, "covey_record", &slot->record_kernel));
     COVEY_TRY(kernel_load(module, "covey_patch", &slot->patch_kernel));
+    COVEY_TRY(kernel_load(module, "covey_reduce", &slot->reduce_kernel));
     COVEY_TRY(kernel_load(module, "covey_atomic", &slot->atomic_kernel));
     COVEY_TRY(DRIVER(cuCtxGetStreamPriorityRange, &least, &greatest));
     if (!slot->stream)

@@ -28,7 +28,7 @@ typedef struct {
 typedef struct gpu_slot {
     covey_device device;
     void *stream;
-    void *copy_kernel, *atomic_kernel, *sweep_kernel, *record_kernel, *patch_kernel;
+    void *copy_kernel, *atomic_kernel, *sweep_kernel, *record_kernel, *patch_kernel, *reduce_kernel;
     char *table; /* pinned: pages and then segments, a patch's chunks, or an atomic's result */
     char *device_table; /* where the kernel reads them */
     char *bounce;       /* pinned */

@@ -25,6 +25,7 @@ typedef enum {
     OPERATION_PROGRAM = 15,
     OPERATION_MOVED = 16,
     OPERATION_SETTINGS = 17,
+    OPERATION_GROUP = 18,
     OPERATION_TOTAL
 } operation;
 

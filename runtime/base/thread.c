@@ -74,13 +74,28 @@ unsigned thread_cpu_count(void)
     return quota < cpus ? quota : cpus;
 }
 
-void futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t until)
+static void futex_sleep(int how, _Atomic uint32_t *word, uint32_t expected, int64_t until)
 {
     int saved_errno = errno;
     struct timespec when = clock_timespec(until);
-    (void)syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, expected,
-                  until == COVEY_FOREVER ? NULL : &when, NULL, FUTEX_BITSET_MATCH_ANY);
+    (void)syscall(SYS_futex, word, how, expected, until == COVEY_FOREVER ? NULL : &when, NULL,
+                  FUTEX_BITSET_MATCH_ANY);
     errno = saved_errno;
+}
+
+void futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t until)
+{
+    futex_sleep(FUTEX_WAIT_BITSET_PRIVATE, word, expected, until);
+}
+
+void futex_wait_shared(_Atomic uint32_t *word, uint32_t expected, int64_t until)
+{
+    futex_sleep(FUTEX_WAIT_BITSET, word, expected, until);
+}
+
+void futex_wake_shared(_Atomic uint32_t *word)
+{
+    (void)syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
 void futex_wake(_Atomic uint32_t *word, int count)

@@ -31,6 +31,10 @@ extern _Thread_local bool thread_must_not_block;
 void futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t until);
 void futex_wake(_Atomic uint32_t *word, int count);
 
+/* The same for a word that other processes have mapped, and for one sleeper. */
+void futex_wait_shared(_Atomic uint32_t *word, uint32_t expected, int64_t until);
+void futex_wake_shared(_Atomic uint32_t *word);
+
 static inline void cpu_relax(void)
 {
 #if defined(__x86_64__)

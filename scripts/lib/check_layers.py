@@ -21,9 +21,9 @@ LAYERS = """
     runtime/base runtime/conn runtime/actor runtime/net
     rdma/gpu rdma/engine rdma/peer rdma/link rdma/memory rdma/transfer
     rdma/backends/shm rdma/backends/tcp rdma/backends/cuda rdma/backends/verbs rdma
-    rdma/tensors rdma/channel rdma/snapshot
+    rdma/tensors rdma/channel rdma/snapshot rdma/collective
     actors/shape actors/agent actors/cast actors/mesh actors/inspect actors/job
-    actors/buffer actors/weights
+    actors/buffer actors/group actors/weights
     launcher/support launcher/inspect launcher/agent launcher/launch launcher/commands launcher
 """.split()  # noqa: SIM905 (a list would take a line for each)
 

@@ -2,7 +2,7 @@
 #include "standin.h"
 
 #include "base/clock.h"
-#include "rdma/gpu/kernels.h"
+#include "rdma/gpu/reduce_element.h"
 #include "rdma/tensors/patch_chunk.h"
 #include "rdma/tensors/sweep_host.h"
 #include "tests/cuda/kernels.h"
@@ -39,6 +39,7 @@ typedef struct work {
             unsigned count;
         } chunks;
         sweep_job sweep;
+        reduce_job reduce;
         struct CUevent_st event;
         kernel_atomic atomic;
         fill_job fill;
@@ -369,6 +370,17 @@ static bool run_patch(work *self)
     return true;
 }
 
+static bool run_reduce(work *self)
+{
+    reduce_job job = self->reduce;
+    job.to = reach(job.to, 1, true);
+    job.own = reach(job.own, 1, true);
+    job.others = reach(job.others, (job.ranks - 1) * job.stride + 1, true);
+    for (uint64_t at = 0; at < job.count; at++)
+        reduce_element(&job, at);
+    return true;
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     IN_CONTEXT;
@@ -385,6 +397,7 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
         {"covey_sweep", run_sweep, sizeof(sweep_job)},
         {"covey_record", run_sweep, sizeof(sweep_job)},
         {"covey_patch", run_patch, sizeof(void *)},
+        {"covey_reduce", run_reduce, sizeof(reduce_job)},
         {"covey_atomic", run_atomic, sizeof(kernel_atomic)},
         {"test_fill", run_fill, sizeof(fill_job)},
         {"test_checksum", run_checksum, sizeof(checksum_job)},

@@ -1,0 +1,1 @@
+sources += files('collective.c', 'exchange.c', 'queue.c', 'reduce.c', 'request.c')
