@@ -157,7 +157,7 @@ static covey_future *bad_collective(covey_group *group, int which, const char **
 /* One rank's mistake must not leave the others waiting, nor meet its next collective. */
 static covey_status refusals(player *self)
 {
-    FAILS(JOIN(.along = "colums"), COVEY_INVALID, "colums");
+    FAILS(JOIN(.along = "colums"), COVEY_NOT_FOUND, "colums");
     CHECK(!self->group);
     for (int which = 0; which < 7; which++) {
         const char *says;
