@@ -1,1 +1,1 @@
-bench_sources += files('all_to_all.c', 'casts.c')
+bench_sources += files('all_reduce.c', 'all_to_all.c', 'casts.c')

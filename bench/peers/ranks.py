@@ -1,4 +1,4 @@
-"""What the sync_* workloads and gpu_cast share: processes that take turns, and a secret."""
+"""What the workloads on PyTorch share: processes that take turns, and a secret."""
 
 import multiprocessing
 import os
