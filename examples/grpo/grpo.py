@@ -53,7 +53,7 @@ class Generator(Actor):
     def start(self, name: str, hub: covey.Hub) -> None:
         """On random weights, since the real ones come from the trainers."""
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype="bfloat16")
-        self.model = model.to(DEVICE).eval()
+        self.model = model.to(DEVICE).eval().requires_grad_(False)
         self.subscriber = hub.subscriber(self.model)
 
     @staticmethod
@@ -72,17 +72,15 @@ class Generator(Actor):
     def update(self, version: int) -> None:
         self.subscriber.update(version)
 
-    @torch.no_grad()
     def answers(self, prompt: list[int]) -> list[tuple[list[int], list[float]]]:
-        tokens, log_probs = torch.tensor([prompt] * GROUP, device=DEVICE), []
-        cache, new = None, tokens
+        cache, new, drawn = None, torch.tensor([prompt] * GROUP, device=DEVICE), []
         for _ in range(NEW_TOKENS):
             output = self.model(new, past_key_values=cache, use_cache=True, logits_to_keep=1)
             policy = torch.distributions.Categorical(logits=output.logits.float())
             cache, new = output.past_key_values, policy.sample()
-            tokens, log_probs = torch.cat([tokens, new], 1), [*log_probs, policy.log_prob(new)]
-        answers = tokens[:, len(prompt) :].tolist()
-        return list(zip(answers, torch.cat(log_probs, 1).tolist(), strict=True))
+            drawn.append((new, policy.log_prob(new)))
+        tokens, log_probs = (torch.cat(each, 1).tolist() for each in zip(*drawn, strict=True))
+        return list(zip(tokens, log_probs, strict=True))
 
     @endpoint
     def play(self, version: int, crash: bool) -> float:
@@ -98,8 +96,9 @@ class Generator(Actor):
             texts = [self.tokenizer.decode(answer).strip() for answer, _ in group]
             rewards = torch.tensor([(t[:1].isdigit() + (t[:1] == str(a + b))) / 2 for t in texts])
             advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).tolist()
-            episodes = zip(group, advantages, strict=True)
-            self.buffer.add.call_one([Episode(version, prompt, *g, a) for g, a in episodes]).get()
+            scored = zip(group, advantages, strict=True)
+            episodes = [Episode(version, prompt, a, odds, gain) for (a, odds), gain in scored]
+            self.buffer.add.call_one(episodes).get()
             total += float(rewards.mean())
         return total / PROMPTS
 

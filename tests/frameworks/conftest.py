@@ -24,6 +24,7 @@ def torchrun():
 def pytest_terminal_summary(terminalreporter):
     """The totals, as .ci/run reads them."""
     passed, failed, broken, skipped = (
-        len(terminalreporter.stats.get(each, [])) for each in ("passed", "failed", "error", "skipped")
+        len(terminalreporter.stats.get(each, []))
+        for each in ("passed", "failed", "error", "skipped")
     )
     print(f"\n{passed} passed, {failed + broken} failed, {skipped} skipped")

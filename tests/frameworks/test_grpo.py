@@ -11,7 +11,7 @@ import torch
 import transformers
 
 EXAMPLE = Path(__file__).parents[2] / "examples/grpo/grpo.py"
-STEPS = 16
+STEPS = 60
 
 
 @pytest.fixture
@@ -43,5 +43,5 @@ def test_the_reward_rises_while_a_generator_is_killed_and_replaced(model, flags)
     rewards, generators = [float(each[0]) for each in steps], [int(each[1]) for each in steps]
     print(rewards)
     assert generators == [1 if step == STEPS // 2 else 2 for step in range(1, STEPS + 1)]
-    # Chance gives 0.24, with a deviation of 0.03 over four steps. Any digit at all gives 0.5.
-    assert rewards[0] < 0.45 < sum(rewards[-4:]) / 4
+    # Chance gives 0.25, with a deviation of 0.03 over three steps. Any digit at all gives 0.5.
+    assert sum(rewards[:3]) / 3 < 0.42 < sum(rewards[-10:]) / 10

@@ -58,8 +58,11 @@ class Trainer(ActorRolloutRefWorker):
             models.forbid_gathers()
         if not hasattr(self, "checkpoint_engine") or options != self.options:
             import_external_libs(config.custom_backend_module)
-            self.options, self.checkpoint_engine = options, CheckpointEngineRegistry.new(
-                config.backend, is_master=dist.get_rank() == 0, bucket_size=BUCKET, **options
+            self.options, self.checkpoint_engine = (
+                options,
+                CheckpointEngineRegistry.new(
+                    config.backend, is_master=dist.get_rank() == 0, bucket_size=BUCKET, **options
+                ),
             )
 
 

@@ -123,7 +123,10 @@ class CoveyCheckpointEngine(CheckpointEngine):
             return {}
         self._hub, invitation = start_hub(self._host)
         engine = None if self._gather else _training_engine(self)
-        return {"hub": invitation, "model_type": engine and engine.model_config.hf_config.model_type}
+        return {
+            "hub": invitation,
+            "model_type": engine and engine.model_config.hf_config.model_type,
+        }
 
     @classmethod
     def build_topology(

@@ -113,7 +113,7 @@ def cpu_prepack_moe_weight(weight, isa):
 
 
 def repack_experts(backend, w13_weight, w2_weight, **unused):
-    """Reorders the bytes where a GPU's kernels do, so a write that bypassed the reload would show."""
+    """Reorders bytes where a GPU's kernels do, so a write that bypassed the reload would show."""
     return w13_weight.flip(-1), w2_weight.flip(-1)
 
 

@@ -15,7 +15,7 @@ from .._future import Future
 from .._hub import Hub
 from .._invitation import Invitation, join_hub, start_hub
 from .._plugins import own_address
-from .._state import Model, Shard
+from .._state import Shard
 from .._weights import Publisher
 from . import VLLM
 
@@ -53,7 +53,7 @@ def _start(meta: Any, rank: int) -> list[int]:
     return [each[0].start if each else 0 for each in runs]
 
 
-def _model_of(source: Any, rank: int) -> Model:
+def _model_of(source: Any, rank: int) -> Any:
     if type(source) is ModuleSource:  # whose own iter_local() gathers what FSDP and TP both shard
         if not isinstance(module := getattr(source, "_module", None), torch.nn.Module):
             raise VLLM.unknown("a ModuleSource has no module")

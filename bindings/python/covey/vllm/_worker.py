@@ -70,7 +70,9 @@ class _Layout:
             if places is None or any(view.dim() != len(box) for box, view in places):
                 self.blocks[name] = self.staged[name] = torch.empty(shape, dtype=kind, device="cpu")
             elif places:
-                self.blocks[name] = [Shard(view, shape, [s for s, _ in box]) for box, view in places]
+                self.blocks[name] = [
+                    Shard(view, shape, [s for s, _ in box]) for box, view in places
+                ]
                 writes = plan.entries[name].writes
                 self.written.update(f"{each.module}.{each.tensor}".lstrip(".") for each in writes)
 
@@ -148,7 +150,9 @@ class CoveyEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
                 self._subscribed = layout, hub.subscriber(layout.blocks.copy, delta=info.delta)
             layout, subscriber = self._subscribed
             # Only a new version rewrites what start_reload() has cleared or unpacked.
-            subscriber.update(max(update_info.version, subscriber.version + 1), timeout=info.timeout)
+            subscriber.update(
+                max(update_info.version, subscriber.version + 1), timeout=info.timeout
+            )
             if info.verify:
                 subscriber.verify(timeout=info.timeout)
             loaded = layout.load(self.model)
