@@ -4,6 +4,7 @@
 #include <covey/channel.h>
 #include <covey/covey.h>
 #include <covey/cuda.h>
+#include <covey/group.h>
 #include <covey/plan.h>
 #include <covey/tensors.h>
 #include <covey/transport.pb-c.h>

@@ -101,7 +101,8 @@ impl<A: Actor> ActorContext<A> {
         unsafe { sys::covey_sender(self.as_raw()) }.into()
     }
 
-    /// Whether the caller has stopped waiting, or this actor has been killed.
+    /// Whether the caller has stopped waiting, or this actor has been killed. Either also wakes a
+    /// dedicated handler from [`Pending::wait`].
     pub fn is_cancelled(&self) -> bool {
         unsafe { sys::covey_cancelled(self.as_raw()) }
     }

@@ -10,46 +10,13 @@ use crate::error::check;
 use crate::executor::Entered;
 use crate::ffi::{self, lock, options, AnyThread};
 use crate::future::RawFuture;
-use crate::{sys, Device, Error, Handle, Pending, Result, Status, Transport};
+use crate::{sys, Device, Element, Error, Handle, Pending, Result, Status, Transport};
 use std::marker::PhantomData;
 use std::mem::{size_of, size_of_val};
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{ptr, slice};
-
-/// A tensor's element.
-///
-/// # Safety
-/// Every bit pattern is a value, there is no padding, the size is the dtype's, and the alignment is
-/// at most a page.
-pub unsafe trait Element: Copy + Send + Sync + 'static {
-    /// One of `covey/layout.h`'s.
-    const DTYPE: sys::covey_dtype;
-}
-
-macro_rules! elements {
-    ($($type:ty = $dtype:ident),*) => {
-        $(unsafe impl Element for $type {
-            const DTYPE: sys::covey_dtype = sys::$dtype as _;
-        })*
-    };
-}
-
-elements!(
-    u8 = COVEY_U8,
-    u16 = COVEY_U16,
-    u32 = COVEY_U32,
-    u64 = COVEY_U64,
-    f32 = COVEY_F32
-);
-elements!(
-    i8 = COVEY_I8,
-    i16 = COVEY_I16,
-    i32 = COVEY_I32,
-    i64 = COVEY_I64,
-    f64 = COVEY_F64
-);
 
 /// A [`Buffer`] in host memory that no peer reaches. It gives slices, and has no handle.
 pub enum Private {}

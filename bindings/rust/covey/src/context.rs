@@ -69,7 +69,7 @@ impl Context {
         match self.core() {
             // SAFETY: none of these calls queues, so `start` runs now or never.
             Ok(core) => unsafe { core.kept.call(call, Some(timeout), start, finish) },
-            Err(error) => Pending::new(Err(error), finish),
+            Err(error) => Pending::failed(error),
         }
     }
 
@@ -144,6 +144,14 @@ impl Context {
         unsafe { Pending::done(sys::covey_room(self.as_raw(), to.into())) }
     }
 
+    /// Sends as soon as there is room, and keeps a copy until then. If it fails, nothing was sent.
+    /// These messages leave in order, but a plain send or call may pass one that is still waiting.
+    pub fn send_when_room<M: Message>(&self, to: ActorRef, message: &M) -> Pending<()> {
+        lend(message, |raw| unsafe {
+            Pending::done(sys::covey_send_when_room(self.as_raw(), to.into(), raw))
+        })
+    }
+
     /// Sends, and gives the reply.
     pub fn call<M: Message>(
         &self,
@@ -198,7 +206,7 @@ impl Context {
         let call = Call::Connect(address.into());
         let address = match c_string(address) {
             Ok(address) => address,
-            Err(error) => return Pending::reply(Err(error)),
+            Err(error) => return Pending::failed(error),
         };
         let start =
             move |ctx, timeout| unsafe { sys::covey_connect(ctx, address.as_ptr(), timeout) };
@@ -210,7 +218,7 @@ impl Context {
         let call = Call::Lookup(service, name.into());
         let name = match c_string(name) {
             Ok(name) => name,
-            Err(error) => return Pending::reply(Err(error)),
+            Err(error) => return Pending::failed(error),
         };
         let start = move |ctx, timeout| unsafe {
             sys::covey_lookup(ctx, service.into(), name.as_ptr(), timeout)

@@ -123,8 +123,17 @@ impl RawFuture {
 
     /// Blocks until it has ended, well or not. It fails if time runs out or this thread may not block.
     pub fn wait(&self, at_most: Duration) -> Result<()> {
-        let waited = check(unsafe { sys::covey_wait_for(self.get(), ffi::duration(at_most)) });
-        waited.or_else(|error| self.has_ended().then_some(()).ok_or(error))
+        self.waited(unsafe { sys::covey_wait_for(self.get(), ffi::duration(at_most)) })
+    }
+
+    /// As `wait` with no limit, but a dedicated handler whose call is cancelled, or whose actor is
+    /// killed, cancels the future. So nobody else may depend on it.
+    pub fn wait_interruptibly(&self) -> Result<()> {
+        self.waited(unsafe { sys::covey_wait(self.get()) })
+    }
+
+    fn waited(&self, status: sys::covey_status) -> Result<()> {
+        check(status).or_else(|error| self.has_ended().then_some(()).ok_or(error))
     }
 
     pub fn outcome(&self) -> Result<()> {
@@ -188,5 +197,46 @@ impl Drop for Watch {
         // A waker runs the executor's code as it drops, so that comes after the unlock.
         drop(wakers);
         drop(waker);
+    }
+}
+
+/// Rust memory that C uses until a future has ended. Nothing reaches or frees it before then,
+/// whether this is dropped or forgotten.
+pub(crate) struct InUse<M: Send + 'static> {
+    future: RawFuture,
+    /// From a `Box`, which would claim sole access each time that it moved. Absent once taken.
+    memory: Option<AnyThread<M>>,
+}
+
+impl<M: Send + 'static> InUse<M> {
+    /// # Safety
+    /// `start` gives up a reference to a future, after whose end C does not use the memory.
+    pub unsafe fn start(memory: M, start: impl FnOnce(&mut M) -> *mut sys::covey_future) -> Self {
+        let memory = Box::into_raw(Box::new(memory));
+        Self {
+            future: unsafe { RawFuture::new(start(&mut *memory)) },
+            memory: Some(AnyThread::new(memory)),
+        }
+    }
+
+    pub fn future(&self) -> &RawFuture {
+        &self.future
+    }
+
+    /// Gives the memory back if the future has succeeded.
+    pub fn take(mut self) -> Result<M> {
+        self.future.outcome()?;
+        let memory = self.memory.take().expect("only this takes it");
+        Ok(*unsafe { Box::from_raw(memory.get()) })
+    }
+}
+
+impl<M: Send + 'static> Drop for InUse<M> {
+    fn drop(&mut self) {
+        if let Some(memory) = &self.memory {
+            // Frees it when the future ends, or now if it has. If the watch fails, it is leaked.
+            let free = ffi::drop_box::<M>;
+            unsafe { sys::covey_future_watch(self.future.get(), Some(free), memory.get().cast()) };
+        }
     }
 }

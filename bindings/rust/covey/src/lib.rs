@@ -2,8 +2,9 @@
 //!
 //! A [`Runtime`] runs [`Actor`]s, in this process and in a [`Mesh`] of others. A [`Transport`]
 //! moves [`Buffer`]s between processes, with or without a runtime. A [`Publisher`] syncs
-//! [`Tensors`] to [`Subscriber`]s. A [`Channel`] is a stream of bytes each way. Any executor can
-//! await whatever takes time, which is mostly a [`Pending`], and it is safe to drop in `select!`.
+//! [`Tensors`] to [`Subscriber`]s. A [`Channel`] is a stream of bytes each way. A [`Group`] runs
+//! collectives among a mesh's ranks. Any executor can await whatever takes time, which is mostly a
+//! [`Pending`], and it is safe to drop in `select!`.
 //! [Async handlers](Handlers::on_async) run on the program's own [`Executor`].
 //!
 //! A timeout of `Duration::MAX` is none, and one of zero passes at once. Later versions may add
@@ -17,10 +18,12 @@ mod channel;
 mod channel_op;
 mod context;
 mod dispatch;
+mod element;
 mod error;
 mod executor;
 mod ffi;
 mod future;
+mod group;
 mod handle;
 mod kept;
 mod lent;
@@ -45,12 +48,14 @@ mod weights_hub;
 
 pub use actor::{Actor, ActorContext, Failure, Handlers, Token};
 pub use async_handler::{AsyncContext, AsyncHandler};
-pub use buffer::{Buffer, Element, Private, Shared};
+pub use buffer::{Buffer, Private, Shared};
 pub use channel::{Channel, ChannelOptions};
 pub use context::Context;
 pub use covey_sys as sys;
+pub use element::{Bf16, Element, Reducible, F16};
 pub use error::{Error, Result, Status};
 pub use executor::Executor;
+pub use group::{Group, GroupOptions};
 pub use handle::{Access, Handle};
 pub use lent::{LendError, Lent};
 pub use mesh::{Actors, Hosts, Mesh, MeshOptions, MeshRef, Procs, ProcsOptions};

@@ -96,6 +96,16 @@ impl Context {
         unsafe { Mesh::copy_of(lent, self.actor_ref()) }
     }
 
+    /// The whole mesh that this actor was spawned in. Sends and calls through it reach each rank's
+    /// present actor, but [`Mesh::actor_ref`] may give an old one for a rank that was respawned.
+    pub fn own_mesh(&self) -> Result<Mesh> {
+        let lent = unsafe { sys::covey_own_mesh(self.as_raw()) };
+        if lent.is_null() {
+            return Err(Error::last(Status::NOT_FOUND));
+        }
+        unsafe { Mesh::copy_of(lent, self.actor_ref()) }
+    }
+
     /// The hosts that are not lost, in the same order.
     pub fn live_hosts(&self) -> Result<Mesh<Hosts>> {
         Mesh::new(self.actor_ref(), |made| unsafe {

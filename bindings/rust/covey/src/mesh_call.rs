@@ -7,13 +7,20 @@ use crate::message::lend;
 use crate::{sys, Actors, Context, Error, Mesh, Message, Pending, Result, Status, Stream, Values};
 use std::time::Duration;
 
-/// How [`Mesh::reduce`] combines replies.
+/// How [`Mesh::reduce`] combines replies, and a [`Group`](crate::Group) elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Reduction {
     Sum = sys::COVEY_SUM as _,
     Min = sys::COVEY_MIN as _,
     Max = sys::COVEY_MAX as _,
+    /// Only for a group. A mean of integers is rounded towards zero.
+    Mean = sys::COVEY_MEAN as _,
+}
+
+fn all_replies<R: Message>(call: &RawFuture) -> Result<Vec<R>> {
+    call.outcome()?;
+    (0..call.count()).map(|rank| call.reply(rank)).collect()
 }
 
 impl Mesh<Actors> {
@@ -55,6 +62,14 @@ impl Mesh<Actors> {
         Pending::new(future, RawFuture::outcome)
     }
 
+    /// [`Context::send_when_room`] for every rank.
+    pub fn send_when_room<M: Message>(&self, ctx: &Context, message: &M) -> Pending<()> {
+        let future = self.begin_call(ctx, message, |ctx, raw| unsafe {
+            sys::covey_mesh_send_when_room(ctx, self.as_raw(), raw)
+        });
+        Pending::new(future, RawFuture::outcome)
+    }
+
     fn call_all<M: Message>(
         &self,
         ctx: &Context,
@@ -73,10 +88,21 @@ impl Mesh<Actors> {
         message: &M,
         timeout: Duration,
     ) -> Pending<Vec<M::Reply>> {
-        Pending::new(self.call_all(ctx, message, timeout), |future| {
-            future.outcome()?;
-            (0..future.count()).map(|rank| future.reply(rank)).collect()
-        })
+        Pending::new(self.call_all(ctx, message, timeout), all_replies)
+    }
+
+    /// As [`call`](Self::call), but it ends at the first rank's failure, and cancels the rest.
+    pub fn call_fail_fast<M: Message>(
+        &self,
+        ctx: &Context,
+        message: &M,
+        timeout: Duration,
+    ) -> Pending<Vec<M::Reply>> {
+        let call = self.call_all(ctx, message, timeout);
+        if let Ok(call) = &call {
+            unsafe { sys::covey_future_fail_fast(call.get()) };
+        }
+        Pending::new(call, all_replies)
     }
 
     /// Calls every rank, and gives each one's own result. It fails if the call could not start.

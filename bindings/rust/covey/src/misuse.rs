@@ -83,6 +83,21 @@
 //! }
 //! ```
 //!
+//! Using a vector that a collective has:
+//! ```compile_fail,E0382
+//! fn misuse(group: covey::Group, mut values: Vec<f32>) {
+//!     std::mem::forget(group.all_reduce(values, covey::Reduction::Sum));
+//!     values.clear();
+//! }
+//! ```
+//!
+//! Reducing elements that Covey can only copy:
+//! ```compile_fail,E0277
+//! fn misuse<T: covey::Element>(group: covey::Group, values: Vec<T>) {
+//!     let _ = group.all_reduce(values, covey::Reduction::Sum);
+//! }
+//! ```
+//!
 //! Using the root after its runtime:
 //! ```compile_fail,E0505
 //! fn misuse(runtime: covey::Runtime) {

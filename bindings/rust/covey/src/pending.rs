@@ -1,6 +1,6 @@
 use crate::ffi::lock;
 use crate::future::{RawFuture, Watch};
-use crate::{sys, Message, Result};
+use crate::{sys, Error, Message, Result};
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -25,6 +25,11 @@ pub(crate) trait Work: Send {
     fn release(&mut self) -> Option<RawFuture>;
 
     fn cancel(&mut self);
+
+    /// Whether others depend on the work too, so that it must never be cancelled.
+    fn is_shared(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,9 +72,13 @@ impl Work for Single {
     }
 
     fn cancel(&mut self) {
-        if let Some(future) = self.future().filter(|_| self.on_drop != OnDrop::Nothing) {
+        if let Some(future) = self.future().filter(|_| !self.is_shared()) {
             future.cancel();
         }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.on_drop == OnDrop::Nothing
     }
 }
 
@@ -101,6 +110,8 @@ type Finish<T> = Box<dyn FnOnce(&RawFuture) -> Result<T> + Send>;
 /// | `Port::next`, `wait_for_write` | Stops waiting. What it had received goes to the next call, in order. |
 /// | `update`, `publish`, `revoke`, `monitor`, `stop`, `kill`, a service's `connect` and `lookup` | Goes on. The same call again takes it over, with its result and its deadline. |
 /// | `ended`, `room`, `wait_for_hosts`, `close`, a transport's `connect` | Changes nothing. |
+/// | `join_group`, a collective | Is cancelled, which ends the group for every member. |
+/// | `send_when_room` | Is cancelled, unless the message has left already. |
 /// | A call, transfer, plan run or timer | Is cancelled. Another one is new work, so to carry one through a loop, make it first and select on `&mut pending`. |
 #[must_use = "dropping it may cancel the work; await it, or detach() it"]
 pub struct Pending<T> {
@@ -140,6 +151,11 @@ impl<T> Pending<T> {
         Self::single(future, OnDrop::Cancel, finish)
     }
 
+    /// Work that could not start.
+    pub(crate) fn failed(error: Error) -> Self {
+        Self::new(Err(error), |_| unreachable!("there is no future to finish"))
+    }
+
     /// Work that others depend on too.
     pub(crate) fn shared(
         future: &RawFuture,
@@ -151,10 +167,15 @@ impl<T> Pending<T> {
     /// Blocks until the work ends. In the handler of an actor that is not
     /// [`DEDICATED`](crate::Actor::DEDICATED), unfinished work gives
     /// [`Status::INVALID`](crate::Status::INVALID).
+    ///
+    /// In a dedicated handler, once [`is_cancelled`](crate::ActorContext::is_cancelled) is true,
+    /// this [cancels](Self::cancel) the work, and returns when that has ended. A `revoke`, `close`,
+    /// `stop`, `kill`, `idle` or `ended` is left to finish.
     pub fn wait(mut self) -> Result<T> {
         loop {
             match self.advance() {
-                Progress::After(future) => future.wait(Duration::MAX)?,
+                Progress::After(future) if self.work.is_shared() => future.wait(Duration::MAX)?,
+                Progress::After(future) => future.wait_interruptibly()?,
                 Progress::Done(result) => return result,
             }
         }

@@ -1,7 +1,7 @@
 use crate::actors::supervised;
 use crate::meshes::job_with;
 use crate::waiter::{wait, Aside, Look, Wait, Waiter};
-use crate::{assert_fails, TIMEOUT};
+use crate::{assert_fails, drop_unfinished, TIMEOUT};
 use covey::{ActorRef, Context, Runtime, Status};
 use std::process::Command;
 
@@ -51,6 +51,24 @@ async fn a_running_handler_s_message_fills_the_mailbox() {
     director.permit(1);
     room.await.unwrap();
     assert_eq!(counts(ctx, waiter).await, [1, 1]);
+}
+
+#[tokio::test]
+async fn sends_wait_for_room_and_a_dropped_one_never_leaves() {
+    let runtime = Runtime::builder().local().unwrap();
+    let ctx = runtime.root();
+    let (waiter, mut director) = Waiter::spawn(ctx);
+    let mut large = wait("");
+    large.ballast = vec![0; 17 << 20];
+    ctx.send_when_room(waiter, &large).await.unwrap();
+    director.expect(&["entered"]).await;
+
+    drop_unfinished(ctx.send_when_room(waiter, &wait(""))).await;
+    let mut sent = ctx.send_when_room(waiter, &wait(""));
+    drop_unfinished(&mut sent).await;
+    director.permit(3);
+    sent.await.unwrap();
+    assert_eq!(counts(ctx, waiter).await, [2, 2]);
 }
 
 #[tokio::test]

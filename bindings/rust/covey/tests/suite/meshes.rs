@@ -1,4 +1,4 @@
-use crate::probe::{act, Add, Probe};
+use crate::probe::{act, Add, Hold, Probe};
 use crate::{assert_fails, block_on, TIMEOUT};
 use covey::{
     Builder, Context, Failure, Mesh, MeshOptions, Procs, ProcsOptions, Reduction, Runtime, Status,
@@ -66,6 +66,8 @@ fn slices_cast_call_and_reduce() {
         first(probes.reduce(ctx, &look, Reduction::Sum, TIMEOUT)),
         246
     );
+    let mean = probes.reduce(ctx, &look, Reduction::Mean, TIMEOUT);
+    assert_fails(mean.wait(), Status::INVALID, "is not COVEY_SUM");
     assert_eq!(first(probes.call_one(ctx, 2, &look, TIMEOUT)), 12);
     assert_eq!(
         first(ctx.call(probes.actor_ref(3).unwrap(), &look, TIMEOUT)),
@@ -96,6 +98,22 @@ fn slices_cast_call_and_reduce() {
     assert_eq!(probes.slice("gpus=0:2").unwrap().size(), 2);
     assert!(probes.respawn(0).is_err());
     assert!(probes.monitor().wait().is_err());
+}
+
+#[test]
+fn a_rank_reaches_its_own_mesh() {
+    let (runtime, procs, _) = match job("meshes::a_rank_reaches_its_own_mesh") {
+        Some(job) => job,
+        None => return,
+    };
+    let ctx = runtime.root();
+    assert_fails(ctx.own_mesh(), Status::NOT_FOUND, "no mesh");
+    let probes = procs.spawn::<Probe>(ctx, &Add { amount: 0 }).unwrap();
+    let greeter = probes.actor_ref(2).unwrap();
+    let sum = ctx.call(greeter, &Hold {}, TIMEOUT);
+    ctx.send(greeter, &act("greet")).unwrap();
+    assert_eq!(sum.wait().unwrap().integers, [406]);
+    assert_eq!(totals(ctx, &probes), [100, 101, 102, 103]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::TIMEOUT;
 use covey::{Actor, ActorContext, Context, Error, Failure, Handlers, Result, Status, Token};
-use covey::{Undelivered, Values};
+use covey::{Reduction, Undelivered, Values};
 use std::sync::mpsc::{channel, Receiver, Sender};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ pub struct Add {
 #[derive(prost::Message)]
 pub struct Act {
     #[prost(string, tag = "1")]
-    what: String,
+    pub what: String,
 }
 
 /// Its call stays open.
@@ -144,6 +144,16 @@ impl Probe {
                 })?;
             }
             "stream" => (0..3).try_for_each(|amount| ctx.send(ctx.sender(), &Add { amount }))?,
+            "greet" => {
+                let (all, token) = (ctx.own_mesh()?, self.tokens.remove(0));
+                let sent = all.send_when_room(ctx, &Add { amount: 100 });
+                ctx.then(sent, move |_, ctx, sent| {
+                    sent?;
+                    let look = Add { amount: 0 };
+                    token.forward(all.reduce(ctx, &look, Reduction::Sum, TIMEOUT));
+                    Ok(())
+                })?;
+            }
             "abort" => std::process::exit(7),
             other => unreachable!("{other}"),
         }
