@@ -339,6 +339,14 @@ covey_future *covey_group_close(covey_group *group)
     return closed;
 }
 
+covey_status covey_group_abort(covey_group *group, covey_status status)
+{
+    if (!group || status == COVEY_OK || status == COVEY_PENDING)
+        return fail(COVEY_INVALID, "an abort needs a group, and the status of a failure");
+    covey_future_release(queue_refuse(group->queue, status));
+    return status;
+}
+
 size_t covey_group_size(const covey_group *group)
 {
     return group ? group->size : 0;

@@ -55,6 +55,12 @@ covey_group_join(covey_ctx *ctx, const covey_group_options *options, covey_group
  */
 COVEY_API COVEY_MUST_USE covey_future *covey_group_close(covey_group *group);
 
+/**
+ * Ends the group at this member's next collective, for a failure of the program's own: `status` and
+ * covey_error(). The others are told the cause. Returns `status`. The group must still be closed.
+ */
+COVEY_API covey_status covey_group_abort(covey_group *group, covey_status status);
+
 /** This member's number, and how many there are: 0 of 0 until the join has succeeded. */
 COVEY_API size_t covey_group_rank(const covey_group *group);
 COVEY_API size_t covey_group_size(const covey_group *group);

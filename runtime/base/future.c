@@ -10,6 +10,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+/* An `assist` does not hear alarms, so a thread that has some looks at them this often. */
+#define ASSIST_SLICE COVEY_MILLISECONDS(10)
+
 /* A thread in covey_wait(). It is woken under the future's lock, and takes that lock to leave. */
 typedef struct future_sleeper {
     struct future_sleeper *next;
@@ -129,11 +132,28 @@ static void sleeper_remove(covey_future *future, future_sleeper *sleeper)
     lock_drop(&future->lock);
 }
 
+static bool any_has_ended(covey_future *const *futures, size_t count)
+{
+    while (count && future_status(futures[count - 1]) == COVEY_PENDING)
+        count--;
+    return count;
+}
+
+/* Those after the first are alarms. */
+static void first_assist(covey_future *const *futures, size_t count, int64_t until)
+{
+    int64_t slice_end;
+    do {
+        slice_end = count > 1 ? clock_after(ASSIST_SLICE) : until;
+        futures[0]->kind->assist(futures[0], slice_end);
+    } while (count > 1 && !any_has_ended(futures, count) && clock_now() >= slice_end);
+}
+
 /* Until any of them has ended. The first is the one that is waited for, and the rest are alarms. */
 static void sleep_on(covey_future *const *futures, size_t count, int64_t until)
 {
     if (futures[0]->kind->assist)
-        futures[0]->kind->assist(futures[0], until);
+        first_assist(futures, count, until);
     loop_waiter waiter = {.loop = futures[0]->loop, .urgent = true};
     future_sleeper sleepers[1 + WAIT_ALARMS];
     size_t added = 0;

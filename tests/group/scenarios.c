@@ -166,6 +166,10 @@ static covey_status refusals(player *self)
         FAILS(covey_finish(mistake), COVEY_INVALID, self->rank == 1 ? says : "the group is NULL");
         FAILS(barrier(self), COVEY_INVALID, says);
     }
+    COVEY_TRY(JOIN(.name = ""));
+    if (self->rank == 1)
+        CHECK(covey_group_abort(self->group, covey_fail(COVEY_IO, "no more data")) == COVEY_IO);
+    FAILS(barrier(self), self->rank == 1 ? COVEY_IO : COVEY_PEER_LOST, "no more data");
     return COVEY_OK;
 }
 
@@ -197,6 +201,20 @@ static covey_status giving_up(player *self)
     return status;
 }
 
+/* Rank 2 fails with its group intact, so only the cancelled call can end the others' barrier. */
+static covey_status stuck(player *self)
+{
+    COVEY_TRY(player_join(self, (covey_group_options){.timeout = COVEY_FOREVER}));
+    COVEY_TRY(barrier(self));
+    return self->rank == 2 ? covey_fail(COVEY_DENIED, "it will not") : barrier(self);
+}
+
+static covey_status woken(player *self)
+{
+    CHECK(self->rank != 2);
+    return COVEY_OK;
+}
+
 /* The program's rounding mode is neither used nor changed. */
 static covey_status rounding(player *self)
 {
@@ -224,9 +242,9 @@ covey_status scenario_play(player *self)
         const char *name;
         covey_status (*play)(player *self);
     } scenarios[] = {
-        SCENARIO(slices),    SCENARIO(death),        SCENARIO(replacement),
-        SCENARIO(survivors), SCENARIO(early_leaver), SCENARIO(disagreement),
-        SCENARIO(refusals),  SCENARIO(giving_up),    SCENARIO(rounding),
+        SCENARIO(slices),       SCENARIO(death),        SCENARIO(replacement), SCENARIO(survivors),
+        SCENARIO(early_leaver), SCENARIO(disagreement), SCENARIO(refusals),    SCENARIO(giving_up),
+        SCENARIO(rounding),     SCENARIO(stuck),        SCENARIO(woken),
     };
     for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
         if (strcmp(scenarios[i].name, self->play->scenario) == 0)
@@ -258,6 +276,20 @@ static covey_status players_play(covey_ctx *ctx, const covey_mesh *players, cons
     return COVEY_OK;
 }
 
+/* Rank 2 is not called in between, since to close its group would end the others' wait too. */
+static covey_status stuck_wake(covey_ctx *ctx, const covey_mesh *players, const Play *play)
+{
+    Play first = *play;
+    first.scenario = "stuck";
+    for (int i = 0; i < 5; i++) {
+        covey_future *call = covey_mesh_call(ctx, players, &first.base, PATIENCE);
+        FAILS(covey_finish(covey_future_fail_fast(call)), COVEY_DENIED, "it will not");
+        for (size_t rank = 0; rank < 4; rank += 1 + (rank == 1))
+            COVEY_TRY(covey_finish(covey_mesh_call_one(ctx, players, rank, &play->base, PATIENCE)));
+    }
+    return COVEY_OK;
+}
+
 covey_status scenario_drive(covey_ctx *ctx, const Play *play)
 {
     bool restarts = strcmp(play->scenario, "replacement") == 0;
@@ -268,6 +300,8 @@ covey_status scenario_drive(covey_ctx *ctx, const Play *play)
     COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), "rows=2,columns=2", NULL, &procs));
     COVEY_TRY(
         players_spawn(procs, COVEY_OPTIONS(covey_mesh_options, .restarts = restarts), &players));
+    if (strcmp(play->scenario, "woken") == 0)
+        return stuck_wake(ctx, players, play);
     Play first = *play;
     first.scenario = "death";
     if (restarts || shrinks)

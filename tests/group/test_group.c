@@ -115,6 +115,11 @@ Test(groups, end_everywhere_when_one_rank_cancels_or_times_out)
     play("giving_up");
 }
 
+Test(groups, let_a_cancelled_call_wake_the_handler_that_drives_a_collective)
+{
+    play("woken");
+}
+
 Test(groups, ignore_the_rounding_mode_of_the_program)
 {
     play("rounding");

@@ -125,7 +125,7 @@ impl Group {
         };
         let bytes = match self.block_len("an all-to-all", blocks.len()) {
             Ok(len) => bytes_of(&blocks[..len]),
-            Err(error) => return unsafe { refuse(error, start) },
+            Err(error) => return self.refuse(error),
         };
         unsafe { in_place(blocks, |blocks| start(blocks, blocks, bytes)) }
     }
@@ -149,7 +149,7 @@ impl Group {
         };
         match self.block_len("a reduce-scatter", blocks.len()) {
             Ok(len) => unsafe { fill_new(len, blocks, len as u64, start) },
-            Err(error) => unsafe { refuse(error, start) },
+            Err(error) => self.refuse(error),
         }
     }
 
@@ -165,15 +165,25 @@ impl Group {
         };
         let mut copy = match reserve(state.len()) {
             Ok(copy) => copy,
-            Err(error) => {
-                return unsafe { refuse(error, |data, _, bytes| start(data, null_mut(), bytes)) }
-            }
+            Err(error) => return self.refuse(error),
         };
         copy.extend_from_slice(state);
         let start = |(version, copy): &mut (u64, Vec<T>)| {
             start(copy.as_mut_ptr().cast(), version, bytes_of(state))
         };
         unsafe { run((version, copy), start, |newest| newest) }
+    }
+
+    /// Ends the group at this member's next collective, and tells the others why.
+    pub fn abort(&self, cause: &Error) {
+        unsafe { sys::covey_group_abort(self.as_raw(), cause.raise()) };
+    }
+
+    /// For a failure that C cannot see. The others would wait for that collective until their
+    /// timeout, or pair it with this member's next one.
+    fn refuse<R>(&self, error: Error) -> Pending<R> {
+        self.abort(&error);
+        Pending::failed(error)
     }
 
     fn block_len(&self, collective: &str, len: usize) -> Result<usize> {
@@ -244,7 +254,7 @@ unsafe fn fill_new<T: Element>(
 ) -> Pending<Vec<T>> {
     let to = match reserve(len) {
         Ok(to) => to,
-        Err(error) => return unsafe { refuse(error, start) },
+        Err(error) => return self.refuse(error),
     };
     let start = |(to, from): &mut (Vec<T>, Vec<T>)| {
         start(to.as_mut_ptr().cast(), from.as_ptr().cast(), size)
@@ -255,18 +265,4 @@ unsafe fn fill_new<T: Element>(
             to
         })
     }
-}
-
-/// Fails a collective for a reason that C cannot see. The other members would wait for it until
-/// their timeout, or pair it with this member's next one. So it is started with no memory and an
-/// impossible size: C refuses that, and so ends the group after the collectives that came before.
-///
-/// # Safety
-/// `start(to, from, size)` gives up a reference to a collective's future.
-unsafe fn refuse<R>(
-    error: Error,
-    start: impl FnOnce(*mut c_void, *const c_void, u64) -> *mut sys::covey_future,
-) -> Pending<R> {
-    unsafe { sys::covey_future_release(start(null_mut(), null(), u64::MAX)) };
-    Pending::failed(error)
 }

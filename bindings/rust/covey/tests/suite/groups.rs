@@ -210,11 +210,10 @@ impl Actor for Blocker {
                 return group.close().wait();
             }
             if ctx.rank() == 2 {
+                std::mem::forget(group); // so that the others' barrier stays open
                 return Err(Error::new(Status::DENIED, "it will not"));
             }
-            let mut never = patient();
-            never.name = Some("never");
-            ctx.join_group(&never).wait().map(drop)
+            group.barrier().wait()
         });
     }
 }
