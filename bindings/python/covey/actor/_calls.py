@@ -59,7 +59,7 @@ class Endpoint(Generic[P, R]):
         return self._call(_core.CHOOSE, args, kwargs, Results(self, "one"))
 
     def call(self, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
-        """Calls every rank. It raises as soon as one fails, since others may wait for that one."""
+        """Calls every rank. If one fails it raises and cancels the rest, which may wait for it."""
         return self._call(_core.CALL, args, kwargs, Results(self, "all"))
 
     def try_call(self, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R | Exception]]:

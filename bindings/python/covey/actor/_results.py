@@ -172,14 +172,17 @@ class Results:
         return self._endpoint._failure(status, why, 0)
 
     def _replies(self, call: _core.Handle) -> list[Reply]:
-        """Some are still pending only if another has failed, which is then the only one."""
+        """Some are still pending only if another has failed, which is then the only one.
+
+        _gather() cancels the rest after that, so any other failure goes before a cancellation.
+        """
         if self._shape == "one":
             return [(call.rank(), *call.result(0))]
         ranks = range(self._endpoint._address.extent.nelements)
         replies = [(i, *call.result(i)) for i in ranks if call.status(i) != Status.PENDING]
-        for reply in replies if self._shape == "all" else ():
-            if reply[1] or reply[2].startswith(RAISED):
-                return [reply]
+        failed = [reply for reply in replies if reply[1] or reply[2].startswith(RAISED)]
+        if failed and self._shape == "all":
+            return [min(failed, key=lambda reply: reply[1] == Status.CANCELLED)]
         return replies
 
     # Decoding.
@@ -202,6 +205,7 @@ class Results:
         if pickles is not None:
             self.unread -= 1
             return ValueMesh(extent, [*map(pickle.loads, pickles)])
+        self.call.cancel()  # ranks that have yet to answer may be waiting for the one that failed
         return self._read(self._replies(self.call), functools.partial(ValueMesh, extent))
 
     def _value(self, reply: Reply, arrival: Arrival | None) -> Any:
