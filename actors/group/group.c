@@ -339,12 +339,11 @@ covey_future *covey_group_close(covey_group *group)
     return closed;
 }
 
-covey_status covey_group_abort(covey_group *group, covey_status status)
+void covey_group_abort(covey_group *group, covey_status status, const char *cause)
 {
-    if (!group || status == COVEY_OK || status == COVEY_PENDING)
-        return fail(COVEY_INVALID, "an abort needs a group, and the status of a failure");
-    covey_future_release(queue_refuse(group->queue, status));
-    return status;
+    if (group)
+        covey_future_release(queue_refuse(
+            group->queue, fail(status_never_ok(status), "%s", cause ? cause : "it has aborted")));
 }
 
 size_t covey_group_size(const covey_group *group)

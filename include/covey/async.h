@@ -89,6 +89,12 @@ COVEY_API void covey_work_share(covey_work *work);
 COVEY_API void covey_work_finish(covey_work *work, covey_status status);
 
 /**
+ * Whether the actor has been killed. Work that blocks the thread which runs the actor's turns must
+ * ask this, since its `interrupt` cannot run. Any thread, until the actor's cleanup has finished.
+ */
+COVEY_API bool covey_killed(const covey_ctx *ctx);
+
+/**
  * Calls `waker` exactly once, when the call has ended. If the token has not been used up by then,
  * the call was cancelled or late, or its caller or its actor has gone. On failure it is never
  * called.

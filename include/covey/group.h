@@ -56,10 +56,11 @@ covey_group_join(covey_ctx *ctx, const covey_group_options *options, covey_group
 COVEY_API COVEY_MUST_USE covey_future *covey_group_close(covey_group *group);
 
 /**
- * Ends the group at this member's next collective, for a failure of the program's own: `status` and
- * covey_error(). The others are told the cause. Returns `status`. The group must still be closed.
+ * Ends the group after the collectives that this member has made, as a refused one does. It is for
+ * a member that cannot make the next. The others get `cause`, with COVEY_INVALID if that is the
+ * `status`, and otherwise with COVEY_PEER_LOST. The group must still be closed. Accepts NULL.
  */
-COVEY_API covey_status covey_group_abort(covey_group *group, covey_status status);
+COVEY_API void covey_group_abort(covey_group *group, covey_status status, const char *cause);
 
 /** This member's number, and how many there are: 0 of 0 until the join has succeeded. */
 COVEY_API size_t covey_group_rank(const covey_group *group);

@@ -138,6 +138,11 @@ bool works_describe(covey_ctx *actor, char name[WORK_NAME_BYTES], int64_t *since
     return true;
 }
 
+bool covey_killed(const covey_ctx *ctx)
+{
+    return ctx->killed;
+}
+
 covey_status covey_token_watch(covey_token *token, covey_waker_fn *waker, void *arg)
 {
     if (!token)
