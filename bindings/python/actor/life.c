@@ -226,7 +226,14 @@ static PyObject *life_leave(life_object *life, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *life_killed(life_object *life, PyObject *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(life->ctx && covey_killed(life->ctx));
+}
+
 static PyMethodDef methods[] = {
+    METHOD("killed", life_killed, METH_NOARGS),
     METHOD("poll", life_poll, METH_O),
     METHOD("enter", life_enter, METH_NOARGS),
     METHOD("leave", life_leave, METH_NOARGS),

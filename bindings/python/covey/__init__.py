@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ._dlpack import Tensor
     from ._errors import Error, Status
     from ._future import Future
+    from ._group import Group
     from ._hub import Hub, TensorInfo
     from ._layout import record_layout
     from ._memory import Grant, Memory, RemoteBuffer, View
@@ -45,12 +46,14 @@ _HOMES = (
     "._state",
     "._transport",
     "._weights",
+    "._group",
 )
 
 __all__ = [
     "Error",
     "Future",
     "Grant",
+    "Group",
     "Hub",
     "Memory",
     "Model",

@@ -17,6 +17,7 @@ from ._errors import Error, Status
 READ, WRITE = 1, 2
 HOST = 0
 DELTA_AUTO, DELTA_ALWAYS, DELTA_NEVER = 0, 1, 2
+SUM, MIN, MAX, MEAN = 1, 2, 3, 4
 MAX_DIMS = 8
 SECRET_BYTES, BIND_BYTES, HANDLE_BYTES, PAYLOAD_BYTES = 32, 256, 320, 64
 FOREVER = 2**63 - 1
@@ -172,6 +173,23 @@ Report = _struct(
     relayed=c_bool,
     delta=c_bool,
 )
+GroupOptions = _struct(
+    "covey_group_options",
+    size=c_size_t,
+    along=c_char_p,
+    name=c_char_p,
+    survivors=c_bool,
+    device=c_int32,
+    backend=c_char_p,
+    timeout=c_int64,
+)
+CollectiveOptions = _struct(
+    "covey_collective_options",
+    size=c_size_t,
+    timeout=c_int64,
+    after_stream=pointer,
+    after_event=pointer,
+)
 MessageBase = c_uint64 * 3
 BlockMessage = _struct(
     "Covey__Block",
@@ -201,6 +219,7 @@ TensorsMessage = _struct(
 )
 
 status, duration, text = c_int32, c_int64, c_char_p
+_REDUCING = pointer, pointer, pointer, c_uint64, c_int32, c_int32, pointer
 
 # Each function's result, then its parameters.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -296,6 +315,19 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "covey_weights_verify": (pointer, pointer, pointer),
     "covey_weights_untaken": (c_size_t, pointer, pointer, c_size_t),
     "covey_weights_last": (status, pointer, pointer),
+    "covey_group_join": (pointer, pointer, pointer, pointer),
+    "covey_group_close": (pointer, pointer),
+    "covey_group_abort": (None, pointer, status, text),
+    "covey_group_rank": (c_size_t, pointer),
+    "covey_group_size": (c_size_t, pointer),
+    "covey_group_mesh_rank": (c_size_t, pointer, c_size_t),
+    "covey_group_barrier": (pointer, pointer, pointer),
+    "covey_group_broadcast": (pointer, pointer, pointer, c_uint64, c_size_t, pointer),
+    "covey_group_all_gather": (pointer, pointer, pointer, pointer, c_uint64, pointer),
+    "covey_group_all_to_all": (pointer, pointer, pointer, pointer, c_uint64, pointer),
+    "covey_group_all_reduce": (pointer, *_REDUCING),
+    "covey_group_reduce_scatter": (pointer, *_REDUCING),
+    "covey_group_catch_up": (pointer, pointer, pointer, pointer, c_size_t, pointer),
 }
 
 

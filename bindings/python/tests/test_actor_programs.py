@@ -199,7 +199,8 @@ def test_ps_and_traces_show_an_endpoint_that_awaits(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("python-actors", 3), ("python-tensors", 1), ("python-weights", 1)]
+    ("name", "count"),
+    [("python-actors", 3), ("python-groups", 2), ("python-tensors", 1), ("python-weights", 1)],
 )
 def test_the_tutorial_shows_the_examples_and_what_they_print(name: str, count: int) -> None:
     page = (ROOT / f"docs/{name}.md").read_text()

@@ -13,7 +13,7 @@ import covey
 from covey import _dlpack, _native
 
 ROOT = Path(__file__).parents[3]
-HEADERS = [f"covey/{name}.h" for name in ("covey", "cuda", "plan", "snapshot", "weights")]
+HEADERS = [f"covey/{name}.h" for name in ("covey", "cuda", "group", "plan", "snapshot", "weights")]
 HEADERS += ["dlpack/dlpack.h"]
 
 # How a type is passed: its size, and whether it is a pointer or else signed.

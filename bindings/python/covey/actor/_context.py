@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core, _process
@@ -124,10 +125,11 @@ class Instance:
 
 
 spawn_lock = threading.RLock()
+_watch_lock = threading.Lock()
 
 
 class Context:
-    __slots__ = ("_life", "_view", "_work", "actor_instance")
+    __slots__ = ("_life", "_view", "_waits", "_work", "actor_instance")
 
     def __init__(
         self, instance: Instance, view: bytes | None = None, work: _core.Work | None = None
@@ -136,6 +138,7 @@ class Context:
         self._life = instance._life
         self._view = view
         self._work = work
+        self._waits: set[Callable[[], object]] | None = None
 
     @property
     def message_rank(self) -> Point:
@@ -147,6 +150,26 @@ class Context:
     def cancelled(self) -> bool:
         """Whether the caller has stopped waiting: it cancelled, its deadline passed, or it died."""
         return self._work is not None and self._work.cancelled()
+
+    @contextlib.contextmanager
+    def _cancelling(self, cancel: Callable[[], object]) -> Iterator[None]:
+        """Calls `cancel`, from any thread, if the caller stops waiting before the block ends."""
+        with _watch_lock:
+            if self._waits is None:
+                self._waits = set()
+                # A watch cannot be undone, so one serves all the waits of a long call.
+                if self._work and self._work.is_open():
+                    self._work.watch(self.actor_instance._process.service, self._cancel_waits)
+        self._waits.add(cancel)
+        try:
+            self._cancel_waits()
+            yield
+        finally:
+            self._waits.discard(cancel)
+
+    def _cancel_waits(self) -> None:
+        for cancel in list(self._waits or ()) if self.cancelled else ():
+            cancel()
 
 
 current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("covey", default=None)

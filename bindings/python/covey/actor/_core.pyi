@@ -79,6 +79,9 @@ class Life:
     def poll(self, timeout: float | None, /) -> list[Any] | None:
         """Callbacks, and (kind, work, text, content) events. None once the actor has gone."""
 
+    def killed(self) -> bool:
+        """Unlike the others, for any thread."""
+
     def leave(self) -> None:
         """Comes before the cleanup's work is finished."""
 

@@ -1,0 +1,60 @@
+"""The tensors of a collective: which are refused, and how two of them must fit."""
+
+import ctypes
+import math
+
+from . import _native as c
+from ._dlpack import Export, Tensor
+from ._errors import Error, Status
+from ._native import lib
+from ._state import naming
+from ._streams import gpus_of
+
+
+class Operand:
+    """A contiguous tensor. Errors call it `name`."""
+
+    def __init__(self, name: str, tensor: Tensor, *, written: bool) -> None:
+        block, size = c.Block(), ctypes.c_uint64()
+        with naming(name):
+            export = Export(tensor)
+            c.check(lib.covey_block_from_tensor(ctypes.byref(export.managed), ctypes.byref(block)))
+            c.check(lib.covey_layout_bytes(ctypes.byref(block.layout), ctypes.byref(size)))
+            if any(block.layout.strides):
+                raise Error(Status.INVALID, "it is not contiguous: give a contiguous copy")
+            if written and export.read_only:
+                raise Error(Status.INVALID, "it is read-only, and the result would be put in it")
+        self.name, self.export, self.written = name, export, written
+        self.data: int | None = block.data
+        self.bytes = size.value
+        self.dtype: int = block.layout.dtype
+        self.shape = tuple(block.layout.shape[: block.layout.dims])
+        self.count: int = math.prod(self.shape)
+        self.device: int = export.managed.tensor.device[1] + 1 if export.on_gpu else c.HOST
+        self.gpus = gpus_of(tensor, self.device)
+
+    def __str__(self) -> str:
+        return f"{c.decode(lib.covey_dtype_name(self.dtype))}{list(self.shape)}"
+
+
+def check_blocks(whole: Operand, block: Operand, count: int) -> None:
+    """Refuses unless `whole` is `count` of `block`, stacked or joined along its first dimension.
+
+    It may also be flat. Any other shape with enough elements would take them in an order that
+    the program cannot have meant.
+    """
+    joined = (*(count * rows for rows in block.shape[:1]), *block.shape[1:])
+    flat = len(whole.shape) == 1
+    if whole.dtype != block.dtype:
+        fault = "their dtypes differ"
+    elif whole.device != block.device:
+        fault = "they are on different devices"
+    elif whole.count != count * block.count:
+        fault = f"`{whole.name}` needs {count * block.count} elements"
+    elif not flat and whole.shape not in (joined, (count, *block.shape)):
+        fault = f"`{whole.name}` needs the shape {list(joined)}"
+    else:
+        return
+    raise Error(
+        Status.INVALID, f"`{whole.name}` is {whole} and `{block.name}` is {block}, but {fault}"
+    )
