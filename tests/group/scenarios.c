@@ -168,7 +168,7 @@ static covey_status refusals(player *self)
     }
     COVEY_TRY(JOIN(.name = ""));
     if (self->rank == 1)
-        CHECK(covey_group_abort(self->group, covey_fail(COVEY_IO, "no more data")) == COVEY_IO);
+        covey_group_abort(self->group, COVEY_IO, "no more data");
     FAILS(barrier(self), self->rank == 1 ? COVEY_IO : COVEY_PEER_LOST, "no more data");
     return COVEY_OK;
 }

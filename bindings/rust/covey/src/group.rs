@@ -176,7 +176,7 @@ impl Group {
 
     /// Ends the group at this member's next collective, and tells the others why.
     pub fn abort(&self, cause: &Error) {
-        unsafe { sys::covey_group_abort(self.as_raw(), cause.raise()) };
+        unsafe { sys::covey_group_abort(self.as_raw(), cause.raise(), sys::covey_error()) }
     }
 
     /// For a failure that C cannot see. The others would wait for that collective until their
