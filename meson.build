@@ -135,6 +135,7 @@ endif
 
 subdir('bench')
 subdir('launcher')
+# The test of the version keeps meson from warning of that folder's newer features.
 if get_option('python') and meson.version().version_compare('>=1.3')
   subdir('bindings/python')
 else

@@ -105,8 +105,6 @@ class Generator(Actor):
 
 class Trainer(Actor):
     def __init__(self, name: str, rate: float, buffer: Buffer, sender: Any, *peers: Any) -> None:
-        if DEVICE == "cuda":
-            torch.cuda.set_device(current_rank()["gpus"])
         dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
         mesh = dist.init_device_mesh(DEVICE, (dist.get_world_size(),))
@@ -148,9 +146,10 @@ def main() -> None:
 
     hosts, hub = job_hosts(), covey.Hub()
     buffer = hosts.slice(hosts=0).spawn_procs().spawn("buffer", Buffer)
-    generator_procs = hosts.spawn_procs({"generators": 2}).with_options(restarts=3)
+    procs = hosts.spawn_procs({"gpus": 2 + options.trainers}, gpus=int(DEVICE == "cuda"))
+    generator_procs = procs.slice(gpus=slice(0, 2)).with_options(restarts=3)
     generators = generator_procs.spawn("generators", kind, options.model, hub, buffer)
-    trainer_procs = hosts.spawn_procs({"gpus": options.trainers})
+    trainer_procs = procs.slice(gpus=slice(2, None))
     setup_torch_elastic_env(trainer_procs)
     arguments = options.model, options.rate, buffer, kind.sender, hub, generators
     trainers = trainer_procs.spawn("trainers", Trainer, *arguments)

@@ -1,4 +1,4 @@
-"""verl's own manager, workers and FSDP export move a model through covey.verl.
+"""verl's own manager, workers and FSDP engine move a model through covey.verl.
 
 Only the inference server, which needs a GPU, is replaced: by an adapter that keeps what it gets.
 """
@@ -9,7 +9,6 @@ import types
 import models
 import pytest
 import ray
-import torch
 import torch.distributed as dist
 import verl_on_cpu  # noqa: F401
 from verl.checkpoint_engine import (
@@ -50,9 +49,10 @@ class Trainer(ActorRolloutRefWorker):
         self.actor = types.SimpleNamespace(engine=engine)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def configure(self, config, version, lora=False):
+    def configure(self, config, version, fsdp1=False):
         models.set_version(self.actor.engine.module, KIND, version)
-        self.actor.engine.module.model.register_buffer("lora_A", torch.ones(1) if lora else None)
+        if fsdp1:
+            self.actor.engine.module = models.tiny(KIND, version)  # at any rate, not FSDP2
         options = config.engine_kwargs["covey"]
         if not options.get("gather"):
             models.forbid_gathers()
@@ -104,35 +104,37 @@ def cluster():
     ray.shutdown()
 
 
-def sync_and_compare(manager, config, version, dtype):
+def sync_and_compare(manager, config, version):
     manager.actor_wg.configure(config, version)
     manager.update_weights(global_steps=version)
-    state = models.tiny(KIND, version).to(dtype).state_dict()
+    state = models.tiny(KIND, version).state_dict()
     expected = dict(unfuse_moe_params(state.items(), KIND))
     for got in (each for replica in manager.replicas for each in replica.group.received()):
         assert got.keys() == expected.keys()
-        assert all(got[name].dtype == dtype and got[name].equal(t) for name, t in expected.items())
+        assert all(
+            got[name].dtype == t.dtype and got[name].equal(t) for name, t in expected.items()
+        )
 
 
 def test_gathered_tensors_go_if_that_is_asked_for(cluster):
     config = configuration(gather=True)
     manager = CheckpointEngineManager(config, cluster[0], [cluster[1]])
-    sync_and_compare(manager, config, 1, torch.float32)
+    sync_and_compare(manager, config, 1)
 
 
 def test_shards_reach_every_worker_of_replicas_that_come_and_go(cluster):
     trainers, replica = cluster
     manager = CheckpointEngineManager(configuration(), trainers, [replica])
-    sync_and_compare(manager, configuration(), 2, torch.bfloat16)
+    sync_and_compare(manager, configuration(), 2)
     manager.add_replicas([Replica(1)])
-    sync_and_compare(manager, configuration(), 3, torch.bfloat16)
+    sync_and_compare(manager, configuration(), 3)
     manager.remove_replicas([replica])
-    sync_and_compare(manager, configuration(), 4, torch.bfloat16)
+    sync_and_compare(manager, configuration(), 4)
 
 
 def test_what_shards_cannot_carry_is_refused_by_name(cluster):
     trainers, replica = cluster
     manager = CheckpointEngineManager(configuration(), trainers, [replica])
-    trainers.configure(configuration(), 5, lora=True)
-    with pytest.raises(ray.exceptions.RayTaskError, match=r"model.lora_A.*LoRA.*gather=true"):
+    trainers.configure(configuration(), 5, fsdp1=True)
+    with pytest.raises(ray.exceptions.RayTaskError, match=r"use the strategy fsdp2.*gather=true"):
         manager.update_weights(global_steps=5)

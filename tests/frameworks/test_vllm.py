@@ -146,12 +146,14 @@ def compare_with_ordinary_loads(kind, folder):
         sync_and_compare(engine, 1)  # the server catches up
         engine.shutdown()
 
-        engine = trainer(Pieces(model, without="model.norm.weight"))
+        engine = trainer(Pieces(model, without="model.layers.1.self_attn.k_proj.weight"))
         with pytest.raises((requests.HTTPError, covey.Error), match="500"):
             engine.send_weights()
         engine.shutdown()
 
         engine = trainer(Pieces(model))  # and follows a new trainer
+        if dist.get_rank() == 0:  # as if its predecessor had died in an update
+            post("start_weight_update")
         sync_and_compare(engine, 2)
         dist.barrier()
     engine.shutdown()
@@ -162,4 +164,6 @@ def test_tensor_parallel_workers_get_what_an_ordinary_load_gives(torchrun, tmp_p
     for version in 1, 2:
         models.tiny(kind, version).to(torch.bfloat16).save_pretrained(tmp_path / str(version))
     torchrun(compare_with_ordinary_loads, kind, str(tmp_path))
-    assert "would keep their dummy values: ['model.norm.weight']" in "".join(capfd.readouterr())
+    assert "dummy values: ['model.layers.1.self_attn.qkv_proj.weight']" in "".join(
+        capfd.readouterr()
+    )

@@ -19,7 +19,10 @@ class Invitation(TypedDict):
 
 class _InvitingHub(Hub):
     def _reconnect(self) -> None:
-        """A successor comes with its own invitation. So to close a hub ends every wait on it."""
+        """Ends must not wait for this hub to come back, as they usually do.
+
+        A trainer closes it to make the workers give up a sync, and invites them to the next.
+        """
 
 
 def start_hub(host: str, port: int = 0) -> tuple[Hub, Invitation]:

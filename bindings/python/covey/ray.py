@@ -4,6 +4,7 @@ Importing this registers it. A result's tensors stay where they are, registered 
 Ray frees the object; whoever is given its reference reads them from there.
 """
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -76,6 +77,8 @@ class CoveyTransport(TensorTransportManager):
         devices = {tensor.device.type for tensor in rdt_object}
         if len(devices) > 1:
             raise Error(Status.INVALID, f"Ray needs an object's tensors on one device: {devices}")
+        for gpu in {tensor.device for tensor in rdt_object if tensor.is_cuda}:
+            torch.cuda.synchronize(gpu)  # the method may have used any stream
         transport = self._transport()
         forms = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
         offer = _Offer(forms, next(iter(devices), None), transport.bind())
@@ -126,7 +129,8 @@ class CoveyTransport(TensorTransportManager):
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: list[Any]) -> None:
         for memory in self._offered.pop(obj_id, ()):
-            self._transport().deregister_tensor_async(memory)
+            with contextlib.suppress(Error):  # it went when its storage was resized
+                self._transport().deregister_tensor_async(memory)
 
     def abort_transport(self, obj_id: str, communicator_metadata: Any) -> None:
         for read in list(self._reads.get(obj_id, ())):

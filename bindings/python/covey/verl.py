@@ -17,8 +17,6 @@ from typing import Any
 
 import ray
 import torch
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from ._errors import Error, Status
 from ._hub import Hub
@@ -41,7 +39,7 @@ _Weights = Iterable[tuple[str, Any]]
 def _refuse(what: str) -> Error:
     return Error(
         Status.NOT_IMPLEMENTED,
-        f"{what}; set checkpoint_engine.engine_kwargs.covey.gather=true to send what verl gathers",
+        f"{what}. Set checkpoint_engine.engine_kwargs.covey.gather=true to send what verl gathers",
     )
 
 
@@ -59,27 +57,23 @@ def _training_engine(checkpoint_engine: object) -> Any:
     return None
 
 
-def _shards(engine: Any) -> Iterator[tuple[str, Any]]:
-    if not hasattr(engine, "get_per_tensor_param_shard"):
-        raise VERL.unknown("the trainer's worker has no actor.engine.get_per_tensor_param_shard")
-    if getattr(engine, "_qat_enabled", False):
-        raise _refuse("verl quantises only gathered tensors")
-    try:
-        exported, _ = engine.get_per_tensor_param_shard()
-    except NotImplementedError as cause:
-        raise _refuse(f"{type(engine).__name__} cannot export its shards") from cause
-    for name, flat, spec in exported:
-        if ".lora_" in name or ".base_layer." in name:
-            raise _refuse(f"tensor {name!r}: verl merges LoRA only into gathered tensors")
-        if spec.place is not None or spec.to_hf_chunk or spec.hf_slots:
-            raise _refuse(f"tensor {name!r}: verl converts it on its way to the rollout")
-        if spec.mesh is None:
-            yield name, flat.view(spec.full_shape)
-            continue
-        whole = torch.empty(spec.full_shape, device="meta")
-        local, _ = compute_local_shape_and_global_offset(whole.shape, spec.mesh, spec.placements)
-        described = {"shape": whole.shape, "stride": whole.stride()}
-        yield name, DTensor.from_local(flat.view(local), spec.mesh, spec.placements, **described)
+def _shards(engine: Any) -> _Weights:
+    """What verl would gather. Its own export of shards rounds them all to bf16, even those that a
+    model keeps in fp32, such as an MoE router's bias.
+    """
+    with VERL.importing():
+        from verl.utils.fsdp_utils import fsdp_version
+        from verl.utils.model import convert_weight_keys
+        from verl.workers.engine import FSDPEngine
+    if engine is None:
+        raise VERL.unknown("the trainer's worker has no actor.engine")
+    if type(engine).get_per_tensor_param is not FSDPEngine.get_per_tensor_param:
+        raise _refuse(f"{type(engine).__name__} converts its tensors as it gathers them")
+    if fsdp_version(engine.module) != 2:
+        raise _refuse("FSDP1 has no shards to give; use the strategy fsdp2")
+    if engine._qat_enabled or hasattr(engine.module, "peft_config"):
+        raise _refuse("verl quantises, and merges LoRA, only in gathered tensors")
+    return list(convert_weight_keys(engine.module.state_dict(), engine.module).items())
 
 
 def _buckets(weights: _Weights, limit: int) -> Iterator[dict[str, Any]]:
@@ -93,7 +87,7 @@ def _buckets(weights: _Weights, limit: int) -> Iterator[dict[str, Any]]:
             bucket, size = {}, 0
         bucket[name] = tensor
         size += whole
-    yield {**bucket, _LAST: torch.zeros(1, device=get_device_id())}
+    yield {**bucket, _LAST: torch.zeros(1, device="cpu")}
 
 
 def _unfused(weights: _Weights, model_type: str | None) -> _Weights:
@@ -153,11 +147,11 @@ class CoveyCheckpointEngine(CheckpointEngine):
         """`weights` gathers only if it is read."""
         assert self._hub
         rank, ranks, readers = (self._topology[key] for key in ("rank", "trainers", "readers"))
-        if self._gather:  # copies, since verl may reuse or restore a tensor once it is handed over
-            weights = ((name, tensor.detach().clone()) for name, tensor in weights)
-        else:
-            weights = _shards(_training_engine(self))
         try:
+            if self._gather:  # copies, since verl may reuse or restore a tensor that it has given
+                weights = ((name, tensor.detach().clone()) for name, tensor in weights)
+            else:
+                weights = _shards(_training_engine(self))
             for number, bucket in enumerate(_buckets(weights, self._bucket_size)):
                 options: Any = {"model": str(number), "rank": rank, "ranks": ranks, "delta": False}
                 with self._hub.publisher(bucket.copy, **options) as publisher:

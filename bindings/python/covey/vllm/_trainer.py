@@ -180,10 +180,21 @@ class CoveyTrainer(TrainerWeightTransferEngine[CoveyTrainerInitInfo]):
             info = {"hub": self._invitation, "run": self._run, **options}
             self.client.init_weight_transfer_engine(info)
 
+    def _start_update(self) -> None:
+        """A worker refuses this while it is in an earlier update, which a failure of another worker
+        or of a trainer may have left open. Only an error of its own ends that without serving it.
+        """
+        try:
+            self.client.start_weight_update()
+        except Exception:
+            with contextlib.suppress(Exception):
+                self.client.update_weights({"version": 0})
+            self.client.start_weight_update()
+
     def _update(self) -> None:
         if self.is_sender:
             self._invite()
-            self.client.start_weight_update()
+            self._start_update()
             self.client.update_weights({"version": self._version})
             self.client.finish_weight_update()
 

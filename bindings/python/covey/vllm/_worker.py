@@ -5,6 +5,8 @@ the form of a checkpoint, and finish_reload() repacks it again. Covey writes onl
 """
 
 import dataclasses
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,6 +38,10 @@ with VLLM.importing():
     from vllm.utils.network_utils import get_ip
 
 
+# The scales of a quantised KV cache, which checkpoints need not have.
+_HAVE_DEFAULTS = (".q_scale", ".k_scale", ".v_scale", ".prob_scale")
+
+
 @dataclasses.dataclass
 class InitInfo(WeightTransferInitInfo):
     hub: Invitation
@@ -47,7 +53,7 @@ class InitInfo(WeightTransferInitInfo):
 
 @dataclasses.dataclass
 class UpdateInfo(WeightTransferUpdateInfo):
-    version: int
+    version: int  # 0 abandons the update
 
 
 def _addresses(model: Any) -> list[int]:
@@ -63,7 +69,7 @@ class _Layout:
         plan = plan_loads(model, [ParamMeta(n, kind, shape) for n, (shape, kind) in forms.items()])
         self.addresses = _addresses(model)
         self.blocks: dict[str, Any] = {}
-        self.written: set[str] = set()  # the parameters that `blocks` lie in
+        self.written: Counter[str] = Counter()  # the bytes of each parameter that `blocks` fill
         self.staged: dict[str, Any] = {}  # whole tensors, with which the loader does more than copy
         for name, (shape, kind) in forms.items():
             places = plan.get_dest(name)
@@ -73,35 +79,39 @@ class _Layout:
                 self.blocks[name] = [
                     Shard(view, shape, [s for s, _ in box]) for box, view in places
                 ]
-                writes = plan.entries[name].writes
-                self.written.update(f"{each.module}.{each.tensor}".lstrip(".") for each in writes)
+                for write, (_, view) in zip(plan.entries[name].writes, places, strict=True):
+                    self.written[f"{write.module}.{write.tensor}".lstrip(".")] += view.nbytes
 
-    def load(self, model: Any) -> set[str]:
-        """Finishes what has arrived, and gives the names of all the parameters that are new."""
+    def load(self, model: Any) -> Iterable[str]:
+        """Finishes what has arrived. Gives the parameters that the loader has filled itself."""
         for name in self.written:
             mark_loaded(model, name)
         # Copies, since a loader may change its input, which the next delta builds on.
         staged = ((name, tensor.clone()) for name, tensor in self.staged.items())
         loaded = model.load_weights(staged) if self.staged else ()
-        return self.written.union(dict(model.named_parameters()) if loaded is None else loaded)
+        return dict(model.named_parameters()) if loaded is None else loaded
 
-
-def _check_complete(model: Any, loaded: set[str], quantised: bool) -> None:
-    """vLLM compares an update with its first load, and so checks nothing after dummy weights."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    filled = {id(parameters[name]) for name in loaded if name in parameters}
-    kinds = ("weight",) if quantised else ("weight", "bias")  # scales and the like have defaults
-    missing = [
-        name
-        for name, parameter in parameters.items()
-        if name.endswith(kinds) and parameter.numel() and id(parameter) not in filled
-    ]
-    if missing:
-        raise Error(
-            Status.NOT_FOUND,
-            f"the trainer has nothing for {len(missing)} of vLLM's parameters, which would keep "
-            f"their dummy values: {missing[:8]}",
+    def check_complete(self, model: Any, loaded: Iterable[str]) -> None:
+        """vLLM compares an update with its first load, and so checks nothing after dummy weights."""
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        filled = {id(parameters.get(name)) for name in loaded}
+        for name in self.written.keys() & parameters.keys():
+            is_padded = getattr(parameters[name], "fill_on_reload", False)
+            if is_padded or self.written[name] >= parameters[name].nbytes:
+                filled.add(id(parameters[name]))
+        missing = sorted(
+            name
+            for name in model._ckpt_param_names & parameters.keys()
+            if parameters[name].numel()
+            and id(parameters[name]) not in filled
+            and not name.endswith(_HAVE_DEFAULTS)
         )
+        if missing:
+            raise Error(
+                Status.NOT_FOUND,
+                f"the trainer lacks all or part of {len(missing)} of vLLM's parameters, which would "
+                f"keep their dummy values: {missing[:8]}",
+            )
 
 
 class CoveyEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
@@ -142,6 +152,8 @@ class CoveyEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         info, hub = self._trainer()
+        if not update_info.version:
+            raise Error(Status.CANCELLED, "the trainer has abandoned an update that was left open")
         try:
             if self._subscribed and self._subscribed[0].addresses != _addresses(self.model):
                 self._unsubscribe()  # repacking has given a parameter other memory
@@ -149,7 +161,8 @@ class CoveyEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
                 layout = _Layout(self.model, hub, info.timeout)
                 self._subscribed = layout, hub.subscriber(layout.blocks.copy, delta=info.delta)
             layout, subscriber = self._subscribed
-            # Only a new version rewrites what start_reload() has cleared or unpacked.
+            # start_reload() has cleared or unpacked parameters, so all must be written again. An
+            # update to the version that the subscriber already has would write nothing.
             subscriber.update(
                 max(update_info.version, subscriber.version + 1), timeout=info.timeout
             )
@@ -157,7 +170,7 @@ class CoveyEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
                 subscriber.verify(timeout=info.timeout)
             loaded = layout.load(self.model)
             if self.vllm_config.load_config.load_format == "dummy":
-                _check_complete(self.model, loaded, bool(self.model_config.quantization))
+                layout.check_complete(self.model, loaded)
         except BaseException:
             self._unsubscribe()
             raise

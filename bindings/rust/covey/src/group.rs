@@ -114,7 +114,7 @@ impl Group {
             sys::covey_group_all_gather(self.as_raw(), to, from, bytes, null())
         };
         let (bytes, len) = (bytes_of(&block), block.len().saturating_mul(self.size()));
-        unsafe { fill_new(len, block, bytes, start) }
+        unsafe { fill_new(self, len, block, bytes, start) }
     }
 
     /// `blocks` has an equal block for each member. Block `i` goes to member `i`, and block `i` of
@@ -148,7 +148,7 @@ impl Group {
             sys::covey_group_reduce_scatter(raw, to, from, count, T::DTYPE, how as _, null())
         };
         match self.block_len("a reduce-scatter", blocks.len()) {
-            Ok(len) => unsafe { fill_new(len, blocks, len as u64, start) },
+            Ok(len) => unsafe { fill_new(self, len, blocks, len as u64, start) },
             Err(error) => self.refuse(error),
         }
     }
@@ -244,9 +244,9 @@ unsafe fn in_place<T: Element>(
 /// A collective from `from` into a new vector.
 ///
 /// # Safety
-/// As for [`run`] and [`refuse`]. If `start(to, from, size)` succeeds, it has written `len`
-/// elements to `to`.
+/// As for [`run`]. If `start(to, from, size)` succeeds, it has written `len` elements to `to`.
 unsafe fn fill_new<T: Element>(
+    group: &Group,
     len: usize,
     from: Vec<T>,
     size: u64,
@@ -254,7 +254,7 @@ unsafe fn fill_new<T: Element>(
 ) -> Pending<Vec<T>> {
     let to = match reserve(len) {
         Ok(to) => to,
-        Err(error) => return self.refuse(error),
+        Err(error) => return group.refuse(error),
     };
     let start = |(to, from): &mut (Vec<T>, Vec<T>)| {
         start(to.as_mut_ptr().cast(), from.as_ptr().cast(), size)
