@@ -23,9 +23,6 @@
 
 #define GROUP_NAME_BYTES 64
 
-/* How many of the ranks that never joined an error names. */
-#define NAMED_RANKS 16
-
 static_assert((int)COVEY_SUM == REDUCE_SUM && (int)COVEY_MIN == REDUCE_MIN &&
                   (int)COVEY_MAX == REDUCE_MAX && (int)COVEY_MEAN == REDUCE_MEAN,
               "the reductions are numbered alike");
@@ -162,6 +159,36 @@ static covey_status members_connect(covey_group *group, const Wire__GroupMembers
     return status;
 }
 
+static covey_future *owner_ask(covey_group *group, const Wire__GroupRequest *message,
+                               int64_t deadline)
+{
+    covey_duration left = deadline == COVEY_FOREVER ? COVEY_FOREVER : deadline - clock_now();
+    return request_call(group->root, group->owner, OPERATION_GROUP, &message->base,
+                        left > 0 ? left : 1);
+}
+
+/* COVEY_PENDING if another member has gone before the end of the roll call. */
+static covey_status meeting_attend(covey_group *group, const Wire__GroupRequest *join,
+                                   int64_t deadline)
+{
+    COVEY_AUTO covey_future *seated = owner_ask(group, join, deadline);
+    COVEY_TRY(queue_await(group->queue, seated));
+    const Wire__GroupMembers *formed =
+        COVEY_REPLY(seated, 0, Wire__GroupMembers, wire__group_members);
+    if (!formed)
+        return error_status;
+    COVEY_TRY(queue_error(group->queue));
+    Wire__GroupRequest ready = group->request;
+    ready.kind = WIRE__GROUP_REQUEST__KIND__READY;
+    COVEY_AUTO covey_future *roll_call = owner_ask(group, &ready, deadline);
+    covey_status status = queue_await(group->queue, roll_call);
+    if (status != COVEY_OK)
+        return status == COVEY_STALE ? COVEY_PENDING : status;
+    covey_future_retain(&group->joined);
+    limit_watch(&group->watch_again);
+    return members_connect(group, formed);
+}
+
 static covey_status group_form(covey_group *group)
 {
     exchange_address own;
@@ -173,33 +200,17 @@ static covey_status group_form(covey_group *group)
         covey_handle_to_message(&own.inboxes[member.n_inboxes], inboxes[member.n_inboxes]);
     Wire__GroupRequest join = group->request;
     join.member = &member;
-    COVEY_AUTO covey_future *call =
-        request_call(group->root, group->owner, OPERATION_GROUP, &join.base, group->timeout);
-    COVEY_TRY(queue_await(group->queue, call));
-    const Wire__GroupMembers *formed =
-        COVEY_REPLY(call, 0, Wire__GroupMembers, wire__group_members);
-    if (!formed)
-        return error_status;
-    covey_future_retain(&group->joined);
-    limit_watch(&group->watch_again);
-    return members_connect(group, formed);
+    int64_t deadline = clock_after(group->timeout);
+    covey_status status;
+    while ((status = meeting_attend(group, &join, deadline)) == COVEY_PENDING)
+        continue;
+    return status;
 }
 
-/* Gives COVEY_DEADLINE, with the ranks that the answer to the LEAVE lists. */
 static covey_status join_time_out(covey_future *left)
 {
-    const Wire__GroupMembers *lacking =
-        COVEY_REPLY(left, 0, Wire__GroupMembers, wire__group_members);
-    size_t count = lacking ? lacking->n_members : 0, used = 0;
-    char ranks[NAMED_RANKS * 16] = "";
-    for (size_t i = 0; i < count && i < NAMED_RANKS; i++)
-        used += (size_t)snprintf(ranks + used, sizeof ranks - used, "%s%u",
-                                 i           ? ", "
-                                 : count > 1 ? ", waiting for ranks "
-                                             : ", waiting for rank ",
-                                 lacking->members[i]->rank);
-    return fail(COVEY_DEADLINE, "the join of the group timed out%s%s", ranks,
-                count > NAMED_RANKS ? " and more" : "");
+    const Wire__GroupLimit *lacking = COVEY_REPLY(left, 0, Wire__GroupLimit, wire__group_limit);
+    return fail(COVEY_DEADLINE, "the join of the group timed out%s", lacking ? lacking->cause : "");
 }
 
 static void *group_run(void *arg)

@@ -7,21 +7,29 @@
 #include "wire/group.pb-c.h"
 
 #include <covey/group.h>
+#include <stdio.h>
 #include <string.h>
 
 typedef struct {
     uint32_t rank;
     const Wire__GroupRequest *join; /* NULL if the seat is empty */
     arena memory;                   /* holds `join` */
-    covey_token *call;              /* its open JOIN or WATCH, or NULL */
+    covey_token *call;              /* its open JOIN, READY or WATCH, or NULL */
+    bool is_ready, was_taken;
 } meeting_seat;
+
+typedef enum {
+    MEETING_GATHERING,
+    MEETING_ROLL_CALL, /* the seats are closed, and each member must say that it is still there */
+    MEETING_FORMED,
+} meeting_state;
 
 typedef struct {
     list_node node;
     covey_mesh *mesh;
     uint32_t along;
     char *name;
-    bool formed;
+    meeting_state state;
     uint64_t limit;
     kept_error cause;
     uint32_t seat_count, taken;
@@ -55,7 +63,7 @@ static void seat_clear(group_meeting *meeting, meeting_seat *seat, covey_status 
     if (seat->call)
         call_settle(seat->call, status, why);
     arena_clear(&seat->memory);
-    *seat = (meeting_seat){.rank = seat->rank};
+    *seat = (meeting_seat){.rank = seat->rank, .was_taken = true};
     meeting->taken--;
 }
 
@@ -83,16 +91,28 @@ static void meeting_try_form(group_meeting *meeting)
         if (meeting->seats[i].join)
             members[reply.n_members++] = meeting->seats[i].join->member;
     }
-    meeting->formed = true;
+    meeting->state = MEETING_ROLL_CALL;
     for (uint32_t i = 0; i < meeting->seat_count; i++)
         seat_answer(&meeting->seats[i], &reply.base);
+}
+
+static void roll_call_review(group_meeting *meeting)
+{
+    for (uint32_t i = 0; i < meeting->seat_count; i++) {
+        if (meeting->state != MEETING_ROLL_CALL ||
+            (meeting->seats[i].join && !meeting->seats[i].is_ready))
+            return;
+    }
+    meeting->state = MEETING_FORMED;
+    for (uint32_t i = 0; i < meeting->seat_count; i++)
+        seat_answer(&meeting->seats[i], NULL);
 }
 
 /* After any change. Frees a meeting that is empty. */
 static void meeting_review(group_meeting *meeting)
 {
     if (meeting->taken) {
-        if (!meeting->formed)
+        if (meeting->state == MEETING_GATHERING)
             meeting_try_form(meeting);
         return;
     }
@@ -151,7 +171,7 @@ static covey_status meeting_join(supervisor_list *supervisors, const Wire__Group
     group_meeting *meeting = NULL;
     LIST_FOR_EACH (node, &supervisors->meetings) {
         group_meeting *each = meeting_at(node);
-        if (!each->formed && each->mesh == mesh && each->along == join->along &&
+        if (each->state == MEETING_GATHERING && each->mesh == mesh && each->along == join->along &&
             strcmp(each->name, join->name) == 0 && seat_of(each, join->member->rank))
             meeting = each;
     }
@@ -164,7 +184,8 @@ static covey_status meeting_join(supervisor_list *supervisors, const Wire__Group
             return fail(COVEY_INVALID, "%s", why);
         seat_clear(meeting, seat, COVEY_INVALID, why);
     }
-    *seat = (meeting_seat){seat->rank, join, *memory, call_retain(call)};
+    *seat = (meeting_seat){
+        .rank = seat->rank, .join = join, .memory = *memory, .call = call_retain(call)};
     *memory = (arena){0};
     meeting->taken++;
     meeting_review(meeting);
@@ -182,10 +203,14 @@ static void limit_tell(const group_meeting *meeting, meeting_seat *seat)
     seat_answer(seat, &reply.base);
 }
 
-/* The cause is `status` and covey_error(). */
+/* The cause is `status` and covey_error(). In a roll call, it sends the members to join again. */
 static void meeting_limit(group_meeting *meeting, uint64_t limit, covey_status status)
 {
-    if (!meeting->formed || limit >= meeting->limit)
+    for (uint32_t i = 0; meeting->state == MEETING_ROLL_CALL && i < meeting->seat_count; i++) {
+        if (meeting->seats[i].join)
+            seat_clear(meeting, &meeting->seats[i], COVEY_STALE, covey_error());
+    }
+    if (meeting->state != MEETING_FORMED || limit >= meeting->limit)
         return;
     meeting->limit = limit;
     kept_clear(&meeting->cause);
@@ -200,18 +225,21 @@ static covey_status status_for_others(covey_status status)
     return status == COVEY_INVALID ? COVEY_INVALID : COVEY_PEER_LOST;
 }
 
+/* It leaves out those that have come and gone, since their joins have timed out just before. */
 static void lacking_tell(const group_meeting *meeting, covey_token *call)
 {
-    Wire__GroupMember lacking[COVEY_GROUP_MEMBERS], *list[COVEY_GROUP_MEMBERS];
-    Wire__GroupMembers reply = WIRE__GROUP_MEMBERS__INIT;
-    reply.members = list;
-    for (uint32_t i = 0; !meeting->formed && i < meeting->seat_count; i++) {
-        if (!seat_is_lacking(meeting, &meeting->seats[i]))
-            continue;
-        wire__group_member__init(&lacking[i]);
-        lacking[i].rank = meeting->seats[i].rank;
-        list[reply.n_members++] = &lacking[i];
+    char text[ERROR_MESSAGE_BYTES / 2] = "";
+    for (size_t i = 0, used = 0; i < meeting->seat_count && used < sizeof text; i++) {
+        const meeting_seat *seat = &meeting->seats[i];
+        bool has_ended = meeting->mesh->group->ranks[seat->rank].life != RANK_RUNNING;
+        if (meeting->state == MEETING_GATHERING && seat_is_lacking(meeting, seat) &&
+            (has_ended || !seat->was_taken))
+            used += (size_t)snprintf(text + used, sizeof text - used, ", %srank %u%s",
+                                     used ? "" : "waiting for ", seat->rank,
+                                     has_ended ? " (which has ended; see `survivors`)" : "");
     }
+    Wire__GroupLimit reply = WIRE__GROUP_LIMIT__INIT;
+    reply.cause = text;
     (void)covey_token_reply(call_retain(call), &reply.base);
 }
 
@@ -225,10 +253,15 @@ static void seat_serve(group_meeting *meeting, meeting_seat *seat, const Wire__G
         seat->call = call_retain(call);
         if (meeting->limit < limit->limit)
             limit_tell(meeting, seat);
+    } else if (asked->kind == WIRE__GROUP_REQUEST__KIND__READY) {
+        covey_token_drop(seat->call);
+        seat->call = call_retain(call);
+        seat->is_ready = true;
+        roll_call_review(meeting);
     } else if (asked->kind == WIRE__GROUP_REQUEST__KIND__SUSPECT) {
         /* One that has left had all that it needed, and has set the limit itself. */
         const meeting_seat *suspect = seat_of(meeting, asked->suspect);
-        if (suspect && suspect->join)
+        if (suspect && suspect->join && meeting->state == MEETING_FORMED)
             meeting_limit(meeting, limit->limit,
                           fail(status_for_others(limit->status),
                                "%s rank %u cannot be reached from rank %u: %s", name,
@@ -248,7 +281,8 @@ static covey_status request_serve(supervisor_list *supervisors, const Wire__Grou
                                   arena *memory, covey_token *call)
 {
     bool is_join = asked->kind == WIRE__GROUP_REQUEST__KIND__JOIN;
-    if (!asked->member || (!is_join && !asked->limit))
+    bool has_limit = !is_join && asked->kind != WIRE__GROUP_REQUEST__KIND__READY;
+    if (!asked->member || (has_limit && !asked->limit))
         return fail(COVEY_CORRUPT, "a group's request is malformed");
     if (is_join)
         return meeting_join(supervisors, asked, memory, call);

@@ -88,7 +88,10 @@ def serve_the_real_model():
     with on_rank_0(serving(models.REAL)):
         before = dist.get_rank() or complete("The capital of France is")
         engine = trainer(ModuleSource(model))
+        dist.get_rank() or post("pause?mode=wait")
         engine.send_weights()
+        dist.get_rank() or post("resume")
+        dist.barrier()
         after = complete("The capital of France is")
         print(f"before: {before!r}; after: {after!r}")
         assert "Paris" in after and "Paris" not in str(before)

@@ -4,8 +4,10 @@
 
 #include <fenv.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define PATIENCE COVEY_SECONDS(100)
 #define BRIEF COVEY_MILLISECONDS(200)
@@ -19,6 +21,18 @@
 static covey_status barrier(player *self)
 {
     return covey_finish(covey_group_barrier(self->group, NULL));
+}
+
+static char process_state(pid_t pid)
+{
+    char path[32], state = 0;
+    (void)snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "r");
+    if (file && fscanf(file, "%*s %*s %c", &state) != 1)
+        state = 0;
+    if (file)
+        (void)fclose(file);
+    return state;
 }
 
 /* Checks the sum of one bit for each member's rank in the mesh. */
@@ -93,7 +107,8 @@ static covey_status replacement(player *self)
 static covey_status survivors(player *self)
 {
     FAILS(player_join(self, (covey_group_options){.timeout = BRIEF, .name = "all"}), COVEY_DEADLINE,
-          "2");
+          "timed out, waiting for ");
+    CHECK(strstr(covey_error(), "rank 2"));
     COVEY_TRY(JOIN(.survivors = true));
     CHECK(covey_group_rank(self->group) == self->rank - (self->rank > 2));
     return members_are(self, 0xb);
@@ -215,6 +230,27 @@ static covey_status woken(player *self)
     return COVEY_OK;
 }
 
+/* Rank 2 asks to join, freezes, and is killed. The others must not form a group with it. */
+static covey_status ghost(player *self)
+{
+    pid_t frozen = getpid();
+    COVEY_TRY(JOIN(.name = "pid"));
+    covey_status told =
+        covey_finish(covey_group_broadcast(self->group, &frozen, sizeof frozen, 2, NULL));
+    CHECK(told == COVEY_OK || self->rank != 0);
+    while (self->rank == 0 && process_state(frozen) != 'T')
+        usleep(1000);
+    covey_future_release(covey_group_close(self->group));
+    COVEY_AUTO covey_future *join = covey_group_join(
+        self->ctx, COVEY_OPTIONS(covey_group_options, .survivors = true), &self->group);
+    if (self->rank % 2 == 0)
+        CHECK(covey_wait_for(join, BRIEF) == COVEY_PENDING);
+    if (self->rank % 2 == 0)
+        CHECK(kill(frozen, self->rank ? SIGSTOP : SIGKILL) == 0);
+    COVEY_TRY(covey_wait(join));
+    return members_are(self, 0xb);
+}
+
 /* The program's rounding mode is neither used nor changed. */
 static covey_status rounding(player *self)
 {
@@ -244,7 +280,7 @@ covey_status scenario_play(player *self)
     } scenarios[] = {
         SCENARIO(slices),       SCENARIO(death),        SCENARIO(replacement), SCENARIO(survivors),
         SCENARIO(early_leaver), SCENARIO(disagreement), SCENARIO(refusals),    SCENARIO(giving_up),
-        SCENARIO(rounding),     SCENARIO(stuck),        SCENARIO(woken),
+        SCENARIO(rounding),     SCENARIO(ghost),        SCENARIO(stuck),       SCENARIO(woken),
     };
     for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
         if (strcmp(scenarios[i].name, self->play->scenario) == 0)
@@ -306,5 +342,5 @@ covey_status scenario_drive(covey_ctx *ctx, const Play *play)
     first.scenario = "death";
     if (restarts || shrinks)
         COVEY_TRY(players_play(ctx, players, &first, true));
-    return players_play(ctx, players, play, shrinks);
+    return players_play(ctx, players, play, shrinks || strcmp(play->scenario, "ghost") == 0);
 }

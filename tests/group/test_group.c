@@ -120,6 +120,11 @@ Test(groups, let_a_cancelled_call_wake_the_handler_that_drives_a_collective)
     play("woken");
 }
 
+Test(groups, do_not_form_with_a_rank_that_has_gone_since_it_asked)
+{
+    play("ghost");
+}
+
 Test(groups, ignore_the_rounding_mode_of_the_program)
 {
     play("rounding");

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
 
@@ -116,6 +117,7 @@ class Group:
 
     _address = 0  # read and used under `lock`
     _catching_up = False
+    _latest: "weakref.ref[Future[None]] | None" = None  # the collective that was started last
 
     @interruptible
     def __init__(
@@ -143,7 +145,7 @@ class Group:
         backend: str | None = None,
         timeout: float | None = None,
     ) -> "Future[Group]":
-        """As Group(), for an endpoint that awaits."""
+        """As Group(), for an endpoint that awaits: `async with await Group.join_async()`."""
         return cls.__new__(cls)._join(along, name, survivors, device, backend, timeout)
 
     def _join(
@@ -212,14 +214,31 @@ class Group:
     def __enter__(self) -> "Group":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """The others hear of an exception. Without one, open collectives are finished first."""
+        try:
+            if error:
+                self._abort(error)
+            elif unfinished := self._unfinished():
+                unfinished.wait()
+        finally:
+            self.close()
 
     async def __aenter__(self) -> "Group":
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close_async()
+    async def __aexit__(self, _kind: object, error: BaseException | None, _: object) -> None:
+        try:
+            if error:
+                self._abort(error)
+            elif unfinished := self._unfinished():
+                await unfinished
+        finally:
+            await self.close_async()
+
+    def _unfinished(self) -> Future[None] | None:
+        latest = self._latest() if self._latest and self._address else None
+        return latest if latest and not latest.done() else None
 
     # Bound early, since the module's names may be gone when the interpreter exits.
     def __del__(
@@ -242,15 +261,18 @@ class Group:
         try:
             yield
         except BaseException as error:
-            status, cause = Status.CANCELLED, "a collective was interrupted"
-            if isinstance(error, Error):
-                status, cause = error.status, error.message
-            elif isinstance(error, Exception):
-                status, cause = Status.INVALID, f"{type(error).__name__}: {error}"
-            with lock:
-                if self._address and self._pid == os.getpid():
-                    lib.covey_group_abort(self._address, status, cause.encode(errors="replace"))
+            self._abort(error)
             raise
+
+    def _abort(self, error: BaseException) -> None:
+        status, cause = Status.CANCELLED, "it was interrupted"
+        if isinstance(error, Error):
+            status, cause = error.status, error.message
+        elif isinstance(error, Exception):
+            status, cause = Status.INVALID, f"{type(error).__name__}: {error}"
+        with lock:
+            if self._address and self._pid == os.getpid():
+                lib.covey_group_abort(self._address, status, cause.encode(errors="replace"))
 
     def _check_idle(self) -> None:
         if self._catching_up:
@@ -294,6 +316,7 @@ class Group:
             future = _GroupFuture(function, (address, *arguments, options), nothing)
             future.claim = claim
             kept.append(future)
+            self._latest = weakref.ref(future)
         if status := lib.covey_future_watch(future._address, POST, ended):
             failure = c.failure(status)
             lib.covey_python_abandon(future._address)

@@ -38,6 +38,8 @@ class _Offer(TensorTransportMetadata):
 
 def _bytes_of(tensor: Any) -> Any:
     """A view if the tensor is contiguous, and otherwise a copy."""
+    if tensor.layout is not torch.strided:
+        raise Error(Status.INVALID, f"a tensor's layout is {tensor.layout}: send its to_dense()")
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 

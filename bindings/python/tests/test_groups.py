@@ -322,3 +322,25 @@ def test_survivors_hear_of_a_death_and_go_on(faults: "queue.Queue[MeshFailure]")
     assert first == last == (Status.PEER_LOST, (0, 2), 2)
     assert isinstance(dead, SupervisionError) and faults.get(timeout=PATIENCE).rank == 1
     procs.stop().get(PATIENCE)
+
+
+def test_leaving_a_with_finishes_the_open_collectives(mesh: Any) -> None:
+    def unawaited(_: object) -> float:
+        data = np.ones(1 << 20)
+        with Group() as group:
+            group.all_reduce_async(data)
+        return float(data[-1])
+
+    assert list(mesh.run.call(unawaited).get(PATIENCE).values()) == [4, 4, 4, 4]
+
+
+def test_an_exception_in_a_with_reaches_the_others_as_a_fault_and_not_a_loss(mesh: Any) -> None:
+    def buggy(_: object) -> None:
+        with Group() as group:
+            if group.rank == 3:
+                raise ValueError("the real bug")
+            group.barrier()
+
+    errors = [each.exception for each in mesh.run.try_call(buggy).get(PATIENCE).values()]
+    assert all("the real bug" in str(each) for each in errors)
+    assert [each.status for each in errors[:3]] == [Status.INVALID] * 3

@@ -92,7 +92,7 @@ class _Layout:
         return dict(model.named_parameters()) if loaded is None else loaded
 
     def check_complete(self, model: Any, loaded: Iterable[str]) -> None:
-        """vLLM compares an update with its first load, and so checks nothing after dummy weights."""
+        """vLLM compares an update with its first load, so after dummy weights it cannot."""
         parameters = dict(model.named_parameters(remove_duplicate=False))
         filled = {id(parameters.get(name)) for name in loaded}
         for name in self.written.keys() & parameters.keys():
@@ -109,8 +109,8 @@ class _Layout:
         if missing:
             raise Error(
                 Status.NOT_FOUND,
-                f"the trainer lacks all or part of {len(missing)} of vLLM's parameters, which would "
-                f"keep their dummy values: {missing[:8]}",
+                f"the trainer lacks all or part of {len(missing)} of vLLM's parameters, which "
+                f"would keep their dummy values: {missing[:8]}",
             )
 
 
