@@ -23,6 +23,9 @@
 
 #define GROUP_NAME_BYTES 64
 
+/* Between tries of a LEAVE that has met a shortage of memory. */
+#define LEAVE_PAUSE COVEY_MILLISECONDS(20)
+
 static_assert((int)COVEY_SUM == REDUCE_SUM && (int)COVEY_MIN == REDUCE_MIN &&
                   (int)COVEY_MAX == REDUCE_MAX && (int)COVEY_MEAN == REDUCE_MEAN,
               "the reductions are numbered alike");
@@ -32,6 +35,8 @@ struct covey_group {
     covey_future *closed;
     owned_resource child;
     collective_queue *queue;
+    pthread_t thread;
+    loop_task reap; /* the thread's last act is to post this */
 
     covey_ctx *root; /* makes the calls, which go on while the actor ends */
     covey_ref owner;
@@ -45,10 +50,19 @@ struct covey_group {
     loop_task watch_again;
     uint64_t limit_heard;
 
+    /* A write has failed and the owner does not know, so a peer may lack any of the messages. */
+    _Atomic bool has_unreported_loss;
+
     _Atomic uint32_t size; /* its store publishes the other two */
     uint32_t rank;
     uint32_t mesh_ranks[];
 };
+
+/* An open SUSPECT, which holds a reference. */
+typedef struct {
+    future_watcher watcher;
+    covey_group *group;
+} suspect_report;
 
 static void group_destroy(covey_future *joined)
 {
@@ -114,15 +128,55 @@ static void on_limit(future_watcher *watcher, covey_future *watch)
         covey_future_release(&group->joined);
 }
 
+/* The cause is `status` and covey_error(). The LEAVE then tells the owner. */
+static void report_fail(covey_group *group, covey_status status)
+{
+    group->has_unreported_loss = true;
+    queue_limit(group->queue, 0, status, error_for(status));
+}
+
+static void on_reported(future_watcher *watcher, covey_future *call)
+{
+    suspect_report *report = CONTAINER_OF(watcher, suspect_report, watcher);
+    covey_status status = covey_finish(call);
+    if (status != COVEY_OK)
+        report_fail(report->group, status);
+    covey_future_release(&report->group->joined);
+    free(report);
+}
+
 static void on_unreachable(void *arg, uint32_t mesh_rank)
 {
     covey_group *group = arg;
-    covey_future *report = owner_tell(group, WIRE__GROUP_REQUEST__KIND__SUSPECT,
-                                      queue_done(group->queue), error_status, mesh_rank);
-    covey_status status = future_status(report);
-    if (status != COVEY_PENDING && status != COVEY_OK)
-        queue_limit(group->queue, 0, status, future_message(report));
-    covey_future_release(report);
+    suspect_report *report = malloc(sizeof *report);
+    if (!report) {
+        report_fail(group, fail_no_memory());
+        return;
+    }
+    *report = (suspect_report){{.fire = on_reported}, group};
+    covey_future_retain(&group->joined);
+    future_watch(owner_tell(group, WIRE__GROUP_REQUEST__KIND__SUSPECT, queue_done(group->queue),
+                            error_status, mesh_rank),
+                 &report->watcher);
+}
+
+/*
+ * Gives the ended call. While this actor lives, nothing else tells the other members not to wait
+ * for it. So a shortage of memory, here or at the owner, gets a lease to pass.
+ */
+static covey_future *owner_leave(covey_group *group)
+{
+    int64_t until = clock_after(setting_number(SETTING_LEASE));
+    for (;;) {
+        uint64_t limit = group->has_unreported_loss ? 0 : queue_done(group->queue);
+        covey_future *left = owner_tell(group, WIRE__GROUP_REQUEST__KIND__LEAVE, limit,
+                                        queue_error(group->queue), 0);
+        if (covey_wait(left) != COVEY_NO_MEMORY || clock_now() >= until)
+            return left;
+        covey_future_release(left);
+        struct timespec pause = clock_timespec(LEAVE_PAUSE);
+        (void)nanosleep(&pause, NULL);
+    }
 }
 
 /* ---- The group's thread ---- */
@@ -224,17 +278,27 @@ static void *group_run(void *arg)
         queue_limit(queue, 0, status, error_for(status));
     queue_serve(queue);
     exchange_disconnect(queue_exchange(queue));
-    covey_future *left = owner_tell(group, WIRE__GROUP_REQUEST__KIND__LEAVE, queue_done(queue),
-                                    queue_error(queue), 0);
-    (void)covey_wait(left);
+    covey_future *left = owner_leave(group);
     status = status == COVEY_DEADLINE ? join_time_out(left) : queue_error(queue);
     (void)future_end(&group->joined, status, error_for(status));
     covey_future_release(left);
     exchange_close(queue_exchange(queue));
     future_settle(group->closed, COVEY_OK);
-    (void)actor_disown(&group->child); /* last, since the runtime may end after it */
-    covey_future_release(&group->joined);
+    group->thread = pthread_self();
+    loop_post(group->root->runtime->loop, &group->reap);
     return NULL;
+}
+
+/*
+ * The runtime may end as soon as the actor has no child left, even while actor_disown() is still
+ * waking that actor. It waits for its loop, but would not for the group's thread.
+ */
+static void group_reap(loop_task *task)
+{
+    covey_group *group = CONTAINER_OF(task, covey_group, reap);
+    pthread_join(group->thread, NULL);
+    (void)actor_disown(&group->child);
+    covey_future_release(&group->joined);
 }
 
 /* ---- Joining and leaving ---- */
@@ -274,9 +338,7 @@ static covey_status group_start(covey_group *group, covey_ctx *ctx,
     if (status == COVEY_OK &&
         (status = thread_start("covey-group", group_run, group, &thread)) != COVEY_OK)
         (void)actor_disown(&group->child);
-    if (status == COVEY_OK)
-        pthread_detach(thread);
-    else
+    if (status != COVEY_OK)
         covey_future_release(group->closed); /* the thread's reference */
     return status;
 }
@@ -304,6 +366,7 @@ static covey_status group_create(covey_ctx *ctx, const covey_group_options *give
     if (!group)
         return fail_no_memory();
     *group = (covey_group){.child.halt = on_actor_ending,
+                           .reap.run = group_reap,
                            .root = ctx->runtime->root,
                            .owner = rank_owner(ctx),
                            .request = WIRE__GROUP_REQUEST__INIT,
