@@ -48,7 +48,7 @@ static void *proc_serve(void *argv)
     party = SECOND;
     if (ledger->armed && ledger->victim == SECOND)
         limits_impose();
-    return (void *)(intptr_t)covey_main(2, argv, NULL, COVEY_TYPES(&doubler, &caster));
+    return (void *)(intptr_t)covey_main(2, argv, NULL, COVEY_TYPES(&doubler, &caster, &grouper));
 }
 
 int proc_main(int argc, char **argv)
@@ -156,6 +156,46 @@ static covey_status pair_cast(void)
     return COVEY_OK;
 }
 
+static void call_abandon(void *call)
+{
+    covey_future_cancel(call);
+    covey_future_release(call);
+}
+
+/*
+ * Stops at the first error, since the other rank may be waiting in its join. Not by one cast that
+ * fails fast: a result that its proc had no memory to keep is missed only when all are in.
+ */
+static covey_status groupers_call(const covey_mesh *mesh, bool on_tcp)
+{
+    covey_future *calls[2];
+    for (size_t rank = 0; rank < 2; rank++)
+        calls[rank] =
+            holding(call_abandon, covey_mesh_call_one(root, mesh, rank, VALUE(on_tcp), PATIENCE));
+    size_t first = 0;
+    while (covey_wait_for(calls[first], COVEY_MILLISECONDS(20)) == COVEY_PENDING)
+        first = !first;
+    bool worked = true;
+    for (size_t i = 0; i < 2; i++) {
+        STEP(covey_wait(calls[first ^ i]));
+        const Covey__Values *reply = COVEY_REPLY(calls[first ^ i], 0, Covey__Values, covey__values);
+        STEP(reply ? COVEY_OK : COVEY_NO_MEMORY);
+        worked &= reply->integers[0] != 0;
+    }
+    STEP(worked ? COVEY_OK : covey_fail(COVEY_FAILED, "a collective has failed"));
+    return COVEY_OK;
+}
+
+static covey_status pair_group(void)
+{
+    covey_mesh *mesh;
+    STEP(covey_mesh_spawn(pair, &grouper, NULL, &mesh));
+    COVEY_TRY(groupers_call(holding(mesh_release, mesh), false));
+    COVEY_TRY(groupers_call(mesh, true));
+    STEP(covey_finish(covey_mesh_stop(mesh)));
+    return COVEY_OK;
+}
+
 /* A link that has to drop a message is lost, and its proc with it: a program then starts others. */
 static covey_status with_pair(covey_status (*use)(void))
 {
@@ -175,6 +215,11 @@ static covey_status meshes(void)
 static covey_status own_casts(void)
 {
     return with_pair(pair_cast);
+}
+
+static covey_status groups(void)
+{
+    return with_pair(pair_group);
 }
 
 static covey_ctx *server;
@@ -292,6 +337,11 @@ const scenario job_scenarios[] = {
      .second_is_proc = true,
      .prepare = pair_prepare,
      .attempt = own_casts},
+    {"groups",
+     {"controller", "proc"},
+     .second_is_proc = true,
+     .prepare = pair_prepare,
+     .attempt = groups},
     {"services", {"client", "server"}, .prepare = service_prepare, .attempt = service_use},
     {0},
 };

@@ -27,7 +27,7 @@ test(
 sweep = executable(
   'sweep',
   files('fault.c', 'heap.c', 'openssl.c', 'scenario.c', 'sweep.c'),
-  files('actors.c', 'jobs.c', 'planted.c', 'tensors.c', 'transport.c'),
+  files('actors.c', 'groups.c', 'jobs.c', 'planted.c', 'tensors.c', 'transport.c'),
   sources,
   public_proto_headers,
   wire_protos,
@@ -45,4 +45,4 @@ quick_scenarios += ['join', 'transport', 'checkpoints', 'owners']
 test('sweep', sweep, args: quick_scenarios, env: {'COVEY_LEASE': '60s'}, timeout: 300)
 
 # It starts as many runs as keep two CPUs busy.
-test('sweep-all', sweep, suite: ['slow', 'shortage'], is_parallel: false, timeout: 600)
+test('sweep-all', sweep, suite: ['slow', 'shortage'], is_parallel: false, timeout: 900)

@@ -68,6 +68,9 @@ covey_status transport_make(const char *backend, covey_transport **transport);
 /* Doubles the integers of a `covey.Values`, and adds its rank. */
 extern const covey_actor_type doubler;
 
+/* Joins a group of two, and uses it. Answers whether that worked. */
+extern const covey_actor_type grouper;
+
 /* A `covey.Values` with one integer. */
 #define VALUE(number)                                                                              \
     (&(Covey__Values){PROTOBUF_C_MESSAGE_INIT(&covey__values__descriptor), .n_integers = 1,        \
