@@ -5,13 +5,14 @@
  *   x N             closes a connection
  *   c, s, o REF     the runtime calls, sends to or monitors that covey.Ref
  *   C, S, R MESH    it calls, sends to or reduces over that wire.Mesh
+ *   M MESH          it spawns actors on those procs, and so is where their groups meet
  *   b               it starts a buffer actor
  *   w REF           it opens a publisher and a subscriber at that hub
  *   p, u VERSION    they publish or update
  *
  * $0 is its process, $1 an actor that echoes, $2 a weights hub, $3 the buffer actor, $4 a port that
- * adds up, $5 the low half of its host, $6 the port in its procs' references, $7 the publisher
- * and $8 the subscriber.
+ * adds up, $5 the low half of its host, $6 the port in its procs' references, $7 the publisher,
+ * $8 the subscriber and $9 the mesh that it has spawned.
  */
 #include "actors/job/job.h"
 #include "actors/mesh/mesh.h"
@@ -199,7 +200,17 @@ static bool actor_ask(subject *self, const script *step)
     return to.process;
 }
 
-static bool mesh_ask(subject *self, const script *step)
+static bool mesh_spawn(const covey_procs *procs, script *step)
+{
+    covey_mesh *actors;
+    if (!taken(covey_mesh_spawn(procs, &echo, NULL, &actors)))
+        return false;
+    step->variables[9] = actors->group->id;
+    covey_mesh_release(actors);
+    return true;
+}
+
+static bool mesh_ask(subject *self, script *step)
 {
     Covey__Mesh message = COVEY__MESH__INIT;
     message.encoded = (ProtobufCBinaryData){step->length, step->bytes};
@@ -209,6 +220,8 @@ static bool mesh_ask(subject *self, const script *step)
     bool sound = covey_mesh_size(mesh) <= MOST_RANKS_CALLED;
     if (sound && step->command == 'S')
         sound = taken(covey_mesh_send(self->root, mesh, &question.base));
+    else if (sound && step->command == 'M')
+        sound = mesh_spawn(mesh, step);
     else if (sound)
         self->futures[self->future_count++] =
             step->command == 'C'
@@ -226,7 +239,7 @@ static bool step_run(subject *self, script *step)
         return connection_feed(self, &self->sockets[command - '0'], step);
     if (has_room && (command == 'c' || command == 's' || command == 'o'))
         return actor_ask(self, step);
-    if (has_room && (command == 'C' || command == 'S' || command == 'R'))
+    if (has_room && (command == 'C' || command == 'S' || command == 'R' || command == 'M'))
         return mesh_ask(self, step);
     if (command == 'w' && !self->ends[0])
         return ends_open(self, step);

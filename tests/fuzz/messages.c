@@ -23,6 +23,7 @@
 #include "tests/fuzz/target.h"
 #include "wire/channel.pb-c.h"
 #include "wire/cuda.pb-c.h"
+#include "wire/group.pb-c.h"
 #include "wire/transport.pb-c.h"
 #include "wire/weights.pb-c.h"
 
@@ -38,7 +39,8 @@ static const ProtobufCMessageDescriptor *const types[] = {
     &wire__fetch_weights__descriptor, &wire__start_procs__descriptor,
     &wire__spawn_actors__descriptor,  &covey__undelivered__descriptor,
     &wire__findings__descriptor,      &wire__cuda_keys__descriptor,
-    &wire__channel_offer__descriptor,
+    &wire__channel_offer__descriptor, &wire__group_members__descriptor,
+    &wire__group_limit__descriptor,
 };
 
 static uint8_t *encode(const ProtobufCMessage *message, arena *memory, size_t *length)
