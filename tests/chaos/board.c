@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 chaos_board *board;
-const char *const role_names[ROLES] = {"listener", "talker", "lender", "mover", "syncer"};
+const char *const role_names[ROLES] = {"listener", "talker", "lender", "mover", "syncer", "member"};
 
 void board_open(const char *path, bool create)
 {

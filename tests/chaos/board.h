@@ -31,6 +31,7 @@ typedef enum {
     LENDER,
     MOVER,
     SYNCER,
+    MEMBER,
     ROLES,
 } role;
 
@@ -80,6 +81,12 @@ typedef enum {
     X(CANARIES, "canaries left untouched")                                                         \
     X(STALE_HANDLES, "old handles refused")                                                        \
     X(VERSIONS, "versions of the weights compared")                                                \
+    X(COLLECTIVES, "collectives compared, counted on each member")                                 \
+    X(LARGE_COLLECTIVES, "of those, larger than a slot of the inbox")                              \
+    X(CATCH_UPS, "members that caught up with a newer state")                                      \
+    X(GROUPS, "groups formed")                                                                     \
+    X(GROUPS_SHRUNK, "of those, by survivors without a rank")                                      \
+    X(GROUPS_BROKEN, "groups whose collectives failed, naming a dead member")                      \
     X(RINGS, "ends of links that were in shared memory")                                           \
     X(CENSUSES, "processes without a leak")                                                        \
     X(JOBS, "jobs that left no process")
@@ -106,6 +113,9 @@ typedef struct {
     /* Work that began before this may fail. The director sets both before it strikes. */
     _Atomic int64_t harmed_until;
     _Atomic bool may_fail;
+
+    /* Its member may fail a group that it began to join before this, by giving up on purpose. */
+    _Atomic int64_t quitting_until;
 } rank_entry;
 
 typedef struct {
@@ -132,6 +142,7 @@ typedef struct {
     bool one_host; /* the controller is the only agent, and `hosts` counts groups of its procs */
 
     _Atomic bool resting, ending;
+    _Atomic bool groups_resting; /* from a little earlier */
     _Atomic int64_t relays_harmed_until, fabric_harmed_until;
 
     /* A doubt is a breach unless the machine has stalled, which only the director can tell. */
@@ -143,6 +154,7 @@ typedef struct {
 
     _Atomic uint64_t tallies[TALLY_KINDS];
     _Atomic uint64_t last_ticket, last_note;
+    _Atomic uint64_t last_join, last_broken_group;
     _Atomic uint32_t last_life;
     rank_entry ranks[MOST_RANKS + 1];
     life lives[MOST_LIVES];

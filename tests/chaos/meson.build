@@ -2,9 +2,11 @@ chaos_job = executable(
   'chaos-job',
   files(
     'board.c',
+    'job/exercise.c',
     'job/lender.c',
     'job/listener.c',
     'job/main.c',
+    'job/member.c',
     'job/mover.c',
     'job/seat.c',
     'job/syncer.c',

@@ -357,3 +357,9 @@ void fault_strike(void)
         }
     }
 }
+
+void fault_kill(void)
+{
+    if (proc_kill((uint32_t)dice_below(&stage.dice, rank_count())))
+        count(TALLY_PROC_KILLED);
+}

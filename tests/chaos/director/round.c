@@ -160,10 +160,26 @@ static uint64_t faults_so_far(void)
     return faults;
 }
 
-static bool storm(covey_duration length, uint64_t most_faults, double hosts_kept_for)
+/*
+ * A short job's deck may deal no kill that meets a collective. So each job begins with such kills,
+ * one at a time, until one has broken a group.
+ */
+static const char *unbroken(void)
 {
-    int64_t began = time_now(), next = began;
-    for (int64_t now = began; now < began + length && faults_so_far() < most_faults;
+    static uint64_t checked_before;
+    uint64_t checked = board->tallies[TALLY_COLLECTIVES];
+    if (board->tallies[TALLY_GROUPS_BROKEN] && checked)
+        return NULL;
+    if (settled && checked && checked != checked_before)
+        fault_kill();
+    checked_before = checked;
+    return checked ? "no death has broken a group" : "no collective has succeeded";
+}
+
+static bool storm(int64_t began, covey_duration length, uint64_t most_faults, double hosts_kept_for)
+{
+    int64_t next = began;
+    for (int64_t now = time_now(); now < began + length && faults_so_far() < most_faults;
          now = time_now()) {
         if (!step())
             return false;
@@ -186,22 +202,30 @@ static const char *unsettled(void)
 static uint64_t progress_before[MOST_RANKS + 1][ROLES];
 
 /* Two steps each, since the first may have been under way. */
-static const char *stagnant(void)
+static const char *role_stagnant(role what)
 {
     static char text[96];
     for (uint32_t rank = 0; rank <= CONTROLLER; rank++) {
         if (rank != CONTROLLER && (rank >= rank_count() || stage.hosts[rank / PROCS_PER_HOST].lost))
             continue;
-        for (role what = 0; what < ROLES; what++) {
-            if (!board->ranks[rank].lives[what] ||
-                board->ranks[rank].progress[what] >= progress_before[rank][what] + 2)
-                continue;
-            snprintf(text, sizeof text, "the %s of rank %u makes no progress after the faults",
-                     role_names[what], rank);
-            return text;
-        }
+        if (!board->ranks[rank].lives[what] ||
+            board->ranks[rank].progress[what] >= progress_before[rank][what] + 2)
+            continue;
+        snprintf(text, sizeof text, "the %s of rank %u makes no progress after the faults",
+                 role_names[what], rank);
+        return text;
     }
     return NULL;
+}
+
+/* On a slow machine groups take all the CPU there is, which a sync needs to meet its deadline. */
+static const char *stagnant(void)
+{
+    const char *text = role_stagnant(MEMBER);
+    board->groups_resting = !text;
+    for (role what = 0; !text && what < ROLES; what++)
+        text = role_stagnant(what);
+    return text;
 }
 
 static const char *restless(void)
@@ -295,8 +319,8 @@ static void job_end(void)
         event("lets the controller return");
         board->ending = true;
     } else {
-        board->resting = false;
-        if (!storm(board->lease, UINT64_MAX, 0))
+        board->resting = board->groups_resting = false;
+        if (!storm(time_now(), board->lease, UINT64_MAX, 0))
             return;
         expected = job_strike();
     }
@@ -370,8 +394,10 @@ round_verdict round_run(const round_plan *given)
     plan = given;
     job_launch();
     double hosts_kept_for = plan->is_long ? 0.85 : (double)dice_between(&stage.dice, 1, 5) / 10;
-    if (await(unsettled, START_PATIENCE) &&
-        storm(plan->length / 1000 * (1000 * board->lease / LEASE), plan->most_faults,
+    bool started = await(unsettled, START_PATIENCE);
+    int64_t began = time_now();
+    if (started && await(unbroken, START_PATIENCE) &&
+        storm(began, plan->length / 1000 * (1000 * board->lease / LEASE), plan->most_faults,
               hosts_kept_for) &&
         calm())
         job_end();

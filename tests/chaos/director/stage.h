@@ -66,6 +66,9 @@ void faults_begin(void);
 /* Strikes the next fault of the deck that can be struck now. */
 void fault_strike(void);
 
+/* Kills some proc, whatever the deck holds. */
+void fault_kill(void);
+
 /* Resumes and heals what is due, or everything. Returns whether nothing is left to. */
 bool faults_undo(bool all);
 

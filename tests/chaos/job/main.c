@@ -15,8 +15,8 @@
 
 #define TICKS_PER_VERSION 4
 
-static const covey_actor_type *const types[ROLES + 1] = {&listener, &talker, &lender, &mover,
-                                                         &syncer};
+static const covey_actor_type *const types[ROLES + 1] = {&listener, &talker, &lender,
+                                                         &mover,    &syncer, &member};
 static covey_mesh *meshes[ROLES];
 
 /* ---- Supervision ---- */

@@ -107,6 +107,8 @@ static bool has_cause(const errand *work, covey_status status)
         return harmed || cut || (work->relayed && board->relays_harmed_until >= work->began);
     case COVEY_NOT_DELIVERED:
         return harmed;
+    case COVEY_CANCELLED: /* by the kill of the actor that waits */
+        return harmed_since(own_rank, work->began);
     case COVEY_STALE:
         return work->on_fabric && (harmed || time_now() - work->began >= LOAN_TERM);
     case COVEY_IO:

@@ -7,7 +7,7 @@
 
 #include <covey/covey.h>
 
-extern const covey_actor_type listener, talker, lender, mover, syncer;
+extern const covey_actor_type listener, talker, lender, mover, syncer, member;
 
 /* This process's rank, or CONTROLLER. */
 extern uint32_t own_rank;
