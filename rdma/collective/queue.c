@@ -366,6 +366,12 @@ void queue_serve(collective_queue *queue)
         uint32_t kicks = queue->kicks;
         uint64_t submitted = queue->submitted;
         bool kicked = kicks != kicks_before, quiet = submitted == submitted_before;
+        /*
+         * Before the try for `driven`. If that fails, the holder reads `asleep` later, in
+         * queue_try_drive(), and kicks. Otherwise it could leave a collective to a tick that never
+         * comes.
+         */
+        queue->asleep = quiet;
         if ((kicked || quiet) && !atomic_exchange(&queue->driven, true)) {
             if (!kicked && queue->done < submitted)
                 queue->unattended = true;
@@ -379,7 +385,6 @@ void queue_serve(collective_queue *queue)
         kicks_before = kicks;
         submitted_before = submitted;
         /* A submitter counts its collective and then reads `asleep`; this does the reverse. */
-        queue->asleep = quiet;
         if (queue->submitted == submitted || !quiet)
             futex_wait(&queue->kicks, kicks, quiet ? COVEY_FOREVER : clock_after(TICK));
         queue->asleep = false;

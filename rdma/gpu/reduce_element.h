@@ -92,7 +92,7 @@ KERNEL_INLINE uint64_t double_store(double value)
         if (reduction == REDUCE_SUM || reduction == REDUCE_MEAN)                                   \
             return total + next;                                                                   \
         bool wins = reduction == REDUCE_MIN ? next < total : next > total;                         \
-        return wins | (next != next) ? next : total;                                               \
+        return (wins | (next != next)) ? next : total;                                             \
     }                                                                                              \
     KERNEL_INLINE stored name##_reduce(const reduce_job *job, uint64_t at)                         \
     {                                                                                              \
@@ -132,7 +132,7 @@ KERNEL_INLINE uint64_t double_store(double value)
     }
 
 REDUCIBLE_FLOATS(FLOAT_REDUCTION)
-REDUCIBLE_INTEGERS(INTEGER_REDUCTION)
+REDUCIBLE_INTEGERS(INTEGER_REDUCTION) /* NOLINT(bugprone-signed-char-misuse): these are numbers */
 
 /* Reduces element `at`, and stores it. */
 KERNEL_INLINE void reduce_element(const reduce_job *job, uint64_t at)

@@ -10,7 +10,8 @@ static struct {
 } math;
 
 static library_call calls[] = {{"cbrt", NULL, &math.cbrt}, {"floor", NULL, &math.floor}};
-static lazy_library libm = {"libm.so.6", "roots need libm", calls, 2, false};
+static lazy_library libm = {
+    .soname = "libm.so.6", .need = "roots need libm", .calls = calls, .call_count = 2};
 
 static double half(double number)
 {

@@ -141,7 +141,8 @@ class CoveyTrainer(TrainerWeightTransferEngine[CoveyTrainerInitInfo]):
         try:
             result = step()
         except Exception as error:
-            dist.all_gather_object(outcomes, (None, repr(error)), self._group)
+            failure = f"{type(error).__name__}: {error}"
+            dist.all_gather_object(outcomes, (None, failure), self._group)
             raise
         dist.all_gather_object(outcomes, (result, None), self._group)
         for rank, (_, failure) in enumerate(outcomes):

@@ -27,6 +27,7 @@ with VLLM.importing():
         WeightTransferInitInfo,
         WeightTransferUpdateInfo,
     )
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
     from vllm.model_executor.model_loader.reload import (
         check_plannable,
         finish_reload,
@@ -58,6 +59,12 @@ class UpdateInfo(WeightTransferUpdateInfo):
 
 def _addresses(model: Any) -> list[int]:
     return [tensor.data_ptr() for _, tensor in loadable_tensors(model)]
+
+
+def _is_padded(model: Any, name: str) -> bool:
+    """Whether the parameter may be larger than what a checkpoint has for it."""
+    is_vocabulary = isinstance(model.get_submodule(name.rpartition(".")[0]), VocabParallelEmbedding)
+    return is_vocabulary or getattr(model.get_parameter(name), "fill_on_reload", False)
 
 
 class _Layout:
@@ -96,8 +103,7 @@ class _Layout:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         filled = {id(parameters.get(name)) for name in loaded}
         for name in self.written.keys() & parameters.keys():
-            is_padded = getattr(parameters[name], "fill_on_reload", False)
-            if is_padded or self.written[name] >= parameters[name].nbytes:
+            if _is_padded(model, name) or self.written[name] >= parameters[name].nbytes:
                 filled.add(id(parameters[name]))
         missing = sorted(
             name
