@@ -44,3 +44,9 @@ build_tests() {
     grep -qs '^build tests/' "$build/build.ninja" || set -- -Dtests=enabled "$@"
     "$root/scripts/build" "$@"
 }
+
+# Filters the output of `meson test`, which counts programs, and quotes the counts of a failed one.
+# Only those of test_report.py are to be shown.
+without_counts() {
+    sed -uE '/^(Ok|Expected Fail|Fail|Unexpected Pass|Skipped|Timeout): |^[0-9]+ passed, |^skipped: |^$/d'
+}
