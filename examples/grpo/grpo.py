@@ -52,7 +52,8 @@ class Generator(Actor):
 
     def start(self, name: str, hub: covey.Hub) -> None:
         """On random weights, since the real ones come from the trainers."""
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype="bfloat16")
+        dtype = "bfloat16" if DEVICE == "cuda" else "float32"  # many CPUs only emulate bf16
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
         self.model = model.to(DEVICE).eval().requires_grad_(False)
         self.subscriber = hub.subscriber(self.model)
 
@@ -136,7 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--rate", type=float, default=1e-5, help="the learning rate")
+    parser.add_argument("--rate", type=float, default=1e-4, help="the learning rate")
     parser.add_argument("--trainers", type=int, default=2, help="on each host")
     parser.add_argument("--vllm", action="store_true", help="generate with vLLM")
     options = parser.parse_args()
