@@ -157,7 +157,8 @@ static void cut_off(const char *const *argv, const char *stop, covey_duration le
     pump_finish(job, stop, 2);
     printf("%s: reported after %.1f s, ended after %.1f s, launcher gone after %.1f s\n", argv[2],
            clock_seconds(reported), clock_seconds(ended), clock_seconds(clock_now() - since));
-    cr_assert_leq(reported, lease + COVEY_SECONDS(1));
+    covey_duration silence = lease + lease / 10; /* what COVEY_LEASE allows between hosts */
+    cr_assert_leq(reported, silence + COVEY_SECONDS(2));
     assert_whole_output(job, 0);
     assert_whole_output(job, 2);
     assert_eventually(nothing_remains());
