@@ -38,13 +38,14 @@ static covey_status on_sum(covey_ctx *ctx, summer *self, const Covey__Values *as
     COVEY_TRY(covey_finish(covey_group_barrier(self->group, NULL)));
     int64_t start = clock_now();
     float factor = 1;
-    for (int64_t i = 0; i < times; i++, factor *= (float)ranks) {
+    for (int64_t i = 0; i < times; i++) {
         if (i && i % 32 == 0) { /* before the values overflow; only `allreduce_small` gets here */
             self->values[elements - 1] /= factor;
             factor = 1;
         }
         COVEY_TRY(covey_finish(covey_group_all_reduce(self->group, self->values, self->values,
                                                       elements, COVEY_F32, COVEY_SUM, NULL)));
+        factor *= (float)ranks;
     }
     COVEY_TRY(covey_finish(covey_group_barrier(self->group, NULL)));
     Bench__Count took = BENCH__COUNT__INIT;

@@ -15,12 +15,13 @@ static double sum_repeatedly(float *values, int elements, int times, int ranks)
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
     float factor = 1;
-    for (int i = 0; i < times; i++, factor *= (float)ranks) {
+    for (int i = 0; i < times; i++) {
         if (i && i % 32 == 0) {
             values[elements - 1] /= factor;
             factor = 1;
         }
         MPI_Allreduce(MPI_IN_PLACE, values, elements, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        factor *= (float)ranks;
     }
     MPI_Barrier(MPI_COMM_WORLD);
     double took = MPI_Wtime() - start;

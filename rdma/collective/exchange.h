@@ -99,7 +99,7 @@ bool exchange_is_flushed(exchange *self);
 char *exchange_message_to(const exchange *self, bool on_gpu, uint32_t peer, uint64_t round);
 
 /* Sends `span` of that message. */
-covey_status exchange_send(exchange *self, uint32_t peer, uint64_t round,
+covey_status exchange_send(exchange *self, uint32_t rank, uint64_t round,
                            const round_header *header, covey_span span);
 
 /* ---- Receiving ---- */
