@@ -16,9 +16,6 @@
 
 #define MOST_WORKING_KIB (192 << 10)
 
-/* Soft-RoCE maps each queue of each lane. */
-#define QUEUE_MAPPINGS 120
-
 enum {
     DESCRIPTORS,
     THREADS,
@@ -48,6 +45,18 @@ static const size_t ceilings[OWNERS][RESOURCES] = {
     [OF_LONE_CONTROLLER] = {90, 14, 160, 0, MOST_RANKS, 48 << 10},
 };
 static size_t peaks[OWNERS][RESOURCES];
+
+static size_t ceiling_of(owner whose, size_t what)
+{
+    /* Soft-RoCE maps each queue of each lane, and `verbs` has threads to register and connect. */
+    static const size_t for_verbs[RESOURCES] = {[THREADS] = 20, [MAPPINGS] = 280};
+    if (!board->softroce)
+        return ceilings[whose][what];
+    /* The guest's hosts are all one to the kernel, so a busy link to any process gets a ring. */
+    if (what == RINGS)
+        return rank_count() + board->hosts + 1;
+    return ceilings[whose][what] + (whose == OF_PROC ? for_verbs[what] : 0);
+}
 
 static size_t status_number(pid_t pid, const char *label)
 {
@@ -124,9 +133,7 @@ const char *census_of_leaks(void)
     for (size_t i = 0; i < listed; i++) {
         process_measure(pids[i], held[i]);
         for (size_t what = 0; what < RESOURCES; what++) {
-            size_t queues =
-                board->softroce && owners[i] == OF_PROC && what == MAPPINGS ? QUEUE_MAPPINGS : 0;
-            if (held[i][what] <= ceilings[owners[i]][what] + queues)
+            if (held[i][what] <= ceiling_of(owners[i], what))
                 continue;
             snprintf(excess, sizeof excess, "%s, pid %d, has %zu %s at rest",
                      owner_names[owners[i]], pids[i], held[i][what], resource_names[what]);
