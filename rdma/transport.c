@@ -17,11 +17,16 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
 /* How long a transport that is being destroyed waits for its peers to let go of its memory. */
 #define DRAIN_TIMEOUT COVEY_SECONDS(2)
+
+/* The most threads, which start only as they are needed. Connectors mostly wait for the network. */
+#define REGISTRARS 4
+#define CONNECTORS 16
 
 /* One allocation each. The first member is at the address that is freed, and points to the rest. */
 typedef struct {
@@ -66,7 +71,7 @@ static message_handler handler_for(const wire_message *message)
     if (message->body_case >= sizeof handlers / sizeof *handlers)
         return (message_handler){0};
     message_handler handler = handlers[message->body_case];
-    handler.on_setup &= !request_is_atomic(message);
+    handler.on_setup &= !request_is_brief(message);
     return handler;
 }
 
@@ -192,6 +197,7 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .exportables = &whole->exportables,
                               .tags = &whole->tags,
                               .observer = &whole->observer};
+    made->direct_only = strcasecmp(setting_text(SETTING_DIRECT), "required") == 0;
     monotonic_cond_init(&made->changed);
     peers_init(made->peers, made, &events);
     made->backends->link_pump = link_pump;
@@ -204,6 +210,8 @@ covey_status covey_transport_create(const covey_transport_options *given,
     list_init(&made->operations);
     list_init(&made->tags->abandoned);
     work_init(&made->setup, "covey-setup", 1);
+    work_init(&made->registrars, "covey-register", REGISTRARS);
+    work_init(&made->connectors, "covey-connect", CONNECTORS);
     work_init_for_callbacks(&made->cleanup, "covey-cleanup");
     work_init(&made->copiers, "covey-copy", copy_thread_count());
     work_init_for_callbacks(&made->callbacks, "covey-notify");
@@ -270,6 +278,8 @@ void covey_transport_destroy(covey_transport *transport)
     listeners_stop(transport);
     work_stop(&transport->callbacks);
     work_stop(&transport->copiers);
+    work_stop(&transport->registrars);
+    work_stop(&transport->connectors);
     work_stop(&transport->setup);
     work_stop(&transport->cleanup);
     backends_stop(transport);

@@ -1,1 +1,1 @@
-bench_sources += files('growth.c', 'writes.c')
+bench_sources += files('batches.c', 'growth.c', 'writes.c')

@@ -130,7 +130,7 @@ static covey_status need_active_port(void)
     nic_set nics;
     nic_port ports[NIC_MAX];
     COVEY_TRY(nic_set_open(&nics, NULL, NULL));
-    covey_status status = nic_set_keep_active(&nics, ports);
+    covey_status status = nic_set_describe(&nics, ports);
     nic_set_close(&nics);
     return status;
 }

@@ -8,8 +8,8 @@
  * once, never from the event loop, and nothing is closed or released while a call or a batch uses
  * it. `write`, `read`, `atomic`, `run`, `pointer` and `poll` may be called on the user's thread and
  * must not wait for a peer; the others run on the transport's own and may block briefly. But
- * `serves`, `usable_lanes`, `best_lanes` and `region_path` run anywhere, with the transport locked:
- * they must only compute.
+ * `serves`, `usable_lanes`, `best_lanes`, `lane_costs` and `region_path` run anywhere, with the
+ * transport locked: they must only compute.
  *
  * Every entry may be NULL. A missing operation answers COVEY_NOT_IMPLEMENTED; a missing set-up
  * entry succeeds with a NULL object.
@@ -25,9 +25,14 @@ extern "C" {
 
 /** A minor version only appends to structs that start with their size. Another major is refused. */
 #define COVEY_BACKEND_MAJOR 1
-#define COVEY_BACKEND_MINOR 0
+#define COVEY_BACKEND_MINOR 1
 
+/** The most lanes of a link; and of one whose backend has `lane_costs`. */
 #define COVEY_BACKEND_LANES 64
+#define COVEY_BACKEND_COSTED_LANES 8192
+
+/** The cost of a lane that does not reach a buffer. */
+#define COVEY_LANE_UNUSABLE UINT32_MAX
 
 /* ---- Setting up ---- */
 
@@ -145,6 +150,10 @@ enum {
     COVEY_BACKEND_CONFIDENTIAL = 8,
     /** Only host memory needs `region_open`. GPU memory's region is NULL, and is not closed. */
     COVEY_BACKEND_HOST_REGIONS = 16,
+    /** `region_open`, `region_widen` and `lane_connect` may take seconds, and run side by side. */
+    COVEY_BACKEND_SLOW_SETUP = 32,
+    /** The next backend is far slower, so passing over this one where it `serves` is logged. */
+    COVEY_BACKEND_WARN_FALLBACK = 64,
 };
 
 /**
@@ -175,7 +184,8 @@ typedef struct covey_backend {
      * batches come only when both have. After a fault both ends close it and open it anew.
      * `lane_close` is final: it ends the lane's batches with COVEY_IO, and when it returns the lane
      * touches no local memory, for this side or for the peer. That is also how a transfer is
-     * aborted and a silent peer cut off. Without lanes, a drop waits for the peer or for its exit.
+     * aborted and a silent peer cut off. Without lanes, a drop waits for the peer, for its exit
+     * on this host, or for `link_abort`.
      */
     covey_status (*lane_open)(void *link, uint32_t index, covey_parcel *offer, void **lane);
     covey_status (*lane_connect)(void *lane, const covey_parcel *offer);
@@ -227,6 +237,31 @@ typedef struct covey_backend {
 
     /** A word or two on how a region is reached, such as "dma-buf", or NULL. Static text. */
     const char *(*region_path)(void *region);
+
+    /**
+     * Grades the lanes more finely than `best_lanes`: sets costs[i] for every lane i. Batches take
+     * the cheapest lanes that work.
+     */
+    void (*lane_costs)(void *link, void *region, void *remote, uint32_t *costs);
+
+    /**
+     * Shows that packets cross a connected lane, with a batch that has no pieces. The lane gets no
+     * other batch until that has succeeded. If no lane works, transfers go on by the next backend.
+     */
+    covey_status (*probe)(void *link, void *lane, covey_batch *batch);
+
+    /**
+     * For a `region_open` that registers memory only for its cheapest lanes: registers it for the
+     * others, when none of those works. Batches may be using the region. `keys_export` and
+     * `keys_import` then run a second time, so such a backend cannot have `keys_withdraw`.
+     */
+    covey_status (*region_widen)(void *backend, void *region);
+
+    /**
+     * For a backend without lanes: the peer is lost, and no more batches will come. Ends those that
+     * are left, and returns once the link touches no local memory, for this side or for the peer.
+     */
+    void (*link_abort)(void *link);
 } covey_backend;
 
 /** The start of a table's initialiser. */

@@ -40,6 +40,7 @@ static void *proxy_run(void *arg)
     backoff waiting = {.bell = &proxy->sender->bell, .spin = proxy->spin};
     while (!sender_notice_abort(proxy->sender)) {
         bool stopping = atomic_load(&proxy->stopping); /* first, so that no request is missed */
+        sender_poll(proxy->sender);
         bool credited = credit_take(proxy);
         if (request_take(proxy) || credited)
             backoff_reset(&waiting);

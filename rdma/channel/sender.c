@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "rdma/engine/transport.h"
+#include "rdma/transfer/transfer.h"
 
 #include <assert.h>
 #include <stdio.h>
@@ -430,6 +430,21 @@ void sender_post(channel_sender *sender, covey_view source, uint64_t offset, uin
     sender->writes_open++;
     lock_drop(&sender->lock);
     writes_pump(sender);
+}
+
+void sender_poll(channel_sender *sender)
+{
+    covey_future *oldest = NULL;
+    lock_take(&sender->lock);
+    LIST_FOR_EACH (node, &sender->futures) {
+        const tracked_future *tracked = CONTAINER_OF(node, tracked_future, node);
+        if (!oldest && tracked != &sender->watch)
+            oldest = covey_future_retain(tracked->future);
+    }
+    lock_drop(&sender->lock);
+    if (oldest)
+        transfer_poll(oldest);
+    covey_future_release(oldest);
 }
 
 uint64_t sender_posted(channel_sender *sender)

@@ -1,7 +1,7 @@
 /*
  * A channel end's writes to its peer: data, then the counters that announce it. The counters lie on
  * the peer's *board* (covey/channel_protocol.h). The host's calls and the proxy both post here, and
- * the rest is driven by the transport's futures, with nobody polling.
+ * the rest is driven by the transport's futures.
  *
  * A counter is due a write's value once that write and all earlier ones for the same counter have
  * succeeded. Each counter has at most one write in flight, which carries the latest value due.
@@ -125,6 +125,9 @@ void sender_post(channel_sender *sender, covey_view source, uint64_t offset, uin
 
 /* Raises a counter that announces no data. */
 void sender_raise(channel_sender *sender, uint32_t counter, uint64_t value);
+
+/* Takes the completions that a NIC has for its writes, which saves waiting for an interrupt. */
+void sender_poll(channel_sender *sender);
 
 /* Whether a write may still read its source; and whether all is written, counters too. */
 bool sender_reads_sources(channel_sender *sender);

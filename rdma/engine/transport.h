@@ -11,6 +11,8 @@
  * just after that, or posted to a thread:
  *
  *   setup      One thread, in order. Backends' set-up, and messages that must not overtake it.
+ *   registrars, connectors
+ *              Several threads each, for the set-up calls of a COVEY_BACKEND_SLOW_SETUP backend.
  *   cleanup    One thread. Releases, which may wait on a GPU and so must not hold up `setup`.
  *   copiers    Batches that are long copies, and batches that the loop would otherwise submit.
  *   callbacks  One thread. Calls to subscriptions and pins.
@@ -62,11 +64,12 @@ struct covey_transport {
     net_address address;
     char *only_backend;
     covey_duration lease, transfer_timeout, spin;
+    bool direct_only; /* COVEY_DIRECT=required */
     uint32_t note_window;
     uint64_t staging_bytes;
 
     event_loop *loop; /* stops when the transport is destroyed */
-    work_queue setup, cleanup, copiers, callbacks;
+    work_queue setup, registrars, connectors, cleanup, copiers, callbacks;
     struct gpu_queue *gpu;
 
     owner_find_fn *owner_find; /* NULL outside a job, where the next two are unused */

@@ -88,14 +88,19 @@ covey_status covey_cuda_context_pop(void)
     return DRIVER(cuCtxPopCurrent, &context);
 }
 
-covey_status covey_cuda_flush_nic_writes(covey_device device)
+bool gpu_needs_flush(covey_device device)
 {
     int handle;
-    COVEY_TRY(driver_device(device, &handle));
-    if (driver_attribute(handle, DRIVER_DEVICE_WRITE_ORDERING) >= DRIVER_FLUSH_TO_OWNER)
-        return COVEY_OK;
+    if (driver_device(device, &handle) != COVEY_OK)
+        return true;
     /* A GPU with no flush shows the writes to every kernel that is launched after them. */
-    if (!(driver_attribute(handle, DRIVER_DEVICE_FLUSH_OPTIONS) & DRIVER_FLUSH_FROM_HOST))
+    return driver_attribute(handle, DRIVER_DEVICE_WRITE_ORDERING) < DRIVER_FLUSH_TO_OWNER &&
+           driver_attribute(handle, DRIVER_DEVICE_FLUSH_OPTIONS) & DRIVER_FLUSH_FROM_HOST;
+}
+
+covey_status covey_cuda_flush_nic_writes(covey_device device)
+{
+    if (!gpu_needs_flush(device))
         return COVEY_OK;
     ENTER_DEVICE(device);
     return DRIVER(cuFlushGPUDirectRDMAWrites, DRIVER_FLUSH_CURRENT, DRIVER_FLUSH_TO_OWNER);

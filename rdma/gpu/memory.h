@@ -39,12 +39,14 @@ void gpu_pinned_free(covey_device device, void *data);
 
 /* ---- For NICs ---- */
 
-/* The allocation that holds an address. Key caches on `id`: addresses are reused, ids are not. */
+/*
+ * The allocation that holds an address; for VMM memory, the one mapped chunk. Key caches on `id`:
+ * addresses are reused, ids are not.
+ */
 typedef struct {
     uint64_t id;
     char *base;
     uint64_t bytes;
-    bool vmm; /* the range is one mapped chunk, and a buffer may go on into the next */
 } gpu_allocation;
 
 covey_status gpu_allocation_of(covey_device device, const void *data, gpu_allocation *allocation);
@@ -62,6 +64,9 @@ covey_status gpu_export_dmabuf(covey_device device, const void *data, uint64_t b
 
 /* Makes the NIC writes that have completed visible to kernels; free where the GPU orders them. */
 covey_status gpu_flush_nic_writes(covey_device device);
+
+/* Whether that does anything. True if it cannot be told. */
+bool gpu_needs_flush(covey_device device);
 
 #define GPU_PCI_BYTES 16
 

@@ -101,6 +101,6 @@ covey_status gpu_allocation_of(covey_device device, const void *data, gpu_alloca
     if (info.device != device)
         return fail(COVEY_INVALID, "%p is on GPU %d, not GPU %d", data, info.device - COVEY_GPU(0),
                     device - COVEY_GPU(0));
-    *allocation = (gpu_allocation){info.id, info.base, info.bytes, info.kind == COVEY_CUDA_VMM};
+    *allocation = (gpu_allocation){info.id, info.base, info.bytes};
     return COVEY_OK;
 }

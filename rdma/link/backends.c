@@ -73,10 +73,15 @@ covey_status backend_require(const covey_transport *transport, const char *name,
     return fail(COVEY_NOT_FOUND, "there is no backend \"%s\"; there are %s", name, names);
 }
 
+bool backend_is_barred(const covey_backend *table)
+{
+    return !(table->flags & COVEY_BACKEND_CONFIDENTIAL) &&
+           encryption_setting() == ENCRYPTION_REQUIRED;
+}
+
 covey_status backend_open(backend_slot *slot)
 {
-    if (!slot->opened && encryption_setting() == ENCRYPTION_REQUIRED &&
-        !(slot->table.flags & COVEY_BACKEND_CONFIDENTIAL)) {
+    if (!slot->opened && backend_is_barred(&slot->table)) {
         kept_set(&slot->refusal, COVEY_UNAVAILABLE,
                  "it does not encrypt, and COVEY_ENCRYPTION is required");
     } else if ((!slot->opened || slot->refusal.status == COVEY_NO_MEMORY) && slot->table.open) {
@@ -104,6 +109,9 @@ static covey_status table_copy(const covey_backend *given, covey_backend *table)
         return fail(COVEY_INVALID, "the backend has no name");
     if (!table->lane_open != !table->lane_close)
         return fail(COVEY_INVALID, "the backend %s needs both lane_open and lane_close, or neither",
+                    table->name);
+    if (table->region_widen && table->keys_withdraw)
+        return fail(COVEY_INVALID, "the backend %s cannot have both region_widen and keys_withdraw",
                     table->name);
     return COVEY_OK;
 }

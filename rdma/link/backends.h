@@ -6,6 +6,9 @@
 #define MOST_BACKENDS 8
 #define NO_BACKEND (-1)
 
+/* How long a backend is passed over for a cause that may pass, such as a shortage of memory. */
+#define REFUSAL_LIFE COVEY_SECONDS(2)
+
 struct peer_link;
 
 typedef struct {
@@ -22,7 +25,7 @@ typedef struct backend_registry {
     backend_slot slots[MOST_BACKENDS];
     _Atomic int count; /* its store publishes the new slot's `table` to readers without the lock */
     void (*link_pump)(step *work); /* what each link's `pump` runs; see transfer/batch.h */
-    void (*link_recall)(struct peer_link *link); /* see link_set_fast_lanes() */
+    void (*link_recall)(struct peer_link *link); /* see link_set_fast() */
 } backend_registry;
 
 /* Without the lock: adds those of COVEY_BACKEND_LIBRARIES. */
@@ -36,6 +39,9 @@ int backend_find(const covey_transport *transport, const char *name);
 
 /* The same for a user's name, with an error. NULL and "" mean `only_backend`, or NO_BACKEND. */
 covey_status backend_require(const covey_transport *transport, const char *name, int *backend);
+
+/* Whether COVEY_ENCRYPTION rules it out. */
+bool backend_is_barred(const covey_backend *table);
 
 /* On the setup thread, without the lock. Opens it the first time. */
 covey_status backend_open(backend_slot *slot);

@@ -6,8 +6,32 @@
 void link_changed(peer_link *link)
 {
     step_schedule(link->remote->transport, &link->pump);
-    if (!link->worked)
+    /* Paths that are being chosen wait on the connection. */
+    if (!link->worked || link->table->probe)
         dependency_changed(link->remote->transport, &link->remote->dependency);
+}
+
+static void on_wake(loop_timer *timer)
+{
+    peer_link *link = CONTAINER_OF(timer, peer_link, timer);
+    peer *remote = link->remote;
+    covey_transport *transport = remote->transport;
+    transport_lock(transport);
+    link->wake_at = 0;
+    link_changed(link);
+    peer_unhold(remote);
+    transport_unlock(transport);
+}
+
+void link_wake_at(peer_link *link, int64_t when)
+{
+    event_loop *loop = link->remote->transport->loop;
+    if (link->wake_at && link->wake_at <= when)
+        return;
+    if (!loop_timer_stop(loop, &link->timer))
+        peer_hold(link->remote);
+    link->wake_at = when;
+    loop_timer_start(loop, &link->timer, when);
 }
 
 peer_link *link_named(peer *remote, const char *name)
@@ -70,7 +94,8 @@ static covey_status link_open(peer_link *link, const covey_parcel *greeting, lin
     if (link->table->link_open)
         COVEY_TRY(link->table->link_open(state, &link->view.pair, greeting, limits, &link->object));
     link->opened = true;
-    if (!limits->lanes || limits->lanes > COVEY_BACKEND_LANES || !limits->depth ||
+    uint32_t most = link->table->lane_costs ? COVEY_BACKEND_COSTED_LANES : COVEY_BACKEND_LANES;
+    if (!limits->lanes || limits->lanes > most || !limits->depth ||
         limits->batch_bytes < sizeof(uint64_t) || !limits->batch_pieces || !limits->batch_rows)
         return fail(COVEY_INVALID, "its link's limits are out of range");
     *lanes = calloc(limits->lanes, sizeof **lanes);
@@ -170,6 +195,7 @@ covey_status link_get(peer *remote, int backend, peer_link **found)
         *link = (peer_link){.view = {remote->pair, remote},
                             .remote = remote,
                             .backend = backend,
+                            .timer.fire = on_wake,
                             .table = backend_table(remote->transport, backend)};
         step_init(&link->pump, remote->transport->backends->link_pump);
         list_init(&link->small);
@@ -181,14 +207,6 @@ covey_status link_get(peer *remote, int backend, peer_link **found)
     }
     *found = remote->links[backend];
     return COVEY_OK;
-}
-
-covey_status link_ready(peer_link *link, lane_set lanes)
-{
-    if (link->state != LINK_OPEN)
-        return link->state == LINK_GREETING ? COVEY_PENDING : kept_raise(&link->refusal);
-    int lane;
-    return link->worked ? COVEY_OK : lane_choose(link, lanes, UINT32_MAX, &lane);
 }
 
 void links_free(peer *remote)

@@ -8,6 +8,10 @@
  * is above the epoch in which a batch was sent, no byte of that batch can still land, and it is
  * safe to send it again. Its failure may be reported as soon as this end has closed; later batches
  * then wait for the peer's end (`awaited_epoch`).
+ *
+ * Connecting a queue pair sends no packet, so it proves nothing about the fabric. If the backend
+ * has a `probe`, each end sends one before it counts the lane as up. choice.h says which lanes are
+ * opened, and for how long they are waited for.
  */
 #pragma once
 
@@ -18,28 +22,31 @@ typedef enum {
     LANE_CLOSED,
     LANE_WANTED, /* closed, and the setup thread is to open it */
     LANE_OPENING,
-    LANE_UP,     /* both ends have accepted it, though the backend may still be connecting */
+    LANE_UNPROVED, /* both ends have connected it, and the setup thread is to probe it */
+    LANE_PROBING,
+    LANE_UP,     /* without a probe, the backend may still be connecting */
     LANE_BROKEN, /* the setup thread is to close it */
 } link_lane_state;
 
+/* The fields that are atomic are also read without the lock, by lane_take_fast(). */
 typedef struct {
-    link_lane_state state;
+    _Atomic link_lane_state state;
     void *object;
     bool opened, connected; /* lane_open and lane_connect have succeeded */
-    bool deliberate;        /* its last close was an abort, a cut or a bad batch: no fault */
+    bool connecting;        /* lane_connect is with the `connectors` */
+    bool peer_connected;
+    bool has_worked; /* it has been up at some time */
+    bool deliberate; /* its last close was an abort, a cut or a bad batch: no fault */
     uint64_t epoch, peer_epoch;
     uint64_t awaited_epoch; /* until `peer_epoch` reaches it, a write that was given up may land */
     _Atomic uint32_t batches; /* lane_reserve() raises it, also without the lock */
     uint32_t submitting;
-    uint64_t bytes;   /* in flight */
-    unsigned faults;  /* since a batch last got through */
-    int64_t retry_at; /* after a fault, other lanes are preferred until then */
+    uint64_t bytes;           /* in flight */
+    _Atomic unsigned faults;  /* since a batch last got through */
+    _Atomic int64_t retry_at; /* after a fault the lane *rests* until then */
+    int64_t failed_at;
+    int64_t silent_since; /* when its connect or its probe began to wait for the fabric; or 0 */
 } link_lane;
-
-/* The lanes that a path may take and those that it prefers, a bit for each. */
-typedef struct {
-    uint64_t usable, best;
-} lane_set;
 
 typedef enum {
     LINK_GREETING,
@@ -58,8 +65,12 @@ typedef struct peer_link {
     void *object;
     covey_link_limits limits;
     link_lane *lanes;
-    _Atomic uint64_t fast_lanes;       /* see link_set_fast_lanes() */
+    _Atomic bool fast;                 /* see link_set_fast() */
     bool worked;                       /* a lane has been up */
+    bool aborted;                      /* link_abort has returned */
+    uint32_t awaited_lanes;            /* whose `peer_epoch` is below their `awaited_epoch` */
+    loop_timer timer;                  /* see link_wake_at(); holds the peer while it runs */
+    int64_t wake_at;                   /* of the timer, or 0 */
     kept_error last_fault, peer_fault; /* the latest of any lane: here, and at the peer */
     work_item update;
     bool update_due;
@@ -81,14 +92,14 @@ static inline bool link_has_lanes(const peer_link *link)
 /* The link, which starts greeting if it is new. */
 covey_status link_get(peer *remote, int backend, peer_link **found);
 
-/* COVEY_OK once batches can go, COVEY_PENDING until then, or why they never will. */
-covey_status link_ready(peer_link *link, lane_set lanes);
-
 /* The link of the backend that a peer names, or NULL. */
 peer_link *link_named(peer *remote, const char *name);
 
 /* Wakes what waits for the link or for one of its lanes. */
 void link_changed(peer_link *link);
+
+/* Calls link_changed() at that instant, or earlier. */
+void link_wake_at(peer_link *link, int64_t when);
 
 /* Has the setup thread send the greeting, if it has not yet, and call lanes_update(). */
 void link_post_update(peer_link *link);
@@ -97,13 +108,6 @@ void link_post_update(peer_link *link);
 void links_free(peer *remote);
 
 /* ---- lane.c ---- */
-
-/*
- * Picks the least loaded lane that is up and has under `depth` batches, preferring `lanes.best` and
- * lanes without recent faults. Opens lanes as needed. Returns COVEY_PENDING if none has room, or
- * while an abandoned write could still land on top of a new one. Fails if all lanes keep failing.
- */
-covey_status lane_choose(peer_link *link, lane_set lanes, uint32_t depth, int *index);
 
 /* Needs no lock. Takes a place for one batch, unless the lane has `depth` of them. */
 static inline bool lane_reserve(link_lane *lane, uint32_t depth)
@@ -115,14 +119,21 @@ static inline bool lane_reserve(link_lane *lane, uint32_t depth)
     return false;
 }
 
-/* The lanes on which a batch could go now without a look at the link's state, a bit for each. */
-uint64_t lanes_healthy(const peer_link *link);
+/*
+ * Says whether the link's lanes may take batches without the lock (transfer/shortcut.h). If that
+ * ends now, returns true once all such batches count as if they had been sent under the lock.
+ */
+bool link_set_fast(peer_link *link, bool fast);
+
+/* A write that was sent in `epoch` has been given up, and may land until the peer closes the lane.
+ */
+void lane_await_peer(peer_link *link, link_lane *lane, uint64_t epoch);
 
 /*
- * Says which lanes may take batches without the lock (transfer/shortcut.h). If any is taken away,
- * returns true once all such batches of the link count as if they had been sent under the lock.
+ * Whether such a write could still land on top of a new one. It may be on any of the peer's links,
+ * since a transfer whose lanes have failed goes on by another backend.
  */
-bool link_set_fast_lanes(peer_link *link, uint64_t lanes);
+bool link_awaits_peer(const peer_link *link);
 
 /* Has the setup thread close the lane. `fault` is NULL for a deliberate close. */
 void lane_break(peer_link *link, int index, const char *fault);
@@ -132,11 +143,13 @@ void lane_break(peer_link *link, int index, const char *fault);
  */
 void lane_mark_deliberate(link_lane *lane);
 
-/* Close every open lane. On the setup thread; they drop the lock meanwhile. */
+/* Closes every open lane. On the setup thread, as is the next; they drop the lock meanwhile. */
 void link_cut(peer_link *link);
+
+/* The same for every link of a peer that is lost. A link without lanes is aborted, if it can be. */
 void links_cut(peer *remote);
 
-/* Closes broken lanes and opens wanted ones. On the setup thread; drops the lock meanwhile. */
+/* Closes, opens and probes the lanes that are due. On the setup thread; unlocks meanwhile. */
 void lanes_update(peer_link *link);
 
 inbound_fn link_on_greeting, link_on_lane;

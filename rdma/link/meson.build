@@ -1,1 +1,1 @@
-sources += files('backends.c', 'lane.c', 'link.c')
+sources += files('backends.c', 'choice.c', 'lane.c', 'link.c')

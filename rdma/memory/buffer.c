@@ -1,5 +1,6 @@
 #include "rdma/memory/buffer.h"
 
+#include "base/clock.h"
 #include "base/page.h"
 #include "rdma/engine/shared.h"
 #include "rdma/gpu/memory.h"
@@ -9,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 /* ---- The backends' registrations ---- */
@@ -20,65 +22,79 @@ static bool region_is_needed(const covey_buffer *buffer, int backend)
            (buffer->memory.device == COVEY_HOST || !(table->flags & COVEY_BACKEND_HOST_REGIONS));
 }
 
-covey_status region_open_now(covey_buffer *buffer, int backend)
+/* Without the lock. Takes `region` as far as it can towards `wanted`. */
+static covey_status region_extend(const covey_buffer *buffer, int backend, buffer_region *region)
 {
-    assert_on_setup(buffer->base.transport);
-    covey_transport *transport = buffer->base.transport;
-    const backend_slot *slot = &transport->backends->slots[backend];
-    buffer_region *region = &buffer->regions[backend];
-    if (region->state != REGION_TRIED || region->refusal.status != COVEY_OK) {
-        buffer_region tried = {.state = REGION_TRIED};
-        transport_unlock(transport);
-        if (region_is_needed(buffer, backend))
-            kept_catch(&tried.refusal,
-                       slot->table.region_open(slot->state, &buffer->memory, &tried.object));
-        transport_lock(transport);
-        kept_clear(&region->refusal);
-        *region = tried;
-        dependency_changed(transport, &buffer->base.dependency);
+    const backend_slot *slot = &buffer->base.transport->backends->slots[backend];
+    if (region->reach == REGISTERED_NOT) {
+        COVEY_TRY(slot->table.region_open(slot->state, &buffer->memory, &region->object));
+        region->reach = REGISTERED_NEAR;
     }
-    return kept_raise(&region->refusal);
+    if (region->wanted == REGISTERED_WIDE) {
+        COVEY_TRY(slot->table.region_widen(slot->state, region->object));
+        region->reach = REGISTERED_WIDE;
+    }
+    return COVEY_OK;
 }
 
-static void open_on_setup(work_item *work)
+static void opening_run(work_item *work);
+
+/* Registers the buffer with one backend at a time, each on the thread that suits it. */
+static void opening_post(covey_buffer *buffer)
+{
+    covey_transport *transport = buffer->base.transport;
+    for (int i = 0; i < MOST_BACKENDS && buffer->opening_backend == NO_BACKEND; i++) {
+        if (buffer->regions[i].wanted <= buffer->regions[i].reach)
+            continue;
+        bool slow = backend_table(transport, i)->flags & COVEY_BACKEND_SLOW_SETUP &&
+                    work_ensure(&transport->registrars) == COVEY_OK;
+        buffer->opening_backend = i;
+        buffer->base.holds++;
+        work_post(slow ? &transport->registrars : &transport->setup, &buffer->opening, opening_run);
+    }
+}
+
+static void opening_run(work_item *work)
 {
     covey_buffer *buffer = CONTAINER_OF(work, covey_buffer, opening);
     covey_transport *transport = buffer->base.transport;
     transport_lock(transport);
-    buffer->opening_due = false;
-    for (int i = 0; i < MOST_BACKENDS && !dependency_closed(&buffer->base.dependency); i++)
-        if (buffer->regions[i].state == REGION_WANTED)
-            (void)region_open_now(buffer, i);
+    int backend = buffer->opening_backend;
+    buffer_region *region = &buffer->regions[backend], tried = *region;
+    kept_error refusal = {0};
+    kept_catch(&refusal, kept_raise(&buffer->base.dependency.closed));
+    transport_unlock(transport);
+    if (refusal.status == COVEY_OK)
+        kept_catch(&refusal, region_extend(buffer, backend, &tried));
+    transport_lock(transport);
+    region->object = tried.object;
+    region->reach = tried.reach;
+    if (refusal.status != COVEY_OK) {
+        region->refusal = (passing_refusal){refusal, clock_now()};
+        region->wanted = region->reach;
+    }
+    buffer->opening_backend = NO_BACKEND;
+    opening_post(buffer);
+    dependency_changed(transport, &buffer->base.dependency);
     exportable_unhold(&buffer->base);
     transport_unlock(transport);
 }
 
-covey_status region_ready(covey_buffer *buffer, int backend)
+covey_status region_ready(covey_buffer *buffer, int backend, registration_reach reach)
 {
-    covey_transport *transport = buffer->base.transport;
     buffer_region *region = &buffer->regions[backend];
-    if (!buffer->memory.bytes || !region_is_needed(buffer, backend))
+    if (region->reach >= reach || !buffer->memory.bytes || !region_is_needed(buffer, backend))
         return COVEY_OK;
-    if (region->state == REGION_TRIED)
-        return kept_raise(&region->refusal);
-    region->state = REGION_WANTED;
-    if (!buffer->opening_due) {
-        buffer->opening_due = true;
-        buffer->base.holds++;
-        work_post(&transport->setup, &buffer->opening, open_on_setup);
-    }
+    COVEY_TRY(refusal_check(&region->refusal));
+    region->wanted = MAX(region->wanted, reach);
+    opening_post(buffer);
     return COVEY_PENDING;
 }
 
 void regions_forget_refusals(covey_buffer *buffer)
 {
-    for (buffer_region *region = buffer->regions; region < buffer->regions + MOST_BACKENDS;
-         region++) {
-        if (region->refusal.status == COVEY_OK)
-            continue;
-        kept_clear(&region->refusal);
-        region->state = REGION_UNTRIED;
-    }
+    for (int i = 0; i < MOST_BACKENDS; i++)
+        kept_clear(&buffer->regions[i].refusal.error);
 }
 
 /* ---- Memory ---- */
@@ -102,10 +118,9 @@ static void free_on_cleanup(work_item *work)
     for (int i = 0; i < MOST_BACKENDS; i++) {
         buffer_region *region = &buffer->regions[i];
         const backend_slot *slot = &transport->backends->slots[i];
-        if (region->state == REGION_TRIED && region->refusal.status == COVEY_OK &&
-            region_is_needed(buffer, i) && slot->table.region_close)
+        if (region->reach != REGISTERED_NOT && slot->table.region_close)
             slot->table.region_close(slot->state, region->object);
-        kept_clear(&region->refusal);
+        kept_clear(&region->refusal.error);
     }
     /*
      * Leak memory that a stalled peer may still write. Shared memory is the exception: the peer has
@@ -193,6 +208,7 @@ static covey_status buffer_create(covey_transport *transport, const covey_buffer
     buffer->memory.size = sizeof buffer->memory;
     buffer->memory.access = handle->access;
     buffer->base.finish = buffer_finish;
+    buffer->opening_backend = NO_BACKEND;
     buffer->grants_only = options->grants_only;
     buffer->release = options->release;
     buffer->release_arg = options->release_arg;

@@ -3,17 +3,11 @@
 
 #include "rdma/memory/export.h"
 
-typedef enum {
-    REGION_UNTRIED,
-    REGION_WANTED,
-    REGION_TRIED,
-} region_state;
-
 /* The buffer's registration with one backend. */
 typedef struct {
-    region_state state;
+    registration_reach reach, wanted;
     void *object;
-    kept_error refusal;
+    passing_refusal refusal; /* to go beyond `reach` */
 } buffer_region;
 
 struct covey_buffer {
@@ -30,7 +24,7 @@ struct covey_buffer {
     void (*tensor_delete)(struct DLManagedTensor *tensor);
     buffer_region regions[MOST_BACKENDS];
     work_item opening, freeing;
-    bool opening_due;
+    int opening_backend; /* the one that `opening` is posted for, or NO_BACKEND */
 };
 
 struct covey_grant {
@@ -51,14 +45,8 @@ static inline covey_access buffer_own_access(const covey_buffer *buffer)
     return buffer->grants_only ? 0 : buffer->base.handle.access;
 }
 
-/* COVEY_OK if the backend has registered it, or the refusal; else starts that: COVEY_PENDING. */
-covey_status region_ready(covey_buffer *buffer, int backend);
-
-/*
- * Registers the buffer with the backend now, even after a refusal. On the setup thread. It drops
- * the lock, so the caller needs a hold on the buffer or an export of it.
- */
-covey_status region_open_now(covey_buffer *buffer, int backend);
+/* COVEY_OK if the backend has registered it that far, or the refusal; else starts that: PENDING. */
+covey_status region_ready(covey_buffer *buffer, int backend, registration_reach reach);
 
 /* Clears cached errors, so that region_ready() tries those backends again. */
 void regions_forget_refusals(covey_buffer *buffer);

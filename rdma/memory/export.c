@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "rdma/engine/transport_op.h"
+#include "rdma/gpu/memory.h"
 #include "rdma/memory/buffer.h"
 
 #include <stdlib.h>
@@ -90,12 +91,15 @@ static uint32_t export_backends(const peer_export *exported)
     return of_buffer ? of_buffer->backends : 0;
 }
 
-/* Whether closing the importer's lanes ends its access. Without lanes it must be fenced already. */
+/* Whether closing the importer's lanes ends its access. Without lanes it must have ended already.
+ */
 static bool export_can_be_cut(const peer_export *exported)
 {
-    for (int i = 0; i < MOST_BACKENDS; i++)
-        if ((export_backends(exported) >> i & 1) && !link_has_lanes(exported->importer->links[i]))
+    for (int i = 0; i < MOST_BACKENDS; i++) {
+        const peer_link *link = exported->importer->links[i];
+        if ((export_backends(exported) >> i & 1) && !link_has_lanes(link) && !link->aborted)
             return exported->importer->fenced;
+    }
     return true;
 }
 
@@ -155,61 +159,141 @@ covey_status exportable_find(const peer *asker, uint64_t id, uint64_t generation
     return COVEY_OK;
 }
 
-static covey_status buffer_export(covey_buffer *buffer, peer_link *link, covey_parcel *keys)
+/* A peer's request for a buffer's keys, which may have to wait for the buffer's registration. */
+typedef struct {
+    peer_link *link;
+    covey_buffer *buffer;
+    registration_reach reach;
+    dependency_use use;
+    step step;
+    kept_error refusal;
+    work_item answering;
+} attach_request;
+
+/* Fills in `keys` and what else `answer` says of the buffer. May drop the lock. */
+static covey_status buffer_export(const attach_request *request, Wire__TransportKeys *answer,
+                                  covey_parcel *keys)
 {
+    covey_buffer *buffer = request->buffer;
+    const peer_link *link = request->link;
     covey_transport *transport = buffer->base.transport;
     peer_export *exported;
+    COVEY_TRY(exportable_find(link->remote, answer->id, BUFFER_GENERATION, &(exportable *){NULL}));
     /* Before the lock is dropped below, so that a drop meanwhile waits for this peer. */
     COVEY_TRY(export_get(&buffer->base, link->remote, &exported));
+    COVEY_TRY(kept_raise(&request->refusal));
+    answer->bytes = buffer->memory.bytes;
+    answer->access = buffer_own_access(buffer);
+    answer->device = buffer->memory.device;
+    answer->misalignment = (uintptr_t)buffer->memory.data % sizeof(uint64_t);
     if (!buffer->memory.bytes)
         return COVEY_OK;
-    if (exported->backends >> link->backend & 1)
+    if (exported->backends >> link->backend & 1 && request->reach != REGISTERED_WIDE)
         return fail(COVEY_INVALID, "its keys were given already");
-    COVEY_TRY(region_open_now(buffer, link->backend));
-    void *keys_object = NULL;
-    if (link->table->keys_export) {
-        transport_unlock(transport);
-        covey_status status =
-            link->table->keys_export(link->object, &buffer->memory,
-                                     buffer->regions[link->backend].object, keys, &keys_object);
-        transport_lock(transport);
-        COVEY_TRY(status);
-    }
+    void *region = buffer->regions[link->backend].object, *keys_object = NULL;
+    transport_unlock(transport);
+    answer->needs_flush = link->table->flags & COVEY_BACKEND_FLUSH_GPU &&
+                          answer->device != COVEY_HOST && gpu_needs_flush(answer->device);
+    covey_status status =
+        link->table->keys_export
+            ? link->table->keys_export(link->object, &buffer->memory, region, keys, &keys_object)
+            : COVEY_OK;
+    transport_lock(transport);
+    COVEY_TRY(status);
     exported->backends |= 1U << link->backend;
     exported->keys_object[link->backend] = keys_object;
+    return COVEY_OK;
+}
+
+static void keys_refuse(peer *asker, uint64_t id, const char *backend, covey_status status)
+{
+    Wire__TransportKeys answer = WIRE__TRANSPORT_KEYS__INIT;
+    answer.id = id;
+    answer.backend = (char *)backend;
+    answer.status = status;
+    answer.why = (char *)error_for(status);
+    if (!peer_is_lost(asker))
+        peer_send(asker, WIRE_MESSAGE(KEYS, keys, &answer), NULL);
+}
+
+static void attach_answer(const attach_request *request)
+{
+    peer *asker = request->link->remote;
+    Wire__TransportKeys answer = WIRE__TRANSPORT_KEYS__INIT;
+    answer.id = request->buffer->base.handle.id;
+    answer.backend = (char *)request->link->table->name;
+    covey_parcel keys = {0};
+    covey_status status = buffer_export(request, &answer, &keys);
+    answer.parcel = (ProtobufCBinaryData){keys.length, (uint8_t *)keys.bytes};
+    if (status != COVEY_OK)
+        keys_refuse(asker, answer.id, answer.backend, status);
+    else if (!peer_is_lost(asker))
+        peer_send(asker, WIRE_MESSAGE(KEYS, keys, &answer), &keys);
+    parcel_clear(&keys);
+}
+
+static void answer_on_setup(work_item *work)
+{
+    attach_request *request = CONTAINER_OF(work, attach_request, answering);
+    peer *asker = request->link->remote;
+    covey_transport *transport = asker->transport;
+    transport_lock(transport);
+    if (!peer_is_lost(asker))
+        attach_answer(request);
+    dependency_use_drop(transport, &request->use);
+    step_cancel(&request->step);
+    peer_unhold(asker);
+    transport_unlock(transport);
+    kept_clear(&request->refusal);
+    free(request);
+}
+
+static void attach_step(step *work)
+{
+    attach_request *request = CONTAINER_OF(work, attach_request, step);
+    if (request->answering.run)
+        return;
+    covey_status status = request->refusal.status;
+    if (status == COVEY_OK)
+        status = region_ready(request->buffer, request->link->backend, request->reach);
+    if (status == COVEY_PENDING)
+        return;
+    kept_catch(&request->refusal, status);
+    work_post(&request->link->remote->transport->setup, &request->answering, answer_on_setup);
+}
+
+static covey_status attach_begin(peer *asker, const Wire__TransportItem *ask)
+{
+    peer_link *link = link_named(asker, ask->backend);
+    exportable *item;
+    COVEY_TRY(exportable_find(asker, ask->id, BUFFER_GENERATION, &item));
+    if (link && link->state == LINK_REFUSED)
+        return kept_raise(&link->refusal);
+    if (!link || link->state != LINK_OPEN)
+        return fail(COVEY_UNAVAILABLE, "the backend is not open");
+    attach_request *request = malloc(sizeof *request);
+    if (!request)
+        return fail_no_memory();
+    *request = (attach_request){.link = link,
+                                .buffer = CONTAINER_OF(item, covey_buffer, base),
+                                .reach = ask->wide && link->table->region_widen ? REGISTERED_WIDE
+                                                                                : REGISTERED_NEAR};
+    step_init(&request->step, attach_step);
+    /* It cannot fail: exportable_find() has seen that the buffer is open. */
+    (void)dependency_use_take(&request->use, &item->dependency, &request->step, &request->refusal);
+    /* The peer remembers a refusal too, so it asks only when it means to try again. */
+    regions_forget_refusals(request->buffer);
+    peer_hold(asker);
+    step_schedule(asker->transport, &request->step);
     return COVEY_OK;
 }
 
 void export_on_attach(inbound *in)
 {
     const Wire__TransportItem *ask = in->message->attach;
-    peer_link *link = link_named(in->from, ask->backend);
-    Wire__TransportKeys answer = WIRE__TRANSPORT_KEYS__INIT;
-    answer.id = ask->id;
-    answer.backend = ask->backend;
-    covey_parcel keys = {0};
-    exportable *item = NULL;
-    answer.status = exportable_find(in->from, ask->id, BUFFER_GENERATION, &item);
-    if (answer.status == COVEY_OK && (!link || link->state != LINK_OPEN))
-        answer.status = link && link->state == LINK_REFUSED
-                            ? kept_raise(&link->refusal)
-                            : fail(COVEY_UNAVAILABLE, "the backend is not open");
-    if (answer.status == COVEY_OK) {
-        covey_buffer *buffer = CONTAINER_OF(item, covey_buffer, base);
-        answer.bytes = item->handle.bytes;
-        answer.access = buffer_own_access(buffer);
-        answer.device = item->handle.device;
-        answer.misalignment = (uintptr_t)buffer->memory.data % sizeof(uint64_t);
-        answer.status = buffer_export(buffer, link, &keys);
-    }
-    if (answer.status == COVEY_OK)
-        answer.parcel = (ProtobufCBinaryData){keys.length, (uint8_t *)keys.bytes};
-    else
-        answer.why = (char *)error_for(answer.status);
-    if (!peer_is_lost(in->from))
-        peer_send(in->from, WIRE_MESSAGE(KEYS, keys, &answer),
-                  answer.status == COVEY_OK ? &keys : NULL);
-    parcel_clear(&keys);
+    covey_status status = attach_begin(in->from, ask);
+    if (status != COVEY_OK)
+        keys_refuse(in->from, ask->id, ask->backend, status);
 }
 
 void export_on_declined(inbound *in)

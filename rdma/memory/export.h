@@ -18,7 +18,8 @@
  * If a peer has not answered by the drop's deadline, drop_overdue_on_setup() closes the lanes to
  * it, which ends its access and so its export. A backend without lanes, such as shm, cannot be cut.
  * The drop then fails with COVEY_DEADLINE, and the memory stays until the peer answers or is
- * *fenced*: it has said `drained`, or has exited. A lost peer's exports end by the same rule.
+ * *fenced*: it has said `drained`, or has exited. A lost peer's exports end by the same rule, or
+ * when the backend's `link_abort` has ended its access.
  *
  * tests/model/drop.pml checks this protocol.
  */

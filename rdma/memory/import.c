@@ -1,5 +1,7 @@
 #include "rdma/memory/import.h"
 
+#include "base/clock.h"
+
 #include <stdlib.h>
 
 /*
@@ -7,6 +9,13 @@
  * `ulimit -n` until they are imported.
  */
 #define MOST_ASKED 128
+
+covey_status refusal_check(passing_refusal *refusal)
+{
+    if (refusal->error.status == COVEY_NO_MEMORY && clock_now() - refusal->since >= REFUSAL_LIFE)
+        kept_clear(&refusal->error);
+    return kept_raise(&refusal->error);
+}
 
 void item_send(peer *remote, Wire__TransportMessage__BodyCase body, uint64_t id,
                uint64_t generation, const char *backend)
@@ -59,9 +68,10 @@ static void release_on_cleanup(work_item *work)
     covey_transport *transport = owner->transport;
     for (int i = 0; i < MOST_BACKENDS; i++) {
         imported_keys *keys = &remote->keys[i];
-        if (keys->state == KEYS_IMPORTED && remote->bytes && owner->links[i]->table->keys_release)
-            owner->links[i]->table->keys_release(owner->links[i]->object, keys->object);
-        kept_clear(&keys->refusal);
+        for (registration_reach reach = REGISTERED_NEAR; reach <= keys->reach; reach++)
+            if (keys->imported[reach] && remote->bytes && owner->links[i]->table->keys_release)
+                owner->links[i]->table->keys_release(owner->links[i]->object, keys->objects[reach]);
+        kept_clear(&keys->refusal.error);
     }
     transport_lock(transport);
     import_free(&remote->base);
@@ -166,8 +176,9 @@ void remote_buffer_put(remote_buffer *remote)
 {
     if (dependency_closed(&remote->base.dependency) || !list_empty(&remote->base.dependency.uses))
         return;
-    for (int i = 0; i < MOST_BACKENDS; i++)
-        if (remote->keys[i].state != KEYS_UNASKED)
+    for (const imported_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++)
+        if (keys->state != KEYS_IDLE || keys->reach != REGISTERED_NOT ||
+            keys->refusal.error.status != COVEY_OK)
             return;
     import_free(&remote->base);
 }
@@ -196,21 +207,30 @@ static void keys_ask(peer_link *link)
         keys->state = KEYS_ASKED;
         remote->base.awaited++;
         link->asked++;
-        item_send(link->remote, WIRE__TRANSPORT_MESSAGE__BODY_ATTACH, remote->base.id,
-                  BUFFER_GENERATION, link->table->name);
+        Wire__TransportItem item = WIRE__TRANSPORT_ITEM__INIT;
+        item.id = remote->base.id;
+        item.generation = BUFFER_GENERATION;
+        item.backend = (char *)link->table->name;
+        item.wide = keys->asked == REGISTERED_WIDE;
+        if (!peer_is_lost(link->remote))
+            peer_send(link->remote, WIRE_MESSAGE(ATTACH, attach, &item), NULL);
     }
 }
 
-covey_status remote_buffer_keys(remote_buffer *remote, peer_link *link)
+covey_status remote_buffer_keys(remote_buffer *remote, peer_link *link, registration_reach reach)
 {
     imported_keys *keys = &remote->keys[link->backend];
     COVEY_TRY(kept_raise(&remote->base.dependency.closed));
-    if (keys->state == KEYS_UNASKED) {
-        keys->state = KEYS_WANTED;
+    if (keys->reach >= reach)
+        return COVEY_OK;
+    COVEY_TRY(refusal_check(&keys->refusal));
+    if (keys->state == KEYS_IDLE) {
+        keys->state = KEYS_QUEUED;
+        keys->asked = reach;
         list_append(&link->wanted, &keys->wanted);
         keys_ask(link);
     }
-    return keys->state >= KEYS_IMPORTED ? kept_raise(&keys->refusal) : COVEY_PENDING;
+    return COVEY_PENDING;
 }
 
 void remote_buffer_allow(remote_buffer *remote, covey_access access)
@@ -221,18 +241,15 @@ void remote_buffer_allow(remote_buffer *remote, covey_access access)
 
 void remote_buffer_forget_refusals(remote_buffer *remote)
 {
-    for (imported_keys *keys = remote->keys; keys < remote->keys + MOST_BACKENDS; keys++) {
-        if (keys->state != KEYS_REFUSED)
-            continue;
-        kept_clear(&keys->refusal);
-        keys->state = KEYS_UNASKED;
-    }
+    for (int i = 0; i < MOST_BACKENDS; i++)
+        kept_clear(&remote->keys[i].refusal.error);
 }
 
 /* ---- The owner's answers ---- */
 
 /* Without the lock. */
-static covey_status keys_import(const peer_link *link, const inbound *in, imported_keys *keys)
+static covey_status keys_import(const peer_link *link, const inbound *in, void **object,
+                                char **direct)
 {
     const Wire__TransportKeys *answer = in->message->keys;
     if (!answer->bytes || !link->table->keys_import)
@@ -249,41 +266,48 @@ static covey_status keys_import(const peer_link *link, const inbound *in, import
                            .device = answer->device};
     covey_parcel parcel = {answer->parcel.data, answer->parcel.len, in->parcel.fds,
                            in->parcel.fd_count};
-    COVEY_TRY(link->table->keys_import(link->object, &handle, &parcel, &keys->object));
+    COVEY_TRY(link->table->keys_import(link->object, &handle, &parcel, object));
     if (link->table->pointer && answer->device == COVEY_HOST)
-        keys->direct = link->table->pointer(link->object, keys->object, COVEY_HOST);
+        *direct = link->table->pointer(link->object, *object, COVEY_HOST);
     return COVEY_OK;
 }
 
-static void keys_take(remote_buffer *remote, peer_link *link, const inbound *in)
+static covey_status keys_take(remote_buffer *remote, peer_link *link, const inbound *in)
 {
     covey_transport *transport = in->from->transport;
     const Wire__TransportKeys *answer = in->message->keys;
-    imported_keys *keys = &remote->keys[link->backend], got = {0};
+    imported_keys *keys = &remote->keys[link->backend];
+    void *object = NULL;
+    char *direct = NULL;
+    kept_error refusal = {0};
     /*
      * Leave KEYS_ASKED before the lock is dropped. If the peer were lost meanwhile, imports_close()
      * would take this import off `awaited`, and `remote` would be freed under us.
      */
-    keys->state = KEYS_WANTED;
+    keys->state = KEYS_IMPORTING;
     if (remote->described && remote->bytes != answer->bytes)
-        kept_set(&got.refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
+        kept_set(&refusal, COVEY_CORRUPT, "its owner has given the buffer two sizes");
     transport_unlock(transport);
-    if (got.refusal.status == COVEY_OK)
-        kept_catch(&got.refusal, keys_import(link, in, &got));
+    if (refusal.status == COVEY_OK)
+        kept_catch(&refusal, keys_import(link, in, &object, &direct));
     transport_lock(transport);
-    keys->object = got.object;
-    keys->direct = got.direct;
-    keys->refusal = got.refusal;
-    if (got.refusal.status != COVEY_OK) {
-        item_send(in->from, WIRE__TRANSPORT_MESSAGE__BODY_DECLINED, answer->id, BUFFER_GENERATION,
-                  link->table->name);
-        return;
+    if (refusal.status != COVEY_OK) {
+        if (keys->reach == REGISTERED_NOT)
+            item_send(in->from, WIRE__TRANSPORT_MESSAGE__BODY_DECLINED, answer->id,
+                      BUFFER_GENERATION, link->table->name);
+        return kept_hand_over(&refusal);
     }
+    keys->reach = keys->asked;
+    keys->objects[keys->reach] = object;
+    keys->imported[keys->reach] = true;
+    keys->direct = direct;
+    remote->needs_flush |= answer->needs_flush;
     remote->bytes = answer->bytes;
     remote->device = answer->device;
     remote->misalignment = answer->misalignment;
     remote->described = true;
     remote_buffer_allow(remote, answer->access);
+    return COVEY_OK;
 }
 
 void import_on_keys(inbound *in)
@@ -300,11 +324,12 @@ void import_on_keys(inbound *in)
     keys_ask(link);
     if (peer_is_lost(owner))
         return;
-    if (answer->status == COVEY_OK)
-        keys_take(remote, link, in);
-    else
-        kept_set(&keys->refusal, answer->status, "at the peer: %s", answer->why);
-    keys->state = keys->refusal.status == COVEY_OK ? KEYS_IMPORTED : KEYS_REFUSED;
+    covey_status status = answer->status == COVEY_OK
+                              ? keys_take(remote, link, in)
+                              : fail(answer->status, "at the peer: %s", answer->why);
+    kept_catch(&keys->refusal.error, status);
+    keys->refusal.since = clock_now();
+    keys->state = KEYS_IDLE;
     remote->base.awaited--;
     if (answer->status == COVEY_STALE)
         import_close(&remote->base, fail(COVEY_STALE, "%s: %s", owner->name, answer->why));

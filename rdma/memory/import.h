@@ -15,6 +15,22 @@
 
 #define BUFFER_GENERATION 1
 
+/* The lanes that a buffer's registration, or its keys, serve. See `region_widen` in backend.h. */
+typedef enum {
+    REGISTERED_NOT,
+    REGISTERED_NEAR, /* all of them, for a backend that cannot widen */
+    REGISTERED_WIDE,
+} registration_reach;
+
+/* Why a backend cannot use a buffer. If the cause is a shortage, it lasts only REFUSAL_LIFE. */
+typedef struct {
+    kept_error error;
+    int64_t since;
+} passing_refusal;
+
+/* Raises the refusal, or clears it if it has expired. */
+covey_status refusal_check(passing_refusal *refusal);
+
 /* A peer's state for this layer. */
 typedef struct peer_memory {
     id_map remote_buffers; /* by id */
@@ -33,20 +49,21 @@ typedef struct {
 } peer_import;
 
 typedef enum {
-    KEYS_UNASKED,
-    KEYS_WANTED,
+    KEYS_IDLE,
+    KEYS_QUEUED, /* in the link's `wanted` */
     KEYS_ASKED,
-    KEYS_IMPORTED,
-    KEYS_REFUSED,
+    KEYS_IMPORTING,
 } keys_state;
 
 typedef struct {
     keys_state state;
     int backend;
     list_node wanted;
-    void *object;
-    char *direct; /* the buffer's address here, if the CPU can reach it */
-    kept_error refusal;
+    registration_reach reach, asked;
+    void *objects[REGISTERED_WIDE + 1]; /* by reach; older paths go on using the near ones */
+    bool imported[REGISTERED_WIDE + 1];
+    char *direct;            /* the buffer's address here, if the CPU can reach it */
+    passing_refusal refusal; /* to go beyond `reach` */
 } imported_keys;
 
 typedef struct {
@@ -55,6 +72,7 @@ typedef struct {
     uint64_t bytes;
     covey_device device;
     uint32_t misalignment;
+    bool needs_flush; /* after a NIC has written to it */
     work_item releasing;
     imported_keys keys[MOST_BACKENDS];
 } remote_buffer;
@@ -75,7 +93,13 @@ covey_status remote_grant_get(peer *owner, uint64_t id, uint64_t generation, rem
 void remote_buffer_put(remote_buffer *remote);
 
 /* COVEY_OK once the keys are imported, COVEY_PENDING until then (it asks), or the refusal. */
-covey_status remote_buffer_keys(remote_buffer *remote, peer_link *link);
+covey_status remote_buffer_keys(remote_buffer *remote, peer_link *link, registration_reach reach);
+
+/* The backend's object for the widest keys that have been imported. */
+static inline void *remote_buffer_object(const remote_buffer *remote, int backend)
+{
+    return remote->keys[backend].objects[remote->keys[backend].reach];
+}
 
 /* Records what the owner says that the buffer's own handle allows. Once given, that stays. */
 void remote_buffer_allow(remote_buffer *remote, covey_access access);

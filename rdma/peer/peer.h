@@ -42,8 +42,9 @@ struct peer {
     peer_state state;
     dependency dependency;
     size_t holds; /* work items, transfers and exports that point here; delays PEER_FREEING */
-    size_t import_count; /* its buffers and grants that are held here; delays PEER_DRAINED */
-    bool has_notified;   /* it has sent a notification, and so expects acknowledgements */
+    size_t import_count;       /* its buffers and grants that are held here; delays PEER_DRAINED */
+    bool has_notified;         /* it has sent a notification, and so expects acknowledgements */
+    uint32_t fallbacks_logged; /* a bit for each backend whose passing over has been logged */
     char name[PEER_NAME_BYTES];
 
     net_address address; /* with `secret`, known at the end that dialed */

@@ -5,6 +5,9 @@
 /* How many lane failures one batch may suffer before its transfer fails. */
 #define MOST_ATTEMPTS 8
 
+/* How often a peer transfer may start over on a new path. */
+#define MOST_REROUTES 4
+
 /* ---- Splitting ---- */
 
 static covey_piece item_at(const struct peer_transfer *peer_transfer, size_t item)
@@ -107,6 +110,21 @@ static void batch_fail(transfer_batch *sent, covey_status status)
                              ? kept_raise(broken)
                              : fail(status, "%s to %s: %s", sent->link->table->name,
                                     sent->link->remote->name, error_for(status)));
+}
+
+/* The path's lanes have given out. True if the peer transfer will start over on a new path. */
+static bool peer_transfer_reroute(struct peer_transfer *peer_transfer)
+{
+    transfer_path *path = peer_transfer->path;
+    if (path->link->table->probe)
+        path->expires_at = clock_now();
+    if (path->lanes.patience == COVEY_FOREVER || peer_transfer->reroutes == MOST_REROUTES)
+        return false;
+    peer_transfer->rerouting = true;
+    list_remove(&peer_transfer->queued);
+    peer_transfer_wake(peer_transfer);
+    step_schedule(path->remote->transport, &path->link->pump); /* for its other failed batches */
+    return true;
 }
 
 void batch_return(transfer_batch *sent, covey_status status)
@@ -283,9 +301,9 @@ static covey_status batch_create(struct peer_transfer *peer_transfer, int lane)
 
 /*
  * Reserves a place on a lane. Bulk transfers leave one free on each, so that a small one need not
- * wait behind them.
+ * wait behind them. COVEY_PENDING may also say that the peer transfer is now `rerouting`.
  */
-static covey_status peer_transfer_choose_lane(const struct peer_transfer *peer_transfer, int *lane)
+static covey_status peer_transfer_choose_lane(struct peer_transfer *peer_transfer, int *lane)
 {
     peer_link *link = peer_transfer->path->link;
     uint32_t depth = link->limits.depth;
@@ -295,10 +313,12 @@ static covey_status peer_transfer_choose_lane(const struct peer_transfer *peer_t
         depth--;
     covey_status status;
     do /* a fast transfer may take the place first */
-        status = lane_choose(link, peer_transfer->path->lanes, depth, lane);
+        status = lane_choose(link, &peer_transfer->path->lanes, depth, lane);
     while (status == COVEY_OK && !lane_reserve(&link->lanes[*lane], depth));
     if (status == COVEY_OK || status == COVEY_PENDING)
         return status;
+    if (peer_transfer_reroute(peer_transfer))
+        return COVEY_PENDING;
     return fail(status, "%s to %s: %s", link->table->name, link->remote->name, covey_error());
 }
 
@@ -335,7 +355,8 @@ static void batch_count_attempt(transfer_batch *sent, const link_lane *closed)
     if (sent->counted)
         return;
     sent->counted = true;
-    if (!closed->deliberate && ++sent->attempts == MOST_ATTEMPTS)
+    if (!closed->deliberate && ++sent->attempts == MOST_ATTEMPTS &&
+        !peer_transfer_reroute(sent->peer_transfer))
         batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
 }
 
@@ -355,7 +376,7 @@ static void batch_recover(transfer_batch *sent)
     bool both_closed = old->peer_epoch > sent->epoch;
     if (both_closed)
         batch_count_attempt(sent, old);
-    if (peer_transfer->result.status == COVEY_OK && both_closed) {
+    if (peer_transfer->result.status == COVEY_OK && both_closed && !peer_transfer->rerouting) {
         int lane;
         covey_status status = peer_transfer_choose_lane(peer_transfer, &lane);
         if (status == COVEY_OK)
@@ -365,13 +386,10 @@ static void batch_recover(transfer_batch *sent)
         else if (status != COVEY_PENDING)
             peer_transfer_resume(peer_transfer, status);
     }
-    if (peer_transfer->result.status == COVEY_OK)
+    if (peer_transfer->result.status == COVEY_OK && !(peer_transfer->rerouting && both_closed))
         return;
-    /*
-     * An abandoned write may land until the peer closes its end, so lane_choose() waits for that.
-     */
-    if (peer_transfer->path->writes && old->awaited_epoch <= sent->epoch)
-        old->awaited_epoch = sent->epoch + 1;
+    if (peer_transfer->path->writes)
+        lane_await_peer(sent->link, old, sent->epoch);
     batch_free(sent);
 }
 
@@ -388,7 +406,7 @@ void link_pump(step *work)
      * here. One may have ended since lane_choose() found no room, hence the second run.
      */
     bool idle = list_empty(&link->failed) && list_empty(&link->small) && list_empty(&link->bulk);
-    if (link_set_fast_lanes(link, idle ? lanes_healthy(link) : 0))
+    if (link_set_fast(link, idle && link->state == LINK_OPEN && !link_awaits_peer(link)))
         step_schedule(link->remote->transport, work);
 }
 

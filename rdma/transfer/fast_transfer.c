@@ -129,22 +129,6 @@ static void on_done(covey_batch *work, covey_status status)
 
 /* ---- Starting ---- */
 
-/* The best lane with the fewest batches, if it has a place. */
-static bool lane_take(const transfer_path *path, int *index)
-{
-    peer_link *link = path->link;
-    link_lane *chosen = NULL;
-    for (uint64_t lanes = link->fast_lanes & path->lanes.usable & path->lanes.best; lanes;
-         lanes &= lanes - 1) {
-        link_lane *lane = &link->lanes[__builtin_ctzll(lanes)];
-        chosen = chosen && chosen->batches <= lane->batches ? chosen : lane;
-    }
-    if (!chosen || !lane_reserve(chosen, small_batch_depth(link)))
-        return false;
-    *index = (int)(chosen - link->lanes);
-    return true;
-}
-
 static void batch_fill(transfer_batch *sent, const transfer_path *path, const covey_range *range,
                        int lane)
 {
@@ -174,7 +158,7 @@ struct transfer *fast_transfer_begin(shortcut *way, const covey_range *range,
     only->path = path;
     transfer_batch *sent = batch_allocate(only, 1);
     int lane;
-    if (!sent || !lane_take(path, &lane)) {
+    if (!sent || !lane_take_fast(path->link, &path->lanes, small_batch_depth(path->link), &lane)) {
         if (sent)
             pool_free(sent, sent->allocated_bytes);
         transfer_discard(transfer);
@@ -186,6 +170,8 @@ struct transfer *fast_transfer_begin(shortcut *way, const covey_range *range,
     only->backend = path->link->table->name;
     only->description = description_retain(path->description);
     transfer->fast.way = way;
+    transfer->fast.local_offset = range->local.offset;
+    transfer->fast.remote_offset = range->offset;
     transfer->fast.batch = sent;
     transfer->fast.submitting = true;
     atomic_init(&transfer->fast.state, FAST_MOVING);

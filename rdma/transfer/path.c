@@ -1,5 +1,7 @@
 #include "rdma/transfer/path.h"
 
+#include "base/log.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,6 +51,9 @@ static covey_status backend_suits(const transfer_path *path, const covey_backend
 {
     covey_device local = path->segment->local_device, remote = path->segment->remote_device;
     error_clear();
+    if (path->remote->transport->direct_only && path->required == NO_BACKEND &&
+        strcmp(table->name, "tcp") == 0)
+        return fail(COVEY_UNAVAILABLE, "COVEY_DIRECT is required");
     if (table->serves)
         COVEY_TRY(table->serves(&path->remote->pair, local, remote));
     else if (local != COVEY_HOST || remote != COVEY_HOST)
@@ -66,8 +71,9 @@ static covey_status backend_suits(const transfer_path *path, const covey_backend
 static covey_status end_ready(transfer_path *path, peer_link *link, size_t index)
 {
     if (index < path->local_count)
-        return region_ready(path_local(path, index), link->backend);
-    return remote_buffer_keys(path_remote_buffer(path, index - path->local_count), link);
+        return region_ready(path_local(path, index), link->backend, path->reach);
+    return remote_buffer_keys(path_remote_buffer(path, index - path->local_count), link,
+                              path->reach);
 }
 
 static void pieces_fill(transfer_path *path, const peer_link *link)
@@ -89,47 +95,66 @@ static void pieces_fill(transfer_path *path, const peer_link *link)
         if (local && link)
             pieces[i].region = local->regions[link->backend].object;
         if (link)
-            pieces[i].remote = path_remote_buffer(path, from->remote)->keys[link->backend].object;
+            pieces[i].remote =
+                remote_buffer_object(path_remote_buffer(path, from->remote), link->backend);
     }
 }
 
-static covey_status lanes_find(transfer_path *path, const peer_link *link)
+static covey_status ends_ready(transfer_path *path, peer_link *link)
 {
-    const covey_backend *table = link->table;
-    const covey_piece *pieces = path->all.pieces;
-    lane_set lanes = {UINT64_MAX >> (COVEY_BACKEND_LANES - link->limits.lanes), UINT64_MAX};
-    for (size_t i = 0; table->usable_lanes && i < path->all.count; i++)
-        if (!i || pieces[i].region != pieces[i - 1].region ||
-            pieces[i].remote != pieces[i - 1].remote)
-            lanes.usable &= table->usable_lanes(link->object, pieces[i].region, pieces[i].remote);
-    if (!lanes.usable)
-        return fail(COVEY_UNAVAILABLE, "no lane reaches all the buffers; see `covey doctor`");
-    if (table->best_lanes && path->all.count)
-        lanes.best = table->best_lanes(link->object, pieces->region, pieces->remote);
-    path->lanes = lanes;
+    for (; path->settled < path->local_count + path->remote_count; path->settled++)
+        COVEY_TRY(end_ready(path, link, path->settled));
     return COVEY_OK;
+}
+
+/* Asks for all the registrations and keys at once; ends_ready() then waits for each in turn. */
+static void ends_ask(transfer_path *path, peer_link *link, registration_reach reach)
+{
+    path->trying = link->backend;
+    path->reach = reach;
+    path->settled = 0;
+    path->lanes.count = 0;
+    for (size_t i = 0; i < path->local_count + path->remote_count; i++)
+        (void)end_ready(path, link, i);
+}
+
+static bool path_can_widen(const transfer_path *path, const peer_link *link)
+{
+    return link->table->region_widen && path->reach != REGISTERED_WIDE;
+}
+
+/* Waits until a lane can take the path's batches. */
+static covey_status lanes_ready(transfer_path *path, peer_link *link)
+{
+    if (!path->lanes.count) {
+        covey_duration patience = !link->table->probe            ? COVEY_FOREVER
+                                  : path_can_widen(path, link)   ? LANE_HEAD_START
+                                  : path->required == NO_BACKEND ? LANE_PATIENCE
+                                                                 : COVEY_FOREVER;
+        pieces_fill(path, link);
+        COVEY_TRY(lanes_rank(link, path->all.pieces, path->all.count, patience, &path->lanes));
+    }
+    if (link->worked && !link->table->probe)
+        return COVEY_OK;
+    return lane_choose(link, &path->lanes, UINT32_MAX, &(int){0});
 }
 
 static covey_status backend_try(transfer_path *path, int backend)
 {
-    const covey_backend *table = backend_table(path->remote->transport, backend);
-    size_t ends = path->local_count + path->remote_count;
     peer_link *link;
-    COVEY_TRY(backend_suits(path, table));
     COVEY_TRY(link_get(path->remote, backend, &link));
     if (link->state != LINK_OPEN)
-        return link_ready(link, path->lanes);
-    if (path->trying != backend) {
-        path->trying = backend;
-        path->settled = 0;
-        for (size_t i = 0; i < ends; i++)
-            (void)end_ready(path, link, i);
+        return link->state == LINK_GREETING ? COVEY_PENDING : kept_raise(&link->refusal);
+    if (path->trying != backend)
+        ends_ask(path, link, REGISTERED_NEAR);
+    COVEY_TRY(ends_ready(path, link));
+    covey_status status = lanes_ready(path, link);
+    if (status != COVEY_OK && status != COVEY_PENDING && path_can_widen(path, link)) {
+        ends_ask(path, link, REGISTERED_WIDE);
+        COVEY_TRY(ends_ready(path, link));
+        status = lanes_ready(path, link);
     }
-    for (; path->settled < ends; path->settled++)
-        COVEY_TRY(end_ready(path, link, path->settled));
-    pieces_fill(path, link);
-    COVEY_TRY(lanes_find(path, link));
-    COVEY_TRY(link_ready(link, path->lanes));
+    COVEY_TRY(status);
     path->link = link;
     return COVEY_OK;
 }
@@ -160,6 +185,35 @@ static void backend_pass_over(transfer_path *path, int backend, covey_status sta
         return;
     free(path->reasons);
     path->reasons = longer;
+}
+
+/* For a backend that suits the devices, and still cannot be used. */
+static void backend_note_failure(transfer_path *path, int backend, covey_status status)
+{
+    const covey_backend *table = backend_table(path->remote->transport, backend);
+    if (status == COVEY_NO_MEMORY || status == COVEY_IO)
+        path->expires_at = clock_after(REFUSAL_LIFE);
+    /* COVEY_DENIED says that a setting rules the backend out, which needs no warning. */
+    if (table->flags & COVEY_BACKEND_WARN_FALLBACK && status != COVEY_DENIED &&
+        !backend_is_barred(table) && path->fallback.status == COVEY_OK) {
+        kept_catch(&path->fallback, status);
+        path->fallback_from = backend;
+    }
+}
+
+static void fallback_log(const transfer_path *path)
+{
+    peer *remote = path->remote;
+    if (path->fallback.status == COVEY_OK || remote->fallbacks_logged >> path->fallback_from & 1)
+        return;
+    remote->fallbacks_logged |= 1U << path->fallback_from;
+    log_write(COVEY_LOG_WARNING,
+              "transfers with %s go the slow way, %s%s, and not by %s: %s. `covey doctor` on these "
+              "hosts names the remedy; COVEY_DIRECT=required makes such transfers fail",
+              remote->name, path->link ? "by " : "staged through host memory",
+              path->link ? path->link->table->name : "",
+              backend_table(remote->transport, path->fallback_from)->name,
+              kept_text(&path->fallback));
 }
 
 static void on_access(peer_request *request, const kept_error *fault, uint64_t access)
@@ -202,6 +256,9 @@ static bool path_can_stage(const transfer_path *path)
 {
     if (path->segment->local_device == COVEY_HOST && path->segment->remote_device == COVEY_HOST)
         return false;
+    /* An atomic that the owner does for us has no bytes to stage. */
+    if (path->remote->transport->direct_only && path->plan->access != (COVEY_READ | COVEY_WRITE))
+        return false;
     if (path->required == NO_BACKEND)
         return true;
     const covey_backend *table = backend_table(path->remote->transport, path->required);
@@ -234,8 +291,9 @@ static covey_status path_give_up(transfer_path *path)
     for (size_t i = 0; i < path->remote_count; i++)
         remote_buffer_forget_refusals(path_remote_buffer(path, i));
     kept_set(&path->broken, path->required == NO_BACKEND ? COVEY_UNAVAILABLE : path->refusal,
-             "no backend reaches the buffer of %s: %s", path->remote->name,
-             path->reasons ? path->reasons : "out of memory");
+             "no backend reaches the buffer of %s: %s%s", path->remote->name,
+             path->reasons ? path->reasons : "out of memory",
+             path->remote->transport->direct_only ? "; COVEY_DIRECT rules out staging" : "");
     if (links_lack_memory(path->remote))
         peer_lose(path->remote, fail(COVEY_PEER_LOST, "%s", kept_text(&path->broken)));
     return kept_raise(&path->broken);
@@ -248,11 +306,13 @@ static covey_status path_choose(transfer_path *path)
     if (!path->tried && path->trying == NO_BACKEND)
         COVEY_TRY(grants_check(path));
     for (int backend; (backend = backend_next(path)) != NO_BACKEND;) {
-        covey_status status = backend_try(path, backend);
-        if (status == COVEY_OK)
-            return remote_buffers_check(path);
-        if (status == COVEY_PENDING)
-            return status;
+        covey_status status = backend_suits(path, backend_table(path->remote->transport, backend));
+        if (status == COVEY_OK) {
+            status = backend_try(path, backend);
+            if (status == COVEY_OK || status == COVEY_PENDING)
+                return status == COVEY_OK ? remote_buffers_check(path) : status;
+            backend_note_failure(path, backend, status);
+        }
         backend_pass_over(path, backend, status);
     }
     if (!path_can_stage(path))
@@ -335,6 +395,8 @@ static void path_free(transfer_path *path)
     dependency_use_drop(transport, &path->connection);
     step_cancel(&path->step);
     kept_clear(&path->broken);
+    kept_clear(&path->fallback);
+    free(path->lanes.ranked);
     free(path->reasons);
     description_release(path->description);
     free(path);
@@ -359,7 +421,11 @@ static void path_advance(transfer_path *path)
         return;
     }
     path_describe(path);
+    fallback_log(path);
     const covey_backend *table = path->link ? path->link->table : NULL;
+    for (size_t i = 0; i < path->remote_count && table && table->flags & COVEY_BACKEND_FLUSH_GPU;
+         i++)
+        path->flushes |= path->writes && path_remote_buffer(path, i)->needs_flush;
     if (table && table->prepare && table->run && path->plan->reusable && path->all.count) {
         path->state = PATH_PREPARING;
         work_post(&path->remote->transport->setup, &path->work, prepare_on_setup);
@@ -457,7 +523,8 @@ covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_
 {
     assert_locked(&plan->transport->lock);
     if (segment->path &&
-        (segment->path->required != required || segment->path->broken.status != COVEY_OK))
+        (segment->path->required != required || segment->path->broken.status != COVEY_OK ||
+         path_has_expired(segment->path)))
         path_forget(segment);
     if (!segment->path)
         COVEY_TRY(path_create(plan, owner, segment, required));

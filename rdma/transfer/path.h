@@ -5,9 +5,14 @@
  * A path uses the `dependency` of everything that it points to. When one closes, the path is
  * *broken*. Its users then abort, and it lets go of its dependencies only after the last user has
  * left. So once a drop has ended, no transfer can touch the buffer.
+ *
+ * A path *expires* when its lanes give out, or a while after it passed over a backend for a cause
+ * that may pass. Its users go on, but the next transfer chooses anew.
  */
 #pragma once
 
+#include "base/clock.h"
+#include "rdma/link/choice.h"
 #include "rdma/transfer/plan.h"
 #include "rdma/transfer/request.h"
 
@@ -54,11 +59,15 @@ typedef struct transfer_path {
 
     uint32_t tried; /* a bit for each backend passed over */
     int trying;
-    size_t settled;       /* how many grants, and later buffers for `trying`, are ready */
-    covey_status refusal; /* the last backend's */
-    char *reasons;        /* why each backend in `tried` was passed over */
-    peer_request request; /* asks whether a `grants_only` buffer has been shared since */
-    size_t checked;       /* how many remotes have passed remote_buffers_check() */
+    registration_reach reach;   /* that the buffers need for `trying` */
+    size_t settled;             /* how many grants, and later buffers for `trying`, are ready */
+    covey_status refusal;       /* the last backend's */
+    char *reasons;              /* why each backend in `tried` was passed over */
+    kept_error fallback;        /* the same for the first with COVEY_BACKEND_WARN_FALLBACK, */
+    int fallback_from;          /* which is this one */
+    _Atomic int64_t expires_at; /* or 0 */
+    peer_request request;       /* asks whether a `grants_only` buffer has been shared since */
+    size_t checked;             /* how many remotes have passed remote_buffers_check() */
 
     /*
      * Set once it is ready. A staged path has no link, and in its pieces `region` is a covey_buffer
@@ -67,7 +76,7 @@ typedef struct transfer_path {
     peer_link *link;
     lane_set lanes;
     covey_batch all; /* every piece of the segment */
-    bool writes, is_prepared;
+    bool writes, flushes, is_prepared;
     void *prepared;
     path_description *description; /* NULL for plain "direct" */
 
@@ -86,6 +95,13 @@ void path_remove_user(transfer_path *path, path_user *leaving);
 
 /* Takes the segment's path, if any, out of its cache. It is freed when its last user leaves. */
 void path_forget(plan_segment *segment);
+
+/* Needs no lock. */
+static inline bool path_has_expired(const transfer_path *path)
+{
+    int64_t expires_at = atomic_load_explicit(&path->expires_at, memory_order_relaxed);
+    return expires_at && expires_at <= clock_now();
+}
 
 static inline remote_buffer *path_remote_buffer(const transfer_path *path, size_t index)
 {

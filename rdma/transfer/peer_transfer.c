@@ -279,6 +279,7 @@ static covey_status peer_transfer_start_moving(struct peer_transfer *peer_transf
         items *= path->all.count;
     }
     peer_transfer->cursor = (piece_cursor){.items = transfer->prepares ? 0 : items};
+    peer_transfer->bytes_before = peer_transfer->bytes_done;
     peer_transfer->state = PEER_TRANSFER_MOVING;
     if (transfer_is_atomic(transfer))
         return atomic_start(peer_transfer);
@@ -296,8 +297,33 @@ static covey_status alive_check(const peer *remote)
     return fail(COVEY_PEER_LOST, "lost %s: it has exited", remote->name);
 }
 
+/* Once no batch of the old path can land any more. Sending bytes a second time does no harm. */
+static covey_status peer_transfer_start_over(struct peer_transfer *peer_transfer)
+{
+    if (!list_empty(&peer_transfer->in_flight))
+        return COVEY_PENDING;
+    path_remove_user(peer_transfer->path, &peer_transfer->user);
+    peer_transfer->path = NULL;
+    peer_transfer->rerouting = false;
+    peer_transfer->reroutes++;
+    peer_transfer->bytes_done = peer_transfer->bytes_before;
+    peer_transfer->state = PEER_TRANSFER_STARTING;
+    struct transfer *transfer = peer_transfer->transfer;
+    if (!transfer->fast.way)
+        return COVEY_OK;
+    covey_plan *own;
+    COVEY_TRY(plan_make_like(transfer->plan, transfer->fast.local_offset,
+                             transfer->fast.remote_offset, peer_transfer->bytes, &own));
+    plan_release(transfer->plan);
+    transfer->plan = own;
+    transfer->fast.way = NULL;
+    return COVEY_OK;
+}
+
 static covey_status peer_transfer_finish_moving(struct peer_transfer *peer_transfer)
 {
+    if (peer_transfer->rerouting)
+        return peer_transfer_start_over(peer_transfer);
     if (peer_transfer->cursor.item < peer_transfer->cursor.items ||
         !list_empty(&peer_transfer->in_flight) || peer_transfer->request.number ||
         !list_empty(&peer_transfer->queued))
@@ -309,8 +335,7 @@ static covey_status peer_transfer_finish_moving(struct peer_transfer *peer_trans
     /* A lane's completion proves that the peer lived. A copy to a dead peer's memory succeeds. */
     if (!link_has_lanes(path->link) || !peer_transfer->cursor.items)
         COVEY_TRY(alive_check(path->remote));
-    if (!(path->link->table->flags & COVEY_BACKEND_FLUSH_GPU) || !path->writes ||
-        path->all.remote_device == COVEY_HOST || !peer_transfer->cursor.items)
+    if (!path->flushes || !peer_transfer->cursor.items)
         return COVEY_OK;
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
     what.device = path->all.remote_device;

@@ -83,7 +83,7 @@ static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfe
     COVEY_TRY(transport_unlock_with(transport, pin_join_path(pin, bytes)));
     const peer_link *link = pin->path->link;
     pin->address = link->table->pointer(
-        link->object, path_remote_buffer(pin->path, 0)->keys[link->backend].object,
+        link->object, remote_buffer_object(path_remote_buffer(pin->path, 0), link->backend),
         pin->path->all.local_device);
     pin->backend = link->table->name;
     if (!pin->address)

@@ -288,6 +288,25 @@ covey_status plan_make(covey_transport *transport, covey_access access, const co
     return plan_build(&(covey_plan){.transport = transport, .access = access}, ranges, count, plan);
 }
 
+covey_status plan_make_like(const covey_plan *model, uint64_t local_offset, uint64_t remote_offset,
+                            uint64_t bytes, covey_plan **plan)
+{
+    const plan_segment *segment = model->segments.items;
+    const plan_peer *owner = model->peers.items;
+    covey_handle remote = {.owner = owner->id,
+                           .port = owner->address.port,
+                           .access = model->access,
+                           .id = segment->remotes.items->id,
+                           .generation = segment->remotes.items->generation,
+                           .bytes = remote_offset + bytes,
+                           .device = segment->remote_device};
+    memcpy(remote.host, owner->address.host, sizeof remote.host);
+    covey_range range = {.local = {segment->locals.items[0], local_offset, bytes, 0},
+                         .remote = &remote,
+                         .offset = remote_offset};
+    return plan_make(model->transport, model->access, &range, 1, plan);
+}
+
 void plan_release(covey_plan *plan)
 {
     if (--plan->references)

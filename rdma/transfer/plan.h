@@ -68,5 +68,9 @@ struct covey_plan {
 covey_status plan_make(covey_transport *transport, covey_access access, const covey_range *ranges,
                        size_t count, covey_plan **plan);
 
+/* The same for another range of the two buffers that `model`, a plan of one range, joins. */
+covey_status plan_make_like(const covey_plan *model, uint64_t local_offset, uint64_t remote_offset,
+                            uint64_t bytes, covey_plan **plan);
+
 /* Needs the lock only if the plan has run. */
 void plan_release(covey_plan *plan);

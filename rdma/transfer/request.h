@@ -35,8 +35,8 @@ inbound_fn request_on_reply;
 
 /* ---- serve.c ---- */
 
-/* Whether it asks for an atomic. Those cannot block, so they are served on the loop. */
-bool request_is_atomic(const wire_message *message);
+/* Whether it asks for an atomic or a GPU's flush. Those cannot block, so the loop serves them. */
+bool request_is_brief(const wire_message *message);
 
 /* Does an atomic on host memory. Needs no lock. */
 uint64_t atomic_apply(void *word, covey_atomic_kind kind, uint64_t operand, uint64_t expected);

@@ -179,11 +179,14 @@ static covey_status serve(served_request *work, const wire_request *request)
     }
 }
 
-bool request_is_atomic(const wire_message *message)
+bool request_is_brief(const wire_message *message)
 {
-    return message->body_case == WIRE__TRANSPORT_MESSAGE__BODY_REQUEST &&
-           (message->request->kind == REQUEST_KIND(FETCH_ADD) ||
-            message->request->kind == REQUEST_KIND(COMPARE_SWAP));
+    if (message->body_case != WIRE__TRANSPORT_MESSAGE__BODY_REQUEST)
+        return false;
+    const wire_request *request = message->request;
+    return request->kind == REQUEST_KIND(FETCH_ADD) ||
+           request->kind == REQUEST_KIND(COMPARE_SWAP) ||
+           (request->kind == REQUEST_KIND(FLUSH) && request->device != COVEY_HOST);
 }
 
 void request_on_request(inbound *in)

@@ -111,7 +111,7 @@ void shortcut_add(const struct transfer *transfer)
     transport_shard *shard = model.shard;
     /* A shard's table changes only under both locks, so either serves to read it. */
     const shortcut *known = shortcut_find(shard, &model.key);
-    if (known && known->path->link == model.path->link &&
+    if (known && known->path->link == model.path->link && !path_has_expired(known->path) &&
         known->backend_count == model.backend_count)
         return;
     shortcut *way = malloc(sizeof *way),
@@ -144,6 +144,7 @@ static ALWAYS_INLINE bool shortcut_serves(const shortcut *way, const covey_trans
                                           const covey_range *range)
 {
     return way && way->backend_count == transport->backends->count &&
+           !path_has_expired(way->path) &&
            rows_fit(range->offset, range->local.bytes, 1, 0, way->remote_bytes) &&
            (!way->spans ||
             spans_check(way->spans, range->offset, range->local.bytes, 1, 0) == COVEY_OK);

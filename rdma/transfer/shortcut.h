@@ -7,8 +7,8 @@
  *   - Up to TINY_BYTES of mapped memory are copied at once, under the shard's lock. Such a shortcut
  *     serves any local buffer.
  *   - Anything else is a *fast transfer*: a transfer and its one batch, made as the ordinary steps
- *     would have left them, but listed only in the shard. It takes a place on a lane of the link's
- *     `fast_lanes`, and its thread submits it. If the backend reports success, it ends there.
+ *     would have left them, but listed only in the shard. It takes a place on a lane that is
+ *     up, and its thread submits it. If the backend reports success, it ends there.
  *
  * Whatever else befalls a fast transfer, it is first *adopted*: entered in the transport's lists
  * and counts, under both locks. From then on it is an ordinary transfer, so failures, retries,
@@ -16,8 +16,8 @@
  *
  *   - A shortcut is a user of its path, so no buffer, keys or connection go before it has. When the
  *     path breaks, it leaves its shard and has its fast transfers adopted before it lets go.
- *   - A lane leaves `fast_lanes`, and the link's fast transfers are adopted, before it is closed,
- *     and before any batch must wait for room or for an abandoned write.
+ *   - A lane stops being up, and the link's fast transfers are adopted, before it is closed. The
+ *     link stops being `fast` likewise, before any batch must wait for room or an abandoned write.
  *
  * tests/model/shortcut.pml checks this.
  */

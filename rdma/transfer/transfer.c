@@ -66,8 +66,11 @@ static peer_link *link_to_poll(struct transfer *transfer)
     return link;
 }
 
+/* With an `until` of 0 it polls just once, and only a NIC. */
 static void link_poll(const peer_link *link, const covey_future *future, int64_t until)
 {
+    if (!until && link_has_lanes(link))
+        link->table->poll(link->object);
     covey_duration spin = link->remote->transport->spin;
     int64_t poll_until = clock_after(link_has_lanes(link) || !spin ? spin : LOCAL_POLL);
     while (future_status(future) == COVEY_PENDING &&
@@ -97,6 +100,12 @@ static void transfer_assist(covey_future *future, int64_t until)
     transport_lock(transport);
     peer_unhold(link->remote);
     transport_unlock(transport);
+}
+
+void transfer_poll(covey_future *future)
+{
+    if (transfer_of(future))
+        transfer_assist(future, 0);
 }
 
 static size_t transfer_count(const covey_future *future)

@@ -11,9 +11,10 @@
  *      buffer and imports the keys of the remote one. A reusable plan keeps its paths.
  *   3. The link's pump (batch.c) splits the pieces into batches, and submits each to a lane of the
  *      backend, without the lock. A batch whose lane fails is sent again once both ends have closed
- *      that lane. GPU memory that no backend reaches goes through staging.h instead.
+ *      that lane. If a fabric has no lane left, the segment starts over on a new path. GPU memory
+ *      that no backend reaches goes through staging.h instead.
  *   4. When every batch has completed, the bytes are in the target's memory. If a NIC wrote them to
- *      a GPU, the target is first asked to flush them (request.h).
+ *      a GPU that needs it, the target is first asked to flush them (request.h).
  *   5. If the write notifies, the notification now goes over the control connection, and the
  *      peer_transfer waits for its acknowledgement (notify.h).
  *   6. When the last peer_transfer has ended, transfer_end() ends the future with the first error.
@@ -72,6 +73,10 @@ struct peer_transfer {
     peer *notified;       /* held in place of the path, once the notification has been sent */
     uint64_t note_number;
     kept_error result;
+    bool rerouting; /* its lanes gave out, and it starts the segment over once its batches are back
+                     */
+    unsigned reroutes;
+    uint64_t bytes_before; /* `bytes_done` at the start of the segment */
     bool in_grace;
     bool grace_over; /* close lanes to get the batches back */
 
@@ -112,7 +117,8 @@ struct transfer {
     struct {
         _Atomic fast_state state;
         bool submitting, succeeded; /* the second: its `done` came while it was the first */
-        struct shortcut *way;
+        struct shortcut *way;       /* not NULL for as long as `plan` is the shortcut's */
+        uint64_t local_offset, remote_offset; /* which may differ from that plan's */
         struct transfer_batch *batch;
     } fast;
 
@@ -149,6 +155,9 @@ void transfer_end(struct transfer *transfer);
 
 /* The transfer that `future` is, or NULL. */
 struct transfer *transfer_of(const covey_future *future);
+
+/* Without the lock. Ends those of its batches that a NIC has finished. Accepts any future. */
+void transfer_poll(covey_future *future);
 
 /* ---- peer_transfer.c ---- */
 

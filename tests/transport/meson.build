@@ -49,6 +49,7 @@ transport_tests = executable(
   'test_encryption.c',
   'test_endpoints.c',
   'test_leftovers.c',
+  'test_link_abort.c',
   'test_snapshots.c',
   'test_tcp.c',
   dependencies: transport_test_deps,

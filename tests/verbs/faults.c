@@ -1,160 +1,18 @@
 /* Transfers between processes, through the public API, while links and peers misbehave. */
-#include "tests/verbs/rig.h"
+#include "tests/verbs/owner.h"
 
 #include <covey/plan.h>
 #include <glob.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
-#define TAG 7
-#define NOBODY 65534
-
-static covey_transport *transport;
-
-static void transport_start(const char *devices)
+/* With one queue pair for each pair of NICs, the tests can tell which lanes there are. */
+static void faults_start(void)
 {
-    assert_true(setenv("COVEY_VERBS_DEVICES", devices, 1) == 0);
-    assert_ok(covey_transport_create(COVEY_OPTIONS(covey_transport_options, .backend = "verbs"),
-                                     &transport));
+    need_guest();
+    setenv("COVEY_VERBS_QUEUE_PAIRS", "1", 1);
 }
 
-static covey_buffer *buffer_new(uint64_t bytes)
-{
-    covey_buffer *buffer;
-    assert_ok(covey_buffer_register(transport, pages(bytes), bytes, NULL, &buffer));
-    return buffer;
-}
-
-static void invite(test_child *other)
-{
-    uint8_t bytes[COVEY_BIND_BYTES] = {0};
-    size_t length;
-    assert_ok(covey_transport_bind(transport, bytes, &length));
-    child_send(other, bytes, sizeof bytes);
-    child_send(other, &length, sizeof length);
-}
-
-static void accept_invitation(test_child *other)
-{
-    uint8_t bytes[COVEY_BIND_BYTES];
-    size_t length;
-    child_receive(other, bytes, sizeof bytes);
-    child_receive(other, &length, sizeof length);
-    assert_ok(covey_finish(covey_transport_connect(transport, bytes, length, 0, NULL)));
-}
-
-/* ---- A child that owns the target, on both devices ---- */
-
-typedef struct {
-    enum {
-        RENEW,  /* drops the buffer, registers `value` bytes, and answers with the handle */
-        CHECK,  /* that it holds the pattern `value` */
-        NOTICE, /* the same, the moment a notification comes */
-        PINNED,
-    } kind;
-    uint64_t value;
-} order;
-
-static void become_nobody(rlim_t memlock)
-{
-    assert_true(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){memlock, memlock}) == 0);
-    assert_true(setresuid(NOBODY, NOBODY, NOBODY) == 0);
-    assert_true(prctl(PR_SET_DUMPABLE, 1) == 0);
-}
-
-static void owner_main(test_child *parent, void *memlock)
-{
-    uint8_t *data = pages(32 * MIB);
-    covey_buffer *buffer = NULL;
-    if (*(rlim_t *)memlock != RLIM_INFINITY)
-        become_nobody(*(rlim_t *)memlock);
-    transport_start("rxe0,rxe1");
-    invite(parent);
-    for (order next; child_try_receive(parent, &next, sizeof next);) {
-        if (next.kind == RENEW) {
-            assert_ok(covey_finish(covey_buffer_drop(buffer, 0)));
-            assert_ok(covey_buffer_register(transport, data, next.value, NULL, &buffer));
-            child_send(parent, covey_buffer_handle(buffer), sizeof(covey_handle));
-            continue;
-        }
-        if (next.kind == NOTICE)
-            assert_ok(covey_finish(covey_wait_for_write(transport, TAG, 1, NULL, 0, 0)));
-        uint64_t answer = next.kind == PINNED
-                              ? pinned_bytes()
-                              : pattern_holds(data, covey_buffer_view(buffer).bytes, next.value);
-        child_send(parent, &answer, sizeof answer);
-    }
-    covey_transport_destroy(transport);
-}
-
-static test_child owner;
-
-/* With rxe0 alone here, one lane stays inside that device and the other crosses the switch. */
-static void owner_start(rlim_t memlock)
-{
-    owner = child_start(owner_main, &memlock, sizeof memlock);
-    transport_start("rxe0");
-    accept_invitation(&owner);
-}
-
-static void owner_finish(void)
-{
-    covey_transport_destroy(transport);
-    child_finish(&owner);
-    cr_assert_eq(pinned_bytes(), 0);
-}
-
-static void owner_tell(order next)
-{
-    child_send(&owner, &next, sizeof next);
-}
-
-static uint64_t owner_answer(void)
-{
-    uint64_t answer;
-    child_receive(&owner, &answer, sizeof answer);
-    return answer;
-}
-
-static uint64_t owner_ask(order next)
-{
-    owner_tell(next);
-    return owner_answer();
-}
-
-static covey_handle owner_renew(uint64_t bytes)
-{
-    covey_handle handle;
-    owner_tell((order){RENEW, bytes});
-    child_receive(&owner, &handle, sizeof handle);
-    return handle;
-}
-
-static covey_future *write_pattern(covey_buffer *source, const covey_handle *target, uint64_t seed)
-{
-    pattern_fill(covey_buffer_data(source), covey_buffer_view(source).bytes, seed);
-    return covey_write(covey_buffer_view(source), target, 0, NULL);
-}
-
-/* Returns whether the write used the lane that crosses the switch. */
-static bool write_and_check(covey_buffer *source, const covey_handle *target)
-{
-    static uint64_t seed = 100;
-    uint64_t before = bytes_to_rxe1();
-    assert_ok(covey_finish(write_pattern(source, target, ++seed)));
-    cr_assert(owner_ask((order){CHECK, seed}));
-    return bytes_to_rxe1() - before > MIB / 4;
-}
-
-static void restore_network(void)
-{
-    if (getenv("SOFTROCE_GUEST") && getuid() != NOBODY)
-        network("ip link set veth1 up; tc qdisc replace dev veth0 root noqueue;"
-                "tc qdisc replace dev port1 root noqueue");
-}
-
-TestSuite(faults, .init = need_guest, .fini = restore_network);
+TestSuite(faults, .init = faults_start, .fini = restore_network);
 
 Test(faults, a_delayed_stripe_holds_back_the_future_and_the_notification)
 {

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "rdma/backends/verbs/lane.h"
+#include "rdma/backends/verbs/libibverbs.h"
 #include "rdma/engine/backend_support.h"
 #include "rdma/engine/transport.h"
 #include "tests/verbs/rig.h"
@@ -151,7 +152,7 @@ static covey_status move(bool writes, covey_piece piece, covey_device device)
 
 /* Counts what is posted, on its way to the provider. */
 static int (*provider_post)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
-static _Atomic unsigned posted, signalled, inlined;
+static _Atomic unsigned posted, signalled, inlined, doorbells;
 
 static int counting_post(struct ibv_qp *queue, struct ibv_send_wr *requests,
                          struct ibv_send_wr **refused)
@@ -161,6 +162,7 @@ static int counting_post(struct ibv_qp *queue, struct ibv_send_wr *requests,
         signalled += !!(each->send_flags & IBV_SEND_SIGNALED);
         inlined += !!(each->send_flags & IBV_SEND_INLINE);
     }
+    doorbells++;
     return provider_post(queue, requests, refused);
 }
 
@@ -205,6 +207,73 @@ Test(lanes, queue_what_the_send_queue_cannot_hold)
 Test(lanes, signal_few_requests)
 {
     check_many_rows("256", 1202 / 64 + 2);
+}
+
+Test(lanes, gather_short_rows_that_lie_together_at_the_peer)
+{
+    const uint64_t rows = 1024, row = 256, stride = 1000;
+    ends_open();
+    count_posts();
+    buffer *local = host_buffer(&here, rows * stride), *remote = host_buffer(&there, rows * row);
+    covey_piece piece = {local->data, local->region, remote->keys, 0, row, rows, stride, row};
+    pattern_fill(local->data, rows * stride, 1);
+    assert_ok(move(true, piece, COVEY_HOST));
+    for (uint64_t i = 0; i < rows; i++)
+        assert_true(memcmp(remote->data + i * row, local->data + i * stride, row) == 0);
+
+    memset(local->data, 0, rows * stride);
+    assert_ok(move(false, piece, COVEY_HOST));
+    for (uint64_t i = 0; i < rows; i++)
+        assert_true(memcmp(remote->data + i * row, local->data + i * stride, row) == 0 &&
+                    !local->data[i * stride + row]);
+    cr_assert_leq(posted, 2 * rows / 16, "%u requests", posted);
+    ends_close();
+}
+
+/* Soft-RoCE has no ECE. These stand for NICs that offer options[0] and options[1], in turn. */
+static uint32_t ece_options[2];
+static unsigned ece_queries, ece_sets;
+
+static int offer_ece(struct ibv_qp *queue, struct ibv_ece *ece)
+{
+    (void)queue;
+    *ece = (struct ibv_ece){.vendor_id = 0x15b3, .options = ece_options[ece_queries++ % 2]};
+    return 0;
+}
+
+static int take_ece(struct ibv_qp *queue, struct ibv_ece *ece)
+{
+    assert_true(queue->state == IBV_QPS_INIT && ece->options == ece_options[0]);
+    ece_sets++;
+    return 0;
+}
+
+static void check_ece(uint32_t ours, uint32_t theirs, bool used)
+{
+    ece_options[0] = ours;
+    ece_options[1] = theirs;
+    libibverbs.ibv_query_ece = offer_ece;
+    libibverbs.ibv_set_ece = take_ece;
+    ends_open();
+    cr_assert_eq(ece_sets, used ? 2 : 0);
+    count_posts();
+    buffer *source = host_buffer(&here, 65536), *target = host_buffer(&there, 65536);
+    pattern_fill(source->data, 65536, 1);
+    assert_ok(move(true, piece_of(source, target, 0, 65536), COVEY_HOST));
+    cr_assert(pattern_holds(target->data, 65536, 1));
+    /* With ECE the read that ends a write is posted alone, once the write has completed. */
+    cr_assert(posted == 2 && doorbells == (used ? 2 : 1));
+    ends_close();
+}
+
+Test(lanes, use_the_ece_options_that_both_nics_offer)
+{
+    check_ece(0x30000002, 0x30000002, true);
+}
+
+Test(lanes, use_no_ece_between_unlike_nics)
+{
+    check_ece(0x30000002, 0x20000001, false);
 }
 
 Test(lanes, split_at_the_longest_message)
@@ -357,7 +426,7 @@ static bool rxe1_is_ipv6_only(void)
     nic_set nics;
     nic_port ports[NIC_MAX];
     assert_ok(nic_set_open(&nics, NULL, NULL));
-    assert_ok(nic_set_keep_active(&nics, ports));
+    assert_ok(nic_set_describe(&nics, ports));
     nic_set_close(&nics);
     return ports[1].gids.entries[0].kind == GID_IPV6;
 }
@@ -452,7 +521,39 @@ Test(gpu_paths, with_neither_the_core_is_told_why_to_stage)
     setenv("COVEY_VERBS_GPU_PATH", "dmabuf", 1);
     assert_fails(table->region_open(here.backend, &memory, &made), COVEY_UNAVAILABLE, "no dma-buf");
     setenv("COVEY_VERBS_GPU_PATH", "staged", 1);
-    assert_fails(table->region_open(here.backend, &memory, &made), COVEY_UNAVAILABLE, "is staged");
+    assert_fails(table->region_open(here.backend, &memory, &made), COVEY_DENIED, "is staged");
+    ends_close();
+}
+
+Test(gpu_paths, tensors_in_expandable_segments_share_their_chunks)
+{
+    enum {
+        TENSORS = 1000
+    };
+    const uint64_t bytes = 30000; /* so that some lie across two chunks */
+    static void *regions[TENSORS];
+    rig.gpu = pages(32 * MIB);
+    rig.gpu_bytes = 32 * MIB;
+    rig.gpu_chunk = 2 * MIB;
+    rig.dmabuf = true;
+    ends_open();
+    for (uint64_t i = 0; i < TENSORS; i++) {
+        covey_region memory = {sizeof memory, rig.gpu + i * bytes, bytes,
+                               COVEY_GPU(0),  COVEY_WRITE,         -1};
+        assert_ok(table->region_open(there.backend, &memory, &regions[i]));
+    }
+    unsigned made = rig.registrations[0] + rig.registrations[1];
+    cr_assert_leq(made, TENSORS / 10, "%u registrations", made);
+
+    buffer *source = host_buffer(&here, bytes);
+    pattern_fill(source->data, bytes, 13);
+    for (uint64_t offset = 2 * MIB - bytes; offset <= 2 * MIB; offset += bytes / 2) {
+        buffer *tensor = buffer_open(&there, rig.gpu + offset, bytes, COVEY_GPU(0), COVEY_WRITE);
+        assert_ok(move(true, piece_of(source, tensor, 0, bytes), COVEY_HOST));
+        cr_assert(pattern_holds(tensor->data, bytes, 13));
+    }
+    for (size_t i = 0; i < TENSORS; i++)
+        table->region_close(there.backend, regions[i]);
     ends_close();
 }
 

@@ -21,14 +21,18 @@ foreach name : [
   'gpu_allocation_of',
   'gpu_export_dmabuf',
   'gpu_flush_nic_writes',
+  'gpu_locate',
+  'gpu_needs_flush',
   'gpu_prepare_for_nic',
+  'location_of_memory',
+  'location_of_nic',
 ]
   wrapped += '-Wl,--wrap=' + name
 endforeach
 
 verbs_tests = executable(
   'test-verbs',
-  files('doctor.c', 'faults.c', 'lanes.c', 'rig.c'),
+  files('doctor.c', 'fabric.c', 'faults.c', 'lanes.c', 'owner.c', 'rig.c'),
   dependencies: [verbs_test_deps, libibverbs],
   link_args: wrapped,
 )

@@ -109,6 +109,42 @@ static int rigged_query_device(struct ibv_context *context, struct ibv_device_at
     return error;
 }
 
+static bool is_rxe1(const struct ibv_context *context)
+{
+    return strcmp(context->device->name, "rxe1") == 0;
+}
+
+static int rigged_query_port(struct ibv_context *context, uint8_t port,
+                             struct _compat_ibv_port_attr *state)
+{
+    int error = (ibv_query_port)(context, port, state);
+    if (rig.rxe1_is_odd && is_rxe1(context))
+        ((struct ibv_port_attr *)state)->max_msg_sz = 0;
+    return error;
+}
+
+static int rigged_modify_qp(struct ibv_qp *queue, struct ibv_qp_attr *state, int mask)
+{
+    if (rig.connects_held && state->qp_state == IBV_QPS_RTR) {
+        rig.calls_held++;
+        assert_eventually(!rig.connects_held);
+    }
+    return ibv_modify_qp(queue, state, mask);
+}
+
+WRAP(bus_location, location_of_nic, const char *sysfs, const char *name)
+{
+    if (strncmp(name, "rxe", 3) != 0)
+        return real_location_of_nic(sysfs, name);
+    return (bus_location){.node = name[3] - '0'};
+}
+
+WRAP(bus_location, location_of_memory, const void *data, uint64_t bytes)
+{
+    (void)data, (void)bytes;
+    return (bus_location){.node = rig.node - 1};
+}
+
 static bool on_gpu(const void *data)
 {
     return rig.gpu && (uintptr_t)data - (uintptr_t)rig.gpu < rig.gpu_bytes;
@@ -118,8 +154,16 @@ static struct ibv_mr *rigged_reg_mr_iova2(struct ibv_pd *domain, void *data, siz
                                           uint64_t address, unsigned access)
 {
     assert_true(!rig.max_mr_size || bytes <= rig.max_mr_size);
+    if (data == rig.registration_held) {
+        rig.calls_held++;
+        assert_eventually(!rig.registration_held);
+    }
+    bool second = is_rxe1(domain->context), is_buffer = bytes > 8192;
+    errno = ENOMEM;
+    if (is_buffer && (rig.short_of_memory || (second && rig.rxe1_short_of_keys)))
+        return NULL;
+    rig.registrations[second] += is_buffer;
     errno = EFAULT;
-    bool second = strcmp(domain->context->device->name, "rxe1") == 0;
     if ((on_gpu(data) && !rig.peermem) || data == rig.refused[second])
         return NULL;
     if (data == rig.unwritable)
@@ -151,6 +195,7 @@ static struct ibv_mr *rigged_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offse
         return ibv_reg_dmabuf_mr(domain, offset, bytes, address, fd, access);
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     assert_true(offset % page == 0 && address % page == 0 && offset + bytes <= exported_bytes);
+    rig.registrations[is_rxe1(domain->context)]++;
     return ibv_reg_mr_iova2(domain, exported + offset, bytes, address, (unsigned)access);
 }
 
@@ -159,8 +204,22 @@ WRAP(covey_status, gpu_allocation_of, covey_device device, const void *data,
 {
     if (!on_gpu(data))
         return real_gpu_allocation_of(device, data, allocation);
-    *allocation = (gpu_allocation){.id = 1, .base = (char *)rig.gpu, .bytes = rig.gpu_bytes};
+    uint64_t bytes = rig.gpu_chunk ?: rig.gpu_bytes;
+    uint64_t chunk = (uint64_t)((const uint8_t *)data - rig.gpu) / bytes;
+    *allocation =
+        (gpu_allocation){.id = 1 + chunk, .base = (char *)rig.gpu + chunk * bytes, .bytes = bytes};
     return COVEY_OK;
+}
+
+WRAP(covey_status, gpu_locate, const void *data, uint64_t bytes, covey_device *device)
+{
+    *device = COVEY_GPU(0);
+    return on_gpu(data) ? COVEY_OK : real_gpu_locate(data, bytes, device);
+}
+
+WRAP(bool, gpu_needs_flush, covey_device device)
+{
+    return rig.gpu ? rig.gpu_needs_flush : real_gpu_needs_flush(device);
 }
 
 WRAP(covey_status, gpu_prepare_for_nic, covey_device device, void *data)
@@ -177,6 +236,8 @@ WRAP(covey_status, gpu_flush_nic_writes, covey_device device)
 __attribute__((constructor)) static void libibverbs_rig(void)
 {
     libibverbs.ibv_create_qp = rigged_create_qp;
+    libibverbs.ibv_modify_qp = rigged_modify_qp;
+    libibverbs.ibv_query_port = rigged_query_port;
     libibverbs.ibv_query_device = rigged_query_device;
     libibverbs.ibv_reg_dmabuf_mr = rigged_reg_dmabuf_mr;
     libibverbs.ibv_reg_mr_iova2 = rigged_reg_mr_iova2;

@@ -33,6 +33,19 @@ bool pattern_holds(const uint8_t *data, uint64_t bytes, uint64_t seed);
 
 extern struct rig {
     _Atomic unsigned queues_made, lanes_failed, gpu_flushes;
+    _Atomic unsigned registrations[2]; /* with each device, of more than a lane's own few pages */
+
+    /* rxe0 is on NUMA node 0 and rxe1 on node 1. All memory is on `node` - 1; 0 says on none. */
+    int node;
+
+    /* While these are set, connecting a queue pair blocks; and so does registering this memory. */
+    _Atomic bool connects_held;
+    const void *_Atomic registration_held;
+    _Atomic unsigned calls_held;
+
+    _Atomic bool short_of_memory; /* no NIC registers anything */
+    bool rxe1_short_of_keys;      /* that one does not, and says ENOMEM too */
+    bool rxe1_is_odd;             /* it claims to carry no message, as Azure's MANA does */
 
     uint64_t max_mr_size; /* if not 0, what every NIC claims */
 
@@ -45,5 +58,6 @@ extern struct rig {
     /* Host memory that passes for one allocation of GPU 0, and the ways to it that work. */
     uint8_t *gpu;
     uint64_t gpu_bytes;
-    bool dmabuf, peermem;
+    uint64_t gpu_chunk; /* if not 0, it is VMM memory, in chunks of this size */
+    bool dmabuf, peermem, gpu_needs_flush;
 } rig;

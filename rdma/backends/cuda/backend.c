@@ -328,7 +328,8 @@ const covey_backend cuda_backend = {
     COVEY_BACKEND_HEAD,
     .name = "cuda",
     .rank = 400,
-    .flags = COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_CONFIDENTIAL | COVEY_BACKEND_HOST_REGIONS,
+    .flags = COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_CONFIDENTIAL | COVEY_BACKEND_HOST_REGIONS |
+             COVEY_BACKEND_WARN_FALLBACK,
     .serves = cuda_serves,
     .open = cuda_open,
     .close = cuda_close,

@@ -6,11 +6,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* Sixteen batches of 1 MiB keep a 400 Gb/s NIC busy for 0.3 ms while a thread wakes. */
-#define BATCHES_IN_FLIGHT 16
+#define BATCHES_FOR_EACH_NIC 16
+#define FEWEST_BATCHES_FOR_EACH_LANE 4
 #define BATCH_BYTES (1 << 20)
-#define BATCH_ROWS 1024
+#define BATCH_ROWS 4096
 
 typedef struct {
     nic_set nics;
@@ -19,11 +21,14 @@ typedef struct {
     event_thread events;
 } verbs;
 
+/* Lane i is one of the queue pairs of pairs[i / queue_pairs]. Most are never wanted, or made. */
 typedef struct {
     verbs *backend;
-    size_t peer_nics;
-    pairing plan;
-    lane lanes[];
+    const covey_pair *ends;
+    size_t peer_nics, pair_count;
+    uint32_t queue_pairs;
+    _Atomic(lane *) last_made; /* its store publishes the lane to verbs_poll() */
+    nic_pair pairs[];
 } verbs_link;
 
 static covey_status verbs_serves(const covey_pair *pair, covey_device local, covey_device remote)
@@ -46,7 +51,8 @@ static covey_status verbs_start(verbs *self, covey_parcel *greeting)
 {
     const char *pairs = setting_text(SETTING_VERBS_PAIRS);
     COVEY_TRY(nic_set_open(&self->nics, NULL, NULL));
-    COVEY_TRY(nic_set_keep_active(&self->nics, self->ports.ports));
+    COVEY_TRY(nic_set_describe(&self->nics, self->ports.ports));
+    self->ports.queue_pairs = (uint32_t)setting_number(SETTING_VERBS_QUEUE_PAIRS);
     self->ports.count = self->nics.count;
     self->ports.mode = strcasecmp(pairs, "rails") == 0 ? PAIRING_RAILS
                        : strcasecmp(pairs, "all") == 0 ? PAIRING_ALL
@@ -83,15 +89,17 @@ static covey_status verbs_link_open(void *backend, const covey_pair *pair,
         return fail(COVEY_UNAVAILABLE,
                     "no RDMA port here has an address of the same kind as one of the peer's: "
                     "compare `covey doctor` on the two hosts");
-    verbs_link *self = malloc(sizeof *self + plan.count * sizeof(lane));
+    verbs_link *self = malloc(sizeof *self + plan.count * sizeof *plan.pairs);
     if (!self)
         return fail_no_memory();
-    *self = (verbs_link){owner, peer.count, plan};
-    for (uint32_t i = 0; i < plan.count; i++)
-        lane_init(&self->lanes[i], pair, i, plan.pairs[i],
-                  &owner->events.groups[plan.pairs[i].ours]);
-    limits->lanes = (uint32_t)plan.count;
-    limits->depth = BATCHES_IN_FLIGHT;
+    *self = (verbs_link){.backend = owner,
+                         .ends = pair,
+                         .peer_nics = peer.count,
+                         .pair_count = plan.count,
+                         .queue_pairs = MIN(owner->ports.queue_pairs, peer.queue_pairs)};
+    memcpy(self->pairs, plan.pairs, plan.count * sizeof *plan.pairs);
+    limits->lanes = (uint32_t)plan.count * self->queue_pairs;
+    limits->depth = MAX(BATCHES_FOR_EACH_NIC / self->queue_pairs, FEWEST_BATCHES_FOR_EACH_LANE);
     limits->batch_bytes = BATCH_BYTES;
     limits->batch_rows = BATCH_ROWS;
     *link = self;
@@ -101,14 +109,34 @@ static covey_status verbs_link_open(void *backend, const covey_pair *pair,
 static void verbs_link_close(void *link)
 {
     verbs_link *self = link;
-    for (size_t i = 0; i < self->plan.count; i++)
-        lane_destroy(&self->lanes[i]);
+    for (lane *each = self->last_made, *next; each; each = next) {
+        next = each->made_before;
+        lane_destroy(each);
+        free(each);
+    }
     free(self);
+}
+
+/* Makes it the first time. NULL if memory has run out. */
+static lane *lane_find(verbs_link *self, uint32_t index)
+{
+    lane *found = self->last_made;
+    while (found && found->index != index)
+        found = found->made_before;
+    if (found || !(found = malloc(sizeof *found)))
+        return found;
+    nic_pair nics = self->pairs[index / self->queue_pairs];
+    lane_init(found, self->ends, index, nics, &self->backend->events.groups[nics.ours]);
+    found->made_before = self->last_made;
+    self->last_made = found;
+    return found;
 }
 
 static covey_status verbs_lane_open(void *link, uint32_t index, covey_parcel *offer, void **opened)
 {
-    lane *self = &((verbs_link *)link)->lanes[index];
+    lane *self = lane_find(link, index);
+    if (!self)
+        return fail_no_memory();
     COVEY_TRY(lane_open(self, offer));
     *opened = self;
     return COVEY_OK;
@@ -124,33 +152,21 @@ static void verbs_lane_close(void *opened)
     lane_close(opened);
 }
 
-/* An atomic has no region. */
-static const uint32_t *distances_of(const region *local)
+static void verbs_lane_costs(void *link, void *local, void *remote, uint32_t *costs)
 {
-    static const uint32_t anywhere[NIC_MAX];
-    return local ? local->local.distances : anywhere;
-}
-
-static uint64_t verbs_usable_lanes(void *link, void *local, void *remote)
-{
-    const pairing *plan = &((const verbs_link *)link)->plan;
+    const verbs_link *self = link;
     const remote_keys *keys = remote;
+    uint32_t distances[NIC_MAX] = {0}; /* an atomic has no region, and may go from any NIC */
+    if (local)
+        region_distances(local, distances);
     uint32_t able = local || !keys->atomic_nics ? UINT32_MAX : keys->atomic_nics;
-    uint64_t usable = 0;
-    for (size_t i = 0; i < plan->count; i++) {
-        nic_pair pair = plan->pairs[i];
-        if (distances_of(local)[pair.ours] != DISTANCE_UNREACHABLE &&
-            keys->table.distances[pair.theirs] != DISTANCE_UNREACHABLE && able >> pair.theirs & 1)
-            usable |= UINT64_C(1) << i;
+    for (const nic_pair *pair = self->pairs; pair < self->pairs + self->pair_count; pair++) {
+        uint32_t cost = able >> pair->theirs & 1
+                            ? pairing_cost(*pair, distances, keys->table.distances)
+                            : COVEY_LANE_UNUSABLE;
+        for (uint32_t i = 0; i < self->queue_pairs; i++)
+            *costs++ = cost;
     }
-    return usable;
-}
-
-static uint64_t verbs_best_lanes(void *link, void *local, void *remote)
-{
-    return pairing_nearest(&((const verbs_link *)link)->plan,
-                           verbs_usable_lanes(link, local, remote), distances_of(local),
-                           ((const remote_keys *)remote)->table.distances);
 }
 
 static covey_status verbs_region_open(void *backend, const covey_region *memory, void **opened)
@@ -159,6 +175,11 @@ static covey_status verbs_region_open(void *backend, const covey_region *memory,
     COVEY_TRY(region_open(&((verbs *)backend)->regions, memory, &made));
     *opened = made;
     return COVEY_OK;
+}
+
+static covey_status verbs_region_widen(void *backend, void *opened)
+{
+    return region_widen(&((verbs *)backend)->regions, opened);
 }
 
 static void verbs_region_close(void *backend, void *opened)
@@ -213,14 +234,20 @@ static covey_status verbs_atomic(void *link, void *opened, covey_batch *batch)
     return lane_submit(opened, LANE_ATOMIC, batch);
 }
 
+static covey_status verbs_probe(void *link, void *opened, covey_batch *batch)
+{
+    (void)link;
+    return lane_submit(opened, LANE_PROBE, batch);
+}
+
 static void verbs_poll(void *link)
 {
     verbs_link *self = link;
     list_node ended;
     list_init(&ended);
-    for (size_t i = 0; i < self->plan.count; i++) {
-        if (atomic_load_explicit(&self->lanes[i].busy, memory_order_relaxed))
-            lane_progress(&self->lanes[i], &ended);
+    for (lane *each = self->last_made; each; each = each->made_before) {
+        if (atomic_load_explicit(&each->busy, memory_order_relaxed))
+            lane_progress(each, &ended);
     }
     batches_succeed(&ended);
 }
@@ -229,7 +256,8 @@ const covey_backend verbs_backend = {
     COVEY_BACKEND_HEAD,
     .name = "verbs",
     .rank = 200,
-    .flags = COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_FLUSH_GPU,
+    .flags = COVEY_BACKEND_OWNER_ATOMICS | COVEY_BACKEND_FLUSH_GPU | COVEY_BACKEND_SLOW_SETUP |
+             COVEY_BACKEND_WARN_FALLBACK,
     .serves = verbs_serves,
     .open = verbs_open,
     .close = verbs_close,
@@ -238,8 +266,6 @@ const covey_backend verbs_backend = {
     .lane_open = verbs_lane_open,
     .lane_connect = verbs_lane_connect,
     .lane_close = verbs_lane_close,
-    .usable_lanes = verbs_usable_lanes,
-    .best_lanes = verbs_best_lanes,
     .region_open = verbs_region_open,
     .region_close = verbs_region_close,
     .keys_export = verbs_keys_export,
@@ -250,4 +276,7 @@ const covey_backend verbs_backend = {
     .atomic = verbs_atomic,
     .poll = verbs_poll,
     .region_path = verbs_region_path,
+    .lane_costs = verbs_lane_costs,
+    .probe = verbs_probe,
+    .region_widen = verbs_region_widen,
 };

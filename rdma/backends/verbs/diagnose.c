@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define PROBE_BYTES (2 << 20)
+#define TRIAL_BYTES (2 << 20)
 #define TEXT_BYTES 1024
 
 typedef struct {
@@ -37,13 +37,15 @@ static void report_port(const finding_sink *sink, const nic *card)
     }
     const gid_address *best = &port.gids.entries[0];
     bool routable = gid_is_routable(best->kind);
-    char text[TEXT_BYTES], address[GID_TEXT_BYTES], lid[16] = "", node[32] = "";
+    char text[TEXT_BYTES], address[GID_TEXT_BYTES], lid[16] = "", node[32] = "", speed[32] = "";
+    if (port.megabits)
+        (void)snprintf(speed, sizeof speed, ", %g Gb/s", port.megabits / 1000.0);
     if (best->kind == GID_INFINIBAND)
         (void)snprintf(lid, sizeof lid, ", LID %u", port.lid);
     if (card->location.node >= 0)
         (void)snprintf(node, sizeof node, ", NUMA node %d", card->location.node);
-    (void)snprintf(text, sizeof text, "active, GID %u is %s%s, MTU %u%s%s", best->index,
-                   gid_text(best, address), lid, 128U << port.mtu, node,
+    (void)snprintf(text, sizeof text, "active, GID %u is %s%s, MTU %u%s%s%s", best->index,
+                   gid_text(best, address), lid, 128U << port.mtu, speed, node,
                    routable ? ""
                             : "; that crosses no router: give the interface an IP address, and "
                               "unset COVEY_VERBS_GID_INDEX");
@@ -54,7 +56,7 @@ static void report_memlock(const finding_sink *sink, const nic_set *nics)
 {
     region_set regions = {.nics = nics, .lock = PTHREAD_MUTEX_INITIALIZER};
     covey_region memory = {
-        sizeof memory, calloc(1, PROBE_BYTES), PROBE_BYTES, COVEY_HOST, COVEY_WRITE, -1};
+        sizeof memory, calloc(1, TRIAL_BYTES), TRIAL_BYTES, COVEY_HOST, COVEY_WRITE, -1};
     region *probe;
     covey_status status = memory.data ? region_open(&regions, &memory, &probe) : fail_no_memory();
     if (status == COVEY_OK)
@@ -64,7 +66,7 @@ static void report_memlock(const finding_sink *sink, const nic_set *nics)
     char text[TEXT_BYTES];
     (void)snprintf(text, sizeof text,
                    "%" PRIu64 " KiB, which binds all but root, and counts a buffer once for each "
-                   "NIC; " MEMLOCK_REMEDY,
+                   "NIC in use; " MEMLOCK_REMEDY,
                    memlock_limit() / 1024);
     if (status != COVEY_OK)
         sink->report(sink->arg, VERBS_FAULT, "memlock", covey_error());
@@ -77,18 +79,21 @@ static void report_memlock(const finding_sink *sink, const nic_set *nics)
 static covey_status probe_gpu(const nic_set *nics, covey_device device, char *text, size_t capacity)
 {
     region_set regions = {.nics = nics, .lock = PTHREAD_MUTEX_INITIALIZER};
-    covey_region memory = {sizeof memory, NULL, PROBE_BYTES, device, COVEY_WRITE, -1};
+    covey_region memory = {sizeof memory, NULL, TRIAL_BYTES, device, COVEY_WRITE, -1};
     COVEY_TRY(gpu_alloc(device, memory.bytes, &memory.data));
     region *probe;
     covey_status status = region_open(&regions, &memory, &probe);
     if (status == COVEY_OK) {
-        const uint32_t *distances = probe->local.distances;
+        uint32_t distances[NIC_MAX];
+        region_distances(probe, distances);
         size_t nearest = 0;
         for (size_t i = 1; i < nics->count; i++)
             nearest = distances[i] < distances[nearest] ? i : nearest;
-        (void)snprintf(text, capacity, "%s; nearest %s, %s%s%s", probe->path,
-                       nics->nics[nearest].name, distance_text(distances[nearest]),
-                       *probe->reason ? "; no dma-buf: " : "", probe->reason);
+        (void)snprintf(
+            text, capacity, "%s; nearest %s, %s%s%s", probe->path, nics->nics[nearest].name,
+            distance_text(distances[nearest] ? distances[nearest] - nics->nics[nearest].handicap
+                                             : 0),
+            *probe->reason ? "; no dma-buf: " : "", probe->reason);
         region_close(&regions, probe);
     }
     map_clear(&regions.shared);
@@ -124,7 +129,7 @@ bool verbs_diagnose(verbs_finding_fn *report, void *arg)
     }
     for (size_t i = 0; i < nics.count; i++)
         report_port(&sink, &nics.nics[i]);
-    bool usable = nic_set_keep_active(&nics, ports) == COVEY_OK;
+    bool usable = nic_set_describe(&nics, ports) == COVEY_OK;
     if (usable) {
         report_memlock(&sink, &nics);
         report_gpus(&sink, &nics);
@@ -140,7 +145,7 @@ covey_status verbs_probe_gpu(covey_device device, char *text, size_t capacity)
     nic_set nics;
     nic_port ports[NIC_MAX];
     COVEY_TRY(nic_set_open(&nics, NULL, NULL));
-    covey_status status = nic_set_keep_active(&nics, ports);
+    covey_status status = nic_set_describe(&nics, ports);
     if (status == COVEY_OK)
         status = probe_gpu(&nics, device, text, capacity);
     nic_set_close(&nics);

@@ -29,6 +29,28 @@ static gid_kind kind_of(const struct ibv_gid_entry *entry)
     return link_local ? GID_IPV6_LINK_LOCAL : GID_IPV6;
 }
 
+static bool is_address_of(const union ibv_gid *gid, const struct sockaddr *address)
+{
+    if (address && address->sa_family == AF_INET && is_ipv4(gid))
+        return memcmp(&((const struct sockaddr_in *)address)->sin_addr, gid->raw + IPV4_AT,
+                      sizeof(struct in_addr)) == 0;
+    return address && address->sa_family == AF_INET6 &&
+           memcmp(&((const struct sockaddr_in6 *)address)->sin6_addr, gid, sizeof *gid) == 0;
+}
+
+size_t gid_keep_own(struct ibv_gid_entry *table, size_t count, const struct ifaddrs *own)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        bool keeps = table[i].gid_type == IBV_GID_TYPE_IB;
+        for (const struct ifaddrs *each = own; each && !keeps; each = each->ifa_next)
+            keeps = is_address_of(&table[i].gid, each->ifa_addr);
+        if (keeps)
+            table[kept++] = table[i];
+    }
+    return kept ? kept : count;
+}
+
 gid_list gid_shortlist(const struct ibv_gid_entry *table, size_t count, int forced)
 {
     size_t present[GID_UNUSED + 1] = {0};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <covey/status.h>
+#include <ifaddrs.h>
 #include <infiniband/verbs.h>
 
 #define GID_LIST_MAX 8
@@ -29,6 +30,13 @@ typedef struct {
     gid_address entries[GID_LIST_MAX];
     size_t count;
 } gid_list;
+
+/*
+ * A RoCE port's table has the addresses of every network namespace that shares the NIC, and some
+ * drivers refuse those of another. Moves the entries that are among `own` to the front, and returns
+ * how many they are. If there is none, as in a container without the NIC's interface, it keeps all.
+ */
+size_t gid_keep_own(struct ibv_gid_entry *table, size_t count, const struct ifaddrs *own);
 
 /*
  * Shortlists a port's table, which may have holes, keeping some of every kind. With `forced` other

@@ -37,14 +37,18 @@ void lane_destroy(lane *self)
 /* The words have pages to themselves, because fork safety may withhold those from a child. */
 static covey_status create_replies(lane *self)
 {
-    size_t bytes = self->depth * sizeof(uint64_t);
+    size_t bytes = PROBE_BYTES + self->depth * sizeof(uint64_t);
     void *words = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (words == MAP_FAILED)
         return fail_no_memory();
-    self->replies = libibverbs.ibv_reg_mr_iova2(self->group->card->domain, words, bytes,
-                                                (uintptr_t)words, IBV_ACCESS_LOCAL_WRITE);
-    if (self->replies)
+    self->replies =
+        libibverbs.ibv_reg_mr_iova2(self->group->card->domain, words, bytes, (uintptr_t)words,
+                                    IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+    if (self->replies) {
+        self->offer.probe_address = (uintptr_t)words;
+        self->offer.probe_key = self->replies->rkey;
         return COVEY_OK;
+    }
     int error = errno;
     (void)munmap(words, bytes);
     return nic_fail_pinning(self->group->card, error, "register a lane's memory");
@@ -63,17 +67,22 @@ static covey_status create_queues(lane *self)
     if (error)
         return fail_errno(error, "%s cannot arm a completion queue", card->name);
 
-    /* No call tells how much a NIC can inline. */
-    for (int bytes = INLINE_BYTES; bytes >= 0 && !self->queue; bytes -= INLINE_BYTES) {
+    /* No call tells how much a NIC can inline, alone or together with its most ranges. */
+    int ranges = MAX(MIN(MIN(card->limits.max_sge, card->limits.max_sge_rd), MOST_GATHERED), 1);
+    const struct {
+        uint32_t ranges, inline_bytes;
+    } shapes[] = {{(uint32_t)ranges, INLINE_BYTES}, {(uint32_t)ranges, 0}, {1, 0}};
+    for (size_t i = 0; i < sizeof shapes / sizeof *shapes && !self->queue; i++) {
         struct ibv_qp_init_attr wanted = {
             .qp_context = self,
             .send_cq = self->completions,
             .recv_cq = self->completions,
-            .cap = {self->depth, 1, 1, 1, (uint32_t)bytes},
+            .cap = {self->depth, 1, shapes[i].ranges, 1, shapes[i].inline_bytes},
             .qp_type = IBV_QPT_RC,
         };
         self->queue = libibverbs.ibv_create_qp(card->domain, &wanted);
-        self->inline_bytes = (uint32_t)bytes;
+        self->inline_bytes = shapes[i].inline_bytes;
+        self->gathered = shapes[i].ranges;
     }
     return self->queue ? COVEY_OK : nic_fail_pinning(card, errno, "make a queue pair");
 }
@@ -100,6 +109,9 @@ static covey_status prepare(lane *self)
     if (error)
         return fail_errno(error, "%s cannot set up a queue pair", card->name);
     self->offer.queue_number = self->queue->qp_num;
+    if (strcasecmp(setting_text(SETTING_VERBS_ECE), "on") != 0 ||
+        libibverbs.ibv_query_ece(self->queue, &self->offer.ece) != 0)
+        self->offer.ece = (struct ibv_ece){0};
     /* Queue numbers are reused, and a packet of the last epoch must not fit this one. */
     COVEY_TRY(random_bytes(&self->offer.first_packet, sizeof self->offer.first_packet));
     self->offer.first_packet &= PACKET_NUMBER_MASK;
@@ -134,6 +146,16 @@ static uint8_t timeout_exponent(void)
     return exponent;
 }
 
+/*
+ * What the options mean is the vendor's secret, and both ends offer at once, so there is no round
+ * in which to reduce them. They are used where both NICs offer the same.
+ */
+static bool shares_ece(const lane *self, const lane_offer *peer)
+{
+    return peer->ece.options && peer->ece.options == self->offer.ece.options &&
+           peer->ece.vendor_id == self->offer.ece.vendor_id;
+}
+
 static covey_status join_peer(lane *self, const lane_offer *peer)
 {
     const nic *card = self->group->card;
@@ -154,10 +176,15 @@ static covey_status join_peer(lane *self, const lane_offer *peer)
         .retry_cnt = RETRIES,
     };
     COVEY_TRY(pairing_address(ours, &peer->port, self->pair->first, &path.ah_attr));
-    int error = libibverbs.ibv_modify_qp(self->queue, &path,
-                                         IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU |
-                                             IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                                             IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    struct ibv_ece ece = self->offer.ece;
+    int error = shares_ece(self, peer) ? libibverbs.ibv_set_ece(self->queue, &ece) : 0;
+    if (error)
+        return fail_errno(error, "%s refuses its own ECE options; set COVEY_VERBS_ECE=off",
+                          card->name);
+    error = libibverbs.ibv_modify_qp(self->queue, &path,
+                                     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                         IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+                                         IBV_QP_MIN_RNR_TIMER);
     if (error)
         return fail_errno(error,
                           "%s (GID %u) finds no way to the peer's %s; check the route between "
@@ -178,6 +205,9 @@ covey_status lane_connect(lane *self, const covey_parcel *offer)
     COVEY_TRY(join_peer(self, &peer));
     pthread_mutex_lock(&self->lock);
     memcpy(self->peer_name, peer.port.name, sizeof self->peer_name);
+    self->peer_probe_address = peer.probe_address;
+    self->peer_probe_key = peer.probe_key;
+    self->unordered = shares_ece(self, &peer);
     self->message_bytes = MIN(self->offer.port.message_bytes, peer.port.message_bytes);
     covey_status status = COVEY_OK;
     if (self->state == LANE_OPEN)

@@ -16,6 +16,12 @@
 
 #define LANE_WHY_BYTES 512
 
+/* A probe reads a whole packet of the largest MTU, since a switch may drop only those. */
+#define PROBE_BYTES 4096
+
+/* The most rows that one work request gathers. It is mlx5's limit. */
+#define MOST_GATHERED 30
+
 typedef enum {
     LANE_CLOSED,
     LANE_OPEN,
@@ -31,22 +37,26 @@ typedef struct {
     list_node lanes;      /* those that are not closed */
 } lane_group;
 
-typedef struct {
+typedef struct lane {
     /* Fixed for the life of the link. */
     const covey_pair *pair;
     uint32_t index;
     nic_pair nics;
     lane_group *group;
     list_node in_group;
+    struct lane *made_before; /* in the same link */
 
     pthread_mutex_t lock; /* guards the rest */
     queue_pair_state state;
     lane_offer offer;
     char peer_name[NIC_NAME_BYTES];
+    uint64_t peer_probe_address;
+    uint32_t peer_probe_key;
+    bool unordered; /* ECE options are on, under which a read may pass the writes before it */
     struct ibv_cq *completions;
     struct ibv_qp *queue;
-    struct ibv_mr *replies; /* a word for each slot, where atomics and flushes put their result */
-    uint32_t depth, inline_bytes, message_bytes;
+    struct ibv_mr *replies; /* PROBE_BYTES, then a word a slot for atomics' and flushes' results */
+    uint32_t depth, inline_bytes, message_bytes, gathered;
 
     /* Work requests are numbered from 1. A slot is free once a later request has completed. */
     uint64_t posted, signalled, completed;
@@ -81,6 +91,7 @@ typedef enum {
     LANE_WRITE,
     LANE_READ,
     LANE_ATOMIC,
+    LANE_PROBE,
 } lane_operation;
 
 /* Returns COVEY_PENDING if the batch's `done` will run. */

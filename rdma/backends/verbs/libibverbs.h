@@ -37,9 +37,11 @@
     X(ibv_modify_qp, "IBVERBS_1.1")                                                                \
     X(ibv_open_device, "IBVERBS_1.1")                                                              \
     X(ibv_query_device, "IBVERBS_1.1")                                                             \
+    X(ibv_query_ece, "IBVERBS_1.10")                                                               \
     X(ibv_query_port, "IBVERBS_1.1")                                                               \
     X(ibv_reg_dmabuf_mr, "IBVERBS_1.12")                                                           \
     X(ibv_reg_mr_iova2, "IBVERBS_1.8")                                                             \
+    X(ibv_set_ece, "IBVERBS_1.10")                                                                 \
     X(ibv_wc_status_str, "IBVERBS_1.1")
 
 typedef struct {

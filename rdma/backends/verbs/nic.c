@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -33,6 +34,41 @@ bool nic_is_wanted(const char *filter, const char *device, unsigned port)
         word += length;
     }
     return excluding;
+}
+
+/* sysfs writes the domain with four digits, and nvidia-smi with eight. False if it is no address.
+ */
+static bool pci_number(const char *text, const char **end, uint64_t *number)
+{
+    *number = 0;
+    for (const char *separator = "::.";; separator++) {
+        char *after;
+        *number = *number << 8 | strtoul(text, &after, 16);
+        *end = after;
+        if (after == text || !*separator || *after != *separator)
+            return after != text && !*separator;
+        text = after + 1;
+    }
+}
+
+covey_status nic_is_assigned(const char *assignments, const nic *self, const char *gpu,
+                             bool *assigned)
+{
+    uint64_t wanted = UINT64_MAX, given;
+    const char *at;
+    (void)pci_number(gpu, &at, &wanted);
+    *assigned = false;
+    for (at = assignments; *(at += strspn(at, ", "));) {
+        size_t length = pci_number(at, &at, &given) && *at == '=' ? strcspn(++at, ", ") : 0;
+        if (!length)
+            return fail(COVEY_INVALID,
+                        "COVEY_VERBS_GPU_NICS: \"%s\" is not a list such as 0001:00:00.0=mlx5_0",
+                        assignments);
+        *assigned |= given == wanted && strncmp(self->name, at, length) == 0 &&
+                     (self->name[length] == ':' || !self->name[length]);
+        at += length;
+    }
+    return COVEY_OK;
 }
 
 uint64_t memlock_limit(void)
@@ -118,11 +154,11 @@ static covey_status add_ports(nic_set *set, struct ibv_device *device, const cha
     return COVEY_OK;
 }
 
-/* Peers pair NICs by position, and the kernel lists them in no fixed order. */
-static int compare_devices(const void *a, const void *b)
+/* Peers pair NICs by position. Names follow the order of probing, so the slot counts first. */
+static int compare_nics(const void *a, const void *b)
 {
-    return strverscmp((*(struct ibv_device *const *)a)->name,
-                      (*(struct ibv_device *const *)b)->name);
+    const nic *left = a, *right = b;
+    return strcmp(left->location.path, right->location.path) ?: strverscmp(left->name, right->name);
 }
 
 covey_status nic_driver_check(void)
@@ -155,7 +191,6 @@ covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg)
                     "RDMAV_FORK_SAFE=1, or use Linux 5.12 or later",
                     fork_error);
     }
-    qsort(devices, (size_t)count, sizeof(struct ibv_device *), compare_devices);
 
     const char *filter = setting_text(SETTING_VERBS_DEVICES);
     char why[512];
@@ -170,6 +205,7 @@ covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg)
             skipped(arg, devices[i]->name, covey_error());
     }
     libibverbs.ibv_free_device_list(devices);
+    qsort(set->nics, set->count, sizeof *set->nics, compare_nics);
     return set->count ? COVEY_OK : fail(COVEY_UNAVAILABLE, "no RDMA device can be used: %s", why);
 }
 
@@ -179,19 +215,21 @@ void nic_set_close(nic_set *set)
         nic_close(&set->nics[--set->count]);
 }
 
-covey_status nic_set_keep_active(nic_set *set, nic_port ports[NIC_MAX])
+covey_status nic_set_describe(nic_set *set, nic_port ports[NIC_MAX])
 {
-    size_t kept = 0;
+    uint32_t fastest = 0;
+    bool any = false;
     for (size_t i = 0; i < set->count; i++) {
-        if (nic_query(&set->nics[i], &ports[kept]) == COVEY_OK) {
-            set->nics[kept++] = set->nics[i];
-            continue;
-        }
-        log_write(COVEY_LOG_INFO, "%s", covey_error());
-        nic_close(&set->nics[i]);
+        set->nics[i].active = nic_query(&set->nics[i], &ports[i]) == COVEY_OK;
+        any |= set->nics[i].active;
+        if (set->nics[i].active)
+            fastest = MAX(fastest, ports[i].megabits);
+        else
+            log_write(COVEY_LOG_INFO, "%s", covey_error());
     }
-    set->count = kept;
-    return kept ? COVEY_OK : fail(COVEY_UNAVAILABLE, "no RDMA port is usable: %s", covey_error());
+    for (size_t i = 0; i < set->count; i++)
+        set->nics[i].handicap = speed_handicap(ports[i].megabits, fastest);
+    return any ? COVEY_OK : fail(COVEY_UNAVAILABLE, "no RDMA port is usable: %s", covey_error());
 }
 
 static covey_status read_gids(const nic *self, int length, int forced, gid_list *gids)
@@ -206,6 +244,11 @@ static covey_status read_gids(const nic *self, int length, int forced, gid_list 
     for (ssize_t i = 0; i < filled; i++) {
         if (table[i].port_num == self->port && table[i].gid_index < GID_INDEX_LIMIT)
             table[count++] = table[i];
+    }
+    struct ifaddrs *own;
+    if (forced < 0 && getifaddrs(&own) == 0) {
+        count = gid_keep_own(table, count, own);
+        freeifaddrs(own);
     }
     *gids = gid_shortlist(table, count, forced);
     free(table);
@@ -231,6 +274,7 @@ covey_status nic_query(const nic *self, nic_port *port)
         .mtu = state.active_mtu,
         .message_bytes = state.max_msg_sz,
         .reads = (uint32_t)self->limits.max_qp_rd_atom,
+        .megabits = port_megabits(state.active_speed, state.active_width),
     };
     memcpy(port->name, self->name, sizeof port->name);
     if (!up)
@@ -238,6 +282,9 @@ covey_status nic_query(const nic *self, nic_port *port)
                     state.state == IBV_PORT_DOWN || ethernet
                         ? "check its cable, and that its interface is up"
                         : "start a subnet manager, such as opensm");
+    /* Such as Azure's front-end NIC, which is there beside the real ones. */
+    if (port->message_bytes < sizeof(uint64_t) || !port->reads)
+        return fail(COVEY_UNAVAILABLE, "%s does no RDMA reads, so it is left out", self->name);
     COVEY_TRY(read_gids(self, state.gid_tbl_len, forced, &port->gids));
     if (!port->gids.count && forced >= 0)
         return fail(COVEY_UNAVAILABLE, "%s has no GID %d: correct or unset COVEY_VERBS_GID_INDEX",

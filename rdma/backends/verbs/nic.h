@@ -15,7 +15,8 @@ typedef struct {
     enum ibv_mtu mtu;
     uint32_t message_bytes; /* the longest work request */
     uint32_t reads;         /* reads and atomics that it answers at once */
-    gid_list gids;
+    uint32_t megabits;      /* a second; 0 if unknown, and for a peer's port */
+    gid_list gids;          /* empty if the port cannot be used */
 } nic_port;
 
 typedef struct {
@@ -25,6 +26,8 @@ typedef struct {
     struct ibv_pd *domain;
     struct ibv_device_attr limits;
     bus_location location;
+    bool active;       /* these two are set by nic_set_describe() */
+    unsigned handicap; /* added to its distance from any memory, if the host has faster ports */
 } nic;
 
 typedef struct {
@@ -43,13 +46,20 @@ typedef void nic_skipped_fn(void *arg, const char *device, const char *why);
 covey_status nic_set_open(nic_set *set, nic_skipped_fn *skipped, void *arg);
 void nic_set_close(nic_set *set);
 
-/* Closes the ports that nic_query() refuses, and describes the rest. Fails if none is left. */
-covey_status nic_set_keep_active(nic_set *set, nic_port ports[NIC_MAX]);
+/*
+ * Describes every port, and fails if nic_query() refuses them all. One that it refuses keeps its
+ * place, so that the others still meet their counterparts at a peer.
+ */
+covey_status nic_set_describe(nic_set *set, nic_port ports[NIC_MAX]);
+
+/* Whether a value of COVEY_VERBS_GPU_NICS puts the port beside the GPU at a PCI address. */
+covey_status nic_is_assigned(const char *assignments, const nic *self, const char *gpu,
+                             bool *assigned);
 
 /* Loads libibverbs, or fails at once on a host with no RDMA driver. Opens no device. */
 covey_status nic_driver_check(void);
 
-/* Fails, with the remedy, if the port is down or has no address. */
+/* Fails, with the remedy, if the port is down, has no address, or has no RDMA reads. */
 covey_status nic_query(const nic *self, nic_port *port);
 
 /* The index of COVEY_VERBS_PKEY in the port's table. */

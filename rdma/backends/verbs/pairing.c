@@ -30,7 +30,7 @@ static reach reach_of(const nic_port *a, const nic_port *b)
 
 static void join(pairing_builder *self, size_t a, size_t b, bool rail)
 {
-    if (self->joined[a][b] || self->plan.count == COVEY_BACKEND_LANES)
+    if (self->joined[a][b])
         return;
     self->joined[a][b] = true;
     self->rails[0][a] += rail;
@@ -39,7 +39,7 @@ static void join(pairing_builder *self, size_t a, size_t b, bool rail)
 }
 
 /* A port's counterpart is on its subnet if any is; then the least busy, from its own position. */
-static void add_rail(pairing_builder *self, int side, size_t port, reach least)
+static size_t counterpart_of(const pairing_builder *self, int side, size_t port)
 {
     const unsigned *rails = self->rails[!side];
     size_t others = self->counts[!side], best = 0;
@@ -52,8 +52,23 @@ static void add_rail(pairing_builder *self, int side, size_t port, reach least)
             best_reach = found;
         }
     }
-    if (best_reach >= least)
-        join(self, side ? best : port, side ? port : best, true);
+    return best;
+}
+
+/* Ports that face each other go first, so that one whose counterpart is down shifts no other. */
+static void add_rails(pairing_builder *self, reach least)
+{
+    for (size_t port = 0; port < self->counts[0]; port++)
+        if (counterpart_of(self, 0, port) == port && self->between[port][port] >= least)
+            join(self, port, port, true);
+    for (int side = 0; side < 2; side++) {
+        for (size_t port = 0; port < self->counts[side]; port++) {
+            size_t other = counterpart_of(self, side, port);
+            size_t a = side ? other : port, b = side ? port : other;
+            if (!self->rails[side][port] && self->between[a][b] >= least)
+                join(self, a, b, true);
+        }
+    }
 }
 
 static pairing plan_from_first(const host_ports *first, const host_ports *second)
@@ -67,12 +82,7 @@ static pairing plan_from_first(const host_ports *first, const host_ports *second
                 least = REACH_ROUTED;
         }
     }
-    for (int side = 0; side < 2; side++) {
-        for (size_t port = 0; port < self.counts[side]; port++) {
-            if (!self.rails[side][port])
-                add_rail(&self, side, port, least);
-        }
-    }
+    add_rails(&self, least);
     pairing_mode mode = first->mode < second->mode ? first->mode : second->mode;
     reach crossing = mode == PAIRING_ALL ? least : REACH_SUBNET;
     for (size_t step = 0; mode != PAIRING_RAILS && step < second->count; step++) {
@@ -95,24 +105,10 @@ pairing pairing_plan(const host_ports *ours, const host_ports *theirs, bool firs
     return plan;
 }
 
-uint64_t pairing_nearest(const pairing *plan, uint64_t allowed, const uint32_t *ours,
-                         const uint32_t *theirs)
+uint32_t pairing_cost(nic_pair pair, const uint32_t *ours, const uint32_t *theirs)
 {
-    uint64_t nearest = 0, least = UINT64_MAX;
-    for (size_t i = 0; i < plan->count; i++) {
-        nic_pair pair = plan->pairs[i];
-        uint64_t here = ours[pair.ours], there = theirs[pair.theirs];
-        if (!(allowed >> i & 1) || here == DISTANCE_UNREACHABLE || there == DISTANCE_UNREACHABLE)
-            continue;
-        uint64_t cost = 2 * (here + there) + !pair.rail;
-        if (cost < least) {
-            least = cost;
-            nearest = 0;
-        }
-        if (cost == least)
-            nearest |= UINT64_C(1) << i;
-    }
-    return nearest;
+    uint64_t cost = 2 * ((uint64_t)ours[pair.ours] + theirs[pair.theirs]) + !pair.rail;
+    return cost < COVEY_LANE_UNUSABLE ? (uint32_t)cost : COVEY_LANE_UNUSABLE;
 }
 
 covey_status pairing_address(const nic_port *ours, const nic_port *theirs, bool first,

@@ -12,10 +12,13 @@ typedef enum {
     PAIRING_ALL,
 } pairing_mode;
 
+#define MOST_QUEUE_PAIRS (COVEY_BACKEND_COSTED_LANES / (NIC_MAX * NIC_MAX))
+
 typedef struct {
     nic_port ports[NIC_MAX];
     size_t count;
     pairing_mode mode;
+    uint32_t queue_pairs; /* between two NICs, up to MOST_QUEUE_PAIRS */
 } host_ports;
 
 /* A rail joins a NIC with its counterpart, which even a fabric of separate rails can carry. */
@@ -25,7 +28,7 @@ typedef struct {
 } nic_pair;
 
 typedef struct {
-    nic_pair pairs[COVEY_BACKEND_LANES]; /* the rails come first */
+    nic_pair pairs[NIC_MAX * NIC_MAX]; /* the rails come first */
     size_t count;
 } pairing;
 
@@ -35,9 +38,9 @@ pairing pairing_plan(const host_ports *ours, const host_ports *theirs, bool firs
 /* Stands for the distance of a NIC that cannot reach the memory. */
 #define DISTANCE_UNREACHABLE UINT32_MAX
 
-/* Of the lanes in `allowed`, those nearest to memory with these distances from each end's NICs. */
-uint64_t pairing_nearest(const pairing *plan, uint64_t allowed, const uint32_t *ours,
-                         const uint32_t *theirs);
+/* For memory with these distances from each end's NICs; COVEY_LANE_UNUSABLE if it is out of reach.
+ */
+uint32_t pairing_cost(nic_pair pair, const uint32_t *ours, const uint32_t *theirs);
 
 /* Fills the addresses, LID and GRH of `path`, which agree with those that the other end gets. */
 covey_status pairing_address(const nic_port *ours, const nic_port *theirs, bool first,

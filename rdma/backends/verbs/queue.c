@@ -5,6 +5,7 @@
 #include "rdma/gpu/memory.h"
 
 #include <stdio.h>
+#include <sys/param.h>
 
 /* Work requests for each doorbell, and completions for each poll. */
 #define BURST 32
@@ -33,32 +34,35 @@ static covey_batch *batch_of(batch_progress *progress)
 
 static uint64_t *reply_word(const lane *self, uint64_t number)
 {
-    return (uint64_t *)self->replies->addr + number % self->depth;
+    return (uint64_t *)((char *)self->replies->addr + PROBE_BYTES) + number % self->depth;
 }
 
-/* The next run of bytes that one request can carry. */
-static void describe_data(const lane *self, batch_progress *progress, struct ibv_send_wr *request)
+/* Bytes that lie together, under one key, at each end. */
+typedef struct {
+    struct ibv_sge here;
+    uint64_t there;
+    uint32_t remote_key;
+} byte_run;
+
+/* The batch's next run, of at most `most` bytes. */
+static byte_run run_peek(const lane *self, batch_progress *progress, uint64_t most)
 {
-    const covey_batch *batch = batch_of(progress);
-    const covey_piece *piece = &batch->pieces[progress->piece];
+    const covey_piece *piece = &batch_of(progress)->pieces[progress->piece];
     const region *local = piece->region;
     const remote_keys *remote = piece->remote;
     uint64_t here =
         (uintptr_t)piece->local + progress->row * piece->local_stride + progress->offset;
     uint64_t there =
         remote->address + piece->offset + progress->row * piece->remote_stride + progress->offset;
-    uint64_t bytes = piece->bytes - progress->offset;
-    bytes = bytes < self->message_bytes ? bytes : self->message_bytes;
+    uint64_t bytes = MIN(piece->bytes - progress->offset, most);
     uint32_t local_key = key_find(&local->local, self->nics.ours, here, &bytes);
-    request->wr.rdma.rkey = key_find(&remote->table, self->nics.theirs, there, &bytes);
-    request->wr.rdma.remote_addr = there;
-    *request->sg_list = (struct ibv_sge){here, (uint32_t)bytes, local_key};
-    request->opcode = progress->operation == LANE_WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-    /* Inlining copies with the CPU, which cannot read a GPU. */
-    if (progress->operation == LANE_WRITE && bytes <= self->inline_bytes &&
-        batch->local_device == COVEY_HOST)
-        request->send_flags = IBV_SEND_INLINE;
+    uint32_t remote_key = key_find(&remote->table, self->nics.theirs, there, &bytes);
+    return (byte_run){{here, (uint32_t)bytes, local_key}, there, remote_key};
+}
 
+static void run_pass(batch_progress *progress, uint64_t bytes)
+{
+    const covey_piece *piece = &batch_of(progress)->pieces[progress->piece];
     progress->offset += bytes;
     if (progress->offset < piece->bytes)
         return;
@@ -67,6 +71,32 @@ static void describe_data(const lane *self, batch_progress *progress, struct ibv
         progress->row = 0;
         progress->piece++;
     }
+}
+
+/* A request has one range at the peer, and may gather it from, or scatter it to, several here. */
+static void describe_data(const lane *self, batch_progress *progress, struct ibv_send_wr *request)
+{
+    const covey_batch *batch = batch_of(progress);
+    uint64_t bytes = 0;
+    for (request->num_sge = 0; (uint32_t)request->num_sge < self->gathered &&
+                               progress->piece < batch->count && bytes < self->message_bytes;) {
+        byte_run next = run_peek(self, progress, self->message_bytes - bytes);
+        if (!bytes) {
+            request->wr.rdma.remote_addr = next.there;
+            request->wr.rdma.rkey = next.remote_key;
+        } else if (next.there != request->wr.rdma.remote_addr + bytes ||
+                   next.remote_key != request->wr.rdma.rkey) {
+            break;
+        }
+        request->sg_list[request->num_sge++] = next.here;
+        bytes += next.here.length;
+        run_pass(progress, next.here.length);
+    }
+    request->opcode = progress->operation == LANE_WRITE ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+    /* Inlining copies with the CPU, which cannot read a GPU. */
+    if (progress->operation == LANE_WRITE && bytes <= self->inline_bytes &&
+        batch->local_device == COVEY_HOST)
+        request->send_flags = IBV_SEND_INLINE;
 }
 
 /*
@@ -102,6 +132,22 @@ static void describe_atomic(const lane *self, const covey_batch *batch, struct i
                                          sizeof(uint64_t), self->replies->lkey};
 }
 
+static void describe_probe(const lane *self, struct ibv_send_wr *request)
+{
+    request->opcode = IBV_WR_RDMA_READ;
+    request->wr.rdma.remote_addr = self->peer_probe_address;
+    request->wr.rdma.rkey = self->peer_probe_key;
+    *request->sg_list = (struct ibv_sge){
+        (uintptr_t)self->replies->addr, MIN(PROBE_BYTES, self->message_bytes), self->replies->lkey};
+}
+
+/* Whether the batch's flush is next, and must wait until the writes before it have completed. */
+static bool flush_must_follow(const lane *self, batch_progress *progress)
+{
+    return self->unordered && progress->operation == LANE_WRITE &&
+           progress->piece == batch_of(progress)->count;
+}
+
 /* Takes a slot for the first waiting batch's next request. */
 static void describe_next(lane *self, struct ibv_send_wr *request)
 {
@@ -111,6 +157,8 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
     request->wr_id = ++self->posted;
     if (progress->operation == LANE_ATOMIC) {
         describe_atomic(self, batch, request);
+    } else if (progress->operation == LANE_PROBE) {
+        describe_probe(self, request);
     } else if (progress->piece == batch->count) {
         describe_flush(self, batch, request);
     } else {
@@ -118,7 +166,8 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
         last = progress->operation == LANE_READ && progress->piece == batch->count;
     }
     /* A full queue must hold a signalled request, or its slots would never come back. */
-    if (last || self->posted - self->signalled >= self->depth / 4) {
+    if (last || flush_must_follow(self, progress) ||
+        self->posted - self->signalled >= self->depth / 4) {
         request->send_flags |= IBV_SEND_SIGNALED;
         self->signalled = self->posted;
     }
@@ -131,7 +180,9 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
 
 static bool can_post(const lane *self)
 {
-    return !list_empty(&self->waiting) && self->posted - self->completed < self->depth;
+    return !list_empty(&self->waiting) && self->posted - self->completed < self->depth &&
+           (self->completed == self->posted ||
+            !flush_must_follow(self, progress_of(self->waiting.next)));
 }
 
 /* Returns whether it broke the lane. */
@@ -139,11 +190,11 @@ static bool post_waiting(lane *self)
 {
     while (self->state == LANE_READY && can_post(self)) {
         struct ibv_send_wr requests[BURST], *refused;
-        struct ibv_sge ranges[BURST];
+        struct ibv_sge ranges[BURST][MOST_GATHERED];
         size_t count = 0;
         for (; count < BURST && can_post(self); count++) {
             requests[count] = (struct ibv_send_wr){
-                .next = &requests[count + 1], .sg_list = &ranges[count], .num_sge = 1};
+                .next = &requests[count + 1], .sg_list = ranges[count], .num_sge = 1};
             describe_next(self, &requests[count]);
         }
         requests[count - 1].next = NULL;
@@ -189,8 +240,8 @@ static bool take_error(lane *self, const struct ibv_wc *completion)
     const char *hint = "";
     switch (completion->status) {
     case IBV_WC_RETRY_EXC_ERR:
-        hint = "; the peer is gone or the path is down (check the link, the MTU along it, "
-               "COVEY_VERBS_GID_INDEX and COVEY_VERBS_PAIRS)";
+        hint = "; the peer is gone or the path is down (check the link, the MTU along it, filters "
+               "on UDP port 4791, and COVEY_VERBS_GID_INDEX)";
         break;
     case IBV_WC_REM_ACCESS_ERR:
         verdict = COVEY_STALE;

@@ -5,6 +5,7 @@
 #include "rdma/backends/verbs/pairing.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 /* A registration is cut where a NIC's max_mr_size demands it, in segments that count from a page.
  */
@@ -30,10 +31,14 @@ static inline uint32_t key_find(const nic_keys *table, size_t nic_index, uint64_
 
 typedef struct {
     nic_keys local;
-    struct ibv_mr **registered; /* laid out as the keys are; NULL where a NIC refused */
+    struct ibv_mr **registered; /* laid out as the keys are */
+    _Atomic uint32_t nics;      /* a bit for each NIC that has it; its store publishes those keys */
+    pthread_mutex_t lock;       /* held to register it */
     char *data;
     uint64_t bytes;
-    bool writable;
+    covey_device device;
+    unsigned access;
+    bool writable, by_dmabuf;
     const char *path; /* "dma-buf" or "peermem"; NULL for host memory */
     char reason[256]; /* why not a better path */
 
@@ -48,9 +53,18 @@ typedef struct {
     id_map shared; /* by GPU allocation */
 } region_set;
 
-/* For GPU memory, failure is the reason to stage. The region may be larger than `memory`. */
+/*
+ * Registers memory with the NICs nearest to it. For GPU memory, failure is the reason to stage. The
+ * region may be larger than `memory`.
+ */
 covey_status region_open(region_set *set, const covey_region *memory, region **opened);
 void region_close(region_set *set, region *self);
+
+/* Registers it with the other NICs too, as far as they take it. */
+covey_status region_widen(const region_set *set, region *self);
+
+/* From each NIC; DISTANCE_UNREACHABLE from those that it is not registered with. */
+void region_distances(const region *self, uint32_t distances[NIC_MAX]);
 
 /* A peer's buffer. */
 typedef struct {

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define MEMORY_SAMPLES 8
+#define DISTANCE_OF_HALF_SPEED 48
 
 /* The number at `position` in a file of numbers, or -1. */
 static long read_number(const char *path, int position)
@@ -107,6 +108,24 @@ unsigned location_distance(const char *sysfs, const bus_location *a, const bus_l
     (void)snprintf(file, sizeof file, "%s/devices/system/node/node%d/distance", sysfs, a->node);
     long between = read_number(file, b->node);
     return DISTANCE_SOCKETS + (between > 0 && between < 256 ? (unsigned)between : 0);
+}
+
+uint32_t port_megabits(unsigned speed, unsigned width)
+{
+    /* Each code is one bit: SDR, DDR, QDR, FDR10, FDR, EDR, HDR, NDR; and the count of lanes. */
+    static const uint32_t speeds[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
+    static const uint32_t widths[] = {1, 4, 8, 12, 2};
+    if (!speed || speed > 128 || !width || width > 16)
+        return 0;
+    return speeds[__builtin_ctz(speed)] * widths[__builtin_ctz(width)];
+}
+
+unsigned speed_handicap(uint32_t megabits, uint32_t fastest)
+{
+    unsigned handicap = 0;
+    for (uint64_t speed = megabits; speed && 2 * speed <= fastest; speed *= 2)
+        handicap += DISTANCE_OF_HALF_SPEED;
+    return handicap;
 }
 
 const char *distance_text(unsigned distance)

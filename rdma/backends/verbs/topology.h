@@ -27,5 +27,15 @@ bus_location location_of_memory(const void *data, uint64_t bytes);
 
 unsigned location_distance(const char *sysfs, const bus_location *a, const bus_location *b);
 
+/* From the codes in a port's attributes; 0 for codes that are not known. */
+uint32_t port_megabits(unsigned speed, unsigned width);
+
+/*
+ * What a port adds to its distances for being slower than the host's fastest. One of half the speed
+ * behind a GPU's switch still beats a fast one through the CPU. One of a quarter does not, and one
+ * of a sixteenth loses even to the other socket's.
+ */
+unsigned speed_handicap(uint32_t megabits, uint32_t fastest);
+
 /* Such as "behind one PCI switch". Static text. */
 const char *distance_text(unsigned distance);

@@ -7,6 +7,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* A port's message, with the room for its parts. */
 typedef struct {
@@ -86,17 +87,21 @@ covey_status greeting_write(const host_ports *host, covey_parcel *parcel)
     message.n_ports = host->count;
     message.ports = pointers;
     message.pairing = host->mode;
+    message.queue_pairs = host->queue_pairs;
     return parcel_pack(parcel, &message.base);
 }
 
 static covey_status greeting_take(const Wire__VerbsGreeting *message, host_ports *host)
 {
-    if (!message->n_ports || message->n_ports > NIC_MAX)
+    if (!message->n_ports || message->n_ports > NIC_MAX || !message->queue_pairs)
         return malformed();
     host->count = message->n_ports;
     host->mode = message->pairing < PAIRING_ALL ? message->pairing : PAIRING_ALL;
+    host->queue_pairs = MIN(message->queue_pairs, MOST_QUEUE_PAIRS);
+    /* One odd port must not cost the host its others. */
     for (size_t i = 0; i < host->count; i++)
-        COVEY_TRY(port_read(message->ports[i], &host->ports[i]));
+        if (port_read(message->ports[i], &host->ports[i]) != COVEY_OK)
+            host->ports[i] = (nic_port){0};
     return COVEY_OK;
 }
 
@@ -119,6 +124,10 @@ covey_status offer_write(const lane_offer *offer, covey_parcel *parcel)
     message.port = port_write(&offer->port, &port);
     message.queue_number = offer->queue_number;
     message.first_packet = offer->first_packet;
+    message.probe_address = offer->probe_address;
+    message.probe_key = offer->probe_key;
+    message.ece_vendor = offer->ece.vendor_id;
+    message.ece_options = offer->ece.options;
     return parcel_pack(parcel, &message.base);
 }
 
@@ -131,6 +140,9 @@ covey_status offer_read(const covey_parcel *parcel, lane_offer *offer)
     if (status == COVEY_OK) {
         offer->queue_number = message->queue_number;
         offer->first_packet = message->first_packet;
+        offer->probe_address = message->probe_address;
+        offer->probe_key = message->probe_key;
+        offer->ece = (struct ibv_ece){message->ece_vendor, message->ece_options, 0};
         status = port_read(message->port, &offer->port);
     }
     arena_clear(&memory);
@@ -140,19 +152,22 @@ covey_status offer_read(const covey_parcel *parcel, lane_offer *offer)
 covey_status keys_write(const region *self, const nic_set *nics, const void *data,
                         covey_parcel *parcel)
 {
+    uint32_t distances[NIC_MAX];
+    region_distances(self, distances);
     Wire__VerbsKeys message = WIRE__VERBS_KEYS__INIT;
     message.address = (uintptr_t)data;
     message.origin = self->local.origin;
     message.segment_bytes = self->local.segment_bytes;
     message.n_distances = nics->count;
-    message.distances = (uint32_t *)self->local.distances;
+    message.distances = distances;
     message.atomic_ports = region_atomic_nics(self, nics);
     message.n_keys = nics->count * self->local.segments;
     message.keys = calloc(message.n_keys, sizeof *message.keys);
     if (!message.keys)
         return fail_no_memory();
     for (size_t i = 0; i < message.n_keys; i++)
-        message.keys[i] = self->registered[i] ? self->registered[i]->rkey : 0;
+        if (distances[i / self->local.segments] != DISTANCE_UNREACHABLE)
+            message.keys[i] = self->registered[i]->rkey;
     covey_status status = parcel_pack(parcel, &message.base);
     free(message.keys);
     return status;

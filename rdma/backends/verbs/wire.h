@@ -8,6 +8,9 @@ typedef struct {
     nic_port port;
     uint32_t queue_number;
     uint32_t first_packet;
+    uint64_t probe_address;
+    uint32_t probe_key;
+    struct ibv_ece ece; /* all zero if the NIC offers no options */
 } lane_offer;
 
 covey_status greeting_write(const host_ports *host, covey_parcel *parcel);
