@@ -6,7 +6,6 @@
 #include "rdma/collective/reduce.h"
 
 #include "base/status.h"
-#include "rdma/gpu/driver.h"
 #include "rdma/gpu/slot.h"
 
 #include <sys/param.h>
@@ -143,9 +142,9 @@ static covey_status reduce_launch(gpu_task *task, gpu_slot *slot)
     reduce_job *job = &CONTAINER_OF(task, reduce_task, task)->job;
     void *arguments[] = {job};
     task->progress.piece = 1;
-    return DRIVER(cuLaunchKernel, slot->reduce_kernel,
-                  (unsigned)MIN(howmany(job->count, KERNEL_THREADS), MOST_BLOCKS), 1, 1,
-                  KERNEL_THREADS, 1, 1, 0, slot->stream, arguments, NULL);
+    return slot_run(slot, slot->reduce_kernel,
+                    (unsigned)MIN(howmany(job->count, KERNEL_THREADS), MOST_BLOCKS), KERNEL_THREADS,
+                    arguments);
 }
 
 covey_status reduce_on_gpu(covey_device device, const reduce_job *job)

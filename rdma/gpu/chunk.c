@@ -1,6 +1,7 @@
 #include "rdma/gpu/chunk.h"
 
 #include "rdma/gpu/driver.h"
+#include "rdma/gpu/peer.h"
 
 #include <string.h>
 #include <sys/param.h>
@@ -20,10 +21,21 @@ static const struct chunk_rule {
 } rules[] = {
     [GPU_ENDS_PINNED] = {64 * MIB, 256 * KIB, 0, false},
     [GPU_ENDS_NEAR] = {1024 * MIB, 64 * MIB, 0, false},
-    [GPU_ENDS_FAR] = {64 * MIB, 0, 256 * KIB, true},
+    [GPU_ENDS_FAR] = {.bytes = 64 * MIB},
     [GPU_ENDS_FROM_PAGEABLE] = {SLOT_BOUNCE_BYTES, 256 * KIB, 0, true},
     [GPU_ENDS_TO_PAGEABLE] = {SLOT_BOUNCE_BYTES, 256 * KIB, 0, true},
 };
+
+/* The most rows in a chunk that no kernel can move, and that so takes a call for each. */
+#define ENGINE_ROWS 256
+
+static struct chunk_rule rule_for(const gpu_task *task, const gpu_slot *slot)
+{
+    struct chunk_rule rule = rules[task->ends];
+    if (task->ends != GPU_ENDS_FAR && slot->load_error->status == COVEY_OK)
+        return rule;
+    return (struct chunk_rule){rule.bytes, 0, rule.bytes / ENGINE_ROWS, true};
+}
 
 typedef struct {
     gpu_task *task;
@@ -118,6 +130,10 @@ static void bounce(chunk *work, kernel_segment *segment)
 
 static covey_status engine_copy(const chunk *work, const kernel_segment *segment)
 {
+    const gpu_task *task = work->task;
+    if (task->to_device != COVEY_HOST && task->from_device != COVEY_HOST)
+        return peer_copy(segment->to, task->to_device, segment->from, task->from_device,
+                         segment->bytes, work->slot->stream);
     return DRIVER(cuMemcpyAsync, segment->to, segment->from, segment->bytes, work->slot->stream);
 }
 
@@ -157,16 +173,15 @@ static covey_status kernel_launch(chunk *work)
     void *segments = slot->device_table + before;
     void *arguments[] = {&segments, &work->count, &work->tiles};
     unsigned blocks = howmany(work->tiles, KERNEL_THREADS / KERNEL_WARP);
-    return DRIVER(cuLaunchKernel, slot->copy_kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0,
-                  slot->stream, arguments, NULL);
+    return slot_run(slot, slot->copy_kernel, blocks, KERNEL_THREADS, arguments);
 }
 
 covey_status chunk_launch(gpu_task *task, gpu_slot *slot)
 {
-    const struct chunk_rule *rule = &rules[task->ends];
+    const struct chunk_rule rule = rule_for(task, slot);
     size_t first_page = task->progress.page;
     size_t page_count = task->to_pages ? MIN(task->page_count - first_page, SLOT_PAGES) : 0;
-    size_t listed = rule->row_by_row ? 0 : page_count;
+    size_t listed = rule.row_by_row ? 0 : page_count;
     kernel_page *pages = (kernel_page *)slot->table;
     for (size_t i = 0; i < listed; i++)
         pages[i] = (kernel_page){task->to_pages[first_page + i], task->from_pages[first_page + i]};
@@ -174,8 +189,8 @@ covey_status chunk_launch(gpu_task *task, gpu_slot *slot)
     chunk work = {
         .task = task,
         .slot = slot,
-        .rule = rule,
-        .room = rule->bytes,
+        .rule = &rule,
+        .room = rule.bytes,
         .page_count = page_count,
         .segments = (kernel_segment *)(pages + listed),
         .bounce = slot->bounce,

@@ -114,6 +114,11 @@ covey_status driver_device(covey_device device, int *handle)
     return DRIVER(cuDeviceGet, handle, device - COVEY_GPU(0));
 }
 
+int driver_device_count(void)
+{
+    return state.device_count;
+}
+
 int driver_attribute(int handle, int attribute)
 {
     int value = 0;

@@ -30,6 +30,9 @@ bool driver_is_loaded(void);
 /* Starts the driver and checks `device`. `handle` is its CUdevice. */
 covey_status driver_device(covey_device device, int *handle);
 
+/* How many GPUs the process sees, once the driver has started. */
+int driver_device_count(void);
+
 /* 0 where the driver does not know the attribute. */
 int driver_attribute(int handle, int attribute);
 

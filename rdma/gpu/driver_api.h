@@ -18,6 +18,7 @@
     CONSTANT(NO_PEER_ACCESS, 217, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)                              \
     CONSTANT(INVALID_HANDLE, 400, CUDA_ERROR_INVALID_HANDLE)                                       \
     CONSTANT(NOT_READY, 600, CUDA_ERROR_NOT_READY)                                                 \
+    CONSTANT(PEER_ALREADY_ENABLED, 704, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)                    \
     CONSTANT(ALREADY_REGISTERED, 712, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)                   \
     CONSTANT(NOT_SUPPORTED, 801, CUDA_ERROR_NOT_SUPPORTED)                                         \
     CONSTANT(CAPTURE_IMPLICIT, 906, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)                            \
@@ -31,6 +32,7 @@
     CONSTANT(DEVICE_WRITE_ORDERING, 118, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)      \
     CONSTANT(DEVICE_DMABUF, 124, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)                            \
     CONSTANT(POINTER_TYPE, 2, CU_POINTER_ATTRIBUTE_MEMORY_TYPE)                                    \
+    CONSTANT(POINTER_FOR_KERNELS, 3, CU_POINTER_ATTRIBUTE_DEVICE_POINTER)                          \
     CONSTANT(POINTER_SYNC_MEMOPS, 6, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)                             \
     CONSTANT(POINTER_ID, 7, CU_POINTER_ATTRIBUTE_BUFFER_ID)                                        \
     CONSTANT(POINTER_MANAGED, 8, CU_POINTER_ATTRIBUTE_IS_MANAGED)                                  \
@@ -46,6 +48,7 @@
     CONSTANT(VMM_PINNED, 1, CU_MEM_ALLOCATION_TYPE_PINNED)                                         \
     CONSTANT(VMM_ON_DEVICE, 1, CU_MEM_LOCATION_TYPE_DEVICE)                                        \
     CONSTANT(VMM_FD, 1, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)                                  \
+    CONSTANT(VMM_FABRIC, 8, CU_MEM_HANDLE_TYPE_FABRIC)                                             \
     CONSTANT(VMM_READ_WRITE, 3, CU_MEM_ACCESS_FLAGS_PROT_READWRITE)                                \
     CONSTANT(RANGE_DMABUF, 1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)                                 \
     CONSTANT(IPC_ENABLE_PEERS, 1, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)                              \
@@ -77,6 +80,10 @@ typedef struct {
     int location_type, location_id, flags;
 } driver_access;
 
+typedef struct {
+    int type, id;
+} driver_location;
+
 typedef unsigned long long driver_word;
 
 /* CALL(name, the symbol's version suffix, parameters...). Each returns a CUresult. */
@@ -91,10 +98,12 @@ typedef unsigned long long driver_word;
     CALL(cuDeviceGetPCIBusId, , char *, int, int)                                                  \
     CALL(cuDeviceGetAttribute, , int *, int, int)                                                  \
     CALL(cuDeviceTotalMem, _v2, size_t *, int)                                                     \
+    CALL(cuDeviceCanAccessPeer, , int *, int, int)                                                 \
     CALL(cuDevicePrimaryCtxRetain, , void **, int)                                                 \
     CALL(cuCtxPushCurrent, _v2, void *)                                                            \
     CALL(cuCtxPopCurrent, _v2, void **)                                                            \
     CALL(cuCtxGetCurrent, , void **)                                                               \
+    CALL(cuCtxEnablePeerAccess, , void *, unsigned)                                                \
     CALL(cuCtxSynchronize, , void)                                                                 \
     CALL(cuCtxGetStreamPriorityRange, , int *, int *)                                              \
     CALL(cuMemGetInfo, _v2, size_t *, size_t *)                                                    \
@@ -116,7 +125,9 @@ typedef unsigned long long driver_word;
     CALL(cuMemMap, , void *, size_t, size_t, driver_word, driver_word)                             \
     CALL(cuMemUnmap, , void *, size_t)                                                             \
     CALL(cuMemSetAccess, , void *, size_t, const driver_access *, size_t)                          \
+    CALL(cuMemGetAccess, , driver_word *, const driver_location *, const void *)                   \
     CALL(cuMemRetainAllocationHandle, , driver_word *, const void *)                               \
+    CALL(cuMemGetAllocationPropertiesFromHandle, , driver_chunk_properties *, driver_word)         \
     CALL(cuMemExportToShareableHandle, , void *, driver_word, int, driver_word)                    \
     CALL(cuMemImportFromShareableHandle, , driver_word *, size_t, int)                             \
     CALL(cuMemGetHandleForAddressRange, , void *, const void *, size_t, int, driver_word)          \
@@ -125,6 +136,7 @@ typedef unsigned long long driver_word;
     CALL(cuIpcOpenMemHandle, _v2, void **, driver_ipc_handle, unsigned)                            \
     CALL(cuIpcCloseMemHandle, , void *)                                                            \
     CALL(cuMemcpyAsync, , void *, const void *, size_t, void *)                                    \
+    CALL(cuMemcpyPeerAsync, , void *, void *, const void *, void *, size_t, void *)                \
     CALL(cuMemsetD8Async, , void *, unsigned char, size_t, void *)                                 \
     CALL(cuStreamCreateWithPriority, , void **, unsigned, int)                                     \
     CALL(cuStreamDestroy, _v2, void *)                                                             \

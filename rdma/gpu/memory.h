@@ -119,7 +119,8 @@ typedef struct gpu_task {
     covey_device device;
 
     gpu_ends ends;
-    const gpu_piece *pieces; /* or NULL, and `piece_at` makes them */
+    covey_device to_device, from_device; /* for GPU_ENDS_FAR: the GPU that each end is mapped for */
+    const gpu_piece *pieces;             /* or NULL, and `piece_at` makes them */
     void (*piece_at)(const struct gpu_task *task, size_t index, gpu_piece *piece);
     size_t count;
 

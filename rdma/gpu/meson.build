@@ -23,6 +23,7 @@ sources += files(
   'task.c',
   'memory.c',
   'order.c',
+  'peer.c',
   'pointer.c',
   'queue.c',
   'slot.c',

@@ -1,5 +1,6 @@
 #include "rdma/gpu/slot.h"
 
+#include "base/log.h"
 #include "base/thread.h"
 #include "rdma/gpu/driver.h"
 
@@ -18,6 +19,7 @@ static const void *const kernel_image; /* never loaded, since the driver does no
 
 typedef struct {
     void *module;
+    kept_error load_error;
     gpu_slot slots[SLOT_COUNT];
     copy_back copy_backs[SLOT_COUNT][SLOT_SEGMENTS];
     small_lock lock;
@@ -45,16 +47,50 @@ static covey_status kernel_load(void *module, const char *name, void **kernel)
     return DRIVER(cuFuncGetAttribute, &threads, DRIVER_FUNCTION_MAX_THREADS, *kernel);
 }
 
-/* Fills in what an earlier attempt left out. */
-static covey_status slot_complete(gpu_slot *slot, void *module)
+static covey_status kernels_load(slot_pool *pool, gpu_slot *slot)
 {
-    int least, greatest;
+    if (!pool->module)
+        COVEY_TRY(DRIVER(cuModuleLoadData, &pool->module, kernel_image));
+    void *module = pool->module;
     COVEY_TRY(kernel_load(module, "covey_copy", &slot->copy_kernel));
     COVEY_TRY(kernel_load(module, "covey_sweep", &slot->sweep_kernel));
     COVEY_TRY(kernel_load(module, "covey_record", &slot->record_kernel));
     COVEY_TRY(kernel_load(module, "covey_patch", &slot->patch_kernel));
     COVEY_TRY(kernel_load(module, "covey_reduce", &slot->reduce_kernel));
-    COVEY_TRY(kernel_load(module, "covey_atomic", &slot->atomic_kernel));
+    return kernel_load(module, "covey_atomic", &slot->atomic_kernel);
+}
+
+/* A lack of memory may pass, so it fails this attempt. Any other failure is kept for slot_run(). */
+static covey_status kernels_try(slot_pool *pool, gpu_slot *slot)
+{
+    static bool warned; /* under `devices.lock`; a host's GPUs mostly fail for one reason */
+    int32_t ordinal = slot->device - COVEY_GPU(0);
+    covey_status status = kernels_load(pool, slot);
+    if (status == COVEY_OK)
+        return COVEY_OK;
+    if (status == COVEY_NO_MEMORY)
+        return fail(status, "GPU %d has no room for Covey's kernels: %s", ordinal, covey_error());
+    kept_set(
+        &pool->load_error, COVEY_UNAVAILABLE,
+        "GPU %d cannot load Covey's kernels: %s. They need compute capability 7.5 and a driver "
+        "as new as the CUDA Toolkit that built them: update the driver, or build Covey with "
+        "an older toolkit and this GPU in -Dgpu_architectures",
+        ordinal, covey_error());
+    if (!warned)
+        log_write(COVEY_LOG_WARNING,
+                  "short GPU copies will be slow, and atomics, casts, digests, patches and "
+                  "reductions will fail, because %s",
+                  kept_text(&pool->load_error));
+    warned = true;
+    return COVEY_OK;
+}
+
+/* Fills in what an earlier attempt left out. */
+static covey_status slot_complete(slot_pool *pool, gpu_slot *slot)
+{
+    int least, greatest;
+    if (pool->load_error.status == COVEY_OK)
+        COVEY_TRY(kernels_try(pool, slot));
     COVEY_TRY(DRIVER(cuCtxGetStreamPriorityRange, &least, &greatest));
     if (!slot->stream)
         COVEY_TRY(DRIVER(cuStreamCreateWithPriority, &slot->stream, DRIVER_STREAM_NON_BLOCKING,
@@ -73,15 +109,11 @@ static covey_status pool_complete(covey_device device)
     if (!*place && !(*place = calloc(1, sizeof **place)))
         return fail_no_memory();
     slot_pool *pool = *place;
-    if (!pool->module && DRIVER(cuModuleLoadData, &pool->module, kernel_image) != COVEY_OK)
-        return fail(COVEY_UNAVAILABLE,
-                    "GPU %d cannot load Covey's kernels, which need compute capability 7.5 and a "
-                    "driver as new as the CUDA Toolkit that built them: %s",
-                    device - COVEY_GPU(0), covey_error());
     for (size_t i = 0; i < SLOT_COUNT; i++) {
         pool->slots[i].device = device;
         pool->slots[i].copy_backs = pool->copy_backs[i];
-        COVEY_TRY(slot_complete(&pool->slots[i], pool->module));
+        pool->slots[i].load_error = &pool->load_error;
+        COVEY_TRY(slot_complete(pool, &pool->slots[i]));
         pool->idle[i] = &pool->slots[i];
     }
     pool->idle_count = SLOT_COUNT;
@@ -123,4 +155,12 @@ void slot_give(gpu_slot *slot)
     lock_take(&pool->lock);
     pool->idle[pool->idle_count++] = slot;
     lock_drop(&pool->lock);
+}
+
+covey_status slot_run(const gpu_slot *slot, void *kernel, unsigned blocks, unsigned threads,
+                      void **arguments)
+{
+    COVEY_TRY(kept_raise(slot->load_error));
+    return DRIVER(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, slot->stream, arguments,
+                  NULL);
 }

@@ -4,6 +4,8 @@
  * Loading kernels and freeing memory wait for every running kernel, and a program's kernel may be
  * spinning until a transfer ends. So a GPU's slots are made once, before its first transfer, are
  * shared by the process's transports, and are never freed.
+ *
+ * Where the driver cannot load the kernels, the slots still serve the copy engine.
  */
 #pragma once
 
@@ -29,6 +31,7 @@ typedef struct gpu_slot {
     covey_device device;
     void *stream;
     void *copy_kernel, *atomic_kernel, *sweep_kernel, *record_kernel, *patch_kernel, *reduce_kernel;
+    const kept_error *load_error; /* unless this is COVEY_OK, none of the kernels may run */
     char *table; /* pinned: pages and then segments, a patch's chunks, or an atomic's result */
     char *device_table; /* where the kernel reads them */
     char *bounce;       /* pinned */
@@ -45,3 +48,7 @@ covey_device slots_device_in_use(covey_device preferred);
 /* An idle slot of a prepared device, if more than `spare` are; else NULL. */
 gpu_slot *slot_take(covey_device device, size_t spare);
 void slot_give(gpu_slot *slot);
+
+/* Queues one of the slot's kernels in its stream, or says why they did not load. */
+covey_status slot_run(const gpu_slot *slot, void *kernel, unsigned blocks, unsigned threads,
+                      void **arguments);

@@ -3,6 +3,7 @@
 
 #include "rdma/gpu/driver.h"
 #include "rdma/gpu/order.h"
+#include "rdma/gpu/peer.h"
 #include "rdma/gpu/pointer.h"
 
 #include <stdatomic.h>
@@ -94,6 +95,18 @@ static covey_status blocking_stream(covey_device device, void **stream)
     return COVEY_OK;
 }
 
+/* In the scope of `device`, which holds an end. If `from` is on another GPU, that end is `to`. */
+static covey_status copy_queue(covey_device device, void *to, const void *from, uint64_t bytes,
+                               void *stream)
+{
+    covey_cuda_pointer_info source = {0};
+    if (driver_device_count() > 1)
+        COVEY_TRY(pointer_look(from, &source));
+    if (source.device != COVEY_HOST && source.device != device && !peer_reach(device, from, bytes))
+        return peer_copy(to, device, from, source.device, bytes, stream);
+    return DRIVER(cuMemcpyAsync, to, from, bytes, stream);
+}
+
 covey_status covey_cuda_copy(void *to, const void *from, uint64_t bytes)
 {
     if (!bytes)
@@ -112,7 +125,7 @@ covey_status covey_cuda_copy(void *to, const void *from, uint64_t bytes)
     ENTER_DEVICE(info.device);
     void *stream;
     COVEY_TRY(blocking_stream(info.device, &stream));
-    COVEY_TRY(DRIVER(cuMemcpyAsync, to, from, bytes, stream));
+    COVEY_TRY(copy_queue(info.device, to, from, bytes, stream));
     return DRIVER(cuStreamSynchronize, stream);
 }
 

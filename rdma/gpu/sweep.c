@@ -100,9 +100,8 @@ static covey_status sweep_launch(gpu_task *task, gpu_slot *slot)
     }
     COVEY_TRY(DRIVER(cuMemsetD8Async, job->log_used, 0, sum_bytes(pass->walk_count), slot->stream));
     void *arguments[] = {job};
-    COVEY_TRY(DRIVER(cuLaunchKernel, job->log ? slot->record_kernel : slot->sweep_kernel,
-                     job->chunk_count, 1, 1, CHUNK_THREADS, 1, 1, 0, slot->stream, arguments,
-                     NULL));
+    COVEY_TRY(slot_run(slot, job->log ? slot->record_kernel : slot->sweep_kernel, job->chunk_count,
+                       CHUNK_THREADS, arguments));
     COVEY_TRY(DRIVER(cuMemcpyAsync, host->log_used, job->log_used, sum_bytes(pass->walk_count),
                      slot->stream));
     /* gpu_task_run() would wait too, but its naps add a twentieth to a sweep of a few ms. */
@@ -177,8 +176,8 @@ static covey_status patch_launch(gpu_task *task, gpu_slot *slot)
     COVEY_TRY(DRIVER(cuMemcpyAsync, gpu_walks, walks, walk_count * sizeof *walks, slot->stream));
     COVEY_TRY(DRIVER(cuMemcpyAsync, gpu_list, list, count * sizeof *list, slot->stream));
     void *arguments[] = {&gpu_list, &count};
-    return DRIVER(cuLaunchKernel, slot->patch_kernel, howmany(count, KERNEL_THREADS / KERNEL_WARP),
-                  1, 1, KERNEL_THREADS, 1, 1, 0, slot->stream, arguments, NULL);
+    return slot_run(slot, slot->patch_kernel, howmany(count, KERNEL_THREADS / KERNEL_WARP),
+                    KERNEL_THREADS, arguments);
 }
 
 covey_status gpu_patch_apply(covey_device device, const patch_chunk *chunks, size_t count)

@@ -68,8 +68,7 @@ static covey_status slot_launch(gpu_task *task, gpu_slot *slot)
     kernel_atomic atomic = {task->word, (uint64_t *)slot->table, task->operand, task->expected,
                             task->kind == GPU_COMPARE_SWAP};
     void *arguments[] = {&atomic};
-    return DRIVER(cuLaunchKernel, slot->atomic_kernel, 1, 1, 1, 1, 1, 1, 0, slot->stream, arguments,
-                  NULL);
+    return slot_run(slot, slot->atomic_kernel, 1, 1, arguments);
 }
 
 static covey_status slot_query(const gpu_slot *slot)

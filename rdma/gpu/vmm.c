@@ -75,6 +75,13 @@ covey_status covey_cuda_vmm_unmap(covey_device device, void *data, uint64_t byte
     return DRIVER(cuMemUnmap, data, bytes);
 }
 
+static bool is_only_for_fabric(driver_word chunk)
+{
+    driver_chunk_properties properties = {0};
+    return !driver.cuMemGetAllocationPropertiesFromHandle(&properties, chunk) &&
+           (properties.handle_types & (DRIVER_VMM_FABRIC | DRIVER_VMM_FD)) == DRIVER_VMM_FABRIC;
+}
+
 covey_status covey_cuda_vmm_export(const void *data, int *fd)
 {
     covey_cuda_pointer_info info;
@@ -85,7 +92,13 @@ covey_status covey_cuda_vmm_export(const void *data, int *fd)
     driver_word chunk;
     COVEY_TRY(DRIVER(cuMemRetainAllocationHandle, &chunk, data));
     covey_status status = DRIVER(cuMemExportToShareableHandle, fd, chunk, DRIVER_VMM_FD, 0);
+    bool for_fabric = status != COVEY_OK && is_only_for_fabric(chunk);
     (void)driver.cuMemRelease(chunk); /* the mapping holds it still */
+    if (for_fabric)
+        return fail(COVEY_UNAVAILABLE,
+                    "the VMM memory at %p was created for fabric handles, which Covey does not "
+                    "use: take it from cudaMalloc (for PyTorch, set expandable_segments:False)",
+                    data);
     if (status != COVEY_OK)
         return fail(COVEY_UNAVAILABLE,
                     "the VMM memory at %p gives no descriptor; it must be created with "

@@ -5,6 +5,10 @@
 #include <criterion/criterion.h>
 #include <cuda.h>
 
+#if CUDA_VERSION < 12030
+#define CU_MEM_HANDLE_TYPE_FABRIC DRIVER_VMM_FABRIC /* which that toolkit does not know yet */
+#endif
+
 #define SAME_VALUE(name, value, theirs) static_assert((int)(theirs) == (value), #name);
 DRIVER_CONSTANTS(SAME_VALUE)
 
@@ -13,7 +17,9 @@ DRIVER_CONSTANTS(SAME_VALUE)
 
 static_assert(sizeof(driver_ipc_handle) == sizeof(CUipcMemHandle), "IPC handle");
 static_assert(sizeof(driver_access) == sizeof(CUmemAccessDesc), "access");
+static_assert(sizeof(driver_location) == sizeof(CUmemLocation), "location");
 static_assert(sizeof(driver_chunk_properties) == sizeof(CUmemAllocationProp), "properties");
+SAME_PLACE(driver_location, id, CUmemLocation, id);
 SAME_PLACE(driver_access, location_id, CUmemAccessDesc, location.id);
 SAME_PLACE(driver_access, flags, CUmemAccessDesc, flags);
 SAME_PLACE(driver_chunk_properties, handle_types, CUmemAllocationProp, requestedHandleTypes);

@@ -5,10 +5,14 @@
 #include "tests/support/support.h"
 
 #include <covey/cuda.h>
+#include <dlfcn.h>
 
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
 #define GPU COVEY_GPU(0)
+
+/* A call that the program makes to the driver itself. */
+#define CUDA(name, ...) ((int (*)(__VA_ARGS__))dlsym(dlopen("libcuda.so.1", RTLD_NOW), name))
 
 /* A suite's `init`: skips the test without a GPU. */
 void need_gpu(void);

@@ -4,6 +4,7 @@ cuda_test_sources = files(
   'test_backend.c',
   'test_layer.c',
   'test_leaks.c',
+  'test_machines.c',
   'test_program.c',
   'test_promises.c',
   'test_queue.c',
@@ -35,7 +36,7 @@ test_cuda = executable(
 )
 
 # Name, program, arguments and environment. Each runs on a GPU, and on the stand-in.
-gpu_runs = [['cuda', test_cuda, ['--filter', '!(leaks|large)/*'], []]]
+gpu_runs = [['cuda', test_cuda, ['--filter', '!(leaks|large|pretend)/*'], []]]
 foreach ends : [
   ['cuda', 'gpu', 'gpu'],
   ['cuda', 'host', 'gpu'],
@@ -77,6 +78,14 @@ endforeach
 heavy = ['--filter', '@(leaks|large)/*', '--jobs=1']
 test('cuda-heavy', test_cuda, args: heavy, suite: 'gpu', is_parallel: false, timeout: 600)
 if nvcc.found()
+  test(
+    'standin-cuda-pretend',
+    test_cuda,
+    args: ['--filter', 'pretend/*'],
+    env: [cuda_standin_path],
+    depends: cuda_standin,
+    timeout: 600,
+  )
   test(
     'standin-cuda-heavy',
     test_cuda,

@@ -6,16 +6,12 @@
 #include <covey/channel.h>
 #include <covey/plan.h>
 #include <covey/tensors.h>
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define SLOWLY COVEY_MILLISECONDS(100)
 
 TestSuite(program, .init = need_gpu);
-
-/* A driver call that Covey itself does not make. */
-#define CUDA(name, ...) ((int (*)(__VA_ARGS__))dlsym(dlopen("libcuda.so.1", RTLD_NOW), name))
 
 static void assert_owner_has_value(test_owner *owner, const owned_buffer *owned, uint64_t offset,
                                    uint8_t value)

@@ -166,7 +166,7 @@ static void cuda_keys_release(void *link, void *remote)
 static void *cuda_pointer(void *link, void *remote, covey_device device)
 {
     (void)link;
-    return mapping_address(remote, device);
+    return mapping_reach(remote, device, &(uint64_t){0}) ? mapping_address(remote, device) : NULL;
 }
 
 /* ---- Moving bytes ---- */
@@ -204,8 +204,8 @@ static void make_piece(const gpu_task *task, size_t index, gpu_piece *made)
     const cuda_work *work = (const cuda_work *)task;
     const covey_piece *piece = piece_of(work, index);
     const mapped_buffer *remote = piece->remote;
-    char *mapped = remote->home == task->device ? NULL : mapping_address(remote, task->device);
-    char *far = (mapped ?: remote->data) + piece->offset;
+    bool at_home = remote->home == task->device || task->ends == GPU_ENDS_FAR;
+    char *far = (at_home ? remote->data : mapping_address(remote, task->device)) + piece->offset;
     if (work->writes)
         *made = (gpu_piece){far,         piece->local,         piece->bytes,
                             piece->rows, piece->remote_stride, piece->local_stride};
@@ -215,21 +215,24 @@ static void make_piece(const gpu_task *task, size_t index, gpu_piece *made)
                         piece->remote_stride};
 }
 
-/* The fastest way that suits every piece. */
-static gpu_ends choose_ends(const cuda_work *work, const covey_batch *batch)
+/* The fastest way that suits every piece. For GPU_ENDS_FAR it also sets the task's two devices. */
+static gpu_ends choose_ends(cuda_work *work, const covey_batch *batch)
 {
     covey_device device = work->task.device;
-    bool reached = true, pinned = true;
+    uint64_t round = 0;
+    bool pinned = true;
     for (size_t i = 0; i < work->task.count; i++) {
         const covey_piece *piece = piece_of(work, i);
         const mapped_buffer *remote = piece->remote;
         uint64_t rows = work->task.to_pages ? work->task.page_count : piece->rows;
-        reached &= remote->home == device || mapping_address(remote, device);
+        if (remote->home != device && !mapping_reach(remote, device, &round)) {
+            work->task.to_device = work->writes ? remote->home : batch->local_device;
+            work->task.from_device = work->writes ? batch->local_device : remote->home;
+            return GPU_ENDS_FAR;
+        }
         if (piece->region)
             pinned &= region_is_pinned(piece->region, device, piece->bytes * rows);
     }
-    if (!reached)
-        return GPU_ENDS_FAR;
     if (!pinned)
         return work->writes ? GPU_ENDS_FROM_PAGEABLE : GPU_ENDS_TO_PAGEABLE;
     return batch->local_device && batch->remote_device ? GPU_ENDS_NEAR : GPU_ENDS_PINNED;

@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "rdma/engine/backend_support.h"
 #include "rdma/gpu/driver.h"
+#include "rdma/gpu/peer.h"
 #include "rdma/gpu/pointer.h"
 #include "rdma/gpu/slot.h"
 #include "wire/cuda.pb-c.h"
@@ -36,6 +37,7 @@ struct mapping {
     pthread_mutex_t lock;
     uint64_t tried;
     char *_Atomic bases[DRIVER_MAX_DEVICES];
+    _Atomic uint64_t reached_in; /* MAPPING_OWN: the latest round that was let in */
 };
 
 /* ---- At the owner ---- */
@@ -293,7 +295,9 @@ static covey_status import_own(const covey_handle *handle, const covey_parcel *k
         return fail(COVEY_CORRUPT, "the peer's keys are not an address");
     memcpy(&remote->data, keys->bytes, sizeof remote->data);
     remote->home = remote->owner = handle->device;
-    return mapping_create(MAPPING_OWN, handle->device, &remote->mapping);
+    COVEY_TRY(mapping_create(MAPPING_OWN, handle->device, &remote->mapping));
+    remote->mapping->bytes = handle->bytes;
+    return COVEY_OK;
 }
 
 covey_status mapping_import(mapping_table *table, const covey_handle *handle,
@@ -340,14 +344,30 @@ static covey_status open_for(mapping *map, covey_device device, void **base)
     return DRIVER(cuMemSetAccess, map->base, map->bytes, &access, 1);
 }
 
-char *mapping_address(const mapped_buffer *remote, covey_device device)
+static bool reach_own(const mapped_buffer *remote, covey_device device, uint64_t *round)
+{
+    static _Atomic uint64_t rounds;
+    mapping *map = remote->mapping;
+    if (!*round)
+        *round = ++rounds;
+    if (map->reached_in == *round)
+        return true;
+    bool reached = peer_reach(device, remote->data, map->bytes);
+    if (reached)
+        map->reached_in = *round;
+    return reached;
+}
+
+bool mapping_reach(const mapped_buffer *remote, covey_device device, uint64_t *round)
 {
     if (device == remote->home || remote->home == COVEY_HOST)
-        return remote->data;
+        return true;
     mapping *map = remote->mapping;
     int32_t ordinal = device - COVEY_GPU(0);
-    if (ordinal < 0 || ordinal >= DRIVER_MAX_DEVICES || map->kind == MAPPING_OWN)
-        return NULL;
+    if (ordinal < 0 || ordinal >= DRIVER_MAX_DEVICES)
+        return false;
+    if (map->kind == MAPPING_OWN)
+        return reach_own(remote, device, round);
     if (!map->bases[ordinal]) {
         pthread_mutex_lock(&map->lock);
         void *base;
@@ -356,6 +376,13 @@ char *mapping_address(const mapped_buffer *remote, covey_device device)
         map->tried |= (uint64_t)1 << ordinal;
         pthread_mutex_unlock(&map->lock);
     }
-    char *base = map->bases[ordinal];
-    return base ? base + remote->offset : NULL;
+    return map->bases[ordinal] != NULL;
+}
+
+char *mapping_address(const mapped_buffer *remote, covey_device device)
+{
+    if (device == remote->home || remote->home == COVEY_HOST)
+        return remote->data;
+    char *base = remote->mapping->bases[device - COVEY_GPU(0)];
+    return base ? base + remote->offset : remote->data;
 }

@@ -37,5 +37,12 @@ covey_status mapping_import(mapping_table *table, const covey_handle *handle,
 /* May wait for running kernels. */
 void mapping_release(mapping_table *table, const mapped_buffer *remote);
 
-/* The buffer's address for a GPU's kernels, mapped now if need be; NULL if they cannot reach it. */
+/*
+ * Lets a GPU's kernels reach the buffer, and says whether they do. For memory of this process that
+ * takes driver calls every time (see peer.h), so the calls of one batch share a `round`, and only
+ * the first asks. `*round` starts as 0.
+ */
+bool mapping_reach(const mapped_buffer *remote, covey_device device, uint64_t *round);
+
+/* The buffer's address for a GPU that mapping_reach() has let in, and otherwise for its `home`. */
 char *mapping_address(const mapped_buffer *remote, covey_device device);

@@ -10,9 +10,10 @@
 
 struct CUctx_st {
     int gpu;
+    bool reaches[GPU_COUNT];
 };
 
-static struct CUctx_st contexts[GPU_COUNT] = {{0}, {1}};
+static struct CUctx_st contexts[GPU_COUNT] = {{.gpu = 0}, {.gpu = 1}};
 static _Thread_local CUcontext stack[STACK_DEPTH];
 static _Thread_local int depth;
 static _Atomic bool initialised;
@@ -41,6 +42,11 @@ int current_gpu(void)
 CUcontext context_of(int gpu)
 {
     return &contexts[gpu];
+}
+
+int gpu_of(CUcontext context)
+{
+    return context->gpu;
 }
 
 CUresult cuInit(unsigned Flags)
@@ -133,6 +139,41 @@ CUresult cuCtxGetCurrent(CUcontext *pctx)
 CUresult cuCtxGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
 {
     *leastPriority = *greatestPriority = 0;
+    return CUDA_SUCCESS;
+}
+
+bool are_peers(int gpu, int other)
+{
+    return gpu != other && !getenv("STANDIN_NO_PEERS");
+}
+
+bool has_peer_access(int gpu, int other)
+{
+    return contexts[gpu].reaches[other];
+}
+
+CUresult cuDeviceCanAccessPeer(int *canAccessPeer, CUdevice dev, CUdevice peerDev)
+{
+    *canAccessPeer = are_peers(dev, peerDev);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peerContext, unsigned Flags)
+{
+    IN_CONTEXT;
+    REQUIRE(!Flags, INVALID_VALUE);
+    REQUIRE(peerContext && peerContext->gpu != current_gpu(), INVALID_CONTEXT);
+    REQUIRE(are_peers(current_gpu(), peerContext->gpu), PEER_ACCESS_UNSUPPORTED);
+    REQUIRE(!has_peer_access(current_gpu(), peerContext->gpu), PEER_ACCESS_ALREADY_ENABLED);
+    contexts[current_gpu()].reaches[peerContext->gpu] = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxDisablePeerAccess(CUcontext peerContext)
+{
+    IN_CONTEXT;
+    REQUIRE(has_peer_access(current_gpu(), peerContext->gpu), PEER_ACCESS_NOT_ENABLED);
+    contexts[current_gpu()].reaches[peerContext->gpu] = false;
     return CUDA_SUCCESS;
 }
 

@@ -25,7 +25,7 @@ typedef enum {
 /* What is behind a CUmemGenericAllocationHandle, or plain memory. */
 typedef struct {
     int fd, gpu, references;
-    bool exportable;
+    CUmemAllocationHandleType handle_types;
 } backing;
 
 typedef struct range {
@@ -35,7 +35,8 @@ typedef struct range {
     size_t bytes;
     uint64_t id;
     backing *memory;
-    bool managed; /* only in name: the CPU still cannot touch it */
+    bool managed;            /* only in name: the CPU still cannot touch it */
+    bool open_to[GPU_COUNT]; /* of an IMPORTED or MAPPED range */
 } range;
 
 typedef struct {
@@ -52,6 +53,11 @@ void *as_pointer(CUdeviceptr address)
     void *pointer;
     memcpy(&pointer, &address, sizeof pointer);
     return pointer;
+}
+
+static size_t rounded(size_t bytes)
+{
+    return (bytes + GRAIN - 1) / GRAIN * GRAIN;
 }
 
 static range *overlapping(const void *address, size_t bytes, range_kind kinds)
@@ -79,15 +85,31 @@ bool is_pinned(const void *address)
     return overlapping(address, 1, PINNED);
 }
 
-void *reach(const void *address, size_t bytes, bool kernel)
+/* The driver takes a copy of plain memory through the host if it must, but not one of VMM memory.
+ */
+static bool is_open_to(int gpu, const range *found, bool kernel)
 {
-    if (is_on_gpu(address))
-        return (char *)address + SPACE;
-    if (kernel && !(is_pinned(address) && is_pinned((const char *)address + bytes - 1))) {
-        fprintf(stderr, "a kernel touched pageable memory at %p\n", address);
-        abort();
-    }
-    return (void *)address;
+    if (found->kind != MAPPED && !kernel)
+        return true;
+    if (found->kind != PLAIN)
+        return found->open_to[gpu];
+    return found->managed || found->memory->gpu == gpu || has_peer_access(gpu, found->memory->gpu);
+}
+
+bool may_touch(int gpu, const void *address, size_t bytes, bool kernel)
+{
+    const char *next = address, *end = next + bytes;
+    if (!is_on_gpu(address))
+        return !kernel || (is_pinned(address) && is_pinned(end - 1));
+    for (const range *found; next < end; next = found->base + rounded(found->bytes))
+        if (!(found = overlapping(next, 1, ANY_MEMORY)) || !is_open_to(gpu, found, kernel))
+            return false;
+    return true;
+}
+
+void *bytes_behind(const void *address)
+{
+    return (char *)address + (is_on_gpu(address) ? SPACE : 0);
 }
 
 static void *checked(void *memory)
@@ -103,11 +125,6 @@ static void *map_nothing(void *address, size_t bytes)
     return checked(mmap(address, bytes, PROT_NONE, flags, -1, 0));
 }
 
-static size_t rounded(size_t bytes)
-{
-    return (bytes + GRAIN - 1) / GRAIN * GRAIN;
-}
-
 /* The lowest free addresses, so that they are reused as soon as can be. */
 static char *find_space(size_t bytes)
 {
@@ -121,17 +138,18 @@ static char *find_space(size_t bytes)
     return bytes < SPACE && base + bytes <= space + SPACE ? base : NULL;
 }
 
-static backing *backing_create(int fd, int gpu, bool exportable)
+static backing *backing_create(int fd, int gpu, CUmemAllocationHandleType handle_types)
 {
     backing *memory = checked(malloc(sizeof *memory));
-    *memory = (backing){fd, gpu, 1, exportable};
+    *memory = (backing){fd, gpu, 1, handle_types};
     return memory;
 }
 
-static int memfd_of(size_t bytes)
+/* The file's position says which GPU holds it, to any process that gets the descriptor. */
+static int memfd_of(size_t bytes, int gpu)
 {
     int fd = memfd_create("gpu-memory", MFD_CLOEXEC);
-    if (fd < 0 || ftruncate(fd, (off_t)rounded(bytes)) != 0)
+    if (fd < 0 || ftruncate(fd, (off_t)rounded(bytes)) != 0 || lseek(fd, gpu, SEEK_SET) != gpu)
         abort();
     return fd;
 }
@@ -155,7 +173,7 @@ static CUresult range_add(range_kind kind, void *base, size_t bytes, backing *me
     while (*link && (*link)->base < (char *)base)
         link = &(*link)->next;
     range *fresh = checked(malloc(sizeof *fresh));
-    *fresh = (range){*link, kind, base, bytes, ++last_id, memory, false};
+    *fresh = (range){*link, kind, base, bytes, ++last_id, memory, false, {false}};
     *link = fresh;
     return CUDA_SUCCESS;
 }
@@ -198,7 +216,8 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
     char *base = find_space(bytesize);
     REQUIRE(base, OUT_OF_MEMORY);
     *dptr = (uintptr_t)base;
-    range_add(PLAIN, base, bytesize, backing_create(memfd_of(bytesize), current_gpu(), false));
+    int gpu = current_gpu();
+    range_add(PLAIN, base, bytesize, backing_create(memfd_of(bytesize, gpu), gpu, 0));
     base[SPACE] = base[SPACE + bytesize - 1] = 'x'; /* new memory is not zero */
     return CUDA_SUCCESS;
 }
@@ -289,8 +308,14 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
     LOCKED;
     REQUIRE(is_initialised(), NOT_INITIALIZED);
     const range *found = overlapping(as_pointer(ptr), 1, ANY_MEMORY);
-    for (unsigned i = 0; found && i < numAttributes; i++)
-        describe(found, attributes[i], data[i]);
+    for (unsigned i = 0; found && i < numAttributes; i++) {
+        if (attributes[i] != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+            describe(found, attributes[i], data[i]);
+            continue;
+        }
+        REQUIRE(current_gpu() >= 0, INVALID_CONTEXT);
+        *(CUdeviceptr *)data[i] = may_touch(current_gpu(), as_pointer(ptr), 1, true) ? ptr : 0;
+    }
     return CUDA_SUCCESS;
 }
 
@@ -326,13 +351,17 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
     ipc_name name;
     memcpy(&name, &handle, sizeof name);
     REQUIRE(name.pid != getpid(), INVALID_CONTEXT);
+    REQUIRE(name.gpu == current_gpu() || are_peers(current_gpu(), name.gpu),
+            PEER_ACCESS_UNSUPPORTED);
     char path[64], *base = find_space(name.bytes);
     REQUIRE(base, OUT_OF_MEMORY);
     snprintf(path, sizeof path, "/proc/%d/fd/%d", name.pid, name.fd);
     int fd = open(path, O_RDWR | O_CLOEXEC);
     REQUIRE(fd >= 0, INVALID_HANDLE);
     *pdptr = (uintptr_t)base;
-    return range_add(IMPORTED, base, name.bytes, backing_create(fd, name.gpu, false));
+    range_add(IMPORTED, base, name.bytes, backing_create(fd, name.gpu, 0));
+    starting_at(base, IMPORTED)->open_to[current_gpu()] = true;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr dptr)
@@ -356,8 +385,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     REQUIRE(size && size % GRAIN == 0 && prop->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
                 prop->location.type == CU_MEM_LOCATION_TYPE_DEVICE,
             INVALID_VALUE);
-    *handle = (uintptr_t)backing_create(memfd_of(size), prop->location.id,
-                                        prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE);
+    *handle = (uintptr_t)backing_create(memfd_of(size, prop->location.id), prop->location.id,
+                                        prop->requestedHandleTypes);
     return CUDA_SUCCESS;
 }
 
@@ -408,7 +437,35 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size)
 
 CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *desc, size_t count)
 {
-    REQUIRE(desc->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, INVALID_VALUE);
+    LOCKED;
+    REQUIRE(count == 1 && desc->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, INVALID_VALUE);
+    int gpu = desc->location.id;
+    for (char *next = as_pointer(ptr), *end = next + size; next < end;) {
+        range *chunk = starting_at(next, MAPPED);
+        REQUIRE(chunk && next + chunk->bytes <= end, INVALID_VALUE);
+        REQUIRE(gpu == chunk->memory->gpu || are_peers(gpu, chunk->memory->gpu), INVALID_DEVICE);
+        chunk->open_to[gpu] = true;
+        next += chunk->bytes;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location, CUdeviceptr ptr)
+{
+    LOCKED;
+    const range *chunk = overlapping(as_pointer(ptr), 1, MAPPED);
+    REQUIRE(chunk && location->type == CU_MEM_LOCATION_TYPE_DEVICE, INVALID_VALUE);
+    *flags = chunk->open_to[location->id] ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *prop,
+                                                CUmemGenericAllocationHandle handle)
+{
+    const backing *memory = as_pointer(handle);
+    *prop = (CUmemAllocationProp){.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                  .requestedHandleTypes = memory->handle_types,
+                                  .location = {CU_MEM_LOCATION_TYPE_DEVICE, memory->gpu}};
     return CUDA_SUCCESS;
 }
 
@@ -427,7 +484,7 @@ CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocat
                                       unsigned long long flags)
 {
     const backing *memory = as_pointer(handle);
-    REQUIRE(memory->exportable, INVALID_VALUE);
+    REQUIRE(memory->handle_types & handleType, INVALID_VALUE);
     *(int *)shareableHandle = dup(memory->fd);
     return CUDA_SUCCESS;
 }
@@ -438,6 +495,6 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
     IN_CONTEXT;
     int fd = fcntl((int)(uintptr_t)osHandle, F_DUPFD_CLOEXEC, 0);
     REQUIRE(fd >= 0, INVALID_VALUE);
-    *handle = (uintptr_t)backing_create(fd, current_gpu(), false);
+    *handle = (uintptr_t)backing_create(fd, (int)lseek(fd, 0, SEEK_CUR), 0);
     return CUDA_SUCCESS;
 }

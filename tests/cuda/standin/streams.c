@@ -7,6 +7,7 @@
 #include "rdma/tensors/sweep_host.h"
 #include "tests/cuda/kernels.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -63,6 +64,7 @@ struct CUfunc_st {
 /* The first are the GPUs' default streams. */
 static struct CUstream_st streams[STREAM_COUNT];
 static size_t stream_count = GPU_COUNT;
+static int running_gpu; /* whose work advance() is running */
 
 static CUstream resolve(CUstream stream)
 {
@@ -91,6 +93,7 @@ static bool advance(void)
     bool moved = false;
     for (CUstream stream = streams; stream < streams + stream_count; stream++) {
         work *first = stream->first;
+        running_gpu = stream->gpu;
         if (!first || !first->run(first))
             continue;
         stream->first = first->next;
@@ -246,28 +249,63 @@ CUresult cuEventSynchronize(CUevent hEvent)
 
 /* ---- Copies and kernels ---- */
 
+uint64_t standin_work_count(void)
+{
+    LOCKED;
+    uint64_t count = 0;
+    for (size_t i = 0; i < stream_count; i++)
+        count += streams[i].given;
+    return count;
+}
+
+/* Where the CPU finds a range that a kernel touches. */
+static void *reach(const void *address, size_t bytes)
+{
+    if (!may_touch(running_gpu, address, bytes, true)) {
+        fprintf(stderr, "a kernel on GPU %d has no access to %p\n", running_gpu, address);
+        abort();
+    }
+    return bytes_behind(address);
+}
+
 static bool run_copy(work *self)
 {
-    size_t bytes = self->copy.bytes;
-    memmove(reach(self->copy.to, bytes, false), reach(self->copy.from, bytes, false), bytes);
+    memmove(bytes_behind(self->copy.to), bytes_behind(self->copy.from), self->copy.bytes);
     return true;
+}
+
+static CUresult give_copy(CUstream stream, void *to, int to_gpu, const void *from, int from_gpu,
+                          size_t bytes)
+{
+    REQUIRE(may_touch(to_gpu, to, bytes, false) && may_touch(from_gpu, from, bytes, false),
+            INVALID_VALUE);
+    return give(stream, (work){.run = run_copy, .copy = {to, from, bytes}});
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream)
 {
     IN_CONTEXT;
-    return give(hStream,
-                (work){.run = run_copy, .copy = {as_pointer(dst), as_pointer(src), ByteCount}});
+    return give_copy(hStream, as_pointer(dst), current_gpu(), as_pointer(src), current_gpu(),
+                     ByteCount);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdeviceptr srcDevice,
+                           CUcontext srcContext, size_t ByteCount, CUstream hStream)
+{
+    IN_CONTEXT;
+    void *to = as_pointer(dstDevice), *from = as_pointer(srcDevice);
+    REQUIRE(dstContext && srcContext, INVALID_CONTEXT);
+    REQUIRE(is_on_gpu(to) && is_on_gpu(from), INVALID_VALUE);
+    return give_copy(hStream, to, gpu_of(dstContext), from, gpu_of(srcContext), ByteCount);
 }
 
 static bool run_fill(work *self)
 {
     const fill_job *job = &self->fill;
     if (clock_now() - self->launched < (int64_t)job->delay ||
-        (job->gate &&
-         !__atomic_load_n((uint32_t *)reach((void *)job->gate, 4, true), __ATOMIC_ACQUIRE)))
+        (job->gate && !__atomic_load_n((uint32_t *)reach((void *)job->gate, 4), __ATOMIC_ACQUIRE)))
         return false;
-    memset(reach(job->data, job->bytes, true), job->value, job->bytes);
+    memset(reach(job->data, job->bytes), job->value, job->bytes);
     return true;
 }
 
@@ -280,30 +318,30 @@ CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUst
 
 static bool run_checksum(work *self)
 {
-    const uint8_t *data = reach(self->checksum.data, self->checksum.bytes, true);
+    const uint8_t *data = reach(self->checksum.data, self->checksum.bytes);
     uint64_t sum = 0;
     for (uint64_t i = 0; i < self->checksum.bytes; i++)
         sum += data[i] * (i + 1);
-    *(uint64_t *)reach(self->checksum.sum, sizeof sum, true) += sum;
+    *(uint64_t *)reach(self->checksum.sum, sizeof sum) += sum;
     return true;
 }
 
 static bool run_atomic(work *self)
 {
     const kernel_atomic *job = &self->atomic;
-    uint64_t *word = reach(job->word, sizeof *word, true), previous = job->expected;
+    uint64_t *word = reach(job->word, sizeof *word), previous = job->expected;
     if (job->swap)
         __atomic_compare_exchange_n(word, &previous, job->operand, false, __ATOMIC_SEQ_CST,
                                     __ATOMIC_SEQ_CST);
     else
         previous = __atomic_fetch_add(word, job->operand, __ATOMIC_SEQ_CST);
-    *(uint64_t *)reach(job->previous, sizeof previous, true) = previous;
+    *(uint64_t *)reach(job->previous, sizeof previous) = previous;
     return true;
 }
 
 static bool run_segments(work *self)
 {
-    const kernel_segment *segment = reach(self->segments.list, sizeof *segment, true);
+    const kernel_segment *segment = reach(self->segments.list, sizeof *segment);
     uint64_t tiles = 0;
     for (unsigned i = 0; i < self->segments.count; i++, segment++) {
         if (segment->first_tile != tiles || !segment->rows || !segment->bytes)
@@ -312,9 +350,9 @@ static bool run_segments(work *self)
         for (uint32_t row = 0; row < segment->rows; row++) {
             kernel_page page = {row, row};
             if (segment->pages)
-                page = *(kernel_page *)reach(segment->pages + row, sizeof page, true);
-            memmove(reach(segment->to + page.to * segment->to_stride, segment->bytes, true),
-                    reach(segment->from + page.from * segment->from_stride, segment->bytes, true),
+                page = *(kernel_page *)reach(segment->pages + row, sizeof page);
+            memmove(reach(segment->to + page.to * segment->to_stride, segment->bytes),
+                    reach(segment->from + page.from * segment->from_stride, segment->bytes),
                     segment->bytes);
         }
     }
@@ -326,16 +364,16 @@ static bool run_segments(work *self)
 /* Sweeps and patches are imitated by the library's loops for the host. */
 static box_walk walk_reach(const box_walk *on_gpu)
 {
-    box_walk walk = *(const box_walk *)reach(on_gpu, sizeof walk, true);
-    walk.from = reach(walk.from, 1, true);
-    walk.to = walk.to ? reach(walk.to, 1, true) : NULL;
+    box_walk walk = *(const box_walk *)reach(on_gpu, sizeof walk);
+    walk.from = reach(walk.from, 1);
+    walk.to = walk.to ? reach(walk.to, 1) : NULL;
     return walk;
 }
 
 static bool run_sweep(work *self)
 {
     sweep_job job = self->sweep;
-    job.owners = reach(job.owners, job.chunk_count * sizeof *job.owners, true);
+    job.owners = reach(job.owners, job.chunk_count * sizeof *job.owners);
     size_t walk_count = job.owners[job.chunk_count - 1] + 1;
     box_walk *walks = calloc(walk_count, sizeof *walks);
     if (!walks || self->warps != (size_t)job.chunk_count * CHUNK_THREADS / KERNEL_WARP)
@@ -343,11 +381,11 @@ static bool run_sweep(work *self)
     for (size_t i = 0; i < walk_count; i++)
         walks[i] = walk_reach(&job.walks[i]);
     job.walks = walks;
-    job.log_used = reach(job.log_used, sizeof *job.log_used, true);
-    job.digests = reach(job.digests, walk_count * sizeof *job.digests, true);
+    job.log_used = reach(job.log_used, sizeof *job.log_used);
+    job.digests = reach(job.digests, walk_count * sizeof *job.digests);
     if (job.log) {
-        job.records = reach(job.records, job.chunk_count * sizeof *job.records, true);
-        job.log = reach(job.log, job.log_bytes, true);
+        job.records = reach(job.records, job.chunk_count * sizeof *job.records);
+        job.log = reach(job.log, job.log_bytes);
     }
     chunks_sweep(&job, 0, job.chunk_count, false);
     free(walks);
@@ -359,12 +397,12 @@ static bool run_patch(work *self)
     if (self->chunks.count > self->warps)
         abort();
     for (unsigned i = 0; i < self->chunks.count; i++) {
-        patch_chunk chunk = *(const patch_chunk *)reach(&self->chunks.list[i], sizeof chunk, true);
+        patch_chunk chunk = *(const patch_chunk *)reach(&self->chunks.list[i], sizeof chunk);
         box_walk walk = walk_reach(chunk.walk);
         if ((uintptr_t)chunk.changes % LOG_ALIGNMENT)
             abort();
         chunk.walk = &walk;
-        chunk.changes = reach(chunk.changes, log_room(chunk.length), true);
+        chunk.changes = reach(chunk.changes, log_room(chunk.length));
         chunk_apply(&chunk);
     }
     return true;
@@ -373,12 +411,17 @@ static bool run_patch(work *self)
 static bool run_reduce(work *self)
 {
     reduce_job job = self->reduce;
-    job.to = reach(job.to, 1, true);
-    job.own = reach(job.own, 1, true);
-    job.others = reach(job.others, (job.ranks - 1) * job.stride + 1, true);
+    job.to = reach(job.to, 1);
+    job.own = reach(job.own, 1);
+    job.others = reach(job.others, (job.ranks - 1) * job.stride + 1);
     for (uint64_t at = 0; at < job.count; at++)
         reduce_element(&job, at);
     return true;
+}
+
+static CUresult error_named_by(const char *variable)
+{
+    return (CUresult)strtol(getenv(variable) ?: "0", NULL, 10);
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
@@ -386,8 +429,10 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
     IN_CONTEXT;
     REQUIRE(image, INVALID_VALUE);
     finish_all_work();
-    *module = (CUmodule)image;
-    return CUDA_SUCCESS;
+    CUresult result = error_named_by("STANDIN_LOAD_ERROR");
+    if (result == CUDA_SUCCESS)
+        *module = (CUmodule)image;
+    return result;
 }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
@@ -405,7 +450,7 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
     for (size_t i = 0; i < sizeof kernels / sizeof *kernels; i++) {
         if (strcmp(kernels[i].name, name) == 0) {
             *hfunc = &kernels[i];
-            return CUDA_SUCCESS;
+            return error_named_by("STANDIN_LAZY_LOAD_ERROR");
         }
     }
     return CUDA_ERROR_NOT_FOUND;
@@ -423,6 +468,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         void **extra)
 {
     IN_CONTEXT;
+    REQUIRE(f, INVALID_HANDLE);
     REQUIRE(gridDimX && blockDimX, INVALID_VALUE);
     work kernel = {.run = f->run, .warps = (size_t)gridDimX * blockDimX / KERNEL_WARP};
     memcpy(&kernel.segments, kernelParams[0], f->argument_bytes);
