@@ -5,11 +5,20 @@ nvcc_args = []
 cuda_root = ''
 if nvcc.found()
   cuda_root = import('fs').parent(import('fs').parent(nvcc.full_path()))
+  gpu_architectures = get_option('gpu_architectures')
+  if gpu_architectures.length() == 0
+    gpu_architectures = ['80', '90']
+    # Toolkits before 12.8 do not know Blackwell.
+    nvcc_knows = run_command(nvcc, '--list-gpu-code', check: false).stdout().split()
+    foreach blackwell : ['100', '120']
+      gpu_architectures += 'sm_' + blackwell in nvcc_knows ? [blackwell] : []
+    endforeach
+  endif
   # The driver compiles the PTX for any GPU that has no machine code here, unless it is older than nvcc.
   nvcc_args = [
     '-O2',
     '-std=c++17',
-    '-gencode=arch=compute_75,code=[compute_75,sm_@0@]'.format(',sm_'.join(get_option('gpu_architectures'))),
+    '-gencode=arch=compute_75,code=[compute_75,sm_@0@]'.format(',sm_'.join(gpu_architectures)),
     get_option('werror') ? ['-Werror', 'all-warnings'] : [],
   ]
 endif
