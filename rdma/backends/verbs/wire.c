@@ -93,11 +93,11 @@ covey_status greeting_write(const host_ports *host, covey_parcel *parcel)
 
 static covey_status greeting_take(const Wire__VerbsGreeting *message, host_ports *host)
 {
-    if (!message->n_ports || message->n_ports > NIC_MAX || !message->queue_pairs)
+    if (!message->n_ports || message->n_ports > NIC_MAX)
         return malformed();
     host->count = message->n_ports;
     host->mode = message->pairing < PAIRING_ALL ? message->pairing : PAIRING_ALL;
-    host->queue_pairs = MIN(message->queue_pairs, MOST_QUEUE_PAIRS);
+    host->queue_pairs = MIN(MAX(message->queue_pairs, 1), MOST_QUEUE_PAIRS);
     /* One odd port must not cost the host its others. */
     for (size_t i = 0; i < host->count; i++)
         if (port_read(message->ports[i], &host->ports[i]) != COVEY_OK)
