@@ -1,5 +1,9 @@
 launcher_sources += files(
   'doctor.c',
+  'doctor_advice.c',
+  'doctor_matrix.c',
+  'doctor_report.c',
+  'doctor_trials.c',
   'exec.c',
   'exec_controller.c',
   'exec_flags.c',

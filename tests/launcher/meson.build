@@ -22,6 +22,7 @@ launcher_tests = executable(
     'command.c',
     'daemon.c',
     'debugger.c',
+    'doctor_advice.c',
     'exec.c',
     'hostlist.c',
     'inspect.c',
@@ -41,6 +42,33 @@ launcher_tests = executable(
   dependencies: [covey_internal_dep, test_support_dep],
 )
 test('launcher', launcher_tests, depends: [covey_command, subject, talker, saver, rebuilt_saver], timeout: 200)
+
+doctor_tests = executable(
+  'test-doctor',
+  files('doctor.c', 'jobs.c'),
+  c_args: launcher_test_args,
+  dependencies: [covey_internal_dep, test_support_dep],
+)
+test('doctor', doctor_tests, args: ['--filter', 'doctor/*'], depends: covey_command, timeout: 120)
+test(
+  'doctor-verbs',
+  doctor_tests,
+  args: ['--filter', 'softroce/*', '--jobs=1'],
+  depends: covey_command,
+  suite: 'verbs',
+  is_parallel: false,
+  timeout: 300,
+)
+if nvcc.found()
+  test(
+    'standin-doctor',
+    doctor_tests,
+    args: ['--filter', 'standin/*'],
+    env: [cuda_standin_path],
+    depends: [covey_command, cuda_standin],
+    timeout: 120,
+  )
+endif
 
 cluster_tests = executable(
   'test-cluster',
