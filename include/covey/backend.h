@@ -245,8 +245,9 @@ typedef struct covey_backend {
     void (*lane_costs)(void *link, void *region, void *remote, uint32_t *costs);
 
     /**
-     * Shows that packets cross a connected lane, with a batch that has no pieces. The lane gets no
-     * other batch until that has succeeded. If no lane works, transfers go on by the next backend.
+     * Sends something of the backend's own over a connected lane, in both directions, and ends
+     * `batch`, which has no pieces, with the result. The lane gets no other batch until that has
+     * succeeded. If no lane works, transfers go on by the next backend.
      */
     covey_status (*probe)(void *link, void *lane, covey_batch *batch);
 

@@ -63,7 +63,7 @@ struct covey_channel {
     covey_future *released; /* ends with `closing`, but never fails: the owner waits for it */
 };
 
-_Static_assert(sizeof(covey_channel) < 20 << 10, "docs/actors.md states what a failure keeps");
+_Static_assert(sizeof(covey_channel) < 20 << 10, "docs/guarantees.md states what a failure keeps");
 
 /*
  * The owner's failure may close the channel while another thread is in a call on it. So each call

@@ -31,8 +31,9 @@ typedef struct {
     int64_t made_at;
 
     /*
-     * How long silent lanes are waited for when no lane is up. COVEY_FOREVER if the transfer has no
-     * other way to go, in which case each lane is also tried several times.
+     * How long silent lanes are waited for when no lane is up, whether before the first batch or
+     * after a failure. The transfer then goes on with wider registrations, or by another backend.
+     * COVEY_FOREVER if it has no other way to go, in which case each lane is tried several times.
      */
     covey_duration patience;
 } lane_set;

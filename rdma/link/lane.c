@@ -72,7 +72,7 @@ static void lane_quiesce(peer_link *link, link_lane *lane)
  * Closes this end, and moves to `epoch`. Unlocks meanwhile. A lane that is connecting is left for
  * connect_end() to close: the peer has not been told that it is ready, and so cannot use it.
  */
-static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
+static void lane_close_end(peer_link *link, uint32_t index, uint64_t epoch)
 {
     assert_on_setup(link->remote->transport);
     covey_transport *transport = link->remote->transport;
@@ -99,7 +99,7 @@ static void lane_close(peer_link *link, uint32_t index, uint64_t epoch)
 static void lane_fail(peer_link *link, uint32_t index, covey_status status)
 {
     lane_record_close(link, &link->lanes[index], error_for(status));
-    lane_close(link, index, link->lanes[index].epoch + 1);
+    lane_close_end(link, index, link->lanes[index].epoch + 1);
 }
 
 static void lane_offer(peer_link *link, uint32_t index, uint64_t epoch)
@@ -200,7 +200,6 @@ static void lane_on_connected(peer_link *link, uint32_t index, covey_status stat
 {
     link_lane *lane = &link->lanes[index];
     lane->connected = status == COVEY_OK;
-    lane->silent_since = 0;
     if (!lane->connected) {
         lane_fail(link, index, status);
         return;
@@ -232,7 +231,7 @@ static void connect_end(work_item *work)
     /* The peer may have closed the lane meanwhile, and even opened it again. */
     uint64_t latest = MAX(lane->epoch, lane->peer_epoch);
     if (lane->state == LANE_BROKEN)
-        lane_close(link, job->index, latest + latest % 2);
+        lane_close_end(link, job->index, latest + latest % 2);
     else
         lane_on_connected(link, job->index, kept_raise(&job->result));
     peer_unhold(link->remote);
@@ -295,7 +294,7 @@ static void lane_note_peer_epoch(peer_link *link, link_lane *lane, uint64_t epoc
 {
     bool awaited = lane->peer_epoch < lane->awaited_epoch;
     lane->peer_epoch = MAX(lane->peer_epoch, epoch);
-    if (awaited && lane->peer_epoch >= lane->awaited_epoch && --link->awaited_lanes == 0)
+    if (awaited && lane->peer_epoch >= lane->awaited_epoch && --link->remote->awaited_lanes == 0)
         links_changed(link->remote);
 }
 
@@ -314,7 +313,7 @@ static void lane_on_peer_closed(peer_link *link, const Wire__TransportLane *mess
         kept_set(&link->peer_fault, COVEY_IO, "%s", message->fault);
     }
     if (is_newer)
-        lane_close(link, message->index, message->epoch);
+        lane_close_end(link, message->index, message->epoch);
 }
 
 void link_on_lane(inbound *in)
@@ -328,7 +327,7 @@ void link_on_lane(inbound *in)
     if (message->epoch % 2 == 0) {
         lane_on_peer_closed(link, message);
     } else if (message->epoch > lane->epoch) {
-        lane_close(link, message->index, message->epoch);
+        lane_close_end(link, message->index, message->epoch);
         if (!lane->connecting)
             lane_offer(link, message->index, message->epoch);
     }
@@ -353,7 +352,7 @@ void link_cut(peer_link *link)
         if (!link->lanes[i].opened)
             continue;
         link->lanes[i].deliberate = true;
-        lane_close(link, i, link->lanes[i].epoch + 1);
+        lane_close_end(link, i, link->lanes[i].epoch + 1);
     }
 }
 
@@ -387,7 +386,7 @@ void lanes_update(peer_link *link)
     for (uint32_t i = 0; link->lanes && i < link->limits.lanes; i++) {
         link_lane *lane = &link->lanes[i];
         if (lane->state == LANE_BROKEN)
-            lane_close(link, i, lane->epoch + 1);
+            lane_close_end(link, i, lane->epoch + 1);
         if (lane->state == LANE_WANTED && !peer_is_lost(link->remote))
             lane_offer(link, i, lane->epoch + 1);
         if (lane->state == LANE_UNPROVED)
@@ -442,16 +441,8 @@ void lane_await_peer(peer_link *link, link_lane *lane, uint64_t epoch)
 {
     bool awaited = lane->peer_epoch < lane->awaited_epoch;
     lane->awaited_epoch = MAX(lane->awaited_epoch, epoch + 1);
-    if (!awaited && lane->peer_epoch < lane->awaited_epoch && link->awaited_lanes++ == 0)
+    if (!awaited && lane->peer_epoch < lane->awaited_epoch && link->remote->awaited_lanes++ == 0)
         links_changed(link->remote);
-}
-
-bool link_awaits_peer(const peer_link *link)
-{
-    for (int i = 0; i < MOST_BACKENDS && link_has_lanes(link); i++)
-        if (link->remote->links[i] && link->remote->links[i]->awaited_lanes)
-            return true;
-    return false;
 }
 
 bool link_set_fast(peer_link *link, bool fast)

@@ -22,7 +22,7 @@ typedef enum {
     LANE_CLOSED,
     LANE_WANTED, /* closed, and the setup thread is to open it */
     LANE_OPENING,
-    LANE_UNPROVED, /* both ends have connected it, and the setup thread is to probe it */
+    LANE_UNPROVED, /* it was up when another failed, and the setup thread is to probe it again */
     LANE_PROBING,
     LANE_UP,     /* without a probe, the backend may still be connecting */
     LANE_BROKEN, /* the setup thread is to close it */
@@ -45,7 +45,7 @@ typedef struct {
     _Atomic unsigned faults;  /* since a batch last got through */
     _Atomic int64_t retry_at; /* after a fault the lane *rests* until then */
     int64_t failed_at;
-    int64_t silent_since; /* when its connect or its probe began to wait for the fabric; or 0 */
+    int64_t silent_since; /* when it began to connect, or to probe; 0 before that, and once up */
 } link_lane;
 
 typedef enum {
@@ -68,7 +68,7 @@ typedef struct peer_link {
     _Atomic bool fast;                 /* see link_set_fast() */
     bool worked;                       /* a lane has been up */
     bool aborted;                      /* link_abort has returned */
-    uint32_t awaited_lanes;            /* whose `peer_epoch` is below their `awaited_epoch` */
+    int64_t rests_until;               /* its lanes pass their probes, and still lose batches */
     loop_timer timer;                  /* see link_wake_at(); holds the peer while it runs */
     int64_t wake_at;                   /* of the timer, or 0 */
     kept_error last_fault, peer_fault; /* the latest of any lane: here, and at the peer */
@@ -130,10 +130,13 @@ bool link_set_fast(peer_link *link, bool fast);
 void lane_await_peer(peer_link *link, link_lane *lane, uint64_t epoch);
 
 /*
- * Whether such a write could still land on top of a new one. It may be on any of the peer's links,
- * since a transfer whose lanes have failed goes on by another backend.
+ * Needs no lock. Whether such a write could still land on top of a new one. It may be on any of the
+ * peer's links, since a transfer whose lanes have failed goes on by another backend.
  */
-bool link_awaits_peer(const peer_link *link);
+static inline bool link_awaits_peer(const peer_link *link)
+{
+    return atomic_load_explicit(&link->remote->awaited_lanes, memory_order_relaxed) > 0;
+}
 
 /* Has the setup thread close the lane. `fault` is NULL for a deliberate close. */
 void lane_break(peer_link *link, int index, const char *fault);

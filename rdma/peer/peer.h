@@ -45,6 +45,7 @@ struct peer {
     size_t import_count;       /* its buffers and grants that are held here; delays PEER_DRAINED */
     bool has_notified;         /* it has sent a notification, and so expects acknowledgements */
     uint32_t fallbacks_logged; /* a bit for each backend whose passing over has been logged */
+    _Atomic uint32_t awaited_lanes; /* of all its links; see lane_await_peer() */
     char name[PEER_NAME_BYTES];
 
     net_address address; /* with `secret`, known at the end that dialed */

@@ -355,8 +355,11 @@ static void batch_count_attempt(transfer_batch *sent, const link_lane *closed)
     if (sent->counted)
         return;
     sent->counted = true;
-    if (!closed->deliberate && ++sent->attempts == MOST_ATTEMPTS &&
-        !peer_transfer_reroute(sent->peer_transfer))
+    if (closed->deliberate || ++sent->attempts != MOST_ATTEMPTS)
+        return;
+    /* Otherwise the new path would take these lanes again, since their probes get through. */
+    sent->link->rests_until = clock_after(REFUSAL_LIFE);
+    if (!peer_transfer_reroute(sent->peer_transfer))
         batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
 }
 

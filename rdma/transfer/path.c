@@ -123,19 +123,30 @@ static bool path_can_widen(const transfer_path *path, const peer_link *link)
     return link->table->region_widen && path->reach != REGISTERED_WIDE;
 }
 
+/* A transfer waits for silent lanes only as long as it has nothing better to try. */
+static covey_duration lanes_patience(const transfer_path *path, const peer_link *link)
+{
+    if (!link->table->probe)
+        return COVEY_FOREVER;
+    if (path_can_widen(path, link))
+        return LANE_HEAD_START;
+    bool may_fall_back = path->required == NO_BACKEND && !path->remote->transport->direct_only;
+    return may_fall_back ? LANE_PATIENCE : COVEY_FOREVER;
+}
+
 /* Waits until a lane can take the path's batches. */
 static covey_status lanes_ready(transfer_path *path, peer_link *link)
 {
     if (!path->lanes.count) {
-        covey_duration patience = !link->table->probe            ? COVEY_FOREVER
-                                  : path_can_widen(path, link)   ? LANE_HEAD_START
-                                  : path->required == NO_BACKEND ? LANE_PATIENCE
-                                                                 : COVEY_FOREVER;
         pieces_fill(path, link);
-        COVEY_TRY(lanes_rank(link, path->all.pieces, path->all.count, patience, &path->lanes));
+        COVEY_TRY(lanes_rank(link, path->all.pieces, path->all.count, lanes_patience(path, link),
+                             &path->lanes));
     }
-    if (link->worked && !link->table->probe)
+    /* Without pieces no lane is nearer than another, so choosing would probe them all. */
+    if (link->table->probe ? !path->all.count : link->worked)
         return COVEY_OK;
+    if (path->lanes.patience != COVEY_FOREVER && link->rests_until > clock_now())
+        return lanes_fail(link, "its lanes pass their probes, but lose data");
     return lane_choose(link, &path->lanes, UINT32_MAX, &(int){0});
 }
 

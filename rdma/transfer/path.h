@@ -89,7 +89,7 @@ typedef struct transfer_path {
 covey_status path_add_user(const covey_plan *plan, const plan_peer *owner, plan_segment *segment,
                            int required, path_user *joining, transfer_path **joined);
 
-/* The same for a path that has a user already, even a broken one. */
+/* The same for a path that is ready already, even if it has since broken or expired. */
 void path_share(transfer_path *path, path_user *joining);
 void path_remove_user(transfer_path *path, path_user *leaving);
 

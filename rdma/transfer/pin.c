@@ -69,8 +69,9 @@ static covey_status pin_join_path(remote_pin *pin, uint64_t bytes)
     if (grant && spans_check(&grant->spans, 0, bytes, 1, 0) != COVEY_OK)
         return fail(COVEY_UNAVAILABLE, "a grant of part of a buffer cannot be mapped");
     step_init(&pin->user.step, pin_step);
-    return path_add_user(pin->plan, pin->plan->peers.items, segment, segment->path->required,
-                         &pin->user, &pin->path);
+    pin->path = segment->path;
+    path_share(pin->path, &pin->user);
+    return COVEY_OK;
 }
 
 static covey_status pin_map(remote_pin *pin, uint64_t bytes, const covey_transfer_options *options,

@@ -155,7 +155,8 @@ static bool mapped_copy(shortcut *way, const covey_range *range)
 {
     const covey_view *local = &range->local;
     /* exportable_close() sets this and then waits for each shard's lock, so for this copy too. */
-    if (atomic_load_explicit(&local->buffer->base.is_closed, memory_order_relaxed))
+    if (atomic_load_explicit(&local->buffer->base.is_closed, memory_order_relaxed) ||
+        link_awaits_peer(way->path->link))
         return false;
     char *here = (char *)local->buffer->memory.data + local->offset;
     if (way->key.access == COVEY_WRITE)

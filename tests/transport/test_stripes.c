@@ -226,6 +226,9 @@ Test(stripes, no_write_follows_one_that_was_given_up_until_the_peer_has_closed_i
     const covey_transfer_options *faulty =
         COVEY_OPTIONS(covey_transfer_options, .backend = "faulty");
     covey_view newer = covey_buffer_view(side_buffer(&here, BATCH, 0, 2));
+    covey_view tiny = view_of(newer.buffer, 0, 8);
+    const covey_transfer_options *shm = COVEY_OPTIONS(covey_transfer_options, .backend = "shm");
+    assert_ok(covey_finish(covey_write(tiny, &target, 0, shm)));
     assert_ok(covey_finish(covey_write(newer, &target, 0, faulty)));
     assert_ok(covey_finish(faulty_transfer()));
     process_stop(far.child.pid);
@@ -240,7 +243,11 @@ Test(stripes, no_write_follows_one_that_was_given_up_until_the_peer_has_closed_i
     int writes = faults.writes;
     covey_future *retry = covey_write(newer, &target, 0, faulty);
     cr_assert(!real->lane_open || !broke || faults.writes == writes);
+    /* Nor does one by a backend that has no lanes. */
+    covey_future *copy = covey_write(tiny, &target, 0, shm);
+    cr_assert(!real->lane_open || !broke || covey_wait_for(copy, 0) == COVEY_PENDING);
     process_resume(far.child.pid);
+    assert_ok(covey_finish(copy));
     assert_ok(covey_finish(retry));
     cr_assert(far_holds(&far, &target, 0, BATCH, 2, 0));
 }

@@ -1,10 +1,12 @@
 /* Fabrics that carry only some packets, hosts with near and far NICs, and what users are told. */
 #include "rdma/backends/verbs/nic.h"
+#include "rdma/link/choice.h"
 #include "tests/verbs/owner.h"
 
 #include <covey/log.h>
 #include <covey/plan.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static _Atomic unsigned warnings;
 static char last_warning[1024];
@@ -78,14 +80,50 @@ Test(fabric, that_drops_only_whole_packets_leaves_tcp)
     check_falls_back_with_one_warning();
 }
 
+/* A packet's opcode follows its IP and UDP headers. */
+#define LONE_WRITES "match u8 0x0a 0xff at 28"
+#define MIDDLES_OF_WRITES "match u8 0x07 0xff at 28"
+
+Test(fabric, that_drops_writes_but_not_reads_leaves_tcp)
+{
+    drop_roce_matching(LONE_WRITES);
+    hosts_start(left, right);
+    covey_handle target = owner_renew(4096);
+    cr_assert(writes_by("tcp", buffer_new(4096), &target));
+    owner_finish();
+}
+
+Test(fabric, that_carries_probes_but_loses_data_leaves_tcp)
+{
+    setenv("COVEY_VERBS_ACK_TIMEOUT", "20ms", 1);
+    setenv("COVEY_VERBS_QUEUE_PAIRS", "8", 1);
+    drop_roce_matching(MIDDLES_OF_WRITES);
+    check_falls_back_with_one_warning();
+}
+
+Test(fabric, a_required_direct_path_waits_for_a_slow_connect)
+{
+    setenv("COVEY_DIRECT", "required", 1);
+    rig.connects_held = true;
+    hosts_start(left, right);
+    covey_handle target = owner_renew(4096);
+    covey_future *write = write_pattern(buffer_new(4096), &target, 1);
+    assert_eventually(rig.calls_held);
+    (void)usleep(2 * LANE_PATIENCE / 1000);
+    rig.connects_held = false;
+    cr_assert(went_by("verbs", write, 1));
+    owner_finish();
+}
+
 Test(fabric, a_required_direct_path_fails_instead)
 {
+    setenv("COVEY_VERBS_ACK_TIMEOUT", "20ms", 1);
     setenv("COVEY_DIRECT", "required", 1);
     drop_roce();
     hosts_start(left, right);
     covey_handle target = owner_renew(4096);
     assert_fails(covey_finish(write_pattern(buffer_new(4096), &target, 1)), COVEY_UNAVAILABLE,
-                 "verbs: no probe has come back");
+                 "verbs: every lane keeps failing");
     assert_contains(covey_error(), "tcp: COVEY_DIRECT is required");
     owner_finish();
 }
@@ -182,6 +220,24 @@ Test(fabric, a_connect_that_waits_for_the_network_holds_up_nothing)
     rig.connects_held = false;
     source = buffer_new(4096);
     assert_eventually(writes_by("verbs", source, &target));
+    owner_finish();
+}
+
+Test(fabric, a_peer_whose_connect_waits_for_the_network_holds_up_nothing)
+{
+    hosts_start(left, (host_setup){.devices = "rxe1", .chooses = true, .connects_held = true});
+    covey_handle target = owner_renew(4096);
+    cr_assert(writes_by("tcp", buffer_new(4096), &target));
+    (void)owner_ask((order){RELEASE, 0});
+    owner_finish();
+}
+
+Test(fabric, a_write_of_no_bytes_opens_no_lane)
+{
+    hosts_start(on_node_0, on_node_1);
+    covey_handle target = owner_renew(4096);
+    assert_ok(covey_finish(covey_write((covey_view){buffer_new(4096), 0, 0, 0}, &target, 0, NULL)));
+    cr_assert_eq(rig.queues_made, 0);
     owner_finish();
 }
 

@@ -263,6 +263,17 @@ static void check_ece(uint32_t ours, uint32_t theirs, bool used)
     cr_assert(pattern_holds(target->data, 65536, 1));
     /* With ECE the read that ends a write is posted alone, once the write has completed. */
     cr_assert(posted == 2 && doorbells == (used ? 2 : 1));
+
+    /* The next write does not wait for that. */
+    job first, second;
+    rig.events_held = true;
+    job_start(&first, true, piece_of(source, target, 0, 4096), COVEY_HOST);
+    job_start(&second, true, piece_of(source, target, 4096, 4096), COVEY_HOST);
+    cr_assert_eq(posted, used ? 4 : 6);
+    rig.events_held = false;
+    assert_ok(job_wait(&first));
+    assert_ok(job_wait(&second));
+    cr_assert_eq(posted, 6);
     ends_close();
 }
 
@@ -448,7 +459,7 @@ Test(lanes, refuse_cut_and_damaged_parcels)
     ends_open();
     buffer *target = host_buffer(&there, 4096);
     covey_region memory = {sizeof memory, target->data, 4096, COVEY_HOST, COVEY_WRITE, -1};
-    covey_parcel keys = {0}, junk = {.bytes = "\x0a\x02\x20\x01", .length = 4};
+    covey_parcel keys = {0}, junk = {.bytes = "\x0a\x02\x20", .length = 3};
     void *made;
     assert_ok(table->keys_export(there.link, &memory, target->region, &keys, &made));
     for (covey_parcel cut = {.bytes = keys.bytes}; cut.length < keys.length; cut.length++)

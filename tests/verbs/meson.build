@@ -32,7 +32,7 @@ endforeach
 
 verbs_tests = executable(
   'test-verbs',
-  files('doctor.c', 'fabric.c', 'faults.c', 'lanes.c', 'owner.c', 'rig.c'),
+  files('doctor.c', 'fabric.c', 'faults.c', 'lanes.c', 'owner.c', 'polling.c', 'rig.c'),
   dependencies: [verbs_test_deps, libibverbs],
   link_args: wrapped,
 )

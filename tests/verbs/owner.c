@@ -76,6 +76,7 @@ static void owner_main(test_child *parent, void *arg)
     rig.gpu_bytes = MIB;
     rig.dmabuf = true;
     rig.gpu_needs_flush = setup->gpu_needs_flush;
+    rig.connects_held = setup->connects_held;
     transport_create(setup->devices, setup->chooses);
     invite(parent);
     for (order next; child_try_receive(parent, &next, sizeof next);) {
@@ -85,6 +86,8 @@ static void owner_main(test_child *parent, void *arg)
             child_send(parent, covey_buffer_handle(buffer), sizeof(covey_handle));
             continue;
         }
+        if (next.kind == RELEASE)
+            rig.connects_held = false;
         if (next.kind == NOTICE)
             assert_ok(covey_finish(covey_wait_for_write(transport, TAG, 1, NULL, 0, 0)));
         uint64_t answer = next.kind == PINNED ? pinned_bytes()
@@ -161,11 +164,17 @@ bool write_and_check(covey_buffer *source, const covey_handle *target)
     return bytes_to_rxe1() - before > MIB / 4;
 }
 
+void drop_roce_matching(const char *filter)
+{
+    network(test_format("for port in port0 port1; do tc qdisc add dev $port ingress;"
+                        "tc filter add dev $port ingress protocol ip u32 match ip protocol 17 0xff "
+                        "match ip dport 4791 0xffff %s action drop; done",
+                        filter));
+}
+
 void drop_roce(void)
 {
-    network("for port in port0 port1; do tc qdisc add dev $port ingress;"
-            "tc filter add dev $port ingress protocol ip u32 match ip protocol 17 0xff "
-            "match ip dport 4791 0xffff action drop; done");
+    drop_roce_matching("");
 }
 
 void restore_network(void)

@@ -27,6 +27,7 @@ typedef struct {
     bool chooses;   /* between `verbs` and `tcp`, as if the other were on another host */
     rlim_t memlock; /* 0 for no limit */
     bool on_gpu, gpu_needs_flush;
+    bool connects_held; /* until RELEASE */
 } host_setup;
 
 void hosts_start(host_setup writer, host_setup target);
@@ -42,6 +43,7 @@ typedef struct {
         NOTICE, /* the same, the moment a notification comes */
         PINNED,
         GPU_FLUSHES,
+        RELEASE,
     } kind;
     uint64_t value;
 } order;
@@ -56,6 +58,7 @@ covey_future *write_pattern(covey_buffer *source, const covey_handle *target, ui
 /* Returns whether the write used a lane that crosses the switch. */
 bool write_and_check(covey_buffer *source, const covey_handle *target);
 
-/* Has the switch drop RoCE's packets, and no others. */
+/* Has the switch drop RoCE's packets, and no others; or only those that also match `filter`. */
 void drop_roce(void);
+void drop_roce_matching(const char *filter);
 void restore_network(void);

@@ -132,6 +132,13 @@ static int rigged_modify_qp(struct ibv_qp *queue, struct ibv_qp_attr *state, int
     return ibv_modify_qp(queue, state, mask);
 }
 
+static int rigged_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **completions,
+                               void **context)
+{
+    assert_eventually(!rig.events_held);
+    return ibv_get_cq_event(channel, completions, context);
+}
+
 WRAP(bus_location, location_of_nic, const char *sysfs, const char *name)
 {
     if (strncmp(name, "rxe", 3) != 0)
@@ -236,6 +243,7 @@ WRAP(covey_status, gpu_flush_nic_writes, covey_device device)
 __attribute__((constructor)) static void libibverbs_rig(void)
 {
     libibverbs.ibv_create_qp = rigged_create_qp;
+    libibverbs.ibv_get_cq_event = rigged_get_cq_event;
     libibverbs.ibv_modify_qp = rigged_modify_qp;
     libibverbs.ibv_query_port = rigged_query_port;
     libibverbs.ibv_query_device = rigged_query_device;

@@ -41,6 +41,7 @@ extern struct rig {
     /* While these are set, connecting a queue pair blocks; and so does registering this memory. */
     _Atomic bool connects_held;
     const void *_Atomic registration_held;
+    _Atomic bool events_held; /* the event thread blocks, so only polling ends a batch */
     _Atomic unsigned calls_held;
 
     _Atomic bool short_of_memory; /* no NIC registers anything */

@@ -33,7 +33,7 @@ static void take_completion_event(lane_group *group)
     list_init(&ended);
     /* Armed before it is drained, so that no completion falls between the two. */
     pthread_mutex_lock(&self->lock);
-    int error = self->state == LANE_CLOSED ? 0 : ibv_req_notify_cq(completions, 0);
+    int error = self->state == QUEUE_CLOSED ? 0 : ibv_req_notify_cq(completions, 0);
     pthread_mutex_unlock(&self->lock);
     if (error)
         lane_fault(self, "cannot arm the completion queue");

@@ -41,9 +41,9 @@ static covey_status create_replies(lane *self)
     void *words = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (words == MAP_FAILED)
         return fail_no_memory();
-    self->replies =
-        libibverbs.ibv_reg_mr_iova2(self->group->card->domain, words, bytes, (uintptr_t)words,
-                                    IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+    self->replies = libibverbs.ibv_reg_mr_iova2(
+        self->group->card->domain, words, bytes, (uintptr_t)words,
+        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
     if (self->replies) {
         self->offer.probe_address = (uintptr_t)words;
         self->offer.probe_key = self->replies->rkey;
@@ -125,7 +125,7 @@ covey_status lane_open(lane *self, covey_parcel *offer)
     pthread_mutex_unlock(&self->group->lock);
 
     pthread_mutex_lock(&self->lock);
-    self->state = LANE_OPEN;
+    self->state = QUEUE_OPEN;
     self->posted = self->signalled = self->completed = 0;
     covey_status status = prepare(self);
     if (status == COVEY_OK)
@@ -210,8 +210,8 @@ covey_status lane_connect(lane *self, const covey_parcel *offer)
     self->unordered = shares_ece(self, &peer);
     self->message_bytes = MIN(self->offer.port.message_bytes, peer.port.message_bytes);
     covey_status status = COVEY_OK;
-    if (self->state == LANE_OPEN)
-        self->state = LANE_READY;
+    if (self->state == QUEUE_OPEN)
+        self->state = QUEUE_READY;
     else
         status = fail(COVEY_IO, "%s", self->why);
     pthread_mutex_unlock(&self->lock);
@@ -221,9 +221,9 @@ covey_status lane_connect(lane *self, const covey_parcel *offer)
 bool lane_mark_broken(lane *self, covey_status verdict, const char *what)
 {
     assert_locked(&self->lock);
-    if (self->state != LANE_OPEN && self->state != LANE_READY)
+    if (self->state != QUEUE_OPEN && self->state != QUEUE_READY)
         return false;
-    self->state = LANE_BROKEN;
+    self->state = QUEUE_BROKEN;
     self->verdict = verdict;
     (void)snprintf(self->why, sizeof self->why, "%s to the peer's %s: %s", self->group->card->name,
                    *self->peer_name ? self->peer_name : "NIC", what);
@@ -234,7 +234,7 @@ void lane_report(lane *self)
 {
     char why[LANE_WHY_BYTES];
     pthread_mutex_lock(&self->lock);
-    bool broken = self->state == LANE_BROKEN;
+    bool broken = self->state == QUEUE_BROKEN;
     memcpy(why, self->why, sizeof why);
     pthread_mutex_unlock(&self->lock);
     if (broken)
@@ -290,7 +290,7 @@ void lane_close(lane *self)
     (void)lane_mark_broken(self, COVEY_IO, "the lane was closed");
     covey_status verdict = self->verdict;
     memcpy(why, self->why, sizeof why);
-    self->state = LANE_CLOSED;
+    self->state = QUEUE_CLOSED;
     list_splice(&ended, &self->in_flight);
     list_splice(&ended, &self->waiting);
     atomic_store_explicit(&self->busy, false, memory_order_relaxed);

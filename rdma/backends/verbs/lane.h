@@ -16,17 +16,20 @@
 
 #define LANE_WHY_BYTES 512
 
-/* A probe reads a whole packet of the largest MTU, since a switch may drop only those. */
+/*
+ * A probe writes and then reads a whole packet of the largest MTU, since a switch may drop only
+ * those, and only one way.
+ */
 #define PROBE_BYTES 4096
 
 /* The most rows that one work request gathers. It is mlx5's limit. */
 #define MOST_GATHERED 30
 
 typedef enum {
-    LANE_CLOSED,
-    LANE_OPEN,
-    LANE_READY,
-    LANE_BROKEN,
+    QUEUE_CLOSED,
+    QUEUE_OPEN,
+    QUEUE_READY,
+    QUEUE_BROKEN,
 } queue_pair_state;
 
 /* What the lanes of one NIC share. */
@@ -52,7 +55,7 @@ typedef struct lane {
     char peer_name[NIC_NAME_BYTES];
     uint64_t peer_probe_address;
     uint32_t peer_probe_key;
-    bool unordered; /* ECE options are on, under which a read may pass the writes before it */
+    bool unordered; /* ECE lets a read pass writes, so a flush waits until they have completed */
     struct ibv_cq *completions;
     struct ibv_qp *queue;
     struct ibv_mr *replies; /* PROBE_BYTES, then a word a slot for atomics' and flushes' results */

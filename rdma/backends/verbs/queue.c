@@ -16,7 +16,8 @@ typedef struct __attribute__((may_alias)) {
     lane_operation operation;
     size_t piece; /* the next bytes to post */
     uint64_t row, offset;
-    uint64_t last; /* the number of its last request, once that is posted */
+    uint64_t last;  /* the number of its last request, once that is posted */
+    bool flush_due; /* that was a write, and the batch is to queue again for its flush */
 } batch_progress;
 
 _Static_assert(sizeof(batch_progress) <= sizeof((covey_batch *)0)->scratch,
@@ -132,20 +133,13 @@ static void describe_atomic(const lane *self, const covey_batch *batch, struct i
                                          sizeof(uint64_t), self->replies->lkey};
 }
 
-static void describe_probe(const lane *self, struct ibv_send_wr *request)
+static void describe_probe(const lane *self, bool reads, struct ibv_send_wr *request)
 {
-    request->opcode = IBV_WR_RDMA_READ;
+    request->opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
     request->wr.rdma.remote_addr = self->peer_probe_address;
     request->wr.rdma.rkey = self->peer_probe_key;
     *request->sg_list = (struct ibv_sge){
         (uintptr_t)self->replies->addr, MIN(PROBE_BYTES, self->message_bytes), self->replies->lkey};
-}
-
-/* Whether the batch's flush is next, and must wait until the writes before it have completed. */
-static bool flush_must_follow(const lane *self, batch_progress *progress)
-{
-    return self->unordered && progress->operation == LANE_WRITE &&
-           progress->piece == batch_of(progress)->count;
 }
 
 /* Takes a slot for the first waiting batch's next request. */
@@ -158,16 +152,18 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
     if (progress->operation == LANE_ATOMIC) {
         describe_atomic(self, batch, request);
     } else if (progress->operation == LANE_PROBE) {
-        describe_probe(self, request);
+        last = progress->piece++ > 0;
+        describe_probe(self, last, request);
     } else if (progress->piece == batch->count) {
         describe_flush(self, batch, request);
     } else {
         describe_data(self, progress, request);
-        last = progress->operation == LANE_READ && progress->piece == batch->count;
+        last = progress->piece == batch->count &&
+               (progress->operation == LANE_READ || self->unordered);
+        progress->flush_due = last && progress->operation == LANE_WRITE;
     }
     /* A full queue must hold a signalled request, or its slots would never come back. */
-    if (last || flush_must_follow(self, progress) ||
-        self->posted - self->signalled >= self->depth / 4) {
+    if (last || self->posted - self->signalled >= self->depth / 4) {
         request->send_flags |= IBV_SEND_SIGNALED;
         self->signalled = self->posted;
     }
@@ -180,15 +176,13 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
 
 static bool can_post(const lane *self)
 {
-    return !list_empty(&self->waiting) && self->posted - self->completed < self->depth &&
-           (self->completed == self->posted ||
-            !flush_must_follow(self, progress_of(self->waiting.next)));
+    return !list_empty(&self->waiting) && self->posted - self->completed < self->depth;
 }
 
 /* Returns whether it broke the lane. */
 static bool post_waiting(lane *self)
 {
-    while (self->state == LANE_READY && can_post(self)) {
+    while (self->state == QUEUE_READY && can_post(self)) {
         struct ibv_send_wr requests[BURST], *refused;
         struct ibv_sge ranges[BURST][MOST_GATHERED];
         size_t count = 0;
@@ -220,7 +214,7 @@ covey_status lane_submit(lane *self, lane_operation operation, covey_batch *batc
     pthread_mutex_lock(&self->lock);
     covey_status status = COVEY_PENDING;
     bool broke = false;
-    if (self->state == LANE_READY) {
+    if (self->state == QUEUE_READY) {
         list_append(&self->waiting, &progress->node);
         atomic_store_explicit(&self->busy, true, memory_order_relaxed);
         broke = post_waiting(self);
@@ -270,7 +264,8 @@ static void take_success(lane *self, uint64_t number, list_node *ended)
     batch_progress *progress = progress_of(list_shift(&self->in_flight));
     if (progress->operation == LANE_ATOMIC)
         batch_of(progress)->previous = *reply_word(self, number);
-    list_append(ended, &progress->node);
+    list_append(progress->flush_due ? &self->waiting : ended, &progress->node);
+    progress->flush_due = false;
 }
 
 /* Returns whether it broke the lane. */
@@ -293,7 +288,8 @@ static bool take_completions(lane *self, list_node *ended)
 void lane_progress(lane *self, list_node *ended)
 {
     pthread_mutex_lock(&self->lock);
-    bool broke = self->state == LANE_READY && (take_completions(self, ended) || post_waiting(self));
+    bool broke =
+        self->state == QUEUE_READY && (take_completions(self, ended) || post_waiting(self));
     if (list_empty(&self->in_flight) && list_empty(&self->waiting))
         atomic_store_explicit(&self->busy, false, memory_order_relaxed);
     pthread_mutex_unlock(&self->lock);

@@ -9,7 +9,7 @@
 #define LARGE_BYTES (96 << 10)
 #define FLOOD_NOTE_BYTES (12 << 10)
 
-/* What docs/actors.md lets one sender and one mailbox hold, for small messages on one way. */
+/* What docs/guarantees.md lets one sender and one mailbox hold, for small messages on one way. */
 #define FLOOD_NOTES ((MAILBOX_BYTES + 4 * WINDOW_BYTES + (256 << 10)) / FLOOD_NOTE_BYTES + 5)
 
 typedef struct {
