@@ -3,6 +3,9 @@
 #include "base/wait_list.h"
 #include "net/peer.h"
 
+#include <string.h>
+#include <sys/param.h>
+
 /* Credit waits until this much is owed, so that it costs few frames. Every window is larger. */
 #define CREDIT_BYTES ((uint64_t)256 << 10)
 
@@ -29,16 +32,29 @@ static bool has_room(const net_peer *to, uint64_t actor, bool large)
            (to->flow.unacknowledged[large] < to->net->window && !map_get(&to->flow.full, actor));
 }
 
+/* Those of weight sync, and the one that a buffer actor sends. */
+static bool may_use_reserve(const net_peer *to, const frame *message)
+{
+    const char *type = message->payload.type;
+    return type && (strncmp(type, "wire.", 5) == 0 || strcmp(type, "covey.Describe") == 0) &&
+           to->flow.reserve_used < to->net->window &&
+           !map_get(&to->flow.full, message->header.target);
+}
+
 covey_status flow_check(const net_peer *to, const frame *message)
 {
-    return has_room(to, message->header.target, frame_is_large(message))
+    return has_room(to, message->header.target, frame_is_large(message)) ||
+                   may_use_reserve(to, message)
                ? COVEY_OK
                : fail(COVEY_FULL, "the receiver is behind: wait for covey_room()");
 }
 
 void flow_charge(net_peer *to, const frame *message)
 {
-    to->flow.unacknowledged[frame_is_large(message)] += charge_of(message);
+    uint64_t *owed = &to->flow.unacknowledged[frame_is_large(message)];
+    if (*owed >= to->net->window)
+        to->flow.reserve_used += charge_of(message);
+    *owed += charge_of(message);
 }
 
 static bool waiter_is_ready(wait_entry *entry)
@@ -91,8 +107,10 @@ void flow_take_credit(net_peer *to, const frame_header *credit)
 {
     uint64_t given[2] = {credit->target, credit->call}, *owed = to->flow.unacknowledged;
     lock_take(&to->lock);
-    for (size_t i = 0; i < 2; i++)
-        owed[i] -= given[i] < owed[i] ? given[i] : owed[i];
+    for (size_t i = 0; i < 2; i++) {
+        owed[i] -= MIN(given[i], owed[i]);
+        to->flow.reserve_used -= MIN(given[i], to->flow.reserve_used);
+    }
     lock_drop(&to->lock);
     wait_list_wake(&to->flow.room_waiters, &to->lock);
 }

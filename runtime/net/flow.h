@@ -3,7 +3,9 @@
  *
  * A *window* bounds the bytes on their way to a process. The receiver gives credit as they arrive,
  * whatever its actors are doing. Credit goes ahead of the reply, so a caller that waits for each
- * reply is never refused.
+ * reply is never refused. Once it is full, Covey's own messages may use a *reserve* of the same
+ * size, so that a program that streams to a process does not make its weight syncs with that one
+ * fail.
  *
  * A message that finds a mailbox full brings back FRAME_FULL, ahead of any later credit, and the
  * sender then refuses that one actor until it has room. So for each sender a mailbox passes its
@@ -21,6 +23,7 @@ typedef struct net_peer net_peer;
 typedef struct {
     /* As a sender, under the peer's lock. */
     uint64_t unacknowledged[2];
+    uint64_t reserve_used;
     id_map full; /* its actors that take no more */
     list_node room_waiters;
 

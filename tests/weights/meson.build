@@ -13,6 +13,7 @@ weights_tests = executable(
     'buffer.c',
     'casts.c',
     'churn.c',
+    'crowded.c',
     'deltas.c',
     'ends.c',
     'examples.c',
