@@ -14,6 +14,7 @@
 #include "base/settings.h"
 #include "rdma/collective/queue.h"
 #include "rdma/collective/reduce.h"
+#include "rdma/link/backends.h"
 #include "wire/group.pb-c.h"
 
 #include <covey/group.h>
@@ -330,6 +331,7 @@ static covey_status group_start(covey_group *group, covey_ctx *ctx,
     COVEY_TRY(name_copy(group->name, options->name, "group's name"));
     COVEY_TRY(name_copy(group->backend, options->backend, "backend's name"));
     COVEY_TRY(covey_transport_of(ctx, &messages.transport));
+    COVEY_TRY(backend_require(messages.transport, messages.backend, &(int){0}));
     COVEY_TRY(queue_create(&messages, &group->queue));
     if (!(group->closed = future_create(NULL)))
         return fail_no_memory();

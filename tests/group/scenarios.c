@@ -188,6 +188,16 @@ static covey_status refusals(player *self)
     return COVEY_OK;
 }
 
+/* Left to the first collective, it would look like a lost peer, which programs try again. */
+static covey_status unknown_backend(player *self)
+{
+    const covey_group_options *options = COVEY_OPTIONS(covey_group_options, .backend = "rdma");
+    FAILS(covey_finish(covey_group_join(self->ctx, options, &self->group)), COVEY_NOT_FOUND,
+          "there is no backend \"rdma\"");
+    CHECK(!self->group);
+    return COVEY_OK;
+}
+
 /* Rank 3 makes no collective. `other` tells it when the rest have seen theirs fail. */
 static covey_status give_up(player *self, covey_group *other, bool by_timeout)
 {
@@ -278,9 +288,11 @@ covey_status scenario_play(player *self)
         const char *name;
         covey_status (*play)(player *self);
     } scenarios[] = {
-        SCENARIO(slices),       SCENARIO(death),        SCENARIO(replacement), SCENARIO(survivors),
-        SCENARIO(early_leaver), SCENARIO(disagreement), SCENARIO(refusals),    SCENARIO(giving_up),
-        SCENARIO(rounding),     SCENARIO(ghost),        SCENARIO(stuck),       SCENARIO(woken),
+        SCENARIO(slices),          SCENARIO(death),        SCENARIO(replacement),
+        SCENARIO(survivors),       SCENARIO(early_leaver), SCENARIO(disagreement),
+        SCENARIO(refusals),        SCENARIO(giving_up),    SCENARIO(rounding),
+        SCENARIO(ghost),           SCENARIO(stuck),        SCENARIO(woken),
+        SCENARIO(unknown_backend),
     };
     for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
         if (strcmp(scenarios[i].name, self->play->scenario) == 0)

@@ -110,6 +110,11 @@ Test(groups, end_everywhere_when_one_rank_is_refused)
     play("refusals");
 }
 
+Test(groups, refuse_an_unknown_backend_at_the_join)
+{
+    assert_exits(program_run(ARGS(JOB, "unknown_backend", "any")), 0);
+}
+
 Test(groups, end_everywhere_when_one_rank_cancels_or_times_out)
 {
     play("giving_up");
