@@ -17,6 +17,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #define LEAST_BYTES (64 << 10) /* many packets, or an MTU that is too large would not show */
 #define MOST_BYTES (1 << 30)
@@ -44,7 +45,8 @@ static const char help[] =
     "COVEY_VERBS_GID_INDEX"
 
 typedef struct {
-    const char *name, *backend;
+    const char *name;
+    const char *backend; /* NULL only calls the peer, and "" leaves the choice to the transport */
     bool within, between, needs_rdma, needs_gpu;
     const char *remedy;
 } path_kind;
@@ -59,6 +61,8 @@ static const path_kind paths[] = {
     {"verbs", "verbs", true, true, true, false, FABRIC},
     {"verbs, GPU", "verbs", true, true, true, true,
      "load nvidia-peermem or use a dma-buf driver; COVEY_VERBS_GPU_PATH=staged needs neither"},
+    {"default", "", false, true, false, false,
+     "unset COVEY_DIRECT to let transfers use tcp, or make verbs usable on both hosts"},
 };
 
 #define PATH_KINDS (sizeof paths / sizeof *paths)
@@ -78,10 +82,15 @@ static doctor_report report;
 static uint64_t trial_bytes;
 static _Atomic bool probe_failed;
 
+static bool path_is_default(const path_kind *path)
+{
+    return path->backend && !*path->backend;
+}
+
 /* For a path that goes through the network stack or a NIC. All hosts have the job's setting. */
 static const char *privacy_of(const checkup *state, const path_kind *path, size_t from, size_t to)
 {
-    if (!path->between || (!path->backend && from == to))
+    if (!path->between || (!path->backend && from == to) || path_is_default(path))
         return "";
     net_address address = {0};
     memcpy(address.host, covey_mesh_ref(state->probes, 2 * to).host, sizeof address.host);
@@ -122,8 +131,15 @@ static bool verbs_is_barred(void)
 static bool path_applies(const path_kind *path, const Wire__Findings *from,
                          const Wire__Findings *to)
 {
-    return (from == to ? path->within : path->between) &&
-           (!path->needs_rdma || (from->has_rdma && to->has_rdma && !verbs_is_barred())) &&
+    bool has_verbs = from->has_rdma && to->has_rdma && !verbs_is_barred();
+    /*
+     * COVEY_DIRECT=required lets the tcp trial pass, since that names its backend, but fails a
+     * job's transfers. Only a trial that names none shows whether they have another way.
+     */
+    if (path_is_default(path) &&
+        (has_verbs || strcasecmp(setting_text(SETTING_DIRECT), "required") != 0))
+        return false;
+    return (from == to ? path->within : path->between) && (!path->needs_rdma || has_verbs) &&
            (!path->needs_gpu || (from->has_gpu && to->has_gpu));
 }
 

@@ -183,7 +183,8 @@ static json_t *settings_json(doctor_report *report)
     json_t *settings = json_object();
     for (setting_id id = 0; id < SETTING_TOTAL; id++) {
         const char *name = setting_rows[id].variable;
-        if (id == SETTING_ENCRYPTION || strncmp(name, "COVEY_VERBS_", strlen("COVEY_VERBS_")) == 0)
+        if (id == SETTING_ENCRYPTION || id == SETTING_DIRECT ||
+            strncmp(name, "COVEY_VERBS_", strlen("COVEY_VERBS_")) == 0)
             report->lacks_memory |=
                 json_object_set_new(settings, name, json_text(setting_text(id))) != 0;
     }

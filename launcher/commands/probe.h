@@ -13,7 +13,7 @@ covey_status probes_spawn_at_port(covey_ctx *ctx, size_t host, const char *port,
                                   const char *per_host, covey_mesh **probes);
 
 typedef struct {
-    const char *backend; /* NULL only calls the peer */
+    const char *backend; /* NULL only calls the peer, and "" leaves the choice to the transport */
     covey_device device;
     uint64_t bytes;
     uint32_t repeats;

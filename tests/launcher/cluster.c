@@ -229,6 +229,15 @@ Test(cluster, ipv6_works)
                     "[0] fd77::2\n");
 }
 
+Test(cluster, doctor_finds_that_required_direct_transfers_have_no_way)
+{
+    test_program *doctor = program_run(ARGS(COVEY, "doctor", "--bytes=64KiB", "--hosts",
+                                            "node1,node2", "-xCOVEY_DIRECT=required"));
+    assert_exits(doctor, 1);
+    assert_contains(doctor->out, "FAULT    node1 to node2, default: ");
+    assert_contains(doctor->out, "Remedy: unset COVEY_DIRECT");
+}
+
 Test(cluster, doctor_and_bench_cross_the_network)
 {
     const char *report = output_of(ARGS(COVEY, "doctor", THREE));

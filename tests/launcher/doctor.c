@@ -67,6 +67,14 @@ Test(doctor, prints_one_json_document)
     cr_assert(json_is_true(json_object_get(document, "complete")));
 }
 
+/* Hosts at two loopback addresses have shm, so they need no verbs. */
+Test(doctor, passes_required_direct_transfers_that_have_a_way)
+{
+    document_read(
+        ARGS(COVEY, "doctor", "--json", "--bytes=64KiB", TWO_HOSTS, "-xCOVEY_DIRECT=required"), 0);
+    cr_assert_str_eq(text_at(json_object_get(document, "settings"), "COVEY_DIRECT"), "required");
+}
+
 Test(doctor, prints_the_document_of_a_run_that_fails_too)
 {
     document_read(ARGS("env", "COVEY_REMOTE_PATH=/no/such/covey", COVEY, "doctor", "--json"), 1);
