@@ -141,7 +141,8 @@ impl Builder {
     }
 
     /// Has a runtime that joins a job catch SIGTERM, SIGINT and SIGHUP, so that its ranks can save;
-    /// [`Runtime::ended`] then gives `STOPPED`. It also passes on SIGUSR1, SIGUSR2 and Ctrl-Z.
+    /// [`Runtime::ended`] then gives `STOPPED` in the controller, and `KILLED` in its procs. It also
+    /// passes on SIGUSR1, SIGUSR2 and Ctrl-Z.
     pub fn catch_signals(self) -> Self {
         self.on_signal(|_| true)
     }

@@ -93,7 +93,8 @@ impl<'a> TransferOptions<'a> {
     }
 }
 
-/// A write or read that has started. It borrows its buffer, and gives the backend's name.
+/// A write or read that has started. It borrows its buffer, and gives the backend's name. It moves
+/// bytes: the peer's element type and shape are not compared with this buffer's.
 ///
 /// Dropping it aborts it, and the buffer's next use waits for that: at most about 250 ms. A handler
 /// cannot wait, and neither does a use after the transfer was forgotten or turned
