@@ -43,7 +43,8 @@ typedef struct {
 /* Visits each rank's member, or NULL for one that is missing. */
 #define FOR_EACH_RANK(member, group)                                                               \
     for (hub_member **member##_slot = (group)->ranks, *(member);                                   \
-         member##_slot < (group)->ranks + (group)->size && ((member) = *member##_slot, true);      \
+         member##_slot && member##_slot < (group)->ranks + (group)->size &&                        \
+         ((member) = *member##_slot, true);                                                        \
          member##_slot++)
 
 /* Among which of a layout's relays a subscriber looks for one, in this order. */
