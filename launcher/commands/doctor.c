@@ -115,7 +115,7 @@ static bool trial_report(const checkup *state, const path_kind *path, size_t fro
         snprintf(text, sizeof text, "%s a round trip%s", duration_text(result->time, figure),
                  privacy);
     } else {
-        line.rate = (double)trial_bytes / clock_seconds(result->time + 1);
+        line.rate = probed_rate(result, trial_bytes);
         snprintf(text, sizeof text, "%s/s, %s%s", bytes_text(line.rate, figure), result->path,
                  privacy);
     }
@@ -228,6 +228,7 @@ static covey_status checkup_run(checkup *state)
     for (size_t host = 0; host < state->hosts; host++) {
         if (!(state->findings[host] = COVEY_REPLY(examined, host, Wire__Findings, wire__findings)))
             return COVEY_CORRUPT;
+        COVEY_TRY(findings_check(state->findings[host]));
         report_host(&report, state->findings[host]);
     }
     report_heading(&report, "paths");

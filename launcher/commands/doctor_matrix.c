@@ -1,6 +1,8 @@
 #include "launcher/commands/doctor_matrix.h"
 
 #include "base/status.h"
+#include "rdma/backends/verbs/nic.h"
+#include "rdma/gpu/driver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,6 +24,14 @@ char *matrix_end_name(const matrix_set *set, size_t host, size_t end, char name[
 const char *matrix_target_name(const matrix_set *set, const pair_matrix *matrix)
 {
     return matrix->from == matrix->to ? "itself" : set->hosts[matrix->to]->host;
+}
+
+covey_status findings_check(const Wire__Findings *host)
+{
+    if (host->n_ports > NIC_MAX || host->gpus > DRIVER_MAX_DEVICES)
+        return fail(COVEY_CORRUPT, "%s reports more than %d ports or %d GPUs", host->host, NIC_MAX,
+                    DRIVER_MAX_DEVICES);
+    return COVEY_OK;
 }
 
 covey_status matrix_add(matrix_set *set, size_t from, size_t to)

@@ -42,6 +42,9 @@ typedef struct {
     ARRAY(pair_matrix) matrices;
 } matrix_set;
 
+/* Refuses a host's findings if they have more ports or GPUs than a matrix can. */
+covey_status findings_check(const Wire__Findings *host);
+
 /* Adds a matrix of untried pairs, unless it would be empty. */
 covey_status matrix_add(matrix_set *set, size_t from, size_t to);
 void matrix_set_clear(matrix_set *set);

@@ -52,20 +52,22 @@ static pair_outcome outcome_of(const Wire__Probed *reply)
     }
 }
 
-static pair_result trial_finish(covey_future *trial, uint64_t bytes)
+double probed_rate(const Wire__Probed *reply, uint64_t bytes)
 {
-    covey_wait(trial);
-    const Wire__Probed *reply = COVEY_REPLY(trial, 0, Wire__Probed, wire__probed);
+    return (double)bytes / clock_seconds(reply->time > 0 ? reply->time : 1);
+}
+
+pair_result pair_result_of(const Wire__Probed *reply, uint64_t bytes)
+{
     pair_result result = {.outcome = reply ? outcome_of(reply) : PAIR_ERROR};
     if (reply && result.outcome == PAIR_WORKS) {
-        result.rate = (double)bytes / clock_seconds(reply->time + 1);
+        result.rate = probed_rate(reply, bytes);
         snprintf(result.backend, sizeof result.backend, "%s", reply->backend);
         result.staged = strncmp(reply->path, "staged", strlen("staged")) == 0;
         result.detail = strdup(reply->path);
     } else {
         result.detail = strdup(reply ? reply->cause : covey_error());
     }
-    covey_future_release(trial);
     return result;
 }
 
@@ -78,7 +80,10 @@ static covey_status trials_at_once(const trial_run *run, const pair_round *round
         trials[i] = trial_start(run, round->items[i]);
     for (size_t i = 0; i < round->count; i++) {
         pair_place place = round->items[i];
-        *matrix_at(place.matrix, place.row, place.column) = trial_finish(trials[i], run->bytes);
+        covey_wait(trials[i]);
+        *matrix_at(place.matrix, place.row, place.column) =
+            pair_result_of(COVEY_REPLY(trials[i], 0, Wire__Probed, wire__probed), run->bytes);
+        covey_future_release(trials[i]);
     }
     free(trials);
     return COVEY_OK;
@@ -102,8 +107,6 @@ static covey_status port_probes_spawn(trial_run *run, size_t host)
 {
     const Wire__Findings *found = run->set->hosts[host];
     const char *shape = run->set->host_count == 1 ? "probes=2" : "probes=1";
-    if (found->n_ports > NIC_MAX)
-        return fail(COVEY_CORRUPT, "%s reports more than %d ports", found->host, NIC_MAX);
     for (size_t port = 0; port < found->n_ports; port++) {
         covey_mesh **probes = &run->port_probes[host][port];
         if (!*probes)

@@ -5,6 +5,12 @@
 
 #include <covey/covey.h>
 
+/* Of a trial that wrote `bytes`, in bytes a second. */
+double probed_rate(const Wire__Probed *reply, uint64_t bytes);
+
+/* A NULL `reply` is a trial that has failed, as covey_error() says. The caller frees `detail`. */
+pair_result pair_result_of(const Wire__Probed *reply, uint64_t bytes);
+
 /* Starts probes that each see one port, so that a trial can use no other pair. */
 covey_status nic_trials_run(covey_ctx *ctx, uint64_t bytes, matrix_set *set);
 
