@@ -217,7 +217,8 @@ covey_status report_close(doctor_report *report, bool complete)
                                "warnings", (json_int_t)warnings);
     report->lacks_memory |= json_object_update(report->document, totals) != 0;
     if (!report->lacks_memory) {
-        json_dumpf(report->document, stdout, JSON_INDENT(1) | JSON_REAL_PRECISION(6));
+        size_t form = JSON_INDENT(1) | JSON_REAL_PRECISION(6);
+        report->lacks_memory = json_dumpf(report->document, stdout, form) != 0 && !ferror(stdout);
         putchar('\n');
     }
     json_decref(totals);

@@ -34,10 +34,10 @@ static covey_status print_surveys(const ps_options *options, const survey *surve
     for (size_t i = 0; i < count; i++) {
         if (options->format == 'j') {
             json_t *object = survey_json(&surveys[i]);
-            if (!object)
-                return fail_no_memory();
-            json_dumpf(object, stdout, JSON_REAL_PRECISION(12));
+            bool whole = json_dumpf(object, stdout, JSON_REAL_PRECISION(12)) == 0;
             json_decref(object);
+            if (!whole && !ferror(stdout))
+                return fail_no_memory();
         } else {
             tree_print(stdout, &surveys[i],
                        &(tree_options){.terminal = stdout, .all = options->all});
