@@ -4,13 +4,17 @@
  *   b BYTES     a transport's bind bytes
  *   c BYTES     a channel's
  *   t MESSAGE   a covey.Tensors, to plan a transfer with
+ *   k AT MASK ...   a snapshot's ticket, with those of its words of eight bytes changed
  */
 #include "base/decode.h"
 #include "rdma/tensors/reshard.h"
+#include "tests/fuzz/exits.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"
 
 #include <covey/channel.h>
+#include <covey/snapshot.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool handle_read(const script *step)
@@ -85,18 +89,50 @@ static bool description_read(covey_transport *transport, const script *step)
     return sound;
 }
 
+/* The pool's memory is all that there is to reach, and only a stamp in it lets a fetch succeed. */
+static bool ticket_use(covey_transport *transport, const script *step)
+{
+    char sent[100] = "snapshot", *received = calloc(1, sizeof sent);
+    covey_snapshot_pool *pool;
+    union {
+        covey_ticket ticket;
+        uint64_t words[sizeof(covey_ticket) / sizeof(uint64_t)];
+    } as;
+    exits_open_to(transport);
+    expect_ok(covey_snapshot_pool_create(transport, &pool));
+    covey_future *held =
+        covey_snapshot_take(pool, &(covey_extent){sent, sizeof sent}, 1,
+                            COVEY_OPTIONS(covey_snapshot_options, .readers = 1), &as.ticket);
+    const covey_ticket real = as.ticket;
+    for (size_t i = 0; i < step->length / sizeof(uint64_t); i += 2)
+        as.words[script_number(step, i) % (sizeof as / sizeof(uint64_t))] ^=
+            script_number(step, i + 1);
+    bool sound = taken(covey_finish(covey_snapshot_fetch(
+        transport, &as.ticket, &(covey_extent){received, sizeof sent}, 1, NULL)));
+    expect(!sound || as.ticket.memory.id != real.memory.id || as.ticket.offset != real.offset ||
+           memcmp(sent, received, sizeof sent) == 0);
+    sound &= taken(covey_finish(covey_snapshot_release(pool, &as.ticket)));
+    covey_snapshot_pool_destroy(pool);
+    expect(covey_wait_for(held, COVEY_FOREVER) == COVEY_OK || covey_wait(held) == COVEY_CANCELLED);
+    covey_future_release(held);
+    free(received);
+    return sound;
+}
+
 bool fuzz_handles(const char *input, size_t size)
 {
     covey_transport *transport = NULL;
     bool sound = true;
     for (script step = script_open(input, size); script_next(&step);) {
-        if (!transport && (step.command == 'b' || step.command == 'c' || step.command == 't'))
+        if (!transport && step.command && strchr("bckt", step.command))
             expect_ok(covey_transport_create(NULL, &transport));
         if (step.command == 'b')
             sound &= dial_fails(
                 covey_transport_connect(transport, step.bytes, step.length, COVEY_FOREVER, NULL));
         else if (step.command == 'c')
             sound &= channel_offer_read(transport, &step);
+        else if (step.command == 'k')
+            sound &= ticket_use(transport, &step);
         else if (step.command == 't')
             sound &= description_read(transport, &step);
         else

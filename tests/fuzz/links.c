@@ -9,6 +9,7 @@
  *   b               it starts a buffer actor
  *   w REF           it opens a publisher and a subscriber at that hub
  *   p, u VERSION    they publish or update
+ *   g CALL          waits for that call of a `joiner` that a peer has spawned; $9 is then its tag
  *
  * $0 is its process, $1 an actor that echoes, $2 a weights hub, $3 the buffer actor, $4 a port that
  * adds up, $5 the low half of its host, $6 the port in its procs' references, $7 the publisher,
@@ -23,12 +24,15 @@
 #include "tests/fuzz/target.h"
 
 #include <covey/covey.h>
+#include <covey/group.h>
 #include <covey/weights.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #define CONNECTIONS 3
 #define MOST_FUTURES 16
 #define MOST_RANKS_CALLED 256
+#define MOST_NAPS 200
 
 typedef struct {
     covey_runtime *runtime;
@@ -36,7 +40,7 @@ typedef struct {
     covey_port *port;
     int sockets[CONNECTIONS], theirs;
     covey_future *futures[MOST_FUTURES];
-    size_t future_count;
+    size_t future_count, naps;
     covey_weights *ends[2];
     covey_ref end_actors[2];
 } subject;
@@ -56,10 +60,30 @@ static covey_status on_values(covey_ctx *ctx, char *state, const Covey__Values *
 COVEY_ACTOR(echo, char, COVEY_ON(Covey__Values, covey__values, on_values),
             COVEY_ON(Covey__Raw, covey__raw, on_raw));
 
+typedef struct {
+    covey_group *group;
+} Joiner;
+
+static covey_status joiner_init(covey_ctx *ctx, Joiner *self, const Covey__Values *values)
+{
+    (void)values;
+    covey_future_release(covey_group_join(ctx, NULL, &self->group));
+    return COVEY_OK;
+}
+
+static void joiner_end(covey_ctx *ctx, Joiner *self, covey_status status, const char *cause)
+{
+    (void)ctx, (void)status, (void)cause;
+    covey_future_release(covey_group_close(self->group));
+}
+
+COVEY_ACTOR(joiner, Joiner, COVEY_INIT(Covey__Values, covey__values, joiner_init),
+            COVEY_CLEANUP(joiner_end));
+
 static void subject_start(subject *self, char role, uint64_t *variables)
 {
     expect_ok(covey_runtime_create(
-        COVEY_OPTIONS(covey_runtime_options, .types = COVEY_TYPES(&echo), .workers = 1),
+        COVEY_OPTIONS(covey_runtime_options, .types = COVEY_TYPES(&echo, &joiner), .workers = 1),
         &self->runtime));
     agent_options agent = {.bind = address_loopback(), .advertise = address_loopback()};
     if (role == 'A') {
@@ -152,6 +176,22 @@ static void ends_await(subject *self)
     for (size_t i = 0; i < 2 && self->ends[i]; i++)
         taken(covey_finish(
             covey_call(self->root, self->end_actors[i], &describe.base, COVEY_FOREVER)));
+}
+
+static void last_call_note(net_peer *each, void *last)
+{
+    lock_take(&each->lock);
+    *(uint64_t *)last = MAX(*(uint64_t *)last, each->calls.last_id);
+    lock_drop(&each->lock);
+}
+
+/* An input may wait for a call that never comes, so all its waits share a few naps. */
+static uint64_t joiner_await(subject *self, uint64_t call)
+{
+    for (uint64_t last = 0; last < call && self->naps++ < MOST_NAPS; usleep(100))
+        net_peers_visit(self->runtime->network, last_call_note, &last);
+    covey_transport *transport;
+    return covey_transport_of(self->root, &transport) == COVEY_OK ? some_tag_of(transport) : 0;
 }
 
 static void accept_on_loop(void *arg)
@@ -247,6 +287,8 @@ static bool step_run(subject *self, script *step)
         self->futures[self->future_count++] =
             command == 'p' ? covey_weights_publish(self->ends[0], script_number(step, 0), NULL)
                            : covey_weights_update(self->ends[1], script_number(step, 0), NULL);
+    if (command == 'g')
+        step->variables[9] = joiner_await(self, script_number(step, 0));
     if (command == 'x')
         connection_close(&self->sockets[script_number(step, 0) % CONNECTIONS]);
     if (command == 'b' && !step->variables[3])

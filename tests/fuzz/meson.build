@@ -13,7 +13,9 @@ fuzz_targets = static_library(
     'mutator.c',
     'notation.c',
     'patches.c',
+    'reports.c',
     'rings.c',
+    'rounds.c',
     'target.c',
     'text.c',
     'transport.c',
@@ -23,7 +25,7 @@ fuzz_targets = static_library(
 
 # See exits.h.
 fuzz_link_args = []
-foreach name : ['connect', 'execvpe', 'getaddrinfo', 'process_vm_readv', 'process_vm_writev', 'vfork']
+foreach name : ['connect', 'execvpe', 'getaddrinfo', 'kill', 'process_vm_readv', 'process_vm_writev', 'vfork']
   fuzz_link_args += '-Wl,--wrap=' + name
 endforeach
 

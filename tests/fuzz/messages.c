@@ -40,7 +40,7 @@ static const ProtobufCMessageDescriptor *const types[] = {
     &wire__spawn_actors__descriptor,  &covey__undelivered__descriptor,
     &wire__findings__descriptor,      &wire__cuda_keys__descriptor,
     &wire__channel_offer__descriptor, &wire__group_members__descriptor,
-    &wire__group_limit__descriptor,
+    &wire__group_limit__descriptor,   &wire__testimony__descriptor,
 };
 
 static uint8_t *encode(const ProtobufCMessage *message, arena *memory, size_t *length)

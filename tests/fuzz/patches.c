@@ -22,7 +22,7 @@ static const covey_block shapes[BLOCK_COUNT] = {
      .start = {3, 100}},
     {.name = "bytes", .layout = {COVEY_U8, 1, {7}, {2}}},
     {.name = "packed", .layout = {COVEY_F4, 2, {3, 10}, {12, 1}}},
-    {.name = "scalar", .layout = {COVEY_F64, 0}},
+    {.name = "scalar", .layout = {.dtype = COVEY_F64}},
 };
 
 /* Whether any byte outside the block's elements is set. It clears the elements. */

@@ -1,5 +1,7 @@
 #include "tests/fuzz/target.h"
 
+#include "rdma/transfer/tags.h"
+
 #include <covey/log.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -41,6 +43,15 @@ const char *scratch_write(const char *name, const void *bytes, size_t size)
     expect(fd >= 0 && write(fd, bytes, size) == (ssize_t)size);
     close(fd);
     return path;
+}
+
+uint64_t some_tag_of(covey_transport *transport)
+{
+    transport_lock(transport);
+    const map_entry *first = map_next(&transport->tags->queues, NULL);
+    uint64_t tag = first ? first->key : 0;
+    transport_unlock(transport);
+    return tag;
 }
 
 void fuzz_fail(const char *file, int line, const char *condition)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include <covey/status.h>
+#include <covey/transport.h>
 
 /* Returns whether Covey took the input as sound. It leaves no thread, descriptor or memory. */
 typedef bool fuzz_target(const char *input, size_t size);
@@ -19,7 +19,9 @@ typedef bool fuzz_target(const char *input, size_t size);
     EACH(meshes)                                                                                   \
     EACH(messages)                                                                                 \
     EACH(patches)                                                                                  \
+    EACH(reports)                                                                                  \
     EACH(rings)                                                                                    \
+    EACH(rounds)                                                                                   \
     EACH(text)
 
 #define FUZZ_DECLARE(name) fuzz_target fuzz_##name;
@@ -31,6 +33,9 @@ void fuzz_prepare(const char *directory);
 /* Writes a file of that directory, and gives its path, which lasts until the next call. */
 const char *scratch_write(const char *name, const void *bytes, size_t size);
 const char *scratch_path(const char *name);
+
+/* A tag that has a subscription or notifications there, or 0. */
+uint64_t some_tag_of(covey_transport *transport);
 
 _Noreturn void fuzz_fail(const char *file, int line, const char *condition);
 
