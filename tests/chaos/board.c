@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 chaos_board *board;
-const char *const role_names[ROLES] = {"listener", "talker", "lender", "mover", "syncer", "member"};
+const char *const role_names[ROLES] = {"listener", "talker", "lender", "mover",
+                                       "syncer",   "member", "keeper"};
 
 void board_open(const char *path, bool create)
 {

@@ -32,6 +32,7 @@ typedef enum {
     MOVER,
     SYNCER,
     MEMBER,
+    KEEPER,
     ROLES,
 } role;
 
@@ -41,7 +42,7 @@ typedef enum {
     ORDER_FAIL_JOB,
     ORDER_STOP,
     ORDER_DAWDLE, /* for a listener */
-    ORDER_DROP,   /* for a lender */
+    ORDER_DROP,   /* for a lender or a keeper */
     ORDER_REVOKE,
 } order;
 
@@ -49,6 +50,9 @@ typedef enum {
     X(PROC_KILLED, "procs killed")                                                                 \
     X(PROC_PAUSED, "procs stopped for less than the lease")                                        \
     X(PROC_FROZEN, "procs stopped for longer")                                                     \
+    X(PROC_TERMINATED, "procs sent SIGTERM")                                                       \
+    X(AGENT_TERMINATED, "agents sent SIGTERM")                                                     \
+    X(WARNED, "jobs sent SIGUSR1")                                                                 \
     X(AGENT_KILLED, "agents killed")                                                               \
     X(AGENT_PAUSED, "agents stopped for less than the lease")                                      \
     X(AGENT_FROZEN, "agents stopped for longer")                                                   \
@@ -56,6 +60,7 @@ typedef enum {
     X(CUT_LONG, "links cut for longer")                                                            \
     X(DROPPED, "buffers dropped under a writer")                                                   \
     X(REVOKED, "grants revoked under a writer")                                                    \
+    X(STORE_DROPPED, "buffer actors told to drop their tensors")                                   \
     X(ACTOR_FAILED, "handlers that failed")                                                        \
     X(ACTOR_STOPPED, "actors stopped or killed")                                                   \
     X(DAWDLED, "procs with every worker busy for over a lease")                                    \
@@ -81,6 +86,11 @@ typedef enum {
     X(CANARIES, "canaries left untouched")                                                         \
     X(STALE_HANDLES, "old handles refused")                                                        \
     X(VERSIONS, "versions of the weights compared")                                                \
+    X(DELTAS, "of those, by delta")                                                                \
+    X(CONVERSIONS, "of those, cast to bf16")                                                       \
+    X(COPIES, "copies between buffer actors compared")                                             \
+    X(WARNINGS, "warnings that reached a proc")                                                    \
+    X(MOVES, "hosts whose ranks moved to the spare")                                               \
     X(COLLECTIVES, "collectives compared, counted on each member")                                 \
     X(LARGE_COLLECTIVES, "of those, larger than a slot of the inbox")                              \
     X(CATCH_UPS, "members that caught up with a newer state")                                      \
@@ -108,6 +118,8 @@ typedef struct {
     _Atomic pid_t pid, parent;
     _Atomic uint32_t lives[ROLES];
     _Atomic uint64_t progress[ROLES];
+    _Atomic uint32_t store;      /* the life of its keeper's buffer actor; 0 while that changes */
+    _Atomic int64_t warned_at;   /* when it last got SIGUSR1 */
     _Atomic uint32_t lost_roles; /* a bit for each whose owner has heard that the host is lost */
 
     /* Work that began before this may fail. The director sets both before it strikes. */
@@ -139,6 +151,7 @@ typedef struct {
     uint32_t trainer_host; /* never lost */
     uint32_t largest_bytes;
     bool softroce;
+    bool spare;    /* the job has one host more than `hosts` */
     bool one_host; /* the controller is the only agent, and `hosts` counts groups of its procs */
 
     _Atomic bool resting, ending;

@@ -3,6 +3,7 @@ chaos_job = executable(
   files(
     'board.c',
     'job/exercise.c',
+    'job/keeper.c',
     'job/lender.c',
     'job/listener.c',
     'job/main.c',
@@ -43,6 +44,7 @@ chaos_director = executable(
 foreach name, run : {
   'cluster': ['cluster', ['--seconds', '10', '--hosts', 'many', '--links', 'auto']],
   'cluster-tcp': ['cluster', ['--seconds', '5', '--hosts', 'many', '--links', 'tcp']],
+  'spare': ['cluster', ['--seconds', '10', '--hosts', 'spare']],
   'one-host': ['cluster', ['--seconds', '5', '--hosts', 'one', '--links', 'auto']],
   'verbs': ['verbs', ['--seconds', '8']],
 }

@@ -14,7 +14,9 @@
 #define SANITIZED false
 #endif
 
-#define MOST_WORKING_KIB (192 << 10)
+/* On one host each proc also maps every other member's inbox, which counts in all their sizes. */
+#define INBOX_KIB (16 << 10)
+#define MOST_WORKING_KIB ((192U << 10) + board->one_host * rank_count() * INBOX_KIB)
 
 enum {
     DESCRIPTORS,
@@ -39,7 +41,7 @@ static const char *const resource_names[RESOURCES] = {
 static const char *const owner_names[OWNERS] = {"a proc", "an agent", "the controller",
                                                 "a controller that is its own agent"};
 static const size_t ceilings[OWNERS][RESOURCES] = {
-    [OF_PROC] = {90, 28, 240, 20, MOST_RANKS + 1, 40 << 10},
+    [OF_PROC] = {90, 28, 240, 28, MOST_RANKS + 1, 40 << 10},
     [OF_AGENT] = {58, 10, 140, 0, PROCS_PER_HOST + 1, 24 << 10},
     [OF_CONTROLLER] = {40, 10, 140, 0, 1, 32 << 10},
     [OF_LONE_CONTROLLER] = {90, 14, 160, 0, MOST_RANKS, 48 << 10},

@@ -9,6 +9,7 @@
 
 #include <err.h>
 #include <signal.h>
+#include <string.h>
 #include <time.h>
 
 #define WINDOW (board->lease / 2)
@@ -23,11 +24,13 @@ typedef struct {
     int64_t until; /* 0 for a free entry */
     process stopped;
     uint32_t cut_host;
+    char cut_node[16];
     harm *harm; /* NULL for a short one */
 } hold;
 
 static hold holds[MOST_HOLDS];
 static int64_t window_end, calm_end; /* the second by the steady clock */
+static int64_t next_warning;         /* signals that come close together count as one */
 static uint32_t hosts_struck;
 
 void faults_begin(void)
@@ -37,16 +40,14 @@ void faults_begin(void)
 
 /* ---- Holding and letting go ---- */
 
-static void link_set(uint32_t host, bool cut)
+static void link_set(const hold *entry, bool cut)
 {
-    char node[16];
-    snprintf(node, sizeof node, "node%u", host + 1);
     const char *const *on_fabric = cut ? ARGS("ip", "link", "set", "port1", "nomaster")
                                        : ARGS("ip", "link", "set", "port1", "master", "switch");
     if (!command_run(board->softroce ? on_fabric
-                                     : ARGS(cut ? "cluster-cut" : "cluster-heal", node)))
+                                     : ARGS(cut ? "cluster-cut" : "cluster-heal", entry->cut_node)))
         errx(2, "cannot %s a link", cut ? "cut" : "heal");
-    stage.hosts[host].cut = cut;
+    stage.hosts[entry->cut_host].cut = cut;
 }
 
 static bool is_stopped(process subject)
@@ -67,19 +68,21 @@ static void hold_begin(process subject, uint32_t host, covey_duration length, ha
             errx(2, "too many stops and cuts at once");
     }
     *entry = (hold){time_now() + length, .cut_host = host, .harm = done};
+    snprintf(entry->cut_node, sizeof entry->cut_node, "node%u",
+             1 + (stage.hosts[host].moved ? board->hosts : host));
     if (done)
         done->held = true;
     if (subject.pid)
         process_signal(entry->stopped = process_copy(subject), SIGSTOP);
     else
-        link_set(host, true);
+        link_set(entry, true);
 }
 
 static void hold_end(hold *entry)
 {
     bool lives = !entry->stopped.pid || process_lives(entry->stopped);
     if (!entry->stopped.pid) {
-        link_set(entry->cut_host, false);
+        link_set(entry, false);
         event("heals host %u", entry->cut_host);
     } else if (process_signal(entry->stopped, SIGCONT)) {
         event("resumes pid %d", entry->stopped.pid);
@@ -138,17 +141,42 @@ static void aim_at(uint32_t rank)
 
 /* ---- Each fault, on a rank or on its host. False if it cannot be struck there now. ---- */
 
-static bool proc_kill(uint32_t rank)
+static bool proc_end(uint32_t rank, int signal)
 {
     rank_state *state = &stage.ranks[rank];
     bool stopping_cleanly = state->harm.open && !board->ranks[rank].may_fail;
     if (rank == stage.elder || stopping_cleanly || !process_lives(state->proc))
         return false;
-    event("kills rank %u, pid %d", rank, state->proc.pid);
+    event("sends SIG%s to rank %u, pid %d", sigabbrev_np(signal), rank, state->proc.pid);
     aim_at(rank);
     rank_harm(rank, true);
     state->doomed_pid = state->proc.pid;
-    return process_signal(state->proc, SIGKILL);
+    return process_signal(state->proc, signal);
+}
+
+static bool proc_kill(uint32_t rank)
+{
+    return proc_end(rank, SIGKILL);
+}
+
+static bool proc_terminate(uint32_t rank)
+{
+    return stage.may_start_long && !stage.ranks[rank].harm.open && proc_end(rank, SIGTERM);
+}
+
+/* As a scheduler warns of pre-emption. It must reach every proc, and harm none. */
+static bool job_warn(uint32_t rank)
+{
+    process targets[] = {stage.launcher, stage.ranks[CONTROLLER].proc,
+                         stage.hosts[rank / PROCS_PER_HOST].agent};
+    process target = targets[dice_below(&stage.dice, board->one_host ? 2 : 3)];
+    if (!process_lives(target) || time_now() < next_warning)
+        return false;
+    next_warning = time_now() + board->lease;
+    event("sends SIGUSR1 to pid %d", target.pid);
+    for (uint32_t each = 0; each < rank_count(); each++)
+        stage.ranks[each].warned_at = stage.ranks[each].warned_at ?: time_now();
+    return process_signal(target, SIGUSR1);
 }
 
 static bool pause_briefly(process subject, const char *whose, uint32_t rank)
@@ -194,7 +222,8 @@ static bool proc_freeze(uint32_t rank)
 
 static bool host_claim(uint32_t rank)
 {
-    uint32_t host = rank / PROCS_PER_HOST, most = board->hosts > 3 ? board->hosts - 2 : 1;
+    uint32_t host = rank / PROCS_PER_HOST,
+             most = (board->hosts > 3 ? board->hosts - 2 : 1) + board->spare;
     host_state *state = &stage.hosts[host];
     if (board->one_host || !stage.may_lose_hosts || !stage.may_start_long || hosts_struck >= most ||
         host == board->trainer_host || host == stage.elder / PROCS_PER_HOST || state->cut ||
@@ -206,14 +235,25 @@ static bool host_claim(uint32_t rank)
     return true;
 }
 
-static bool agent_kill(uint32_t rank)
+static bool agent_end(uint32_t rank, int signal)
 {
     host_state *state = &stage.hosts[rank / PROCS_PER_HOST];
     if (!host_claim(rank))
         return false;
-    event("kills the agent of host %u, pid %d", rank / PROCS_PER_HOST, state->agent.pid);
+    event("sends SIG%s to the agent of host %u, pid %d", sigabbrev_np(signal),
+          rank / PROCS_PER_HOST, state->agent.pid);
     state->doomed = true;
-    return process_signal(state->agent, SIGKILL);
+    return process_signal(state->agent, signal);
+}
+
+static bool agent_kill(uint32_t rank)
+{
+    return agent_end(rank, SIGKILL);
+}
+
+static bool agent_terminate(uint32_t rank)
+{
+    return agent_end(rank, SIGTERM);
 }
 
 static bool agent_freeze(uint32_t rank)
@@ -291,6 +331,11 @@ static bool buffer_drop(uint32_t rank)
     return order_give(rank, LENDER, ORDER_DROP, "drop a buffer");
 }
 
+static bool store_drop(uint32_t rank)
+{
+    return order_give(rank, KEEPER, ORDER_DROP, "drop a buffer actor's tensors");
+}
+
 static bool grant_revoke(uint32_t rank)
 {
     return order_give(rank, LENDER, ORDER_REVOKE, "revoke a grant");
@@ -314,13 +359,24 @@ static const struct {
     uint32_t cards;
     tally counted;
 } kinds[] = {
-    {proc_kill, 8, TALLY_PROC_KILLED},    {proc_pause, 10, TALLY_PROC_PAUSED},
-    {proc_freeze, 1, TALLY_PROC_FROZEN},  {agent_kill, 1, TALLY_AGENT_KILLED},
-    {agent_pause, 4, TALLY_AGENT_PAUSED}, {agent_freeze, 1, TALLY_AGENT_FROZEN},
-    {cut_briefly, 6, TALLY_CUT_SHORT},    {cut_for_long, 1, TALLY_CUT_LONG},
-    {buffer_drop, 4, COUNTED_LATER},      {grant_revoke, 4, COUNTED_LATER},
-    {actor_fail, 4, COUNTED_LATER},       {actor_stop, 2, COUNTED_LATER},
-    {dawdle, 1, COUNTED_LATER},           {knock, 3, COUNTED_LATER},
+    {proc_kill, 8, TALLY_PROC_KILLED},
+    {proc_pause, 10, TALLY_PROC_PAUSED},
+    {proc_freeze, 1, TALLY_PROC_FROZEN},
+    {agent_kill, 1, TALLY_AGENT_KILLED},
+    {agent_pause, 4, TALLY_AGENT_PAUSED},
+    {agent_freeze, 1, TALLY_AGENT_FROZEN},
+    {cut_briefly, 6, TALLY_CUT_SHORT},
+    {cut_for_long, 1, TALLY_CUT_LONG},
+    {buffer_drop, 4, COUNTED_LATER},
+    {grant_revoke, 4, COUNTED_LATER},
+    {actor_fail, 4, COUNTED_LATER},
+    {actor_stop, 2, COUNTED_LATER},
+    {dawdle, 1, COUNTED_LATER},
+    {knock, 3, COUNTED_LATER},
+    {proc_terminate, 1, TALLY_PROC_TERMINATED},
+    {agent_terminate, 1, TALLY_AGENT_TERMINATED},
+    {job_warn, 2, TALLY_WARNED},
+    {store_drop, 3, COUNTED_LATER},
 };
 
 enum {
@@ -355,6 +411,15 @@ void fault_strike(void)
                 count(kinds[kind].counted);
             return;
         }
+    }
+}
+
+void fault_lose_host(void)
+{
+    stage.may_lose_hosts = stage.may_start_long = true;
+    for (uint32_t rank = 0; rank < rank_count() && !hosts_struck; rank++) {
+        if (agent_kill(rank))
+            count(TALLY_AGENT_KILLED);
     }
 }
 

@@ -1,7 +1,8 @@
 /*
  * Promises 4 and 5, from outside. A rank that was harmed must come back whole, which takes its
- * owner's hearing of every actor that died. A host must come back, or else be reported lost for
- * every actor and leave no process. Nothing else may die.
+ * owner's hearing of every actor that died. A host must come back, or else leave no process and
+ * either have its ranks move to the spare or be reported lost for every actor. Nothing else may
+ * die.
  */
 #include "tests/chaos/director/stage.h"
 
@@ -46,23 +47,55 @@ bool rank_is_whole(uint32_t rank)
            role_missing(rank) == ROLES && !board->ranks[rank].lost_roles;
 }
 
+/* A rank of the host has a proc under another agent, which must be the spare's. */
+static void host_move(uint32_t host)
+{
+    host_state *state = &stage.hosts[host];
+    if (!board->spare || board->tallies[TALLY_MOVES] || !state->harm.open)
+        doubt("the ranks of host %u have moved, which no fault explains", host);
+    event("host %u moves to the spare", host);
+    count(TALLY_MOVES);
+    HOST_RANKS(rank, host)
+    state->left_behind[rank % PROCS_PER_HOST] = process_copy(stage.ranks[rank].proc);
+    state->left_behind[PROCS_PER_HOST] = state->agent;
+    state->agent = (process){0};
+    state->moved = true;
+    state->doomed = false;
+    /* A proc that is stopped for a while hears of the move, and updates its handles, that late. */
+    state->harm.earliest = steady_now() + board->lease;
+}
+
+/* A host that is cut off cannot be told to end its procs, so those may overlap their successors. */
+static bool is_left_behind(const host_state *host, process proc)
+{
+    for (size_t i = 0; host && i < PROCS_PER_HOST; i++) {
+        if (host->left_behind[i].pid == proc.pid)
+            return true;
+    }
+    return false;
+}
+
 static void rank_follow(uint32_t rank)
 {
     rank_state *state = &stage.ranks[rank];
-    pid_t pid = board->ranks[rank].pid;
+    pid_t pid = board->ranks[rank].pid, parent = board->ranks[rank].parent;
     if (pid == state->proc.pid)
         return;
-    if (process_lives(state->proc))
+    host_state *host =
+        rank == CONTROLLER || board->one_host ? NULL : &stage.hosts[rank / PROCS_PER_HOST];
+    process agent =
+        host && parent != host->agent.pid ? process_find(parent, "agent") : (process){0};
+    if (agent.pid && host->agent.pid)
+        host_move(rank / PROCS_PER_HOST);
+    if (agent.pid)
+        host->agent = agent;
+    if (process_lives(state->proc) && !is_left_behind(host, state->proc))
         breach("promise 4: rank %u has a new proc, while pid %d still lives", rank,
                state->proc.pid);
     process_forget(&state->proc);
     state->proc = process_find(pid, stage.board_path);
     state->harm.earliest = 0;
     state->harm.held = false;
-    host_state *host =
-        rank == CONTROLLER || board->one_host ? NULL : &stage.hosts[rank / PROCS_PER_HOST];
-    if (host && !host->agent.pid && state->proc.pid)
-        host->agent = process_find(board->ranks[rank].parent, "agent");
 }
 
 static bool harm_is_past(const harm *done)
@@ -70,8 +103,21 @@ static bool harm_is_past(const harm *done)
     return !done->held && steady_now() >= done->earliest;
 }
 
+/* A warning may be lost with the rank, or with any agent, since agents pass it on. */
+static void warning_review(uint32_t rank)
+{
+    rank_state *state = &stage.ranks[rank];
+    const rank_entry *entry = &board->ranks[rank];
+    if (entry->warned_at >= state->warned_at || entry->harmed_until >= state->warned_at ||
+        board->relays_harmed_until >= state->warned_at)
+        state->warned_at = 0;
+    else if (time_now() - state->warned_at > 2 * board->lease)
+        doubt("SIGUSR1 has not reached rank %u", rank);
+}
+
 static void rank_review(uint32_t rank)
 {
+    warning_review(rank);
     rank_state *state = &stage.ranks[rank];
     covey_duration age = steady_now() - state->harm.since;
     if (!state->harm.open) {
@@ -108,6 +154,10 @@ static void host_review(uint32_t host)
         told &= board->ranks[rank].lost_roles == (1U << ROLES) - 1;
         gone &= !process_lives(stage.ranks[rank].proc);
         whole &= rank_is_whole(rank);
+    }
+    for (size_t i = 0; i <= PROCS_PER_HOST; i++) {
+        whole &= !process_lives(state->left_behind[i]);
+        gone &= !process_lives(state->left_behind[i]);
     }
     if ((told && gone) || (whole && harm_is_past(&state->harm))) {
         state->harm.open = false;

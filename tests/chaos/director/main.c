@@ -30,11 +30,13 @@ static uint64_t number_parse(const char *text)
     return number;
 }
 
-static const char *choice_parse(const char *text, const char *one, const char *other)
+static const char *choice_parse(const char *text, const char *const *choices)
 {
-    if (strcmp(text, one) != 0 && strcmp(text, other) != 0)
-        errx(2, "\"%s\" is neither %s nor %s", text, one, other);
-    return text;
+    for (const char *const *choice = choices; *choice; choice++) {
+        if (strcmp(text, *choice) == 0)
+            return text;
+    }
+    errx(2, "\"%s\" is no choice: see scripts/chaos --help", text);
 }
 
 static run_options options_parse(int argc, char **argv)
@@ -57,9 +59,9 @@ static run_options options_parse(int argc, char **argv)
         else if (letter == 'l')
             options.log_path = optarg;
         else if (letter == 'H')
-            options.hosts = choice_parse(optarg, "many", "one");
+            options.hosts = choice_parse(optarg, ARGS("many", "spare", "one"));
         else if (letter == 'L')
-            options.links = choice_parse(optarg, "auto", "tcp");
+            options.links = choice_parse(optarg, ARGS("auto", "tcp"));
         else if (letter == 'h')
             options.hold = true;
         else
@@ -107,6 +109,7 @@ static int rounds_run(const run_options *options, round_plan plan)
 {
     uint64_t totals[TALLY_KINDS] = {0}, faults = 0, dice = options->seed;
     uint64_t verdicts[ROUND_BROKEN + 1] = {0}, jobs = 0;
+    uint32_t hosts = plan.hosts;
     int64_t began = time_now(), end = began + COVEY_SECONDS((int64_t)options->seconds);
     /* A stalled job says nothing either way, so a few more are tried if none has been judged. */
     while (!interrupted && !verdicts[ROUND_BROKEN] &&
@@ -115,6 +118,11 @@ static int rounds_run(const run_options *options, round_plan plan)
         plan.one_host = options->hosts ? strcmp(options->hosts, "one") == 0
                                        : !plan.softroce && one_in(&dice, 4);
         plan.tcp_links = options->links ? strcmp(options->links, "tcp") == 0 : one_in(&dice, 3);
+        bool may_spare = !plan.one_host && hosts > 2;
+        plan.spare =
+            may_spare && (options->hosts ? strcmp(options->hosts, "spare") == 0 : one_in(&dice, 3));
+        plan.hosts = hosts - plan.spare;
+        plan.encrypts_all = !plan.softroce && one_in(&dice, 2); /* that would bar `verbs` */
         plan.is_long = ++jobs % LONG_EVERY == 0;
         plan.length = COVEY_SECONDS(plan.is_long ? 150 : dice_between(&dice, 15, 40));
         covey_duration left = end - time_now(), least = COVEY_SECONDS(5);

@@ -110,8 +110,10 @@ static void board_prepare(void)
     board->seed = plan->seed;
     board->hosts = plan->hosts;
     board->softroce = plan->softroce;
+    board->spare = plan->spare;
     board->one_host = plan->one_host;
     setenv("COVEY_LINKS", plan->tcp_links ? "tcp" : "auto", true);
+    setenv("COVEY_ENCRYPTION", plan->encrypts_all ? "required" : "auto", true);
     board->lease = plan->softroce ? guest_lease() : LEASE;
     board->tick = board->lease / (plan->softroce ? 24 : 60);
     board->largest_bytes = plan->softroce ? 128 << 10 : 1 << 20;
@@ -140,9 +142,12 @@ static void job_launch(void)
     }
     faults_begin();
     char hosts[32];
-    snprintf(hosts, sizeof hosts, plan->softroce ? "127.0.0.[1-%u]" : "node[1-%u]", plan->hosts);
-    event("starts a job on %s, with COVEY_LINKS=%s and its trainers on host %u",
-          plan->one_host ? "this host" : hosts, getenv("COVEY_LINKS"), board->trainer_host);
+    snprintf(hosts, sizeof hosts, plan->softroce ? "127.0.0.[1-%u]" : "node[1-%u]",
+             plan->hosts + plan->spare);
+    event("starts a job on %s, with COVEY_LINKS=%s, COVEY_ENCRYPTION=%s, %s spare, and its "
+          "trainers on host %u",
+          plan->one_host ? "this host" : hosts, getenv("COVEY_LINKS"), getenv("COVEY_ENCRYPTION"),
+          plan->spare ? "a" : "no", board->trainer_host);
     exit_status = -1;
     stage.launcher =
         process_start(plan->one_host ? ARGS(JOB, plan->board_path)
@@ -236,6 +241,10 @@ static const char *restless(void)
 static bool calm(void)
 {
     event("waits for the job to recover");
+    if (!await(unsettled, 2 * PATIENCE))
+        return false;
+    if (plan->spare) /* a short job's deck may have dealt no loss of a host */
+        fault_lose_host();
     if (!await(unsettled, 2 * PATIENCE))
         return false;
     for (uint32_t rank = 0; rank <= CONTROLLER; rank++) {
@@ -347,8 +356,11 @@ static void job_clear(void)
     process_forget(&stage.launcher);
     for (uint32_t rank = 0; rank <= CONTROLLER; rank++)
         process_forget(&stage.ranks[rank].proc);
-    for (uint32_t host = 0; host < MOST_HOSTS; host++)
+    for (uint32_t host = 0; host < MOST_HOSTS; host++) {
         process_forget(&stage.hosts[host].agent);
+        for (size_t i = 0; i <= PROCS_PER_HOST; i++)
+            process_forget(&stage.hosts[host].left_behind[i]);
+    }
     close(stage.log);
 }
 

@@ -12,9 +12,11 @@ typedef struct {
     bool is_long; /* it keeps its hosts until near the end, and one proc for good */
     uint32_t hosts;
     bool softroce;
-    bool one_host;  /* with as many procs, and the controller as their agent */
-    bool tcp_links; /* between the processes of a host too */
-    bool hold;      /* a job that has broken a promise is left running, for a debugger */
+    bool spare;        /* there is one host more, for the ranks of the first that is lost */
+    bool encrypts_all; /* TCP within a host too, and not only between hosts */
+    bool one_host;     /* with as many procs, and the controller as their agent */
+    bool tcp_links;    /* between the processes of a host too */
+    bool hold;         /* a job that has broken a promise is left running, for a debugger */
     const char *board_path, *log_path;
 } round_plan;
 

@@ -21,12 +21,15 @@ typedef struct {
     harm harm;
     pid_t doomed_pid;
     uint32_t doomed_life;
+    int64_t warned_at; /* a SIGUSR1 from then has yet to reach it; or 0 */
 } rank_state;
 
 typedef struct {
     process agent;
     harm harm;
     bool doomed, lost, cut;
+    bool moved;                              /* its ranks are on the spare */
+    process left_behind[PROCS_PER_HOST + 1]; /* its procs and its agent from before that */
 } host_state;
 
 typedef struct {
@@ -66,8 +69,9 @@ void faults_begin(void);
 /* Strikes the next fault of the deck that can be struck now. */
 void fault_strike(void);
 
-/* Kills some proc, whatever the deck holds. */
+/* These kill some proc, or some agent unless a host has been struck, whatever the deck holds. */
 void fault_kill(void);
+void fault_lose_host(void);
 
 /* Resumes and heals what is due, or everything. Returns whether nothing is left to. */
 bool faults_undo(bool all);

@@ -2,7 +2,7 @@
  * The job that the director strikes: chaos-job BOARD
  *
  * Its controller owns a mesh for each role, checks each failure that it hears of (promise 4), and
- * respawns the rank unless its host is lost.
+ * respawns the rank unless its host is lost and there is no spare.
  */
 #include "tests/chaos/job/seat.h"
 
@@ -15,8 +15,8 @@
 
 #define TICKS_PER_VERSION 4
 
-static const covey_actor_type *const types[ROLES + 1] = {&listener, &talker, &lender,
-                                                         &mover,    &syncer, &member};
+static const covey_actor_type *const types[ROLES + 1] = {&listener, &talker, &lender, &mover,
+                                                         &syncer,   &member, &keeper};
 static covey_mesh *meshes[ROLES];
 
 /* ---- Supervision ---- */
@@ -30,7 +30,8 @@ static void failure_check(role what, uint32_t rank, const covey_failure *failure
         breach("promise 4: the %s of rank %u failed twice: %s", name, rank, failure->cause);
     if (!*failure->cause)
         breach("promise 9: the %s of rank %u failed with no message", name, rank);
-    if ((failure->signal && failure->signal != SIGKILL) || failure->exit_code > 1)
+    if ((failure->signal && failure->signal != SIGKILL && failure->signal != SIGTERM) ||
+        failure->exit_code > 1)
         breach("rank %u crashed: %s\n%s", rank, failure->cause, failure->stderr_tail);
     if (!entry->may_fail && !board->ending)
         doubt("promise 4 or 5: no fault explains the failure of the %s of rank %u: %s\n%s", name,
@@ -55,9 +56,11 @@ static covey_status on_failure(covey_ctx *ctx, void *state, const covey_failure 
         return COVEY_OK;
     }
     failure_check(what, rank, failure);
-    if (strstr(failure->cause, "its host is lost"))
+    if (covey_mesh_respawn(failure->mesh, rank) == COVEY_OK)
+        return COVEY_OK;
+    if (covey_mesh_host_lost(failure->mesh, rank))
         board->ranks[rank].lost_roles |= 1U << what;
-    else if (covey_mesh_respawn(failure->mesh, rank) != COVEY_OK && !board->ending)
+    else if (!board->ending)
         breach("cannot respawn the %s of rank %u: %s", failure->name, rank, covey_error());
     return COVEY_OK;
 }
@@ -108,7 +111,12 @@ static covey_status meshes_spawn(covey_ctx *ctx)
         snprintf(shape, sizeof shape, "groups=%u,procs=%d", board->hosts, PROCS_PER_HOST);
     else
         snprintf(shape, sizeof shape, "procs=%d", PROCS_PER_HOST);
-    COVEY_TRY(covey_procs_spawn(covey_hosts(ctx), shape, NULL, &procs));
+    char used[32];
+    snprintf(used, sizeof used, "hosts=0:%u", board->one_host ? 1 : board->hosts);
+    covey_mesh *hosts;
+    COVEY_TRY(covey_mesh_slice(covey_hosts(ctx), used, &hosts));
+    COVEY_TRY(covey_procs_spawn(hosts, shape, NULL, &procs));
+    covey_mesh_release(hosts);
     for (role what = 0; what < ROLES; what++) {
         COVEY_TRY(covey_mesh_spawn(
             procs, types[what],
@@ -149,10 +157,19 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
 
 /* ---- A proc ---- */
 
+static void on_warning(int signal)
+{
+    (void)signal;
+    board->ranks[own_rank].warned_at = time_now();
+    count(TALLY_WARNINGS);
+}
+
 /* The child has the board's path in its command line, by which the director finds any orphan. */
 static void proc_prepare(const char *rank, char *board_path)
 {
     own_rank = (uint32_t)strtoul(rank, NULL, 10);
+    /* Without SA_RESTART, so that whatever it interrupts must cope with EINTR. */
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_warning}, NULL);
     pid_t child;
     if (getpid() % 2 &&
         posix_spawn(&child, "/proc/self/exe", NULL, NULL,

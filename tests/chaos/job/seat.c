@@ -6,14 +6,20 @@
 
 uint32_t own_rank = CONTROLLER;
 
-covey_status seat_take(covey_ctx *ctx, role what, seat *taken)
+uint32_t life_begin(covey_ref actor)
 {
     uint32_t number = ++board->last_life;
     if (number >= MOST_LIVES)
         must(covey_fail(COVEY_LIMIT, "the job has started too many actors for the board"));
-    *taken = (seat){what, number, board->seed ^ (uint64_t)number << 32};
-    board->lives[number].ref = covey_self(ctx);
+    board->lives[number].ref = actor;
     board->lives[number].pid = getpid();
+    return number;
+}
+
+covey_status seat_take(covey_ctx *ctx, role what, seat *taken)
+{
+    uint32_t number = life_begin(covey_self(ctx));
+    *taken = (seat){what, number, board->seed ^ (uint64_t)number << 32};
     board->ranks[own_rank].lives[what] = number;
     Tick tick = TICK__INIT;
     covey_future_release(

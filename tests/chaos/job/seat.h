@@ -7,7 +7,7 @@
 
 #include <covey/covey.h>
 
-extern const covey_actor_type listener, talker, lender, mover, syncer, member;
+extern const covey_actor_type listener, talker, lender, mover, syncer, member, keeper;
 
 /* This process's rank, or CONTROLLER. */
 extern uint32_t own_rank;
@@ -17,6 +17,9 @@ typedef struct {
     uint32_t life;
     uint64_t dice;
 } seat;
+
+/* Returns the number of a new life on the board. */
+uint32_t life_begin(covey_ref actor);
 
 /* Puts the actor on the board, and has it sent a Tick every so often. */
 covey_status seat_take(covey_ctx *ctx, role what, seat *taken);

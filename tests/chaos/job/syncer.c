@@ -1,6 +1,7 @@
 /*
  * Weight sync. One host's ranks publish row shards when the controller says. The others subscribe:
- * alone to the whole, or as their host's group to column shards; in place, or with a spare.
+ * alone to the whole, or as their host's group to column shards; in place, or with a spare; in the
+ * trainers' fp32, or in bf16; by whole copies, or by deltas.
  */
 #include "tests/chaos/job/seat.h"
 
@@ -26,7 +27,7 @@ static bool is_trainer(void)
 /* The same for both ranks of a host, and for all their lives. */
 static bool host_trait(uint32_t which)
 {
-    uint64_t dice = board->seed + own_rank / PROCS_PER_HOST * 2 + which;
+    uint64_t dice = board->seed + own_rank / PROCS_PER_HOST * 4 + which;
     return one_in(&dice, 2);
 }
 
@@ -35,12 +36,17 @@ static bool is_grouped(void)
     return !is_trainer() && host_trait(0);
 }
 
+static bool is_narrow(void)
+{
+    return !is_trainer() && host_trait(2);
+}
+
 static covey_tensors *set_create(covey_ctx *ctx)
 {
     covey_block block = {.name = "matrix",
-                         .layout = {.dtype = COVEY_U64,
+                         .layout = {.dtype = is_narrow() ? COVEY_BF16 : COVEY_F32,
                                     .dims = 2,
-                                    .shape = {2 * board->largest_bytes / COLUMNS / 8, COLUMNS}}};
+                                    .shape = {2 * board->largest_bytes / COLUMNS / 4, COLUMNS}}};
     if (is_trainer() || is_grouped())
         must(covey_block_shard(&block, is_grouped(), own_rank % PROCS_PER_HOST, PROCS_PER_HOST));
     covey_transport *transport;
@@ -50,19 +56,38 @@ static covey_tensors *set_create(covey_ctx *ctx)
     return set;
 }
 
+/*
+ * The bits of a finite fp32. Each version changes one element in 32, which suits a delta, and
+ * every eighth changes them all.
+ */
+static uint32_t element_at(uint64_t version, uint64_t index)
+{
+    uint64_t changed_at = version - (version + index) % 32;
+    return (uint32_t)(pattern_word(changed_at + (version / 8 << 20), index) >> 32) & ~(1U << 30);
+}
+
+/* To nearest, and ties to even. */
+static uint16_t bf16_of(uint32_t bits)
+{
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
 /* Fills the set with a version, or else counts the elements that are not that version's. */
 static size_t set_visit(const covey_tensors *set, uint64_t version, bool fill)
 {
     const covey_block *block = covey_tensors_block(set, 0);
-    uint64_t *element = block->data;
-    size_t wrong = 0;
+    bool narrow = is_narrow();
+    size_t at = 0, wrong = 0;
     for (int64_t row = 0; row < block->layout.shape[0]; row++) {
         uint64_t index = (uint64_t)((block->start[0] + row) * COLUMNS + block->start[1]);
-        for (int64_t column = 0; column < block->layout.shape[1]; column++, element++) {
+        for (int64_t column = 0; column < block->layout.shape[1]; column++, at++) {
+            uint32_t bits = element_at(version, index++);
             if (fill)
-                *element = pattern_word(version, index++);
+                ((uint32_t *)block->data)[at] = bits;
+            else if (narrow)
+                wrong += ((uint16_t *)block->data)[at] != bf16_of(bits);
             else
-                wrong += *element != pattern_word(version, index++);
+                wrong += ((uint32_t *)block->data)[at] != bits;
         }
     }
     return wrong;
@@ -75,7 +100,8 @@ static void end_open(covey_ctx *ctx, Syncer *self)
     snprintf(group, sizeof group, "host %u", own_rank / PROCS_PER_HOST);
     covey_subscriber_options options =
         *COVEY_OPTIONS(covey_subscriber_options, .spare = self->sets[1],
-                       .backend = board->softroce ? "verbs" : NULL);
+                       .backend = board->softroce ? "verbs" : NULL,
+                       .delta = host_trait(3) ? COVEY_DELTA_ALWAYS : COVEY_DELTA_AUTO);
     if (is_grouped()) {
         options.group = group;
         options.rank = rank;
@@ -170,8 +196,16 @@ static covey_status on_tick(covey_ctx *ctx, Syncer *self, const Tick *tick)
     if (wrong)
         breach("promise 6: rank %u serves version %zu of the weights with %zu wrong elements",
                own_rank, (size_t)version, wrong);
+    if (one_in(&self->seat.dice, 8) &&
+        covey_finish(watched(covey_weights_verify(self->end, NULL), COVEY_FOREVER, "a verify")) ==
+            COVEY_CORRUPT)
+        breach("rank %u has the right weights, but is told: %s", own_rank, covey_error());
     if (version > self->version) {
+        covey_weights_report report = {.size = sizeof report};
+        must(covey_weights_last(self->end, &report));
         count(TALLY_VERSIONS);
+        board->tallies[TALLY_DELTAS] += report.delta;
+        board->tallies[TALLY_CONVERSIONS] += is_narrow();
         seat_progress(&self->seat);
     }
     self->version = version;
