@@ -43,10 +43,10 @@ typedef struct {
     struct ibv_sge here;
     uint64_t there;
     uint32_t remote_key;
-} byte_run;
+} keyed_run;
 
 /* The batch's next run, of at most `most` bytes. */
-static byte_run run_peek(const lane *self, batch_progress *progress, uint64_t most)
+static keyed_run run_peek(const lane *self, batch_progress *progress, uint64_t most)
 {
     const covey_piece *piece = &batch_of(progress)->pieces[progress->piece];
     const region *local = piece->region;
@@ -58,7 +58,7 @@ static byte_run run_peek(const lane *self, batch_progress *progress, uint64_t mo
     uint64_t bytes = MIN(piece->bytes - progress->offset, most);
     uint32_t local_key = key_find(&local->local, self->nics.ours, here, &bytes);
     uint32_t remote_key = key_find(&remote->table, self->nics.theirs, there, &bytes);
-    return (byte_run){{here, (uint32_t)bytes, local_key}, there, remote_key};
+    return (keyed_run){{here, (uint32_t)bytes, local_key}, there, remote_key};
 }
 
 static void run_pass(batch_progress *progress, uint64_t bytes)
@@ -81,7 +81,7 @@ static void describe_data(const lane *self, batch_progress *progress, struct ibv
     uint64_t bytes = 0;
     for (request->num_sge = 0; (uint32_t)request->num_sge < self->gathered &&
                                progress->piece < batch->count && bytes < self->message_bytes;) {
-        byte_run next = run_peek(self, progress, self->message_bytes - bytes);
+        keyed_run next = run_peek(self, progress, self->message_bytes - bytes);
         if (!bytes) {
             request->wr.rdma.remote_addr = next.there;
             request->wr.rdma.rkey = next.remote_key;
