@@ -99,11 +99,11 @@ static covey_status drive(covey_ctx *ctx, int argc, char **argv)
     Train train = TRAIN__INIT;
     train.steps = 1500;
     train.crash_at = argc > 1 ? strtoull(argv[1], NULL, 10) : 0;
-    for (;;) {
+    for (int tries = 1;; tries++) {
         COVEY_AUTO covey_future *call =
             covey_future_fail_fast(covey_mesh_call(ctx, trainers, &train.base, COVEY_FOREVER));
         covey_status status = covey_wait(call);
-        if (status == COVEY_PEER_LOST || status == COVEY_NOT_DELIVERED)
+        if ((status == COVEY_PEER_LOST || status == COVEY_NOT_DELIVERED) && tries < 20)
             continue;
         COVEY_TRY(status);
         const Trained *trained = COVEY_REPLY(call, 0, Trained, trained);

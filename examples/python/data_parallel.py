@@ -49,10 +49,10 @@ def is_loss(error: Exception) -> bool:
 crash_at = int(sys.argv[1]) if len(sys.argv) > 1 else -1
 procs = this_host().spawn_procs({"procs": 3})
 trainers = procs.with_options(restarts=3).spawn("trainers", Trainer)
-while True:
+for tries_left in reversed(range(20)):
     try:
         print(trainers.train.call(100, crash_at).get().item(procs=1))
         break
     except (ActorError, SupervisionError) as error:
-        if not is_loss(error):
+        if not (tries_left and is_loss(error)):
             raise

@@ -161,3 +161,12 @@ Test(cluster, data_parallel_ends_with_the_same_weights_when_a_rank_is_killed)
     cr_assert_str_eq(trained(ARGS(ON_THREE_HOSTS), false),
                      trained(ARGS(ON_THREE_HOSTS, "700"), true));
 }
+
+Test(cluster, data_parallel_gives_up_when_no_backend_joins_its_ranks)
+{
+    if (access("/run/cluster", F_OK) != 0)
+        cr_skip_test("no test hosts: run it under scripts/with-cluster");
+    test_program *job = program_run(ARGS("env", "COVEY_DIRECT=required", ON_THREE_HOSTS));
+    assert_exits(job, 1);
+    assert_contains(job->err, "COVEY_DIRECT is required");
+}

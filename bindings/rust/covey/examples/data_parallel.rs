@@ -127,9 +127,12 @@ async fn drive(ctx: &Context) -> Result<()> {
     };
     let procs = ctx.hosts()?.spawn(ctx, "procs=2")?;
     let trainers = procs.spawn_with::<Trainer>(ctx, &(), &options)?;
+    let lost = [Status::PEER_LOST, Status::NOT_DELIVERED];
+    let mut tries = 0;
     let Trained { accuracy, hash } = loop {
+        tries += 1;
         match trainers.call_fail_fast(ctx, &train, Duration::MAX).await {
-            Err(error) if matches!(error.status(), Status::PEER_LOST | Status::NOT_DELIVERED) => {}
+            Err(error) if lost.contains(&error.status()) && tries < 20 => {}
             replies => break replies?.remove(0),
         }
     };
