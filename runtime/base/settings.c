@@ -107,6 +107,18 @@ static const char *lasting_copy(setting_id id, const char *text, size_t length)
     return kept->text;
 }
 
+/* Where the row's list of choices has that word, whatever its case; or NULL. */
+static const char *choice_find(const setting_row *row, const char *text, size_t length)
+{
+    for (const char *word = row->least; *word; word += *word == '|') {
+        size_t each = strcspn(word, "|");
+        if (each == length && strncasecmp(word, text, length) == 0)
+            return word;
+        word += each;
+    }
+    return NULL;
+}
+
 const char *setting_text(setting_id id)
 {
     const setting_row *row = &setting_rows[id];
@@ -116,7 +128,10 @@ const char *setting_text(setting_id id)
         text = trim(text, &length);
     if (!length)
         return row->fallback;
-    const char *copy = text[length] ? lasting_copy(id, text, length) : NULL;
+    const char *choice = row->kind == SETTING_IS_CHOICE ? choice_find(row, text, length) : NULL;
+    const char *wanted = choice ? choice : text;
+    bool differs = text[length] || strncmp(wanted, text, length) != 0;
+    const char *copy = differs ? lasting_copy(id, wanted, length) : NULL;
     return copy ? copy : text;
 }
 
@@ -163,12 +178,8 @@ static covey_status choice_check(setting_id id)
 {
     const setting_row *row = &setting_rows[id];
     const char *text = setting_text(id);
-    for (const char *word = row->least; *word; word += *word == '|') {
-        size_t length = strcspn(word, "|");
-        if (strlen(text) == length && strncasecmp(word, text, length) == 0)
-            return COVEY_OK;
-        word += length;
-    }
+    if (choice_find(row, text, strlen(text)))
+        return COVEY_OK;
     return fail(COVEY_INVALID, "%s: \"%s\" is not one of %s", row->variable, text, row->least);
 }
 

@@ -33,7 +33,10 @@ extern const setting_row setting_rows[SETTING_TOTAL];
  */
 covey_status settings_check(void);
 
-/* The variable's text without the blanks around it, or the default if that leaves nothing. */
+/*
+ * The variable's text without the blanks around it, or the default if that leaves nothing. A choice
+ * comes in lower case, however it was typed.
+ */
 const char *setting_text(setting_id id);
 
 /* A count, bytes or nanoseconds. A value that settings_check() refuses reads as the default. */

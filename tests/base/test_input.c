@@ -43,6 +43,19 @@ Test(settings, read_numbers_as_people_type_them)
     cr_assert_eq(setting_number(SETTING_FAN_OUT), 16);
 }
 
+Test(settings, give_a_choice_in_lower_case_however_it_was_typed)
+{
+    setenv("COVEY_PROGRESS", "OFF", 1);
+    setenv("COVEY_VERBS_PAIRS", " Rails ", 1);
+    setenv("COVEY_SECRET_FILE", "OFF", 1);
+    assert_ok(settings_check());
+    cr_assert_str_eq(setting_text(SETTING_PROGRESS), "off");
+    cr_assert_str_eq(setting_text(SETTING_VERBS_PAIRS), "rails");
+    cr_assert_str_eq(setting_text(SETTING_SECRET_FILE), "OFF");
+    setenv("COVEY_PROGRESS", "Of", 1);
+    assert_fails(settings_check(), COVEY_INVALID, "\"Of\" is not one of auto|on|off");
+}
+
 Test(settings, read_the_same_from_a_file_that_windows_saved)
 {
     setenv("COVEY_LOG", "info\r", 1);

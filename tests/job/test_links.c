@@ -49,6 +49,7 @@ Test(links, are_local_only_if_both_ends_allow_it)
     cr_assert_eq(kind_between(agent_start("auto", here), agent_start("auto", here)), LINK_UNIX);
     cr_assert_eq(kind_between(agent_start("tcp", here), agent_start("auto", here)), LINK_TCP);
     cr_assert_eq(kind_between(agent_start("auto", here), agent_start("tcp", here)), LINK_TCP);
+    cr_assert_eq(kind_between(agent_start("TCP", here), agent_start("auto", here)), LINK_TCP);
     cr_assert_eq(kind_between(agent_start("auto", here), agent_start("auto", "127.0.0.2")),
                  LINK_TCP);
 }
