@@ -43,7 +43,7 @@ static void default_restore(int signal)
     (void)sigaction(signal, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
 }
 
-static void signal_mask(int how, int signal)
+void signal_mask(int how, int signal)
 {
     sigset_t one;
     sigemptyset(&one);

@@ -29,6 +29,9 @@ bool signal_is_stop(int signal);
 /* Whether the program handles it itself. */
 bool signal_has_own_handler(int signal);
 
+/* pthread_sigmask() for one signal. Safe in a handler, as is the next. */
+void signal_mask(int how, int signal);
+
 /* Ends this process as the signal's default action would. */
 _Noreturn void signal_die(int signal);
 

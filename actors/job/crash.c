@@ -9,6 +9,7 @@
 #include "actors/job/crash.h"
 
 #include "actor/dispatch.h"
+#include "actors/job/catcher.h"
 #include "base/old_libc.h"
 #include "base/signal_stack.h"
 
@@ -139,10 +140,10 @@ static void frame_add(char *address)
     }
 }
 
-static _Unwind_Reason_Code frame_note(struct _Unwind_Context *frame, void *arg)
+static _Unwind_Reason_Code frame_note(struct _Unwind_Context *context, void *arg)
 {
     size_t *count = arg;
-    report.frames[(*count)++] = (void *)_Unwind_GetIP(frame); // NOLINT(performance-no-int-to-ptr)
+    report.frames[(*count)++] = (void *)_Unwind_GetIP(context); // NOLINT(performance-no-int-to-ptr)
     return *count < MOST_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
@@ -193,20 +194,10 @@ static void registers_note(const ucontext_t *context)
 #endif
 }
 
-static void mask_change(int how, int signal)
-{
-    sigset_t set;
-    sigemptyset(&set);
-    sigaddset(&set, signal);
-    (void)pthread_sigmask(how, &set, NULL);
-}
-
 static void on_alarm(int alarm_signal)
 {
     (void)alarm_signal;
-    (void)signal(report.signal, SIG_DFL);
-    mask_change(SIG_UNBLOCK, report.signal);
-    (void)raise(report.signal);
+    signal_die(report.signal);
 }
 
 static void on_crash(int crash_signal, siginfo_t *info, void *context)
@@ -223,9 +214,9 @@ static void on_crash(int crash_signal, siginfo_t *info, void *context)
     report.info = *info;
     registers_note(context);
     (void)sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_alarm}, NULL);
-    mask_change(SIG_UNBLOCK, SIGALRM);
+    signal_mask(SIG_UNBLOCK, SIGALRM);
     for (size_t i = 0; i < CRASH_SIGNALS; i++) /* so that a step's own fault comes here */
-        mask_change(SIG_UNBLOCK, crash_signals[i]);
+        signal_mask(SIG_UNBLOCK, crash_signals[i]);
     alarm(REPORT_SECONDS);
 
     step_run(signal_tell);
@@ -235,7 +226,7 @@ static void on_crash(int crash_signal, siginfo_t *info, void *context)
 
     /* It stays pending until this handler returns, so the core shows the place of the crash. */
     (void)signal(crash_signal, SIG_DFL);
-    mask_change(SIG_BLOCK, crash_signal);
+    signal_mask(SIG_BLOCK, crash_signal);
     if (syscall(SYS_rt_tgsigqueueinfo, getpid(), self, crash_signal, info) != 0)
         (void)raise(crash_signal);
     errno = saved_errno;

@@ -285,15 +285,9 @@ COVEY_ACTOR(probe, probe_state, COVEY_ON(Wire__Examine, wire__examine, on_examin
             COVEY_ON(Wire__Probe, wire__probe, on_probe), COVEY_CLEANUP(on_cleanup),
             COVEY_DEDICATED);
 
-static covey_status refuse_to_drive(covey_ctx *ctx, int argc, char **argv)
-{
-    (void)ctx, (void)argc, (void)argv;
-    return fail(COVEY_INVALID, "this is for `covey doctor` to start");
-}
-
 int probe_main(int argc, char **argv)
 {
-    return covey_main(argc, argv, refuse_to_drive, COVEY_TYPES(&probe));
+    return covey_main(argc, argv, NULL, COVEY_TYPES(&probe));
 }
 
 /* ---- For the controller ---- */

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "conn/local_socket.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -66,13 +67,6 @@ void step_hold(const char *step_name)
         close(fd);
 }
 
-static bool holder_is_ours(int fd)
-{
-    struct ucred holder;
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &holder, &(socklen_t){sizeof holder}) == 0 &&
-           holder.uid == geteuid();
-}
-
 covey_status step_stand_by(const char *step_name)
 {
     /* A task that died of a warning, or before the ranks have saved, could end the step. */
@@ -90,7 +84,8 @@ covey_status step_stand_by(const char *step_name)
     while (!(connected = connect(fd, (struct sockaddr *)&address, length) == 0) &&
            clock_now() < until)
         poll(NULL, 0, poll_timeout(clock_after(LOOK_EVERY)));
-    while (connected && holder_is_ours(fd) && poll(&(struct pollfd){fd, POLLIN, 0}, 1, -1) < 0)
+    while (connected && local_socket_is_ours(fd) &&
+           poll(&(struct pollfd){fd, POLLIN, 0}, 1, -1) < 0)
         continue;
     close(fd);
     return COVEY_OK;

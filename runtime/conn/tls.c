@@ -8,7 +8,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 
 #define RECORD_BYTES ((size_t)16 << 10) /* of plain text, at most */
 #define RECORD_OVERHEAD 22              /* its header, type and tag */
@@ -340,8 +339,7 @@ static ssize_t tls_read(conn_stream *stream, struct iovec *parts, size_t count)
 
 static bool tls_has_input(const conn_stream *stream)
 {
-    int waiting = 0;
-    return tls_holds_input(stream) || (ioctl(stream->fd, FIONREAD, &waiting) == 0 && waiting);
+    return tls_holds_input(stream) || conn_socket_has_input(stream);
 }
 
 /* ---- Opening and closing ---- */

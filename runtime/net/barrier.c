@@ -386,11 +386,9 @@ bool barriers_sync_all(network *net, covey_duration timeout)
         lock_drop(&to->lock);
     }
     lock_drop(&net->lock);
-    covey_future *all = covey_future_join(arrivals.items, arrivals.count);
+    covey_future *all = join_and_release(arrivals.items, arrivals.count);
     bool in_time = covey_wait_for(all, timeout) != COVEY_PENDING;
     covey_future_release(all);
-    for (size_t i = 0; i < arrivals.count; i++)
-        covey_future_release(arrivals.items[i]);
     free(arrivals.items);
     return in_time;
 }
