@@ -37,7 +37,7 @@ static covey_status measure(bench *run, covey_ctx *ctx)
     for (size_t host = 0; host < 2; host++) {
         const Wire__Findings *found = COVEY_REPLY(examined, host, Wire__Findings, wire__findings);
         rdma &= found && found->has_rdma;
-        gpu &= found && found->has_gpu;
+        gpu &= found && found->gpus;
     }
     uint64_t bytes = bench_scale(run, WRITE_BYTES);
     const struct {

@@ -140,7 +140,7 @@ static bool path_applies(const path_kind *path, const Wire__Findings *from,
         (has_verbs || strcasecmp(setting_text(SETTING_DIRECT), "required") != 0))
         return false;
     return (from == to ? path->within : path->between) && (!path->needs_rdma || has_verbs) &&
-           (!path->needs_gpu || (from->has_gpu && to->has_gpu));
+           (!path->needs_gpu || (from->gpus && to->gpus));
 }
 
 /* Each host tries the host `shift` positions after it, and all do so at once. */

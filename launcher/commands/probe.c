@@ -124,7 +124,6 @@ static covey_status on_examine(covey_ctx *ctx, probe_state *self, const Wire__Ex
     exam.findings.findings = exam.list;
     examine_process(&exam, ctx);
     exam.findings.gpus = examine_gpus(&exam);
-    exam.findings.has_gpu = exam.findings.gpus > 0;
     exam.findings.has_rdma = verbs_diagnose(note, &exam);
     if (exam.findings.has_rdma)
         examine_ports(&exam);

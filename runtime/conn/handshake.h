@@ -48,7 +48,6 @@ typedef struct {
 typedef enum {
     PURPOSE_ACTORS = 1,
     PURPOSE_TRANSPORT = 2,
-    PURPOSE_TRANSPORT_DATA = 3,
     PURPOSE_TRANSPORT_LOCAL = 4,
     PURPOSE_AGENT = 5,
     PURPOSE_TRACE = 6,
