@@ -32,8 +32,7 @@ covey_status wrapper_describe(arena *memory, Wire__StartProcs *recipe)
     const char *labels = setting_text(SETTING_WRAP_RANKS);
     if (!(recipe->wrapped = arena_alloc(memory, (strlen(labels) + 2) * sizeof *recipe->wrapped)))
         return fail_no_memory();
-    /* Under `covey exec` each attempt is a mesh, and a mesh may be one host's share of the ranks.
-     */
+    /* Under `covey exec` each attempt is a mesh, which may be one host's share of the ranks. */
     const Wire__RankNumbers *numbers = recipe->numbers;
     uint32_t mesh = numbers ? 0 : recipe->ordinal;
     uint32_t count = numbers ? numbers->hosts * recipe->per_host : recipe->count;
@@ -70,8 +69,7 @@ static bool is_wrapped(const Wire__StartProcs *recipe, uint32_t rank)
     return false;
 }
 
-/* A wrapper is shell text, but the command's own words stay as they are: they are the shell's $@.
- */
+/* A wrapper is shell text. The command's own words are the shell's $@, and stay as they are. */
 covey_status wrapper_apply(const Wire__StartProcs *recipe, uint32_t rank, char *path, arena *memory,
                            child_options *options)
 {

@@ -59,7 +59,7 @@ void signal_die(int signal)
     _exit(128 + signal); /* the first process of a container cannot signal itself */
 }
 
-/* Whether it is the first. A later one ends the process here, whatever its threads are doing. */
+/* Whether to act on it. A repeat may end the process here, whatever its threads are doing. */
 static bool stop_count(int signal, const siginfo_t *info)
 {
     if (signal == SIGPIPE) /* every write raises it again, and nobody is being impatient */

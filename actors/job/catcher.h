@@ -23,7 +23,10 @@ typedef struct {
 /* Runs on the catcher's thread, and may block. */
 typedef void signal_event_fn(local_job *job, signal_event event);
 
-/* SIGTERM, SIGINT or SIGHUP. A second one ends the process in the handler. */
+/*
+ * SIGTERM, SIGINT, SIGHUP or SIGPIPE. After one of the first three, a Ctrl-C ends the process in
+ * the handler, and so does a SIGTERM or SIGINT that comes more than REPEAT_TIME later.
+ */
 bool signal_is_stop(int signal);
 
 /* Whether the program handles it itself. */

@@ -22,7 +22,7 @@ typedef enum {
 
 /* What was not given is zero or NULL. The text is borrowed from argv and the environment. */
 typedef struct {
-    bool any_given;
+    bool any_given; /* other than --master-port: the command line was written for torchrun */
     uint32_t least_nodes, most_nodes;
     procs_rule procs_rule;
     uint32_t procs;

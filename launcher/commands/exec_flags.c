@@ -316,7 +316,7 @@ static covey_status row_read(const struct flag_row *row, const char *name, const
     } else if (row->offset) {
         *(const char **)field = *value ? value : NULL;
     }
-    /* `covey exec` has always had --master-port, so that does not tell of a torchrun command. */
+    /* --master-port serves any command, so it is no sign that the operand is a Python script. */
     flags->any_given |= row->read != master_port_read;
     return row->read ? row->read(name, value, flags) : COVEY_OK;
 }

@@ -26,14 +26,15 @@ typedef struct starter {
     bool dismissed;     /* it has been told to end, so its complaints are of no interest */
 } starter;
 
-/* Starts what `start->origin` names; again, if it has been reaped. It ends with the loop's thread.
+/*
+ * Starts what `start->origin` names, and may be called again once that has been reaped. One with a
+ * `host` is killed when the loop's thread ends.
  */
 covey_status starter_spawn(starter *self, const Wire__AgentStart *start);
 
 #define STARTER_ENDING_BYTES 320
 
-/* Whether it has just been found to have ended. If so its output has been taken, and it says how.
- */
+/* True once, when it has ended. Its output has then been taken, and `ending` says how. */
 bool starter_reap(starter *self, char ending[STARTER_ENDING_BYTES]);
 
 /* For a job that is over. Each call with `overdue` uses more force. */

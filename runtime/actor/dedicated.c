@@ -31,7 +31,10 @@ void dedicated_note_kill(covey_ctx *actor)
                          COVEY_KILLED, NULL);
 }
 
-/* They ring when covey_cancelled() turns true. A cleanup has none: it must be able to finish. */
+/*
+ * The futures whose end interrupts a handler's covey_wait(): the actor's kill, and the call that it
+ * is handling. A cleanup has none, since it must be able to finish.
+ */
 static size_t handler_alarms(covey_future *alarms[WAIT_ALARMS])
 {
     covey_ctx *actor = actor_running();

@@ -113,7 +113,7 @@ static void on_pause_end(future_watcher *watcher, covey_future *pause)
     runtime_release(runtime);
 }
 
-/* NULL if the process is not paused. Without memory too, since a late bound beats a lost call. */
+/* NULL if the process is not paused, or if memory has run out: its call then simply runs. */
 static mail_stash *stash_create(covey_ctx *actor, uint64_t process)
 {
     covey_future *pause = pause_find(actor->runtime, process);

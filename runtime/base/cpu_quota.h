@@ -1,5 +1,4 @@
-/* The limit on CPU time that `docker --cpus`, Kubernetes' `limits.cpu` and systemd's CPUQuota set.
- */
+/* The limit on CPU time from `docker --cpus`, Kubernetes' `limits.cpu` or systemd's CPUQuota. */
 #pragma once
 
 /*

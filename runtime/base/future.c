@@ -139,7 +139,7 @@ static bool any_has_ended(covey_future *const *futures, size_t count)
     return count;
 }
 
-/* Those after the first are alarms. */
+/* Assists the first future. The rest are alarms, and any end stops it within ASSIST_SLICE. */
 static void first_assist(covey_future *const *futures, size_t count, int64_t until)
 {
     int64_t slice_end;

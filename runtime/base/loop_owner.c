@@ -20,6 +20,7 @@
 
 #define FALLBACK_TICK COVEY_MILLISECONDS(1) /* how long the loop may go without an owner */
 #define MOST_SKIPPED_SPINS 256              /* waits without a spin, after spins that did not pay */
+#define LOOPLESS_SPIN 20000                 /* nanoseconds, for a waiter that has no loop */
 #define TASK_ROUNDS 8
 #define FAVOURED_READS 7                /* direct reads of the favourite for each poll */
 #define LONG_SPIN COVEY_MILLISECONDS(2) /* the slowest reply worth spinning for */
@@ -447,7 +448,7 @@ static int64_t spin_deadline(const loop_waiter *waiter, int64_t now)
     if (loop && loop->spin && loop->has_spare_cpus && waiter->urgent &&
         self.reply_time > loop->spin && self.reply_time < LONG_SPIN)
         return now + self.reply_time + loop->spin;
-    return spin_begin(loop ? loop->spin : 20000, now);
+    return spin_begin(loop ? loop->spin : LOOPLESS_SPIN, now);
 }
 
 bool loop_wait(loop_waiter *waiter, int64_t until)

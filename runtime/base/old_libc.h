@@ -1,5 +1,4 @@
-/* What newer C libraries offer, and glibc 2.28 does not. That is the oldest that the wheel runs on.
- */
+/* Stand-ins for what glibc 2.28 lacks. That is the oldest C library that the wheel runs on. */
 #pragma once
 
 #include <pthread.h>

@@ -9,6 +9,5 @@
  */
 char *text_printable(const char *text, size_t length, char *out, size_t capacity);
 
-/* The edit distance, whatever the case, between `length` bytes of `typed` and the start of `known`.
- */
+/* The edit distance, whatever the case, between `length` bytes of `typed` and `known`. */
 size_t text_distance(const char *typed, size_t length, const char *known);

@@ -5,6 +5,7 @@
 
 #include <openssl/ssl.h>
 
+/* Some are here only for bench/floor_tls.c, which measures OpenSSL alone. */
 #define LIBSSL_CALLS(X)                                                                            \
     X(SSL_CIPHER_find)                                                                             \
     X(SSL_CTX_clear_options)                                                                       \

@@ -103,6 +103,5 @@ void liveness_withdraw(liveness_watch *watch);
 /* Any thread: a probe from the other end has arrived. */
 void liveness_prove(liveness_watch *watch);
 
-/* On the loop: whether the other end was lately silent, or this one stalled, for most of a lease.
- */
+/* On the loop: whether the other end was lately silent, or this stalled, for most of a lease. */
 bool liveness_nearly_expired(const liveness_watch *watch);

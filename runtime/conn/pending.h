@@ -16,8 +16,7 @@
 typedef struct pending_conn pending_conn;
 
 typedef struct {
-    /* Must take, close or park the connection, or send on it. `hello` lasts as long as `pending`.
-     */
+    /* Must take, close, park or send on the connection. `hello` lasts as long as `pending`. */
     void (*heard)(void *arg, pending_conn *pending, const void *hello);
 
     /* It has been closed, after the handshake or not, and covey_error() says why. May be NULL. */

@@ -1,5 +1,4 @@
-/* Which TCP ports Covey listens on: the one asked for, one of COVEY_PORTS, or the kernel's choice.
- */
+/* Which TCP port to listen on: the one asked for, one of COVEY_PORTS, or the kernel's choice. */
 #pragma once
 
 #include "conn/address.h"

@@ -129,7 +129,9 @@ static void offer_accept(ring_stream *self, int fd)
 
 /* ---- Writing ---- */
 
-/* If the socket is full, what fills it wakes the other end. If it has closed, our reader says so.
+/*
+ * A full socket needs no bell, since the bytes in it wake the other end. After any other failure,
+ * the shutdown makes this end's reader report the loss.
  */
 static void bell_ring(ring_stream *self)
 {
@@ -268,8 +270,9 @@ static void carrier_socket_ready(conn_stream *stream)
 }
 
 /*
- * Whether the writer has moved is asked after the read, since any bell in it was sent after the
- * move. Returns 0 if it has, and none of the stream's bytes were left in the socket.
+ * Loads `in_use` only after the read. The writer sets it before its first bell, so if the read took
+ * any bells, `socket_bytes` is known, and they are not mistaken for the stream's bytes. Returns 0
+ * if the writer has moved to its ring, and none of the stream's bytes were left in the socket.
  */
 static ssize_t read_from_socket(ring_stream *self, struct iovec *parts, size_t count)
 {

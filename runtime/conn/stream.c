@@ -154,8 +154,7 @@ bool conn_stream_has_input(const conn_stream *stream)
     return stream->carrier ? stream->carrier->has_input(stream) : conn_socket_has_input(stream);
 }
 
-/* ---- Moving bytes. send() and recv() serve where they can, since they are a little faster. ----
- */
+/* ---- Moving bytes: by send() and recv() where they will do, since those are faster ---- */
 
 static ssize_t result_of(ssize_t count)
 {

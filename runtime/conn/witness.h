@@ -26,8 +26,7 @@ uint64_t own_pid_namespace(void);
 /* As ps shows it: 't' in a debugger, 'T' stopped. 0 unless that process can be seen from here. */
 char process_state(uint32_t pid, uint64_t pid_namespace);
 
-/* One question at a time. Zero it and set `vouched`, which runs on the loop if the answer is yes.
- */
+/* One question at a time. Zero it and set `vouched`, which runs on the loop after a yes. */
 typedef struct witness_inquiry {
     void (*vouched)(struct witness_inquiry *inquiry);
     pending_set set;

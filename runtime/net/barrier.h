@@ -126,8 +126,7 @@ covey_status net_peer_send_locked(net_peer *to, const frame *content, uint64_t o
 /* The same for an ordered request, which it stamps, and which later barriers will wait for. */
 covey_status net_peer_send_request_locked(net_peer *to, frame *content, uint64_t order);
 
-/* For frames that must arrive: if one cannot be sent, the peer is lost. The second takes the lock.
- */
+/* If the frame cannot be sent, these lose the peer. The second takes the peer's lock itself. */
 void net_peer_send_or_lose_locked(net_peer *to, const frame *content, uint64_t order, bool ordered);
 void net_peer_send(net_peer *to, const frame *content, uint64_t order, bool ordered);
 

@@ -9,8 +9,7 @@ covey_status network_listen(network *net, net_address *address);
 /* Under the network's lock: has the loop dial a new peer, or wait for it if it is a child. */
 void connection_start(net_peer *other);
 
-/* On the loop, as are the rest. Closes the listeners, and the connections that belong to no peer.
- */
+/* On the loop, as are the rest. Closes the listeners, and the connections that have no peer. */
 void connections_close(network *net);
 
 /* Takes over `stream`, whose hello has come, as the peer's link, and sends what waited for it. */

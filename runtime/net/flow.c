@@ -32,7 +32,7 @@ static bool has_room(const net_peer *to, uint64_t actor, bool large)
            (to->flow.unacknowledged[large] < to->net->window && !map_get(&to->flow.full, actor));
 }
 
-/* Those of weight sync, and the one that a buffer actor sends. */
+/* Only Covey's own messages may: weight sync's, and the one that a buffer actor sends. */
 static bool may_use_reserve(const net_peer *to, const frame *message)
 {
     const char *type = message->payload.type;

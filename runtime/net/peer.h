@@ -19,8 +19,7 @@
 /* In a reference's port: it is an agent's, who tells where the proc itself listens. */
 #define PORT_OF_AGENT ((uint32_t)1 << 16)
 
-/* What a dial tries next. Each failure leads to the next route, and that of the last to the loss.
- */
+/* What a dial tries, in order. When the last route has failed, the peer is lost. */
 typedef enum {
     ROUTE_LOCAL,   /* the Unix socket that is named for the process */
     ROUTE_AGENT,   /* for a proc: ask its agent for its port, which waits for it to start */

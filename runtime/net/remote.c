@@ -88,7 +88,7 @@ static covey_status request_queue(net_peer *to, const request *req, frame *conte
         /* Each time the table has doubled, so that pruning costs a constant for each send. */
         if (to->calls.senders.count > 2 * to->calls.senders_pruned + 1024)
             senders_prune(to);
-        /* Inverted, because the root actor is 0 and a value cannot be NULL. */
+        /* Inverted, because a target of 0 (the process as a whole) would be a NULL value. */
         COVEY_TRY(map_put(&to->calls.senders, req->from.actor, (void *)~(uintptr_t)req->to.actor));
     }
     if (remote && !to->lost) {
