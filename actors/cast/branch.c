@@ -26,9 +26,10 @@ static relay_branch *branch_add(cast_relay *relay, uint32_t index, uint32_t rank
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the decoded tree
 static void node_reached(cast_relay *relay, const Wire__TreeNode *node)
 {
-    for (size_t at = 0; at + 4 <= node->n_runs; at += 4) {
-        const uint32_t *run = node->runs + at;
-        (void)gather_range(&relay->up.gathered.reached, run[3], run[3] + run[2]);
+    for (size_t i = 0; i < node_run_count(node); i++) {
+        const rank_run *run = &node_runs(node)[i];
+        (void)gather_range(&relay->up.gathered.reached, run->first_index,
+                           run->first_index + run->count);
     }
     for (size_t i = 0; i < node->n_below; i++)
         node_reached(relay, node->below[i]);
@@ -383,14 +384,14 @@ static void ranks_visit(cast_relay *relay, const Wire__TreeNode *node, covey_sta
         death.lost_agent = covey_ref_from_message(node->agent).process;
     if (status == COVEY_NOT_DELIVERED)
         death.skipped = covey_ref_from_message(node->agent).process;
-    for (size_t at = 0; at + 4 <= node->n_runs; at += 4) {
-        const uint32_t *run = node->runs + at; /* first rank, stride, count, first index */
-        for (uint32_t i = 0; i < run[2]; i++) {
-            uint32_t rank = run[0] + i * run[1];
+    for (size_t at = 0; at < node_run_count(node); at++) {
+        const rank_run *run = &node_runs(node)[at];
+        for (uint32_t i = 0; i < run->count; i++) {
+            uint32_t rank = run->first_rank + i * run->step, index = run->first_index + i;
             if (!cause)
-                rank_reach(relay, run[3] + i, rank);
+                rank_reach(relay, index, rank);
             else if (!is_senders_own(relay->header, rank))
-                relay_add_failure(relay, run[3] + i, status, cause, &death);
+                relay_add_failure(relay, index, status, cause, &death);
         }
     }
 }

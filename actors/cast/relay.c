@@ -221,10 +221,11 @@ static void repeat_take(cast_origin *origin, cast_relay *scratch, net_peer *from
         closed_cast_answer(scratch, from, content);
         return;
     }
-    if (header->kind == WIRE__CAST__KIND__ABANDON && from == relay->parent)
-        parent_lose(relay);
-    if (header->kind == WIRE__CAST__KIND__ABANDON)
+    if (header->kind == WIRE__CAST__KIND__ABANDON) {
+        if (from == relay->parent)
+            parent_lose(relay);
         return;
+    }
     if (from != relay->parent && (!relay->parent || header->depth < relay->depth)) {
         parent_take(relay, from, content, header->depth);
         (void)loop_timer_stop(relay->job->loop, &relay->orphan_timer);
@@ -313,7 +314,7 @@ static covey_status cast_receive(local_job *job, net_peer *from, const frame *co
 static void lost_host_note(local_job *job, const Wire__TreeNode *node,
                            const Wire__RankFailure *failure)
 {
-    if (node->n_runs >= 4 && node->runs[3] == failure->index) /* the host's first index */
+    if (node_run_count(node) && node_runs(node)->first_index == failure->index)
         dead_agent_add(job, covey_ref_from_message(node->agent), failure->cause);
     for (size_t i = 0; i < node->n_below; i++)
         lost_host_note(job, node->below[i], failure);

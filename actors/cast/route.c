@@ -1,5 +1,7 @@
 #include "actors/cast/route.h"
 
+#include "base/search.h"
+
 #include <string.h>
 
 typedef struct {
@@ -36,21 +38,23 @@ static Wire__TreeNode *node_of(tree_builder *builder, uint32_t host)
 
 static bool run_add(Wire__TreeNode *node, arena *memory, uint32_t rank, uint32_t index)
 {
-    uint32_t *last = node->n_runs ? node->runs + node->n_runs - 4 : NULL;
-    if (last && index == last[3] + last[2] &&
-        (last[2] == 1 || rank == last[0] + last[1] * last[2])) {
-        last[1] = (rank - last[0]) / last[2];
-        last[2]++;
+    size_t count = node_run_count(node);
+    rank_run *last = count ? &node_runs(node)[count - 1] : NULL;
+    if (last && index == last->first_index + last->count &&
+        (last->count == 1 || rank == last->first_rank + last->step * last->count)) {
+        last->step = (rank - last->first_rank) / last->count;
+        last->count++;
         return true;
     }
-    if (!last || !(node->n_runs & (node->n_runs - 1))) { /* it is full at each power of two */
-        uint32_t *more = arena_alloc(memory, (last ? 2 * node->n_runs : 4) * sizeof *more);
+    if (!(count & (count - 1))) { /* the list is full at 0, and at each power of two */
+        uint32_t *more = arena_alloc(memory, (count ? 2 * count : 1) * sizeof(rank_run));
         if (!more)
             return false;
-        node->runs = last ? memcpy(more, node->runs, node->n_runs * sizeof *more) : more;
+        node->runs = last ? memcpy(more, node->runs, count * sizeof(rank_run)) : more;
     }
-    memcpy(node->runs + node->n_runs, (uint32_t[]){rank, 1, 1, index}, 4 * sizeof(uint32_t));
-    node->n_runs += 4;
+    node_runs(node)[count] =
+        (rank_run){.first_rank = rank, .step = 1, .count = 1, .first_index = index};
+    node->n_runs += RANK_RUN_NUMBERS;
     return true;
 }
 
@@ -151,17 +155,8 @@ void route_release(cast_route *route)
 
 bool route_find(const cast_route *route, uint32_t proc, uint32_t *index)
 {
-    for (uint32_t low = 0, high = route->count; low < high;) {
-        *index = low + (high - low) / 2;
-        uint32_t found = route->proc_ranks[*index];
-        if (found == proc)
-            return true;
-        if (found < proc)
-            low = *index + 1;
-        else
-            high = *index;
-    }
-    return false;
+    *index = (uint32_t)PARTITION_POINT(i, route->count, route->proc_ranks[i] < proc);
+    return *index < route->count && route->proc_ranks[*index] == proc;
 }
 
 bool route_find_process(const void *scope, uint64_t process, uint32_t *index)

@@ -42,13 +42,14 @@ void tree_release(cast_tree *tree)
 static bool node_is_sound(const Wire__TreeNode *node, uint64_t *total)
 {
     uint64_t own = 0;
-    bool sound = node->agent && node->n_runs % 4 == 0;
-    for (size_t at = 0; sound && at < node->n_runs; at += 4) {
-        const uint64_t first = node->runs[at], step = node->runs[at + 1];
-        const uint64_t count = node->runs[at + 2], index = node->runs[at + 3];
+    bool sound = node->agent && node->n_runs % RANK_RUN_NUMBERS == 0;
+    for (size_t i = 0; sound && i < node_run_count(node); i++) {
+        const rank_run *run = &node_runs(node)[i];
+        uint64_t count = run->count; /* so that the sums below cannot wrap */
         own += count;
-        sound = count && own <= PROCS_PER_HOST && first + (count - 1) * step < MESH_RANKS &&
-                index + count <= MESH_RANKS;
+        sound = count && own <= PROCS_PER_HOST &&
+                run->first_rank + (count - 1) * run->step < MESH_RANKS &&
+                run->first_index + count <= MESH_RANKS;
     }
     *total += own;
     for (size_t i = 0; sound && i < node->n_below; i++)

@@ -8,6 +8,23 @@
 #include "actors/cast/history.h"
 #include "wire/job.pb-c.h"
 
+/* Evenly spaced ranks of one host, with consecutive result indices. A node's `runs` lists these. */
+typedef struct {
+    uint32_t first_rank, step, count, first_index;
+} rank_run;
+
+#define RANK_RUN_NUMBERS (sizeof(rank_run) / sizeof(uint32_t))
+
+static inline rank_run *node_runs(const Wire__TreeNode *node)
+{
+    return (rank_run *)node->runs;
+}
+
+static inline size_t node_run_count(const Wire__TreeNode *node)
+{
+    return node->n_runs / RANK_RUN_NUMBERS;
+}
+
 typedef struct {
     _Atomic size_t references;
     const Wire__TreeNode *top;
