@@ -1,7 +1,6 @@
 #include "actors/mesh/meeting.h"
 
 #include "actor/call.h"
-#include "actors/mesh/move.h"
 #include "actors/mesh/supervisor.h"
 #include "base/kept_error.h"
 #include "wire/group.pb-c.h"

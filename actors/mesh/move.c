@@ -1,6 +1,7 @@
 #include "actors/mesh/move.h"
 
 #include "actors/cast/cast.h"
+#include "actors/mesh/supervisor.h"
 #include "actors/shape/spares.h"
 #include "base/log.h"
 
@@ -69,37 +70,35 @@ static covey_status spare_find(const member_group *procs, uint32_t rank, const i
     return COVEY_OK;
 }
 
-covey_status move_choose_host(const member_group *procs, uint32_t rank, const list_node *owned,
-                              uint32_t *host)
+covey_status move_choose_host(const member_group *procs, uint32_t rank, uint32_t *host)
 {
     *host = members_host(procs, rank);
     if (!host_is_lost(procs->job, agent_of(procs, rank)) || neighbour_find(procs, rank, host))
         return COVEY_OK;
     id_map busy = {0};
     covey_status status = COVEY_OK;
-    for (const list_node *node = owned->next; status == COVEY_OK && node != owned;
-         node = node->next)
-        status = busy_hosts_add(CONTAINER_OF(node, owned_mesh, node)->mesh->group, &busy);
+    LIST_FOR_EACH (node, &procs->job->supervisors->all)
+        if (status == COVEY_OK)
+            status = busy_hosts_add(CONTAINER_OF(node, owned_mesh, node)->mesh->group, &busy);
     if (status == COVEY_OK)
         status = spare_find(procs, rank, &busy, host);
     map_clear(&busy);
     return status;
 }
 
-void move_announce(const covey_mesh *moved, const list_node *owned)
+void move_announce(const covey_mesh *moved)
 {
     if (!moved->group->travelled)
         return;
     Covey__Mesh message;
     arena memory = {0};
     covey_status status = mesh_to_message_in(moved, &memory, &message);
-    for (const list_node *node = owned->next; status == COVEY_OK && node != owned;
-         node = node->next) {
+    LIST_FOR_EACH (node, &moved->group->job->supervisors->all) {
         const covey_mesh *told = CONTAINER_OF(node, owned_mesh, node)->mesh;
         cast_spec spec = {.operation = OPERATION_MOVED,
                           .content = message_view_wrap(&message.base),
                           .timeout = COVEY_FOREVER};
-        if (told->group->kind == MEMBERS_ACTORS &&
+        if (status == COVEY_OK && told->group->kind == MEMBERS_ACTORS &&
             (status = mesh_route(told, &spec.route)) == COVEY_OK)
             status = cast_issue(&spec, NULL);
     }
@@ -109,20 +108,19 @@ void move_announce(const covey_mesh *moved, const list_node *owned)
                   moved->group->name, covey_error());
 }
 
-covey_status moves_describe(const list_node *owned, arena *memory, Wire__SpawnActors *spawn)
+covey_status moves_describe(const local_job *job, arena *memory, Wire__SpawnActors *spawn)
 {
     size_t most = 0;
-    for (const list_node *node = owned->next; node != owned; node = node->next)
+    LIST_FOR_EACH (node, &job->supervisors->all)
         most += CONTAINER_OF(node, owned_mesh, node)->mesh->group->moves != 0;
     if (!most)
         return COVEY_OK;
     Covey__Mesh *messages = arena_alloc(memory, most * sizeof *messages);
     if (!messages || !(spawn->moved = arena_alloc(memory, most * sizeof *spawn->moved)))
         return fail_no_memory();
-    for (const list_node *node = owned->next; node != owned && spawn->n_moved < most;
-         node = node->next) {
+    LIST_FOR_EACH (node, &job->supervisors->all) {
         const covey_mesh *mesh = CONTAINER_OF(node, owned_mesh, node)->mesh;
-        if (!mesh->group->moves || !mesh->group->travelled)
+        if (!mesh->group->moves || !mesh->group->travelled || spawn->n_moved == most)
             continue;
         COVEY_TRY(mesh_to_message_in(mesh, memory, messages));
         spawn->moved[spawn->n_moved++] = messages++;

@@ -155,8 +155,7 @@ static covey_status spawn_issue(supervisor *self, cast_route *route, uint32_t in
 static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t incarnation,
                                 covey_duration delay)
 {
-    supervisor_list *supervisors = self->group->job->supervisors;
-    assert_locked(&supervisors->lock);
+    assert_locked(&self->group->job->supervisors->lock);
     if (self->group->kind == MEMBERS_PROCS) {
         Wire__StartProcs recipe = *(const Wire__StartProcs *)self->recipe;
         recipe.incarnation = incarnation;
@@ -173,7 +172,7 @@ static covey_status ranks_start(supervisor *self, cast_route *route, uint32_t in
     recipe.mesh = &whole;
     covey_status status = mesh_to_message_in(self->listed.mesh, &memory, &whole);
     if (status == COVEY_OK)
-        status = moves_describe(&supervisors->all, &memory, &recipe);
+        status = moves_describe(self->group->job, &memory, &recipe);
     if (status == COVEY_OK)
         status = spawn_issue(self, route, incarnation, &recipe.base);
     arena_clear(&memory);
@@ -198,10 +197,9 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
     if (state->incarnation == MOST_RESPAWNS)
         return fail(COVEY_LIMIT, "a rank can be respawned %d times at most", MOST_RESPAWNS);
     cast_route *route;
-    const list_node *owned = &group->job->supervisors->all;
     uint32_t before = members_host(group, rank), host;
     if (group->kind == MEMBERS_PROCS)
-        COVEY_TRY(move_choose_host(group, rank, owned, &host));
+        COVEY_TRY(move_choose_host(group, rank, &host));
     else
         host = members_host(group->base, members_place(group, rank));
     COVEY_TRY(route_to_rank_on(group, rank, host, &route));
@@ -221,7 +219,7 @@ static covey_status rank_replace(supervisor *self, uint32_t rank, covey_duration
     group->respawns++;
     if (host != before) {
         group->moves++;
-        move_announce(self->listed.mesh, owned);
+        move_announce(self->listed.mesh);
     }
     return COVEY_OK;
 }

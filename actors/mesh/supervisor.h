@@ -3,10 +3,15 @@
 
 #include "actors/mesh/mesh.h"
 
+typedef struct {
+    list_node node;
+    covey_mesh *mesh;
+} owned_mesh;
+
 /* The meshes that this process owns. */
 typedef struct supervisor_list {
-    pthread_mutex_t lock; /* guards every supervisor, since a restart may involve two */
-    list_node all;
+    pthread_mutex_t lock;         /* guards every supervisor, since a restart may involve two */
+    list_node all;                /* of owned_mesh */
     list_node meetings;           /* of their ranks' groups; see meeting.h */
     _Atomic uint32_t proc_meshes; /* spawned so far: it numbers the labels on their output */
 } supervisor_list;
