@@ -41,7 +41,7 @@ struct covey_group {
 
     covey_ctx *root; /* makes the calls, which go on while the actor ends */
     covey_ref owner;
-    Wire__GroupRequest request; /* what all of them say */
+    Wire__GroupRequest request; /* the fields that all its requests share */
     Wire__GroupMember member;
     char name[GROUP_NAME_BYTES], backend[GROUP_NAME_BYTES];
     covey_duration timeout;
@@ -54,7 +54,7 @@ struct covey_group {
     /* A write has failed and the owner does not know, so a peer may lack any of the messages. */
     _Atomic bool has_unreported_loss;
 
-    _Atomic uint32_t size; /* its store publishes the other two */
+    _Atomic uint32_t size; /* 0 until it has formed; its store publishes `rank` and `mesh_ranks` */
     uint32_t rank;
     uint32_t mesh_ranks[];
 };
@@ -129,7 +129,7 @@ static void on_limit(future_watcher *watcher, covey_future *watch)
         covey_future_release(&group->joined);
 }
 
-/* The cause is `status` and covey_error(). The LEAVE then tells the owner. */
+/* A SUSPECT did not reach the owner. Ends the group here, so that the LEAVE tells it instead. */
 static void report_fail(covey_group *group, covey_status status)
 {
     group->has_unreported_loss = true;

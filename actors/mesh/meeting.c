@@ -97,9 +97,10 @@ static void meeting_try_form(group_meeting *meeting)
 
 static void roll_call_review(group_meeting *meeting)
 {
+    if (meeting->state != MEETING_ROLL_CALL)
+        return;
     for (uint32_t i = 0; i < meeting->seat_count; i++) {
-        if (meeting->state != MEETING_ROLL_CALL ||
-            (meeting->seats[i].join && !meeting->seats[i].is_ready))
+        if (meeting->seats[i].join && !meeting->seats[i].is_ready)
             return;
     }
     meeting->state = MEETING_FORMED;
@@ -224,7 +225,11 @@ static covey_status status_for_others(covey_status status)
     return status == COVEY_INVALID ? COVEY_INVALID : COVEY_PEER_LOST;
 }
 
-/* It leaves out those that have come and gone, since their joins have timed out just before. */
+/*
+ * Answers a LEAVE with the ranks that the meeting waits for, which a join that has timed out names
+ * in its error. A live rank that came and left is not named: its own join timed out a moment
+ * earlier.
+ */
 static void lacking_tell(const group_meeting *meeting, covey_token *call)
 {
     char text[ERROR_MESSAGE_BYTES / 2] = "";

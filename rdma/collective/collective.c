@@ -1,4 +1,4 @@
-#include "rdma/collective/request.h"
+#include "rdma/collective/collective.h"
 
 #include "base/status.h"
 #include "rdma/collective/reduce.h"
@@ -297,7 +297,7 @@ covey_status collective_advance(collective *self, collective_progress *progress)
         bool had_versions = self->version && self->pattern == COLLECTIVE_BARRIER;
         return had_versions ? state_elect(self, awaited) : COVEY_OK;
     }
-    /* Also when it is not the last step, since a write that has failed must be reported. */
+    /* Called even while rounds remain: it reports the writes that have failed. */
     bool is_flushed = exchange_is_flushed(messages);
     if (self->next_to_consume < self->end_round || !is_flushed) {
         *progress = COLLECTIVE_BLOCKED;

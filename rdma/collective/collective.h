@@ -61,10 +61,15 @@ covey_status collective_init(collective *self, exchange *messages,
                              const collective_request *request);
 void collective_clear(collective *self);
 
+#define HEADER_TEXT_BYTES 128
+
+/* Such as "broadcast of 8 bytes from member 2". The header may be a peer's. */
+const char *header_describe(const round_header *header, char text[HEADER_TEXT_BYTES]);
+
 /* Whether it is over in microseconds once the peers have begun, so that any thread may run it. */
 bool collective_is_quick(const collective *self);
 
-/* It takes the rounds from `first_round` up to `end_round`, which is known only at its end. */
+/* It takes the rounds from `first_round` up to `end_round`. A catch-up may add more on the way. */
 void collective_begin(collective *self, uint64_t first_round);
 
 typedef enum {

@@ -95,7 +95,8 @@ static bool queue_is_over(const collective_queue *queue)
 void queue_limit(collective_queue *queue, uint64_t limit, covey_status status, const char *cause)
 {
     lock_take(&queue->lock);
-    bool falls = limit < queue->limit && !queue_is_over(queue); /* or the first cause would go */
+    /* A queue that is over keeps the cause that ended it. */
+    bool falls = limit < queue->limit && !queue_is_over(queue);
     if (falls) {
         kept_clear(&queue->cause);
         kept_set(&queue->cause, status, "%s", cause);
@@ -235,9 +236,11 @@ static void queue_drive(collective_queue *queue, const covey_future *last, int64
 }
 
 /*
- * Drives, unless another thread does. Afterwards it hands what is left to the group's thread, but
- * for `spared` collectives. That thread may have been kicked while this one held `driven`, and so
- * this looks only after letting go.
+ * Drives, unless another thread does. Then it kicks the group's thread if more than `spared`
+ * collectives are open; those few are left for the program's next wait, or for a tick.
+ *
+ * It counts them only after clearing `driven`. A kick that came earlier may have been spent on a
+ * failed try for `driven` in queue_serve(), and nobody would run what it was for.
  */
 static void queue_try_drive(collective_queue *queue, const covey_future *last, int64_t until,
                             uint64_t spared)

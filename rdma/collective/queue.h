@@ -23,8 +23,7 @@ void queue_release(collective_queue *queue);
 
 /* ---- Any thread ---- */
 
-/* Once the exchange is connected. A request that is refused sets the limit, as peers wait for it.
- */
+/* Once the exchange is connected. A refusal sets the limit, or the peers would wait for it. */
 covey_future *queue_submit(collective_queue *queue, const collective_request *request,
                            covey_duration timeout, void *after_stream, void *after_event);
 
@@ -46,6 +45,5 @@ exchange *queue_exchange(collective_queue *queue);
 /* As covey_wait(), but gives queue_error() as soon as the queue is over. */
 covey_status queue_await(collective_queue *queue, covey_future *future);
 
-/* Returns when the queue is over, and all its futures have ended. The exchange is then this
- * thread's. */
+/* Returns when the queue is over and its futures have ended. No driver uses the exchange again. */
 void queue_serve(collective_queue *queue);

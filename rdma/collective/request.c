@@ -1,5 +1,5 @@
 /* Checking a collective's arguments, and putting it into words. */
-#include "rdma/collective/request.h"
+#include "rdma/collective/collective.h"
 
 #include "base/status.h"
 #include "rdma/collective/reduce.h"

@@ -6,7 +6,7 @@
  *
  * Whatever they say, it must keep to the memory that it was given, and leave `from` as it was.
  */
-#include "rdma/collective/request.h"
+#include "rdma/collective/collective.h"
 #include "tests/fuzz/exits.h"
 #include "tests/fuzz/notation.h"
 #include "tests/fuzz/target.h"

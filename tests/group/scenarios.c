@@ -261,6 +261,26 @@ static covey_status ghost(player *self)
     return members_are(self, 0xb);
 }
 
+/* Each rank in turn cancels a join before the others begin theirs. Its LEAVE races their JOINs. */
+static covey_status cancelled_join(player *self)
+{
+    COVEY_TRY(JOIN(.name = ""));
+    for (size_t turn = 0; turn < 40; turn++) {
+        if (self->rank == turn % 4) {
+            covey_group *unwanted;
+            COVEY_AUTO covey_future *join = covey_group_join(self->ctx, NULL, &unwanted);
+            if (turn < 4) /* so that it has its seat */
+                CHECK(covey_wait_for(join, BRIEF) == COVEY_PENDING);
+            covey_future_cancel(join);
+            covey_future_release(covey_group_close(unwanted));
+        }
+        COVEY_TRY(barrier(self));
+        COVEY_TRY(JOIN(.name = ""));
+        COVEY_TRY(members_are(self, 0xf));
+    }
+    return COVEY_OK;
+}
+
 /* The program's rounding mode is neither used nor changed. */
 static covey_status rounding(player *self)
 {
@@ -288,11 +308,11 @@ covey_status scenario_play(player *self)
         const char *name;
         covey_status (*play)(player *self);
     } scenarios[] = {
-        SCENARIO(slices),          SCENARIO(death),        SCENARIO(replacement),
-        SCENARIO(survivors),       SCENARIO(early_leaver), SCENARIO(disagreement),
-        SCENARIO(refusals),        SCENARIO(giving_up),    SCENARIO(rounding),
-        SCENARIO(ghost),           SCENARIO(stuck),        SCENARIO(woken),
-        SCENARIO(unknown_backend),
+        SCENARIO(slices),          SCENARIO(death),          SCENARIO(replacement),
+        SCENARIO(survivors),       SCENARIO(early_leaver),   SCENARIO(disagreement),
+        SCENARIO(refusals),        SCENARIO(giving_up),      SCENARIO(rounding),
+        SCENARIO(ghost),           SCENARIO(stuck),          SCENARIO(woken),
+        SCENARIO(unknown_backend), SCENARIO(cancelled_join),
     };
     for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
         if (strcmp(scenarios[i].name, self->play->scenario) == 0)

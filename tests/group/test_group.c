@@ -130,6 +130,11 @@ Test(groups, do_not_form_with_a_rank_that_has_gone_since_it_asked)
     play("ghost");
 }
 
+Test(groups, do_not_form_with_a_join_that_was_cancelled)
+{
+    play("cancelled_join");
+}
+
 Test(groups, ignore_the_rounding_mode_of_the_program)
 {
     play("rounding");
