@@ -17,12 +17,10 @@ void block_digests_clear(block_digests *digests);
 /* Fills in `actual` from the set's values as they are now. */
 covey_status block_digests_take(block_digests *digests);
 
-/* The first block from `position` on whose two digests differ, which then is its position; or NULL.
- */
+/* Advances `*position` to the next block whose two digests differ, and gives that block or NULL. */
 const covey_block *block_digests_difference(const block_digests *digests, size_t *position);
 
-/* Adds an item that gives `to`, which may be NULL, all the values of `from`, unless that is empty.
- */
+/* Adds an item that digests all of `from`, and copies it into `to` if given. Skips an empty one. */
 covey_status sweep_add_block(sweep *pass, const covey_block *from, const covey_block *to);
 
 /* The error for a block of a kept offer that no longer has the published values. */

@@ -365,19 +365,18 @@ covey_status endpoint_open(covey_ctx *ctx, covey_weights *endpoint,
                            const covey_hub_address *reconnect, covey_tensors *tensors,
                            covey_tensors *spare, covey_weights **result)
 {
+    endpoint->references = 1;
+    pthread_mutex_init(&endpoint->lock, NULL);
     covey_status status = endpoint_allocate(endpoint, reconnect);
     if (status != COVEY_OK) {
-        free(endpoint->hub_address);
-        free(endpoint->hub_name);
-        free(endpoint);
+        endpoint_release(endpoint);
         return status;
     }
-    endpoint->references = 2;
+    endpoint->references = 2; /* the handle's and the actor's */
     endpoint->opened = clock_read(CLOCK_REALTIME);
     endpoint->fork_generation = fork_generation();
     endpoint->copies = spare ? 2 : 1;
     endpoint->transport = tensors->transport;
-    pthread_mutex_init(&endpoint->lock, NULL);
     endpoint->sets[0] = covey_tensors_retain(tensors);
     endpoint->sets[1] = covey_tensors_retain(spare);
     endpoint->last = (covey_weights_report){.backend = ""};

@@ -272,7 +272,7 @@ static covey_status await_step(fetcher *fetch, fetch_phase phase, covey_future *
 
 static covey_status ask(fetcher *fetch, fetch_phase phase)
 {
-    fetch->phase = phase;
+    fetch->phase = phase; /* for ask_source() */
     return await_step(fetch, phase, sources_call(fetch, ask_source));
 }
 

@@ -138,8 +138,10 @@ bool plan_serves(const fetch_plan *plan, const Wire__FetchWeights *order);
 /* Sets `fetch->plan` to the plan for this order, or to an empty one. */
 covey_status plan_choose(fetcher *fetch, const Wire__FetchWeights *order);
 
-/* Starts what the plan waits for in its state; and moves it on, once that has succeeded. */
+/* Starts what the plan waits for in its present state. */
 covey_future *plan_request(fetcher *fetch);
+
+/* Takes that future once it has succeeded, and moves the plan to its next state. */
 covey_status plan_advance(fetcher *fetch, covey_future *answers);
 
 /* Keeps only the plan's sources. */

@@ -44,7 +44,10 @@ static uint64_t member_floor(const hub_member *member)
     return model->rolled_back && is_superseded(model, member->served) ? 0 : member->served.number;
 }
 
-/* One who waits for what follows its version would wait long, if a rollback has voided that. */
+/*
+ * The least version that its update takes. One that serves 90 and asks for 91 would wait long after
+ * a rollback to 50, so it takes any version then.
+ */
 static uint64_t member_at_least(const hub_member *member)
 {
     uint64_t served = member->served.number;

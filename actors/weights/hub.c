@@ -381,7 +381,8 @@ static covey_status on_publisher(covey_ctx *ctx, hub_actor *self, const Wire__Pu
     if (!member)
         return decide_soon(self);
     if (state->epoch != member->offer.epoch) {
-        member->request = 0;
+        member->request =
+            0; /* its earlier publish has ended, so break_offer() owes it no verdict */
         if (member->offer.epoch)
             break_offer(member, "gave up");
         member->request = state->open ? state->epoch : 0;

@@ -211,7 +211,7 @@ version_id version_of(const hub_member *member, uint32_t copy);
 bool member_holds(const hub_member *member, version_id version);
 bool member_fetches(const hub_member *member, version_id version);
 
-/* It was refused by these very publishers, and is not trying again just now. */
+/* Its layout did not fit the publishers' present blocks, and no fetch or update is trying again. */
 bool member_stays_refused(const hub_member *member);
 
 /* Why the group cannot get the latest version, in covey_error(); COVEY_OK if it still may. */

@@ -434,9 +434,9 @@ void covey_weights_withdraw(covey_weights *endpoint)
     pthread_mutex_lock(&endpoint->lock);
     if (endpoint->open)
         endpoint->open->cancelled = true;
+    /* If the wake fails, a reader or the next publish tells the hub. */
     if (endpoint->open || endpoint->offered)
-        (void)endpoint_wake(
-            endpoint); /* if this fails, a reader or the next publish tells the hub */
+        (void)endpoint_wake(endpoint);
     endpoint->offered = 0;
     pthread_mutex_unlock(&endpoint->lock);
 }

@@ -51,15 +51,14 @@ static covey_dtype own_dtype(const readers *self, size_t block)
     return self->shadows.set->blocks[block].layout.dtype;
 }
 
-/* The dtype of the shadow from which a block is read by one who takes it as `taken`, or NO_DTYPE.
- */
+/* `taken` if it is narrower than the block's own dtype, and so needs a shadow; else NO_DTYPE. */
 static covey_dtype converted_dtype(const readers *self, size_t block, covey_dtype taken)
 {
     covey_dtype own = own_dtype(self, block);
     return taken == NO_DTYPE || wire_dtype(own, taken) == own ? NO_DTYPE : taken;
 }
 
-/* The caller frees the list; NULL if memory has run out. */
+/* converted_dtype() for each block. The caller frees the list; NULL if memory has run out. */
 static covey_dtype *converted_dtypes(const readers *self, const covey_dtype *taken)
 {
     size_t count = self->shadows.set->count;

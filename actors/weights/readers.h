@@ -48,8 +48,7 @@ typedef struct {
 /* Borrows the set, which may be NULL. Readers stay if it is like the one before. */
 covey_status readers_bind(readers *self, const covey_tensors *set);
 
-/* The set with shadows in place of the blocks that must be converted, to be `taken` in those
- * dtypes. */
+/* The set as a subscriber reads it: a shadow replaces each block that is `taken` narrower. */
 covey_status readers_view(readers *self, const covey_dtype *taken, size_t count,
                           covey_tensors **view);
 

@@ -362,8 +362,12 @@ COVEY_ACTOR(weights_subscriber, endpoint_actor, ENDPOINT_HANDLERS,
             COVEY_ON(Wire__DescribeCopy, wire__describe_copy, on_describe),
             COVEY_ON(Wire__AwaitBuckets, wire__await_buckets, on_await));
 
-static const endpoint_role subscriber_role = {
-    &weights_subscriber, work, report, abandon, forget, stop};
+static const endpoint_role subscriber_role = {.type = &weights_subscriber,
+                                              .work = work,
+                                              .report = report,
+                                              .abandon = abandon,
+                                              .forget = forget,
+                                              .stop = stop};
 
 /* ---- The program's calls ---- */
 

@@ -284,7 +284,6 @@ static covey_status select_blocks(const checkpoint *source, const covey_load_opt
                                   block_list *blocks)
 {
     bool as_stored = !source->of_mesh && !options->select;
-
     for (size_t i = 0, index = 0, entries = 1; i < source->entries.count; i += entries, index++) {
         covey_block block = entry_block(&source->entries.items[i]);
         if (!as_stored) {
@@ -305,7 +304,6 @@ static covey_status select_blocks(const checkpoint *source, const covey_load_opt
 static covey_status create_selected(covey_transport *transport, checkpoint *source,
                                     const covey_load_options *options, covey_tensors **tensors)
 {
-
     const char **metadata =
         arena_array(&source->memory, 2 * json_object_size(source->metadata) + 1, sizeof *metadata);
     if (!metadata)

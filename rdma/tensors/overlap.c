@@ -237,8 +237,7 @@ static void judge_pair(const target *first, const target *second, block_overlap 
     block_overlap *verdicts[] = {&overlaps[first->extent.index], &overlaps[second->extent.index]};
     if (*verdicts[1] == OVERLAP_TIED || !second->source_count)
         return;
-    /* An origin covers addresses and shapes at both ends, so equal ones make the very same moves.
-     */
+    /* An origin hashes the addresses and shapes of both ends, so equal ones are the same moves. */
     if (first->origin == second->origin && first->extent.name_hash < second->extent.name_hash)
         *verdicts[1] = OVERLAP_TIED;
     else if (!(first->is_shifted_copy && second->is_shifted_copy &&

@@ -30,8 +30,8 @@ typedef struct {
 /* ---- The header ---- */
 
 /*
- * Wider elements come first, so that every tensor is aligned in a mapped file. Of one name the
- * largest block does, and gets that name as its key.
+ * Wider elements come first, so that every tensor is aligned in a mapped file. Among the blocks
+ * of one name the largest comes first, and so gets that name as its key.
  */
 static int file_order(const void *first_block, const void *second_block)
 {

@@ -134,8 +134,8 @@ static covey_status add_buffer(covey_tensors *tensors, const covey_tensors_optio
         .access = options->access, .release = release_one, .release_arg = tensors->release);
     COVEY_TRY(data ? covey_buffer_register(tensors->transport, data, bytes, how, buffer)
                    : covey_buffer_alloc(tensors->transport, bytes, how, buffer));
-    resource_disown(
-        &(*buffer)->base.owned); /* the set drops it, but its grants are their maker's */
+    /* Only the set drops the buffer. A grant of it still ends with the actor that makes it. */
+    resource_disown(&(*buffer)->base.owned);
     atomic_fetch_add(&tensors->release->holders, 1);
     tensors->buffers[tensors->buffer_count++] = *buffer;
     return COVEY_OK;
