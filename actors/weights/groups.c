@@ -77,8 +77,9 @@ static void suspect_relay(hub_member *relay, uint64_t epoch)
     Wire__WeightsWake wake = WIRE__WEIGHTS_WAKE__INIT;
     relay->suspect_epoch = epoch;
     relay->silent = true;
-    /* If this is lost, its next report will do. */
-    (void)covey_send(relay->group->model->hub->ctx, relay->ref, &wake.base);
+    /* If this is lost for want of memory, the relay's next report will do. */
+    covey_future_release(
+        covey_send_when_room(relay->group->model->hub->ctx, relay->ref, &wake.base));
 }
 
 void fill_ended(hub_member *member, const Wire__SubscriberState *state)
@@ -171,9 +172,13 @@ static covey_status send_fetch(hub_member *member, hub_member *relay, Wire__Fetc
     order->n_sources = relay ? 1 : model->publishers.size;
     order->sources = calloc(order->n_sources, sizeof *order->sources);
     source_message *parts = calloc(order->n_sources, sizeof *parts);
-    covey_status status = order->sources && parts ? COVEY_OK : fail_no_memory();
+    if (!order->sources || !parts) {
+        free(order->sources);
+        free(parts);
+        return covey_exit(model->hub->ctx, fail_no_memory()); /* as hub_send() would */
+    }
     order->near = true;
-    for (size_t i = 0; i < order->n_sources && status == COVEY_OK; i++) {
+    for (size_t i = 0; i < order->n_sources; i++) {
         const hub_member *from = relay ? relay : model->publishers.ranks[i];
         Wire__WeightSource *source = order->sources[i] = &parts[i].source;
         wire__weight_source__init(source);
@@ -184,8 +189,7 @@ static covey_status send_fetch(hub_member *member, hub_member *relay, Wire__Fetc
                   : from->offer.epoch;
         order->near &= on_one_host(from, member);
     }
-    if (status == COVEY_OK)
-        status = covey_send(model->hub->ctx, member->ref, &order->base);
+    covey_status status = hub_send(model->hub, member->ref, &order->base);
     free(order->sources);
     free(parts);
     return status;
@@ -205,7 +209,7 @@ static void order_fetch(hub_member *member, version_id version, hub_member *rela
     order.update = member->request;
     order.kept = version.number && !relay && !model->in_round;
     order.delta = model->facts.delta;
-    if (hub_check_sent(model->hub, send_fetch(member, relay, &order)) != COVEY_OK)
+    if (send_fetch(member, relay, &order) != COVEY_OK)
         return;
     model->highest_version = MAX(model->highest_version, version.number);
     version_id overwritten = version_of(member, order.copy);

@@ -11,8 +11,19 @@
 /* A model stays until its hub ends, so that its versions go on growing after a restart. */
 #define MODELS_MOST 4096
 
-covey_status hub_check_sent(hub_actor *self, covey_status status)
+/* Any other failure means that the end has gone, which its monitor tells. */
+static covey_status on_sent(covey_ctx *ctx, void *state, covey_future *sent, void *arg)
 {
+    (void)state, (void)arg;
+    return covey_wait_for(sent, 0) == COVEY_NO_MEMORY ? covey_exit(ctx, COVEY_NO_MEMORY) : COVEY_OK;
+}
+
+covey_status hub_send(hub_actor *self, covey_ref to, const ProtobufCMessage *message)
+{
+    covey_future *sent = covey_send_when_room(self->ctx, to, message);
+    covey_status status = future_status(sent) == COVEY_PENDING
+                              ? covey_then(self->ctx, sent, on_sent, NULL, NULL)
+                              : covey_finish(sent);
     return status == COVEY_NO_MEMORY ? covey_exit(self->ctx, status) : status;
 }
 
@@ -30,8 +41,8 @@ void member_verdict(hub_member *member, Wire__WeightsVerdict *verdict)
     hub_actor *self = member->group->model->hub;
     verdict->request = member->request;
     member->request = 0;
-    if (hub_check_sent(self, covey_send(self->ctx, member->ref, &verdict->base)) != COVEY_OK)
-        member->busy = false; /* the endpoint has gone, or will time out */
+    if (hub_send(self, member->ref, &verdict->base) != COVEY_OK)
+        member->busy = false; /* the endpoint has gone */
 }
 
 /* ---- Models and groups ---- */
@@ -198,13 +209,13 @@ static void evict(hub_actor *self, covey_ref ref, covey_status status)
     Wire__WeightsEviction eviction = WIRE__WEIGHTS_EVICTION__INIT;
     eviction.status = status;
     eviction.cause = cause;
-    (void)hub_check_sent(self, covey_send(self->ctx, ref, &eviction.base));
+    (void)hub_send(self, ref, &eviction.base);
 }
 
 static void invite(hub_actor *self, covey_ref ref)
 {
     Wire__WeightsRejoin rejoin = WIRE__WEIGHTS_REJOIN__INIT;
-    (void)hub_check_sent(self, covey_send(self->ctx, ref, &rejoin.base));
+    (void)hub_send(self, ref, &rejoin.base);
 }
 
 static covey_status fail_replaced(uint32_t rank)

@@ -177,10 +177,10 @@ struct hub_model {
 /* ---- hub.c ---- */
 
 /*
- * Passes a send's status on. If memory ran out the hub exits, since the message's receiver would
- * otherwise wait until its deadline.
+ * The hub says nothing twice, so an end that missed a message would wait until its deadline. This
+ * therefore keeps the message until the end has room, and makes the hub exit if memory runs out.
  */
-covey_status hub_check_sent(hub_actor *self, covey_status status);
+covey_status hub_send(hub_actor *self, covey_ref to, const ProtobufCMessage *message);
 
 /* Copies covey_error() into `cause`, since a failed send would overwrite it. */
 Wire__WeightsVerdict verdict_make(covey_status status, char cause[ERROR_MESSAGE_BYTES]);

@@ -77,3 +77,74 @@ Test(crowded, the_hub_still_lists_the_tensors)
     check_waits_for(&holder, covey_weights_catalog(rig.ctx, rig.hub, NULL, PATIENCE));
     child_finish(&holder);
 }
+
+/* ---- With the reserve full too, so that the hub's own sends are refused ---- */
+
+/* Gives the parent an actor of this process to send to. */
+static void offer_actor(test_child *parent)
+{
+    covey_tensors *tensors = matrices(1, 0, 0, 1);
+    covey_ref actor;
+    assert_ok(covey_buffer_actor_spawn(rig.ctx, tensors, &actor));
+    covey_tensors_release(tensors);
+    child_send(parent, &actor, sizeof actor);
+}
+
+/* Stops the child first. A Describe may use the reserve, as weight sync does. */
+static void fill_reserve(test_child *child, covey_ref actor)
+{
+    Covey__Describe describe = COVEY__DESCRIBE__INIT;
+    process_stop(child->pid);
+    covey_status status;
+    while ((status = covey_send(rig.ctx, actor, &describe.base)) == COVEY_OK)
+        continue;
+    assert_status(status, COVEY_FULL);
+}
+
+static void publish_as_rank_0(test_child *parent, void *address)
+{
+    rig_join(address);
+    covey_future *published = publish(start_trainer(0, 2), VERSION, SYNC(.timeout = PATIENCE / 4));
+    offer_actor(parent);
+    assert_ok(covey_finish(published));
+    (void)child_try_receive(parent, &(char){0}, 1);
+    ends_stop();
+}
+
+Test(crowded, a_verdict_waits_for_room)
+{
+    covey_ref actor;
+    test_child child = child_start(publish_as_rank_0, &rig.address, sizeof rig.address);
+    child_receive(&child, &actor, sizeof actor);
+    trainer second = start_trainer(1, 2);
+    /* The hub asks rank 0 for this, and so has heard of its publish by the answer. */
+    assert_ok(covey_finish(covey_weights_catalog(rig.ctx, rig.hub, NULL, PATIENCE)));
+    fill_reserve(&child, actor);
+    assert_ok(covey_finish(publish(second, VERSION, NULL)));
+    process_resume(child.pid);
+    child_finish(&child);
+}
+
+static void subscribe_with_spare(test_child *parent, void *address)
+{
+    rig_join(address);
+    covey_weights *generator = start_generator(true, NULL, 0, 1);
+    cr_assert_eq(update(generator, VERSION), VERSION);
+    assert_ok(covey_finish(covey_weights_verify(generator, NULL)));
+    offer_actor(parent);
+    (void)child_try_receive(parent, &(char){0}, 1);
+    ends_stop();
+}
+
+Test(crowded, an_order_to_fetch_waits_for_room)
+{
+    covey_ref actor;
+    trainer source = start_trainer(0, 1);
+    test_child child = child_start(subscribe_with_spare, &rig.address, sizeof rig.address);
+    assert_ok(covey_finish(publish(source, VERSION, SYNC(.subscribers = 1))));
+    child_receive(&child, &actor, sizeof actor);
+    fill_reserve(&child, actor);
+    check_waits_for(&child,
+                    publish(source, VERSION + 1, SYNC(.subscribers = 1, .timeout = PATIENCE / 4)));
+    child_finish(&child);
+}
