@@ -37,8 +37,7 @@ static void lane_send_state(peer_link *link, uint32_t index, bool ready, const c
         message.deliberate = lane->deliberate;
         message.fault = lane->deliberate ? "" : (char *)kept_text(&link->last_fault);
     }
-    if (!peer_is_lost(link->remote))
-        peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &message), (covey_parcel *)offer);
+    peer_send(link->remote, WIRE_MESSAGE(LANE, lane, &message), (covey_parcel *)offer);
 }
 
 /* Records why the lane is being closed: `fault`, or NULL for a deliberate close. */

@@ -57,8 +57,7 @@ static void greeting_send(peer *remote, const char *name, const kept_error *refu
             if (covey_parcel_add_fd(&copy, parcel->fds[i]) != COVEY_OK)
                 peer_lose(remote, COVEY_NO_MEMORY);
     }
-    if (!peer_is_lost(remote))
-        peer_send(remote, WIRE_MESSAGE(GREETING, greeting, &greeting), &copy);
+    peer_send(remote, WIRE_MESSAGE(GREETING, greeting, &greeting), &copy);
     parcel_clear(&copy);
 }
 

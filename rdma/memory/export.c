@@ -212,8 +212,7 @@ static void keys_refuse(peer *asker, uint64_t id, const char *backend, covey_sta
     answer.backend = (char *)backend;
     answer.status = status;
     answer.why = (char *)error_for(status);
-    if (!peer_is_lost(asker))
-        peer_send(asker, WIRE_MESSAGE(KEYS, keys, &answer), NULL);
+    peer_send(asker, WIRE_MESSAGE(KEYS, keys, &answer), NULL);
 }
 
 static void attach_answer(const attach_request *request)
@@ -227,7 +226,7 @@ static void attach_answer(const attach_request *request)
     answer.parcel = (ProtobufCBinaryData){keys.length, (uint8_t *)keys.bytes};
     if (status != COVEY_OK)
         keys_refuse(asker, answer.id, answer.backend, status);
-    else if (!peer_is_lost(asker))
+    else
         peer_send(asker, WIRE_MESSAGE(KEYS, keys, &answer), &keys);
     parcel_clear(&keys);
 }

@@ -26,8 +26,7 @@ void item_send(peer *remote, Wire__TransportMessage__BodyCase body, uint64_t id,
     item.backend = (char *)backend;
     wire_message *message = WIRE_MESSAGE(ATTACH, attach, &item);
     message->body_case = body;
-    if (!peer_is_lost(remote))
-        peer_send(remote, message, NULL);
+    peer_send(remote, message, NULL);
 }
 
 /* ---- Giving back ---- */
@@ -212,8 +211,7 @@ static void keys_ask(peer_link *link)
         item.generation = BUFFER_GENERATION;
         item.backend = (char *)link->table->name;
         item.wide = keys->asked == REGISTERED_WIDE;
-        if (!peer_is_lost(link->remote))
-            peer_send(link->remote, WIRE_MESSAGE(ATTACH, attach, &item), NULL);
+        peer_send(link->remote, WIRE_MESSAGE(ATTACH, attach, &item), NULL);
     }
 }
 

@@ -61,7 +61,8 @@ static void on_writable(void *arg)
     transport_unlock(remote->transport);
 }
 
-void peer_send(peer *remote, wire_message *message, covey_parcel *parcel)
+/* Also for a peer that is lost, which is still sent `leave` and `drained`. */
+static void message_queue(peer *remote, wire_message *message, covey_parcel *parcel)
 {
     assert_locked(&remote->transport->lock);
     if (remote->broken)
@@ -82,6 +83,12 @@ void peer_send(peer *remote, wire_message *message, covey_parcel *parcel)
     if (fd_count)
         parcel->fd_count = 0;
     step_schedule(remote->transport, &remote->flush);
+}
+
+void peer_send(peer *remote, wire_message *message, covey_parcel *parcel)
+{
+    if (!peer_is_lost(remote))
+        message_queue(remote, message, parcel);
 }
 
 /* ---- The end of a connection ---- */
@@ -146,7 +153,7 @@ static void peer_step(step *work)
     if (remote->state == PEER_DRAINING && dependency_released(&remote->dependency) &&
         !remote->import_count) {
         remote->state = PEER_DRAINED;
-        peer_send(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
+        message_queue(remote, WIRE_MESSAGE(DRAINED, drained, true), NULL);
     }
     if (remote->state == PEER_DRAINED && remote->broken && remote->stream)
         conn_stream_shutdown(remote->stream, SHUT_WR); /* in place of `drained` */
@@ -211,7 +218,7 @@ void peer_lose(peer *remote, covey_status status)
     log_write(COVEY_LOG_DEBUG, "%s", kept_text(closed));
     remote->state = PEER_CUTTING;
     liveness_withdraw(&remote->watch);
-    peer_send(remote, WIRE_MESSAGE(LEAVE, leave, (char *)kept_text(&cause)), NULL);
+    message_queue(remote, WIRE_MESSAGE(LEAVE, leave, (char *)kept_text(&cause)), NULL);
     kept_clear(&cause);
     dependency_changed(transport, &remote->dependency);
     /* This queues the notifications that have arrived. It comes before `peer_lost` below, which

@@ -123,7 +123,10 @@ static inline void peer_hold(peer *remote)
 
 void peer_unhold(peer *remote);
 
-/* Queues a message, or loses the peer. Takes over the descriptors of `parcel`, if there is one. */
+/*
+ * Queues a message, or loses the peer if it cannot. Does nothing for a peer that is lost already.
+ * The descriptors that it queues are taken out of `parcel`, which may be NULL.
+ */
 void peer_send(peer *remote, wire_message *message, covey_parcel *parcel);
 
 /* A message that has come. */

@@ -34,8 +34,7 @@ static void reply_send(peer *asker, uint64_t number, covey_status status, uint64
     reply.value = value;
     if (status != COVEY_OK)
         reply.why = (char *)error_for(status);
-    if (!peer_is_lost(asker))
-        peer_send(asker, WIRE_MESSAGE(REPLY, reply, &reply), NULL);
+    peer_send(asker, WIRE_MESSAGE(REPLY, reply, &reply), NULL);
 }
 
 static void served_end(served_request *work, covey_status status)
