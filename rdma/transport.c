@@ -199,7 +199,7 @@ covey_status covey_transport_create(const covey_transport_options *given,
                               .observer = &whole->observer};
     made->direct_only = strcasecmp(setting_text(SETTING_DIRECT), "required") == 0;
     monotonic_cond_init(&made->changed);
-    peers_init(made->peers, made, &events);
+    peers_init(made->peers, &events);
     made->backends->link_pump = link_pump;
     made->backends->link_recall = fast_transfers_adopt_link;
     for (unsigned i = 0; i < SHARDS; i++)

@@ -25,8 +25,6 @@ covey_status channel_enter(covey_channel *channel, channel_state from, channel_s
         [CHANNEL_LENT] = "is lent to kernels: call covey_channel_reclaim() first",
         [CHANNEL_FAILED] = "failed to connect: close it and create another",
     };
-    if (!channel)
-        return fail(COVEY_INVALID, "the channel is NULL");
     channel_state state = atomic_load(&channel->state);
     if (state == from &&
         (from == to || atomic_compare_exchange_strong(&channel->state, &state, to)))

@@ -353,7 +353,6 @@ covey_status peer_create(covey_transport *transport, covey_peer id, peer **made)
     *remote = (peer){.pair = {.size = sizeof remote->pair, .self = transport->id, .peer = id},
                      .transport = transport,
                      .serial = ++transport->serial,
-
                      .pidfd = -1};
     dependency_init(&remote->dependency, peer_step);
     step_init(&remote->flush, flush_step);

@@ -169,7 +169,6 @@ typedef struct {
 /* The transport's state for this layer. */
 typedef struct peer_table {
     const peer_events *events;
-    covey_transport *transport;
     shared_secret secret;
     bool secret_given;
     bool of_job;
@@ -187,7 +186,7 @@ typedef struct peer_table {
     id_map data_sockets; /* on the loop only; by token */
 } peer_table;
 
-void peers_init(peer_table *peers, covey_transport *transport, const peer_events *events);
+void peers_init(peer_table *peers, const peer_events *events);
 
 /* Without the lock, once the loop exists: takes the secret, and starts listening. */
 covey_status peers_start(covey_transport *transport, const covey_transport_options *options);

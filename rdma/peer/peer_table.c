@@ -67,9 +67,9 @@ static covey_status listening_start(covey_transport *transport,
     return COVEY_OK;
 }
 
-void peers_init(peer_table *peers, covey_transport *transport, const peer_events *events)
+void peers_init(peer_table *peers, const peer_events *events)
 {
-    *peers = (peer_table){.events = events, .transport = transport};
+    *peers = (peer_table){.events = events};
     list_init(&peers->lost_records);
     list_init(&peers->pending.accepted);
 }

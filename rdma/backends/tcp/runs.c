@@ -1,9 +1,9 @@
 #include "rdma/backends/tcp/runs.h"
 
 #include "base/page.h"
+#include "rdma/engine/backend_support.h"
 
 #include <errno.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -65,29 +65,21 @@ static size_t vectors_list(run_cursor cursor, char *stand_in, bool bounces, stru
     return count;
 }
 
-static bool is_aligned(const char *word)
-{
-    return (uintptr_t)word % sizeof(uint64_t) == 0;
-}
-
 /*
  * The program may unmap or protect registered memory at any time, so the answer cannot be cached,
  * and a library may not catch SIGSEGV. That leaves one futex call, beside the socket's own calls.
  */
 static bool word_allows(const char *word, bool store)
 {
-    return page_allows(word, store) &&
-           (is_aligned(word) || page_allows(word + sizeof(uint64_t) - 1, store));
+    bool aligned = (uintptr_t)word % sizeof(uint64_t) == 0;
+    return page_allows(word, store) && (aligned || page_allows(word + sizeof(uint64_t) - 1, store));
 }
 
 bool word_load(const char *from, uint64_t *word)
 {
     if (!word_allows(from, false))
         return false;
-    if (is_aligned(from))
-        *word = __atomic_load_n((const uint64_t *)from, __ATOMIC_ACQUIRE);
-    else
-        memcpy(word, from, sizeof *word);
+    word_or_bytes_copy(word, from, sizeof *word);
     return true;
 }
 
@@ -95,10 +87,7 @@ bool word_store(char *to, uint64_t word)
 {
     if (!word_allows(to, true))
         return false;
-    if (is_aligned(to))
-        __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE);
-    else
-        memcpy(to, &word, sizeof word);
+    word_or_bytes_copy(to, &word, sizeof word);
     return true;
 }
 
