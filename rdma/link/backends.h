@@ -25,7 +25,7 @@ typedef struct backend_registry {
     backend_slot slots[MOST_BACKENDS];
     _Atomic int count; /* its store publishes the new slot's `table` to readers without the lock */
     void (*link_pump)(step *work); /* what each link's `pump` runs; see transfer/batch.h */
-    void (*link_recall)(struct peer_link *link); /* see link_set_fast() */
+    void (*link_recall)(struct peer_link *link); /* adopts its fast transfers; see shortcut.h */
 } backend_registry;
 
 /* Without the lock: adds those of COVEY_BACKEND_LIBRARIES. */

@@ -68,7 +68,7 @@ typedef struct peer_link {
     _Atomic bool fast;                 /* see link_set_fast() */
     bool worked;                       /* a lane has been up */
     bool aborted;                      /* link_abort has returned */
-    int64_t rests_until;               /* its lanes pass their probes, and still lose batches */
+    int64_t rests_until;               /* until then, new paths avoid it if they can */
     loop_timer timer;                  /* see link_wake_at(); holds the peer while it runs */
     int64_t wake_at;                   /* of the timer, or 0 */
     kept_error last_fault, peer_fault; /* the latest of any lane: here, and at the peer */
@@ -125,13 +125,15 @@ static inline bool lane_reserve(link_lane *lane, uint32_t depth)
  */
 bool link_set_fast(peer_link *link, bool fast);
 
-/* A write that was sent in `epoch` has been given up, and may land until the peer closes the lane.
+/*
+ * A write that was sent in `epoch` has been given up, and may land until the peer closes the lane.
+ * Until then link_awaits_peer() holds back every batch to that peer.
  */
 void lane_await_peer(peer_link *link, link_lane *lane, uint64_t epoch);
 
 /*
- * Needs no lock. Whether such a write could still land on top of a new one. It may be on any of the
- * peer's links, since a transfer whose lanes have failed goes on by another backend.
+ * Needs no lock. Whether a write that was given up could still land on top of a new one. All the
+ * peer's links count, since a transfer whose lanes have failed goes on by another backend.
  */
 static inline bool link_awaits_peer(const peer_link *link)
 {

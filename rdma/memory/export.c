@@ -91,7 +91,9 @@ static uint32_t export_backends(const peer_export *exported)
     return of_buffer ? of_buffer->backends : 0;
 }
 
-/* Whether closing the importer's lanes ends its access. Without lanes it must have ended already.
+/*
+ * Whether the importer has no access left once its lanes are closed. If it has keys of a backend
+ * without lanes, that link must have been aborted, or the importer be fenced.
  */
 static bool export_can_be_cut(const peer_export *exported)
 {

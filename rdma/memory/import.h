@@ -68,7 +68,7 @@ typedef struct {
 
 typedef struct {
     peer_import base;
-    bool described; /* keys were imported, so the next three are known */
+    bool described; /* keys were imported, so `bytes`, `device` and `misalignment` are known */
     uint64_t bytes;
     covey_device device;
     uint32_t misalignment;

@@ -30,7 +30,7 @@ typedef struct __attribute__((packed)) {
 
 static const char bind_magic[6] = {'c', 'o', 'v', 'e', 'y', 1};
 
-/* A connect, or a watch. */
+/* The future of covey_transport_connect() or covey_transport_monitor(). */
 typedef struct {
     transport_op op;
     covey_peer id;

@@ -357,7 +357,10 @@ static void batch_count_attempt(transfer_batch *sent, const link_lane *closed)
     sent->counted = true;
     if (closed->deliberate || ++sent->attempts != MOST_ATTEMPTS)
         return;
-    /* Otherwise the new path would take these lanes again, since their probes get through. */
+    /*
+     * A fabric may carry probes and still lose data. Have lanes_ready() pass this link over for a
+     * while, or the new path would find its lanes up and choose it again.
+     */
     sent->link->rests_until = clock_after(REFUSAL_LIFE);
     if (!peer_transfer_reroute(sent->peer_transfer))
         batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));

@@ -45,8 +45,10 @@ void batches_abort(struct peer_transfer *peer_transfer);
 /* Needs no lock. In flight for the peer transfer, with room for that many pieces; or NULL. */
 transfer_batch *batch_allocate(struct peer_transfer *peer_transfer, size_t pieces);
 
-/* Without the lock, as is the next, which follows it. `sent` may be gone if `status` is PENDING. */
+/* Without the lock. If it returns COVEY_PENDING, `sent` may have ended and been freed already. */
 covey_status batch_call_backend(transfer_batch *sent);
+
+/* Without the lock, with what that returned. Read `link` and `lane` from `sent` before the call. */
 void batch_submitted(transfer_batch *sent, peer_link *link, link_lane *lane, covey_status status);
 
 /* The backend has ended the batch. */
@@ -55,6 +57,5 @@ void batch_return(transfer_batch *sent, covey_status status);
 /* A link's step: retries failed batches, then sends new ones while lanes have room. */
 void link_pump(step *work);
 
-/* Without the lock: runs a batch of `transfer` that waits for a copy thread. False if there is
- * none. */
+/* Without the lock: runs a batch of `transfer` that waits for a copy thread, if there is one. */
 bool batch_steal(struct transfer *transfer);

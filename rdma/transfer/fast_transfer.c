@@ -9,7 +9,9 @@ static transport_shard *shard_of(const struct transfer *transfer)
 
 /* ---- Adoption, under the transport's lock ---- */
 
-/* Also under the shard's. Does what transfer_begin(), path_add_user() and batch_send() would have.
+/*
+ * Under the shard's lock too. Lists and counts the transfer as transfer_begin(), path_add_user()
+ * and batch_send() would have.
  */
 static void adopt(struct transfer *transfer)
 {

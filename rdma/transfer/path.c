@@ -142,8 +142,11 @@ static covey_status lanes_ready(transfer_path *path, peer_link *link)
         COVEY_TRY(lanes_rank(link, path->all.pieces, path->all.count, lanes_patience(path, link),
                              &path->lanes));
     }
-    /* Without pieces no lane is nearer than another, so choosing would probe them all. */
-    if (link->table->probe ? !path->all.count : link->worked)
+    /* Without probes, one lane that has been up shows that the backend reaches the peer. */
+    if (!link->table->probe && link->worked)
+        return COVEY_OK;
+    /* A path of no pieces needs no lane. It ranks them all alike, so choosing would probe each. */
+    if (link->table->probe && !path->all.count)
         return COVEY_OK;
     if (path->lanes.patience != COVEY_FOREVER && link->rests_until > clock_now())
         return lanes_fail(link, "its lanes pass their probes, but lose data");

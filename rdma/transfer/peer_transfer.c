@@ -338,6 +338,7 @@ static covey_status peer_transfer_finish_moving(struct peer_transfer *peer_trans
     if (!path->flushes || !peer_transfer->cursor.items)
         return COVEY_OK;
     wire_request what = WIRE__TRANSPORT_REQUEST__INIT;
+    what.kind = REQUEST_KIND(FLUSH);
     what.device = path->all.remote_device;
     return request_send(path->remote, &peer_transfer->request, &what);
 }

@@ -56,21 +56,20 @@ static void pin_step(step *work)
 
 static covey_status pin_join_path(remote_pin *pin, uint64_t bytes)
 {
-    plan_segment *segment = &pin->plan->segments.items[0];
-    if (!segment->path || segment->path->broken.status != COVEY_OK)
+    transfer_path *path = pin->plan->segments.items[0].path;
+    if (!path || path->broken.status != COVEY_OK)
         return fail(COVEY_STALE, "the buffer was dropped, or its owner lost");
-    if (!segment->path->link || !segment->path->link->table->pointer ||
-        !path_remote_buffer(segment->path, 0)->bytes)
+    if (!path->link || !path->link->table->pointer || !path_remote_buffer(path, 0)->bytes)
         return fail(COVEY_UNAVAILABLE, "the buffer cannot be mapped here");
-    const remote_grant *grant = path_remote_grant(segment->path, 0);
-    if (bytes > path_remote_buffer(segment->path, 0)->bytes)
+    const remote_grant *grant = path_remote_grant(path, 0);
+    if (bytes > path_remote_buffer(path, 0)->bytes)
         return fail(COVEY_OUT_OF_BOUNDS, "the buffer is smaller than its handle says");
     /* Nothing checks loads and stores against a grant's spans. */
     if (grant && spans_check(&grant->spans, 0, bytes, 1, 0) != COVEY_OK)
         return fail(COVEY_UNAVAILABLE, "a grant of part of a buffer cannot be mapped");
     step_init(&pin->user.step, pin_step);
-    pin->path = segment->path;
-    path_share(pin->path, &pin->user);
+    pin->path = path;
+    path_share(path, &pin->user);
     return COVEY_OK;
 }
 

@@ -21,7 +21,7 @@ typedef enum {
 typedef struct {
     struct staging *area;
     bool used;
-    struct peer_transfer *peer_transfer; /* NULL if it failed while `asked` was still out */
+    struct peer_transfer *peer_transfer; /* NULL if it failed while `request` was still out */
     list_node node;
     step step;
     unsigned hops_done;
@@ -390,8 +390,8 @@ static void slot_step(step *work)
         slot_advance(slot);
     /*
      * The middle hop failed, so its bytes may still land in the peer's stretch. Keep the slot until
-     * an empty request is answered: the peer serves it on its setup thread, after it has closed the
-     * failed lanes.
+     * a FLUSH of host memory is answered. That does nothing, but the peer serves it on its setup
+     * thread, after it has closed the failed lanes.
      */
     if (slot->needs_barrier) {
         wire_request barrier = WIRE__TRANSPORT_REQUEST__INIT;

@@ -73,8 +73,7 @@ struct peer_transfer {
     peer *notified;       /* held in place of the path, once the notification has been sent */
     uint64_t note_number;
     kept_error result;
-    bool rerouting; /* its lanes gave out, and it starts the segment over once its batches are back
-                     */
+    bool rerouting; /* its lanes gave out; it restarts the segment once its batches are back */
     unsigned reroutes;
     uint64_t bytes_before; /* `bytes_done` at the start of the segment */
     bool in_grace;
@@ -116,8 +115,9 @@ struct transfer {
     /* See shortcut.h. Under the lock of `op.shard`; `state` may be read without it. */
     struct {
         _Atomic fast_state state;
-        bool submitting, succeeded; /* the second: its `done` came while it was the first */
-        struct shortcut *way;       /* not NULL for as long as `plan` is the shortcut's */
+        bool submitting;                      /* its thread is still in the backend's call */
+        bool succeeded;                       /* the backend reported success during that call */
+        struct shortcut *way;                 /* not NULL for as long as `plan` is the shortcut's */
         uint64_t local_offset, remote_offset; /* which may differ from that plan's */
         struct transfer_batch *batch;
     } fast;

@@ -19,7 +19,9 @@
 /* What one lane may move in each direction before the thread's others have a turn. */
 #define TURN_BYTES ((ssize_t)1 << 20)
 
-/* The answer can be read before the thread that sent the last bytes is back from its system call.
+/*
+ * The poller can read a request's answer before the thread that sent its last bytes is back from
+ * the system call. Whichever of the two comes second ends the batch.
  */
 typedef enum {
     BATCH_SENDING,

@@ -63,8 +63,8 @@ typedef struct lane {
 
     /* Work requests are numbered from 1. A slot is free once a later request has completed. */
     uint64_t posted, signalled, completed;
-    list_node waiting;   /* batches that are not wholly posted, in order */
-    list_node in_flight; /* those that are */
+    list_node waiting;   /* batches that have a request to post, in order */
+    list_node in_flight; /* those that wait for a completion, in the order posted */
     _Atomic bool busy;   /* whether either has any; read without the lock, as a hint */
 
     covey_status verdict; /* for the batch that broke the lane */

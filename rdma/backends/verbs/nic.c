@@ -36,7 +36,9 @@ bool nic_is_wanted(const char *filter, const char *device, unsigned port)
     return excluding;
 }
 
-/* sysfs writes the domain with four digits, and nvidia-smi with eight. False if it is no address.
+/*
+ * Parses a PCI address, or returns false. Addresses are compared as numbers, because sysfs writes
+ * the domain with four digits, and nvidia-smi with eight.
  */
 static bool pci_number(const char *text, const char **end, uint64_t *number)
 {

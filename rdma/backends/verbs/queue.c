@@ -14,10 +14,10 @@
 typedef struct __attribute__((may_alias)) {
     list_node node;
     lane_operation operation;
-    size_t piece; /* the next bytes to post */
+    size_t piece; /* the next bytes to post; for a probe, how many requests it has posted */
     uint64_t row, offset;
     uint64_t last;  /* the number of its last request, once that is posted */
-    bool flush_due; /* that was a write, and the batch is to queue again for its flush */
+    bool flush_due; /* once request `last` has completed, it waits again, to post its flush */
 } batch_progress;
 
 _Static_assert(sizeof(batch_progress) <= sizeof((covey_batch *)0)->scratch,
@@ -152,12 +152,16 @@ static void describe_next(lane *self, struct ibv_send_wr *request)
     if (progress->operation == LANE_ATOMIC) {
         describe_atomic(self, batch, request);
     } else if (progress->operation == LANE_PROBE) {
-        last = progress->piece++ > 0;
+        last = progress->piece++ > 0; /* a write, and then a read */
         describe_probe(self, last, request);
     } else if (progress->piece == batch->count) {
         describe_flush(self, batch, request);
     } else {
         describe_data(self, progress, request);
+        /*
+         * A write's flush normally follows its data at once. On an unordered lane it could pass
+         * them, so the batch leaves `waiting` here, and take_success() puts it back for the flush.
+         */
         last = progress->piece == batch->count &&
                (progress->operation == LANE_READ || self->unordered);
         progress->flush_due = last && progress->operation == LANE_WRITE;
