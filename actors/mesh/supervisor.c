@@ -403,13 +403,24 @@ static void spawns_cancel(supervisor *self)
         covey_future_cancel(CONTAINER_OF(node, open_spawn, node)->spawn);
 }
 
+/* The cast's own status will not tell: that is its first failure, perhaps of a rank long dead. */
+static bool halt_may_have_missed(covey_future *halt)
+{
+    for (size_t i = 0; future_status(halt) != COVEY_OK && i < covey_future_count(halt); i++) {
+        covey_status status = covey_future_result(halt, i);
+        if (status == COVEY_NO_MEMORY || status == COVEY_PEER_LOST)
+            return true;
+    }
+    return false;
+}
+
 static void on_halted(future_watcher *watcher, covey_future *future)
 {
     halt_cast *halt = CONTAINER_OF(watcher, halt_cast, watcher);
     supervisor *self = halt->owner;
-    covey_status status = future_status(future);
+    bool missed = halt_may_have_missed(future);
     pthread_mutex_lock(&self->group->job->supervisors->lock);
-    if (status == COVEY_NO_MEMORY || status == COVEY_PEER_LOST)
+    if (missed)
         spawns_cancel(self);
     pthread_mutex_unlock(&self->group->job->supervisors->lock);
     covey_future_release(future);
