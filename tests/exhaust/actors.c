@@ -1,6 +1,7 @@
 /* Runtimes, and actors within one process. */
 #include "tests/exhaust/scenario.h"
 
+#include <covey/async.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -167,6 +168,51 @@ static covey_status stepper_begin(covey_ctx *ctx, char *self, const Covey__Ref *
 COVEY_ACTOR(stepper, char, COVEY_ON(Covey__Ref, covey__ref, stepper_begin),
             COVEY_ON(Covey__Values, covey__values, on_values));
 
+/* An actor that the scenario's own thread runs, and whose handler goes on after it has returned. */
+static struct {
+    covey_ctx *_Atomic due;
+    covey_work *work;
+    covey_token *token;
+    _Atomic int wakes;
+} guest_state;
+
+static void guest_schedule(covey_ctx *ctx, void *state)
+{
+    (void)state;
+    guest_state.due = ctx;
+}
+
+static void guest_wake(void *arg)
+{
+    (void)arg;
+    guest_state.wakes++;
+}
+
+static covey_status guest_defer(covey_ctx *ctx, char *self, const Covey__Values *values)
+{
+    (void)self, (void)values;
+    COVEY_TRY(covey_defer(ctx, NULL, &guest_state.work));
+    guest_state.token = covey_keep(ctx);
+    return COVEY_OK;
+}
+
+COVEY_ACTOR(guest, char, COVEY_ON(Covey__Values, covey__values, guest_defer));
+
+/* Returns whether the actor has gone. */
+static bool guest_turn(void)
+{
+    covey_ctx *ctx = atomic_exchange(&guest_state.due, NULL);
+    bool gone = ctx && covey_actor_run(ctx);
+    if (guest_state.token && covey_token_watch(guest_state.token, guest_wake, NULL) == COVEY_OK)
+        guest_state.wakes--;
+    if (guest_state.token)
+        (void)covey_token_reply(guest_state.token, VALUE(11));
+    covey_work_finish(guest_state.work, COVEY_OK);
+    guest_state.token = NULL;
+    guest_state.work = NULL;
+    return gone;
+}
+
 /* ---- The scenarios ---- */
 
 static covey_status root_make(void)
@@ -219,6 +265,30 @@ static covey_status chains(void)
     return COVEY_OK;
 }
 
+static covey_status executors(void)
+{
+    static covey_actor_type type;
+    type = guest;
+    type.schedule = guest_schedule;
+    covey_ref actor;
+    covey_future *promise = holding(future_release, covey_promise(root));
+    (void)covey_promise_end(promise, COVEY_OK);
+    STEP(covey_wait(promise));
+    STEP(covey_spawn(root, &type, NULL, &actor));
+    covey_future *call = holding(future_release, covey_call(root, actor, VALUE(0), PATIENCE));
+    while (covey_wait_for(call, COVEY_MILLISECONDS(1)) == COVEY_PENDING)
+        EXPECT(!guest_turn());
+    heap_spared = true; /* the runtime could not end without this thread's turns */
+    covey_future_release(covey_kill(root, actor));
+    heap_spared = false;
+    while (!guest_turn())
+        usleep(100);
+    while (guest_state.wakes)
+        usleep(100);
+    STEP(covey_wait(call));
+    return reply_check(call, 0, 11);
+}
+
 /* An owner that cannot be told of a failure is killed, so each attempt has a runtime of its own. */
 static covey_status failures(void)
 {
@@ -268,6 +338,7 @@ const scenario actor_scenarios[] = {
     {"calls", {"program"}, .prepare = root_make, .attempt = calls},
     {"tokens", {"program"}, .prepare = root_make, .attempt = tokens},
     {"chains", {"program"}, .prepare = root_make, .attempt = chains},
+    {"executors", {"program"}, .prepare = root_make, .attempt = executors},
     {"failures", {"program"}, .attempt = failures},
     {"ports", {"program"}, .prepare = root_make, .attempt = ports},
     {0},

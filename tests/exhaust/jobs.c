@@ -1,10 +1,13 @@
 /* Jobs, their procs and meshes, and services. */
+#include "actors/job/job.h"
 #include "net/peer.h"
 #include "tests/exhaust/scenario.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static covey_ctx *root;
 static covey_procs *pair;
@@ -43,12 +46,24 @@ COVEY_ACTOR(caster, Caster, COVEY_ON(Covey__Mesh, covey__mesh, caster_cast),
             COVEY_ON(Covey__Values, covey__values, caster_hear),
             COVEY_ON(Covey__Undelivered, covey__undelivered, caster_bounce));
 
+/* A first incarnation fails at a 1. The answer is its count of restarts. */
+static covey_status phoenix_hear(covey_ctx *ctx, char *self, const Covey__Values *values)
+{
+    (void)self;
+    if (values->integers[0] && !covey_restart_count(ctx))
+        return covey_fail(COVEY_FAILED, "as asked");
+    return covey_reply(ctx, VALUE(covey_restart_count(ctx)));
+}
+
+COVEY_ACTOR(phoenix, char, COVEY_ON(Covey__Values, covey__values, phoenix_hear));
+
 static void *proc_serve(void *argv)
 {
     party = SECOND;
     if (ledger->armed && ledger->victim == SECOND)
         limits_impose();
-    return (void *)(intptr_t)covey_main(2, argv, NULL, COVEY_TYPES(&doubler, &caster, &grouper));
+    return (void *)(intptr_t)covey_main(2, argv, NULL,
+                                        COVEY_TYPES(&doubler, &caster, &grouper, &phoenix));
 }
 
 int proc_main(int argc, char **argv)
@@ -76,14 +91,18 @@ static void mesh_release(void *mesh)
     covey_mesh_release(mesh);
 }
 
-static covey_status procs_spawn(const char *shape, covey_procs **procs)
+static covey_status procs_spawn_on(const covey_mesh *hosts, const char *shape, covey_procs **procs)
 {
     const char *const command[] = {getenv("SWEEP_PROGRAM"), "--proc", NULL};
-    covey_mesh *hosts = covey_hosts(root);
     STEP(hosts ? COVEY_OK : COVEY_NO_MEMORY);
     STEP(covey_procs_spawn(hosts, shape, COVEY_OPTIONS(covey_procs_options, .command = command),
                            procs));
     return COVEY_OK;
+}
+
+static covey_status procs_spawn(const char *shape, covey_procs **procs)
+{
+    return procs_spawn_on(covey_hosts(root), shape, procs);
 }
 
 static covey_status proc_life(void)
@@ -156,6 +175,26 @@ static covey_status pair_cast(void)
     return COVEY_OK;
 }
 
+static covey_status pair_restart(void)
+{
+    covey_mesh *mesh;
+    covey_future *call;
+    STEP(covey_mesh_spawn(pair, &phoenix,
+                          COVEY_OPTIONS(covey_mesh_options, .restarts = 1, .backoff = 1,
+                                        .restart_window = PATIENCE, .report_restarts = true),
+                          &mesh));
+    STEP(covey_finish(covey_mesh_send_when_room(root, holding(mesh_release, mesh), VALUE(1))));
+    /* A call that is right behind it fails with the actor. */
+    while (covey_finish(covey_mesh_call(root, mesh, VALUE(0), PATIENCE)) && !ledger->reached)
+        usleep(1000);
+    AWAIT(call, covey_future_fail_fast(covey_mesh_call(root, mesh, VALUE(0), PATIENCE)));
+    const Covey__Values *reply = COVEY_REPLY(call, 1, Covey__Values, covey__values);
+    STEP(reply ? COVEY_OK : COVEY_NO_MEMORY);
+    STEP(reply->integers[0] ? COVEY_OK : covey_fail(COVEY_NOT_DELIVERED, "the cast was lost"));
+    STEP(covey_finish(covey_mesh_stop(mesh)));
+    return COVEY_OK;
+}
+
 static void call_abandon(void *call)
 {
     covey_future_cancel(call);
@@ -222,6 +261,113 @@ static covey_status groups(void)
     return with_pair(pair_group);
 }
 
+/* An owner that cannot be told of a restart is killed. */
+static covey_status restarts(void)
+{
+    if (!pair)
+        COVEY_TRY(root_make());
+    return with_pair(pair_restart);
+}
+
+static covey_status on_signal(covey_ctx *ctx, void *heard, int signal)
+{
+    (void)ctx;
+    *(_Atomic int *)heard = signal;
+    return COVEY_OK;
+}
+
+/* A stop signal ends the job and its proc, even if there is no room to run the hook. */
+static covey_status stop_signal(void)
+{
+    static _Atomic int heard;
+    covey_procs *procs;
+    heard = 0;
+    COVEY_TRY(root_make());
+    STEP(covey_catch_signals(root, on_signal, &heard));
+    COVEY_TRY(procs_spawn("procs=1", &procs));
+    covey_future *ended = holding(future_release, covey_runtime_ended(root->runtime));
+    EXPECT(kill(getpid(), SIGTERM) == 0);
+    covey_status ending = covey_wait_for(ended, PATIENCE);
+    EXPECT(ending != COVEY_OK && ending != COVEY_PENDING);
+    STEP(ending == COVEY_STOPPED ? COVEY_OK : ending);
+    STEP(heard == SIGTERM ? COVEY_OK : covey_fail(COVEY_NO_MEMORY, "the hook has not run"));
+    return COVEY_OK;
+}
+
+/* ---- More hosts, whose agents are runtimes of this process ---- */
+
+static void runtime_destroy(void *runtime)
+{
+    covey_runtime_destroy(runtime);
+}
+
+/* A dialer cannot tell a process that never accepts from one that is yet to start, so it waits. */
+static covey_future *dial_await(covey_future *call)
+{
+    while (covey_wait_for(call, COVEY_MILLISECONDS(500)) == COVEY_PENDING) {
+        if (ledger->lasts && ledger->reached)
+            covey_future_cancel(call);
+    }
+    return call;
+}
+
+static covey_status host_add(covey_runtime **agent)
+{
+    agent_options options = {.secret = root->runtime->network->secret,
+                             .bind = address_loopback(),
+                             .advertise = address_loopback()};
+    party = SECOND;
+    STEP(covey_runtime_create(NULL, agent));
+    STEP(job_join_as_agent(holding(runtime_destroy, *agent), &options));
+    covey_ctx *own = covey_runtime_root(*agent);
+    STEP(covey_finish(dial_await(job_offer_host(own, covey_self(root), covey_self(own)))));
+    party = FIRST;
+    return COVEY_OK;
+}
+
+static covey_mesh *far_mesh;
+
+/* The controller's own host and the next two get a rank each, and casts go through a relay. */
+static covey_status far_mesh_make(covey_runtime **last)
+{
+    covey_procs *procs;
+    variable_set("COVEY_FAN_OUT", "2");
+    COVEY_TRY(root_make());
+    for (int i = 0; i < 2; i++)
+        COVEY_TRY(host_add(last));
+    COVEY_TRY(procs_spawn("procs=1", &procs));
+    STEP(covey_mesh_spawn(procs, &doubler, NULL, &far_mesh));
+    STEP(covey_finish(covey_mesh_call(root, far_mesh, VALUE(0), PATIENCE)));
+    return COVEY_OK;
+}
+
+static covey_status lost_host_prepare(void)
+{
+    covey_runtime *last;
+    COVEY_TRY(far_mesh_make(&last));
+    covey_runtime_destroy(taking(last));
+    while (!covey_mesh_host_lost(far_mesh, 2))
+        usleep(1000);
+    return COVEY_OK;
+}
+
+/* A shortage may cost any host its link, so the next attempt has a job of its own. */
+static covey_status spare_host(void)
+{
+    covey_runtime *spare;
+    covey_future *call;
+    if (!far_mesh)
+        COVEY_TRY(lost_host_prepare());
+    covey_mesh *mesh = far_mesh;
+    far_mesh = NULL;
+    COVEY_TRY(host_add(&spare));
+    STEP(covey_mesh_respawn(mesh, 2));
+    AWAIT(call, covey_mesh_reduce(root, mesh, VALUE(5), COVEY_SUM, PATIENCE));
+    return reply_check(call, 0, 33);
+}
+
+/* ---- Services and links ---- */
+
 static covey_ctx *server;
 
 static covey_status service_prepare(void)
@@ -240,17 +386,6 @@ static covey_status ref_read(covey_future *future, covey_ref *ref)
     return COVEY_OK;
 }
 
-/* A client cannot tell a service that never accepts from one that is yet to start, so it waits. */
-static covey_future *service_connect(void)
-{
-    covey_future *call = covey_connect(root, service_address, PATIENCE);
-    while (covey_wait_for(call, COVEY_MILLISECONDS(500)) == COVEY_PENDING) {
-        if (ledger->lasts && ledger->reached)
-            covey_future_cancel(call);
-    }
-    return call;
-}
-
 static covey_status service_use(void)
 {
     covey_ref actor, service;
@@ -262,7 +397,7 @@ static covey_status service_use(void)
     STEP(covey_listen(server, "127.0.0.1:0", &port));
     (void)snprintf(service_address, sizeof service_address, "127.0.0.1:%u", port);
     party = FIRST;
-    AWAIT(call, service_connect());
+    AWAIT(call, dial_await(covey_connect(root, service_address, PATIENCE)));
     COVEY_TRY(ref_read(call, &service));
     AWAIT(call, covey_lookup(root, service, "doubler", PATIENCE));
     COVEY_TRY(ref_read(call, &actor));
@@ -294,6 +429,13 @@ static covey_status busy_link(void)
     return COVEY_OK;
 }
 
+static covey_status tls_prepare(void)
+{
+    variable_set("COVEY_ENCRYPTION", "required");
+    variable_set("COVEY_LINKS", "tcp");
+    return neighbour_prepare();
+}
+
 /* On TCP, a proc's port is asked of its agent. */
 static covey_status located_prepare(void)
 {
@@ -306,9 +448,8 @@ static covey_status located_prepare(void)
     STEP(covey_finish(covey_mesh_call(root, holding(mesh_release, mesh), VALUE(0), PATIENCE)));
     far_doubler = covey_mesh_ref(mesh, 0);
     party = FIRST;
-    COVEY_TRY(root_make());
-    root->runtime->network->connections.tcp_only = true; /* setenv() would count as a leak */
-    return COVEY_OK;
+    variable_set("COVEY_LINKS", "tcp");
+    return root_make();
 }
 
 static covey_status located_call(void)
@@ -320,6 +461,7 @@ static covey_status located_call(void)
 
 const scenario job_scenarios[] = {
     {"rings", {"caller", "callee"}, .prepare = neighbour_prepare, .attempt = busy_link},
+    {"tls-links", {"caller", "callee"}, .prepare = tls_prepare, .attempt = busy_link},
     {"locating", {"caller"}, .prepare = located_prepare, .attempt = located_call},
     {"join", {"program"}, .attempt = root_make},
     {"procs",
@@ -342,6 +484,13 @@ const scenario job_scenarios[] = {
      .second_is_proc = true,
      .prepare = pair_prepare,
      .attempt = groups},
+    {"restarts",
+     {"controller", "proc"},
+     .second_is_proc = true,
+     .prepare = pair_prepare,
+     .attempt = restarts},
+    {"signals", {"controller"}, .attempt = stop_signal},
+    {"spares", {"controller", "agent"}, .prepare = lost_host_prepare, .attempt = spare_host},
     {"services", {"client", "server"}, .prepare = service_prepare, .attempt = service_use},
     {0},
 };

@@ -27,20 +27,20 @@ test(
 sweep = executable(
   'sweep',
   files('fault.c', 'heap.c', 'openssl.c', 'scenario.c', 'sweep.c'),
-  files('actors.c', 'groups.c', 'jobs.c', 'planted.c', 'tensors.c', 'transport.c'),
+  files('actors.c', 'doctor.c', 'groups.c', 'jobs.c', 'planted.c', 'tensors.c', 'transport.c'),
   sources,
   public_proto_headers,
   wire_protos,
   c_args: [library_args, '-DPOOL_LARGEST=0', '-g1', '-fno-pie'],
   link_args: '-no-pie',
-  link_with: proto_objects,
+  link_with: [launcher_parts, proto_objects],
   include_directories: private_includes,
   dependencies: [libraries, loaded_libraries, openssl],
   override_options: ['optimization=0', 'debug=false'],
 )
 
 # These reach no other process or transport, so they wait for no timer.
-quick_scenarios = ['planted', 'runtime', 'calls', 'tokens', 'failures', 'ports']
+quick_scenarios = ['planted', 'runtime', 'calls', 'tokens', 'executors', 'failures', 'ports']
 quick_scenarios += ['join', 'transport', 'checkpoints', 'owners']
 test('sweep', sweep, args: quick_scenarios, env: {'COVEY_LEASE': '60s'}, timeout: 300)
 

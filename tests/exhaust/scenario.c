@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -51,6 +52,13 @@ static void release_down_to(size_t count)
 void future_release(void *future)
 {
     covey_future_release(future);
+}
+
+void variable_set(const char *name, const char *value)
+{
+    heap_exempt = true; /* the environment is never freed */
+    EXPECT(setenv(name, value, true) == 0);
+    heap_exempt = false;
 }
 
 void step_begin(const char *text)

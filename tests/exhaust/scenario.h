@@ -24,7 +24,7 @@ typedef struct {
 
 /* Each list ends with a scenario that has no name. */
 extern const scenario actor_scenarios[], job_scenarios[], transport_scenarios[], tensor_scenarios[],
-    planted_scenarios[];
+    doctor_scenarios[], planted_scenarios[];
 
 /* Runs it in this process, as the ledger says. Returns if there is no finding. */
 void scenario_run(const scenario *what);
@@ -59,6 +59,9 @@ void future_release(void *future);
 const char *scratch_path(const char *name);
 
 /* ---- What scenarios share ---- */
+
+/* For the rest of the run. */
+void variable_set(const char *name, const char *value);
 
 /* Each is held. A joined runtime shares its secret with the run's others. */
 covey_status runtime_make(covey_ctx **made);

@@ -65,7 +65,7 @@ typedef struct {
     int64_t began;
 } run;
 
-static sweep sweeps[256];
+static sweep sweeps[512];
 static size_t sweep_count;
 static run runs[MOST_RUNS];
 static unsigned run_count;
@@ -363,8 +363,8 @@ int main(int argc, char **argv)
         ledger = ledger_map(LEDGER_FD);
         return proc_main(argc, argv);
     }
-    const scenario *lists[] = {actor_scenarios, job_scenarios, transport_scenarios,
-                               tensor_scenarios, planted_scenarios};
+    const scenario *lists[] = {actor_scenarios,  job_scenarios,    transport_scenarios,
+                               tensor_scenarios, doctor_scenarios, planted_scenarios};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
         for (const scenario *each = lists[i]; each->name; each++)
             sweeps_add(each, argv + 1);

@@ -99,13 +99,39 @@ static covey_status checkpoints(void)
     return COVEY_OK;
 }
 
+static void file_remove(void *name)
+{
+    EXPECT(unlink(scratch_path(name)) == 0);
+}
+
+/* Each of two ranks saves half of the rows, and they load as one. */
+static covey_status shards_save(const covey_tensors *whole)
+{
+    for (size_t rank = 0; rank < 2; rank++) {
+        covey_tensors *shard;
+        covey_block halves[2];
+        for (size_t i = 0; i < 2; i++) {
+            const covey_block *block = covey_tensors_block(whole, i);
+            halves[i] = (covey_block){.name = block->name,
+                                      .layout = {COVEY_U32, 2, {ROWS / 2, COLUMNS}},
+                                      .data = (uint32_t *)block->data + rank * ROWS / 2 * COLUMNS,
+                                      .whole = {ROWS, COLUMNS},
+                                      .start = {(int64_t)rank * ROWS / 2}};
+        }
+        STEP(covey_tensors_create(transport, halves, 2, NULL, &shard));
+        STEP(covey_tensors_save_shard(holding(set_release, shard), scratch_path(""), rank, 2, 7));
+        holding(file_remove,
+                rank ? "rank-00001-of-00002.safetensors" : "rank-00000-of-00002.safetensors");
+    }
+    return COVEY_OK;
+}
+
 static covey_status shards(void)
 {
     covey_tensors *saved, *loaded;
     COVEY_TRY(set_make(3, &saved));
-    STEP(covey_tensors_save_shard(saved, scratch_path(""), 0, 1, 7));
+    COVEY_TRY(shards_save(saved));
     covey_status status = covey_tensors_load(transport, scratch_path(""), NULL, &loaded);
-    EXPECT(unlink(scratch_path("rank-00000-of-00001.safetensors")) == 0);
     EXPECT(status != COVEY_CORRUPT && status != COVEY_NOT_FOUND);
     STEP(status);
     return sets_compare(saved, holding(set_release, loaded));
@@ -236,6 +262,32 @@ static covey_status widened_delta(void)
     return converted_sync(COVEY_F64, COVEY_DELTA_ALWAYS);
 }
 
+/* Both ends move to other memory, and then the trainer goes back to an earlier version. */
+static covey_status rollback(void)
+{
+    covey_ref hub;
+    covey_tensors *trained[2], *served[2];
+    covey_weights *publisher, *subscriber;
+    const covey_sync_options *options =
+        COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE, .keep = true);
+    const covey_sync_options *patient = COVEY_OPTIONS(covey_sync_options, .timeout = PATIENCE);
+    for (uint32_t i = 0; i < 2; i++) {
+        COVEY_TRY(set_make(5 + i, &trained[i]));
+        COVEY_TRY(set_make(0, &served[i]));
+    }
+    STEP(covey_weights_hub_spawn(root, &hub));
+    STEP(covey_weights_publisher(root, hub, trained[0], NULL, &publisher));
+    STEP(covey_finish(covey_weights_publish(holding(weights_close, publisher), 9, options)));
+    STEP(covey_weights_subscriber(root, hub, served[0], NULL, &subscriber));
+    STEP(covey_finish(covey_weights_update(holding(weights_close, subscriber), 9, patient)));
+    STEP(covey_finish(covey_weights_replace(publisher, trained[1], NULL)));
+    STEP(covey_finish(covey_weights_replace(subscriber, served[1], NULL)));
+    COVEY_AUTO covey_future *update = covey_weights_update(subscriber, 4, patient);
+    COVEY_AUTO covey_future *publish = covey_weights_roll_back(publisher, 4, patient);
+    STEP(both_wait(publish, update));
+    return sets_compare(trained[1], served[1]);
+}
+
 const scenario tensor_scenarios[] = {
     {"checkpoints", {"program"}, .prepare = transport_prepare, .attempt = checkpoints},
     {"shards", {"program"}, .prepare = transport_prepare, .attempt = shards},
@@ -244,6 +296,7 @@ const scenario tensor_scenarios[] = {
     {"mapped-cast", {"program"}, .prepare = weights_prepare, .attempt = mapped_cast},
     {"narrowed-delta", {"program"}, .prepare = weights_prepare, .attempt = narrowed_delta},
     {"widened-delta", {"program"}, .prepare = weights_prepare, .attempt = widened_delta},
+    {"rollback", {"program"}, .prepare = weights_prepare, .attempt = rollback},
     {"owners", {"program"}, .attempt = hoards},
     {0},
 };

@@ -3,7 +3,7 @@
 
 #include <covey/channel.h>
 #include <covey/plan.h>
-#include <stdlib.h>
+#include <covey/snapshot.h>
 #include <string.h>
 
 #define BYTES 8192
@@ -49,9 +49,7 @@ static covey_status tcp_ends(void)
 
 static covey_status tls_ends(void)
 {
-    heap_exempt = true; /* the environment is never freed */
-    EXPECT(setenv("COVEY_ENCRYPTION", "required", true) == 0);
-    heap_exempt = false;
+    variable_set("COVEY_ENCRYPTION", "required");
     return tcp_ends();
 }
 
@@ -186,6 +184,58 @@ static covey_status first_write(void)
     return write_notified(lasting[FIRST], lasting[SECOND]);
 }
 
+/* A notification that was given back is there for the next wait. */
+static covey_status leftovers(void)
+{
+    covey_future *arrival;
+    covey_notifications_discard(ends[SECOND], TAG);
+    STEP(covey_finish(covey_write(covey_buffer_view(lasting[FIRST]),
+                                  covey_buffer_handle(lasting[SECOND]), 0,
+                                  COVEY_OPTIONS(covey_transfer_options, .timeout = PATIENCE,
+                                                .notify = &(covey_notification){.tag = TAG}))));
+    party = SECOND;
+    for (size_t count = 2; count > 0; count--) { /* the first wait is still open, the second not */
+        arrival = holding(future_release,
+                          covey_wait_for_write(ends[SECOND], TAG, count, NULL, 0, PATIENCE));
+        STEP(count == 1 ? covey_wait(arrival) : COVEY_OK);
+        STEP(covey_notifications_return(arrival));
+    }
+    AWAIT(arrival, covey_wait_for_write(ends[SECOND], TAG, 1, NULL, 0, PATIENCE));
+    EXPECT(covey_future_notification(arrival, 0)->sender == covey_transport_id(ends[FIRST]));
+    return COVEY_OK;
+}
+
+static void pool_destroy(void *pool)
+{
+    covey_snapshot_pool_destroy(pool);
+}
+
+static covey_status snapshots(void)
+{
+    static uint8_t sent[BYTES], received[BYTES];
+    covey_snapshot_pool *pools[2];
+    covey_ticket ticket;
+    COVEY_TRY(ends_connect());
+    for (party = FIRST; party <= SECOND; party++) {
+        STEP(covey_snapshot_pool_create(ends[party], &pools[party]));
+        holding(pool_destroy, pools[party]);
+    }
+    party = SECOND;
+    covey_future *held = holding(
+        future_release,
+        covey_snapshot_take(pools[SECOND], &(covey_extent){memset(sent, 4, BYTES), BYTES}, 1,
+                            COVEY_OPTIONS(covey_snapshot_options, .readers = 1), &ticket));
+    STEP(covey_wait_for(held, 0) == COVEY_PENDING ? COVEY_OK : covey_wait(held));
+    party = FIRST;
+    covey_extent halves[] = {{memset(received, 0, BYTES), BYTES / 2},
+                             {received + BYTES / 2, BYTES / 2}};
+    STEP(covey_finish(covey_snapshot_fetch(ends[FIRST], &ticket, halves, 2, &patient)));
+    EXPECT(all_are(received, BYTES, 4));
+    STEP(covey_finish(covey_snapshot_release(pools[FIRST], &ticket)));
+    EXPECT(covey_wait_for(held, PATIENCE) == COVEY_OK);
+    return COVEY_OK;
+}
+
 static void channel_close(void *channel)
 {
     covey_channel_abort(channel);
@@ -227,6 +277,8 @@ const scenario transport_scenarios[] = {
     {"tls", {"writer", "owner"}, .prepare = tls_ends, .attempt = transfers},
     {"shm-attach", {"writer", "owner"}, .prepare = shm_lasting, .attempt = first_write},
     {"tcp-attach", {"writer", "owner"}, .prepare = tcp_lasting, .attempt = first_write},
+    {"leftovers", {"writer", "owner"}, .prepare = shm_lasting, .attempt = leftovers},
+    {"snapshots", {"reader", "owner"}, .prepare = shm_ends, .attempt = snapshots},
     {"shm-channel", {"sender", "receiver"}, .prepare = shm_ends, .attempt = channels},
     {"tcp-channel", {"sender", "receiver"}, .prepare = tcp_ends, .attempt = channels},
     {0},
