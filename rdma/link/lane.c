@@ -14,6 +14,10 @@
 /* One that no probe has ever crossed most likely joins two fabrics: from 0.8 s to 7 minutes. */
 #define FIRST_REST_UNPROVED COVEY_MILLISECONDS(800)
 
+/* Finding out that a link loses data takes a NIC about 16 s, so it rests from 30 s to 8 minutes. */
+#define FIRST_LINK_REST COVEY_SECONDS(30)
+#define MOST_LINK_DOUBLINGS 4
+
 static void links_changed(peer *remote)
 {
     for (int i = 0; i < MOST_BACKENDS; i++)
@@ -417,6 +421,19 @@ void lane_break(peer_link *link, int index, const char *fault)
     lane->state = LANE_BROKEN;
     lane_record_close(link, lane, fault);
     link_post_update(link);
+}
+
+void link_rest(peer_link *link)
+{
+    if (!link->table->probe || link_rests(link))
+        return;
+    unsigned rests = link->rests++;
+    link->rests_until = clock_after(FIRST_LINK_REST << MIN(rests, MOST_LINK_DOUBLINGS));
+}
+
+bool link_rests(const peer_link *link)
+{
+    return link->rests_until && link->rests_until > clock_now();
 }
 
 void lane_mark_deliberate(link_lane *lane)

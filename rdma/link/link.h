@@ -65,10 +65,11 @@ typedef struct peer_link {
     void *object;
     covey_link_limits limits;
     link_lane *lanes;
-    _Atomic bool fast;                 /* see link_set_fast() */
-    bool worked;                       /* a lane has been up */
-    bool aborted;                      /* link_abort has returned */
-    int64_t rests_until;               /* until then, new paths avoid it if they can */
+    _Atomic bool fast;   /* see link_set_fast() */
+    bool worked;         /* a lane has been up */
+    bool aborted;        /* link_abort has returned */
+    int64_t rests_until; /* see link_rest() */
+    unsigned rests;
     loop_timer timer;                  /* see link_wake_at(); holds the peer while it runs */
     int64_t wake_at;                   /* of the timer, or 0 */
     kept_error last_fault, peer_fault; /* the latest of any lane: here, and at the peer */
@@ -139,6 +140,13 @@ static inline bool link_awaits_peer(const peer_link *link)
 {
     return atomic_load_explicit(&link->remote->awaited_lanes, memory_order_relaxed) > 0;
 }
+
+/*
+ * A fabric may carry probes and still lose data. So once a batch has failed on lane after lane, a
+ * link that has probes *rests*: new paths avoid it if they can, although its lanes are up.
+ */
+void link_rest(peer_link *link);
+bool link_rests(const peer_link *link);
 
 /* Has the setup thread close the lane. `fault` is NULL for a deliberate close. */
 void lane_break(peer_link *link, int index, const char *fault);

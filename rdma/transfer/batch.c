@@ -357,11 +357,7 @@ static void batch_count_attempt(transfer_batch *sent, const link_lane *closed)
     sent->counted = true;
     if (closed->deliberate || ++sent->attempts != MOST_ATTEMPTS)
         return;
-    /*
-     * A fabric may carry probes and still lose data. Have lanes_ready() pass this link over for a
-     * while, or the new path would find its lanes up and choose it again.
-     */
-    sent->link->rests_until = clock_after(REFUSAL_LIFE);
+    link_rest(sent->link);
     if (!peer_transfer_reroute(sent->peer_transfer))
         batch_fail(sent, lanes_fail(sent->link, "each lane that was tried has failed"));
 }

@@ -123,6 +123,11 @@ static bool path_can_widen(const transfer_path *path, const peer_link *link)
     return link->table->region_widen && path->reach != REGISTERED_WIDE;
 }
 
+static bool path_may_fall_back(const transfer_path *path)
+{
+    return path->required == NO_BACKEND && !path->remote->transport->direct_only;
+}
+
 /* A transfer waits for silent lanes only as long as it has nothing better to try. */
 static covey_duration lanes_patience(const transfer_path *path, const peer_link *link)
 {
@@ -130,8 +135,7 @@ static covey_duration lanes_patience(const transfer_path *path, const peer_link 
         return COVEY_FOREVER;
     if (path_can_widen(path, link))
         return LANE_HEAD_START;
-    bool may_fall_back = path->required == NO_BACKEND && !path->remote->transport->direct_only;
-    return may_fall_back ? LANE_PATIENCE : COVEY_FOREVER;
+    return path_may_fall_back(path) ? LANE_PATIENCE : COVEY_FOREVER;
 }
 
 /* Waits until a lane can take the path's batches. */
@@ -148,8 +152,6 @@ static covey_status lanes_ready(transfer_path *path, peer_link *link)
     /* A path of no pieces needs no lane. It ranks them all alike, so choosing would probe each. */
     if (link->table->probe && !path->all.count)
         return COVEY_OK;
-    if (path->lanes.patience != COVEY_FOREVER && link->rests_until > clock_now())
-        return lanes_fail(link, "its lanes pass their probes, but lose data");
     return lane_choose(link, &path->lanes, UINT32_MAX, &(int){0});
 }
 
@@ -159,6 +161,8 @@ static covey_status backend_try(transfer_path *path, int backend)
     COVEY_TRY(link_get(path->remote, backend, &link));
     if (link->state != LINK_OPEN)
         return link->state == LINK_GREETING ? COVEY_PENDING : kept_raise(&link->refusal);
+    if (path_may_fall_back(path) && link_rests(link))
+        return lanes_fail(link, "its lanes pass their probes, but lose data");
     if (path->trying != backend)
         ends_ask(path, link, REGISTERED_NEAR);
     COVEY_TRY(ends_ready(path, link));

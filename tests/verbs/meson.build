@@ -44,6 +44,7 @@ test(
   find_program('sh'),
   args: ['-c', '"$0" --jobs 1; first=$?; "$1" --jobs 2 && exit $first', verbs_tests, transport_suite],
   env: {
+    'SOFTROCE_TIMEOUT': '1200',
     'TEST_BACKEND': 'verbs',
     'TEST_LOCAL': 'host',
     'TEST_REMOTE': 'caller',
@@ -52,5 +53,5 @@ test(
   },
   suite: 'verbs',
   is_parallel: false,
-  timeout: 600,
+  timeout: 1260,
 )
