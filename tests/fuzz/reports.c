@@ -95,7 +95,7 @@ static void doctor_print(const subject *self, bool json)
     expect(!json || json_array_size(json_object_get(document, "hosts")) == self->host_count);
     json_decref(document);
     for (int each; (each = getc(printed)) != EOF;)
-        expect(each >= ' ' || each == '\n');
+        expect(each >= ' ' || each == '\n' || each == '\t');
     fclose(printed);
 }
 

@@ -88,9 +88,7 @@ static bool collective_start(subject *self, const script *step)
                                   .count = script_number(step, 1) % MOST_ELEMENTS,
                                   .dtype = reduces ? (uint8_t)script_number(step, 2) : COVEY_U8,
                                   .reduction = reduces,
-                                  .root = script_number(step, 3),
-                                  .version = &self->version,
-                                  .parts = &self->state};
+                                  .root = script_number(step, 3)};
     size_t bytes = request.count * (covey_dtype_bits(request.dtype) / 8);
     bool to_has_all = kind == COLLECTIVE_ALL_TO_ALL || kind == COLLECTIVE_ALL_GATHER;
     bool from_has_all = kind == COLLECTIVE_ALL_TO_ALL || kind == COLLECTIVE_REDUCE_SCATTER;
@@ -98,7 +96,9 @@ static bool collective_start(subject *self, const script *step)
     self->from_bytes = (from_has_all ? RANKS : 1) * bytes;
     request.from = self->from = calloc(1, self->from_bytes);
     self->state = (covey_extent){self->to, bytes};
-    request.count = kind == COLLECTIVE_CATCH_UP ? 1 : request.count;
+    if (kind == COLLECTIVE_CATCH_UP)
+        request = (collective_request){
+            .kind = kind, .count = 1, .version = &self->version, .parts = &self->state};
     if (!taken(collective_init(&self->open, &self->messages, &request))) {
         collective_end(self);
         return false;
