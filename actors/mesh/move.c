@@ -11,11 +11,14 @@ static uint64_t agent_of(const member_group *procs, uint32_t rank)
     return members_hosts(procs)->agents[host].process;
 }
 
-/* Adds to `busy` the agents that have running procs of the group. */
+/*
+ * Adds to `busy` the agents that have running procs of the group. An actor's failure may tell of
+ * its proc's death before the proc's own result has come.
+ */
 static covey_status busy_hosts_add(const member_group *procs, id_map *busy)
 {
     for (uint32_t rank = 0; procs->kind == MEMBERS_PROCS && rank < procs->count; rank++) {
-        if (procs->ranks[rank].life == RANK_RUNNING)
+        if (procs->ranks[rank].life == RANK_RUNNING && !procs->ranks[rank].told)
             COVEY_TRY(map_put(busy, agent_of(procs, rank), busy));
     }
     return COVEY_OK;
