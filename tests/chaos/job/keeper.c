@@ -39,8 +39,9 @@ static void memory_release(void *data)
 static shelf shelf_open(covey_ctx *ctx)
 {
     shelf_memory *memory = calloc(1, sizeof *memory + BYTES);
+    must(memory ? COVEY_OK : COVEY_NO_MEMORY);
     covey_transport *transport;
-    must(memory ? covey_transport_of(ctx, &transport) : COVEY_NO_MEMORY);
+    must(covey_transport_of(ctx, &transport));
     memory->references = 2;
     shelf made = {.data = memory->data};
     covey_block block = {.name = "values",
