@@ -21,7 +21,8 @@ class Operand:
             c.check(lib.covey_block_from_tensor(ctypes.byref(export.managed), ctypes.byref(block)))
             c.check(lib.covey_layout_bytes(ctypes.byref(block.layout), ctypes.byref(size)))
             if any(block.layout.strides):
-                raise Error(Status.INVALID, "it is not contiguous: give a contiguous copy")
+                then = ", and copy the result back" if written else ""
+                raise Error(Status.INVALID, f"it is not contiguous: give a contiguous copy{then}")
             if written and export.read_only:
                 raise Error(Status.INVALID, "it is read-only, and the result would be put in it")
         self.name, self.export, self.written = name, export, written

@@ -93,6 +93,7 @@ def test_groups_form_along_a_dimension(mesh: Any) -> None:
     ("slip", "words"),
     [
         (lambda g: g.all_reduce(np.ones(8)[::2]), "'tensor': it is not contiguous"),
+        (lambda g: g.broadcast(np.ones((2, 2)).T, 0), "and copy the result back"),
         (lambda g: g.all_reduce(frozen(np.ones(4))), "'tensor': it is read-only"),
         (lambda g: g.all_reduce([1.0]), "a list is no tensor"),
         (lambda g: g.all_reduce(np.ones(4), "product"), "the op is 'product'"),

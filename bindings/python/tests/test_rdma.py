@@ -76,7 +76,7 @@ def test_bad_ends_are_refused_before_anything_moves(door: Carrier) -> None:
     attempts: list[tuple[Callable[[], object], str]] = [
         (lambda: buffer.read_into(room[:3]), "destination has 12 bytes"),
         (lambda: buffer.write_from(room), "source has 48 bytes"),
-        (lambda: buffer.read_into(room[::2]), "not contiguous"),
+        (lambda: buffer.read_into(room[::2]), "not contiguous.*copy back"),
         (lambda: buffer.read_into(memoryview(bytes(16))), "read-only"),
         (lambda: buffer.read_into(np.array([None, None])), "Python objects"),
         (lambda: RDMABuffer(room[:0]), "size 0"),

@@ -9,6 +9,8 @@ from .._torch import is_torch
 
 LocalMemory: TypeAlias = Tensor | memoryview
 
+_GIVE_A_COPY = "give a contiguous copy, and copy back whatever a transfer puts there"
+
 
 class _Buffer(ctypes.Structure):
     """A Py_buffer, of which only the address is read."""
@@ -42,7 +44,7 @@ class Local:
         count = 1
         for dimension in reversed(range(tensor.ndim)):
             if strides and shape[dimension] > 1 and strides[dimension] != count and all(shape):
-                raise ValueError("the tensor is not contiguous: give a contiguous copy")
+                raise ValueError(f"the tensor is not contiguous: {_GIVE_A_COPY}")
             count *= shape[dimension]
         self.exports = [export]
         self.address: int = (tensor.data or 0) + tensor.byte_offset
@@ -56,7 +58,7 @@ class Local:
             kind = type(data).__name__
             raise TypeError(f"a {kind} is not memory: give a tensor or a memoryview") from None
         if not view.c_contiguous:
-            raise ValueError("the memory is not contiguous: give a contiguous copy")
+            raise ValueError(f"the memory is not contiguous: {_GIVE_A_COPY}")
         if getattr(getattr(view.obj, "dtype", None), "hasobject", False):
             raise ValueError("the array holds Python objects, whose bytes cannot be moved")
         buffer = _Buffer()
