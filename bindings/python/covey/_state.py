@@ -39,6 +39,8 @@ Model: TypeAlias = Module | Callable[[], StateDict] | StateDict
 # From a tensor's name in the model to its name at the hub, or to None to leave it out.
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
 
+_LEAVE_OUT = "leave it out with a `rename` that gives None for it"
+
 # What torch.compile, activation checkpointing and FSDP put into names.
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 _WRAPPER = re.compile(rf"(?<![^.\0])(?:{'|'.join(map(re.escape, _WRAPPERS))})")
@@ -111,9 +113,13 @@ class Look:
         self.given = self.tensors  # as the program has them: a DTensor, and not its local part
         self.distributed = False
         compound = (Shard, list, tuple, *dtensor_types())
-        if any(issubclass(kind, compound) for kind in set(map(type, self.tensors))):
+        kinds = set(map(type, self.tensors))
+        if any(issubclass(kind, compound) for kind in kinds):
             with _without_autograd():
                 self._expand()
+            kinds = set(map(type, self.tensors))
+        if not all(hasattr(kind, "__dlpack__") for kind in kinds):
+            self._refuse_other_values()
         self.addresses = addresses_of(self.tensors)
 
     @functools.cached_property
@@ -151,6 +157,16 @@ class Look:
                             self._add(name, each, view, box)
                 else:
                     self._add(name, each, each, None)
+
+    def _refuse_other_values(self) -> None:
+        """Such as a module's extra state, or the step in a checkpoint's dictionary."""
+        for name, value in zip(self.names, self.tensors, strict=True):
+            if not hasattr(value, "__dlpack__"):
+                raise Error(
+                    Status.INVALID,
+                    f"the state_dict's {name!r} is of type {type(value).__name__}, and only "
+                    f"tensors are synced: {_LEAVE_OUT}",
+                )
 
     def _add(self, name: str, given: Any, tensor: Any, box: Box | None) -> None:
         self.names.append(name)
@@ -227,7 +243,8 @@ class Source:
             raise Error(
                 Status.INVALID,
                 f"tensor {copied[0]!r}: the state_dict has a new copy of it each time, so an "
-                "update would not reach the model; give the tensors that the model computes with",
+                "update would not reach the model; give the tensors that the model computes with, "
+                f"or {_LEAVE_OUT}",
             )
 
     def served(self, look: Look) -> Any:

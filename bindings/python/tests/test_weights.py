@@ -122,6 +122,25 @@ def test_a_mismatch_names_the_tensor(hub: covey.Hub) -> None:
     publisher.withdraw()
 
 
+def test_extra_state_is_refused_with_a_remedy_that_works(hub: covey.Hub) -> None:
+    class Layer:
+        def __init__(self, value: float) -> None:
+            self.weight = np.full(4, value)
+
+        def state_dict(self) -> Any:
+            return {"weight": self.weight, "_extra_state": {"recipe": 1}}
+
+    source, target = Layer(1), Layer(0)
+    for open_end in (hub.publisher, hub.subscriber):
+        with fails(Status.INVALID, "is of type dict, and only tensors are synced: leave it out"):
+            open_end(target)
+    publisher = hub.publisher(source, rename={"_extra_state": None})
+    publisher.publish(1, keep=True)
+    hub.subscriber(target, rename={"_extra_state": None}).update(timeout=PATIENCE)
+    publisher.withdraw()
+    assert (target.weight == 1).all()
+
+
 @pytest.mark.parametrize("closed", ["publisher", "hub"])
 def test_closing_lets_go_of_the_tensors(hub: covey.Hub, closed: str) -> None:
     array, freed = np.zeros(8), threading.Event()
