@@ -297,6 +297,22 @@ input()
     assert out == "True\n" and "the module unguarded spawns procs" in err and "__main__" in err
 
 
+def test_procs_import_from_the_working_directory_only_if_the_script_does(tmp_path: Path) -> None:
+    (tmp_path / "colorsys.py").write_text("")
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/main.py").write_text(
+        "from covey.actor import Actor, endpoint, this_host\n"
+        "def is_real(): return hasattr(__import__('colorsys'), 'rgb_to_hsv')\n"
+        "class Importer(Actor):\n"
+        "    @endpoint\n"
+        "    def ask(self): return is_real()\n"
+        "print(is_real(), this_host().spawn_procs().spawn('it', Importer).ask.call_one().get())\n"
+    )
+    for how, real in (["scripts/main.py"], True), (["-m", "scripts.main"], False):
+        printed = subprocess.check_output([sys.executable, *how], cwd=tmp_path, timeout=PATIENCE)
+        assert printed.decode() == f"{real} {real}\n"
+
+
 def test_only_an_exception_that_nobody_retrieves_is_logged() -> None:
     source = """
 class Failing(Actor):

@@ -7,11 +7,13 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-# The controller's own folders come first, so that its modules can be imported by name. Imports make
-# little garbage, so the collector rests until the first actor is made.
+# The controller's own folders come first, so that its modules can be imported by name. The working
+# directory, which -c adds as "", is left out: a random.py there would hide the real one in procs
+# alone. Imports make little garbage, so the collector rests until the first actor is made.
 _START = (
     "import gc, sys; sys.usual_gc = gc.get_threshold(); gc.set_threshold(0); "
-    "sys.path[:0] = sys.argv[1:]; del sys.argv[1:]; import covey.actor.__main__"
+    "sys.path[:] = filter(None, sys.argv[1:] + sys.path); del sys.argv[1:]; "
+    "import covey.actor.__main__"
 )
 
 
