@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from covey.actor import Actor, Port, concurrent_endpoint, endpoint, tensor_usage
@@ -69,6 +70,19 @@ class Carrier(Actor):
     @endpoint
     def open_gate(self) -> None:
         gate.release()
+
+    @endpoint(explicit_response_port=True)
+    def answer_across_a_cancel(self, port: Any, made: Port[None]) -> None:
+        """Waits at the gate between taking its result's snapshot and sending the reply."""
+        work = port._work
+
+        def reply(*message: Any) -> None:
+            made.send(None)
+            gate.acquire()
+            work.reply(*message)
+
+        port._work = SimpleNamespace(is_open=work.is_open, cancelled=work.cancelled, reply=reply)
+        port.send(self.kept)
 
     @endpoint(explicit_response_port=True)
     def delegate(self, port: Port[Any], other: Any) -> None:

@@ -15,7 +15,15 @@ import numpy as np
 import pytest
 from carriers import AsyncCarrier, Carrier, eventually, held
 from covey import actor
-from covey.actor import ActorError, Channel, SupervisionError, _tensors, tensor_usage, this_host
+from covey.actor import (
+    ActorError,
+    Channel,
+    SupervisionError,
+    _holds,
+    _tensors,
+    tensor_usage,
+    this_host,
+)
 
 MIB = 1 << 20
 WINDOW = 16 * MIB
@@ -239,6 +247,41 @@ def test_a_result_is_freed_when_its_caller_dies(job: Job, one: Carrier) -> None:
     caller.run_on_self.call_one(lambda self: setattr(self, "kept", one.run.call_one(block))).get()
     eventually(lambda: job.held() == [0, MIB, 0])
     procs.kill().get()
+
+
+def test_a_lost_reply_is_freed_though_its_actor_has_ended(job: Job) -> None:
+    mesh = job.spawn()
+    mesh.keep.call(block()).get()
+    port, receiver = Channel[None].open()
+    call = mesh.slice(gpus=0).answer_across_a_cancel.call_one(port)
+    receiver.recv().get()
+    call.cancel()
+    job.doors.slice(gpus=0).open_gate.broadcast()
+    mesh.stop().get()
+    assert job.held() == [0, MIB, 0]
+    del call
+    eventually(lambda: not any(job.held()))
+
+
+def test_a_lost_reply_is_freed_once_its_stream_has_been_read(job: Job, pair: Carrier) -> None:
+    pair.keep.call(block()).get()
+    port, receiver = Channel[None].open()
+    futures = list(pair.answer_across_a_cancel.stream(port))
+    receiver.recv().get(), receiver.recv().get()
+    futures[0].cancel()
+    job.doors.open_gate.broadcast()
+    assert job.held() == [0, MIB, MIB]
+    assert all(isinstance(f.exception(), concurrent.futures.CancelledError) for f in futures)
+    eventually(lambda: not any(job.held()))
+
+
+def test_an_unread_result_outlasts_its_actor_and_the_search_for_lost_ones(job: Job) -> None:
+    mesh = job.spawn()
+    kept, dropped = mesh.run.call(block), mesh.slice(gpus=0).run.call_one(block)
+    mesh.stop().get()
+    _holds.close_call(dropped._source.call_id)  # type: ignore[attr-defined]
+    eventually(lambda: job.held() == [0, MIB, MIB])
+    assert all(same(each, block()) for each in kept.get().values())
 
 
 def test_a_cancel_or_a_deadline_at_any_moment_leaves_nothing(one: Carrier) -> None:

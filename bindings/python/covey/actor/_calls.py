@@ -14,11 +14,12 @@ from ._context import current
 from ._errors import from_status
 from ._future import Future, ready
 from ._ports import Port
-from ._results import RAISED, CallId, Results
+from ._results import RAISED, Results
 from ._shape import Point, ValueMesh
 
 if TYPE_CHECKING:
     from ._actor import Address
+    from ._holds import CallId
     from ._retention import Retention
 
 P = ParamSpec("P")

@@ -9,7 +9,8 @@ from .._errors import Error, Status
 from . import _core, _outbox, _payload, _process
 from ._context import context
 from ._future import Future
-from ._results import RAISED, RESULT, CallId, hold
+from ._holds import CallId, hold
+from ._results import RAISED, RESULT
 
 if TYPE_CHECKING:
     from ._tensors import Arrival
@@ -58,7 +59,7 @@ def reply(work: _core.Work, call_id: CallId | None, kind: str, value: object) ->
     data, retention = _payload.encode(value, 1)
     if retention and call_id:
         retention.answers(call_id)
-        if work.cancelled():  # the caller may have sent its FORGET already
+        if work.cancelled():
             retention.release()
     work.reply(kind, data)
 
@@ -67,23 +68,23 @@ def _relay(work: _core.Work, call_id: CallId | None) -> _core.Target:
     """A port whose first message answers the call.
 
     Whoever sends tensors to a port keeps them only while that is open. So after such an answer it
-    stays open until the caller's FORGET, or the end of the caller's process.
+    stays open until the caller closes the call, or its process ends.
     """
     port, target = _core.port(False)
     answer, service, done = port.next(), _process.current().service, _core.promise()
-    undo = hold(call_id, done.end) if call_id else None
 
     def on_answer() -> None:
         if call_id and answer.result(0)[2][:1] == _payload.CARRIES:
             caller = _core.decode(False, call_id[0]).monitor()
             caller.watch(service, done.end)
             done.watch(service, caller.cancel)
+            done.watch(service, hold(call_id, done.end))
         else:
             done.end()
 
     work.forward(answer)
     answer.watch(service, on_answer)
-    done.watch(service, lambda: (port, undo and undo()))
+    done.watch(service, lambda: port)  # which keeps it open until then
     return target
 
 

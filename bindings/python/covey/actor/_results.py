@@ -2,22 +2,20 @@
 
 A reply's tensors stay with the actor that returned them until they are fetched. If the call's
 future is dropped first, _sweep() releases them. A reply can also be lost on its way, when the call
-is cancelled or late. So each call carries a CallId, under which the actor's process keeps what it
-holds for that call, and _sweep() then sends FORGET with that id.
+is cancelled or late. So each call carries a CallId, by which _holds.py frees what was held for it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import pickle
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._errors import Error, Status
-from . import _core, _outbox, _payload, _process
+from . import _core, _holds, _outbox, _payload, _process
 from ._errors import text_of_pickled
 from ._future import Future, ended
 from ._shape import Extent, ValueMesh
@@ -31,11 +29,6 @@ if TYPE_CHECKING:
 RESULT = "python.result"
 RAISED = "python.raised"
 
-FORGET = "python.__forget__"
-
-# The reference of the calling process's root, and the call's number there.
-CallId = tuple[bytes, int]
-
 # One value, a ValueMesh of them, or a ValueMesh of values and exceptions.
 Shape = Literal["one", "all", "each"]
 
@@ -43,27 +36,7 @@ Shape = Literal["one", "all", "each"]
 Reply = tuple[int, int, str, bytes]
 
 _CARRIES = _payload.CARRIES
-_numbers = itertools.count()
 _decision_lock = threading.RLock()
-_held: dict[CallId, list[Callable[[], object]]] = {}
-
-
-def hold(call_id: CallId, release: Callable[[], object]) -> Callable[[], object]:
-    """Has a FORGET run `release`. Gives what undoes that."""
-    releases = _held.setdefault(call_id, [])
-    releases.append(release)
-
-    def undo() -> None:
-        releases.remove(release)
-        if not releases:
-            _held.pop(call_id, None)
-
-    return undo
-
-
-def forget(data: bytes) -> None:
-    for release in list(_held.get(pickle.loads(data), ())):
-        release()
 
 
 def _carries(kind: str, data: bytes) -> bool:
@@ -75,21 +48,14 @@ def _cancel(arrivals: list[Arrival]) -> None:
         each.cancel()
 
 
-def _sweep(call: _core.Handle, address: Address, call_id: CallId) -> None:
+def _sweep(call: _core.Handle) -> None:
     """On the service thread. Releasing a reply twice does no harm."""
-    over, unseen = call.wait(0), False
-    for index in range(call.count()):
-        status, kind, data = call.result(index)
-        unseen |= status in (Status.CANCELLED, Status.DEADLINE)
+    over = call.wait(0)
+    for status, kind, data in map(call.result, range(call.count())):
         if not status and _carries(kind, data):
             _payload.tensors().release(data)
-            unseen |= ":" in kind  # it came through a port, which the actor keeps open for it
     if not over:
-        call.watch(_process.current().service, lambda: _sweep(call, address, call_id))
-    elif unseen and address.members.class_name != "native":
-        message = None, _core.CALL, FORGET, pickle.dumps(call_id)
-        with contextlib.suppress(Error):  # the job is ending
-            _outbox.post_soon(address.members.key, address.target, message, lambda _: None)
+        call.watch(_process.current().service, lambda: _sweep(call))
 
 
 def _report_unread(call: _core.Handle, name: str) -> None:
@@ -110,28 +76,26 @@ class Results:
 
     def __init__(self, endpoint: Endpoint[..., Any], shape: Shape) -> None:
         self._process = process = _process.current()
-        self.call_id = process.name, next(_numbers)
+        self.call_id = _holds.open_call(process)
         self._endpoint = endpoint
         self._shape = shape
         self.unread = 1
         """How many futures have yet to decode their replies. At 0 there is nothing to sweep."""
 
     def _sweep_soon(self) -> None:
-        if not self.unread or not self._process.is_current():
+        if not self._process.is_current():
             return
-        call, queued, address, call_id = (
-            self.call,
-            self.queued,
-            self._endpoint._address,
-            self.call_id,
-        )
+        _holds.close_call(self.call_id)
+        if not self.unread:
+            return
+        call, queued, address = self.call, self.queued, self._endpoint._address
         self.unread = 0
         unseen = not (self.forwarded or self.raised)
         endpoint, decision, service = self._endpoint, self._decision, self._process.service
 
         def sweep() -> None:
             if handle := call or (queued and queued.handle):
-                _sweep(handle, address, call_id)
+                _sweep(handle)
                 if unseen:
                     name = f"{address.members.name}.{endpoint._name}"
                     report = functools.partial(_report_unread, handle, name)
@@ -191,7 +155,7 @@ class Results:
         status, kind, data = call.result(0)
         if status or data[:1] == _CARRIES:
             return self._read([(call.rank(), status, kind, data)], lambda values: values[0])
-        self.unread -= 1
+        self._was_read(whole=True)
         try:
             return self._endpoint._decode(kind, data)
         except Exception:
@@ -259,9 +223,8 @@ class Results:
                     functools.partial(_cancel, waiting),
                 )
             waiting.pop()
-        values, whole = [], not self.forwarded
+        values = []
         for reply, arrival in zip(replies, arrivals, strict=True):
-            whole &= not reply[1] and ":" not in reply[2]
             try:
                 values.append(self._value(reply, arrival))
             except Exception as error:
@@ -270,14 +233,16 @@ class Results:
                     self._was_read(whole=False)
                     raise
                 values.append(error)
-        self._was_read(whole)
+        self._was_read(whole=True)
         return make(values)
 
     def _was_read(self, whole: bool) -> None:
-        """`whole` says that decoding has released all that the actors held for these replies."""
-        if whole:
+        """`whole` says that no reply was passed over, and so needs sweeping."""
+        if self.unread > 1:
             self.unread -= 1
-        elif self.unread == 1 and not self.forwarded:
+        elif not self.forwarded:
+            if whole:
+                self.unread = 0
             self._sweep_soon()  # a traceback may keep this object for long
 
     # Passing on.

@@ -7,7 +7,7 @@ A snapshot ends when each receiver has fetched it. If one never does, this is wh
     of a late or cancelled call the same
     of a constructor            the mesh's stop, since a respawn needs them again
     a port's message            the end of the port
-    a result                    the caller's release (see _results.py), or the end of its process
+    a result                    the caller's release (see _holds.py), or the end of its process
 """
 
 from __future__ import annotations
@@ -25,10 +25,11 @@ from .._errors import Error, Status
 from .._snapshots import Snapshot
 from . import _core, _outbox, _process, _transport
 from ._future import loop_is_running
+from ._holds import CallId, hold
 from ._payload import NoRoomInTime
 
 if TYPE_CHECKING:
-    from ._results import CallId, Results
+    from ._results import Results
 
 # An event loop that sends too fast is only held up for a moment, since its receiver may be waiting
 # for that very loop. Beyond this many windows it waits in earnest, for as long as snapshots end.
@@ -223,9 +224,7 @@ class Retention:
         _outbox.post_soon(self._key, mesh, message, self._until)
 
     def answers(self, call_id: CallId) -> None:
-        """Keeps a result until it is fetched, or its caller sends FORGET or ends."""
-        from ._results import hold
-
+        """Keeps a result until it is fetched, or its caller closes the call or ends."""
         self._at_release.append(hold(call_id, self.release))
         self._until_end_of(_core.decode(False, call_id[0]))
 

@@ -18,10 +18,11 @@ from ._command import collect_again
 from ._context import Context, Instance, current
 from ._endpoint import EndpointSpec, endpoints_of, is_async_actor
 from ._errors import ActorError, as_cause, describe
+from ._holds import CallId
 from ._meshes import INIT, InitMessage
 from ._ports import Port, ResponsePort, reply
 from ._process import Process, warn
-from ._results import FORGET, RAISED, RESULT, CallId, forget
+from ._results import RAISED, RESULT
 from ._shape import Extent, Point
 
 if TYPE_CHECKING:
@@ -201,9 +202,6 @@ class Server:
             return name, EndpointSpec(method, explicit_response_port=how == "python.ported")
         if kind == "python.__ready__":
             work.reply(RESULT, _payload.encode(None)[0])
-        elif kind == FORGET:
-            forget(data)
-            work.reply("", b"")
         elif work.is_open():
             work.refuse(Status.NOT_IMPLEMENTED, f"{self.type_name} has no endpoint for {kind}")
         else:
