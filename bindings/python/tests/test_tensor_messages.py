@@ -229,6 +229,15 @@ def test_a_future_that_fails_fails_the_call_that_takes_it(job: Job, pair: Carrie
         second.echo.call_one(pair.initialized)
 
 
+def test_a_stream_that_was_never_sent_fails_in_each_future(job: Job, pair: Carrier) -> None:
+    stuck = pair.slice(gpus=0).after_gate.call_one()
+    queued = pair.echo.call(stuck)  # so the next call waits behind it, until it is late
+    errors = [future.exception() for future in pair.echo.with_timeout(0.01).stream(1)]
+    assert [(type(e), "never sent" in str(e)) for e in errors] == [(TimeoutError, True)] * 2
+    job.doors.slice(gpus=0).open_gate.broadcast()
+    queued.get()
+
+
 def test_results_that_nobody_reads_are_freed(job: Job, pair: Carrier) -> None:
     kept = pair.run.call(block)
     eventually(lambda: job.held() == [0, MIB, MIB])

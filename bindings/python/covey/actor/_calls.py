@@ -82,7 +82,8 @@ class Endpoint(Generic[P, R]):
             return futures._map(lambda each: each[index]._map(lambda value: value))
 
         futures = self._call(_core.CALL, args, kwargs, results, takers)
-        return iter(futures.get() if futures.done() else [nth(i) for i in range(count)])
+        has_left = futures.done() and not futures.exception()
+        return iter(futures.get() if has_left else [nth(i) for i in range(count)])
 
     def broadcast(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Sends to every rank, and wants no answer. An exception there fails the actor."""
