@@ -8,6 +8,7 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -39,6 +40,8 @@ PATIENCE = float(os.environ.get("CHAOS_PATIENCE", 120))
 
 # In words of 8 bytes. Above 256 KiB an array goes by a snapshot.
 SMALL, LARGE = (1, 100, 5_000, 32_768), (32_769, 50_000, 300_000)
+
+LOST_RELAY = "a lost relay"  # explains a gap among messages, from then on
 
 
 def record(kind: str, text: str, ranks: Iterable[str] = ()) -> None:
@@ -88,7 +91,8 @@ class Note(NamedTuple):
     sender: str
     life: str
     number: int
-    follows: dict[str, int]  # for each rank, the last earlier message that must have reached it
+    # For each rank, the last earlier message that must have reached it: its number and its time.
+    follows: dict[str, tuple[int, float]]
     seed: int
     words: int
     reply_words: int
@@ -105,7 +109,7 @@ class Driver:
         self.name, self.meshes, self.blocks = name, meshes, blocks
         self.life = os.urandom(8).hex()
         self.numbers = itertools.count(1)
-        self.follows: dict[str, int] = {}
+        self.follows: dict[str, tuple[int, float]] = {}
         self.dice = random.Random()
         self.done: collections.Counter[str] = collections.Counter()
 
@@ -153,7 +157,7 @@ class Driver:
         """`certain` are the ranks that must get this message, unless a fault strikes."""
         number, seed = next(self.numbers), self.dice.getrandbits(48)
         follows = dict(self.follows)
-        self.follows.update(dict.fromkeys(certain, number))
+        self.follows.update(dict.fromkeys(certain, (number, time.monotonic())))
         return Note(self.name, self.life, number, follows, seed, words, self.size(), raises)
 
     def check_reply(self, note: Note, reply: Any) -> str:
@@ -291,6 +295,7 @@ class Member(Actor):
     def __init__(self, kind: str, seed: int, array: Any) -> None:
         check("a constructor's argument", array, seed, LARGE[0])
         self.name = f"{kind}{context().actor_instance.rank.rank}"
+        self.born = time.monotonic()
         self.last: dict[str, int] = {}
         self.lent: dict[int, tuple[Any, RDMABuffer]] = {}
         self.driver: Driver | None = None
@@ -303,8 +308,10 @@ class Member(Actor):
         check(what, array, note.seed, note.words)
         if note.number <= last.get(note.life, 0):
             record("breach", f"{what} came after its {last[note.life]}")
-        if last.get(note.life, note.number) < (due := note.follows.get(self.name, 0)):
-            excuses = note.sender, self.name, f"{note.life}.{due}"
+        # A gap shows only with the next message, which may come rounds after the fault.
+        due, sent = note.follows.get(self.name, (0, 0))
+        if last.get(note.life, note.number) < due and sent > self.born:
+            excuses = note.sender, self.name, f"{note.life}.{due}", LOST_RELAY
             record("loss", f"{what} came without its {due}", excuses)
         last[note.life] = note.number
         if note.raises:
@@ -334,6 +341,7 @@ class Member(Actor):
     def _rest(self) -> tuple[int, int, int]:
         while self.lent:  # their borrowers have died, or have met a failure
             self.lent.popitem()[1][1].drop()
+        gc.collect()  # a caught error's traceback may keep a port open, in a cycle
         return os.getpid(), *tensor_usage()[:2]
 
     def _fail(self, how: str) -> None:

@@ -8,6 +8,7 @@ clock, so the controller can signal and inspect a proc on any of them.
 import asyncio
 import collections
 import contextlib
+import gc
 import json
 import os
 import random
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import covey.actor
-from chaos_actors import LARGE, PATIENCE, RANKS, Async, Driver, Sync, pattern, record
+from chaos_actors import LARGE, LOST_RELAY, PATIENCE, RANKS, Async, Driver, Sync, pattern, record
 from covey.actor import MeshFailure, ProcMesh, job_hosts, tensor_usage
 
 ROUND_SECONDS = 1.0
@@ -73,7 +74,7 @@ class Job:
         self.killed: set[str] = set()  # ranks that lose their procs in this round
         self.doomed: set[str] = set()  # ranks whose actors were told to fail in this round
         self.host_lost = False
-        self.unsent: set[str] = set()
+        self.excuses: set[str] = set()  # these last for the whole job
         covey.actor.unhandled_fault_hook = self.on_failure
         covey.actor.on_signal(lambda _: self.count({"signal hooks": 1}))
 
@@ -138,6 +139,7 @@ class Job:
             await asyncio.to_thread(subprocess.check_call, ["sh", "-c", script, self.hosts[rank]])
         elif fault == "lose host":
             self.host_lost = True
+            self.excuses.add(LOST_RELAY)
             self.killed |= {f"{kind}{rank}" for kind in self.meshes}
             await asyncio.to_thread(subprocess.check_call, ["cluster-cut", self.hosts[rank]])
             self.hosts[rank] = self.hosts.pop()
@@ -196,6 +198,7 @@ class Job:
         heard = len(self.failures)
         if unheard := (self.killed | self.doomed) - {name for name, _ in self.failures}:
             return f"the owner has not heard of the failure of {unheard}"
+        gc.collect()  # as each rank's rest() does
         usage = {"controller": (os.getpid(), *tensor_usage()[:2])}
         for name, future in [(name, self.rank(name).rest.call_one()) for name in NAMES]:
             with self.driver.judging("call_one", [name]):
@@ -226,8 +229,8 @@ class Job:
                 raise Breach(f"{name} has failed, which no fault explains: {cause}")
         harmed |= {name for name, _ in self.failures}
         entries = [json.loads(line) for line in self.journal.readlines()]
-        self.unsent |= {text for kind, text, _ in entries if kind == "unsent"}
-        harmed |= self.unsent
+        self.excuses |= {text for kind, text, _ in entries if kind == "unsent"}
+        harmed |= self.excuses
         for kind, text, ranks in entries:
             if kind == "breach":
                 raise Breach(text)
