@@ -26,6 +26,7 @@ test_job = executable(
   'test_locks.c',
   'test_main.c',
   'test_mesh.c',
+  'test_order.c',
   'test_own_mesh.c',
   'test_recovery.c',
   'test_reduce.c',

@@ -177,3 +177,35 @@ size_t buffer_count(covey_transport *transport)
     transport_snapshot_free(&now);
     return count;
 }
+
+void agents_finish(test_child *agents, size_t count)
+{
+    rig_finish();
+    for (size_t i = 0; i < count; i++) {
+        if (agents[i].pid)
+            child_finish(&agents[i]);
+    }
+}
+
+typedef struct {
+    covey_runtime *from;
+    covey_ref to;
+    net_address address; /* out: where `to` listens */
+} link_ends;
+
+static void link_cut_on_loop(void *arg)
+{
+    link_ends *ends = arg;
+    net_peer *other;
+    assert_ok(net_peer_get(ends->from->network, &ends->to, &other));
+    ends->address = other->connection.address;
+    net_peer_lose(other, "the link was cut");
+    net_peer_release(other);
+}
+
+net_address rig_link_cut(covey_runtime *from, covey_ref to)
+{
+    link_ends ends = {.from = from, .to = to};
+    loop_call(from->loop, link_cut_on_loop, &ends);
+    return ends.address;
+}

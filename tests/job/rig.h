@@ -1,6 +1,7 @@
 /* The actor rig, joined to a job. */
 #pragma once
 
+#include "conn/address.h"
 #include "net/link.h"
 #include "tests/actor/rig.h"
 
@@ -22,6 +23,12 @@ void rig_start_hosts_with_leases(test_child *agents, size_t count, const char *t
 
 /* The same with agents in this process, which the caller destroys. */
 void rig_start_hosts_within(covey_runtime **agents, size_t count);
+
+/* rig_finish(), and then child_finish() for each agent that has a pid. */
+void agents_finish(test_child *agents, size_t count);
+
+/* Has `from` give up its link to that process. Gives the address where that one listens. */
+net_address rig_link_cut(covey_runtime *from, covey_ref to);
 
 /* The kind of the link to that process, which must be up. */
 link_kind rig_link_kind(covey_runtime *from, covey_ref to);
