@@ -4,20 +4,13 @@ import asyncio
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from covey.actor import Actor, Port, concurrent_endpoint, endpoint, tensor_usage
 
-
-def eventually(condition: Callable[[], object]) -> None:
-    """For what gives no event to wait on."""
-    until = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < until
-        time.sleep(0.005)
+from actors import eventually
 
 
 def held() -> int:

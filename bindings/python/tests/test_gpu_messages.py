@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
-from carriers import Carrier, eventually, held
+from carriers import Carrier, held
 from covey import actor
 from covey.actor import tensor_usage, this_host
 from covey.rdma import RDMABuffer
+
+from actors import eventually
 
 if not (os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")):
     pytest.skip("needs a GPU and PyTorch", allow_module_level=True)

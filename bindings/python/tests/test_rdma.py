@@ -13,11 +13,13 @@ from typing import Any
 import covey
 import numpy as np
 import pytest
-from carriers import AsyncCarrier, Carrier, eventually
+from carriers import AsyncCarrier, Carrier
 from covey import actor
 from covey.actor import this_host
 from covey.rdma import RDMAAction, RDMABuffer
 from covey.spmd import AddrType, setup_torch_elastic_env, setup_torch_elastic_env_async
+
+from actors import eventually
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import carriers
 import covey
 import numpy as np
 import pytest
-from carriers import AsyncCarrier, Carrier, eventually, held
+from carriers import AsyncCarrier, Carrier, held
 from covey import actor
 from covey.actor import (
     ActorError,
@@ -24,6 +24,8 @@ from covey.actor import (
     tensor_usage,
     this_host,
 )
+
+from actors import eventually
 
 MIB = 1 << 20
 WINDOW = 16 * MIB

@@ -23,7 +23,8 @@ def test_an_all_reduce_goes_on_after_a_rank_is_replaced() -> None:
 def test_tensors_buffers_and_the_elastic_environment_cross_hosts() -> None:
     source = """
 import os, numpy as np
-from carriers import Carrier, eventually, held
+from actors import eventually
+from carriers import Carrier, held
 from covey.actor import job_hosts, tensor_usage
 from covey.rdma import RDMABuffer
 from covey.spmd import setup_torch_elastic_env

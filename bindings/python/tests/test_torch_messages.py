@@ -8,12 +8,14 @@ from typing import Any
 import covey
 import pytest
 import torch
-from carriers import Carrier, eventually, held
+from carriers import Carrier, held
 from covey import actor
 from covey.actor import tensor_usage, this_host
 from covey.rdma import RDMAAction, RDMABuffer
 from covey.spmd import setup_torch_elastic_env
 from torch.testing._internal.two_tensor import TwoTensor
+
+from actors import eventually
 
 
 class Tagged(torch.Tensor):  # type: ignore[misc]
