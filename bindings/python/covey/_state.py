@@ -159,7 +159,7 @@ class Look:
                     self._add(name, each, each, None)
 
     def _refuse_other_values(self) -> None:
-        """Such as a module's extra state, or the step in a checkpoint's dictionary."""
+        """Raises for the first value that is no tensor, such as a module's extra state."""
         for name, value in zip(self.names, self.tensors, strict=True):
             if not hasattr(value, "__dlpack__"):
                 raise Error(

@@ -61,7 +61,7 @@ class _Holds:
                 release()
 
     def _send(self, port: bytes, kind: str, numbers: set[int]) -> None:
-        """As a call, whose loss is not logged. The next round makes up for any that is lost."""
+        """Sends as a call, since a lost send would be logged. The next round asks again anyway."""
         if port and numbers:
             with contextlib.suppress(Error):
                 data = pickle.dumps((self.ref, numbers))

@@ -237,7 +237,7 @@ class Results:
         return make(values)
 
     def _was_read(self, whole: bool) -> None:
-        """`whole` says that no reply was passed over, and so needs sweeping."""
+        """Counts one future as read. Unless `whole`, some replies are left for _sweep()."""
         if self.unread > 1:
             self.unread -= 1
         elif not self.forwarded:
