@@ -48,7 +48,7 @@ void relays_resign(void *arg)
     job->net->resigned = true;
     LIST_FOR_EACH (item, &job->relays->all) {
         cast_relay *other = CONTAINER_OF(item, cast_relay, listed);
-        if (!other->sink && other->state != RELAY_ABANDONED)
+        if (!other->sink && !other->header->sender_ending && other->state != RELAY_ABANDONED)
             relay_abandon(other);
     }
 }
@@ -136,6 +136,7 @@ cast_relay *relay_begin(local_job *job, const relay_options *options)
     relay->header = arena_alloc(&relay->memory, sizeof *relay->header); /* cannot fail */
     *relay->header = *options->header;
     relay->header->sequence = ++job->relays->last_sequence;
+    relay->header->sender_ending = job->own_agent && job->stop_signal;
     relay->tree = tree_retain(options->tree);
     relay->tree->casts++;
     relay->payload = *options->payload;
@@ -187,6 +188,15 @@ static void parent_lose(cast_relay *relay)
                          clock_after(relay->job->runtime->lease * (relay->depth + 1)));
 }
 
+/* Reports the cast as done, with whatever failures have been added. */
+static void scratch_report(cast_relay *scratch, net_peer *from, const frame *content)
+{
+    message_view payload;
+    Wire__Report report = gather_report(&scratch->up.gathered, &payload);
+    report.queued = report.done = true;
+    report_send(from, &content->header, &report, &payload);
+}
+
 /*
  * Answers a repeat of a cast that has ended here, and whose results may have been lost with a
  * relay. The sender counts missing results as lost once the whole cast is done. A spawn or a
@@ -199,10 +209,25 @@ static void closed_cast_answer(cast_relay *scratch, net_peer *from, const frame 
     if (header->node && header->state != BRANCH_SENT && header->kind == WIRE__CAST__KIND__REQUEST &&
         (header->operation == OPERATION_SPAWN || header->operation == OPERATION_MONITOR))
         relay_fail_all(scratch, header->node, "it has ended, and the cause was lost with a relay");
-    message_view payload;
-    Wire__Report report = gather_report(&scratch->up.gathered, &payload);
-    report.queued = report.done = true;
-    report_send(from, &content->header, &report, &payload);
+    scratch_report(scratch, from, content);
+}
+
+/*
+ * A process that has resigned ignores casts: once it has exited, the parent resends them around
+ * this agent or to the next proc. But it fails those of a sender that is ending, since that exit
+ * may be waiting for the sender's: an agent outlives its procs, and two cleanups may call each
+ * other.
+ */
+static void resigned_answer(cast_relay *scratch, net_peer *from, const frame *content)
+{
+    const Wire__Cast *header = scratch->header;
+    if (!header->sender_ending || header->kind != WIRE__CAST__KIND__REQUEST)
+        return;
+    if (header->node)
+        relay_fail_all(scratch, header->node, "its host, or one on the way, is leaving the job");
+    else
+        relay_add_failure(scratch, header->index, COVEY_NOT_DELIVERED, "its proc is ending", NULL);
+    scratch_report(scratch, from, content);
 }
 
 /*
@@ -264,6 +289,10 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
         tree_forget(relay->job, from, header->tree_name);
         return COVEY_OK;
     }
+    if (relay->job->net->resigned) {
+        resigned_answer(relay, from, content);
+        return COVEY_OK;
+    }
     if (!header->node)
         barrier_pass(relay->job->net, header->sender->process, header->epoch);
     cast_origin *origin = origin_get(relay->job, header->sender->process ^ header->hosts);
@@ -281,9 +310,7 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
 
 static covey_status cast_receive(local_job *job, net_peer *from, const frame *content)
 {
-    if (job->net->resigned) /* the parent will resend it, around this agent or to the next proc */
-        return COVEY_OK;
-    if (job->progress && from->root.process == job->own_agent &&
+    if (job->progress && !job->net->resigned && from->root.process == job->own_agent &&
         content->header.call >= atomic_load_explicit(job->progress, memory_order_relaxed))
         atomic_store_explicit(job->progress, content->header.call + 1, memory_order_relaxed);
     cast_relay *relay = relay_create(job);

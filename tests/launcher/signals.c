@@ -144,11 +144,46 @@ Test(signals, the_procs_of_a_host_that_leaves_do_not_wait_for_each_other)
     assert_all_saved(job, 4);
 }
 
+Test(signals, cleanups_of_procs_that_end_alone_may_call_each_other)
+{
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    rank_pids pids[4];
+    test_program *job = saver_start(ARGS(SAVER, "restart", "rollcall"), 2, pids);
+    kill(pids[0].proc, SIGTERM);
+    kill(pids[1].proc, SIGTERM);
+    program_await(job, "[0] life 1");
+    program_await(job, "[1] life 1");
+    assert_all_saved(job, 2);
+}
+
+Test(signals, cleanups_on_a_host_that_leaves_may_call_all_the_ranks)
+{
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    rank_pids pids[4];
+    test_program *job = saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, "rollcall"), 4, pids);
+    kill(pids[2].agent, SIGTERM);
+    assert_exits(job, 1);
+    assert_contains(job->out, " 2 answered");
+    assert_all_saved(job, 4);
+}
+
+Test(signals, cleanups_of_a_terminated_job_may_call_all_the_ranks)
+{
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    rank_pids pids[4];
+    test_program *job = saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, "rollcall"), 4, pids);
+    kill(job->pid, SIGTERM);
+    assert_exits(job, 143);
+    assert_all_saved(job, 4);
+}
+
 /* As Slurm does once a batch script's shell has died of its SIGTERM. */
 Test(signals, ranks_of_preempted_hosts_save_although_the_controller_is_killed)
 {
     rank_pids pids[4];
-    test_program *job = saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, "hook", "deaf"), 4, pids);
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    test_program *job =
+        saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, "hook", "deaf", "rollcall"), 4, pids);
     kill(pids[0].agent, SIGTERM);
     kill(pids[2].agent, SIGTERM);
     program_await(job, "[3] told of signal");
