@@ -1,6 +1,7 @@
 #include "actors/job/catcher.h"
 
 #include "base/clock.h"
+#include "base/process_exit.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -56,7 +57,7 @@ void signal_die(int signal)
     default_restore(signal);
     signal_mask(SIG_UNBLOCK, signal);
     (void)raise(signal);
-    _exit(128 + signal); /* the first process of a container cannot signal itself */
+    process_exit_now(128 + signal); /* the first process of a container cannot signal itself */
 }
 
 /* Whether to act on it. A repeat may end the process here, whatever its threads are doing. */
@@ -69,7 +70,7 @@ static bool stop_count(int signal, const siginfo_t *info)
         return true;
     bool from_terminal = signal == SIGINT && info->si_code == SI_KERNEL;
     if (signal != SIGHUP && (from_terminal || now - first > REPEAT_TIME))
-        _exit(128 + signal);
+        process_exit_now(128 + signal);
     return false;
 }
 

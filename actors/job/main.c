@@ -14,6 +14,7 @@
 #include "actors/job/signals.h"
 #include "base/clock.h"
 #include "base/limits.h"
+#include "base/process_exit.h"
 #include "base/settings.h"
 #include "base/text.h"
 
@@ -85,7 +86,7 @@ static _Noreturn void process_end(void)
         job_record_remove(atomic_exchange(&program.runtime->job->inspector->record, NULL));
     if (has_room(STDOUT_FILENO) && ftrylockfile(stdout) == 0)
         (void)fflush(stdout);
-    _exit(program.exit_status);
+    process_exit_now(program.exit_status);
 }
 
 /* Returns whether everything has ended in time. */

@@ -8,6 +8,7 @@
 #include "actors/mesh/supervisor.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/process_exit.h"
 #include "base/settings.h"
 
 #include <covey/job.h>
@@ -146,7 +147,7 @@ static void controller_stop(local_job *job, int signal)
     int none = 0;
     if (!atomic_compare_exchange_strong(&job->stop_signal, &none, signal)) {
         if (signal == SIGINT) /* the user will not wait for ranks to save after a failure */
-            _exit(128 + signal);
+            process_exit_now(128 + signal);
     } else if (hook_post(job, signal)) {
         catcher_set_deadline(clock_after(setting_number(SETTING_STOP_TIMEOUT)));
     } else {

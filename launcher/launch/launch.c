@@ -4,6 +4,7 @@
 #include "actors/inspect/record.h"
 #include "actors/job/job.h"
 #include "base/old_libc.h"
+#include "base/process_exit.h"
 #include "base/process_status.h"
 #include "base/random.h"
 #include "base/settings.h"
@@ -272,7 +273,7 @@ static int job_run(launch_state *job, char *const *command)
 
     /* The loop may be stuck behind a full pipe. Agents end all the same when we have gone. */
     if (await(job, fleet_finish(job->agents)) == COVEY_CANCELLED)
-        _exit(EXIT_SIGNALLED + job->interrupt);
+        process_exit_now(EXIT_SIGNALLED + job->interrupt);
 
     /* Last, so that it comes after what the host itself had to say. */
     if (*cause)

@@ -95,6 +95,24 @@ Test(tree, loses_only_the_ranks_of_a_silent_relay)
     relay_loss_check(SIGSTOP);
 }
 
+/* The actor has ended, so the proc exits with a thread that it has not joined. */
+Test(tree, a_proc_exits_once_its_agent_is_silent)
+{
+    setenv("COVEY_LEASE", "3s", 1);
+    test_child agent;
+    rig_start_hosts(&agent, 1);
+    covey_mesh *mesh;
+    assert_ok(covey_mesh_spawn(rig_procs(NULL), &dedicated_probe, NULL, &mesh));
+    pid_t proc = pid_of(mesh, 0);
+    assert_ok(covey_finish(covey_mesh_stop(mesh)));
+    process_stop(agent.pid);
+    assert_contains(rig_failure()->cause, "its host is lost");
+    assert_eventually(!process_alive(proc));
+    child_kill(&agent);
+    agent.pid = 0;
+    agents_finish(&agent, 1);
+}
+
 Test(tree, a_call_handled_behind_two_lost_agents_is_not_called_undelivered)
 {
     setenv("COVEY_FAN_OUT", "2", 1);

@@ -1,5 +1,7 @@
 #include "tests/chaos/job/seat.h"
 
+#include "base/process_exit.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -142,7 +144,7 @@ void must_succeed(const char *what, covey_status status)
         return;
     if (!board->ending && !board->ranks[own_rank].may_fail)
         breach("%s failed in rank %u: %s", what, own_rank, covey_error());
-    _exit(1);
+    process_exit_now(1);
 }
 
 void fate_seal(uint32_t id, uint32_t rank, fate what)
