@@ -200,6 +200,11 @@ void agent_note_preempted(host_agent *agent)
     agent->preempted = true;
 }
 
+bool agent_is_preempted(const host_agent *agent)
+{
+    return agent->preempted;
+}
+
 void agent_terminate(host_agent *agent)
 {
     loop_call(agent->job->loop, procs_terminate, agent);

@@ -16,6 +16,7 @@ void agent_halt(host_agent *agent, int64_t until);
 
 /* Any thread: it has had a stop signal, so even procs that lose their owner get time to save. */
 void agent_note_preempted(host_agent *agent);
+bool agent_is_preempted(const host_agent *agent);
 
 /* Not on the loop: starts no more procs, gives the rest time to save, and waits for their end. */
 void agent_terminate(host_agent *agent);

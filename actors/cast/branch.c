@@ -462,10 +462,9 @@ void relay_reach_below(cast_relay *relay, const Wire__TreeNode *above, branch_st
         relay_reach(relay, above->below[i], state);
 }
 
-void branch_lose(relay_branch *branch)
+void branch_lose(relay_branch *branch, const char *cause)
 {
     cast_relay *relay = branch->relay;
-    const char *cause = net_peer_cause(branch->next);
     bool was_linked = branch->next->connection.was_linked;
     if (branch->node) {
         branch->bypassed = true;

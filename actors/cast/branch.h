@@ -67,7 +67,7 @@ void relay_fail_all(cast_relay *relay, const Wire__TreeNode *node, const char *c
 void branch_advance(relay_branch *branch, branch_state state);
 
 /* Its peer is lost: fails that proc's or that host's ranks, and resends to the agents below. */
-void branch_lose(relay_branch *branch);
+void branch_lose(relay_branch *branch, const char *cause);
 
 /* Tells each open branch that the relay has been cancelled or abandoned. */
 void branches_cancel(cast_relay *relay);

@@ -1,5 +1,6 @@
 #include "actors/cast/relay.h"
 
+#include "actors/agent/agent.h"
 #include "base/clock.h"
 #include "net/connection.h"
 
@@ -39,6 +40,20 @@ static void relay_abandon(cast_relay *relay)
         relays_resign(job);
 }
 
+/*
+ * An agent that has resigned ignores casts, and their parents go around it once it has exited. But
+ * a pre-empted one stays until its procs have saved, and their cleanups may be waiting for such a
+ * cast. So it tells the parent to go around it now.
+ */
+static void resignation_report(local_job *job, net_peer *parent, const frame_header *of_cast)
+{
+    if (!parent || !job->agent || !agent_is_preempted(job->agent))
+        return;
+    Wire__Report report = WIRE__REPORT__INIT;
+    report.resigned = true;
+    report_send(parent, of_cast, &report, &(message_view){0});
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): once
 void relays_resign(void *arg)
 {
@@ -48,8 +63,10 @@ void relays_resign(void *arg)
     job->net->resigned = true;
     LIST_FOR_EACH (item, &job->relays->all) {
         cast_relay *other = CONTAINER_OF(item, cast_relay, listed);
-        if (!other->sink && !other->header->sender_ending && other->state != RELAY_ABANDONED)
-            relay_abandon(other);
+        if (other->sink || other->state == RELAY_ABANDONED)
+            continue;
+        resignation_report(job, other->parent, &other->parent_header);
+        relay_abandon(other);
     }
 }
 
@@ -213,20 +230,16 @@ static void closed_cast_answer(cast_relay *scratch, net_peer *from, const frame 
 }
 
 /*
- * A process that has resigned ignores casts: once it has exited, the parent resends them around
- * this agent or to the next proc. But it fails those of a sender that is ending, since that exit
- * may be waiting for the sender's: an agent outlives its procs, and two cleanups may call each
- * other.
+ * A proc that has resigned ignores casts, so that its agent can resend them to its replacement once
+ * it has exited. But a sender that is ending too gets a failure at once. Otherwise two cleanups
+ * that call each other would each wait for the other proc's exit.
  */
-static void resigned_answer(cast_relay *scratch, net_peer *from, const frame *content)
+static void resigned_proc_answer(cast_relay *scratch, net_peer *from, const frame *content)
 {
     const Wire__Cast *header = scratch->header;
     if (!header->sender_ending || header->kind != WIRE__CAST__KIND__REQUEST)
         return;
-    if (header->node)
-        relay_fail_all(scratch, header->node, "its host, or one on the way, is leaving the job");
-    else
-        relay_add_failure(scratch, header->index, COVEY_NOT_DELIVERED, "its proc is ending", NULL);
+    relay_add_failure(scratch, header->index, COVEY_NOT_DELIVERED, "its proc is ending", NULL);
     scratch_report(scratch, from, content);
 }
 
@@ -290,7 +303,7 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
         return COVEY_OK;
     }
     if (relay->job->net->resigned) {
-        resigned_answer(relay, from, content);
+        resigned_proc_answer(relay, from, content);
         return COVEY_OK;
     }
     if (!header->node)
@@ -310,6 +323,10 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
 
 static covey_status cast_receive(local_job *job, net_peer *from, const frame *content)
 {
+    if (job->net->resigned && !job->own_agent) {
+        resignation_report(job, from, &content->header);
+        return COVEY_OK;
+    }
     if (job->progress && !job->net->resigned && from->root.process == job->own_agent &&
         content->header.call >= atomic_load_explicit(job->progress, memory_order_relaxed))
         atomic_store_explicit(job->progress, content->header.call + 1, memory_order_relaxed);
@@ -368,6 +385,22 @@ static covey_status skipped_hosts_note(const relay_branch *branch, const Wire__R
     return COVEY_OK;
 }
 
+static void branches_lose(cast_relay *relay, const net_peer *gone, const char *cause)
+{
+    LIST_FOR_EACH (item, &relay->down.open) {
+        relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
+        if (branch->next == gone)
+            branch_lose(branch, cause);
+    }
+}
+
+/* All the open casts at once and oldest first, so that the hosts below get them in order. */
+static void resignation_take(local_job *job, const net_peer *agent)
+{
+    LIST_FOR_EACH (each, &job->relays->all)
+        branches_lose(CONTAINER_OF(each, cast_relay, listed), agent, "its agent has left the job");
+}
+
 static covey_status report_receive(local_job *job, net_peer *from, const frame *content)
 {
     cast_relay *relay = map_get(&job->relays->by_id, content->header.call);
@@ -383,7 +416,9 @@ static covey_status report_receive(local_job *job, net_peer *from, const frame *
         status = report_check(report, &content->payload);
     if (status == COVEY_OK)
         status = skipped_hosts_note(branch, report);
-    if (status == COVEY_OK) {
+    if (status == COVEY_OK && report->resigned && branch->node) {
+        resignation_take(job, from);
+    } else if (status == COVEY_OK) {
         lost_hosts_note(branch, report);
         relay_add_report(relay, report, &content->payload);
         answers_pass_pause(from, relay->header->sender->process);
@@ -438,11 +473,7 @@ void relays_lose(local_job *job, net_peer *gone)
         cast_relay *relay = CONTAINER_OF(each, cast_relay, listed);
         if (job->net->closed && !relay->sink && relay->state != RELAY_ABANDONED)
             relay_abandon(relay); /* it is this process that goes, so it blames no other */
-        LIST_FOR_EACH (item, &relay->down.open) {
-            relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
-            if (branch->next == gone)
-                branch_lose(branch);
-        }
+        branches_lose(relay, gone, net_peer_cause(gone));
         if (relay->parent == gone)
             parent_lose(relay);
     }

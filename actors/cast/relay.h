@@ -91,10 +91,7 @@ void relays_init(relay_tables *relays);
 void relays_receive(void *arg, net_peer *from, const frame *content);
 void relays_lose(local_job *job, net_peer *gone);
 
-/*
- * This process is leaving the job: it takes no more casts, and reports only on those whose sender
- * is ending too.
- */
+/* This process is leaving the job: it takes no more casts, and reports no more results. */
 void relays_resign(void *arg);
 
 /* Once every peer is lost: lets go of the casts that wait for a new parent. */

@@ -1,4 +1,6 @@
 /* Casts through a tree of agents, each a process of its own. */
+#include "actors/agent/agent.h"
+#include "actors/cast/relay.h"
 #include "actors/mesh/mesh.h"
 #include "actors/shape/local_job.h"
 #include "tests/job/rig.h"
@@ -47,6 +49,13 @@ Test(tree, reduces_and_gathers_on_the_way_up_over_few_connections)
     agents_finish(agents, 7);
 }
 
+/* The rank has had that many numbered messages, and none out of order. */
+static void tally_check(covey_mesh *mesh, size_t rank, int64_t count)
+{
+    cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 0), count);
+    cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 2 * PROBE_SENDERS), 0);
+}
+
 /* Host 0 relays to 2 and 3, and host 2 to 6. */
 static void relay_loss_check(int signal)
 {
@@ -72,9 +81,7 @@ static void relay_loss_check(int signal)
     assert_fails(covey_wait(open), COVEY_PEER_LOST, "rank 0");
     for (size_t rank = 1; rank < 7; rank++) {
         cr_assert_eq(COVEY_REPLY(open, rank, Number, number)->value, 3);
-        cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 0), 600);
-        cr_assert_eq(value_of(CALL_ONE(mesh, rank, ORDER(.verb = VERB__TALLY)), 2 * PROBE_SENDERS),
-                     0);
+        tally_check(mesh, rank, 600);
     }
     cr_assert_eq(kill(pid_of(mesh, 6), SIGKILL), 0);
     cr_assert_eq(rig_failure()->rank, 6, "supervision has found the new way too");
@@ -93,6 +100,37 @@ Test(tree, loses_only_the_ranks_of_a_silent_relay)
 {
     setenv("COVEY_LEASE", "3s", 1);
     relay_loss_check(SIGSTOP);
+}
+
+/* Such an agent stays while its procs save. This one stays until the end of the test. */
+Test(tree, casts_go_around_a_preempted_relay_as_soon_as_it_resigns)
+{
+    setenv("COVEY_FAN_OUT", "2", 1);
+    covey_runtime *agents[7];
+    rig_start_hosts_within(agents, 7);
+    covey_mesh *mesh = rig_mesh(NULL, NULL), *others = slice_of(mesh, "hosts=1:");
+    COVEY_AUTO covey_future *open = CALL_ALL(others, ORDER(.verb = VERB__KEEP));
+    assert_ok(covey_finish(CALL_ALL(mesh, NUMBER(1))));
+    local_job *relay = agents[0]->job;
+    agent_note_preempted(relay->agent);
+    Numbered message = NUMBERED__INIT;
+    for (message.sequence = 1; message.sequence <= 600; message.sequence++) {
+        if (message.sequence == 300)
+            loop_call(relay->loop, relays_resign, relay);
+        assert_ok(covey_mesh_send(root, others, &message.base));
+    }
+    const covey_failure *failure = rig_failure();
+    cr_assert(failure->mesh == mesh && failure->rank == 0);
+    assert_contains(failure->cause, "its agent has left the job");
+
+    assert_ok(covey_mesh_send(root, others, ORDER(.verb = VERB__ANSWER_KEPT, .value = 3)));
+    assert_ok(covey_wait(open));
+    for (size_t rank = 1; rank < 7; rank++)
+        tally_check(mesh, rank, 600);
+    covey_mesh_release(others);
+    rig_finish();
+    for (size_t host = 0; host < 7; host++)
+        covey_runtime_destroy(agents[host]);
 }
 
 /* The actor has ended, so the proc exits with a thread that it has not joined. */

@@ -8,7 +8,7 @@
  *   fail      rank 0 fails
  *   daemon    each rank starts a process in a new session, with no environment
  *   farewell  each cleanup writes to all the ranks: by a cast, and then to each directly
- *   rollcall  each cleanup first calls all the ranks, and prints how many answered
+ *   rollcall  each cleanup calls all the ranks in both ways, and counts the answers
  *   restart   ranks are restarted
  *   group     those of a host are restarted together
  *
@@ -88,8 +88,11 @@ static void roll_call(covey_ctx *ctx)
     COVEY_AUTO covey_future *call = covey_mesh_call(ctx, all, &word.base, COVEY_FOREVER);
     (void)covey_wait(call);
     size_t answered = 0;
-    for (size_t rank = 0; rank < covey_mesh_size(all); rank++)
-        answered += covey_future_result(call, rank) == COVEY_OK;
+    for (size_t rank = 0; rank < covey_mesh_size(all); rank++) {
+        covey_status direct =
+            covey_finish(covey_call(ctx, covey_mesh_ref(all, rank), &word.base, COVEY_FOREVER));
+        answered += direct == COVEY_OK && covey_future_result(call, rank) == COVEY_OK;
+    }
     printf("%zu answered\n", answered);
 }
 
@@ -97,10 +100,10 @@ static void saver_cleanup(covey_ctx *ctx, char *self, covey_status status, const
 {
     (void)self, (void)status, (void)cause;
     usleep(100000); /* longer than a kill would take to arrive */
-    if (has("rollcall"))
-        roll_call(ctx);
     if (has("farewell"))
         farewell_send(ctx);
+    if (has("rollcall"))
+        roll_call(ctx);
     FILE *marks = getenv("SAVER_MARKS") ? fopen(getenv("SAVER_MARKS"), "ae") : NULL;
     if (marks) {
         fputc('x', marks);

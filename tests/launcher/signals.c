@@ -148,7 +148,7 @@ Test(signals, cleanups_of_procs_that_end_alone_may_call_each_other)
 {
     setenv("COVEY_STOP_TIMEOUT", "600", true);
     rank_pids pids[4];
-    test_program *job = saver_start(ARGS(SAVER, "restart", "rollcall"), 2, pids);
+    test_program *job = saver_start(ARGS(SAVER, "restart", "farewell", "rollcall"), 2, pids);
     kill(pids[0].proc, SIGTERM);
     kill(pids[1].proc, SIGTERM);
     program_await(job, "[0] life 1");
