@@ -116,6 +116,18 @@ void branches_cancel(cast_relay *relay)
     }
 }
 
+void branches_note_ending(cast_relay *relay)
+{
+    if (relay->header->operation != OPERATION_MESSAGE || relay->header->sender_ending)
+        return;
+    relay->header->sender_ending = true;
+    LIST_FOR_EACH (item, &relay->down.open) {
+        relay_branch *branch = CONTAINER_OF(item, relay_branch, listed);
+        if (branch->next && branch->state < BRANCH_QUEUED)
+            branch_send(branch, WIRE__CAST__KIND__ENDING, false);
+    }
+}
+
 /* For a spawn whose actor has just ended: the incarnation that its messages wait for, or 0. */
 static uint64_t successor_now(const cast_relay *relay)
 {

@@ -66,8 +66,12 @@ void relay_fail_all(cast_relay *relay, const Wire__TreeNode *node, const char *c
 
 void branch_advance(relay_branch *branch, branch_state state);
 
-/* Its peer is lost: fails that proc's or that host's ranks, and resends to the agents below. */
+/* Its peer is lost, or is an agent that has resigned: fails its ranks, and resends to those below.
+ */
 void branch_lose(relay_branch *branch, const char *cause);
+
+/* Marks a message's sender as ending, and tells the branches that have not queued it yet. */
+void branches_note_ending(cast_relay *relay);
 
 /* Tells each open branch that the relay has been cancelled or abandoned. */
 void branches_cancel(cast_relay *relay);

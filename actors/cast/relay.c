@@ -41,9 +41,9 @@ static void relay_abandon(cast_relay *relay)
 }
 
 /*
- * An agent that has resigned ignores casts, and their parents go around it once it has exited. But
- * a pre-empted one stays until its procs have saved, and their cleanups may be waiting for such a
- * cast. So it tells the parent to go around it now.
+ * An agent that has resigned ignores casts. Usually it exits at once, and whoever sent one then
+ * goes around it. But if it has also been pre-empted, it stays until its procs have saved, and a
+ * cleanup may be waiting for such a cast. So then it asks to be gone around now.
  */
 static void resignation_report(local_job *job, net_peer *parent, const frame_header *of_cast)
 {
@@ -67,6 +67,16 @@ void relays_resign(void *arg)
             continue;
         resignation_report(job, other->parent, &other->parent_header);
         relay_abandon(other);
+    }
+}
+
+void relays_note_ending(void *arg)
+{
+    local_job *job = arg;
+    LIST_FOR_EACH (item, &job->relays->all) {
+        cast_relay *relay = CONTAINER_OF(item, cast_relay, listed);
+        if (relay->sink)
+            branches_note_ending(relay);
     }
 }
 
@@ -153,7 +163,8 @@ cast_relay *relay_begin(local_job *job, const relay_options *options)
     relay->header = arena_alloc(&relay->memory, sizeof *relay->header); /* cannot fail */
     *relay->header = *options->header;
     relay->header->sequence = ++job->relays->last_sequence;
-    relay->header->sender_ending = job->own_agent && job->stop_signal;
+    relay->header->sender_ending =
+        job->own_agent && job->stop_signal && relay->header->operation == OPERATION_MESSAGE;
     relay->tree = tree_retain(options->tree);
     relay->tree->casts++;
     relay->payload = *options->payload;
@@ -231,15 +242,18 @@ static void closed_cast_answer(cast_relay *scratch, net_peer *from, const frame 
 
 /*
  * A proc that has resigned ignores casts, so that its agent can resend them to its replacement once
- * it has exited. But a sender that is ending too gets a failure at once. Otherwise two cleanups
- * that call each other would each wait for the other proc's exit.
+ * it has exited. But it fails a message whose sender is ending too, since an unanswered cast also
+ * holds back that sender's later messages. Two cleanups that call each other would never return.
  */
 static void resigned_proc_answer(cast_relay *scratch, net_peer *from, const frame *content)
 {
     const Wire__Cast *header = scratch->header;
-    if (!header->sender_ending || header->kind != WIRE__CAST__KIND__REQUEST)
+    if (!header->sender_ending)
         return;
-    relay_add_failure(scratch, header->index, COVEY_NOT_DELIVERED, "its proc is ending", NULL);
+    bool is_new =
+        header->kind == WIRE__CAST__KIND__REQUEST; /* otherwise it may have been handled */
+    relay_add_failure(scratch, header->index, is_new ? COVEY_NOT_DELIVERED : COVEY_PEER_LOST,
+                      "its proc is ending", NULL);
     scratch_report(scratch, from, content);
 }
 
@@ -311,6 +325,12 @@ static covey_status cast_open(cast_relay *relay, net_peer *from, const frame *co
     cast_origin *origin = origin_get(relay->job, header->sender->process ^ header->hosts);
     if (!origin)
         return fail_no_memory();
+    if (header->kind == WIRE__CAST__KIND__ENDING) {
+        cast_relay *open = map_get(&origin->open, header->sequence);
+        if (open)
+            branches_note_ending(open);
+        return COVEY_OK;
+    }
     if (header->sequence <= origin->last_sequence) {
         repeat_take(origin, relay, from, content);
         return COVEY_OK;

@@ -91,8 +91,15 @@ void relays_init(relay_tables *relays);
 void relays_receive(void *arg, net_peer *from, const frame *content);
 void relays_lose(local_job *job, net_peer *gone);
 
-/* This process is leaving the job: it takes no more casts, and reports no more results. */
+/*
+ * This process is leaving a job that may go on without it: it delivers and relays no more casts,
+ * and abandons those that it has. A proc resigns when a signal ends it alone; an agent, with its
+ * lease.
+ */
 void relays_resign(void *arg);
+
+/* This proc has been told to end, alone or not: its messages must not wait at resigned procs. */
+void relays_note_ending(void *arg);
 
 /* Once every peer is lost: lets go of the casts that wait for a new parent. */
 void relays_close(void *arg);

@@ -65,6 +65,8 @@ void job_terminate(local_job *job)
 {
     int none = 0;
     (void)atomic_compare_exchange_strong(&job->stop_signal, &none, SIGTERM);
+    if (job->own_agent)
+        loop_call(job->loop, relays_note_ending, job);
     (void)actor_halt(job->runtime, ROOT_ACTOR, true);
     hosts_end_waits(job);
     supervisors_terminate(job); /* an owner that is stuck in a handler would not pass it on */

@@ -9,6 +9,7 @@
  *   daemon    each rank starts a process in a new session, with no environment
  *   farewell  each cleanup writes to all the ranks: by a cast, and then to each directly
  *   rollcall  each cleanup calls all the ranks in both ways, and counts the answers
+ *   chatter   rank 0 keeps writing to all the ranks, in the same two ways
  *   restart   ranks are restarted
  *   group     those of a host are restarted together
  *
@@ -53,32 +54,44 @@ static covey_status saver_init(covey_ctx *ctx, char *self, const Covey__Values *
     posix_spawnattr_destroy(&attributes);
     printf("rank %zu pid %d agent %d child %d\n", covey_rank(ctx), getpid(), getppid(), child);
     printf("life %u of build %d\n", covey_restart_count(ctx), BUILD);
+    if (has("chatter") && covey_rank(ctx) == 0) {
+        Covey__Values tick = COVEY__VALUES__INIT;
+        tick.reals = &(double){0};
+        tick.n_reals = 1;
+        covey_future_release(covey_timer(ctx, &tick.base, 0, COVEY_MILLISECONDS(50)));
+    }
     return COVEY_OK;
+}
+
+static void all_ranks_write(covey_ctx *ctx)
+{
+    Covey__Values word = COVEY__VALUES__INIT;
+    covey_mesh *all = covey_own_mesh(ctx);
+    if (covey_mesh_send(ctx, all, &word.base) != COVEY_OK)
+        printf("no cast: %s\n", covey_error());
+    for (size_t rank = 0; rank < covey_mesh_size(all); rank++)
+        (void)covey_send(ctx, covey_mesh_ref(all, rank), &word.base);
 }
 
 static covey_status on_word(covey_ctx *ctx, char *self, const Covey__Values *word)
 {
     (void)self;
-    if (word->n_integers && word->integers[0]) {
+    if (word->n_reals) {
+        all_ranks_write(ctx);
+    } else if (word->n_integers && word->integers[0]) {
         printf("told of signal %d\n", (int)word->integers[0]);
     } else if (word->n_integers && has("fail") && covey_rank(ctx) == 0) {
         return covey_fail(COVEY_FAILED, "loss is NaN");
     } else if (word->n_integers && has("stuck") && covey_rank(ctx) == 1) {
         printf("stuck\n");
+        while (has("chatter") && !covey_cancelled(ctx))
+            usleep(10000);
+        if (has("chatter"))
+            printf("still stuck\n");
         for (;;)
             pause();
     }
     return covey_reply(ctx, NULL);
-}
-
-static void farewell_send(covey_ctx *ctx)
-{
-    Covey__Values word = COVEY__VALUES__INIT;
-    covey_mesh *all = covey_own_mesh(ctx);
-    if (covey_mesh_send(ctx, all, &word.base) != COVEY_OK)
-        printf("no farewell: %s\n", covey_error());
-    for (size_t rank = 0; rank < covey_mesh_size(all); rank++)
-        (void)covey_send(ctx, covey_mesh_ref(all, rank), &word.base);
 }
 
 static void roll_call(covey_ctx *ctx)
@@ -101,7 +114,7 @@ static void saver_cleanup(covey_ctx *ctx, char *self, covey_status status, const
     (void)self, (void)status, (void)cause;
     usleep(100000); /* longer than a kill would take to arrive */
     if (has("farewell"))
-        farewell_send(ctx);
+        all_ranks_write(ctx);
     if (has("rollcall"))
         roll_call(ctx);
     FILE *marks = getenv("SAVER_MARKS") ? fopen(getenv("SAVER_MARKS"), "ae") : NULL;

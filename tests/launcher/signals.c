@@ -130,7 +130,7 @@ Test(signals, procs_that_end_alone_do_not_wait_for_each_other)
     program_await(job, "[0] life 1");
     program_await(job, "[1] life 1");
     assert_all_saved(job, 2);
-    cr_assert_null(strstr(job->out, "no farewell"), "%s", job->out);
+    cr_assert_null(strstr(job->out, "no cast"), "%s", job->out);
 }
 
 Test(signals, the_procs_of_a_host_that_leaves_do_not_wait_for_each_other)
@@ -154,6 +154,22 @@ Test(signals, cleanups_of_procs_that_end_alone_may_call_each_other)
     program_await(job, "[0] life 1");
     program_await(job, "[1] life 1");
     assert_all_saved(job, 2);
+}
+
+/* Rank 1 never exits, and has ignored rank 0's casts since before that one was told to end. */
+Test(signals, a_cleanup_is_not_held_behind_earlier_casts_to_an_ending_proc)
+{
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    rank_pids pids[2];
+    test_program *job =
+        saver_start(ARGS(SAVER, "restart", "stuck", "chatter", "rollcall"), 2, pids);
+    program_await(job, "[1] stuck");
+    kill(pids[1].proc, SIGTERM);
+    program_await(job, "[1] still stuck");
+    kill(pids[0].proc, SIGTERM);
+    program_await(job, "[0] life 1");
+    assert_contains(job->out, "[0] 0 answered\n");
+    assert_all_saved(job, 1);
 }
 
 Test(signals, cleanups_on_a_host_that_leaves_may_call_all_the_ranks)
