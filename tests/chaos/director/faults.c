@@ -70,8 +70,10 @@ static void hold_begin(process subject, uint32_t host, covey_duration length, ha
     *entry = (hold){time_now() + length, .cut_host = host, .harm = done};
     snprintf(entry->cut_node, sizeof entry->cut_node, "node%u",
              1 + (stage.hosts[host].moved ? board->hosts : host));
-    if (done)
+    if (done) {
         done->held = true;
+        stage.silence_began = steady_now();
+    }
     if (subject.pid)
         process_signal(entry->stopped = process_copy(subject), SIGSTOP);
     else
@@ -151,6 +153,7 @@ static bool proc_end(uint32_t rank, int signal)
     aim_at(rank);
     rank_harm(rank, true);
     state->doomed_pid = state->proc.pid;
+    state->terminated_pid = signal == SIGTERM ? state->proc.pid : 0;
     return process_signal(state->proc, signal);
 }
 

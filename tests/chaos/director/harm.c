@@ -115,6 +115,20 @@ static void warning_review(uint32_t rank)
         doubt("SIGUSR1 has not reached rank %u", rank);
 }
 
+/*
+ * A terminated proc ends in order: its cleanups wait for peers to let go of its memory, and then its
+ * exit waits for them to read what it has sent. Each peer that falls silent meanwhile may hold it up
+ * for another lease. PATIENCE still bounds the whole.
+ */
+static bool doomed_proc_is_late(const rank_state *state)
+{
+    int64_t since = state->harm.since;
+    if (state->proc.pid == state->terminated_pid && stage.silence_began > since)
+        since = stage.silence_began;
+    return state->proc.pid == state->doomed_pid && process_lives(state->proc) &&
+           steady_now() - since > 2 * board->lease;
+}
+
 static void rank_review(uint32_t rank)
 {
     warning_review(rank);
@@ -128,8 +142,7 @@ static void rank_review(uint32_t rank)
         board->ranks[rank].may_fail = false;
         board->ranks[rank].harmed_until = time_now();
         event("rank %u is whole, as pid %d", rank, state->proc.pid);
-    } else if (state->proc.pid == state->doomed_pid && process_lives(state->proc) &&
-               age > 2 * board->lease) {
+    } else if (doomed_proc_is_late(state)) {
         doubt("promise 4: the proc of rank %u lives on after two leases of silence", rank);
     } else if (age > PATIENCE) {
         role missing = role_missing(rank);

@@ -20,6 +20,7 @@ typedef struct {
     process proc;
     harm harm;
     pid_t doomed_pid;
+    pid_t terminated_pid; /* the latest that was sent SIGTERM */
     uint32_t doomed_life;
     int64_t warned_at; /* a SIGUSR1 from then has yet to reach it; or 0 */
 } rank_state;
@@ -40,6 +41,7 @@ typedef struct {
     rank_state ranks[MOST_RANKS + 1];
     host_state hosts[MOST_HOSTS];
     harm fabric;
+    int64_t silence_began; /* the latest long stop or cut, of anything */
     uint32_t elder; /* a rank that is never killed, so that its leaks add up */
     bool may_lose_hosts;
     bool may_start_long; /* faults that take over a lease to play out */
