@@ -95,6 +95,16 @@ bool agent_is_halting(const host_agent *agent)
     return agent->halting;
 }
 
+void agent_note_signalled(host_agent *agent, uint64_t process)
+{
+    assert_on_loop(agent->job->loop);
+    LIST_FOR_EACH (node, &agent->procs) {
+        proc *each = CONTAINER_OF(node, proc, node);
+        if (each->peer->root.process == process && each->reason <= END_TERMINATE)
+            each->signalled_alone = true;
+    }
+}
+
 void agent_signal(host_agent *agent, int signal)
 {
     assert_on_loop(agent->job->loop);

@@ -42,6 +42,9 @@ covey_ref agent_proc(local_job *job, uint64_t procs, uint32_t rank);
 /* Starts the rank's proc now if it is in its back-off, since a stop or a kill waits for it. */
 void agent_hasten(host_agent *agent, uint64_t procs, uint32_t rank);
 
+/* That process has had a stop signal from outside the job. It need not be one of these procs. */
+void agent_note_signalled(host_agent *agent, uint64_t process);
+
 /* Whether it will start no more procs. */
 bool agent_is_halting(const host_agent *agent);
 

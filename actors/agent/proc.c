@@ -126,13 +126,21 @@ static void overdue_start(proc *subject)
                      clock_after(subject->agent->stop_timeout));
 }
 
+static void group_signal(proc *running, int signal)
+{
+    running->signalled_alone = false;
+    process_signal(&running->order.child, signal);
+}
+
 static void proc_check(proc *running)
 {
     if (running->exited)
         (void)event_del(running->exited);
     bool saving = running->reason < END_OVERDUE && process_has_survivors(&running->order.child);
-    if (saving && running->reason == END_UNASKED && !running->outlived) {
-        process_signal(&running->order.child, SIGTERM);
+    /* Our order to end may have been only a message to the proc, which tells its group nothing. */
+    if (saving && !running->outlived &&
+        (running->reason == END_UNASKED || running->signalled_alone)) {
+        group_signal(running, SIGTERM);
         overdue_start(running);
     }
     running->outlived |= saving;
@@ -168,7 +176,7 @@ static void on_poll(loop_timer *timer)
 static void terminate_send(proc *running)
 {
     if (!running->peer->connection.link) {
-        process_signal(&running->order.child, running->stop_signal);
+        group_signal(running, running->stop_signal);
         return;
     }
     Wire__Signal message = WIRE__SIGNAL__INIT;
@@ -183,7 +191,7 @@ static void reason_act(proc *running)
     if (running->reason == END_TERMINATE)
         terminate_send(running);
     else if (running->reason > END_TERMINATE)
-        process_signal(&running->order.child, running->reason < END_OVERDUE ? SIGTERM : SIGKILL);
+        group_signal(running, running->reason < END_OVERDUE ? SIGTERM : SIGKILL);
 }
 
 void proc_halt(proc *subject, end_reason reason)

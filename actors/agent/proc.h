@@ -26,6 +26,7 @@ typedef struct proc {
     int stop_signal; /* with END_TERMINATE */
     bool delayed;
     bool outlived;            /* by others of its group, who are given time to save */
+    bool signalled_alone;     /* it has had a stop signal that we have not sent to its group */
     struct proc *predecessor; /* the incarnation that it waits for */
     struct proc *successor;   /* the one that waits for it */
     list_node waiters;

@@ -328,6 +328,8 @@ covey_status signals_serve_report(covey_runtime *runtime, request *req)
     local_job *job = runtime->job;
     Wire__Signal got;
     COVEY_TRY(signal_decode(req, &got));
+    if (job->agent && signal_is_stop(got.number))
+        agent_note_signalled(job->agent, req->from.process);
     if (!is_controller(job)) {
         covey_token_forward(call_retain(req->call), signal_report(job, got.number, false));
         return COVEY_OK;

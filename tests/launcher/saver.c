@@ -7,6 +7,8 @@
  *   stuck     rank 1 is in a handler that never returns
  *   fail      rank 0 fails
  *   daemon    each rank starts a process in a new session, with no environment
+ *   child     each rank starts a process in its own process group
+ *   slow      each cleanup takes a second
  *   farewell  each cleanup writes to all the ranks: by a cast, and then to each directly
  *   rollcall  each cleanup calls all the ranks in both ways, and counts the answers
  *   chatter   rank 0 keeps writing to all the ranks, in the same two ways
@@ -47,9 +49,10 @@ static covey_status saver_init(covey_ctx *ctx, char *self, const Covey__Values *
     pid_t child = 0;
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-    if (has("daemon") && posix_spawnp(&child, "sleep", NULL, &attributes,
-                                      (char *[]){"sleep", "600", NULL}, (char *[]){NULL}) != 0)
+    posix_spawnattr_setflags(&attributes, has("daemon") ? POSIX_SPAWN_SETSID : 0);
+    if ((has("daemon") || has("child")) &&
+        posix_spawnp(&child, "sleep", NULL, &attributes, (char *[]){"sleep", "600", NULL},
+                     (char *[]){NULL}) != 0)
         return covey_fail(COVEY_FAILED, "cannot start sleep");
     posix_spawnattr_destroy(&attributes);
     printf("rank %zu pid %d agent %d child %d\n", covey_rank(ctx), getpid(), getppid(), child);
@@ -113,6 +116,10 @@ static void saver_cleanup(covey_ctx *ctx, char *self, covey_status status, const
 {
     (void)self, (void)status, (void)cause;
     usleep(100000); /* longer than a kill would take to arrive */
+    if (has("slow")) {
+        printf("saving\n");
+        sleep(1);
+    }
     if (has("farewell"))
         all_ranks_write(ctx);
     if (has("rollcall"))

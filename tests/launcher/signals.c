@@ -109,6 +109,25 @@ Test(signals, a_proc_that_alone_is_terminated_saves_and_is_restarted)
     cr_assert(process_alive(pids[0].proc));
 }
 
+/* The child has had no signal. Unless it gets one, the agent waits for it to save. */
+Test(signals, a_job_that_ends_while_a_proc_ends_alone_does_not_wait_for_its_child)
+{
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    for (size_t ranks = 2; ranks <= 4; ranks += 2) {
+        rank_pids pids[4];
+        test_program *job = saver_start(
+            ranks == 2 ? ARGS(SAVER, "child", "slow", "restart")
+                       : ARGS(COVEY, "run", TWO_HOSTS, SAVER, "child", "slow", "restart"),
+            ranks, pids);
+        kill(pids[1].proc, SIGTERM);
+        program_await(job, "[1] saving");
+        kill(job->pid, SIGTERM);
+        assert_exits(job, 128 + SIGTERM);
+        assert_all_saved(job, ranks);
+        assert_eventually(!process_alive(pids[1].child));
+    }
+}
+
 Test(signals, a_host_that_alone_is_terminated_saves_and_is_reported)
 {
     rank_pids pids[4];
