@@ -116,9 +116,9 @@ static void warning_review(uint32_t rank)
 }
 
 /*
- * A terminated proc ends in order: its cleanups wait for peers to let go of its memory, and then its
- * exit waits for them to read what it has sent. Each peer that falls silent meanwhile may hold it up
- * for another lease. PATIENCE still bounds the whole.
+ * A terminated proc ends in order: its cleanups wait for peers to let go of its memory, and then
+ * its exit waits for them to read what it has sent. Each peer that falls silent meanwhile may hold
+ * it up for another lease. PATIENCE still bounds the whole.
  */
 static bool doomed_proc_is_late(const rank_state *state)
 {

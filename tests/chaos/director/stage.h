@@ -42,7 +42,7 @@ typedef struct {
     host_state hosts[MOST_HOSTS];
     harm fabric;
     int64_t silence_began; /* the latest long stop or cut, of anything */
-    uint32_t elder; /* a rank that is never killed, so that its leaks add up */
+    uint32_t elder;        /* a rank that is never killed, so that its leaks add up */
     bool may_lose_hosts;
     bool may_start_long; /* faults that take over a lease to play out */
 } chaos_stage;
