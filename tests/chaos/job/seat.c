@@ -121,6 +121,9 @@ static bool has_cause(const errand *work, covey_status status)
         return work->on_fabric && (harmed || time_now() - work->began >= LOAN_TERM);
     case COVEY_IO:
         return work->on_fabric && (harmed || cut);
+    case COVEY_UNAVAILABLE: /* `shm`, between ranks of which only one has moved to the spare yet */
+        return board->ending || (board->spare && harmed_since(own_rank, work->began) &&
+                                 work->rank / PROCS_PER_HOST == own_rank / PROCS_PER_HOST);
     default:
         return board->ending;
     }
