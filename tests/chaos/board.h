@@ -121,6 +121,7 @@ typedef struct {
     _Atomic uint32_t store;      /* the life of its keeper's buffer actor; 0 while that changes */
     _Atomic int64_t warned_at;   /* when it last got SIGUSR1 */
     _Atomic uint32_t lost_roles; /* a bit for each whose owner has heard that the host is lost */
+    _Atomic uint32_t stranded_roles; /* stopped by order, and then their host was lost */
 
     /* Work that began before this may fail. The director sets both before it strikes. */
     _Atomic int64_t harmed_until;

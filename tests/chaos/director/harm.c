@@ -164,7 +164,8 @@ static void host_review(uint32_t host)
     }
     HOST_RANKS(rank, host)
     {
-        told &= board->ranks[rank].lost_roles == (1U << ROLES) - 1;
+        told &= (board->ranks[rank].lost_roles | board->ranks[rank].stranded_roles) ==
+                (1U << ROLES) - 1;
         gone &= !process_lives(stage.ranks[rank].proc);
         whole &= rank_is_whole(rank);
     }

@@ -76,8 +76,10 @@ static covey_status on_stopped(covey_ctx *ctx, void *state, covey_future *stop, 
         doubt("promise 4: the %s of rank %u did not stop cleanly: %s", role_names[what], rank,
               covey_error());
     count(TALLY_ACTOR_STOPPED);
-    if (status == COVEY_OK)
-        (void)covey_mesh_respawn(meshes[what], rank);
+    /* A clean stop is no failure, so only this refusal tells the owner of the host's loss. */
+    if (status == COVEY_OK && covey_mesh_respawn(meshes[what], rank) != COVEY_OK &&
+        covey_mesh_host_lost(meshes[what], rank))
+        board->ranks[rank].stranded_roles |= 1U << what;
     return COVEY_OK;
 }
 
