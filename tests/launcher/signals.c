@@ -138,41 +138,49 @@ Test(signals, a_host_that_alone_is_terminated_saves_and_is_reported)
     assert_all_saved(job, 4);
 }
 
-/* A proc that ends alone takes no more casts, so a wait for one to arrive there would not end. */
-Test(signals, procs_that_end_alone_do_not_wait_for_each_other)
+/* Both must save and be restarted, without help from the stop timeout. */
+static test_program *both_procs_terminate(const char *const *argv)
 {
     setenv("COVEY_STOP_TIMEOUT", "600", true);
-    rank_pids pids[4];
-    test_program *job = saver_start(ARGS(SAVER, "restart", "farewell"), 2, pids);
+    rank_pids pids[2];
+    test_program *job = saver_start(argv, 2, pids);
     kill(pids[0].proc, SIGTERM);
     kill(pids[1].proc, SIGTERM);
     program_await(job, "[0] life 1");
     program_await(job, "[1] life 1");
     assert_all_saved(job, 2);
+    return job;
+}
+
+/* The job must fail with every rank saved, without help from the stop timeout. */
+static test_program *second_host_terminate(const char *word)
+{
+    setenv("COVEY_STOP_TIMEOUT", "600", true);
+    rank_pids pids[4];
+    test_program *job = saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, word), 4, pids);
+    kill(pids[2].agent, SIGTERM);
+    assert_exits(job, 1);
+    assert_all_saved(job, 4);
+    return job;
+}
+
+/* A proc that ends alone takes no more casts, so a wait for one to arrive there would not end. */
+Test(signals, procs_that_end_alone_do_not_wait_for_each_other)
+{
+    test_program *job = both_procs_terminate(ARGS(SAVER, "restart", "farewell"));
     cr_assert_null(strstr(job->out, "no cast"), "%s", job->out);
 }
 
 Test(signals, the_procs_of_a_host_that_leaves_do_not_wait_for_each_other)
 {
-    setenv("COVEY_STOP_TIMEOUT", "600", true);
-    rank_pids pids[4];
-    test_program *job = saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, "farewell"), 4, pids);
-    kill(pids[2].agent, SIGTERM);
-    assert_exits(job, 1);
+    test_program *job = second_host_terminate("farewell");
     assert_contains(job->err, "was stopped because its host's agent was told to end");
-    assert_all_saved(job, 4);
 }
 
 Test(signals, cleanups_of_procs_that_end_alone_may_call_each_other)
 {
-    setenv("COVEY_STOP_TIMEOUT", "600", true);
-    rank_pids pids[4];
-    test_program *job = saver_start(ARGS(SAVER, "restart", "farewell", "rollcall"), 2, pids);
-    kill(pids[0].proc, SIGTERM);
-    kill(pids[1].proc, SIGTERM);
-    program_await(job, "[0] life 1");
-    program_await(job, "[1] life 1");
-    assert_all_saved(job, 2);
+    test_program *job = both_procs_terminate(ARGS(SAVER, "restart", "farewell", "rollcall"));
+    assert_contains(job->out, " answered\n");
 }
 
 /* Rank 1 never exits, and has ignored rank 0's casts since before that one was told to end. */
@@ -193,13 +201,8 @@ Test(signals, a_cleanup_is_not_held_behind_earlier_casts_to_an_ending_proc)
 
 Test(signals, cleanups_on_a_host_that_leaves_may_call_all_the_ranks)
 {
-    setenv("COVEY_STOP_TIMEOUT", "600", true);
-    rank_pids pids[4];
-    test_program *job = saver_start(ARGS(COVEY, "run", TWO_HOSTS, SAVER, "rollcall"), 4, pids);
-    kill(pids[2].agent, SIGTERM);
-    assert_exits(job, 1);
+    test_program *job = second_host_terminate("rollcall");
     assert_contains(job->out, " 2 answered");
-    assert_all_saved(job, 4);
 }
 
 Test(signals, cleanups_of_a_terminated_job_may_call_all_the_ranks)
