@@ -66,7 +66,9 @@ void relay_fail_all(cast_relay *relay, const Wire__TreeNode *node, const char *c
 
 void branch_advance(relay_branch *branch, branch_state state);
 
-/* Its peer is lost, or is an agent that has resigned: fails its ranks, and resends to those below.
+/*
+ * Its peer is lost, or is an agent that has resigned: fails that proc's or that host's ranks, and
+ * resends to the agents below.
  */
 void branch_lose(relay_branch *branch, const char *cause);
 
